@@ -1,0 +1,57 @@
+"""Standard output holds the result; standard error holds progress and warnings."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Report = dict[str, Any]
+
+
+def console(stderr: bool = False) -> Console:
+    """Markup is off, because tensor names are users' text. Style with rich.text.Text."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def print_json(report: Report) -> None:
+    click.echo(json.dumps(report, indent=2, allow_nan=False))
+
+
+def finish(report: Report, as_json: bool, show: Callable[[Report], None]) -> None:
+    """Prints the report's warnings and the report, then exits with 1 if it is not ok."""
+    for warning in report.get("warnings", ()):
+        click.echo(f"Warning: {warning}", err=True)
+    (print_json if as_json else show)(report)
+    if not report["ok"]:
+        click.get_current_context().exit(1)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a callback of (step, done, total): a bar on a terminal, else one line for each step."""
+    if not sys.stderr.isatty():
+        announced: set[str] = set()
+
+        def announce(step: str, done: int, total: int) -> None:
+            if step not in announced:
+                announced.add(step)
+                click.echo(f"{step}...", err=True)
+
+        yield announce
+        return
+
+    from rich.progress import Progress
+
+    with Progress(console=console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Reading", total=None)
+        yield lambda step, done, total: bar.update(task, description=step, completed=done, total=total)

@@ -1,0 +1,46 @@
+"""The errors that users see. Each kind owns its exit code."""
+
+from __future__ import annotations
+
+import os
+
+
+class QtoolError(Exception):
+    """Base of every error that qtool raises on purpose."""
+
+    exit_code = 3
+    kind = "file"
+
+
+class GateError(QtoolError):
+    """A demand such as --min-sqnr or --strict cannot be met."""
+
+    exit_code = 1
+    kind = "gate"
+
+
+class UsageError(QtoolError, ValueError):
+    """An option or argument is wrong, or contradicts another."""
+
+    exit_code = 2
+    kind = "usage"
+
+
+class FileError(QtoolError):
+    """A file cannot be read, used or written."""
+
+    def __init__(self, path: str | os.PathLike[str], cause: str, remedy: str) -> None:
+        super().__init__(path, cause, remedy)
+        self.path, self.cause, self.remedy = os.fspath(path), cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause.rstrip('.')}. {self.remedy}"
+
+
+class MissingExtraError(QtoolError):
+    """An optional dependency is needed and not installed."""
+
+    kind = "missing-extra"
+
+    def __init__(self, package: str, purpose: str) -> None:
+        super().__init__(f"{purpose} needs the package {package}. Install it with: pip install {package}")

@@ -1,0 +1,86 @@
+"""The bytes of a constant: in memory, in a mapped file, or computed while they are written."""
+
+from __future__ import annotations
+
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+# Small enough to stay in the CPU's cache between two passes, large enough to hide the cost of a call.
+PIECE_BYTES = 1 << 21
+
+
+def as_bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class Buffer(ABC):
+    """Immutable bytes. Tensors that hold the same object share one buffer in the file."""
+
+    nbytes: int
+
+    @abstractmethod
+    def read(self) -> Bytes:
+        """All of the bytes; a view where possible."""
+
+    def pieces(self, size: int = PIECE_BYTES) -> Iterator[Bytes]:
+        """The bytes in order, `size` at a time, without keeping them all in memory."""
+        whole = self.read()
+        for start in range(0, self.nbytes, size):
+            yield whole[start : start + size]
+
+
+class ArrayBuffer(Buffer):
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._bytes = as_bytes(array)
+        self.nbytes = self._bytes.size
+
+    def read(self) -> Bytes:
+        return self._bytes
+
+
+class MappedBuffer(Buffer):
+    def __init__(self, mapping: mmap.mmap, offset: int, nbytes: int) -> None:
+        self._mapping, self._offset, self.nbytes = mapping, offset, nbytes
+
+    def read(self) -> Bytes:
+        return np.frombuffer(self._mapping, np.uint8, self.nbytes, self._offset)
+
+    def pieces(self, size: int = PIECE_BYTES) -> Iterator[Bytes]:
+        start = self._offset
+        for piece in super().pieces(size):
+            yield piece
+            self._release(start, start + piece.size)
+            start += piece.size
+
+    def _release(self, start: int, end: int) -> None:
+        """Drops read pages from this process, so that resident memory stays flat. They come back if touched."""
+        if hasattr(mmap, "MADV_DONTNEED") and end - start >= 16 * mmap.PAGESIZE:
+            start -= start % mmap.PAGESIZE
+            self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+class LazyBuffer(Buffer):
+    """Bytes that `produce` yields as arrays of any type and length, anew on each call."""
+
+    def __init__(self, nbytes: int, produce: Callable[[], Iterator[NDArray[Any]]]) -> None:
+        self.nbytes, self._produce = nbytes, produce
+
+    def read(self) -> Bytes:
+        return np.concatenate([np.empty(0, np.uint8), *map(as_bytes, self._produce())])
+
+    def pieces(self, size: int = PIECE_BYTES) -> Iterator[Bytes]:
+        rest: Bytes = np.empty(0, np.uint8)
+        for part in map(as_bytes, self._produce()):
+            rest = np.concatenate([rest, part]) if rest.size else part
+            while rest.size >= size:
+                yield rest[:size]
+                rest = rest[size:]
+        if rest.size:
+            yield rest

@@ -1,0 +1,1 @@
+"""prepare -> calibrate -> plan -> refine -> rewrite."""

@@ -1,0 +1,1 @@
+"""Runs a Model on a real runtime."""

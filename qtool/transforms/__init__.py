@@ -1,0 +1,1 @@
+"""Edits that turn a float graph into an equivalent one, in place."""

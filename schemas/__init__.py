@@ -1,0 +1,1 @@
+"""JSON Schemas of the recipe, the ranges file and every --json report; installed as qtool.schemas."""

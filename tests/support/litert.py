@@ -1,0 +1,41 @@
+"""Runs model files on LiteRT without qtool's own runtime, so that tests judge it from outside."""
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+RESOLVERS = {
+    "xnnpack": OpResolverType.AUTO,
+    "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    "reference": OpResolverType.BUILTIN_REF,
+}
+
+
+def run(path, arrays, kernels="xnnpack"):
+    """Real-valued outputs, stacked. `arrays` has one array for each input, with samples along axis 0."""
+    interpreter = Interpreter(model_path=str(path), experimental_op_resolver_type=RESOLVERS[kernels])
+    interpreter.allocate_tensors()
+    inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
+    results = [[] for _ in outputs]
+    for sample in zip(*arrays, strict=True):
+        interpreter.reset_all_variables()
+        for port, values in zip(inputs, sample, strict=True):
+            scale, zero_point = port["quantization"]
+            if scale:
+                limits = np.iinfo(port["dtype"])
+                values = np.clip(np.round(values / scale) + zero_point, limits.min, limits.max)
+            interpreter.set_tensor(port["index"], np.asarray(values, port["dtype"]).reshape(port["shape"]))
+        interpreter.invoke()
+        for port, result in zip(outputs, results, strict=True):
+            values, (scale, zero_point) = interpreter.get_tensor(port["index"]), port["quantization"]
+            result.append((values.astype(np.float32) - zero_point) * scale if scale else values)
+    return [np.stack(result) for result in results]
+
+
+def sqnr(expected, actual):
+    """In dB, of the worst of two lists of outputs."""
+    figures = []
+    for wanted, got in zip(expected, actual, strict=True):
+        wanted, got = np.asarray(wanted, np.float64), np.asarray(got, np.float64)
+        noise = np.square(wanted - got).sum()
+        figures.append(10 * np.log10(np.square(wanted).sum() / noise) if noise else 200.0)
+    return float(np.min(figures))
