@@ -1,0 +1,19 @@
+"""Each runtime's quantization arithmetic, bit for bit. docs/arithmetic.md has the formulas.
+
+Dtypes are strings, arrays go in and come out, and the last axis holds channels. The NumPy code here is the
+specification; bulk work goes to the equal C kernels where they are built.
+"""
+
+from qtool.numerics.affine import dequantize, quantize
+from qtool.numerics.dynamic import DynamicParams, dynamic_params, quantize_rows
+from qtool.numerics.params import QuantParams, choose_params
+
+__all__ = [
+    "DynamicParams",
+    "QuantParams",
+    "choose_params",
+    "dequantize",
+    "dynamic_params",
+    "quantize",
+    "quantize_rows",
+]

@@ -1,0 +1,79 @@
+"""Hands contiguous arrays to the kernels of c/table.h, over several threads when they are large."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qtool import kernels
+
+Array = NDArray[Any]
+T = TypeVar("T")
+
+# Starting and joining a thread takes about as long as a kernel needs for half this many elements.
+ELEMENTS_PER_THREAD = 1 << 20
+# A few cores already use all the memory bandwidth.
+MOST_THREADS = 8
+# As MOST_LANES in c/call.h.
+MOST_LANES = 8
+
+
+def run_each(kernel: str, calls: list[tuple[Array, ...]], inner: int = 1, first: int = 0) -> None:
+    """Runs the kernel once for each tuple of arrays, on this thread, releasing the GIL once."""
+    native = kernels.extension()
+    assert native, "callers check kernels.enabled()"
+    native.run(kernels.active(), kernel, calls, inner, first)
+
+
+def in_parts(work: Callable[[slice], T], count: int, elements: int) -> list[T]:
+    """The results of `work` on consecutive slices of `count` items, which hold `elements` elements in all."""
+    parts = min(elements // ELEMENTS_PER_THREAD, count, MOST_THREADS)
+    parts = min(parts, kernels.thread_count()) if parts > 1 else 1
+    results: dict[int, T] = {}
+    failures: list[Exception] = []
+
+    def run_part(index: int) -> None:
+        try:
+            results[index] = work(slice(count * index // parts, count * (index + 1) // parts))
+        except Exception as error:
+            failures.append(error)
+
+    # Not a pool: none survives a fork, and concurrent.futures alone takes 8 ms to import.
+    threads = [threading.Thread(target=run_part, args=(index,)) for index in range(1, parts)]
+    for thread in threads:
+        thread.start()
+    run_part(0)
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+    return [results[index] for index in range(parts)]
+
+
+def by_row(kernel: str, row_arrays: Sequence[Array], whole_arrays: Sequence[Array] = ()) -> None:
+    """Runs a kernel whose `row_arrays` all have one entry a row along axis 0, so that threads can share them out."""
+
+    def work(rows: slice) -> None:
+        run_each(kernel, [(*(array[rows] for array in row_arrays), *whole_arrays)])
+
+    if row_arrays[0].size:
+        in_parts(work, len(row_arrays[0]), row_arrays[0].size)
+
+
+def by_element(kernel: str, x: Array, out: Array, parameters: Sequence[Array] = (), inner: int = 1) -> None:
+    """Runs an element-wise kernel. Parameters have one entry or one a channel; `inner` neighbours share a channel."""
+    x, out = x.reshape(-1), out.reshape(-1)
+    channels = max((parameter.size for parameter in parameters), default=1)
+    # The first entries come again at the end, so that a vector can be loaded from any channel on.
+    cycle = np.arange(channels + MOST_LANES) % max(channels, 1)
+
+    def work(part: slice) -> None:
+        run_each(kernel, [(x[part], out[part], *cycled)], inner if channels > 1 else x.size, part.start)
+
+    if x.size:
+        cycled = [parameter.take(cycle, mode="clip") for parameter in parameters]
+        in_parts(work, x.size, x.size)

@@ -1,0 +1,88 @@
+"""Extremes and histograms of float32 tensors.
+
+Infinities count as extremes, one NaN makes both ends NaN, no values give (+inf, -inf), and -0.0 counts as 0.0.
+So results do not depend on the order of the values, the number of threads or the kernel path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qtool import kernels
+from qtool.errors import UsageError
+from qtool.kernels import launch
+from qtool.numerics.arrays import Array, reals
+
+
+def no_extremes(channels: int) -> tuple[Array, Array]:
+    """The lows and highs of no values at all, for update_extremes to start from."""
+    return np.full(channels, np.inf, np.float32), np.full(channels, -np.inf, np.float32)
+
+
+def update_extremes(arrays: Sequence[Array], lows: Sequence[Array], highs: Sequence[Array]) -> None:
+    """Widens lows[i] and highs[i] in place to hold the contiguous float32 arrays[i].
+
+    They have length 1 for the whole array, or the length of its last axis for each channel. No reference to an
+    array is kept, so these may be views of a runtime's memory.
+    """
+    calls: list[tuple[Array, ...]] = list(zip(arrays, lows, highs, strict=True))
+    if kernels.enabled():
+        launch.run_each("column_extremes", calls)
+        return
+    for array, low, high in calls:
+        if array.size:
+            lowest, highest = _extremes(array.reshape(-1, low.size), axis=0)
+            low[...], high[...] = np.minimum(low, lowest), np.maximum(high, highest)
+
+
+def min_max(x: ArrayLike) -> tuple[float, float]:
+    low, high = column_min_max(reals(x).reshape(-1, 1))
+    return float(low[0]), float(high[0])
+
+
+def column_min_max(x: ArrayLike) -> tuple[Array, Array]:
+    """The extremes of each column of a matrix."""
+    matrix = reals(x)
+
+    def scan(rows: slice) -> tuple[Array, Array]:
+        low, high = no_extremes(matrix.shape[1])
+        update_extremes([matrix[rows]], [low], [high])
+        return low, high
+
+    lows, highs = zip(*launch.in_parts(scan, len(matrix), matrix.size), strict=True)
+    return np.minimum.reduce(lows), np.maximum.reduce(highs)
+
+
+def row_min_max(x: ArrayLike) -> tuple[Array, Array]:
+    """The extremes of each row of a matrix."""
+    matrix = reals(x)
+    if not kernels.enabled():
+        return _extremes(matrix, axis=1)
+    low, high = no_extremes(len(matrix))
+    launch.by_row("row_extremes", [matrix, low, high])
+    return low, high
+
+
+def add_histogram(x: ArrayLike, lo: float, hi: float, counts: Array) -> None:
+    """Counts the finite, non-zero values of x into the int64 `counts`, whose equal bins span lo to hi.
+
+    Values outside go to the end bins, and an empty span has all in the first.
+    """
+    if counts.dtype != np.int64 or counts.ndim != 1 or not 0 < counts.size <= 1 << 24:
+        raise UsageError("A histogram's counts must be one row of 1 to 2**24 int64 values.")
+    values, span = reals(x).reshape(-1), float(hi) - float(lo)
+    start, density = grid = reals([lo, counts.size / span if span > 0 else 0])
+    if kernels.enabled():
+        launch.run_each("histogram", [(values, grid[:1], grid[1:], counts)])
+        return
+    with np.errstate(all="ignore"):
+        position = (values[np.isfinite(values) & (values != 0)] - start) * density
+    counts += np.bincount(np.fmin(np.fmax(position, 0), counts.size - 1).astype(np.intp), minlength=counts.size)
+
+
+def _extremes(matrix: Array, axis: int) -> tuple[Array, Array]:
+    with np.errstate(invalid="ignore"):  # Adding zero turns -0.0 into 0.0.
+        return matrix.min(axis, initial=np.inf) + 0, matrix.max(axis, initial=-np.inf) + 0
