@@ -89,6 +89,18 @@ class Graph:
         used = dict.fromkeys(self.used_tensors())
         self.tensors = list(dict.fromkeys(tensor for tensor in self.tensors if tensor in used) | used)
 
+    def list_new_tensors(self) -> None:
+        """As `tidy`, but unused tensors stay, so that every listed one keeps its index."""
+        self.tensors = list(dict.fromkeys([*self.tensors, *self.used_tensors()]))
+
+    def with_callees(self) -> list[Graph]:
+        """This graph, then every graph that it calls, however indirectly."""
+        graphs = [self]
+        for graph in graphs:
+            called = dict.fromkeys(callee for op in graph.operators for callee in op.subgraphs.values())
+            graphs += [callee for callee in called if callee not in graphs]
+        return graphs
+
     def producers(self) -> dict[Tensor, Operator]:
         return {tensor: op for op in self.operators for tensor in op.outputs}
 

@@ -40,6 +40,14 @@ class Quantization(NamedTuple):
     def equals(self, other: Quantization | None) -> bool:
         return other is not None and all(map(np.array_equal, self[:2], other[:2]))
 
+    def of_slab(self, start: int, slab: tuple[int, ...], whole: tuple[int, ...]) -> Quantization:
+        """The parameters of a run along axis 0, given its first index, its shape and the tensor's."""
+        if slab == whole or self.scale.size == 1 or (self.axis and not self.block_size):
+            return self
+        entries = len(self.scale) // whole[0]
+        rows = slice(start * entries, (start + slab[0]) * entries)
+        return self._replace(scale=self.scale[rows], zero_point=self.zero_point[rows])
+
     def spread(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """Scale and zero point as float32, shaped to broadcast against a tensor."""
 

@@ -1,0 +1,141 @@
+"""Runs a Model on LiteRT, and hands back any of its tensors."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from qtool import formats
+from qtool.model import Array, Graph, Model, Tensor
+from qtool.model.dtypes import code_range
+from qtool.runtime import RunError
+from qtool.transforms.replace_custom import is_replaceable, replace_custom_operators
+
+_RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+_LOWERED_KINDS = frozenset({"RMS_NORM", "INSTANCE_NORM", "ROPE", "GRU"})
+
+# Guards the process-wide warning filters, which each new interpreter must change for a moment.
+_creation = threading.Lock()
+
+
+def to_stored(tensor: Tensor, values: Array) -> Array:
+    """Values as the tensor holds them. For a quantized tensor, floats are real numbers and integers are codes."""
+    if tensor.quantization and values.dtype.kind == "f" and "int" in tensor.dtype:
+        scale, zero_point = tensor.quantization.spread(values.shape)
+        values = np.clip(np.rint(values / scale) + zero_point, *code_range(tensor.dtype))
+    return np.asarray(values, tensor.dtype)
+
+
+def to_real(tensor: Tensor, stored: Array) -> Array:
+    return tensor.quantization.dequantize(stored) if tensor.quantization and stored.dtype.kind in "iu" else stored
+
+
+class Program:
+    """A model in the files that LiteRT needs. `path` names a file that already holds exactly this model."""
+
+    def __init__(self, model: Model, path: str | os.PathLike[str] | None = None) -> None:
+        self.model = model
+        self._needs_lowering = any(op.kind in _LOWERED_KINDS or is_replaceable(op) for op in model.operators())
+        usable = path and model.format == "tflite" and not self._needs_lowering
+        self._files = {0: Path(path)} if path and usable else {}
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._scratch:
+            self._scratch.cleanup()
+
+    def session(self, graph_index: int = 0, kernels: str = "default", keep_tensors: bool = False) -> Session:
+        """`kernels` is "default" (with XNNPACK), "builtin" or "reference". Each thread needs a session of its own."""
+        with self._lock:
+            if graph_index not in self._files:
+                self._files[graph_index] = self._write(graph_index)
+        return Session(self._files[graph_index], self.model.graphs[graph_index], kernels, keep_tensors, self.model.path)
+
+    def _write(self, graph_index: int) -> Path:
+        """LiteRT's public interface shows only a file's first graph, so the wanted one moves there."""
+        graphs = list(self.model.graphs)
+        bare = Model([graphs.pop(graph_index), *graphs], path=self.model.path)
+        if self._needs_lowering:
+            from qtool.transforms.lower_circle import lower_circle_operators
+
+            bare = bare.copy()
+            lower_circle_operators(bare)
+            replace_custom_operators(bare)
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)
+        path = Path(self._scratch.name, f"{graph_index}.tflite")
+        with path.open("wb") as file:
+            formats.write(bare, file, "tflite")
+        return path
+
+
+class Session:
+    def __init__(self, file: Path, graph: Graph, kernels: str, keep_tensors: bool, shown_path: str) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        self.graph, self._shown_path = graph, shown_path
+        self._index = {tensor: index for index, tensor in enumerate(graph.tensors)}
+        self._shapes = [tensor.shape for tensor in graph.inputs]
+        self._has_variables = any(tensor.is_variable for tensor in graph.tensors)
+        try:
+            with _creation, warnings.catch_warnings(action="ignore"):  # it warns that keeping tensors costs memory
+                self._interpreter: Any = Interpreter(
+                    model_path=str(file),
+                    experimental_op_resolver_type=OpResolverType[_RESOLVERS[kernels]],
+                    experimental_preserve_all_tensors=keep_tensors,
+                )
+            self._interpreter.allocate_tensors()
+        except (RuntimeError, ValueError) as error:
+            raise self._failure("load", error) from None
+
+    def invoke(self, sample: Sequence[Array], reset: bool = True) -> None:
+        """Runs one sample. No array from `views` may be alive. `reset` clears variable tensors, as an LSTM's state."""
+        try:
+            self._resize([values.shape for values in sample])
+            if reset and self._has_variables:
+                self._interpreter.reset_all_variables()
+            for tensor, values in zip(self.graph.inputs, sample, strict=True):
+                self._interpreter.set_tensor(self._index[tensor], to_stored(tensor, values))
+            self._interpreter.invoke()
+        except (RuntimeError, ValueError) as error:
+            raise self._failure("run", error) from None
+
+    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
+        """The outputs, as real values."""
+        self.invoke(sample, reset)
+        return [to_real(tensor, self.read(tensor)) for tensor in self.graph.outputs]
+
+    def read(self, tensor: Tensor) -> Array:
+        """A copy of the stored values. Only inputs and outputs can be read unless the session keeps its tensors."""
+        return self.views([tensor])[0].copy()
+
+    def views(self, tensors: Sequence[Tensor]) -> list[Array]:
+        """The stored values, in LiteRT's own memory. Drop them before the next run."""
+        views = []
+        for tensor in tensors:
+            try:
+                views.append(self._interpreter.tensor(self._index[tensor])())
+            except ValueError:  # a tensor without elements has no memory
+                views.append(np.empty((0,) * max(len(tensor.shape), 1), tensor.dtype))
+        return views
+
+    def _resize(self, shapes: list[tuple[int, ...]]) -> None:
+        if shapes != self._shapes:
+            for tensor, shape in zip(self.graph.inputs, shapes, strict=True):
+                self._interpreter.resize_tensor_input(self._index[tensor], shape)
+            self._interpreter.allocate_tensors()
+            self._shapes = shapes
+
+    def _failure(self, action: str, error: Exception) -> RunError:
+        cause = f"LiteRT cannot {action} it: {' '.join(str(error).split())}"
+        return RunError(self._shown_path, cause, "Run `qtool check` on it, or export the model again.")

@@ -1,0 +1,61 @@
+"""The pieces of a model's result that are judged separately."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from qtool.model import Array, Graph, Operator, Tensor
+
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+
+
+class Part(NamedTuple):
+    """An output, or what one input of a concatenation puts into it. A small part can die unnoticed in the whole."""
+
+    name: str
+    output: int
+    steps: tuple[tuple[Operator, int], ...] = ()  # from the output inwards: an operator, and which input to follow
+
+    def of(self, outputs: list[Array]) -> Array:
+        values = outputs[self.output]
+        for op, position in self.steps:
+            shape = op.outputs[0].shape
+            if values.shape != shape:
+                # Only the batch axis may have grown; with other dynamic shapes the parts cannot be told apart.
+                if not shape or not math.prod(shape[1:]) or values.size % math.prod(shape[1:]):
+                    return values
+                values = values.reshape(-1, *shape[1:])
+            axis = op.options.get("axis", 0) % len(shape)
+            sizes = [1 if op.kind == "PACK" else tensor.shape[axis] for tensor in op.operands]
+            start = sum(sizes[:position])
+            values = values[(slice(None),) * axis + (slice(start, start + sizes[position]),)]
+        return values
+
+
+def output_parts(graph: Graph) -> list[Part]:
+    """Each output, followed by its parts if it is a concatenation, nested or reshaped ones included."""
+    producers = graph.producers()
+
+    def parts_within(tensor: Tensor, whole: Part, depth: int) -> list[Part]:
+        op = producers.get(tensor)
+        while op and op.kind in _RESHAPES + _CONVERSIONS:
+            op = producers.get(op.operand(0))
+        if not op or op.kind not in ("CONCATENATION", "PACK") or len(op.inputs) < 2 or not depth:
+            return []
+        shape = op.outputs[0].shape
+        if not shape or any(len(t.shape) != len(shape) - (op.kind == "PACK") for t in op.operands):
+            return []
+        found = []
+        for position, source in enumerate(op.operands):
+            if source.size and not source.is_constant:
+                part = Part(source.name, whole.output, (*whole.steps, (op, position)))
+                found += [part, *parts_within(source, part, depth - 1)]
+        return found
+
+    parts = []
+    for position, tensor in enumerate(graph.outputs):
+        whole = Part(tensor.name, position)
+        parts += [whole, *parts_within(tensor, whole, depth=3)]
+    return parts

@@ -1,0 +1,34 @@
+"""Feeds samples to a session, carrying state from one to the next where the data asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from qtool.model import Array
+
+if TYPE_CHECKING:
+    from qtool.data import SampleSet
+
+
+class Runner(Protocol):
+    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]: ...
+
+
+def is_ordered(samples: SampleSet) -> bool:
+    """Whether a sample's result depends on those before it."""
+    return samples.sequence or bool(samples.feedback)
+
+
+def run_samples(session: Runner, samples: SampleSet, indices: Iterable[int] | None = None) -> Iterator[list[Array]]:
+    """Each sample's outputs. Resource variables last as long as the session, so start a sequence on a new one."""
+    outputs: list[Array] | None = None
+    for index in range(len(samples)) if indices is None else indices:
+        sample = list(samples[index])
+        if outputs is not None:
+            for output, position in samples.feedback:
+                sample[position] = np.reshape(outputs[output], sample[position].shape)
+        outputs = session.run(sample, reset=outputs is None or not samples.sequence)
+        yield outputs

@@ -1,0 +1,61 @@
+"""Spreads work over threads. LiteRT, NumPy and the kernels all release the GIL."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], threads: int) -> list[Outcome]:
+    """Calls `work` once on each thread, with an iterator that hands every item to exactly one of them.
+
+    Which thread gets which item varies, so only merge the outcomes in ways that ignore order.
+    Of several failures, that of the earliest item is raised, as it would be on one thread.
+    """
+    queue = iter(enumerate(items))
+    lock = threading.Lock()
+    outcomes: list[Outcome] = []
+    failures: list[tuple[int, BaseException]] = []
+
+    def worker() -> None:
+        position = -1
+
+        def next_items() -> Iterator[Item]:
+            nonlocal position
+            while not failures:
+                with lock:
+                    entry = next(queue, None)
+                if entry is None:
+                    return
+                position = entry[0]
+                yield entry[1]
+
+        try:
+            outcomes.append(work(next_items()))
+        except BaseException as error:
+            failures.append((position, error))
+
+    others = [threading.Thread(target=worker, daemon=True) for _ in range(min(threads, len(items)) - 1)]
+    for thread in others:
+        thread.start()
+    worker()
+    for thread in others:
+        thread.join()
+    if failures:
+        raise min(failures, key=lambda failure: failure[0])[1]
+    return outcomes
+
+
+def map_in_order(function: Callable[[Item], Outcome], items: Sequence[Item], threads: int) -> list[Outcome]:
+    shares = share_out(lambda mine: {i: function(items[i]) for i in mine}, range(len(items)), threads)
+    outcomes = {index: outcome for share in shares for index, outcome in share.items()}
+    return [outcomes[index] for index in range(len(items))]

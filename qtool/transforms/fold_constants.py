@@ -1,0 +1,70 @@
+"""Turns float16 and already quantized weights back into float32 constants."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qtool.model import Array, Graph, LazyBuffer, Model, Operator, Tensor
+
+# A float operator that is given quantized weights in one of these roles computes as if they were dequantized.
+_HYBRID_KINDS = frozenset(
+    {
+        "BATCH_MATMUL",
+        "CONV_2D",
+        "DEPTHWISE_CONV_2D",
+        "EMBEDDING_LOOKUP",
+        "FULLY_CONNECTED",
+        "LSTM",
+        "TRANSPOSE_CONV",
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    }
+)
+
+
+def real_slabs(tensor: Tensor) -> Iterator[tuple[int, Array]]:
+    """As `Tensor.slabs`, with float32 real values."""
+    for start, stored in tensor.slabs():
+        if tensor.quantization:
+            yield start, tensor.quantization.of_slab(start, stored.shape, tensor.shape).dequantize(stored)
+        else:
+            yield start, stored.astype(np.float32, copy=False)
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    """A float32 constant that is computed when it is read."""
+    source = tensor.replace()
+    data = LazyBuffer(4 * tensor.size, lambda: (slab for _, slab in real_slabs(source)))
+    return tensor.replace(dtype="float32", quantization=None, data=data)
+
+
+def is_hybrid(op: Operator) -> bool:
+    floats_out = op.kind in _HYBRID_KINDS and op.outputs[0].dtype == "float32"
+    return floats_out and any(_is_packed(tensor) for tensor in op.operands)
+
+
+def fold_constants(model: Model) -> None:
+    for graph in model.graphs:
+        _fold_dequantize(graph)
+        floats: dict[Tensor, Tensor] = {}
+        for op in filter(is_hybrid, graph.operators):
+            for position, tensor in enumerate(op.inputs):
+                if tensor and _is_packed(tensor):
+                    op.inputs[position] = floats.setdefault(tensor, dequantized(tensor))
+            op.version = 1
+        graph.tidy()
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    return tensor.is_constant and (tensor.dtype == "float16" or bool(tensor.quantization and "int" in tensor.dtype))
+
+
+def _fold_dequantize(graph: Graph) -> None:
+    kept = []
+    for op in graph.operators:
+        if op.kind == "DEQUANTIZE" and _is_packed(op.operand(0)) and op.outputs[0] not in graph.outputs:
+            op.outputs[0].data, op.outputs[0].shape = dequantized(op.operand(0)).data, op.operand(0).shape
+        else:
+            kept.append(op)
+    graph.operators = kept
