@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,3 +15,68 @@ def report_options(command: Command) -> Command:
     """Adds --json, passed as `as_json`, and --debug."""
     command = click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of a bug.")(command)
     return click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")(command)
+
+
+class _Numbers(click.ParamType):  # type: ignore[type-arg]
+    name = "numbers"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[float, ...]:
+        try:
+            return tuple(float(part) for part in value.strip("[]() ").split(","))
+        except ValueError:
+            self.fail(f"{value!r} is not a number, or numbers between commas such as 123.7,116.3,103.5.", param, ctx)
+
+
+def _pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
+    pairs = tuple(value.rpartition("=")[::2] for value in values)
+    for value, pair in zip(values, pairs, strict=True):
+        if not all(pair):
+            raise click.BadParameter(f"{value!r} is not of the form {param.metavar}.")
+    return pairs
+
+
+def _shapes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+    try:
+        pairs = _pairs(ctx, param, values)
+        return {name: tuple(map(int, shape.strip("[]() ").replace("x", ",").split(","))) for name, shape in pairs}
+    except ValueError:
+        raise click.BadParameter("a shape is whole numbers between commas, as in NAME=1,224,224,3.") from None
+
+
+_DATA_FLAGS = (
+    click.option("--samples", type=click.IntRange(1), metavar="N", help="Use only the first N samples."),
+    click.option(
+        "--input-shape",
+        "input_shapes",
+        multiple=True,
+        metavar="NAME=1,H,W,C",
+        callback=_shapes,
+        help="Fix the shape of a dynamic input.",
+    ),
+    click.option("--mean", type=_Numbers(), metavar="M[,M,M]", help="Images become (pixel - mean) / std, on 0..255."),
+    click.option("--std", type=_Numbers(), metavar="S[,S,S]", help="See --mean. Both default to the model's metadata."),
+    click.option(
+        "--resize",
+        type=click.Choice(["stretch", "crop", "letterbox"], case_sensitive=False),
+        help="How images get the input's size.  [default: crop]",
+    ),
+    click.option("--bgr", is_flag=True, help="The model takes blue, green, red."),
+    click.option(
+        "--state", multiple=True, metavar="OUT=IN", callback=_pairs, help="Feed that output back as that input."
+    ),
+    click.option("--sequence", is_flag=True, help="Each DATA is consecutive steps, so the model's variables persist."),
+)
+
+
+def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags that go with DATA, passed as one argument `data_options`."""
+
+    @functools.wraps(command)
+    def gathered(*arguments: Any, **flags: Any) -> Any:
+        from qtool.data import DataOptions
+
+        options = DataOptions(**{name: flags.pop(name) for name in DataOptions._fields})
+        options.validate()
+        return command(*arguments, data_options=options, **flags)
+
+    return functools.reduce(lambda decorated, flag: flag(decorated), reversed(_DATA_FLAGS), gathered)

@@ -1,0 +1,168 @@
+"""Samples that come one to a file, from a folder or a list; and raw bytes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import numpy as np
+
+from qtool.data.arrays import open_array, open_npz
+from qtool.data.kinds import file_kind, kind_by_name
+from qtool.data.mapping import map_file
+from qtool.data.options import DataOptions
+from qtool.data.ports import Entry, Port, Shape
+from qtool.data.sources import Row, Source, by_name, by_position, numbered
+from qtool.data.text import excerpt, read_lines, reading
+from qtool.errors import FileError
+from qtool.model import Array
+
+MAX_FILES = 1_000_000
+_CLUTTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r")
+_LINES_TO_TELL_A_LIST = 20
+
+
+def open_folder(entry: Entry, folder: str, options: DataOptions) -> Source:
+    """Subfolders count too, as where each class has its own."""
+    paths = list(itertools.islice(_walk(folder, {os.path.realpath(folder)}), MAX_FILES + 1))
+    if len(paths) > MAX_FILES:
+        raise FileError(folder, f"holds over {MAX_FILES:,} files", "Give a smaller folder, or a list of files.")
+    samples, others = [p for p in paths if kind_by_name(p)], [p for p in paths if not kind_by_name(p)]
+    if not samples:
+        found = f" (it has {os.path.basename(others[0])})" if others else ""
+        raise FileError(folder, f"holds no .npy, .npz, .bin or image files{found}", "Give a folder of samples.")
+    examples = {kind_by_name(path): os.path.relpath(path, folder) for path in reversed(samples)}
+    if len(examples) > 1 and examples.keys() != {"npy", "npz"}:
+        cause = f"mixes kinds of file, such as {' and '.join(sorted(examples.values()))}"
+        raise FileError(folder, cause, "Keep only the samples in it, or give a list of files.")
+    source = open_files(entry, [[path] for path in samples], folder, options)
+    if others:
+        note = f"{folder}: skipped {len(others)} of {len(paths)} files that are not samples, such as {others[0]}."
+        return source._replace(warnings=[note])
+    return source
+
+
+def _walk(folder: str, visited: set[str]) -> Iterator[str]:
+    with reading(folder):
+        names = sorted(os.listdir(folder), key=_natural)
+    for name in names:
+        path = os.path.join(folder, name)
+        if name.startswith(".") or name.lower() in _CLUTTER:
+            continue
+        if not os.path.isdir(path):
+            yield path
+        elif (real := os.path.realpath(path)) not in visited:  # links can form a loop
+            visited.add(real)
+            yield from _walk(path, visited)
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """2.npy comes before 10.npy, whatever the letter case."""
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", name.casefold()))], name
+
+
+def is_list(path: str) -> bool:
+    """Whether a text file names files, rather than holding numbers. A title may mention a file too."""
+    lines = itertools.islice(filter(str.strip, read_lines(path)), _LINES_TO_TELL_A_LIST)
+    names = [any(map(kind_by_name, _fields(line))) for line in lines if len(line) < 10_000]
+    return 2 * sum(names) >= len(names) > 0
+
+
+def _fields(line: str, separators: str = r"[,;\s]+") -> list[str]:
+    return [field.strip(" \"'") for field in re.split(separators, line.strip())]
+
+
+def open_list(entry: Entry, path: str, options: DataOptions) -> Source:
+    """Each line names a sample's file, or one file for each input. Anything beside them, such as a label, is ignored."""
+    groups: list[list[str]] = []
+    for number, line in enumerate(map(str.strip, read_lines(path)), 1):
+        if not line.strip(",;\t \"'") or line.startswith("#"):
+            continue
+        if group := _listed_files(line, os.path.dirname(path)):
+            groups.append(group)
+        elif groups or any(map(kind_by_name, _fields(line))):
+            cause = f"line {number}: {excerpt(line)} names no .npy, .npz, .bin or image file that exists"
+            raise FileError(path, cause, "Give paths that are absolute, or relative to the list's folder.")
+    return open_files(entry, groups, path, options)
+
+
+def _listed_files(line: str, folder: str) -> list[str] | None:
+    """A path may hold any separator itself, so the first way of cutting the line that finds its files wins."""
+    for separators in (r"\n", r"[;\t]", r",", r'"', r"\s+(?=\S+$)", r"[,;\s]+"):
+        found = [_locate(field, folder) for field in _fields(line, separators) if kind_by_name(field)]
+        if found and all(found):
+            return found
+    return None
+
+
+def _locate(name: str, folder: str) -> str:
+    spellings = (os.path.expanduser(name), name.replace("\\", "/"))
+    return next(filter(os.path.isfile, (os.path.join(base, s) for base in (folder, "") for s in spellings)), "")
+
+
+def open_files(entry: Entry, groups: list[list[str]], label: str, options: DataOptions) -> Source:
+    """Each group is the file of one sample, or its files in the order of the inputs."""
+
+    @cache
+    def image_reader(port: Port) -> Callable[[str], Array]:
+        from qtool.data.images import ImageReader
+
+        return ImageReader(entry, port, options).read
+
+    def read_one(port: Port, path: str) -> Array:
+        kind = file_kind(path)
+        if kind == "image":
+            return image_reader(port)(path)
+        if kind == "raw":
+            return _only_row(open_raw(entry._replace(ports=(port,)), path))[port]
+        return open_array(path).view()
+
+    def read(index: int) -> Row:
+        path, *more = groups[index]
+        if not more and kind_by_name(path) == "npz":
+            return {port: array.view() for port, array in by_name(entry, open_npz(path), path).items()}
+        if not more and file_kind(path) == "raw":
+            return _only_row(open_raw(entry, path))
+        return {port: read_one(port, each) for port, each in by_position(entry, groups[index], path).items()}
+
+    has_images = any(kind_by_name(path) == "image" for group in groups for path in group)
+    return Source(label, len(groups), read, lambda index: groups[index][0], has_images=has_images)
+
+
+def _only_row(source: Source) -> Row:
+    if source.rows > 1:
+        cause = f"has {source.rows} times the bytes of one sample"
+        raise FileError(source.label, cause, "Check the type of its values, and keep one sample in each file.")
+    return source.read(0)
+
+
+def open_raw(entry: Entry, path: str) -> Source:
+    """Samples back to back, each with its inputs back to back, little-endian and in the inputs' stored types."""
+    mapping = map_file(path)
+    found = entry.layout(len(mapping), _item_bytes) or _repeated_layout(entry, len(mapping))
+    if not found:
+        cause = f"has {len(mapping):,} bytes, but the model takes {entry.describe_size('bytes', _item_bytes)}"
+        types = ", ".join(port.tensor.dtype for port in entry.needed)
+        raise FileError(path, cause, f"Write the values as {types}, with no header.")
+    starts = [0, *itertools.accumulate(math.prod(shape) * _item_bytes(port) for port, shape in found.items())]
+
+    def read(index: int) -> Row:
+        return {
+            port: mapping.take(mapping.view(index * starts[-1] + start, shape, np.dtype(port.tensor.dtype)))
+            for (port, shape), start in zip(found.items(), starts, strict=False)
+        }
+
+    return Source(path, len(mapping) // starts[-1], read, numbered(path))
+
+
+def _repeated_layout(entry: Entry, size: int) -> dict[Port, Shape] | None:
+    step = sum(math.prod(port.single) * _item_bytes(port) for port in entry.ports)
+    return entry.layout(step, _item_bytes) if step > 0 and size % step == 0 else None
+
+
+def _item_bytes(port: Port) -> int:
+    return np.dtype(port.tensor.dtype).itemsize

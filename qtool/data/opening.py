@@ -1,0 +1,128 @@
+"""From what the user gave as DATA to sample sets."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from qtool.data.arrays import open_npy, open_npz
+from qtool.data.kinds import file_kind
+from qtool.data.options import DataOptions
+from qtool.data.ports import Entry, entries
+from qtool.data.samples import SampleSet
+from qtool.data.sources import Source, by_name, by_position, from_python, iterated, spooled, stacked
+from qtool.errors import FileError, UsageError
+from qtool.model import Model
+
+_IN_MEMORY = "<data>"
+
+
+def open_data(model: Model, sources: Any, options: DataOptions | None = None) -> list[SampleSet]:
+    """One sample set for each signature that has data; with `sequence` or `state`, one for each DATA.
+
+    `sources` is a path, "SIGNATURE=path", a list of those, an array, a list or dict of arrays with one for each
+    input, a dict of such data by signature, or an iterable of samples.
+    """
+    options = options or DataOptions()
+    options.validate()
+    known = entries(model, options)
+    opened: dict[int, list[Source]] = {entry.graph_index: [] for entry in known}
+    for key, data in _by_signature(sources, known):
+        candidates = [entry for entry in known if key is None or key in entry.keys]
+        for entry, source in _open_for_each(candidates, data, options):
+            opened[entry.graph_index].append(source)
+    sets = []
+    for entry in known:
+        found = opened[entry.graph_index]
+        groups = [[source] for source in found] if options.sequence or entry.feedback else [found]
+        sets += [SampleSet(entry, group, options) for group in groups if group]
+    return sets
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _by_signature(sources: Any, known: list[Entry], key: str | None = None) -> Iterator[tuple[str | None, Any]]:
+    keys = [key for entry in known for key in entry.keys]
+    inputs = {name for entry in known for port in entry.ports for name in port.names}
+    if isinstance(sources, str) and "=" in sources and not os.path.exists(sources):
+        prefix, _, path = sources.partition("=")
+        if prefix not in keys and os.path.exists(path):
+            raise UsageError(f"{sources}: the model has no signature {prefix!r}. It has: {', '.join(keys) or 'none'}.")
+        yield (prefix, os.path.expanduser(path)) if prefix in keys else (key, sources)
+    elif isinstance(sources, list | tuple) and sources and all(map(_is_path, sources)):
+        for path in sources:
+            yield from _by_signature(path, known, key)
+    elif key is None and isinstance(sources, Mapping) and sources.keys() & set(keys) - inputs:
+        for name, data in sources.items():
+            if name not in keys:
+                raise UsageError(f"The model has no signature {name!r}. It has: {', '.join(keys)}.")
+            yield from _by_signature(data, known, name)
+    else:
+        yield key, sources
+
+
+def _open_for_each(candidates: list[Entry], data: Any, options: DataOptions) -> list[tuple[Entry, Source]]:
+    """Data that names no signature goes to each one that it fits."""
+    if len(candidates) == 1:
+        return [(candidates[0], _open(candidates[0], data, options))]
+    if isinstance(data, Iterator):
+        raise UsageError("The model has several signatures, so give an iterator as {signature: iterator}.")
+    fitting, refusals = [], []
+    for entry in candidates:
+        try:
+            source = _open(entry, data, options)
+            SampleSet(entry, [source], options)
+            fitting.append((entry, source))
+        except FileError as refusal:
+            refusals.append(refusal)
+    if not fitting:
+        raise refusals[0]
+    if len(fitting) > 1:
+        entry, source = fitting[0]
+        keys = ", ".join(key for entry, _ in fitting for key in entry.keys)
+        note = f"{source.label} is used for each of the signatures {keys}. SIGNATURE=DATA gives each its own data."
+        fitting[0] = entry, source._replace(warnings=[*source.warnings, note])
+    return fitting
+
+
+def _open(entry: Entry, data: Any, options: DataOptions) -> Source:
+    entry.require_feedable()
+    if _is_path(data):
+        return _open_path(entry, os.fspath(data), options)
+    one_for_each_input = isinstance(data, list | tuple) and entry.ports_for(len(data)) and all(map(_is_array, data))
+    if _is_array(data) or isinstance(data, Mapping) or one_for_each_input:
+        return stacked(from_python(entry, data, _IN_MEMORY), _IN_MEMORY)
+    items = data() if callable(data) else data  # TensorFlow's representative datasets are functions
+    if not isinstance(items, Iterable):
+        raise UsageError(f"Data must be a path, arrays or an iterable of samples, not {type(data).__name__}.")
+    most = options.samples and options.samples * max(port.batch for port in entry.ports)
+    return spooled(itertools.islice(iterated(entry, items, _IN_MEMORY), most), _IN_MEMORY)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:
+    kind = "folder" if os.path.isdir(path) else file_kind(path)
+    if kind == "npy":
+        return stacked(by_position(entry, [open_npy(path)], path), path)
+    if kind == "npz":
+        return stacked(by_name(entry, open_npz(path), path), path)
+    if kind == "HDF5":
+        from qtool.data.hdf5 import open_hdf5
+
+        return open_hdf5(entry, path)
+    from qtool.data import files, tables
+
+    if kind == "folder":
+        return files.open_folder(entry, path, options)
+    if kind == "raw":
+        return files.open_raw(entry, path)
+    if kind == "image":
+        return files.open_files(entry, [[path]], path, options)
+    return files.open_list(entry, path, options) if files.is_list(path) else tables.open_table(entry, path)

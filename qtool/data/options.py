@@ -1,0 +1,42 @@
+"""The flags that every command with DATA shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from qtool.errors import UsageError
+
+RESIZE_METHODS = ("stretch", "crop", "letterbox")
+
+
+class DataOptions(NamedTuple):
+    samples: int | None = None  # the first so many of each sample set
+    input_shapes: Mapping[str, Sequence[int]] = {}
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    resize: str | None = None
+    bgr: bool = False
+    state: Sequence[tuple[str, str]] = ()  # (output, input)
+    sequence: bool = False
+
+    @property
+    def mentions_images(self) -> bool:
+        return self.bgr or any(value is not None for value in (self.mean, self.std, self.resize))
+
+    def validate(self) -> None:
+        if self.samples is not None and self.samples < 1:
+            raise UsageError(f"--samples must be 1 or more, not {self.samples}.")
+        if self.resize not in (None, *RESIZE_METHODS):
+            raise UsageError(f"--resize must be one of {', '.join(RESIZE_METHODS)}, not {self.resize!r}.")
+        if not all(map(math.isfinite, per_channel(self.mean, 0))):
+            raise UsageError("--mean must be finite.")
+        if not all(0 < value < math.inf for value in per_channel(self.std, 1)):
+            raise UsageError("--std must be finite and above 0.")
+
+
+def per_channel(values: float | Sequence[float] | None, default: float) -> tuple[float, ...]:
+    if values is None:
+        return (default,)
+    return (values,) if isinstance(values, int | float) else tuple(values)

@@ -1,0 +1,137 @@
+"""Sources of rows: arrays whose axis 0 counts them, and streams that can be read only once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from qtool.data.arrays import StoredArray, require_numeric
+from qtool.data.mapping import spill
+from qtool.data.ports import Entry, Port
+from qtool.errors import FileError
+from qtool.model import Array
+
+# One sample as it was stored, or one entry of a batch, by input. A state input may be missing.
+Row = dict[Port, Array]
+Item = TypeVar("Item")
+Shaped = TypeVar("Shaped", bound=Array | StoredArray)
+
+
+class Source(NamedTuple):
+    label: str
+    rows: int
+    read: Callable[[int], Row]
+    name: Callable[[int], str]
+    warnings: Sequence[str] = ()
+    has_images: bool = False
+
+
+def numbered(label: str) -> Callable[[int], str]:
+    return lambda index: f"{label}, sample {index}"
+
+
+def by_position(entry: Entry, arrays: Sequence[Item], label: str) -> dict[Port, Item]:
+    ports = entry.ports_for(len(arrays))
+    if ports is None:
+        cause = f"holds {len(arrays)} array{'s' * (len(arrays) != 1)}, but the model takes {_listed(entry.ports)}"
+        raise FileError(label, cause, "Give one array for each input, as numpy.savez(path, first, second) does.")
+    return dict(zip(ports, arrays, strict=True))
+
+
+def by_name(entry: Entry, arrays: Mapping[str, Shaped], label: str) -> dict[Port, Shaped]:
+    """Keys are the inputs' names, or arr_0, arr_1... in model order. A model's only input takes the only fit."""
+    named = {port: arrays[name] for port in entry.ports for name in reversed(port.names) if name in arrays}
+    if all(port in named for port in entry.needed):
+        return named
+    positions = [f"arr_{position}" for position in range(len(arrays))]
+    if set(arrays) == set(positions) and entry.ports_for(len(arrays)):
+        return by_position(entry, [arrays[key] for key in positions], label)
+    if len(entry.needed) == 1 and not named:
+        port = entry.needed[0]
+        fitting = [a for a in arrays.values() if len(arrays) == 1 or port.takes(a.shape[1:]) or port.takes(a.shape)]
+        if len(fitting) == 1:
+            return {port: fitting[0]}
+    cause = f"holds {', '.join(map(repr, list(arrays)[:8])) or 'nothing'}, but the model takes {_listed(entry.ports)}"
+    raise FileError(label, cause, "Name one array after each input, or name them arr_0, arr_1... in that order.")
+
+
+def _listed(ports: Iterable[Port]) -> str:
+    return ", ".join(f"{port.names[0]!r} {list(port.shape)}" for port in ports)
+
+
+def from_python(entry: Entry, value: Any, label: str) -> dict[Port, Array]:
+    """One array, or a list or dict of them with one for each input."""
+    if isinstance(value, Mapping):
+        return by_name(entry, {name: _as_array(item, label) for name, item in value.items()}, label)
+    if not isinstance(value, list | tuple) or (len(entry.ports) == 1 and len(value) != 1 and np.isscalar(value[0])):
+        value = [value]
+    return by_position(entry, [_as_array(item, label) for item in value], label)
+
+
+def _as_array(value: Any, label: str) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise FileError(label, "holds lists of uneven length", "Use arrays of numbers.") from error
+    require_numeric(array.dtype, label)
+    return array
+
+
+def stacked(arrays: Mapping[Port, Array | StoredArray], label: str) -> Source:
+    """Axis 0 counts rows; an array that lacks such an axis is one row."""
+    stacks: dict[Port, Array | StoredArray] = {}
+    for port, array in arrays.items():
+        if not (array.shape and port.takes(array.shape[1:])):
+            if not port.takes(array.shape):
+                raise port.misfit(label, array.shape)
+            array = (array.view() if isinstance(array, StoredArray) else array)[None]
+        stacks[port] = array
+    counts = [stack.shape[0] for stack in stacks.values()]
+    if len(set(counts)) > 1:
+        cause = f"its arrays hold different numbers of samples: {', '.join(map(str, counts))}"
+        raise FileError(label, cause, "Give each input one entry for each sample, along axis 0.")
+
+    def read(index: int) -> Row:
+        return {port: np.asarray(stack[index]) for port, stack in stacks.items()}
+
+    return Source(label, counts[0], read, numbered(label))
+
+
+def spooled(rows: Iterable[Row], label: str) -> Source:
+    """Keeps rows in a scratch file, for random access and for more than one pass."""
+    layouts: dict[Any, Any] = {}  # rows of the same types and shapes share one description
+    index: list[tuple[int, Any]] = []
+
+    def pieces() -> Iterator[bytes]:
+        offset = 0
+        for row in rows:
+            layout = tuple((port, array.shape, array.dtype) for port, array in row.items())
+            index.append((offset, layouts.setdefault(layout, layout)))
+            for array in row.values():
+                offset += array.nbytes
+                yield array.tobytes()
+
+    mapping = spill(pieces())
+
+    def read(position: int) -> Row:
+        row, (offset, layout) = {}, index[position]
+        for port, shape, dtype in layout:
+            row[port] = mapping.take(mapping.view(offset, shape, dtype))
+            offset += row[port].nbytes
+        return row
+
+    return Source(label, len(index), read, numbered(label))
+
+
+def iterated(entry: Entry, items: Iterable[Any], label: str) -> Iterator[Row]:
+    """Each item is one sample, or a batch of them."""
+    for index, item in enumerate(items):
+        name = f"{label}, item {index}"
+        arrays = from_python(entry, item, name)
+        if all(port.takes(array.shape) for port, array in arrays.items()):
+            yield arrays
+        else:
+            batch = stacked(arrays, name)
+            yield from map(batch.read, range(batch.rows))

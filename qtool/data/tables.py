@@ -1,0 +1,90 @@
+"""CSV and its kin: one sample a row, with the inputs' values side by side in model order."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from qtool.data import numbers
+from qtool.data.labels import LABEL_HEADERS
+from qtool.data.ports import Entry, Port, Shape
+from qtool.data.sources import Row, Source, spooled
+from qtool.data.text import read_lines
+from qtool.errors import FileError
+from qtool.model import Array
+
+_NOT_INPUTS = (*LABEL_HEADERS, "index", "unnamed: 0", "id", "name", "file", "filename")
+
+
+def open_table(entry: Entry, path: str) -> Source:
+    lines: list[int] = []
+    warnings: list[str] = []
+
+    def rows() -> Iterator[Row]:
+        for row in _data_rows(entry, path, warnings):
+            lines.append(row.line)
+            yield _split(entry, row, path)
+
+    source = spooled(rows(), path)
+    return source._replace(name=lambda index: f"{path}, line {lines[index]}", warnings=warnings)
+
+
+def _data_rows(entry: Entry, path: str, warnings: list[str]) -> Iterator[numbers.Row]:
+    """The rows below any title and header, without the columns that the header marks as labels or row numbers."""
+    rows = numbers.split_rows(read_lines(path), path)
+    header: list[str] = []
+    for first in rows:
+        if _numbers_columns(entry, first) and not _layout(entry, len(header)):
+            warnings.append(f"{path}: line {first.line} only numbers the columns, so it is taken as a header.")
+        elif not numbers.is_heading(first):
+            break
+        header = [cell.lower() for cell in first.cells]
+    else:
+        return
+    # The header of a column of row numbers is often blank.
+    header = ["index"] * (len(first.cells) == len(header) + 1 > 1) + header
+    spare = {column for column, name in enumerate(header) if name in _NOT_INPUTS}
+    if len(header) != len(first.cells) or _layout(entry, len(header)) or not _layout(entry, len(header) - len(spare)):
+        spare = set()
+    for row in itertools.chain([first], rows):
+        yield row._replace(cells=[cell for i, cell in enumerate(row.cells) if i not in spare]) if spare else row
+
+
+def _numbers_columns(entry: Entry, row: numbers.Row) -> bool:
+    """pandas heads unnamed columns 0, 1, 2... For an integer input that could be a sample, as of positions."""
+    counts = len(row.cells) > 3 and all(cell == str(column) for column, cell in enumerate(row.cells))
+    return counts and entry.needed[0].dtype.kind == "f"
+
+
+def _layout(entry: Entry, width: int) -> dict[Port, Shape] | None:
+    """The shape of each input's part of a row of so many values."""
+    if shapes := entry.layout(width, lambda port: 1):
+        return shapes
+    port, *others = entry.needed
+    step = -math.prod(port.single)
+    if others or port.single.count(-1) != 1 or not 0 < step <= width or width % step:
+        return None
+    return {port: tuple(width // step if length < 0 else length for length in port.single)}
+
+
+def _split(entry: Entry, row: numbers.Row, path: str) -> Row:
+    values = _values(entry, row, path)
+    shapes = _layout(entry, len(values))
+    if shapes is None:
+        cause = f"line {row.line} has {len(values):,} values, but the model takes {entry.describe_size('values')}"
+        remedy = "Put one whole sample on each line. Remove any other column, or head it “label” or “index”."
+        raise FileError(path, cause, remedy)
+    ends = list(itertools.accumulate(map(math.prod, shapes.values())))
+    parts = zip(shapes.items(), np.split(values, ends[:-1]), strict=True)
+    return {port: port.convert(part.reshape(shape), f"{path}, line {row.line}") for (port, shape), part in parts}
+
+
+def _values(entry: Entry, row: numbers.Row, path: str) -> Array:
+    if all(port.dtype.kind == "f" for port in entry.ports):
+        with contextlib.suppress(ValueError):
+            return np.array(row.cells, np.float64)
+    return numbers.as_array(numbers.row_numbers(row, path), path)
