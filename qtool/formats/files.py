@@ -1,0 +1,99 @@
+"""Loads and saves model files, and gives every fault its file's name."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+from qtool.errors import FileError
+from qtool.formats.attachments import append_attachments, read_attachments, require_no_partial_archive
+from qtool.formats.decoder import Decoder
+from qtool.formats.faults import EXPORT_AGAIN, Fault
+from qtool.formats.foreign import HEAD_BYTES, identify
+from qtool.formats.output import PathLike, atomic_output, require_distinct
+from qtool.formats.portability import require_portable
+from qtool.formats.reader import read_model
+from qtool.formats.schema import DIALECTS, Dialect
+from qtool.formats.staleness import remember_structure
+from qtool.formats.writer import write_model
+from qtool.model import Model
+
+_GIVE_A_MODEL = "Give a .tflite or .circle file."
+
+
+def load(path: PathLike) -> Model:
+    """Reads and validates a TFLite or Circle model. Its weights stay in the file, which must not change meanwhile."""
+    try:
+        _require_file(path)
+        with open(path, "rb") as file:
+            model = _read(file)
+    except OSError as error:
+        raise FileError(path, f"it cannot be read ({error.strerror})", "Check the path and its permissions.") from error
+    except Fault as fault:
+        raise FileError(path, fault.cause, fault.remedy) from None
+    model.path = os.fspath(path)
+    return model
+
+
+def save(model: Model, path: PathLike) -> int:
+    """Writes a model whole or not at all, in the format that the extension names. Returns the file's size."""
+    require_distinct(path, model.path)
+    with atomic_output(path) as temporary, temporary.open("wb") as file:
+        return write(model, file, format_for(path, model.format))
+
+
+def write(model: Model, file: BinaryIO, format: str) -> int:
+    """Writes a model to the start of an open file, and returns the number of bytes."""
+    try:
+        require_portable(model, DIALECTS[format])
+        size = write_model(model, file, DIALECTS[format])
+    except Fault as fault:
+        raise FileError(model.path, fault.cause, fault.remedy) from None
+    if model.attachments:
+        size += append_attachments(file, model.attachments)
+    file.flush()
+    return size
+
+
+def format_for(path: PathLike, default: str) -> str:
+    extension = Path(path).suffix.lower().removeprefix(".")
+    return extension if extension in DIALECTS else default
+
+
+def _require_file(path: PathLike) -> None:
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode) and Path(path, "saved_model.pb").exists():
+        raise Fault("this is a TensorFlow SavedModel", "Convert it to TFLite first, with tf.lite.TFLiteConverter.")
+    if stat.S_ISDIR(mode):
+        raise Fault("this is a folder", _GIVE_A_MODEL)
+    if not stat.S_ISREG(mode):
+        raise Fault("this is a pipe or a device", "Save the model to a file first.")
+
+
+def _read(file: BinaryIO) -> Model:
+    dialect = _dialect_of(file.read(HEAD_BYTES))
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    decoder = Decoder(mapping)
+    try:
+        model = read_model(decoder, dialect)
+    except struct.error:
+        cause = f"the file is cut off or damaged: the model goes on past its {len(mapping):,} bytes"
+        raise Fault(cause, EXPORT_AGAIN) from None
+    model.attachments = read_attachments(file, mapping)
+    if not model.attachments:
+        require_no_partial_archive(mapping, decoder.end)
+    remember_structure(model)
+    return model
+
+
+def _dialect_of(head: bytes) -> Dialect:
+    for dialect in DIALECTS.values():
+        if head[4:8] == dialect.identifier:
+            return dialect
+    if foreign := identify(head):
+        raise Fault(f"this is not a TFLite or Circle model, but {foreign.what}", foreign.remedy or _GIVE_A_MODEL)
+    raise Fault("this is not a TFLite or Circle model: bytes 4 to 7 are neither TFL3 nor CIR0", _GIVE_A_MODEL)

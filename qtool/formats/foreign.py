@@ -1,0 +1,59 @@
+"""Names what a file really is from its first bytes, for the message that refuses it."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+HEAD_BYTES = 1024
+
+
+class Foreign(NamedTuple):
+    what: str  # follows "this is"
+    remedy: str | None = None  # None where it depends on what the caller wanted
+    is_model: bool = False
+
+
+_TO_TFLITE = "Convert it to TFLite first, with {}."
+_FROM_KERAS = _TO_TFLITE.format("tf.lite.TFLiteConverter")
+_FROM_TORCH = _TO_TFLITE.format("litert-torch")
+_UNPACK = "Unpack it, and give the file inside."
+
+# The first pattern that matches at the start of the file wins.
+_SIGNATURES = (
+    (rb"\Z", Foreign("an empty file", "Download or export it again.")),
+    (rb"....TFL3", Foreign("a TFLite model", is_model=True)),
+    (rb"....CIR0", Foreign("a Circle model", is_model=True)),
+    (rb"version https://git-lfs", Foreign("a Git LFS pointer, not the file itself", "Fetch it with: git lfs pull")),
+    (rb"(\.\./|/)*(\.git/)?annex/objects/", Foreign("a git-annex pointer", "Fetch the file with: git annex get")),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--|\?xml)",
+        Foreign("a web page", "Download the file itself, from its raw or direct link."),
+    ),
+    (rb"....ET\d\d", Foreign("an ExecuTorch program", "Export the original model with litert-torch.", True)),
+    (rb"....ORTM", Foreign("an ONNX Runtime model", _TO_TFLITE.format("onnx2tf, from its ONNX original"), True)),
+    (rb"LITERTLM", Foreign("a LiteRT-LM bundle", "Give one of the TFLite models that it was built from.", True)),
+    (rb"GGUF", Foreign("a GGUF model", "Export the original model with litert-torch.", True)),
+    (rb'.{4}\0{4}\{\s*"', Foreign("a safetensors file of weights", _FROM_TORCH, True)),
+    (rb"\x93NUMPY", Foreign("a NumPy array")),
+    (rb"PK\x03\x04.{26}[^\0]{0,200}?\.npy", Foreign("a NumPy archive")),
+    (rb"PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights)", Foreign("a Keras model", _FROM_KERAS, True)),
+    (rb"PK\x03\x04.{26}[^\0]{0,200}?(\.pkl|/version|/data/)", Foreign("a PyTorch file", _FROM_TORCH, True)),
+    (rb"(\0\0)?PK\x03\x04", Foreign("a ZIP archive", _UNPACK)),
+    (rb"\x1f\x8b|BZh\d|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar", Foreign("an archive", _UNPACK)),
+    (rb"\x89HDF\r\n", Foreign("an HDF5 file, such as a Keras model", _FROM_KERAS)),
+    (rb"\x80[\x02-\x05]", Foreign("a Python pickle, which qtool never opens")),
+    (rb"\x08\x01\x12.{1,5}?\x0a", Foreign("a TensorFlow SavedModel", _FROM_KERAS, True)),
+    (rb"\x08[\x01-\x10][\x12\x1a\x22\x28\x3a]", Foreign("an ONNX model", _TO_TFLITE.format("onnx2tf"), True)),
+    (rb"\x0a.{1,3}\x0a.{1,120}?\x12(\x0bPlaceholder|\x05Const)", Foreign("a TensorFlow graph", _FROM_KERAS, True)),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", Foreign("an image")),
+    (rb"%PDF", Foreign("a PDF document")),
+    (rb"\0+\Z", Foreign("a file that starts with nothing but zeros", "Download or export it again.")),
+    (rb'\s*(\{\s*"|\[\s*\{)', Foreign("a JSON file")),
+    (rb"[^\0-\x08\x0e-\x1f]+\Z", Foreign("a text file")),
+)
+
+
+def identify(head: bytes) -> Foreign | None:
+    """`head` is the first HEAD_BYTES of the file, or all of a shorter one."""
+    return next((foreign for pattern, foreign in _SIGNATURES if re.match(pattern, head, re.DOTALL)), None)
