@@ -63,7 +63,7 @@ class Encoder:
     def table(self, layout: Layout, **fields: Any) -> int:
         """Fields that are not scalars are given by their places."""
         defaults = layout.defaults
-        key = layout, *[name for name, value in fields.items() if value != defaults[name]]
+        key: tuple[Any, ...] = layout, *[name for name, value in fields.items() if value != defaults[name]]
         pack, size, alignment, vtable, stored = self._plans.get(key) or self._plans.setdefault(key, self._plan(*key))
         place = self._make_room(size, alignment)
         values = [place - offset - fields[name] if offset else fields[name] for name, offset in stored]

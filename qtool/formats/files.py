@@ -19,6 +19,7 @@ from qtool.formats.portability import require_portable
 from qtool.formats.reader import read_model
 from qtool.formats.schema import DIALECTS, Dialect
 from qtool.formats.staleness import remember_structure
+from qtool.formats.validation import validate
 from qtool.formats.writer import write_model
 from qtool.model import Model
 
@@ -86,6 +87,7 @@ def _read(file: BinaryIO) -> Model:
     model.attachments = read_attachments(file, mapping)
     if not model.attachments:
         require_no_partial_archive(mapping, decoder.end)
+    validate(model)
     remember_structure(model)
     return model
 

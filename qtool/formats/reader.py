@@ -47,6 +47,8 @@ class _Reader:
         self._enums = {**ENUMS, "dtype": dialect.dtypes}
         self._has_offset_buffers = False
         self._root = root = file.root(schema.MODEL)
+        if dialect is schema.TFLITE and root["version"] != dialect.version:
+            raise Damaged(f"it gives its schema's version as {root['version']}, and runtimes take only 3")
         self._buffers = [self._buffer(fields) for fields in file.tables(schema.BUFFER, root["buffers"])]
         self._codes = [self._code(fields) for fields in file.tables(schema.OPERATOR_CODE, root["operator_codes"])]
         # Made empty first, because an operator may call a later graph.
@@ -131,9 +133,11 @@ class _Reader:
         low, high, scale, zero_point = fields["min"], fields["max"], fields["scale"], fields["zero_point"]
         if low is not None and high is not None and low.size and high.size:
             tensor.recorded_range = low, high
-        if scale is not None and scale.size:
-            zero_point = _NO_VALUES if zero_point is None else zero_point
-            tensor.quantization = Quantization(scale, zero_point, fields["quantized_dimension"])
+        # Runtimes ignore a scale on a float tensor.
+        if scale is not None and scale.size and tensor.dtype not in ("float16", "float32", "float64"):
+            # Older converters gave a depthwise bias the axis of its weights.
+            axis = fields["quantized_dimension"] if len(tensor.shape) > 1 else 0
+            tensor.quantization = Quantization(scale, _NO_VALUES if zero_point is None else zero_point, axis)
         if fields["details_type"] and fields["details"]:
             layout = _named(self._dialect.quantization_details, fields["details_type"], "kind of quantization")
             details = self._file.table(layout, fields["details"])
