@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 
 import click
 
 import qtool
+from qtool.cli.streams import guard_streams
 from qtool.errors import QtoolError
 
 # Each is the `command` of the module of the same name. Listing them here keeps --help from importing any.
@@ -61,30 +63,52 @@ def cli() -> None:
 def run(arguments: list[str]) -> int:
     """Runs one command line in this process and returns its exit code."""
     try:
-        return int(cli.main(arguments, "qtool", standalone_mode=False) or 0)
-    except click.ClickException as error:
-        return _fail(arguments, 2, "usage", error.format_message())
-    except QtoolError as error:
-        return _fail(arguments, error.exit_code, error.kind, str(error))
-    except click.Abort:
-        return _fail(arguments, 130, "interrupted", "Interrupted.")
+        exit_code = int(cli.main(arguments, "qtool", standalone_mode=False) or 0)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
     except Exception as error:
-        if "--debug" in arguments:
-            import traceback
-
-            traceback.print_exc()
-        return _fail(arguments, 4, "bug", f"This is a bug in qtool: {error!r}. Run again with --debug and report it.")
-
-
-def _fail(arguments: list[str], exit_code: int, kind: str, message: str) -> int:
-    from qtool.cli.output import print_json
-
-    click.echo(f"Error: {message}", err=True)
-    if "--json" in arguments:
-        error = {"kind": kind, "message": message, "exit_code": exit_code}
-        print_json({"schema": "error", "version": 1, "ok": False, "error": error})
+        return _report(arguments, error)
     return exit_code
 
 
+def _report(arguments: list[str], error: BaseException) -> int:
+    from qtool.cli.output import fail
+
+    if isinstance(error, click.Abort):
+        if not isinstance(error.__cause__, EOFError):
+            return fail(arguments, 130, "interrupted", "Interrupted.")
+        error = error.__cause__  # click takes any EOFError for the user's
+    if isinstance(error, click.ClickException):
+        if isinstance(error, click.UsageError) and error.ctx:
+            click.echo(f"{error.ctx.get_usage()}\nTry '{error.ctx.command_path} --help' for help.\n", err=True)
+        return fail(arguments, 2, "usage", error.format_message())
+    if "--debug" in arguments:
+        import traceback
+
+        traceback.print_exception(error)
+    if isinstance(error, QtoolError):
+        return fail(arguments, error.exit_code, error.kind, str(error))
+    if isinstance(error, MemoryError):
+        remedy = "Try fewer --threads or --samples, or a machine with more memory."
+        return fail(arguments, 3, "file", f"There is not enough memory for this model and data. {remedy}")
+    if isinstance(error, OSError):
+        remedy = "Check the path, its permissions and the free space, also of the temporary folder (TMPDIR)."
+        return fail(arguments, 3, "file", f"{error.filename or 'A file'}: {error.strerror or error}. {remedy}")
+    return fail(arguments, 4, "bug", f"This is a bug in qtool: {error!r}. Run again with --debug and report it.")
+
+
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    arguments = sys.argv[1:]
+    # The quantizer has threads of its own, and OpenBLAS would start a set more as NumPy is imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    guard_streams()
+    if arguments[:1] and arguments[0] in COMMANDS:
+        from qtool.cli.child import supervise
+
+        exit_code = supervise(run, arguments)
+    else:
+        exit_code = run(arguments)
+    sys.stderr.flush()
+    os._exit(exit_code)  # all is written, and the interpreter's own shutdown takes several milliseconds

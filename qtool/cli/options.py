@@ -13,7 +13,9 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 def report_options(command: Command) -> Command:
     """Adds --json, passed as `as_json`, and --debug."""
-    command = click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of a bug.")(command)
+    command = click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks and native output.")(
+        command
+    )
     return click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")(command)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from qtool.errors import FileError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -23,17 +24,34 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that a name cannot drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def print_json(report: Report) -> None:
+    import json
+
     click.echo(json.dumps(report, indent=2, allow_nan=False))
 
 
 def finish(report: Report, as_json: bool, show: Callable[[Report], None]) -> None:
     """Prints the report's warnings and the report, then exits with 1 if it is not ok."""
     for warning in report.get("warnings", ()):
-        click.echo(f"Warning: {warning}", err=True)
+        click.echo(f"Warning: {printable(warning)}", err=True)
     (print_json if as_json else show)(report)
     if not report["ok"]:
         click.get_current_context().exit(1)
+
+
+def fail(arguments: list[str], exit_code: int, kind: str, message: str) -> int:
+    """Says why a command line cannot finish, as JSON too if it asked for that, and returns the exit code."""
+    click.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+    if "--json" in arguments:
+        error = {"kind": kind, "message": message, "exit_code": exit_code}
+        with suppress(FileError):  # standard output itself may be what failed
+            print_json({"schema": "error", "version": 1, "ok": False, "error": error})
+    return exit_code
 
 
 @contextmanager

@@ -160,7 +160,7 @@ def read_array(path: StrPath, raw_dtype: str | None = None) -> Array:
     kind = file_kind(path)
     if kind in ("npy", "npz"):
         view = open_array(path).view()
-        return np.require(view, view.dtype.newbyteorder("="), "CA")
+        return np.require(view, view.dtype.newbyteorder("="), ("C", "A"))
     if kind == "text":
         return parse_numbers(read_text(path), path)
     if kind != "raw" or raw_dtype is None:

@@ -77,7 +77,7 @@ def _fields(line: str, separators: str = r"[,;\s]+") -> list[str]:
 
 
 def open_list(entry: Entry, path: str, options: DataOptions) -> Source:
-    """Each line names a sample's file, or one file for each input. Anything beside them, such as a label, is ignored."""
+    """Each line names a sample's file, or one file for each input. A label beside them is ignored."""
     groups: list[list[str]] = []
     for number, line in enumerate(map(str.strip, read_lines(path)), 1):
         if not line.strip(",;\t \"'") or line.startswith("#"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from qtool.data.metadata import described_inputs
 from qtool.data.options import DataOptions, per_channel
@@ -59,7 +59,7 @@ def _decode(path: str, mode: str) -> Image.Image:
             return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
     except Image.DecompressionBombError:
         raise FileError(path, f"is over the limit of {MAX_PIXELS:,} pixels", "Scale it down.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise FileError(path, "is not an image of a known format", "Save it as PNG or JPEG, or remove it.") from None
     except MemoryError:
         raise

@@ -115,7 +115,7 @@ class Entry(NamedTuple):
         return next((ports for ports in (self.ports, self.needed) if len(ports) == count), None)
 
     def layout(self, size: int, item_size: Callable[[Port], int]) -> dict[Port, Shape] | None:
-        """The shapes of the inputs that fill `size` when laid end to end: of a whole sample, else of a batch's entry."""
+        """The shapes of the inputs that fill `size` when laid end to end: of a whole sample, else of one row."""
         for ports in (self.ports, self.needed):
             for shapes in ({port: port.single for port in ports}, {port: port.shape[1:] for port in ports}):
                 fixed = all(-1 not in shape and port.takes(shape) for port, shape in shapes.items())

@@ -108,7 +108,7 @@ class SampleSet:
             raise port.misfit(name, array.shape)
         if array.size > MAX_SAMPLE_ELEMENTS:
             raise FileError(name, f"is over the limit of {MAX_SAMPLE_ELEMENTS:,} values", "Use smaller samples.")
-        return np.require(port.convert(array.reshape(shape), name), requirements="CA")
+        return np.require(port.convert(array.reshape(shape), name), requirements=("C", "A"))
 
     def _join(self, port: Port, rows: tuple[Array, ...]) -> Array:
         if rows[0].ndim == len(port.shape):
