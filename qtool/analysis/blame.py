@@ -1,0 +1,250 @@
+"""Names the tensors whose error costs the outputs most, with the cause and the flags that should mend it.
+
+The ranking rests on measured effects alone. The rules here only explain it.
+"""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.analysis.matching import Wiring
+from qtool.analysis.sqnr import BEST_DB
+from qtool.analysis.tensor_meter import TensorMeter
+from qtool.model import Operator, Tensor
+from qtool.operators import RECORDS
+
+# A range this many times wider than its values wastes two bits.
+_WASTEFUL = 4
+_UNEVEN = 8
+# A softmax ignores whatever is this far below zero, so a range needs to go no further for a mask.
+_MASK_DEPTH = 30.0
+_JOINS = ("CONCATENATION", "PACK")
+_STEEP_AT_ZERO = ("LOG", "RSQRT", "SQRT", "DIV")
+_IGNORE_LOW_VALUES = ("SOFTMAX", "LOG_SOFTMAX", "MAX_POOL_2D", "REDUCE_MAX")
+_MAX_PATH = 5
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    explanation: str
+    flags: list[str]
+
+
+class Inquiry:
+    """For one signature. `is_ours` says that qtool wrote the model, so its defaults have been tried."""
+
+    def __init__(self, meters: list[TensorMeter], wiring: Wiring, is_ours: bool) -> None:
+        self._wiring, self._is_ours = wiring, is_ours
+        self._meters = {meter.match.original: meter for meter in meters}
+
+    def suspects(self) -> list[TensorMeter]:
+        """The tensors that have an effect. The harm of a range is charged to the tensor that made it so wide."""
+        suspects = []
+        for meter in self._meters.values():
+            if lender := self._lender(meter):
+                lender.effect_db = min(lender.effect_db, meter.effect_db)
+            elif meter.effect_db < BEST_DB:
+                suspects.append(meter)
+        return suspects
+
+    def diagnose(self, meter: TensorMeter) -> Diagnosis:
+        rules = (
+            self._mask,
+            self._join,
+            self._steep,
+            self._fixed,
+            self._clipping,
+            self._kernel,
+            self._uneven,
+            self._wide,
+        )
+        return next(filter(None, (rule(meter) for rule in rules)), None) or self._rounding(meter)
+
+    def _lender(self, meter: TensorMeter) -> TensorMeter | None:
+        """A later tensor with the same range that, unlike this one, needs it."""
+        if not meter.clip_range or meter.span * _WASTEFUL > meter.clip_range[1] - meter.clip_range[0]:
+            return None
+
+        def has_same_step(op: Operator) -> bool:
+            other = self._meter_of(op)
+            return other is None or 0.8 < other.step / meter.step < 1.25
+
+        def needs_it(op: Operator, _: Tensor) -> bool:
+            other = self._meter_of(op)
+            return other is not None and has_same_step(op) and other.span > meter.span * _WASTEFUL
+
+        path = self._path(meter.match.original, needs_it, has_same_step)
+        return self._meter_of(path[-1]) if path else None
+
+    def _mask(self, meter: TensorMeter) -> Diagnosis | None:
+        low, high = meter.range
+        if not meter.clip_range or low > -max(_MASK_DEPTH, _WASTEFUL * high):
+            return None
+        if not self._path(meter.match.original, lambda op, _: op.kind in _IGNORE_LOW_VALUES):
+            return None
+        if meter.clip_range[0] > -2 * (_MASK_DEPTH + max(high, 0)) and meter.clipped_percent:
+            return self._rounding(meter)  # the mask is clipped, as it should be
+        return Diagnosis(
+            "mask",
+            f"A mask of {low:.3g} stretches its range, so the values that matter are rounded in steps of "
+            f"{meter.step:.3g}.",
+            self._default_or(_keep_float([meter.name])),
+        )
+
+    def _join(self, meter: TensorMeter) -> Diagnosis | None:
+        if not (meter.operator and meter.operator.kind in _JOINS and meter.clip_range):
+            return None
+        spans = [self._meters[t].span for t in meter.operator.operands if t in self._meters and self._meters[t].span]
+        if not spans or min(spans) * _WASTEFUL > meter.span:
+            return None
+        return Diagnosis(
+            "concatenation",
+            f"It joins values that span {min(spans):.3g} with values that span {meter.span:.3g}, and all must share "
+            f"a step of {meter.step:.3g}.",
+            _keep_float([meter.name]),
+        )
+
+    def _steep(self, meter: TensorMeter) -> Diagnosis | None:
+        def is_steep(op: Operator, tensor: Tensor) -> bool:
+            # Every tensor of a residual stream leads to a normalization's root, but only a magnitude suffers there.
+            is_magnitude = meter.range[0] >= 0 and op.kind in _STEEP_AT_ZERO and tensor is op.inputs[-1]
+            return op.kind == "LOG" or is_magnitude
+
+        path = self._path(meter.match.original, is_steep) if meter.clip_range else []
+        if not path:
+            return None
+        return Diagnosis(
+            "small-values",
+            f"Its values go on to {path[-1].kind}, which magnifies the error of those near zero, and its step of "
+            f"{meter.step:.3g} is too coarse for them.",
+            _keep_float(op.name for op in [meter.operator, *path] if op),
+        )
+
+    def _fixed(self, meter: TensorMeter) -> Diagnosis | None:
+        op = meter.quantized_operator
+        if not (op and meter.clip_range and op.kind in RECORDS and RECORDS[op.kind].scale_rule == "fixed"):
+            return None
+        if _is_mostly_clipping(meter):
+            loss = f"end at {meter.clip_range[0]:.3g}, but the values reach {meter.range[0]:.3g}"
+        else:
+            loss = f"have a fixed step of 1/{1 / meter.step:.0f}, so values under half of that become 0"
+        explanation = f"The results of {meter.match.quantized.dtype} {op.kind} {loss}."
+        return Diagnosis("fixed-range", explanation, _keep_float([meter.name]))
+
+    def _clipping(self, meter: TensorMeter) -> Diagnosis | None:
+        if not (meter.clip_range and _is_mostly_clipping(meter)):
+            return None
+        return Diagnosis(
+            "clipping",
+            f"Its values span {_interval(meter.range)}, but its range is {_interval(meter.clip_range)}, so "
+            f"{meter.clipped_percent:.3g}% are clipped. The calibration data may be unlike this data.",
+            _set_range(meter),
+        )
+
+    def _kernel(self, meter: TensorMeter) -> Diagnosis | None:
+        """More error than rounding the result can explain."""
+        op = meter.quantized_operator
+        if not op or meter.own_noise <= 3 * (meter.rounding_noise + meter.clipping_noise):
+            return None
+        role = RECORDS[op.kind].weights if op.kind in RECORDS else None
+        weights = op.input(role.position) if role else None
+        if not weights or not (self._is_constant(meter, role.position if role else 0)):
+            explanation = "Its error comes from the operator's constants or its kernel, not from rounding its result."
+            return Diagnosis("operator", explanation, _keep_float([meter.name]))
+        if weights.quantization and weights.quantization.scale.size == 1 and op.kind != "BATCH_MATMUL":
+            explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
+            return Diagnosis("weights", explanation, ["--granularity", "per-channel"])
+        is_dynamic = weights.quantization and not meter.clip_range
+        source = "weights and its inputs" if is_dynamic else "weights"
+        explanation = f"Its error comes from rounding its {source}, not its result."
+        return Diagnosis("weights", explanation, _keep_float([meter.name]))
+
+    def _uneven(self, meter: TensorMeter) -> Diagnosis | None:
+        lows, highs = meter.channel_ranges
+        spans = (highs - lows)[highs > lows]
+        narrow = float(np.quantile(spans, 0.25)) if spans.size > 1 else np.inf
+        if not meter.clip_range or narrow * _UNEVEN > meter.span:
+            return None
+        return Diagnosis(
+            "uneven-channels",
+            f"Its channels differ in range by {meter.span / narrow:.0f} to 1 or more and share one step, so a quarter "
+            f"of them get at most {narrow / meter.step + 1:.0f} codes.",
+            self._default_or(_more_bits(meter)),
+        )
+
+    def _wide(self, meter: TensorMeter) -> Diagnosis | None:
+        if not meter.clip_range or not 0 < meter.span * _WASTEFUL < meter.clip_range[1] - meter.clip_range[0]:
+            return None
+        return Diagnosis(
+            "wide-range",
+            f"Its range is {_interval(meter.clip_range)}, but its values span only {_interval(meter.range)}. "
+            "The calibration data may hold an outlier.",
+            self._default_or(_set_range(meter)),
+        )
+
+    def _rounding(self, meter: TensorMeter) -> Diagnosis:
+        step = f" to steps of {meter.step:.3g}" if meter.clip_range else ""
+        return Diagnosis("rounding", f"Nothing is amiss but ordinary rounding{step}.", _more_bits(meter))
+
+    def _default_or(self, flags: list[str]) -> list[str]:
+        """For a fault that qtool mends unasked, the remedy for another tool's model is to quantize it with qtool."""
+        return flags if self._is_ours else ["--effort", "normal"]
+
+    def _is_constant(self, meter: TensorMeter, position: int) -> bool:
+        operand = meter.operator.input(position) if meter.operator else None
+        return operand not in self._meters
+
+    def _meter_of(self, op: Operator) -> TensorMeter | None:
+        return self._meters.get(op.outputs[0]) if op.outputs else None
+
+    def _path(
+        self,
+        start: Tensor,
+        is_goal: Callable[[Operator, Tensor], bool],
+        may_pass: Callable[[Operator], bool] = lambda op: op.kind not in RECORDS or not RECORDS[op.kind].weights,
+    ) -> list[Operator]:
+        """The shortest run of operators from a tensor to a goal, which is given an operator and the tensor it reads."""
+        paths: dict[Tensor, list[Operator]] = {start: []}
+        queue = [start]
+        for tensor in queue:
+            for op in self._wiring.readers(tensor):
+                path = [*paths[tensor], op]
+                if is_goal(op, tensor):
+                    return path
+                if len(path) < _MAX_PATH and may_pass(op):
+                    new = [output for output in op.outputs if output not in paths]
+                    paths |= dict.fromkeys(new, path)
+                    queue += new
+        return []
+
+
+def _is_mostly_clipping(meter: TensorMeter) -> bool:
+    return meter.clipped_percent > 0 and meter.clipping_noise > meter.own_noise / 2
+
+
+def _interval(ends: tuple[float, float]) -> str:
+    return f"{ends[0]:.3g} to {ends[1]:.3g}"
+
+
+def _pattern(name: str) -> str:
+    """A glob for the name that can be typed."""
+    return "".join(c if c.isprintable() else "?" for c in glob.escape(name))
+
+
+def _keep_float(names: Iterable[str]) -> list[str]:
+    return [word for name in names for word in ("--keep-float", _pattern(name))]
+
+
+def _set_range(meter: TensorMeter) -> list[str]:
+    if meter.match.factors is not None:
+        return _keep_float([meter.name])  # its range is in other units than the flag's
+    low, high = meter.range
+    return ["--set-range", f"{_pattern(meter.name)}={min(low, 0):.4g}:{max(high, 0):.4g}"]
+
+
+def _more_bits(meter: TensorMeter) -> list[str]:
+    return ["--mode", "int16"] if meter.match.quantized.dtype in ("int8", "uint8") else _keep_float([meter.name])

@@ -1,0 +1,131 @@
+"""What every form of the report says, as plain text and tables."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any, NamedTuple
+
+from qtool.analysis.sqnr import BEST_DB
+
+Report = dict[str, Any]
+
+
+class Cell(NamedTuple):
+    text: str
+    value: float | None = None  # what the column sorts by, if not the text
+
+
+class Table(NamedTuple):
+    """The first column holds names, and those after `text_columns` hold numbers."""
+
+    headers: list[str]
+    rows: list[list[Cell]]
+    text_columns: int = 1
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which would steer a terminal and which XML cannot hold."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def title_of(entry: Report) -> str:
+    """An output's or a tensor's name, after its signature where the model has several."""
+    return printable(entry["name"] if entry["signature"] is None else f"{entry['signature']}: {entry['name']}")
+
+
+def in_decibels(value: float) -> str:
+    return "exact" if value >= BEST_DB else f"{value:.1f} dB"
+
+
+def verdict(report: Report) -> str:
+    gates, failed = report["gates"], sum(not gate["ok"] for gate in report["gates"])
+    if not gates:
+        return "No gates set"
+    return f"{failed} of {len(gates)} gates failed" if failed else f"{len(gates)} of {len(gates)} gates passed"
+
+
+def facts(report: Report) -> dict[str, str]:
+    original, quantized = report["models"]["float"], report["models"]["quantized"]
+    runtime = "a simulation in float" if report["simulated"] else report["settings"]["runtime"]
+    found = {
+        "Float": f"{printable(original['path'])}, {original['bytes']:,} bytes",
+        "Quantized": f"{printable(quantized['path'])}, {quantized['bytes']:,} bytes "
+        f"({quantized['bytes'] / original['bytes']:.0%})",
+        "Data": f"{report['samples']:,} sample{'s' * (report['samples'] != 1)}, run on {runtime}",
+        "SQNR": f"{in_decibels(report['sqnr_db'])} (worst output or part)",
+    }
+    if accuracy := report["accuracy"]:
+        low, high = accuracy["drop_interval"]
+        found["Top-1"] = f"{accuracy['top1']:.2f}% quantized, {accuracy['float_top1']:.2f}% float"
+        found["Drop"] = (
+            f"{accuracy['drop']:.2f} points (95% interval {low:.2f} to {high:.2f}): {significance(accuracy)}"
+        )
+    if report["metric"] is not None:
+        found["Metric"] = f"{report['metric']:.6g}"
+    return found
+
+
+def significance(accuracy: Report) -> str:
+    return "more than noise" if accuracy["significant"] else "within noise"
+
+
+def outputs_table(report: Report) -> Table:
+    def row(name: str, entry: Report) -> list[Cell]:
+        return [
+            Cell(name),
+            _decibels(entry["sqnr_db"]),
+            _number(entry["cosine"], "{:.5f}"),
+            _number(entry["max_error"], "{:.3g}"),
+            _number(entry.get("top1_agreement"), "{:.2f}%"),
+        ]
+
+    rows = []
+    for output in report["outputs"]:
+        rows.append(row(title_of(output), output))
+        rows += [row(f"part {printable(part['name'])}", part) for part in output["parts"]]
+    return Table(["Output", "SQNR", "Cosine", "Max error", "Same top-1"], rows)
+
+
+def tensors_table(tensors: list[Report]) -> Table:
+    rows = [
+        [
+            Cell(title_of(tensor)),
+            Cell(printable(tensor["operator"])),
+            Cell(tensor["dtype"]),
+            *(_decibels(tensor[key]) for key in ("sqnr_db", "own_sqnr_db", "effect_db")),
+            *(_number(tensor[key], "{:.1f}%") for key in ("clipped_percent", "codes_used_percent")),
+        ]
+        for tensor in tensors
+    ]
+    return Table(["Tensor", "Operator", "Type", "So far", "Own", "Effect", "Clipped", "Codes"], rows, text_columns=3)
+
+
+TENSOR_LEGEND = (
+    "SQNR in dB. So far: with all the error up to here. Own: with this operator's error alone. "
+    "Effect: of the outputs, with this operator's error alone. Codes: the share in use."
+)
+
+
+def most_harmful(report: Report, count: int) -> list[Report]:
+    """The tensors with the worst effect, in the graph's order."""
+    tensors = report["tensors"]
+    ranked = sorted(range(len(tensors)), key=lambda index: tensors[index]["effect_db"])
+    return [tensors[index] for index in sorted(ranked[:count])]
+
+
+def harm(suspect: Report) -> str:
+    return (
+        f"{printable(suspect['operator'])}; its error alone leaves the outputs at {in_decibels(suspect['effect_db'])}"
+    )
+
+
+def remedy(suspect: Report) -> str:
+    return printable(shlex.join(suspect["flags"]))
+
+
+def _decibels(value: float) -> Cell:
+    return Cell(in_decibels(value).removesuffix(" dB"), value)
+
+
+def _number(value: float | None, layout: str) -> Cell:
+    return Cell("-") if value is None else Cell(layout.format(value), value)

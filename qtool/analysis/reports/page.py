@@ -1,0 +1,104 @@
+"""One HTML file that needs no network."""
+
+from __future__ import annotations
+
+import json
+from html import escape
+from importlib.resources import files
+
+from qtool.analysis.reports import charts, content
+from qtool.analysis.reports.content import Cell, Report, Table
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+
+
+def render(report: Report) -> str:
+    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    body = [_summary(report), _table(content.outputs_table(report), "outputs")]
+    if report["tensors"]:
+        body += [
+            "<h2>Error along the graph</h2>",
+            _legend({"so-far": "error so far", "own": "own error", "effect": "effect of own error on the outputs"}),
+            charts.error_along_graph(report),
+        ]
+    if report["blame"]:
+        body += ["<h2>Most to blame</h2>", *(_suspect(report, *ranked) for ranked in enumerate(report["blame"], 1))]
+    if report["tensors"]:
+        body += [f'<h2>Tensors</h2><p class="note">{content.TENSOR_LEGEND} Click a heading to sort.</p>']
+        body += [_table(_numbered(content.tensors_table(report["tensors"])), "tensors")]
+    body.append(_provenance(report))
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>qtool compare: {_text(report['models']['quantized']['path'])}</title>\n"
+        f"<style>\n{style}</style></head>\n<body>\n"
+        + "\n".join(body)
+        + f"\n<script>\n{script}</script></body></html>\n"
+    )
+
+
+def _text(text: str) -> str:
+    return escape(content.printable(text))
+
+
+def _summary(report: Report) -> str:
+    state = "none" if not report["gates"] else _state(report["ok"])
+    facts = "".join(f"<dt>{label}</dt><dd>{_text(fact)}</dd>" for label, fact in content.facts(report).items())
+    gates = "".join(
+        f'<dt class="{_state(gate["ok"])}">{_state(gate["ok"]).capitalize()}</dt>'
+        f"<dd><code>{gate['name']}</code> {_text(gate['message'])}</dd>"
+        for gate in report["gates"]
+    )
+    warnings = "".join(f'<dt class="warning">Warning</dt><dd>{_text(text)}</dd>' for text in report["warnings"])
+    badge = f'<span class="badge {state}">{content.verdict(report)}</span>'
+    return f"<h1>qtool compare {badge}</h1><dl>{facts}{gates}{warnings}</dl>"
+
+
+def _state(ok: bool) -> str:
+    return "passed" if ok else "failed"
+
+
+def _legend(entries: dict[str, str]) -> str:
+    keys = "".join(f'<span class="key {style}"></span>{label}' for style, label in entries.items())
+    return f'<p class="note legend">{keys}</p>'
+
+
+def _suspect(report: Report, rank: int, suspect: Report) -> str:
+    clip_range = report["tensors"][suspect["tensor"]]["clip_range"]
+    limit = {"limit": "clipping range"} if clip_range else {}
+    figures = [
+        _legend({"float": "float values", "quantized": "quantized values"} | limit)
+        + charts.histograms(suspect["histogram"], clip_range),
+        _legend({"channel": "float range of each channel"} | limit)
+        + charts.channel_ranges(suspect["channels"], clip_range),
+    ]
+    return (
+        f'<section><h3>{rank}. <code class="name">{_text(content.title_of(suspect))}</code> '
+        f'<span class="note">{_text(content.harm(suspect))}</span></h3>'
+        f"<p>{_text(suspect['explanation'])} Try <code>qtool quantize {_text(content.remedy(suspect))}</code></p>"
+        f'<div class="figures">{"".join(f"<figure>{figure}</figure>" for figure in figures)}</div></section>'
+    )
+
+
+def _numbered(table: Table) -> Table:
+    """Adds each row's position, which is its place in the chart and sorts the table back."""
+    rows = [[*row, Cell(str(position), position)] for position, row in enumerate(table.rows, 1)]
+    return Table([*table.headers, "Order"], rows, table.text_columns)
+
+
+def _table(table: Table, name: str) -> str:
+    def cell(tag: str, column: int, inner: str, value: float | None = None) -> str:
+        style = "name" if column == 0 else "text" if column < table.text_columns else "number"
+        key = "" if value is None else f' data-value="{value}"'
+        return f'<{tag} class="{style}"{key}>{inner}</{tag}>'
+
+    head = "".join(cell("th", column, f"<button>{header}</button>") for column, header in enumerate(table.headers))
+    rows = ("".join(cell("td", i, _text(text), value) for i, (text, value) in enumerate(row)) for row in table.rows)
+    body = "\n".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<div class="wide"><table id="{name}"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table></div>'
+
+
+def _provenance(report: Report) -> str:
+    record = {key: report[key] for key in ("qtool", "models", "data", "settings")}
+    return f"<details><summary>Hashes and settings</summary><pre>{escape(json.dumps(record, indent=2))}</pre></details>"

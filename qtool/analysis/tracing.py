@@ -1,0 +1,139 @@
+"""Follows the error through a graph: how much each operator adds, and what that alone does to the outputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.analysis.matching import Wiring, match_tensors
+from qtool.analysis.outputs import OutputMeters, rounded_decibels, shaped_like
+from qtool.analysis.pairing import Pair, Reordered
+from qtool.analysis.sqnr import energies
+from qtool.analysis.taps import Overwriting, Sessions, with_taps
+from qtool.analysis.tensor_meter import TensorMeter
+from qtool.data import SampleSet
+from qtool.model import Array, Model
+from qtool.model.origins import stored_origins
+from qtool.runtime import RunError
+from qtool.runtime.litert import Program, to_real
+from qtool.runtime.steps import is_ordered, run_samples
+
+Progress = Callable[[str, int, int], None]
+Steps = list[list[Array]]  # for each step, a value for each tensor or output
+
+# A sample costs a run for each tensor. This many elements touched keeps the whole to a few seconds.
+_WORK = 600_000_000
+_WORK_OF_AN_OPERATOR = 4000
+_SAMPLES = (2, 128)
+
+
+class Episode(NamedTuple):
+    """Samples that run one after another from the initial state: one alone, or the start of a sequence."""
+
+    samples: SampleSet
+    indices: Sequence[int]
+    weight: float  # how many such it stands for
+
+
+def choose_episodes(sets: list[SampleSet], worst: list[int], count: int) -> list[Episode]:
+    """A quarter are the samples with the most error, so that a rare fault is seen. The others stand for the rest."""
+    if is_ordered(sets[0]):
+        sets = sets[:count]
+        return [Episode(samples, range(min(count // len(sets), len(samples))), 1) for samples in sets]
+    (samples,) = sets
+    worst = worst[: count // 4]
+    rest = np.delete(np.arange(len(samples)), worst)
+    spread = rest[np.linspace(0, rest.size - 1, min(count - len(worst), rest.size)).round().astype(int)].tolist()
+    return [Episode(samples, [i], 1) for i in worst] + [Episode(samples, [i], rest.size / len(spread)) for i in spread]
+
+
+class Trace:
+    def __init__(self, pair: Pair, original: Program, quantized: Program, model: Model, kernels: str) -> None:
+        """`model` is the quantized one; its program may hold a simulation of it."""
+        self._pair, self._original = pair, original
+        self.wiring, twin_wiring = Wiring(pair.original), Wiring(pair.quantized)
+        origins = {t: o for t, o in (stored_origins(model) or {}).items() if o.graph == pair.original_index}
+        matches, self.matching = match_tensors(self.wiring, twin_wiring, origins)
+        self.meters = [TensorMeter(match, self.wiring, twin_wiring) for match in matches]
+        self._float_sessions = Sessions(original, pair.original_index)
+        self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
+        running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))
+        self._running = [running[match.quantized] for match in matches]
+
+    def affordable_samples(self) -> int:
+        """Decided by the graph and not by a clock, so that a report is the same from run to run."""
+        graph = self._pair.original
+        run = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in graph.tensors)
+        run += _WORK_OF_AN_OPERATOR * len(graph.operators)
+        return int(np.clip(_WORK // (1 + run * (len(self.meters) + 20)), *_SAMPLES))
+
+    def measure(self, episodes: list[Episode], outputs: OutputMeters, progress: Progress) -> None:
+        self._parts = outputs.parts
+        model, self._ahead = with_taps(
+            self._original.model, self._pair.original_index, [meter.match.original for meter in self.meters]
+        )
+        totals = np.zeros((len(self.meters), len(self._parts), 2))
+        with Program(model) as program, np.errstate(all="ignore"):
+            self._tapped_sessions = Sessions(program, self._pair.original_index)
+            for episode in episodes:
+                for _, values in self._float_steps(episode):
+                    for meter, exact in zip(self.meters, values, strict=True):
+                        meter.observe(exact)
+            for done, episode in enumerate(episodes):
+                progress("Tracing the error", done, len(episodes))
+                totals += episode.weight * self._follow(episode)
+        for meter, parts in zip(self.meters, totals, strict=True):
+            meter.effect_db = min(rounded_decibels(signal, noise) for signal, noise in parts)
+
+    def _follow(self, episode: Episode) -> Array:
+        """The signal and noise in each part of the outputs, with each tensor's own error alone."""
+        expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
+        result, actual = map(list, zip(*self._quantized_steps(episode, exact), strict=True))
+        alone: Steps = []
+        has_error = np.zeros(len(self.meters), bool)
+        for step in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
+            values = [meter.add(*each, episode.weight) for meter, *each in zip(self.meters, *step, strict=True)]
+            has_error |= [not np.array_equal(a, b) for a, b in zip(values, step[0], strict=True)]
+            alone.append(self._unscaled(values))
+
+        totals = np.repeat(self._energies(expected, expected)[None], len(self.meters), axis=0)
+        for tap in np.flatnonzero(has_error).tolist():
+            # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
+            totals[tap] = np.inf
+            with contextlib.suppress(RunError):
+                runner = Overwriting(self._tapped_sessions.fresh(), alone, [tap])
+                totals[tap] = self._energies(expected, list(run_samples(runner, episode.samples, episode.indices)))
+            if not np.isfinite(totals[tap]).all():
+                totals[tap] = self._energies(expected, result)
+        return totals
+
+    def _energies(self, expected: Steps, actual: Steps) -> Array:
+        steps = [(wanted, shaped_like(wanted, got)) for wanted, got in zip(expected, actual, strict=True)]
+        return np.array([[energies(p.of(wanted), p.of(got)) for p in self._parts] for wanted, got in steps]).sum(axis=0)
+
+    def _float_steps(self, episode: Episode) -> Iterator[tuple[list[Array], list[Array]]]:
+        session = self._float_sessions.fresh()
+        for outputs in run_samples(session, episode.samples, episode.indices):
+            yield outputs, [meter.scaled(session.read(meter.match.original)) for meter in self.meters]
+
+    def _quantized_steps(self, episode: Episode, exact: Steps) -> Iterator[tuple[list[Array], list[Array]]]:
+        session = self._quantized_sessions.fresh()
+        steps = run_samples(Reordered(session, self._pair), episode.samples, episode.indices)
+        for outputs, wanted in zip(steps, exact, strict=True):
+            values = [to_real(tensor, session.read(tensor)).astype(np.float32, copy=False) for tensor in self._running]
+            for tensor, a, b in zip(self._running, wanted, values, strict=True):
+                if a.size != b.size:
+                    raise RunError(self._original.model.path, f"{tensor.name!r} has another shape in each model", "")
+            yield outputs, shaped_like(wanted, values)
+
+    def _ideal_steps(self, episode: Episode, actual: Steps) -> Iterator[list[Array]]:
+        session = self._tapped_sessions.fresh()
+        runner = Overwriting(session, [self._unscaled(values) for values in actual], range(len(self.meters)))
+        for _ in run_samples(runner, episode.samples, episode.indices):
+            yield [meter.scaled(session.read(tensor)) for meter, tensor in zip(self.meters, self._ahead, strict=True)]
+
+    def _unscaled(self, values: list[Array]) -> list[Array]:
+        return [meter.unscaled(each) for meter, each in zip(self.meters, values, strict=True)]
