@@ -8,3 +8,4 @@ MAX_GRU_STEPS = 10_000  # calibration unrolls them
 MAX_ELEMENTS = (1 << 31) - 1  # of a tensor that the file declares but does not hold; runtimes count in int32
 MAX_DENSIFIED_BYTES = 1 << 30  # all sparse tensors together, once dense
 MAX_ATTACHMENT_BYTES = 1 << 28  # the appended ZIP, expanded
+MAX_C_ARRAY_BYTES = 1 << 28

@@ -1,0 +1,93 @@
+"""qtool convert: TFLite to Circle and back, or either to a C array."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from qtool.cli.options import report_options
+from qtool.cli.output import Report, finish, printable
+from qtool.errors import FileError, UsageError
+
+if TYPE_CHECKING:
+    from qtool.model import Model
+
+
+@click.command("convert")
+@click.argument("model_path", metavar="MODEL")
+@click.option("-o", "--output", required=True, metavar="OUT", help="A .tflite, .circle or .cc file to write.")
+@report_options
+def command(model_path: str, output: str, as_json: bool) -> None:
+    """Convert between TFLite and Circle, or to a C array.
+
+    The extension of OUT picks the format. What the other format cannot hold is refused by name.
+    Beside model.cc come its header, model.h, and the operators for TFLite Micro's resolver, in model_resolver.h.
+    """
+    from qtool.formats import c_array, format_for, load
+
+    is_array = Path(output).suffix.lower() in c_array.EXTENSIONS
+    if not is_array and not format_for(output, ""):
+        raise UsageError(f"The extension of {output!r} names no format. End it in .tflite, .circle or .cc.")
+    model = load(model_path)
+    report = {"schema": "convert", "version": 1, "ok": True, "input": {"path": model_path, "format": model.format}}
+    finish(report | (_to_array if is_array else _to_model)(model, output), as_json, _show)
+
+
+def _to_model(model: Model, output: str) -> Report:
+    from qtool.formats import format_for, write
+    from qtool.formats.output import atomic_output, require_distinct
+
+    format = format_for(output, model.format)
+    require_distinct(output, model.path)
+    with atomic_output(output) as temporary:
+        with temporary.open("wb") as file:
+            size = write(model, file, format)
+        proof = _prove(temporary, model)
+    written = {"path": output, "format": format, "bytes": size}
+    return {"output": written, "files": [output], "proof": proof, "warnings": []}
+
+
+def _prove(path: Path, source: Model) -> str:
+    """Reads the result back, and loads it on LiteRT unless it is Circle or needs the user's own kernels."""
+    from qtool.formats import load
+    from qtool.runtime.litert import Program
+
+    try:
+        model = load(path)
+        if model.format != "tflite" or any(op.kind == "CUSTOM" for op in model.operators()):
+            return "read back"
+        with Program(model, path) as program:
+            program.session(kernels="builtin")
+    except FileError as error:
+        remedy = f"Keep it as {source.format}, or convert its float original."
+        raise FileError(source.path, f"the converted model would be unusable: {error.cause}", remedy) from None
+    return "loaded"
+
+
+def _to_array(model: Model, output: str) -> Report:
+    from qtool.formats.c_array import save_c_array
+
+    array = save_c_array(model, Path(output))
+    written = {"path": output, "format": model.format, "bytes": array.size, "array": array.name}
+    return {"output": written, "files": list(map(str, array.files)), "proof": None, "warnings": _device_warnings(model)}
+
+
+def _device_warnings(model: Model) -> list[str]:
+    from qtool.analysis.check import check
+
+    if model.format == "circle":
+        return ["The array holds a Circle model, for onert-micro. For TFLite Micro, convert it to .tflite first."]
+    if not check(model, "tflite-micro")["ok"]:
+        return ["TFLite Micro refuses this model or computes it wrongly. See why: qtool check --target tflite-micro"]
+    return []
+
+
+def _show(report: Report) -> None:
+    from qtool.formats.schema import DIALECTS
+
+    output = report["output"]
+    what = f"{DIALECTS[output['format']].title} model of {output['bytes']:,} bytes"
+    detail = f"the array {output['array']} holds a {what}" if "array" in output else f"a {what}"
+    click.echo(printable(f"Wrote {', '.join(report['files'])}: {detail}."))
