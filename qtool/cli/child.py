@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from qtool.cli.options import is_model_file
 from qtool.cli.output import fail
 from qtool.cli.scratch import Scratch
 from qtool.cli.streams import divert_native_output, guard_streams
@@ -149,10 +151,5 @@ def _crash_message(arguments: list[str], status: int, last_words: str) -> str:
 
 def _models_among(arguments: list[str]) -> list[str]:
     """The model files that a command line reads."""
-    models = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        path = argument.removeprefix("--model=")
-        if before not in ("-o", "--output") and os.path.isfile(path):
-            with suppress(OSError), open(path, "rb") as file:
-                models += [path] * (file.read(8)[4:] in (b"TFL3", b"CIR0"))
-    return list(dict.fromkeys(models))
+    inputs = (word for before, word in itertools.pairwise(arguments) if before not in ("-o", "--output"))
+    return list(dict.fromkeys(filter(is_model_file, (word.removeprefix("--model=") for word in inputs))))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
@@ -17,6 +19,14 @@ def report_options(command: Command) -> Command:
         command
     )
     return click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")(command)
+
+
+def is_model_file(path: str) -> bool:
+    """By the identifier alone, which needs none of the heavy imports."""
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(8)[4:] in (b"TFL3", b"CIR0")
+    return False
 
 
 class _Numbers(click.ParamType):  # type: ignore[type-arg]

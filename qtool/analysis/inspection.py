@@ -1,0 +1,230 @@
+"""The reports of `qtool inspect`: a whole model, one of its tensors, or an array file."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from qtool.errors import UsageError
+from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.model.dtypes import BITS, code_range
+
+if TYPE_CHECKING:
+    from qtool.analysis.statistics import Pieces
+
+Report = dict[str, Any]
+
+
+def describe_model(model: Model) -> Report:
+    """Reads no weights, so its time does not depend on their size."""
+    constant_bytes: Counter[str] = Counter()
+    for data, dtype in {tensor.data: tensor.dtype for tensor in model.tensors()}.items():
+        constant_bytes[dtype] += data.nbytes if data else 0
+    indices = {tensor: index for graph in model.graphs for index, tensor in enumerate(graph.tensors)}
+    return {
+        "schema": "inspect",
+        "version": 1,
+        "ok": True,
+        "warnings": [],
+        "path": model.path,
+        "format": model.format,
+        "bytes": os.path.getsize(model.path),
+        "description": model.description,
+        "metadata": {name: len(content) for name, content in model.metadata.items()},
+        "attachments": {name: len(content) for name, content in model.attachments.items()},
+        "operator_counts": dict(Counter(op.label for op in model.operators()).most_common()),
+        "constant_bytes": dict((+constant_bytes).most_common()),
+        "signatures": [
+            {
+                "key": signature.key,
+                "graph": model.graphs.index(signature.graph),
+                "inputs": {name: indices[tensor] for name, tensor in signature.inputs.items()},
+                "outputs": {name: indices[tensor] for name, tensor in signature.outputs.items()},
+            }
+            for signature in model.signatures
+        ],
+        "graphs": [_graph(model, graph, indices) for graph in model.graphs],
+    }
+
+
+def _graph(model: Model, graph: Graph, indices: dict[Tensor, int]) -> Report:
+    def operator(index: int, op: Operator) -> Report:
+        return {
+            "index": index,
+            "type": op.label,
+            "version": op.version,
+            "activation": op.activation,
+            "inputs": [tensor and indices[tensor] for tensor in op.inputs],
+            "outputs": [indices[tensor] for tensor in op.outputs],
+            "subgraphs": [model.graphs.index(callee) for callee in op.subgraphs.values()],
+        }
+
+    return {
+        "name": graph.name,
+        "inputs": [indices[tensor] for tensor in graph.inputs],
+        "outputs": [indices[tensor] for tensor in graph.outputs],
+        "operators": [operator(index, op) for index, op in enumerate(graph.operators)],
+        "tensors": [_tensor(index, tensor) for index, tensor in enumerate(graph.tensors)],
+    }
+
+
+def _tensor(index: int, tensor: Tensor) -> Report:
+    signature = tensor.shape_signature
+    recorded = tensor.recorded_range and all(ends.size for ends in tensor.recorded_range) and tensor.recorded_range
+    return {
+        "index": index,
+        "name": tensor.name,
+        "dtype": tensor.dtype,
+        "shape": list(signature if signature and len(signature) == len(tensor.shape) else tensor.shape),
+        "kind": "constant" if tensor.is_constant else "variable" if tensor.is_variable else "activation",
+        "bytes": tensor.data.nbytes if tensor.data else 0,
+        "sparse": bool(tensor.sparsity),
+        "recorded_range": [_number(recorded[0].min()), _number(recorded[1].max())] if recorded else None,
+        "quantization": _quantization(tensor),
+    }
+
+
+def _quantization(tensor: Tensor) -> Report | None:
+    """Blocks can number millions, so only their extremes are given."""
+    if (parameters := tensor.quantization) is None:
+        return None
+    scale, zero_point, axis, block_size = parameters
+    scale_range = [_number(scale.min()), _number(scale.max())]
+    scales = [] if block_size else scale.tolist()
+    return {
+        "granularity": "blockwise" if block_size else "per-channel" if parameters.per_channel else "per-tensor",
+        "axis": axis if parameters.per_channel else None,
+        "block_size": block_size or None,
+        "scale": list(map(_number, scales)) if None in scale_range else scales,
+        "zero_point": [] if block_size else zero_point.tolist(),
+        "scale_range": scale_range,
+        "zero_point_range": [int(zero_point.min()), int(zero_point.max())],
+    }
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def find_tensor(model: Model, wanted: str, graph_index: int | None) -> tuple[int, int]:
+    """The graph and index of the tensor with that name, signature name or index. An index is in graph 0 by default."""
+    if graph_index is not None and graph_index >= len(model.graphs):
+        raise UsageError(f"--graph: the graphs of {model.path} are numbered 0 to {len(model.graphs) - 1}.")
+    if wanted.isdecimal() and len(wanted) < 10 and int(wanted) < len(model.graphs[graph_index or 0].tensors):
+        return graph_index or 0, int(wanted)
+    aliased = {ports.get(wanted) for s in model.signatures for ports in (s.inputs, s.outputs)}
+    found = [
+        (number, index)
+        for number, graph in enumerate(model.graphs)
+        for index, tensor in enumerate(graph.tensors)
+        if graph_index in (None, number) and (tensor.name == wanted or tensor in aliased)
+    ]
+    if len(found) > 1:
+        choices = ", ".join(f"{index} --graph {number}" for number, index in found[:5])
+        raise UsageError(f"{len(found)} tensors of {model.path} are named {wanted!r}. Give one by index: {choices}.")
+    if not found:
+        raise UsageError(f"{model.path} has no tensor {wanted!r}.{_suggestion(model, wanted)}")
+    return found[0]
+
+
+def _suggestion(model: Model, wanted: str) -> str:
+    import difflib
+
+    names = [tensor.name for tensor in model.tensors()]
+    close = [name for name in names if wanted.lower() in name.lower()] or difflib.get_close_matches(wanted, names)
+    return f" Did you mean {' or '.join(map(repr, close[:3]))}?" if close else " `qtool inspect` lists them."
+
+
+def describe_tensor(model: Model, graph_index: int, index: int) -> Report:
+    from qtool.analysis import statistics
+
+    graph = model.graphs[graph_index]
+    tensor = graph.tensors[index]
+    report = _tensor_report(model.path, _tensor(index, tensor))
+    report |= {"graph": graph_index, "representable_range": _representable_range(tensor)}
+    for key, side in (("written_by", "outputs"), ("read_by", "inputs")):
+        users = [(position, op) for position, op in enumerate(graph.operators) if tensor in getattr(op, side)]
+        report[key] = [{"index": position, "type": op.label} for position, op in users]
+    if not tensor.is_constant or tensor.dtype not in BITS:
+        return report
+    dense = _dense(tensor)
+    report["codes"] = statistics.code_usage(dense) if dense.quantization else None
+    is_float = "float" in dense.dtype and not dense.quantization
+    axis = _channel_axis(graph, tensor) if is_float else None
+    return _with_values(report, lambda: statistics.real_pieces(dense), is_float, dense.shape, axis)
+
+
+def describe_array(path: str, name: str | None) -> Report:
+    from qtool.data.arrays import open_array, read_array
+    from qtool.data.kinds import file_kind
+
+    pieces: Pieces
+    if file_kind(path) in ("npy", "npz"):
+        stored = open_array(path, name)
+        shape, dtype, pieces = stored.shape, stored.dtype, stored.pieces
+    else:
+        values: Array = read_array(path)
+        shape, dtype, pieces = values.shape, values.dtype, lambda: iter([values.reshape(-1)])
+    described = _tensor(0, Tensor(name or os.path.basename(path), shape, dtype.name))
+    described |= {"kind": "array", "bytes": math.prod(shape) * dtype.itemsize}
+    return _with_values(_tensor_report(path, described), pieces, dtype.kind == "f", shape, None)
+
+
+def _tensor_report(path: str, tensor: Report) -> Report:
+    return {
+        "schema": "inspect-tensor",
+        "version": 1,
+        "ok": True,
+        "warnings": [],
+        "path": path,
+        **tensor,
+        **dict.fromkeys(("graph", "representable_range", "statistics", "codes")),
+        **{key: [] for key in ("written_by", "read_by", "if_quantized")},
+    }
+
+
+def _representable_range(tensor: Tensor) -> list[float | None] | None:
+    parameters = tensor.quantization
+    if parameters is None or parameters.scale.size > 1 or "int" not in tensor.dtype:
+        return None
+    scale, zero_point = parameters.scale.item(0), parameters.zero_point.item(0)
+    return [_number(scale * (code - zero_point)) for code in code_range(tensor.dtype)]
+
+
+def _with_values(report: Report, pieces: Pieces, is_float: bool, shape: tuple[int, ...], axis: int | None) -> Report:
+    from qtool.analysis import statistics
+
+    report["statistics"] = summary = statistics.summarize(pieces)
+    if summary["nan"] or summary["infinite"]:
+        counted = f"{summary['nan']:,} NaN and {summary['infinite']:,} infinite values"
+        report["warnings"].append(f"{report['name']} holds {counted}. The figures leave them out.")
+    if is_float and summary["histogram"]:
+        channels = None if axis is None else statistics.Channels.along(shape, axis)
+        report["if_quantized"] = statistics.forecast(pieces, channels)
+    return report
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    from qtool.transforms.densify import densify
+
+    twin = tensor.replace()
+    densify(Model([Graph("", [], [], [], [twin])]))
+    return twin
+
+
+def _channel_axis(graph: Graph, tensor: Tensor) -> int | None:
+    """The axis of the output channels, if an operator takes the tensor as its weights."""
+    from qtool.operators import RECORDS
+
+    # Stored weights may pass through an operator that only unpacks them.
+    forms = [tensor]
+    for op in graph.operators:
+        if op.kind in ("DENSIFY", "DEQUANTIZE") and op.input(0) in forms:
+            forms += op.outputs
+        role = RECORDS[op.kind].weights if op.kind in RECORDS else None
+        weights = op.input(role.position) if role else None
+        if role and weights and weights in forms and weights.shape == tensor.shape != ():
+            return role.axis(op)
+    return None
