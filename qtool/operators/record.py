@@ -29,7 +29,7 @@ class Kernels(NamedTuple):
     A trailing ! marks one that runs without an error and gives wrong values.
     """
 
-    litert: str = "f"
+    litert: str
     micro: str = ""
     vela: str = ""
     onert: str = ""

@@ -54,9 +54,7 @@ def _static(op: Operator, record: OperatorRecord, dtype: str) -> int:
         versions.append(_STATIC_INT4.get(op.kind, (1, 1))[wide])
     if record.weights and (bias := op.input(record.weights.bias)):
         versions.append(3 if op.kind == "TRANSPOSE_CONV" else 1)
-        versions.append(
-            _INT32_BIAS_IN_16X8[op.kind] if wide and bias.dtype == "int32" and op.kind in _INT32_BIAS_IN_16X8 else 1
-        )
+        versions.append(_INT32_BIAS_IN_16X8.get(op.kind, 1) if wide and bias.dtype == "int32" else 1)
     if op.kind == "MUL" and _scale(op.operand(0)) * _scale(op.operand(1)) >= _scale(op.outputs[0]):
         versions.append(3)
     return max(versions)

@@ -2,40 +2,42 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 from qtool.errors import UsageError
-from qtool.model import Operator
+from qtool.model import Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
+from qtool.targets.forms import FormTable, WeightForm
+
+# The lowest and highest real value that a tensor takes.
+Bounds = Callable[[Tensor], tuple[float, float]]
 
 STATIC = ("int8", "int16", "uint8")
 _TOKENS = {"float32": "f", "dynamic": "d", "int8": "8", "int16": "16", "uint8": "u8"}
 
 
-class WeightForm(NamedTuple):
-    dtype: str
-    per_channel: bool
-    symmetric: bool
-    block_size: int = 0
+class Target:
+    """A precision is "float32", "dynamic", or the type of quantized activations."""
 
-
-class Target(ABC):
     name: ClassVar[str]
     title: ClassVar[str]
     column: ClassVar[str]  # its field of `Kernels`
+    evidence = "run"  # or "read", where its rules come from source code alone
     format = "tflite"
     scheme = "tflite"
+
     mode_with_data = "int8"
     mode_without_data: str | None = None
-    modes: tuple[str, ...]
-    int4_modes: tuple[str, ...] = ()
-    block_modes: tuple[str, ...] = ()
     granularity = "per-channel"
     integer_io = False
     wider_types: tuple[str, ...] = ("int16", "float32")
-    conversions: ClassVar[Mapping[str, tuple[str, ...]]]  # what QUANTIZE or DEQUANTIZE makes of each type
+
+    modes: tuple[str, ...]
+    int4_modes: tuple[str, ...] = ()
+    block_modes: tuple[str, ...] = ()
+    weight_forms: ClassVar[FormTable]  # at precision "weight-only", a DEQUANTIZE reads the weights
+    conversions: ClassVar[dict[str, tuple[str, ...]]]  # what QUANTIZE or DEQUANTIZE makes of each type
     other_kinds: frozenset[str] | None = None  # the kinds without a record that it runs; None for all
 
     def validate(
@@ -43,84 +45,99 @@ class Target(ABC):
     ) -> None:
         """Refuses flags whose result this target would not run, or would compute wrongly."""
         if mode not in self.modes:
-            raise UsageError(f"{self.title} cannot run --mode {mode} correctly. Use {_either(self.modes)}.")
-        if weights == "int4" and mode not in self.int4_modes:
-            remedy = f"Use --mode {_either(self.int4_modes)}" if self.int4_modes else "Leave out --weights"
-            raise UsageError(f"{self.title} cannot run --weights int4 in --mode {mode}. {remedy}.")
+            raise UsageError(f"{self.title} cannot run --mode {mode} correctly. Use --mode {either(self.modes)}.")
+        if weights == "int4":
+            self._require_mode("--weights int4", mode, self.int4_modes)
         if block_size:
-            self._validate_blocks(mode, weights, block_size)
+            self._require_mode("--block-size", mode, self.block_modes)
+            if weights != "int4":
+                raise UsageError("Only int4 weights are computed correctly in blocks. Add --weights int4.")
+            if block_size < 0 or block_size % 2:
+                raise UsageError(f"--block-size must be even, not {block_size}. Multiples of 32 run fastest.")
         if mode in STATIC:
-            self._validate_port("--input-type", input_type, mode, (input_type, mode))
-            self._validate_port("--output-type", output_type, mode, (mode, output_type))
+            self._validate_port("--input-type", mode, input_type, mode)
+            self._validate_port("--output-type", mode, mode, output_type)
 
-    def _validate_blocks(self, mode: str, weights: str, block_size: int) -> None:
-        if weights != "int4":
-            raise UsageError("Only int4 weights are computed correctly in blocks. Add --weights int4.")
-        if mode not in self.block_modes:
-            remedy = f"Use --mode {_either(self.block_modes)}" if self.block_modes else "Leave out --block-size"
-            raise UsageError(f"{self.title} cannot run --block-size in --mode {mode}. {remedy}.")
-        if block_size < 0 or block_size % 32:
-            raise UsageError(f"{self.title} needs a --block-size that is a multiple of 32, not {block_size}.")
+    def _require_mode(self, flag: str, mode: str, modes: tuple[str, ...]) -> None:
+        if mode not in modes:
+            remedy = f"Use --mode {either(modes)}, or leave it out" if modes else "Leave it out"
+            raise UsageError(f"{self.title} cannot run {flag} in --mode {mode}. {remedy}.")
 
-    def _validate_port(self, flag: str, dtype: str, mode: str, conversion: tuple[str, str]) -> None:
-        if dtype and dtype != mode and not self.can_convert(*conversion):
-            raise UsageError(f"{self.title} cannot convert {' to '.join(conversion)} correctly. Use {flag} {mode}.")
+    def _validate_port(self, flag: str, mode: str, source: str, result: str) -> None:
+        if source and result and source != result and not self.can_convert(source, result):
+            raise UsageError(f"{self.title} cannot convert {source} to {result} correctly. Use {flag} {mode}.")
 
-    def refusal(self, op: Operator, precision: str) -> str | None:
-        """Why an operator of the float graph cannot be given this precision; None if it can."""
+    def refusal(self, op: Operator, precision: str, bounds: Bounds | None = None) -> str | None:
+        """Why an operator of the float graph cannot have this precision; None if it can.
+
+        A few kernels are right only for some values. Without the calibrated `bounds`, DIV is refused.
+        """
         if reason := self.kernel_fault(op, precision) or self.operand_fault(op, precision):
             return reason
-        if precision in STATIC and RECORDS[op.kind].matrices and op.kind != "UNIDIRECTIONAL_SEQUENCE_LSTM":
+        if precision not in STATIC:
+            return None
+        if RECORDS[op.kind].matrices and op.kind != "UNIDIRECTIONAL_SEQUENCE_LSTM":
             return f"qtool has no full-integer form of {op.kind}"
-        return None
+        return self.value_fault(op, precision, bounds)
 
     def kernel_fault(self, op: Operator, precision: str) -> str | None:
         """Why no operator of this kind runs correctly at this precision."""
+        tokens = self.kernels(op)
         token, words = _TOKENS[precision], "dynamic range" if precision == "dynamic" else precision
-        if op.kind in RECORDS:
-            tokens = getattr(RECORDS[op.kind].kernels, self.column).split()
-        else:
-            tokens = ["f"] if self.other_kinds is None or op.label in self.other_kinds else []
         if token in tokens:
             return None
         if f"{token}!" in tokens:
             return f"{self.title} computes {op.label} wrongly in {words}"
-        return f"{self.title} has no {words} kernel for {op.label}"
+        return f"{self.title} has no {f'{words} ' if tokens else ''}kernel for {op.label}"
+
+    def kernels(self, op: Operator) -> list[str]:
+        if op.kind in RECORDS:
+            return str(getattr(RECORDS[op.kind].kernels, self.column)).split()
+        return ["f"] if self.other_kinds is None or op.label in self.other_kinds else []
 
     def operand_fault(self, op: Operator, precision: str) -> str | None:
         """Why this operator's shapes, constants or options rule out a kernel that exists."""
+        return None
+
+    def value_fault(self, op: Operator, dtype: str, bounds: Bounds | None) -> str | None:
+        """Why the values that it meets rule out an integer kernel."""
+        return None
+
+    def fallback(self, op: Operator, precision: str) -> str | None:
+        """Why it runs correctly, but not on the target's accelerator."""
         return None
 
     def weight_form(
         self, op: Operator, precision: str, weights: str, granularity: str, block_size: int
     ) -> WeightForm | None:
         """The form closest to the one asked for that runs correctly; None to leave the weights float."""
-        if precision == "dynamic" and op.kind != "GATHER" and self.kernel_fault(op, precision):
+        if precision == "dynamic" and self.kernel_fault(op, "int8" if op.kind == "GATHER" else precision):
             return None
-        forms = self._forms(op, precision, weights, granularity == "per-channel", block_size)
-        return next((form for form in forms if not self.weight_fault(op, precision, form)), None)
+        accepted = self.accepted_forms(op, precision)
+        forms = self._candidates(op, precision, weights, granularity == "per-channel", block_size)
+        return next((form for form in forms if form.code in accepted), None)
 
-    def _forms(
+    def _candidates(
         self, op: Operator, precision: str, weights: str, per_channel: bool, block_size: int
     ) -> Iterator[WeightForm]:
-        record = RECORDS.get(op.kind)
-        if block_size and record and record.weights and op.operand(record.weights.position).shape[-1] % block_size == 0:
+        role = RECORDS[op.kind].weights if op.kind in RECORDS else None
+        if block_size and role and op.operand(role.position).shape[-1] % block_size == 0:
             yield WeightForm(weights, False, True, block_size)
-        usual = self.weight_type(precision)
-        for dtype in ("int4", usual) if weights == "int4" else (usual,):
+        for dtype in (weights, "int8", "uint8", "int16"):
             for choice in (per_channel, not per_channel):
                 yield WeightForm(dtype, choice, dtype != "uint8")
 
-    def weight_type(self, precision: str) -> str:
-        return "uint8" if precision == "uint8" else "int8"
-
-    @abstractmethod
-    def weight_fault(self, op: Operator, precision: str, form: WeightForm) -> str | None:
-        """Why weights of this form go wrong. At precision "weight-only" a DEQUANTIZE reads them."""
+    def accepted_forms(self, op: Operator, precision: str) -> list[str]:
+        by_kind = self.weight_forms.get(precision, {})
+        return by_kind.get(op.kind, by_kind.get("*", "")).split()
 
     def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
         rule = RECORDS[op.kind].scale_rule
         return "free" if rule == "fixed" and self.fixed_output(op, dtype) is None else rule
+
+    def tolerates(self, op: Operator, dtype: str) -> bool:
+        """Whether its own kernel is right even where the scale rule is broken."""
+        return False
 
     def fixed_output(self, op: Operator, dtype: str) -> tuple[float, int] | None:
         fixed = RECORDS[op.kind].fixed if op.kind in RECORDS else None
@@ -134,5 +151,5 @@ class Target(ABC):
         return dtype in self.conversions.get(source_dtype, ())
 
 
-def _either(choices: tuple[str, ...]) -> str:
+def either(choices: Sequence[str]) -> str:
     return " or ".join(filter(None, (", ".join(choices[:-1]), choices[-1])))

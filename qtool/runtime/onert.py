@@ -1,0 +1,54 @@
+"""Runs a Model on onert's CPU backend."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from qtool import formats
+from qtool.errors import MissingExtraError
+from qtool.model import Array, Model
+from qtool.runtime import RunError
+from qtool.runtime.litert import to_real, to_stored
+
+
+class OnertSession:
+    """Runs the first graph."""
+
+    def __init__(self, model: Model) -> None:
+        try:
+            # The package's own `infer` cannot take uint8, so this drives the session that it wraps.
+            from onert.native import libnnfw_api_pybind as native
+        except ImportError:
+            raise MissingExtraError("onert", "Running on onert") from None
+
+        self.graph, self._shown_path = model.graphs[0], model.path
+        self._errors = (native.exception.OnertError, RuntimeError, ValueError, TypeError)
+        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
+            path = Path(scratch, f"model.{model.format}")
+            with path.open("wb") as file:
+                formats.write(Model(model.graphs, format=model.format, path=model.path), file, model.format)
+            try:
+                self._session: Any = native.infer.nnfw_session(str(path), "cpu")
+                self._session.set_prepare_config(native.prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
+                self._session.prepare()
+            except self._errors as error:
+                raise self._failure("load", error) from None
+
+    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
+        """The outputs, as real values. onert runs no operator with state, so `reset` has nothing to clear."""
+        # onert keeps pointers into these until it has run.
+        inputs = [to_stored(tensor, values) for tensor, values in zip(self.graph.inputs, sample, strict=True)]
+        try:
+            for position, values in enumerate(inputs):
+                self._session.set_input(position, values)
+            self._session.run()
+            return [to_real(tensor, self._session.get_output(i).copy()) for i, tensor in enumerate(self.graph.outputs)]
+        except self._errors as error:
+            raise self._failure("run", error) from None
+
+    def _failure(self, action: str, error: Exception) -> RunError:
+        cause = f"onert cannot {action} it: {error}"
+        return RunError(self._shown_path, cause, "Run `qtool check --target onert` on it to see why.")

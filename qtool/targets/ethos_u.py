@@ -1,0 +1,123 @@
+"""Arm's Ethos-U55 and U65. Vela places what it can on the NPU, and TFLite Micro runs the rest."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from qtool.model import Operator
+from qtool.operators import RECORDS, ScaleRule
+from qtool.targets.forms import FormTable
+from qtool.targets.micro import TFLiteMicro
+from qtool.targets.target import STATIC, Bounds, Target
+
+_CPU = TFLiteMicro()
+_NPU_OPERATOR = "ethos-u"  # what Vela makes of everything that it placed
+_WITH_CONSTANT_PARAMETERS = ("MEAN", "PAD", "PADV2", "MIRROR_PAD", "SLICE", "STRIDED_SLICE", "TRANSPOSE")
+
+
+class EthosU(Target):
+    name = "ethos-u"
+    title = "Ethos-U"
+    column = "vela"
+    integer_io = True
+    wider_types = ("int16",)
+    modes = ("int8", "int16")
+    other_kinds = frozenset({"QUANTIZE", _NPU_OPERATOR})
+    conversions: ClassVar = {**_CPU.conversions, **dict.fromkeys(STATIC, ("float32", *STATIC))}
+    weight_forms: ClassVar[FormTable] = {
+        **_CPU.weight_forms,
+        "int8": {
+            **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), "8c 8t"),
+            "*": "8t",
+        },
+        "uint8": {"*": "u8t"},
+    }
+
+    def fallback(self, op: Operator, precision: str) -> str | None:
+        if op.kind == "QUANTIZE" and op.operand(0).dtype == "float32":
+            return "the NPU reads no float32"
+        return super().kernel_fault(op, precision) or _obstacle(op, precision)
+
+    def kernel_fault(self, op: Operator, precision: str) -> str | None:
+        if precision == "int16" and op.kind in ("HARD_SWISH", "PRELU"):
+            return f"Vela fails on {op.kind} in int16"
+        obstacle = self.fallback(op, precision)
+        on_cpu = obstacle and _CPU.kernel_fault(op, precision)
+        return on_cpu and f"{obstacle}, and {on_cpu}"
+
+    def operand_fault(self, op: Operator, precision: str) -> str | None:
+        return self._executor(op, precision).operand_fault(op, precision)
+
+    def value_fault(self, op: Operator, dtype: str, bounds: Bounds | None) -> str | None:
+        return self._executor(op, dtype).value_fault(op, dtype, bounds)
+
+    def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
+        # The CPU's rules hold on the NPU too, so that the model can be tried on TFLite Micro before Vela compiles it.
+        return _CPU.scale_rule(op, dtype)
+
+    def tolerates(self, op: Operator, dtype: str) -> bool:
+        return op.kind == "RELU6" or _CPU.tolerates(op, dtype)
+
+    def _executor(self, op: Operator, precision: str) -> Target:
+        return _CPU if self.fallback(op, precision) else Target()
+
+
+def _obstacle(op: Operator, precision: str) -> str | None:
+    """The limits that `vela --supported-ops-report` lists, as far as ordinary models meet them."""
+    if op.kind not in RECORDS:
+        return None
+    if op.kind in _WITH_CONSTANT_PARAMETERS and not all(tensor.is_constant for tensor in op.operands[1:]):
+        return f"the NPU needs constant parameters for {op.kind}"
+    shape = op.operand(0).shape
+    match op.kind:
+        case "CONV_2D" | "DEPTHWISE_CONV_2D" | "AVERAGE_POOL_2D" | "MAX_POOL_2D":
+            return _window_obstacle(op)
+        case "FULLY_CONNECTED" if precision == "int16" and not op.operand(1).is_constant:
+            return "the NPU multiplies two activations only in int8"
+        case "TRANSPOSE_CONV" if _strides(op) not in ((1, 1), (2, 2)) and 1 not in op.operand(2).shape[1:3]:
+            return "the NPU runs TRANSPOSE_CONV only with strides of 1 or 2"
+        case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
+            return _resize_obstacle(op)
+        case "MEAN" if len(shape) == 4 and 3 in op.operand(1).array() % 4 and 1 not in shape[1:]:
+            return "the NPU averages over channels only where height or width is 1"
+        case "ARG_MAX" if shape[-1] > 127 or not _along_last_axis(op):
+            return "the NPU runs ARG_MAX only along a last axis of at most 127"
+        case "STRIDED_SLICE" if op.operand(3).array().min() < 0 or op.operand(3).array()[-1] != 1:
+            return "the NPU strides only forwards, and not over channels"
+        case "SOFTMAX" if math.prod(shape[-3:-1]) >= 1 << 16:
+            return "the NPU runs SOFTMAX on fewer than 65,536 rows"
+    return None
+
+
+def _strides(op: Operator) -> tuple[int, int]:
+    return op.options.get("stride_h", 1), op.options.get("stride_w", 1)
+
+
+def _along_last_axis(op: Operator) -> bool:
+    axis = op.operand(1)
+    return axis.is_constant and int(axis.array().flat[0]) in (-1, len(op.operand(0).shape) - 1)
+
+
+def _window_obstacle(op: Operator) -> str | None:
+    padded = op.options.get("padding", "SAME") == "SAME"
+    dilated = max(op.options.get(f"dilation_{axis}_factor", 1) for axis in "hw") > 1
+    if max(_strides(op)) > 3 and (padded or dilated or op.kind == "DEPTHWISE_CONV_2D"):
+        return f"the NPU runs this {op.kind} only with strides up to 3"
+    if op.kind == "AVERAGE_POOL_2D" and padded and max(op.options["filter_height"], op.options["filter_width"]) > 8:
+        return "the NPU pads an AVERAGE_POOL_2D only up to a window of 8"
+    return None
+
+
+def _resize_obstacle(op: Operator) -> str | None:
+    before, after = op.operand(0).shape[1:3], op.outputs[0].shape[1:3]
+    if before in ((1, 1), after):
+        return None
+    corner = int(op.options.get("align_corners", False))
+    factors = {
+        (new - corner) / max(old - corner, 1) for old, new in zip(before, after, strict=True) if (old, new) != (1, 1)
+    }
+    allowed = (2,) if op.kind == "RESIZE_BILINEAR" and op.options.get("half_pixel_centers") else (2, 4, 8)
+    if len(factors) == 1 and factors.pop() in allowed:
+        return None
+    return f"the NPU enlarges with this {op.kind} only by {'2, 4 or 8' if len(allowed) > 1 else '2'}"

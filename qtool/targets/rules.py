@@ -1,0 +1,127 @@
+"""Applies a target's rules to a finished model, whoever quantized it. Nothing is run, and no weights are read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qtool.model import Model, Operator, Tensor
+from qtool.model.dtypes import BITS, code_range
+from qtool.operators import required_version
+from qtool.targets import activation_rules, weight_rules
+from qtool.targets.finding import Finding
+from qtool.targets.site import Site, same_parameters
+from qtool.targets.target import STATIC, Target
+
+_FLOAT_ONLY = ("FLOOR", "CEIL", "ROUND", "SIGN", "L2_POOL_2D", "CONV_3D")
+_INTEGER_ON_MICRO_ONLY = ("CUMSUM", "ZEROS_LIKE")
+
+
+def findings(model: Model, target: Target) -> list[Finding]:
+    """Errors first, then in the order of execution."""
+    found = [finding for tensor in model.tensors() for finding in _parameters(tensor)]
+    if not found:  # the other rules compute with the parameters
+        for op in model.operators():
+            found += _operator(Site(op, target))
+        found += _variables(model, target)
+    return sorted(dict.fromkeys(found), key=lambda finding: finding.severity != "error")
+
+
+def _parameters(tensor: Tensor) -> Iterator[Finding]:
+    if tensor.quantization is None or "int" not in tensor.dtype:
+        return
+    scales, zero_points = tensor.quantization[:2]
+    low, high = code_range(tensor.dtype)
+    if not zero_points.size or (scales.size != zero_points.size and not tensor.quantization.block_size):
+        message = f"It has {scales.size} scales and {zero_points.size} zero points."
+    elif not np.isfinite(scales).all() or scales.min() < 0 or (scales.min() == 0 and not tensor.is_constant):
+        message = "It has a scale that is zero, negative or not finite."
+    elif BITS[tensor.dtype] <= 16 and not low <= zero_points.min() <= zero_points.max() <= high:
+        message = f"It has a zero point outside {tensor.dtype}."
+    else:
+        return
+    yield Finding("error", tensor.name, "invalid-parameters", message, "Quantize the float model again.", "read")
+
+
+def _operator(site: Site) -> Iterator[Finding]:
+    op, target, precision = site.op, site.target, site.precision
+    if fault := target.kernel_fault(op, precision):
+        runs_in_float = not target.kernel_fault(op, "float32")
+        remedy = site.requantize if runs_in_float else "Export the model without this operator."
+        yield site.finding("error", "kernel", fault, remedy)
+        return
+    if fault := target.operand_fault(op, precision):
+        runs_in_float = not target.operand_fault(op, "float32")
+        yield site.finding("error", "operands", fault, site.requantize if runs_in_float else "Export it differently.")
+    if obstacle := target.fallback(op, precision):
+        remedy = "Accept the cost, or quantize fully and export the model without this operator."
+        yield site.finding("warning", "cpu-fallback", f"{op.label} runs on the CPU, because {obstacle}", remedy)
+    if target.name == "litert" and (needed := required_version(op)) > op.version:
+        message = f"{op.kind} declares version {op.version} and needs {needed}, so an old runtime may miscompute it"
+        yield site.finding("warning", "operator-version", message, site.requantize, read=True)
+    yield from _recorded(site) if site.record else _unrecorded(site)
+
+
+def _recorded(site: Site) -> Iterator[Finding]:
+    if site.precision == "float32":
+        return
+    faults = [fault for weights in site.weights for fault in weight_rules.stored_form(site, weights, site.precision)]
+    if site.precision in STATIC:
+        faults += activation_rules.operand_types(site)
+    yield from faults
+    if site.precision in STATIC and not faults:
+        for rule in (*activation_rules.RULES, *weight_rules.RULES):
+            yield from rule(site)
+
+
+def _unrecorded(site: Site) -> Iterator[Finding]:
+    op, target = site.op, site.target
+    if op.kind == "DEQUANTIZE" and op.operand(0).is_constant:
+        yield from weight_rules.stored_form(site, op.operand(0), "weight-only")
+    elif op.kind in ("QUANTIZE", "DEQUANTIZE"):
+        source, result = op.operand(0).dtype, op.outputs[0].dtype
+        if not target.can_convert(source, result):
+            message = f"{target.title} refuses or miscomputes {op.kind} from {source} to {result}"
+            yield site.finding("error", "conversion", message, site.requantize)
+    elif op.subgraphs:
+        yield from _calls(site)
+    elif target.name != "one" and any(t.quantization and t.dtype in STATIC for t in op.outputs):
+        remedy = f"Keep it float, with --keep-float {op.kind}."
+        if op.kind in _FLOAT_ONLY or (op.kind in _INTEGER_ON_MICRO_ONLY and target.name == "litert"):
+            yield site.finding("error", "kernel", f"{target.title} has no integer kernel for {op.kind}", remedy)
+        elif op.kind == "SCATTER_ND" and (params := op.outputs[0].quantization) and params.zero_point.any():
+            yield site.finding("error", "kernel", "SCATTER_ND is wrong unless its zero point is 0", remedy)
+
+
+def _calls(site: Site) -> Iterator[Finding]:
+    """Values cross into and out of a subgraph as raw codes."""
+    for outer, inner in _crossings(site.op):
+        if not same_parameters(outer, inner):
+            message = f"{site.op.kind} hands over raw codes, but {inner.name!r} has another type, scale or zero point"
+            yield site.finding("error", "subgraph-scale", message, site.requantize, outer, read=True)
+
+
+def _crossings(op: Operator) -> Iterator[tuple[Tensor, Tensor]]:
+    if op.kind not in ("IF", "WHILE", "STABLEHLO_COMPOSITE"):
+        return
+    for option, graph in op.subgraphs.items():
+        yield from zip(op.operands[op.kind == "IF" :], graph.inputs, strict=False)
+        if option != "cond_subgraph_index":
+            yield from zip(op.outputs, graph.outputs, strict=False)
+    if op.kind == "WHILE":
+        yield from zip(op.operands, op.outputs, strict=False)
+
+
+def _variables(model: Model, target: Target) -> Iterator[Finding]:
+    handles = [op for op in model.operators() if op.kind == "VAR_HANDLE"]
+    names = {op.outputs[0]: (op.options.get("container"), op.options.get("shared_name")) for op in handles}
+    first_values: dict[object, Tensor] = {}
+    for op in model.operators():
+        if op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE") and op.operand(0) in names:
+            value = op.outputs[0] if op.outputs else op.operand(1)
+            first = first_values.setdefault(names[op.operand(0)], value)
+            if not same_parameters(first, value):
+                site = Site(op, target)
+                message = f"a variable holds raw codes, but {first.name!r} has another type, scale or zero point"
+                yield site.finding("error", "variable-scale", message, site.requantize, value)
