@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.analysis.matching import Wiring
 from qtool.analysis.sqnr import BEST_DB
 from qtool.analysis.tensor_meter import TensorMeter
+from qtool.analysis.tracing import Trace
 from qtool.model import Operator, Tensor
 from qtool.operators import RECORDS
 
@@ -35,38 +35,31 @@ class Diagnosis(NamedTuple):
 
 
 class Inquiry:
-    """For one signature. `is_ours` says that qtool wrote the model, so its defaults have been tried."""
+    """For one signature."""
 
-    def __init__(self, meters: list[TensorMeter], wiring: Wiring, is_ours: bool) -> None:
-        self._wiring, self._is_ours = wiring, is_ours
-        self._meters = {meter.match.original: meter for meter in meters}
+    def __init__(self, trace: Trace) -> None:
+        self._wiring, self._twin_wiring = trace.wiring, trace.twin_wiring
+        self._is_ours = trace.matching == "origins"
+        self._meters = {meter.match.original: meter for meter in trace.meters}
 
     def suspects(self) -> list[TensorMeter]:
-        """The tensors that have an effect. The harm of a range is charged to the tensor that made it so wide."""
-        suspects = []
-        for meter in self._meters.values():
-            if lender := self._lender(meter):
-                lender.effect_db = min(lender.effect_db, meter.effect_db)
-            elif meter.effect_db < BEST_DB:
-                suspects.append(meter)
-        return suspects
+        """The tensors that have an effect. Harm that one tensor forces on another is charged to the first."""
+        charged = {meter: self._range_setter(meter) or self._uneven_input(meter) for meter in self._meters.values()}
+        effects = {meter: meter.effect_db for meter in charged}
+        for meter, culprit in charged.items():
+            if culprit:
+                culprit.effect_db = min(culprit.effect_db, effects[meter])
+        culprits = set(charged.values())
+        return [m for m in charged if m.effect_db < BEST_DB and (m in culprits or not charged[m])]
 
     def diagnose(self, meter: TensorMeter) -> Diagnosis:
-        rules = (
-            self._mask,
-            self._join,
-            self._steep,
-            self._fixed,
-            self._clipping,
-            self._kernel,
-            self._uneven,
-            self._wide,
-        )
-        return next(filter(None, (rule(meter) for rule in rules)), None) or self._rounding(meter)
+        by_place = (self._mask, self._join, self._steep, self._fixed)
+        by_values = (self._clipping, self._kernel, self._uneven, self._wide, self._outliers)
+        return next(filter(None, (rule(meter) for rule in (*by_place, *by_values))), None) or self._rounding(meter)
 
-    def _lender(self, meter: TensorMeter) -> TensorMeter | None:
+    def _range_setter(self, meter: TensorMeter) -> TensorMeter | None:
         """A later tensor with the same range that, unlike this one, needs it."""
-        if not meter.clip_range or meter.span * _WASTEFUL > meter.clip_range[1] - meter.clip_range[0]:
+        if not _is_wasteful(meter):
             return None
 
         def has_same_step(op: Operator) -> bool:
@@ -79,6 +72,22 @@ class Inquiry:
 
         path = self._path(meter.match.original, needs_it, has_same_step)
         return self._meter_of(path[-1]) if path else None
+
+    def _uneven_input(self, meter: TensorMeter) -> TensorMeter | None:
+        """An input whose uneven channels this layer's weights undo, which makes the weights as uneven."""
+        op = meter.operator
+        if not (op and op.kind in ("CONV_2D", "FULLY_CONNECTED") and _exceeds_rounding(meter)):
+            return None
+        source, weights = self._meters.get(op.operand(0)), self._wiring.source(op.operand(1))
+        if not (source and self._uneven(source) and weights.is_constant and not weights.sparsity):
+            return None
+        lows, highs = source.channel_ranges
+        if weights.shape[-1:] != lows.shape or source.match.factors is not None:
+            return None
+        reach = np.abs(weights.real()).reshape(-1, lows.size).max(axis=0)
+        live = (highs > lows) & (reach > 0)
+        spans = (highs - lows)[live]
+        return source if spans.size and np.log(spans * reach[live]).std() < np.log(spans).std() / 2 else None
 
     def _mask(self, meter: TensorMeter) -> Diagnosis | None:
         low, high = meter.range
@@ -146,22 +155,20 @@ class Inquiry:
         )
 
     def _kernel(self, meter: TensorMeter) -> Diagnosis | None:
-        """More error than rounding the result can explain."""
         op = meter.quantized_operator
-        if not op or meter.own_noise <= 3 * (meter.rounding_noise + meter.clipping_noise):
+        if not op or not _exceeds_rounding(meter):
             return None
         role = RECORDS[op.kind].weights if op.kind in RECORDS else None
-        weights = op.input(role.position) if role else None
-        if not weights or not (self._is_constant(meter, role.position if role else 0)):
-            explanation = "Its error comes from the operator's constants or its kernel, not from rounding its result."
+        weights = self._twin_wiring.source(op.operand(role.position)) if role else None
+        if not (weights and weights.is_constant):
+            explanation = "Its error comes from inside the operator, not from rounding its result."
             return Diagnosis("operator", explanation, _keep_float([meter.name]))
         if weights.quantization and weights.quantization.scale.size == 1 and op.kind != "BATCH_MATMUL":
             explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
             return Diagnosis("weights", explanation, ["--granularity", "per-channel"])
-        is_dynamic = weights.quantization and not meter.clip_range
-        source = "weights and its inputs" if is_dynamic else "weights"
-        explanation = f"Its error comes from rounding its {source}, not its result."
-        return Diagnosis("weights", explanation, _keep_float([meter.name]))
+        is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization
+        explanation = f"Its error comes from rounding its {weights.dtype} weights{' and its inputs' * is_dynamic}."
+        return Diagnosis("weights", explanation, self._default_or(_keep_float([meter.name])))
 
     def _uneven(self, meter: TensorMeter) -> Diagnosis | None:
         lows, highs = meter.channel_ranges
@@ -177,13 +184,23 @@ class Inquiry:
         )
 
     def _wide(self, meter: TensorMeter) -> Diagnosis | None:
-        if not meter.clip_range or not 0 < meter.span * _WASTEFUL < meter.clip_range[1] - meter.clip_range[0]:
+        if not (meter.clip_range and meter.span and _is_wasteful(meter)):
+            return None
+        waste = f"Its range is {_interval(meter.clip_range)}, but its values span only {_interval(meter.range)}."
+        if meter.inherits_range:
+            reason, flags = "The operator passes on the range of its input.", _keep_float([meter.name])
+        else:
+            reason, flags = "The calibration data may hold an outlier.", _set_range(meter)
+        return Diagnosis("wide-range", f"{waste} {reason}", self._default_or(flags))
+
+    def _outliers(self, meter: TensorMeter) -> Diagnosis | None:
+        if meter.tiny_percent < 50:
             return None
         return Diagnosis(
-            "wide-range",
-            f"Its range is {_interval(meter.clip_range)}, but its values span only {_interval(meter.range)}. "
-            "The calibration data may hold an outlier.",
-            self._default_or(_set_range(meter)),
+            "outliers",
+            f"Rare values stretch it to {_interval(meter.range)}, while {meter.tiny_percent:.0f}% of those that are "
+            f"not zero lie within two steps of zero.",
+            self._default_or(_keep_float([meter.name])),
         )
 
     def _rounding(self, meter: TensorMeter) -> Diagnosis:
@@ -193,10 +210,6 @@ class Inquiry:
     def _default_or(self, flags: list[str]) -> list[str]:
         """For a fault that qtool mends unasked, the remedy for another tool's model is to quantize it with qtool."""
         return flags if self._is_ours else ["--effort", "normal"]
-
-    def _is_constant(self, meter: TensorMeter, position: int) -> bool:
-        operand = meter.operator.input(position) if meter.operator else None
-        return operand not in self._meters
 
     def _meter_of(self, op: Operator) -> TensorMeter | None:
         return self._meters.get(op.outputs[0]) if op.outputs else None
@@ -220,6 +233,15 @@ class Inquiry:
                     paths |= dict.fromkeys(new, path)
                     queue += new
         return []
+
+
+def _is_wasteful(meter: TensorMeter) -> bool:
+    return meter.clip_range is not None and meter.span * _WASTEFUL < meter.clip_range[1] - meter.clip_range[0]
+
+
+def _exceeds_rounding(meter: TensorMeter) -> bool:
+    """Whether the operator adds far more error than rounding and clipping its result can explain."""
+    return meter.own_noise - meter.clipping_noise > max(3 * meter.rounding_noise, meter.own_noise / 2)
 
 
 def _is_mostly_clipping(meter: TensorMeter) -> bool:

@@ -170,7 +170,7 @@ class _Comparison:
         except RunError as error:  # the outputs and the gates stand without it
             self.warnings.append(f"The error could not be traced through the tensors: {error.cause}.")
             return None
-        inquiry = Inquiry(trace.meters, trace.wiring, is_ours=trace.matching == "origins")
+        inquiry = Inquiry(trace)
         suspects = sorted(inquiry.suspects(), key=lambda meter: meter.effect_db)[:_SUSPECTS]
         first = len(self._tensors)
         self._tensors += [{"signature": pair.signature, **meter.report()} for meter in trace.meters]

@@ -40,11 +40,11 @@ def _gate(name: str, value: float, limit: float, ok: bool, message: str) -> Repo
 
 
 def _at_least(name: str, value: float, limit: float, subject: str, unit: str = "") -> Report:
-    return _gate(name, value, limit, value >= limit, f"{subject}; at least {limit:g}{unit} is required.")
+    return _gate(name, value, limit, value >= limit, f"{subject}; the minimum is {limit:g}{unit}.")
 
 
 def _at_most(name: str, value: float, limit: float, subject: str) -> Report:
-    return _gate(name, value, limit, value <= limit, f"{subject}; at most {limit:,} are allowed.")
+    return _gate(name, value, limit, value <= limit, f"{subject}; the maximum is {limit:,.12g}.")
 
 
 def _figures(report: Report) -> dict[str, float]:

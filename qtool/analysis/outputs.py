@@ -18,7 +18,7 @@ _WORST_SAMPLES_KEPT = 32
 
 
 def rounded_decibels(signal: float, noise: float) -> float:
-    return round(decibels(signal, noise), 2)
+    return round(decibels(signal, noise), 2) + 0.0  # never -0.0
 
 
 def shaped_like(expected: list[Array], actual: list[Array]) -> list[Array]:

@@ -35,14 +35,14 @@ class TensorMeter:
         self.match = match
         self.operator, self.quantized_operator = original.producer(match.original), quantized.producer(match.quantized)
         self.step, self.clip_range = self._grid()
-        self._inherits_range = self._has_range_of_inputs(quantized)
+        self.inherits_range = self._has_range_of_inputs(quantized)
         shape = match.original.shape
         is_fixed = len(shape) > 1 and (match.original.shape_signature or shape)[-1] > 0
         self._lows = np.full(shape[-1] if is_fixed else 1, np.inf)
         self._highs = -self._lows
         self.signal = self.noise = self.own_noise = self.clipping_noise = self.rounding_noise = 0.0
         self.effect_db = BEST_DB
-        self._count = self._clipped = 0.0
+        self._count = self._clipped = self._nonzero = self._tiny = 0.0
         self._codes = np.zeros(1 << BITS[match.quantized.dtype] if self.clip_range else 0, bool)
         self._histograms = np.zeros((2, _BINS))
 
@@ -120,6 +120,11 @@ class TensorMeter:
     def clipped_percent(self) -> float:
         return percent(self._clipped, self._count)
 
+    @property
+    def tiny_percent(self) -> float:
+        """The share of the values other than zero that lie within two steps of it."""
+        return percent(self._tiny, self._nonzero)
+
     def distributions(self) -> dict[str, Any]:
         lows, highs = self.channel_ranges
         groups = np.linspace(0, lows.size, min(lows.size, _CHANNELS_SHOWN), endpoint=False).astype(np.intp)
@@ -135,7 +140,7 @@ class TensorMeter:
 
     def _with_own_error(self, exact: Array, actual: Array, ideal: Array) -> Array:
         wanted = exact
-        if self.clip_range and not self._inherits_range:
+        if self.clip_range and not self.inherits_range:
             # What is clipped is judged on the float values, or errors from upstream would be charged here.
             wanted, ideal = exact.clip(*self.clip_range), ideal.clip(*self.clip_range)
         # In this order, a huge mask cancels before a small value is added to it.
@@ -151,6 +156,9 @@ class TensorMeter:
         inside = exact.clip(*limits)
         cut = exact - inside
         self._clipped += weight * np.count_nonzero(np.abs(cut) > self.step / 2)
+        zeros = exact.size - np.count_nonzero(exact)
+        self._nonzero += weight * (exact.size - zeros)
+        self._tiny += weight * (np.count_nonzero(np.abs(exact) < 2 * self.step) - zeros)
         self.clipping_noise += weight * _energy(cut)
         self.rounding_noise += weight * _energy(np.rint(inside / self.step) * self.step - inside)
         codes = np.rint((actual - limits[0]) / self.step).astype(np.intp)
@@ -179,5 +187,5 @@ class TensorMeter:
             first, last = self.clip_range
             width = last - first
             low, high = max(min(low, first), first - width), min(max(high, last), last + width)
-        margin = (high - low or abs(high) or 1) / _BINS
+        margin = (high - low or abs(high) or 1) / (2 * _BINS - 2)  # puts each end in the middle of a bin
         return low - margin, high + margin

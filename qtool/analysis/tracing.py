@@ -25,7 +25,7 @@ Progress = Callable[[str, int, int], None]
 Steps = list[list[Array]]  # for each step, a value for each tensor or output
 
 # A sample costs a run for each tensor. This many elements touched keeps the whole to a few seconds.
-_WORK = 600_000_000
+_WORK = 1_000_000_000
 _WORK_OF_AN_OPERATOR = 4000
 _SAMPLES = (2, 128)
 
@@ -54,10 +54,10 @@ class Trace:
     def __init__(self, pair: Pair, original: Program, quantized: Program, model: Model, kernels: str) -> None:
         """`model` is the quantized one; its program may hold a simulation of it."""
         self._pair, self._original = pair, original
-        self.wiring, twin_wiring = Wiring(pair.original), Wiring(pair.quantized)
+        self.wiring, self.twin_wiring = Wiring(pair.original), Wiring(pair.quantized)
         origins = {t: o for t, o in (stored_origins(model) or {}).items() if o.graph == pair.original_index}
-        matches, self.matching = match_tensors(self.wiring, twin_wiring, origins)
-        self.meters = [TensorMeter(match, self.wiring, twin_wiring) for match in matches]
+        matches, self.matching = match_tensors(self.wiring, self.twin_wiring, origins)
+        self.meters = [TensorMeter(match, self.wiring, self.twin_wiring) for match in matches]
         self._float_sessions = Sessions(original, pair.original_index)
         self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
         running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))

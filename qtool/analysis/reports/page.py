@@ -18,7 +18,7 @@ def render(report: Report) -> str:
     if report["tensors"]:
         body += [
             "<h2>Error along the graph</h2>",
-            _legend({"so-far": "error so far", "own": "own error", "effect": "effect of own error on the outputs"}),
+            _legend({"so-far": "SQNR so far", "own": "with own error alone", "effect": "its effect on the outputs"}),
             charts.error_along_graph(report),
         ]
     if report["blame"]:
@@ -74,9 +74,9 @@ def _suspect(report: Report, rank: int, suspect: Report) -> str:
         + charts.channel_ranges(suspect["channels"], clip_range),
     ]
     return (
-        f'<section><h3>{rank}. <code class="name">{_text(content.title_of(suspect))}</code> '
-        f'<span class="note">{_text(content.harm(suspect))}</span></h3>'
-        f"<p>{_text(suspect['explanation'])} Try <code>qtool quantize {_text(content.remedy(suspect))}</code></p>"
+        f'<section><h3><span class="rank">{rank}</span><code>{_text(content.title_of(suspect))}</code></h3>'
+        f"<p>{_text(content.harm(suspect))}. {_text(suspect['explanation'])}</p>"
+        f"<p>Try <code>qtool quantize {_text(content.remedy(suspect))}</code></p>"
         f'<div class="figures">{"".join(f"<figure>{figure}</figure>" for figure in figures)}</div></section>'
     )
 
