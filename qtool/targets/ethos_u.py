@@ -37,7 +37,9 @@ class EthosU(Target):
     def fallback(self, op: Operator, precision: str) -> str | None:
         if op.kind == "QUANTIZE" and op.operand(0).dtype == "float32":
             return "the NPU reads no float32"
-        return super().kernel_fault(op, precision) or _obstacle(op, precision)
+        if super().kernel_fault(op, precision):
+            return f"the NPU lacks {f'{precision} ' if self.kernels(op) else ''}{op.label}"
+        return _obstacle(op, precision)
 
     def kernel_fault(self, op: Operator, precision: str) -> str | None:
         if precision == "int16" and op.kind in ("HARD_SWISH", "PRELU"):
