@@ -5,15 +5,26 @@ specification; bulk work goes to the equal C kernels where they are built.
 """
 
 from qtool.numerics.affine import dequantize, quantize
+from qtool.numerics.conversion import saturate
 from qtool.numerics.dynamic import DynamicParams, dynamic_params, quantize_rows
+from qtool.numerics.output_stage import OutputStage
 from qtool.numerics.params import QuantParams, choose_params
+from qtool.numerics.reciprocal_root import rsqrt
+from qtool.numerics.requantization import quantize_multiplier, requantize
+from qtool.numerics.schemes import quantize_tensor
 
 __all__ = [
     "DynamicParams",
+    "OutputStage",
     "QuantParams",
     "choose_params",
     "dequantize",
     "dynamic_params",
     "quantize",
+    "quantize_multiplier",
     "quantize_rows",
+    "quantize_tensor",
+    "requantize",
+    "rsqrt",
+    "saturate",
 ]

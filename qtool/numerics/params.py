@@ -13,7 +13,7 @@ from qtool.numerics.dynamic import dynamic_params
 from qtool.numerics.rounding import round_away
 
 CODE_TYPES = ("int8", "uint8", "int16", "int4", "int32")
-SCHEMES = ("tflite", "xnnpack", "one", "tflite-legacy")
+SCHEMES = ("tflite", "xnnpack", "one", "tflite-legacy", "tflite-hybrid")
 
 
 class QuantParams:
@@ -81,7 +81,7 @@ def choose_params(
             scale, zero_point = one_asymmetric(low, high)
             zero_point = zero_point + first
         else:
-            rule = _tflite if scheme == "tflite" else _tflite_legacy
+            rule = _tflite_legacy if scheme == "tflite-legacy" else _tflite
             scale, zero_point = rule(low, high, first + narrow, last)
         scale = np.asarray(scale, np.float32)
     return QuantParams(np.where(scale == 0, np.float32(1), scale), zero_point, dtype, axis)
@@ -95,7 +95,9 @@ def checked_range(lo: ArrayLike, hi: ArrayLike) -> tuple[Array, Array]:
     low, high = np.broadcast_arrays(low, high)
     broken = ~(np.isfinite(low) & np.isfinite(high) & (low <= high))
     if broken.any():
-        raise UsageError(f"A range must be finite, with its lower end first, not {low[broken][0]} to {high[broken][0]}.")
+        raise UsageError(
+            f"A range must be finite, with its lower end first, not {low[broken][0]} to {high[broken][0]}."
+        )
     return np.minimum(low, 0), np.maximum(high, 0)
 
 

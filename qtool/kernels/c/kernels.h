@@ -1,0 +1,15 @@
+/* The kernels are written once, in the primitives of scalar.c. Each path includes them after defining its own. */
+#include "elements.h"
+#include "quantize.h"
+#include "requantize.h"
+#include "rsqrt.h"
+#include "saturate.h"
+#include "statistics.h"
+/* Builds on quantize.h and statistics.h. */
+#include "rows.h"
+
+const kernel_function PATH_KERNELS[] = {
+#define KERNEL(name, signature) name,
+#include "table.h"
+#undef KERNEL
+};
