@@ -6,6 +6,7 @@ With one open, the outputs show what that one error does to them.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Sequence
 
 import numpy as np
@@ -42,7 +43,7 @@ class Sessions:
     """Hands out a session that is in its initial state. Only a new one has unused resource variables."""
 
     def __init__(self, program: Program, graph_index: int, kernels: str = "default") -> None:
-        self._start = lambda: program.session(graph_index, kernels, keep_tensors=True)
+        self._start = functools.partial(program.session, graph_index, kernels, keep_tensors=True)
         self._has_resources = any(op.kind == "VAR_HANDLE" for op in program.model.operators())
         self._session: Session | None = None
 

@@ -94,9 +94,9 @@ class Trace:
         result, actual = map(list, zip(*self._quantized_steps(episode, exact), strict=True))
         alone: Steps = []
         has_error = np.zeros(len(self.meters), bool)
-        for step in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
-            values = [meter.add(*each, episode.weight) for meter, *each in zip(self.meters, *step, strict=True)]
-            has_error |= [not np.array_equal(a, b) for a, b in zip(values, step[0], strict=True)]
+        for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
+            values = [meter.add(wanted[i], got[i], ideal[i], episode.weight) for i, meter in enumerate(self.meters)]
+            has_error |= [not np.array_equal(a, b) for a, b in zip(values, wanted, strict=True)]
             alone.append(self._unscaled(values))
 
         totals = np.repeat(self._energies(expected, expected)[None], len(self.meters), axis=0)
@@ -112,7 +112,8 @@ class Trace:
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
         steps = [(wanted, shaped_like(wanted, got)) for wanted, got in zip(expected, actual, strict=True)]
-        return np.array([[energies(p.of(wanted), p.of(got)) for p in self._parts] for wanted, got in steps]).sum(axis=0)
+        figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]
+        return np.asarray(np.sum(figures, axis=0))
 
     def _float_steps(self, episode: Episode) -> Iterator[tuple[list[Array], list[Array]]]:
         session = self._float_sessions.fresh()

@@ -1,0 +1,156 @@
+"""Each kind of fault, in several sizes and spellings, quantized by a tool that does nothing about it."""
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.support.builder import Builder
+from tests.support.other_tool import edited, quantized_case
+
+
+def detector(pixels=640, classes=8, reshaped=False):
+    b = Builder()
+    x = b.input((1, 16, 32))
+    boxes = b.op("MUL", [b.op("LOGISTIC", [b.dense(x, 4)]), [float(pixels)]])
+    scores = b.op("LOGISTIC", [b.dense(x, classes)], name="scores")
+    y = b.op("CONCATENATION", [scores, boxes], (1, 16, classes + 4), axis=2, name="fault")
+    if reshaped:
+        y = b.op("RESHAPE", [y, [1, y.size]], (1, y.size))
+    return b.model(y), b.samples(24)
+
+
+def attention(fill=-1e9, length=12, computed=False, scale_last=False):
+    b = Builder()
+    x = b.input((1, length, 16))
+    q, k, v = (b.dense(x, 16) for _ in range(3))
+    logits = b.op("BATCH_MATMUL", [q, k], (1, length, length), adj_y=True)
+    logits = logits if scale_last else b.op("MUL", [logits, [0.25]])
+    arrays = b.samples(24)
+    if computed:
+        keep = b.input((1, 1, length))
+        mask = b.op("MUL", [b.op("SUB", [[1.0], keep]), [fill]], name="fault/mask")
+        arrays.append(np.arange(length) < b.random.integers(2, length, (24, 1, 1)))
+    else:
+        mask = np.triu(np.full((1, length, length), fill), 1)
+    logits = b.op("ADD", [logits, mask], name="fault/sum")
+    logits = b.op("MUL", [logits, [0.25]], name="fault/scaled") if scale_last else logits
+    weights = b.op("SOFTMAX", [logits], beta=1.0)
+    return b.model(b.dense(b.op("BATCH_MATMUL", [weights, v], x.shape), 16)), arrays
+
+
+def uneven(ratio=100, channels=16, activation="RELU"):
+    b = Builder()
+    gains = np.geomspace(1, ratio, channels)
+    hidden = b.dense(b.input((1, 8)), channels, activation, b.weights(channels, 8) * gains[:, None], name="fault")
+    return b.model(b.dense(b.dense(hidden, 8, weights=b.weights(8, channels) / gains), 8)), b.samples(64)
+
+
+def spectrum(floor=1e-6, loudness=100, magnitude=False):
+    b = Builder()
+    x = b.input((1, 16), name="fault/input")
+    energy = b.op("ABS", [x], name="fault/abs") if magnitude else b.op("MUL", [x, x], name="fault/energy")
+    y = b.dense(b.op("LOG", [b.op("ADD", [energy, [floor]], name="fault/floored")]), 8)
+    return b.model(y), [b.samples(64)[0] * np.geomspace(1 / loudness, 1, 64)[:, None]]
+
+
+def long_softmax(length=1024):
+    b = Builder()
+    y = b.op("SOFTMAX", [b.dense(b.input((1, 16)), length)], beta=1.0, name="fault")
+    return b.model(b.dense(y, 8, bias=np.zeros(8))), b.samples(16)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "cause"),
+    [
+        (detector, {}, "concatenation"),
+        (detector, {"pixels": 96, "classes": 1}, "concatenation"),
+        (detector, {"pixels": 4000, "reshaped": True}, "concatenation"),
+        (attention, {}, "mask"),
+        (attention, {"fill": -300.0, "length": 24}, "mask"),
+        (attention, {"fill": float(np.finfo(np.float32).min) / 2}, "mask"),
+        (attention, {"scale_last": True}, "mask"),
+        (attention, {"fill": -1e4, "computed": True}, "mask"),
+        (attention, {"fill": -1e9, "computed": True, "length": 7}, "mask"),
+        (uneven, {}, "uneven-channels"),
+        (uneven, {"ratio": 2000, "channels": 48}, "uneven-channels"),
+        (uneven, {"ratio": 300, "activation": "NONE"}, "uneven-channels"),
+        (spectrum, {}, "small-values"),
+        (spectrum, {"floor": 1e-10, "loudness": 1000, "magnitude": True}, "small-values"),
+        (long_softmax, {}, "fixed-range"),
+        (long_softmax, {"length": 300}, "fixed-range"),
+    ],
+)
+def test_the_tensor_at_fault_is_blamed_first(tmp_path, build, options, cause):
+    report = qtool.compare(*quantized_case(tmp_path, *build(**options)), min_sqnr=20)
+
+    assert not report["ok"]
+    assert report["blame"][0]["name"].startswith("fault")
+    assert report["blame"][0]["cause"] == cause
+
+
+def test_a_dead_detector_fails_although_the_whole_output_looks_good(tmp_path, cli):
+    outcome = cli(*quantized_case(tmp_path, *detector()).arguments, "--min-sqnr", 20, "--json")
+
+    (output,) = outcome.report["outputs"]
+    assert outcome.code == 1
+    assert output["sqnr_db"] > 40
+    assert outcome.report["sqnr_db"] == output["parts"][0]["sqnr_db"] == 0
+    assert "Part scores" in outcome.report["gates"][0]["message"]
+
+
+def two_layers(b, gains=1):
+    first = b.dense(b.input((1, 32)), 16, weights=b.weights(16, 32) * np.reshape(gains, (-1, 1)), name="first")
+    return first, b.dense(first, 8, name="second")
+
+
+def test_a_rare_sample_that_is_clipped_is_found_among_many(tmp_path):
+    b = Builder()
+    model, (x,) = b.model(two_layers(b)[1]), b.samples(600)
+    rare = x.copy()
+    rare[301] *= 12
+
+    report = qtool.compare(*quantized_case(tmp_path, model, [rare], [x]), tensor_samples=8)
+
+    blamed = report["blame"][0]
+    assert (blamed["cause"], blamed["flags"][0]) == ("clipping", "--set-range")
+    assert blamed["effect_db"] == pytest.approx(report["sqnr_db"], abs=3)
+    assert report["tensors"][blamed["tensor"]]["clipped_percent"] > 0
+
+
+def test_an_outlier_in_calibration_shows_as_a_wide_range(tmp_path):
+    b = Builder()
+    model, (x,) = b.model(two_layers(b)[1]), b.samples(32)
+
+    report = qtool.compare(*quantized_case(tmp_path, model, [x], [np.concatenate([x, 80 * x[:1]])]))
+
+    assert report["blame"][0]["cause"] == "wide-range"
+    assert all(tensor["codes_used_percent"] < 10 for tensor in report["tensors"])
+
+
+def test_one_scale_for_uneven_filters_asks_for_per_channel(tmp_path):
+    b = Builder()
+    filters = b.weights(8, 3, 3, 8)
+    filters[0, ..., 0] = 50  # on an input channel that is always zero
+    model, (x,) = b.model(b.conv(b.input((1, 6, 6, 8)), 8, weights=filters)), b.samples(16)
+    x[..., 0] = 0
+
+    blamed = qtool.compare(*quantized_case(tmp_path, model, [x], per_channel=False))["blame"][0]
+
+    assert (blamed["cause"], blamed["flags"]) == ("weights", ["--granularity", "per-channel"])
+
+
+def test_a_wrong_bias_is_charged_to_its_own_layer_and_not_to_the_next(tmp_path):
+    b = Builder()
+    case = quantized_case(tmp_path, b.model(two_layers(b)[1]), b.samples(32))
+
+    def spoil(graph):
+        bias = next(op for op in graph.operators if op.name == "first").inputs[2]
+        bias.data = b.constant(bias.array() + 4000, "int32").data
+
+    report = qtool.compare(case.original, edited(case.quantized, tmp_path / "spoilt.tflite", spoil), case.data)
+
+    _, first, second = report["tensors"]
+    assert max(first["own_sqnr_db"], first["sqnr_db"], second["sqnr_db"]) < 15
+    assert second["own_sqnr_db"] > 30
+    assert first["effect_db"] == pytest.approx(report["sqnr_db"], abs=1)
+    assert report["blame"][0]["name"] == "first"

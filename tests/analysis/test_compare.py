@@ -1,0 +1,156 @@
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import qtool
+from qtool.model import Signature, Tensor
+from tests.support.builder import Builder
+from tests.support.other_tool import edited, quantized_case
+
+
+@pytest.fixture
+def case(tmp_path):
+    b = Builder()
+    return quantized_case(tmp_path, b.model(b.dense(b.dense(b.input((1, 16)), 16, "RELU"), 8)), b.samples(40))
+
+
+def test_a_model_equals_itself_and_nothing_is_blamed(case):
+    report = qtool.compare(case.original, case.original, case.data)
+
+    assert (report["sqnr_db"], report["outputs"][0]["cosine"], report["blame"]) == (200, 1, [])
+
+
+def test_the_effects_add_up_to_the_whole_error(case):
+    report = qtool.compare(*case)
+
+    noise = sum(10 ** (-tensor["effect_db"] / 10) for tensor in report["tensors"])
+    assert -10 * np.log10(noise) == pytest.approx(report["sqnr_db"], abs=1)
+    assert report["tensors"][-1]["sqnr_db"] == pytest.approx(report["sqnr_db"], abs=0.02)
+
+
+def test_a_metric_is_averaged_and_gated(case):
+    seen = []
+
+    def closeness(expected, actual):
+        seen.append(-np.abs(expected[0] - actual[0]).max())
+        return seen[-1]
+
+    report = qtool.compare(*case, closeness, min_metric=0)
+
+    assert (len(seen), report["metric"]) == (40, pytest.approx(np.mean(seen)))
+    assert not report["ok"]
+    with pytest.raises(qtool.UsageError, match="nan on"):
+        qtool.compare(*case, lambda expected, actual: float("nan"))
+
+
+def test_outputs_that_are_not_finite_fail_and_stay_strict_json():
+    def model(offset):
+        b = Builder()
+        return b.model(b.op("LOG", [b.op("ADD", [b.input((1, 8)), [offset]])])), b.samples(8)
+
+    (original, data), (broken, _) = model(10.0), model(0.0)
+
+    report = json.loads(json.dumps(qtool.compare(original, broken, data, min_sqnr=0), allow_nan=False))
+
+    assert (report["ok"], report["sqnr_db"], report["outputs"][0]["cosine"]) == (False, -99, None)
+
+
+def test_state_that_is_fed_back_carries_its_error_along(tmp_path):
+    b = Builder()
+    x, state = b.input((1, 8)), b.input((1, 8), name="state")
+    model = b.model(b.op("ADD", [b.dense(x, 8), b.op("MUL", [state, [0.95]])], name="next"))
+    steps, typical = b.samples(100)
+    case = quantized_case(tmp_path, model, [steps, 0 * steps], [steps, typical * 0.5])
+
+    apart, chained = qtool.compare(*case), qtool.compare(*case, state=[("next", "state")])
+
+    assert apart["sqnr_db"] > 25 > 15 > chained["sqnr_db"]
+    assert (chained["blame"][0]["name"], chained["blame"][0]["cause"]) == ("state", "clipping")
+
+
+def test_each_sequence_starts_with_new_variables(tmp_path):
+    def running_sum(gain):
+        b = Builder()
+        handle = b.op("VAR_HANDLE", [], (), "resource", container="", shared_name="sum")
+        start = Builder(name="start")
+        zeros = [start.op("VAR_HANDLE", [], (), "resource", container="", shared_name="sum"), np.zeros((1, 4))]
+        start.op("ASSIGN_VARIABLE", zeros, ())
+        b.op("CALL_ONCE", [], ())
+        b.graph.operators[-1].subgraphs = {"init_subgraph_index": start.graph}
+        total = b.op(
+            "ADD", [b.op("READ_VARIABLE", [handle], (1, 4)), b.op("MUL", [b.input((1, 4)), [gain]], name="step")]
+        )
+        b.op("ASSIGN_VARIABLE", [handle, total], ())
+        for op in (*b.graph.operators, *start.graph.operators):
+            op.outputs = [] if op.kind in ("ASSIGN_VARIABLE", "CALL_ONCE") else op.outputs
+        return b.model(total, callees=[start.finish()])
+
+    np.save(tmp_path / "ones.npy", np.ones((10, 4), np.float32))
+
+    report = qtool.compare(running_sum(1.0), running_sum(1.1), [tmp_path / "ones.npy"] * 2, sequence=True)
+
+    assert report["outputs"][0]["max_error"] == pytest.approx(1, abs=1e-4)
+    assert (report["blame"][0]["name"], report["blame"][0]["effect_db"]) == ("step", pytest.approx(20, abs=0.1))
+
+
+def test_each_signature_is_compared_and_the_worst_counts():
+    def model(error, order):
+        graphs = {}
+        for key, width in (("encode", 4), ("decode", 6)):
+            b = Builder(name=key)
+            graphs[key] = b.finish(b.op("MUL", [b.input((1, width)), [1 + error * (key == "decode")]], name="y"))
+        signatures = [Signature(k, g, {"x": g.inputs[0]}, {"y": g.outputs[0]}) for k, g in graphs.items()]
+        return qtool.Model([graphs[key] for key in order], signatures)
+
+    models = model(0.0, ["encode", "decode"]), model(0.01, ["decode", "encode"])
+    data = {"encode": np.eye(4, dtype=np.float32), "decode": np.eye(6, dtype=np.float32)}
+
+    report = qtool.compare(*models, data)
+
+    assert [(o["signature"], o["sqnr_db"]) for o in report["outputs"]] == [("encode", 200), ("decode", 40)]
+    assert (report["sqnr_db"], report["blame"][0]["signature"]) == (40, "decode")
+    assert "'decode' has no data" in " ".join(qtool.compare(*models, {"encode": data["encode"]})["warnings"])
+
+
+def test_inputs_of_varying_length_are_traced(tmp_path):
+    def model(gain):
+        b = Builder()
+        y = b.op("TANH", [b.op("MUL", [b.input((1, 1, 4)), [gain]], name="gain")])
+        for tensor in b.finish(y).tensors:
+            tensor.shape_signature = None if tensor.is_constant else (1, -1, 4)
+        return b.model(y)
+
+    data = [np.full((1, length, 4), 0.1, np.float32) for length in (3, 9, 5)]
+
+    assert qtool.compare(model(1.0), model(1.1), iter(data))["blame"][0]["name"] == "gain"
+
+
+def test_float16_weights_in_the_original_are_not_taken_for_activations(case, tmp_path):
+    def halve(graph):
+        for op in list(graph.operators):
+            weights = op.inputs[1]
+            op.inputs[1] = Tensor(f"{weights.name}/float", weights.shape)
+            half = Builder().constant(weights.array(), "float16")
+            graph.operators.insert(0, op.replace(kind="DEQUANTIZE", inputs=[half], outputs=[op.inputs[1]], options={}))
+
+    report = qtool.compare(edited(case.original, tmp_path / "half.tflite", halve), case.quantized, case.data)
+
+    assert [tensor["sqnr_db"] > 25 for tensor in report["tensors"]] == [True] * 3
+
+
+def test_ten_times_the_samples_take_no_more_memory(tmp_path):
+    b = Builder()
+    case = quantized_case(tmp_path, b.model(b.op("TANH", [b.input((1, 8192))])), b.samples(300))
+    np.save(tmp_path / "data.npy", case.arrays[0])
+
+    def peak(samples):
+        tracemalloc.start()
+        qtool.compare(*case[:2], tmp_path / "data.npy", samples=samples)
+        _, highest = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return highest
+
+    peak(2)  # imports
+    assert peak(300) < 1.3 * peak(30)

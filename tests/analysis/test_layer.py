@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+import qtool
+from qtool.analysis.layer import Replay, refusal
+from qtool.data import open_data
+from tests.support.builder import Builder
+from tests.support.other_tool import quantized_case
+
+RUNTIMES = ("litert", "litert-reference", "tflite-micro")
+
+
+def window(b, kind, x, weights, shape, padding, stride=(1, 1), dilation=(1, 1), **options):
+    options |= {"padding": padding, "stride_h": stride[0], "stride_w": stride[1]}
+    options |= {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
+    return b.op(kind, [x, weights, b.random.normal(size=shape[-1])], shape, **options)
+
+
+def every_kind_of_layer():
+    b = Builder()
+    x = b.input((1, 20, 17, 4))
+    x = window(b, "CONV_2D", x, b.weights(6, 4, 3, 4), (1, 10, 17, 6), "SAME", stride=(2, 1))
+    x = window(b, "CONV_2D", x, b.weights(4, 2, 3, 6), (1, 8, 15, 4), "VALID", dilation=(2, 1))
+    x = b.conv(x, 4, activation="RELU_N1_TO_1")
+    filters = b.random.normal(size=(1, 3, 2, 8)) * 2
+    options = {"depth_multiplier": 2, "fused_activation_function": "RELU6"}
+    x = window(b, "DEPTHWISE_CONV_2D", x, filters, (1, 4, 5, 8), "SAME", stride=(2, 3), **options)
+    x = b.dense(x, 5, "RELU")
+    x = b.op("RSQRT", [b.op("ADD", [x, [0.5]])])
+    y = b.op("FULLY_CONNECTED", [x, b.weights(7, x.size), None], (1, 7))
+    return b.model(y), b.samples(12)
+
+
+def differences(model, data, runtime):
+    if runtime == "tflite-micro":
+        pytest.importorskip("tflite_micro")
+    graph, (samples,) = model.graphs[0], open_data(model, data)
+    return {
+        op.name: sum(np.sum(s.codes != s.runtime_codes) for s in Replay(model, graph, op, runtime).steps(samples))
+        for op in graph.operators
+        if not refusal(op)
+    }
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_every_kind_of_layer_equals_the_runtime(tmp_path, runtime, dtype):
+    case = quantized_case(tmp_path, *every_kind_of_layer(), dtype=dtype)
+
+    found = differences(qtool.load(case.quantized), case.data, runtime)
+
+    assert list(found.values()) == [0] * 7
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES[:2])
+def test_a_grouped_convolution_equals_the_runtime(tmp_path, runtime):
+    b = Builder()
+    y = window(b, "CONV_2D", b.input((1, 6, 6, 8)), b.weights(6, 3, 3, 4), (1, 6, 6, 6), "SAME")
+    case = quantized_case(tmp_path, b.model(y), b.samples(8))
+
+    assert list(differences(qtool.load(case.quantized), case.data, runtime).values()) == [0]
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES[1:])
+@pytest.mark.parametrize("name", ["kws", "resnet8"])
+def test_every_layer_of_a_real_model_equals_the_runtime(tmp_path, shared, name, runtime):
+    model = qtool.load(shared / "corpus" / name / "model.tflite")
+    noise = np.random.default_rng(0).uniform(0, 60, (4, *model.graphs[0].inputs[0].shape[1:]))
+    case = quantized_case(tmp_path, model, [noise])
+
+    assert list(differences(qtool.load(case.quantized), case.data, runtime).values()) == [0] * 10
