@@ -105,18 +105,19 @@ def _distribution(pieces: Pieces, count: int, low: float, high: float, whole: bo
     else:
         bins = BINS if low < high else 1
         edges = [low * (1 - step / bins) + high * (step / bins) for step in range(bins + 1)]
-    # Sums are taken of values scaled to 0..1, so that they neither overflow nor cancel.
-    half_span = (high / 2 - low / 2) or 1.0
+    # Scaled by a power of two, which is exact, so that sums cannot overflow; and centred, so that they do not cancel.
+    unit = 2.0 ** (math.frexp(max(-low, high))[1] - 1)
+    start, span = low / unit, high / unit - low / unit
     counts, total, squares = np.zeros(len(edges) - 1, np.int64), 0.0, 0.0
     for values in map(_finite, pieces()):
-        scaled = (values / 2 - low / 2) / half_span
-        places = (values - low) // width if whole else scaled * counts.size
+        offsets = values / unit - start
+        places = (values - low) // width if whole else offsets * (counts.size / (span or 1))
         counts += np.bincount(places.clip(0, counts.size - 1).astype(np.intp), minlength=counts.size)
-        total, squares = total + float(scaled.sum()), squares + float(np.square(scaled).sum())
-    share = total / count
+        total, squares = total + float(offsets.sum()), squares + float(np.square(offsets - span / 2).sum())
+    variance = squares / count - (total / count - span / 2) ** 2
     return {
-        "mean": low * (1 - share) + high * share,
-        "std": 2 * math.sqrt(max(squares / count - share**2, 0)) * half_span,
+        "mean": (start + total / count) * unit,
+        "std": math.sqrt(max(variance, 0)) * unit,
         "histogram": {"edges": edges, "counts": counts.tolist()},
     }
 

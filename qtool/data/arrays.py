@@ -157,7 +157,8 @@ def open_array(path: StrPath, name: str | None = None) -> StoredArray:
 
 def read_array(path: StrPath, raw_dtype: str | None = None) -> Array:
     """The numbers of a .npy, .npz or text file, not to be written to. A .bin file needs its type in `raw_dtype`."""
-    kind = file_kind(path)
+    is_pipe = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    kind = "text" if is_pipe else file_kind(path)
     if kind in ("npy", "npz"):
         view = open_array(path).view()
         return np.require(view, view.dtype.newbyteorder("="), ("C", "A"))

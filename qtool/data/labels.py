@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.data.arrays import read_array
 from qtool.data.kinds import file_kind
-from qtool.data.numbers import Row, is_heading, row_numbers, split_rows, to_number
+from qtool.data.numbers import Row, as_array, is_heading, row_numbers, split_rows, to_number
 from qtool.data.text import StrPath, read_lines
 from qtool.errors import FileError
 from qtool.model import Array
@@ -34,6 +34,8 @@ def read_labels(path: StrPath, count: int, more_allowed: bool = False) -> Array:
 def _read_table(path: StrPath) -> Array:
     """One label a line, all on one line, one-hot rows, or a column beside the samples' names or numbers."""
     rows = list(split_rows(read_lines(path), path))
+    if len(rows) > 2 and rows[0].cells == ["0"] and _is_counted(rows[1:]) and len(rows[1].cells) == 2:
+        del rows[0]  # pandas heads an unnamed column with its number
     start = next((index for index, row in enumerate(rows) if not is_heading(row) or _is_named(row, rows[-1])), None)
     if start is None:
         raise FileError(path, "holds no class indices", "Give each sample's class as a number from 0, not a name.")
@@ -49,7 +51,7 @@ def _read_table(path: StrPath) -> Array:
         rows = [Row(row.line, [row.cells[named[0]]]) for row in rows]
     elif width == 2 and (to_number(rows[0].cells[0]) is None or _is_counted(rows)):
         rows = [Row(row.line, row.cells[1:]) for row in rows]
-    return np.array([[min(max(n, -1e18), 1e18) for n in row_numbers(row, path)] for row in rows], np.float64)
+    return as_array([number for row in rows for number in row_numbers(row, path)], path).reshape(len(rows), -1)
 
 
 def _is_named(row: Row, last: Row) -> bool:

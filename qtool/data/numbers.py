@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -17,12 +18,16 @@ Number = int | float
 _TYPESET = str.maketrans("\u2212\u2013\u00a0\ufeff", "--  ")
 _C_SUFFIX = r"(?i)(?<=[\d.])(?:f|[ul]{1,3})$"
 _DECIMAL_COMMA = r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?"
-_GROUPED = r"[-+]?[1-9]\d{0,2},\d{3}"
+_MARKS = {",": "comma", ".": "point"}
+_COMMENT = r"```|#(?!#*[,;\t]|[A-Z]+[/!?,;\t])"  # but not a spreadsheet's error, such as #N/A
+_NO_VALUE = r"(?i)n/?a|null|none|-+|\?|#.*"
+_DATE = r"\d{4}([-/.])\d\d?\1\d|\d\d?([-/.])\d\d?\2\d\d"
 
 
 class Row(NamedTuple):
     line: int
-    cells: list[str]
+    cells: list[str]  # without the empty ones at either end
+    indent: int = 0  # how many empty cells came first
 
 
 def to_number(cell: str) -> Number | None:
@@ -39,25 +44,43 @@ def to_number(cell: str) -> Number | None:
 
 def split_rows(lines: Iterable[str], source: StrPath) -> Iterator[Row]:
     """The cells of each line that has any, between tabs, semicolons, commas or spaces. `#` starts a comment line."""
-    doubtful: tuple[int, str] | None = None
-    decimal_commas = False
+    marks = _DecimalMarks()
     for number, line in enumerate(lines, 1):
-        line = line if line.isascii() else line.translate(_TYPESET)
-        if line.lstrip().startswith("#"):
-            continue
-        cells = _cells(line.strip())
-        for index, cell in enumerate(cells):
-            if "," in cell and re.fullmatch(_DECIMAL_COMMA, cell):
-                cells[index] = cell.replace(",", ".")
-                if re.fullmatch(_GROUPED, cell):
-                    doubtful = doubtful or (number, cell)
-                else:
-                    decimal_commas = True
-        if cells:
-            yield Row(number, cells)
-    if doubtful and not decimal_commas:
-        cause = f"line {doubtful[0]}: the comma in {doubtful[1]!r} could mark decimals or thousands"
-        raise FileError(source, cause, "Write numbers with a decimal point and no grouping.")
+        line = (line if line.isascii() else line.translate(_TYPESET)).strip()
+        cells = [] if re.match(_COMMENT, line) else _cells(line)
+        if filled := [index for index, cell in enumerate(cells) if cell]:
+            yield Row(number, marks.with_points(cells[filled[0] : filled[-1] + 1], number, ";" in line), filled[0])
+    marks.require_clear(source)
+
+
+class _DecimalMarks:
+    """Whether 1,234 or 1.234 has decimals or thousands can be told only from the file as a whole."""
+
+    def __init__(self) -> None:
+        self._certain: set[str] = set()  # the marks that stand before decimals in some number
+        self._doubtful: dict[str, str] = {}  # for each mark, the first number in which it could group thousands
+        self._european = False
+
+    def with_points(self, cells: list[str], line: int, has_semicolons: bool) -> list[str]:
+        joined = ";".join(["", *cells, ""])
+        # Where commas mark decimals, semicolons part the cells and points group thousands, if anything does.
+        self._european = self._european or bool(has_semicolons and re.search(r";-?\d+;", joined))
+        for mark, name in _MARKS.items():
+            if mark not in self._certain and mark in joined:
+                grouped = rf"(?<=;)[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}(?=;)"
+                if found := re.search(grouped, joined):
+                    self._doubtful.setdefault(mark, f"line {line}: the {name} in {found[0]!r}")
+                if re.search(rf";[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?;", re.sub(grouped, "", joined)):
+                    self._certain.add(mark)
+        if "," not in joined:
+            return cells
+        return [cell.replace(",", ".") if re.fullmatch(_DECIMAL_COMMA, cell) else cell for cell in cells]
+
+    def require_clear(self, source: StrPath) -> None:
+        for mark, where in self._doubtful.items():
+            if mark not in self._certain and (mark == "," or "," in self._certain or self._european):
+                remedy = "Write numbers with a decimal point and no grouping, and commas between them."
+                raise FileError(source, f"{where} could mark decimals or thousands", remedy)
 
 
 def _cells(line: str) -> list[str]:
@@ -70,18 +93,18 @@ def _cells(line: str) -> list[str]:
         cells = re.findall(rf'(?:^|{separator})( *"[^"]*" *|[^{separator}]*)', separator + line)[1:]
     else:
         cells = line.rstrip(";").split(separator)
-    cells = [cell.strip(" \t\"'") for cell in cells]
-    filled = [index for index, cell in enumerate(cells) if cell]
-    return cells[filled[0] : filled[-1] + 1] if filled else []
+    return [cell.strip(" \t\"'") for cell in cells]
 
 
 def is_heading(row: Row) -> bool:
     """Whether a row ahead of the numbers is a title or a header, and not numbers with a slip among them."""
     filled = [cell for cell in row.cells if cell]
     numeric = [to_number(cell) is not None for cell in filled]
-    if all(re.fullmatch(r"[-+]?[\d.]\S*", cell) for cell in filled):
-        return bool(re.match(r"\d+([-/.])\d+\1\d+", filled[0]))  # a date
-    return not any(numeric) or (not numeric[0] and 2 * sum(numeric) <= len(filled) + (not filled[0].isalnum()))
+    if all(re.fullmatch(r"[-+]?[\d.]\S*(\s\d\S*)*", cell) for cell in filled):
+        return bool(re.match(_DATE, filled[0]))
+    if re.fullmatch(_NO_VALUE, filled[0]) and all(numeric[1:]):
+        return False
+    return 2 * sum(numeric) < len(filled) + (not numeric[0])
 
 
 def row_numbers(row: Row, source: StrPath) -> list[Number]:
@@ -112,17 +135,15 @@ def parse_numbers(text: str, source: StrPath) -> Array:
 
 
 def _tabled(text: str, source: StrPath) -> list[list[Number]]:
-    rows: list[list[Number]] = []
-    heading = None
-    for row in split_rows(text.splitlines(), source):
-        # Typed lists mix their separators, as in "1, 2 3".
-        loose = Row(row.line, [part for cell in row.cells for part in cell.split() or [""]])
-        if rows or not is_heading(row):
-            rows.append(row_numbers(loose, source))
-        else:
-            heading = loose
-    if heading and not rows:
-        row_numbers(heading, source)
+    if "," in text and not re.search(r"[;\t\n]", text.strip()):
+        text = re.sub(r"(?<=[^\s,])\s+(?=[^\s,])", ",", text)  # a typed list may mix separators: "1, 2 3"
+    every = list(split_rows(text.splitlines(), source))
+    # With nothing but headings, the last one's fault is the one to report.
+    data = list(itertools.dropwhile(is_heading, every)) or every[-1:]
+    for row in data:
+        if row.indent > min(data[0].indent, data[-1].indent):
+            raise FileError(source, f"line {row.line}: the first value is missing", "Fill it in.")
+    rows = [row_numbers(row, source) for row in data]
     wrapped = ",\n" in text and not text.rstrip().endswith(",")
     return [[number for row in rows for number in row]] if wrapped else rows
 

@@ -12,7 +12,7 @@ from qtool.data.kinds import file_kind
 from qtool.data.options import DataOptions
 from qtool.data.ports import Entry, entries
 from qtool.data.samples import SampleSet
-from qtool.data.sources import Source, by_name, by_position, from_python, iterated, spooled, stacked
+from qtool.data.sources import Source, by_name, by_position, from_python, is_array, iterated, spooled, stacked
 from qtool.errors import FileError, UsageError
 from qtool.model import Model
 
@@ -93,18 +93,14 @@ def _open(entry: Entry, data: Any, options: DataOptions) -> Source:
     entry.require_feedable()
     if _is_path(data):
         return _open_path(entry, os.fspath(data), options)
-    one_for_each_input = isinstance(data, list | tuple) and entry.ports_for(len(data)) and all(map(_is_array, data))
-    if _is_array(data) or isinstance(data, Mapping) or one_for_each_input:
+    one_for_each_input = isinstance(data, list | tuple) and entry.ports_for(len(data)) and all(map(is_array, data))
+    if is_array(data) or isinstance(data, Mapping) or one_for_each_input:
         return stacked(from_python(entry, data, _IN_MEMORY), _IN_MEMORY)
     items = data() if callable(data) else data  # TensorFlow's representative datasets are functions
     if not isinstance(items, Iterable):
         raise UsageError(f"Data must be a path, arrays or an iterable of samples, not {type(data).__name__}.")
     most = options.samples and options.samples * max(port.batch for port in entry.ports)
     return spooled(itertools.islice(iterated(entry, items, _IN_MEMORY), most), _IN_MEMORY)
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "__array__")
 
 
 def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:

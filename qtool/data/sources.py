@@ -65,9 +65,14 @@ def from_python(entry: Entry, value: Any, label: str) -> dict[Port, Array]:
     """One array, or a list or dict of them with one for each input."""
     if isinstance(value, Mapping):
         return by_name(entry, {name: _as_array(item, label) for name, item in value.items()}, label)
-    if not isinstance(value, list | tuple) or (len(entry.ports) == 1 and len(value) != 1 and np.isscalar(value[0])):
+    if not isinstance(value, list | tuple) or (len(entry.ports) == 1 and not any(map(is_array, value))):
         value = [value]
     return by_position(entry, [_as_array(item, label) for item in value], label)
+
+
+def is_array(value: Any) -> bool:
+    """NumPy's, or another library's that converts to it."""
+    return hasattr(value, "__array__")
 
 
 def _as_array(value: Any, label: str) -> Array:

@@ -34,7 +34,7 @@ def open_table(entry: Entry, path: str) -> Source:
 
 
 def _data_rows(entry: Entry, path: str, warnings: list[str]) -> Iterator[numbers.Row]:
-    """The rows below any title and header, without the columns that the header marks as labels or row numbers."""
+    """The rows below any title and header, without surplus columns of words, labels or row numbers."""
     rows = numbers.split_rows(read_lines(path), path)
     header: list[str] = []
     for first in rows:
@@ -48,7 +48,9 @@ def _data_rows(entry: Entry, path: str, warnings: list[str]) -> Iterator[numbers
     # The header of a column of row numbers is often blank.
     header = ["index"] * (len(first.cells) == len(header) + 1 > 1) + header
     spare = {column for column, name in enumerate(header) if name in _NOT_INPUTS}
-    if len(header) != len(first.cells) or _layout(entry, len(header)) or not _layout(entry, len(header) - len(spare)):
+    spare = spare if len(header) == len(first.cells) else set()
+    spare |= {column for column, cell in enumerate(first.cells) if numbers.to_number(cell) is None}
+    if _layout(entry, len(first.cells)) or not _layout(entry, len(first.cells) - len(spare)):
         spare = set()
     for row in itertools.chain([first], rows):
         yield row._replace(cells=[cell for i, cell in enumerate(row.cells) if i not in spare]) if spare else row
@@ -56,7 +58,8 @@ def _data_rows(entry: Entry, path: str, warnings: list[str]) -> Iterator[numbers
 
 def _numbers_columns(entry: Entry, row: numbers.Row) -> bool:
     """pandas heads unnamed columns 0, 1, 2... For an integer input that could be a sample, as of positions."""
-    counts = len(row.cells) > 3 and all(cell == str(column) for column, cell in enumerate(row.cells))
+    cells = [cell for cell in row.cells if cell.lower() not in _NOT_INPUTS]
+    counts = len(cells) > 2 and all(cell == str(column) for column, cell in enumerate(cells))
     return counts and entry.needed[0].dtype.kind == "f"
 
 
@@ -76,7 +79,7 @@ def _split(entry: Entry, row: numbers.Row, path: str) -> Row:
     shapes = _layout(entry, len(values))
     if shapes is None:
         cause = f"line {row.line} has {len(values):,} values, but the model takes {entry.describe_size('values')}"
-        remedy = "Put one whole sample on each line. Remove any other column, or head it “label” or “index”."
+        remedy = "Put one whole sample on each line. Remove any other column, or head it 'label' or 'index'."
         raise FileError(path, cause, remedy)
     ends = list(itertools.accumulate(map(math.prod, shapes.values())))
     parts = zip(shapes.items(), np.split(values, ends[:-1]), strict=True)

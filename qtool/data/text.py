@@ -10,8 +10,7 @@ from qtool.errors import FileError
 
 StrPath = str | os.PathLike[str]
 
-MAX_LINE_CHARACTERS = 1 << 26
-MAX_TEXT_BYTES = 1 << 26  # of a file that is read whole
+MAX_CHARACTERS = 1 << 24  # of one line, and of a file that is read whole
 
 
 @contextmanager
@@ -26,19 +25,21 @@ def reading(path: StrPath) -> Iterator[None]:
 def read_lines(path: StrPath) -> Iterator[str]:
     """UTF-8, with or without a byte-order mark, and with any line ending."""
     with reading(path), open(path, encoding="utf-8-sig", errors="replace") as file:
-        while line := file.readline(MAX_LINE_CHARACTERS):
+        while line := file.readline(MAX_CHARACTERS):
             if "\0" in line:
-                raise FileError(path, "is not UTF-8 text", "If it is UTF-16 (“Unicode text”), save it as UTF-8.")
-            if len(line) == MAX_LINE_CHARACTERS:
+                raise FileError(path, "is not UTF-8 text", "If it is UTF-16 (Unicode text), save it as UTF-8.")
+            if len(line) == MAX_CHARACTERS:
                 raise FileError(path, f"has a line of over {len(line):,} characters", "Save the values as .npy.")
             yield line
 
 
 def read_text(path: StrPath) -> str:
-    with reading(path):
-        if os.path.getsize(path) > MAX_TEXT_BYTES:
-            raise FileError(path, f"is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text", "Check the path.")
-    return "".join(read_lines(path))
+    lines, length = [], 0
+    for line in read_lines(path):
+        lines.append(line)
+        if (length := length + len(line)) > MAX_CHARACTERS:
+            raise FileError(path, f"is over the limit of {MAX_CHARACTERS:,} characters", "Check the path.")
+    return "".join(lines)
 
 
 def excerpt(text: str) -> str:

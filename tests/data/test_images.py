@@ -1,0 +1,113 @@
+import flatbuffers
+import numpy as np
+import pytest
+from PIL import Image
+
+from qtool.errors import FileError, UsageError
+from tests.support.samples import opened, taking
+
+PIXELS = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
+PHOTO = Image.fromarray(PIXELS)
+GREY = PIXELS[..., 0]
+
+
+def read(tmp_path, image, shape=(1, 4, 6, 3), name="a.png", exif=b"", **options):
+    image.save(tmp_path / name, lossless=True, exif=exif)
+    return opened(taking(shape), tmp_path, **(options or {"std": 1}))[0][0][0]
+
+
+def with_normalization(model, mean, std):
+    """Writes TFLITE_METADATA with nothing but the first input's NormalizationOptions."""
+    builder = flatbuffers.Builder()
+
+    def table(fields, kind=None):
+        builder.StartObject(8)
+        for number, offset in fields.items():
+            builder.PrependUOffsetTRelativeSlot(number, offset, 0)
+        builder.PrependUint8Slot(0, kind or 0, 0)
+        return builder.EndObject()
+
+    def single(offset):
+        builder.StartVector(4, 1, 4)
+        builder.PrependUOffsetTRelative(offset)
+        return builder.EndVector()
+
+    options = table({number: builder.CreateNumpyVector(np.float32([v])) for number, v in enumerate((mean, std))})
+    builder.Finish(table({3: single(table({2: single(table({4: single(table({1: options}, kind=1))}))}))}), b"M001")
+    model.metadata["TFLITE_METADATA"] = bytes(builder.Output())
+    return model
+
+
+@pytest.mark.parametrize("name", ["a.PNG", "a.bmp", "a.tiff", "a.webp", "a.ppm"])
+def test_lossless_formats(tmp_path, name):
+    np.testing.assert_array_equal(read(tmp_path, PHOTO, name=name), PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        (PHOTO.convert("RGBA"), PIXELS),
+        (PHOTO.quantize(), PIXELS),
+        (Image.fromarray(GREY), np.dstack([GREY] * 3)),
+        (Image.fromarray(GREY.astype(np.uint16) * 257), np.dstack([GREY] * 3)),
+    ],
+    ids=["RGBA", "palette", "grey", "16-bit grey"],
+)
+def test_modes(tmp_path, image, expected):
+    np.testing.assert_array_equal(read(tmp_path, image), expected)
+
+
+def test_exif_rotation_is_undone(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    np.testing.assert_array_equal(read(tmp_path, PHOTO.rotate(90, expand=True), exif=exif), PIXELS)
+
+
+def test_layout_comes_from_the_shape_and_means_follow_the_models_channel_order(tmp_path):
+    found = read(tmp_path, PHOTO, (1, 3, 4, 6), mean=(1, 2, 3), std=2, bgr=True)
+    np.testing.assert_array_equal(found, ((PIXELS[..., ::-1] - [1, 2, 3]) / 2).transpose(2, 0, 1))
+    np.testing.assert_array_equal(read(tmp_path, PHOTO, (1, 4, 6)), PHOTO.convert("L"))
+    np.testing.assert_array_equal(read(tmp_path, PHOTO, (-1, -1, -1, 3)), PIXELS)
+
+
+def test_resizing(tmp_path):
+    np.testing.assert_array_equal(read(tmp_path, PHOTO, (1, 4, 4, 3)), PIXELS[:, 1:5])
+    boxed = read(tmp_path, PHOTO, (1, 6, 6, 3), std=1, resize="letterbox")
+    np.testing.assert_array_equal(boxed, np.pad(PIXELS, [(1, 1), (0, 0), (0, 0)]))
+    stretched = read(tmp_path, PHOTO, (1, 8, 6, 3), std=1, resize="stretch")
+    np.testing.assert_array_equal(stretched, PHOTO.resize((6, 8)))
+
+
+def test_normalization_is_given_or_recorded_but_never_guessed(tmp_path):
+    PHOTO.save(tmp_path / "a.png")
+    with pytest.raises(UsageError, match="never guesses"):
+        opened(taking((1, 4, 6, 3)), tmp_path)
+    with pytest.raises(UsageError, match="each of the 3 channels"):
+        opened(taking((1, 4, 6, 3)), tmp_path, mean=(1, 2))
+    model = with_normalization(taking((1, 4, 6, 3)), 128, 64)
+    np.testing.assert_array_equal(opened(model, tmp_path)[0][0][0], (PIXELS - 128.0) / 64)
+    np.testing.assert_array_equal(opened(model, tmp_path, std=2)[0][0][0], PIXELS / 2)
+    np.testing.assert_array_equal(opened(taking((1, 4, 6, 3), dtype="uint8"), tmp_path)[0][0][0], PIXELS)
+
+
+@pytest.mark.parametrize(("data", "contradicts"), [(PIXELS / 127.5 - 1, False), (PIXELS / 255, True), (PIXELS, True)])
+def test_a_range_that_contradicts_the_metadata(data, contradicts):
+    warnings = opened(with_normalization(taking((1, 4, 6, 3)), 127.5, 127.5), data).warnings
+    assert any("metadata says -1 to 1" in warning for warning in warnings) == contradicts
+
+
+def test_a_cut_off_image_is_named(tmp_path):
+    PHOTO.save(path := tmp_path / "a.png")
+    path.write_bytes(path.read_bytes()[:70])
+    with pytest.raises(FileError, match=r"a\.png: is a damaged image"):
+        opened(taking((1, 4, 6, 3)), tmp_path, std=1)
+
+
+def test_real_metadata_and_photos(shared):
+    import qtool
+
+    samples = opened(
+        qtool.load(shared / "corpus/mobilenet_v1/model.tflite"), shared / "corpus/photos/calib", samples=12
+    )
+    pixels = np.stack([sample[0] for sample in samples])
+    assert (pixels.shape, pixels.min(), pixels.max(), samples.warnings) == ((12, 1, 224, 224, 3), -1, 1, [])
