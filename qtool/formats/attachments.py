@@ -8,15 +8,15 @@ from typing import BinaryIO
 from qtool.formats.faults import EXPORT_AGAIN, Damaged, Fault, Unsupported
 from qtool.formats.limits import MAX_ATTACHMENT_BYTES
 
-_END_RECORD, _END_RECORD_BYTES, _MAX_COMMENT_BYTES = b"PK\x05\x06", 22, 0xFFFF
-_MEMBER_RECORD = b"PK\x03\x04"
+_MEMBER_RECORD, _END_RECORD = b"PK\x03\x04", b"PK\x05\x06"
 
 
-def read_attachments(file: BinaryIO, mapping: mmap.mmap) -> dict[str, bytes]:
-    # Most models have none, and importing zipfile takes longer than reading them.
-    if not _ends_in_archive(mapping):
+def read_attachments(file: BinaryIO, mapping: mmap.mmap, model_end: int) -> dict[str, bytes]:
+    if mapping.find(_MEMBER_RECORD, model_end) < 0:
         return {}
-    import zipfile
+    if mapping.rfind(_END_RECORD, model_end) < 0:
+        raise Fault("the file is cut off within the labels or other files appended to the model", EXPORT_AGAIN)
+    import zipfile  # takes longer than reading a small model
 
     try:
         with zipfile.ZipFile(file) as archive:
@@ -30,12 +30,7 @@ def read_attachments(file: BinaryIO, mapping: mmap.mmap) -> dict[str, bytes]:
     except Fault:
         raise
     except Exception as error:  # zipfile raises a dozen kinds of error for damaged archives
-        raise Damaged(f"its appended ZIP cannot be read ({error})") from error
-
-
-def require_no_partial_archive(mapping: mmap.mmap, model_end: int) -> None:
-    if mapping[model_end : model_end + 64].lstrip(b"\0").startswith(_MEMBER_RECORD):
-        raise Fault("the file is cut off within the labels or other files appended to the model", EXPORT_AGAIN)
+        raise Damaged(f"its appended ZIP is cut off or cannot be read ({error})") from error
 
 
 def append_attachments(file: BinaryIO, attachments: dict[str, bytes]) -> int:
@@ -49,9 +44,3 @@ def append_attachments(file: BinaryIO, attachments: dict[str, bytes]) -> int:
             member.create_system = 3  # otherwise it differs on Windows
             archive.writestr(member, content)
     return file.tell() - start
-
-
-def _ends_in_archive(mapping: mmap.mmap) -> bool:
-    start = mapping.rfind(_END_RECORD, max(len(mapping) - _END_RECORD_BYTES - _MAX_COMMENT_BYTES, 0))
-    end = start + _END_RECORD_BYTES
-    return start >= 0 and end + int.from_bytes(mapping[end - 2 : end], "little") == len(mapping)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from qtool.errors import FileError
-from qtool.formats.attachments import append_attachments, read_attachments, require_no_partial_archive
+from qtool.formats.attachments import append_attachments, read_attachments
 from qtool.formats.decoder import Decoder
 from qtool.formats.faults import EXPORT_AGAIN, Fault
 from qtool.formats.foreign import HEAD_BYTES, identify
@@ -84,9 +84,7 @@ def _read(file: BinaryIO) -> Model:
     except struct.error:
         cause = f"the file is cut off or damaged: the model goes on past its {len(mapping):,} bytes"
         raise Fault(cause, EXPORT_AGAIN) from None
-    model.attachments = read_attachments(file, mapping)
-    if not model.attachments:
-        require_no_partial_archive(mapping, decoder.end)
+    model.attachments = read_attachments(file, mapping, decoder.end)
     validate(model)
     remember_structure(model)
     return model

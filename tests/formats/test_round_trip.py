@@ -48,10 +48,17 @@ def outputs(path):
     return [result.tobytes() for result in litert.run(path, samples, "builtin")]
 
 
+def attachments(path):
+    if not zipfile.is_zipfile(path):
+        return {}
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
 def assert_survives(path, copy):
     qtool.save(qtool.load(path), copy)
     assert meaning(copy) == meaning(path)
-    assert qtool.load(copy).attachments == qtool.load(path).attachments
+    assert attachments(copy) == attachments(path)
 
 
 def test_the_sample_survives(tmp_path):
@@ -149,6 +156,11 @@ def test_signatures_and_labels_reach_other_readers(saved):
     assert Interpreter(str(path)).get_signature_list() == {"classify": {"inputs": ["image"], "outputs": ["scores"]}}
     with zipfile.ZipFile(path) as archive:
         assert archive.read("labels.txt") == b"a\nb\nc\nd\n"
+
+
+def test_padding_after_the_labels_is_harmless(saved, tmp_path):
+    (tmp_path / "padded.tflite").write_bytes(saved().read_bytes() + bytes(100))
+    assert list(qtool.load(tmp_path / "padded.tflite").attachments) == ["labels.txt"]
 
 
 def test_shared_buffers_are_stored_once(saved):
