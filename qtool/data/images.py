@@ -52,8 +52,8 @@ def _decode(path: str, mode: str) -> Image.Image:
         with Image.open(path, formats=_FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image = ImageOps.exif_transpose(file)
-            assert image is not None
+            image: Image.Image = file
+            ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scaling
                 image = Image.fromarray(((np.asarray(image, np.int32) + 128) // 257).clip(0, 255).astype(np.uint8))
             return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)

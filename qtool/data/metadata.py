@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qtool.data.ports import Entry
 
@@ -15,6 +15,8 @@ _UNIT_TYPE, _UNIT_OPTIONS, _NORMALIZATION = 0, 1, 1
 _MEAN, _STD = 0, 1
 _MAX, _MIN = 0, 1
 
+_MAX_ITEMS = 256
+
 
 class Described(NamedTuple):
     mean: tuple[float, ...] | None
@@ -22,55 +24,62 @@ class Described(NamedTuple):
     range: tuple[float, float] | None  # of real values
 
 
-def described_inputs(entry: Entry) -> dict[int, Described]:
-    """By input position. Metadata is advisory, so what is damaged counts as absent."""
-    blob = entry.model.metadata.get("TFLITE_METADATA")
-    if not blob:
-        return {}
-    from flatbuffers.table import Table
+class _Table(NamedTuple):
+    """The little of FlatBuffers that is needed here: importing that library takes longer than reading the samples."""
 
+    blob: bytes
+    position: int  # 0 for an absent table, all of whose fields are absent
+
+    def _read(self, code: str, position: int) -> int:
+        return int(struct.unpack_from("<" + code, self.blob, position)[0])
+
+    def _follow(self, position: int) -> int:
+        return position and position + self._read("I", position)
+
+    def _field(self, number: int) -> int:
+        vtable, slot = self.position - self._read("i", self.position), 4 + 2 * number
+        offset = self._read("H", vtable + slot) if self.position and slot < self._read("H", vtable) else 0
+        return offset and self.position + offset
+
+    def _items(self, number: int) -> range:
+        """The positions of a vector's four-byte items."""
+        start = self._follow(self._field(number))
+        return range(start + 4, start + 4 + 4 * min(start and self._read("I", start), _MAX_ITEMS), 4)
+
+    def byte(self, number: int) -> int:
+        return (position := self._field(number)) and self._read("B", position)
+
+    def table(self, number: int) -> _Table:
+        return _Table(self.blob, self._follow(self._field(number)))
+
+    def tables(self, number: int) -> list[_Table]:
+        return [_Table(self.blob, self._follow(position)) for position in self._items(number)]
+
+    def floats(self, number: int) -> tuple[float, ...]:
+        values = tuple(struct.unpack_from("<f", self.blob, position)[0] for position in self._items(number))
+        return values if all(map(math.isfinite, values)) else ()
+
+
+def described_inputs(entry: Entry) -> dict[int, Described]:
+    """By input position. Metadata is advisory, so what is missing or damaged describes nothing."""
     try:
-        root = Table(blob, struct.unpack_from("<I", blob)[0])
-        inputs = _tables(_tables(root, _MODEL_SUBGRAPHS)[entry.graph_index], _SUBGRAPH_INPUTS)
+        blob = entry.model.metadata["TFLITE_METADATA"]
+        root = _Table(blob, struct.unpack_from("<I", blob)[0])
+        inputs = root.tables(_MODEL_SUBGRAPHS)[entry.graph_index].tables(_SUBGRAPH_INPUTS)
         return {
             position: _describe(table, port.is_quantized)
             for position, (table, port) in enumerate(zip(inputs, entry.ports, strict=True))
         }
-    except (struct.error, IndexError, TypeError, ValueError):
+    except (struct.error, LookupError, ValueError):
         return {}
 
 
-def _describe(tensor: Any, quantized: bool) -> Described:
-    for unit in _tables(tensor, _TENSOR_PROCESS_UNITS):
-        if (kind := _field(unit, _UNIT_TYPE)) and unit.Bytes[unit.Pos + kind] == _NORMALIZATION:
-            options = _table(unit, _UNIT_OPTIONS)
-            mean, std = _floats(options, _MEAN), _floats(options, _STD)
+def _describe(tensor: _Table, quantized: bool) -> Described:
+    for unit in tensor.tables(_TENSOR_PROCESS_UNITS):
+        if unit.byte(_UNIT_TYPE) == _NORMALIZATION:
+            mean, std = unit.table(_UNIT_OPTIONS).floats(_MEAN), unit.table(_UNIT_OPTIONS).floats(_STD)
             if mean and std and min(std) > 0:
                 return Described(mean, std, (-max(mean) / min(std), (255 - min(mean)) / min(std)))
-    stats = _table(tensor, _TENSOR_STATS)
-    low, high = _floats(stats, _MIN), _floats(stats, _MAX)
+    low, high = tensor.table(_TENSOR_STATS).floats(_MIN), tensor.table(_TENSOR_STATS).floats(_MAX)
     # A quantized input's statistics are codes.
     return Described(None, None, (min(low), max(high)) if low and high and not quantized else None)
-
-
-def _field(table: Any, number: int) -> int:
-    return table.Offset(4 + 2 * number) if table else 0
-
-
-def _table(table: Any, number: int) -> Any:
-    offset = _field(table, number)
-    return type(table)(table.Bytes, table.Indirect(table.Pos + offset)) if offset else None
-
-
-def _tables(table: Any, number: int) -> list[Any]:
-    if not (offset := _field(table, number)):
-        return []
-    start = table.Vector(offset)
-    return [type(table)(table.Bytes, table.Indirect(start + 4 * i)) for i in range(table.VectorLen(offset))]
-
-
-def _floats(table: Any, number: int) -> tuple[float, ...]:
-    if not (offset := _field(table, number)):
-        return ()
-    values = struct.unpack_from(f"<{table.VectorLen(offset)}f", table.Bytes, table.Vector(offset))
-    return values if all(map(math.isfinite, values)) else ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,13 +42,14 @@ def by_position(entry: Entry, arrays: Sequence[Item], label: str) -> dict[Port, 
 
 
 def by_name(entry: Entry, arrays: Mapping[str, Shaped], label: str) -> dict[Port, Shaped]:
-    """Keys are the inputs' names, or arr_0, arr_1... in model order. A model's only input takes the only fit."""
+    """Keys are the inputs' names, or count them as arr_0... or x0... do. A model's only input takes the only fit."""
     named = {port: arrays[name] for port in entry.ports for name in reversed(port.names) if name in arrays}
     if all(port in named for port in entry.needed):
         return named
-    positions = [f"arr_{position}" for position in range(len(arrays))]
-    if set(arrays) == set(positions) and entry.ports_for(len(arrays)):
-        return by_position(entry, [arrays[key] for key in positions], label)
+    for prefix in () if named else ("arr_", "x"):
+        keys = list(itertools.takewhile(arrays.__contains__, (f"{prefix}{n}" for n in itertools.count())))
+        if entry.ports_for(len(keys)):
+            return by_position(entry, [arrays[key] for key in keys], label)
     if len(entry.needed) == 1 and not named:
         port = entry.needed[0]
         fitting = [a for a in arrays.values() if len(arrays) == 1 or port.takes(a.shape[1:]) or port.takes(a.shape)]

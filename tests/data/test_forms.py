@@ -129,6 +129,13 @@ def test_archive_keys_pick_the_inputs(tmp_path, keys):
     assert_same(tmp_path / "d.npz", PAIR, (X, OTHER))
 
 
+def test_numbered_keys_serve_a_model_with_other_names(tmp_path):
+    model = PAIR.copy()
+    model.signatures = []
+    np.savez(tmp_path / "d.npz", out0=X, x1=OTHER, x0=X)
+    assert_same(tmp_path / "d.npz", model, (X, OTHER))
+
+
 def test_labels_beside_the_samples_are_passed_over(tmp_path):
     np.savez(tmp_path / "d.npz", labels=np.arange(12), images=X)
     assert_same(tmp_path / "d.npz")
