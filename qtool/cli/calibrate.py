@@ -1,0 +1,43 @@
+"""qtool calibrate"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from qtool.cli.options import data_options, report_options
+from qtool.cli.output import Report, finish, printable, progress_bar
+
+if TYPE_CHECKING:
+    from qtool.data import DataOptions
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data", nargs=-1, required=True)
+@click.option("-o", "--output", required=True, metavar="RANGES.json", help="The file to write.")
+@click.option("--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]")
+@data_options
+@report_options
+def command(
+    model: str, data: tuple[str, ...], output: str, threads: int | None, data_options: DataOptions, as_json: bool
+) -> None:
+    """Record the range of every tensor of a float MODEL over DATA.
+
+    Give one or more such files to `qtool quantize --ranges`, on this machine or another.
+    """
+    from qtool.formats.output import require_writable
+    from qtool.quantizer.documents import write_json
+    from qtool.quantizer.ranges_file import calibrate
+
+    require_writable(output, model, *data)
+    with progress_bar() as progress:
+        ranges = calibrate(model, list(data), threads=threads, progress=progress, **data_options._asdict())
+    write_json(ranges, output)
+    report = {"schema": "calibrate", "version": 1, "ok": True, "output": output, "tensors": len(ranges["tensors"])}
+    finish(report | {key: ranges[key] for key in ("model_sha256", "samples", "warnings")}, as_json, _show)
+
+
+def _show(report: Report) -> None:
+    click.echo(printable(f"Wrote {report['output']}: {report['tensors']} tensors over {report['samples']} samples"))

@@ -1,0 +1,140 @@
+"""qtool quantize"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool.cli.options import data_options, report_options
+from qtool.cli.output import Report, finish, printable, progress_bar
+from qtool.quantizer.choices import CHOICES
+
+if TYPE_CHECKING:
+    from qtool.data import DataOptions
+
+_LISTED_NAMES = 6
+_PROOFS = {
+    "run": "run on LiteRT",
+    "simulated": "simulated in float",
+    "loaded": "loaded on LiteRT, but not run: accuracy is not measured",
+    "validated": "validated and read back, but not run: accuracy is not measured",
+}
+
+
+def _choice(name: str, help_text: str) -> Callable[[Any], Any]:
+    kind = click.Choice(CHOICES[name], case_sensitive=False)
+    return click.option(f"--{name.replace('_', '-')}", type=kind, help=help_text)
+
+
+def _ranges(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, list[float]]:
+    ranges = {}
+    for value in values:
+        pattern, _, ends = value.rpartition("=")
+        try:
+            low, high = map(float, ends.split(":"))
+        except ValueError:
+            pattern = ""
+        if not pattern:
+            raise click.BadParameter(f"{value!r} is not of the form GLOB=LO:HI, as in 'input=-1:1'.")
+        ranges[pattern] = [low, high]
+    return ranges
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", metavar="OUT", help="The file to write.  [default: MODEL.<mode>.tflite]")
+@click.option(
+    "--calibration", "--data", multiple=True, metavar="[SIGNATURE=]DATA", help="Real inputs: a few hundred are best."
+)
+@click.option("--ranges", multiple=True, metavar="FILE", help="Ranges from `qtool calibrate`; several are merged.")
+@_choice("target", "The device's runtime. It picks the defaults.  [default: litert; one for Circle]")
+@_choice("mode", "[default: int8 with data, else dynamic]")
+@_choice("weights", "[default: int8]")
+@click.option("--block-size", type=click.IntRange(1), metavar="N", help="Give every N int4 weights a scale.")
+@_choice("granularity", "Of the weights' scales.  [default: per-channel]")
+@_choice("input_type", "[default: float32; integer on microcontrollers]")
+@_choice("output_type", "[default: float32; integer on microcontrollers]")
+@_choice("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
+@click.option("--min-sqnr", type=float, metavar="DB", help="Widen the fewest operators that reach this, or exit 1.")
+@click.option("--strict", is_flag=True, help="Widen nothing; exit 1 if an operator has no integer kernel.")
+@click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these tensors or operator types float.")
+@click.option("--set-range", multiple=True, metavar="GLOB=LO:HI", callback=_ranges, help="Replace calibrated ranges.")
+@click.option("--cut-at", multiple=True, metavar="TENSOR", help="Make these tensors the outputs.")
+@click.option("--keep-outliers", is_flag=True, help="Keep samples that look corrupt.")
+@click.option("--recipe", metavar="FILE", help="Read options and rules from JSON, or from ONE's qconf.")
+@click.option("--save-recipe", metavar="FILE", help="Write the options, and the precisions that were found.")
+@click.option("--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]")
+@data_options
+@report_options
+def command(
+    model: str, recipe: str | None, save_recipe: str | None, data_options: DataOptions, as_json: bool, **flags: Any
+) -> None:
+    """Write a quantized copy of a float TFLite or Circle MODEL.
+
+    With --calibration the result is full integer, and is measured by running it. Without, only weights shrink.
+    """
+    from qtool.formats.output import require_writable
+    from qtool.quantizer.documents import write_json
+    from qtool.quantizer.pipeline import carry_out
+    from qtool.quantizer.request import make_request
+    from qtool.quantizer.settings import default_output
+
+    flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
+    del flags["input_shapes"]
+    given = {name: value for name, value in flags.items() if value is not False and value not in ((), {})}
+    request = make_request(model, recipe, given)
+    output = request.output or default_output(model, request.settings, "target" in request.options)
+    require_writable(flags["output"] or output, *filter(None, [recipe]))
+    if save_recipe:
+        require_writable(save_recipe, output, *request.input_files)
+    with progress_bar() as progress:
+        result = carry_out(request._replace(output=output), progress)
+    if save_recipe:
+        write_json(result.recipe, save_recipe, indent=2)
+    finish(result.report, as_json, _show)
+
+
+def _show(report: Report) -> None:
+    settings, before, after = report["settings"], report["input"]["bytes"], report["output"]["bytes"]
+    weights = ", int4 weights" if settings["weights"] == "int4" else ""
+    counts = ", ".join(f"{count} {precision}" for precision, count in report["operators"].items())
+    lines = [
+        f"Wrote {report['output']['path']} ({settings['mode']}{weights}, for {settings['target']})",
+        f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
+        f"  Operators  {counts or 'none on float tensors'}",
+        f"  {_accuracy(report)}",
+    ]
+    for step in report["steps"]:
+        if "latency_ratio" in step:
+            lines.append(
+                f"  Rotation   kept; the model takes {step['latency_ratio']:.2f} times as long on this machine"
+            )
+        elif not step["kept"]:
+            lines.append(f"  Dropped    {step['name']}, which did not help on the held-back samples")
+    lines += _wide_operators(report["wide_operators"])
+    if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only"):
+        lines.append("Activations are still float. For full integer, add --calibration DATA.")
+    click.echo("\n".join(map(printable, lines)))
+
+
+def _accuracy(report: Report) -> str:
+    samples, proof = report["samples"], _PROOFS[report["proof"]]
+    if report["sqnr_db"] is None:
+        return f"Proof      {proof}"
+    kind = "held-back" if samples["held_back"] else "calibration"
+    return f"SQNR       {report['sqnr_db']:.1f} dB on {samples['judged']} {kind} samples, {proof}"
+
+
+def _wide_operators(operators: list[Report]) -> list[str]:
+    by_reason = defaultdict(list)
+    for op in operators:
+        by_reason[op["precision"], op["reason"]].append(f"    {op['type']} {op['name']}")
+    lines = []
+    for (precision, reason), names in by_reason.items():
+        lines += [f"  Left {precision}: {reason}", *names[:_LISTED_NAMES]]
+        if len(names) > _LISTED_NAMES:
+            lines.append(f"    and {len(names) - _LISTED_NAMES} more, which --json lists")
+    return lines

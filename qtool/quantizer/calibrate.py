@@ -1,0 +1,182 @@
+"""Runs the float model and gathers statistics that merge exactly, however the samples are split."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.numerics.statistics import no_extremes, update_extremes
+from qtool.quantizer.draft import Progress, no_progress
+from qtool.quantizer.selection import Pick, SampleId, run_picks
+from qtool.runtime.litert import Program, to_real
+from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.observations import Observations
+
+_MAX_CHANNELS = 8192
+_MASKED_ROW = -900.0  # a softmax row whose maximum is lower has no entry left unmasked
+_RESOURCE_KINDS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
+
+
+class Calibration(NamedTuple):
+    seen: Observations
+    outputs: dict[SampleId, list[Array]]
+    peaks: dict[SampleId, Array]  # the largest magnitude in each of `watched_tensors`
+
+
+def watched_tensors(graph: Graph) -> list[Tensor]:
+    tensors = [*graph.inputs, *graph.producers(), *(tensor for tensor in graph.tensors if tensor.is_variable)]
+    return [tensor for tensor in dict.fromkeys(tensors) if tensor.dtype == "float32"]
+
+
+def holds_state(op: Operator) -> bool:
+    """Whether it touches state that outlives a run, so that it cannot be repeated out of context."""
+    called = (inner for callee in op.subgraphs.values() for graph in callee.with_callees() for inner in graph.operators)
+    opaque_operands = any(tensor.dtype in ("resource", "variant") for tensor in op.operands + op.outputs)
+    return opaque_operands or any(each.kind in _RESOURCE_KINDS for each in (op, *called))
+
+
+def calibrate(
+    model: Model,
+    picks: Sequence[Pick],
+    threads: int,
+    detailed: bool = False,
+    keep_outputs: Collection[SampleId] = (),
+    progress: Progress = no_progress,
+) -> Calibration:
+    """`detailed` adds the extremes of each channel, and each sample's peaks."""
+    result = Calibration(Observations(), {}, {})
+    wanted = set(keep_outputs)
+
+    def visit(observer: _Observer, sample: SampleId, outputs: list[Array]) -> None:
+        if sample in wanted:
+            result.outputs[sample] = outputs
+        if detailed:
+            result.peaks[sample] = observer.peaks
+
+    with Program(before_opaque_operators(model)) as program:
+        observers = run_picks(
+            picks, lambda index: _Observer(program, index, detailed), visit, threads, progress, "Calibrating"
+        )
+    for observer in observers:
+        observer.report_to(result.seen)
+    return result
+
+
+def merge_extremes(seen: Observations, tensor: Tensor, lows: Array, highs: Array) -> None:
+    """`lows` and `highs` have an entry for each channel, or one for the whole tensor."""
+    if (lows > highs).all():
+        return
+    if tensor in seen.ranges:
+        before = seen.channels.pop(tensor, seen.ranges[tensor])
+        lows, highs = np.minimum(lows, before[0]), np.maximum(highs, before[1])
+    if tensor.shape[-1:] == lows.shape:
+        seen.channels[tensor] = lows, highs
+    seen.ranges[tensor] = float(lows.min()), float(highs.max())
+
+
+def merge_floor(seen: Observations, tensor: Tensor, floor: float) -> None:
+    if math.isfinite(floor):
+        seen.floors[tensor] = min(floor, seen.floors.get(tensor, floor))
+
+
+class _Observer:
+    """Runs one graph on one thread. LiteRT shows only a loop's last iteration, so called graphs are run again here."""
+
+    def __init__(self, program: Program, graph_index: int, detailed: bool) -> None:
+        self._program, self._detailed = program, detailed
+        self._graph = graph = program.model.graphs[graph_index]
+        self._session = program.session(graph_index, keep_tensors=True)
+        self._tensors = watched_tensors(graph)
+        self._widths = [_channel_count(tensor) if detailed else 1 for tensor in self._tensors]
+        self._starts = [0, *itertools.accumulate(self._widths)]
+        self._total, self._current = no_extremes(self._starts[-1]), no_extremes(self._starts[-1])
+        self._lows, self._highs = map(self._by_tensor, self._current if detailed else self._total)
+        self._floors = {op: math.inf for op in graph.operators if op.kind == "SOFTMAX" and _is_float_activation(op)}
+        self._callers = [op for op in graph.operators if op.subgraphs and not holds_state(op)]
+        self._callees: dict[Graph, _Observer] = {}
+        self.peaks: Array = np.empty(0, np.float32)
+
+    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
+        self._session.invoke(sample, reset)
+        views = self._session.views(self._tensors)
+        if self._detailed:
+            self._record_in_detail(views)
+        else:
+            update_extremes(views, self._lows, self._highs)
+        del views
+        for op in self._floors:
+            self._record_floor(op)
+        for op in self._callers:
+            self._replay(op)
+        return [to_real(tensor, self._session.read(tensor)) for tensor in self._graph.outputs]
+
+    def report_to(self, seen: Observations) -> None:
+        for tensor, lows, highs in zip(self._tensors, *map(self._by_tensor, self._total), strict=True):
+            merge_extremes(seen, tensor, lows, highs)
+        for op, floor in self._floors.items():
+            merge_floor(seen, op.outputs[0], floor)
+        for callee in self._callees.values():
+            callee.report_to(seen)
+
+    def _by_tensor(self, flat: Array) -> list[Array]:
+        return [flat[start:end] for start, end in itertools.pairwise(self._starts)]
+
+    def _record_in_detail(self, views: list[Array]) -> None:
+        for position, (view, width) in enumerate(zip(views, self._widths, strict=True)):
+            if width > 1 and view.size and view.shape[-1] != width:  # resized: every channel gets the extremes
+                views[position] = np.repeat(np.array([[view.min()], [view.max()]]), width, axis=1)
+        lows, highs = self._current
+        lows.fill(np.inf)
+        highs.fill(-np.inf)
+        update_extremes(views, self._lows, self._highs)
+        np.minimum(self._total[0], lows, out=self._total[0])
+        np.maximum(self._total[1], highs, out=self._total[1])
+        if views:
+            self.peaks = np.maximum.reduceat(np.maximum(-lows, highs), self._starts[:-1])
+
+    def _record_floor(self, softmax: Operator) -> None:
+        (logits,) = self._session.views(softmax.operands)
+        if logits.size:
+            tops = logits.max(axis=-1)
+            self._floors[softmax] = float(tops.min(initial=self._floors[softmax], where=tops > _MASKED_ROW))
+
+    def _replay(self, op: Operator) -> None:
+        values = [tensor.array() if tensor.is_constant else self._session.read(tensor) for tensor in op.operands]
+        if op.kind == "IF":
+            self._call(op.subgraphs["then_subgraph_index" if values[0].all() else "else_subgraph_index"], values[1:])
+        elif op.kind == "WHILE":
+            while next(self._call(op.subgraphs["cond_subgraph_index"], values)).all():
+                values = list(self._call(op.subgraphs["body_subgraph_index"], values))
+
+    def _call(self, graph: Graph, values: list[Array]) -> Iterator[Array]:
+        if graph not in self._callees:
+            self._callees[graph] = _Observer(self._program, self._program.model.graphs.index(graph), self._detailed)
+        return iter(self._callees[graph].run(values))
+
+
+def _channel_count(tensor: Tensor) -> int:
+    return tensor.shape[-1] if tensor.shape and 0 < tensor.shape[-1] <= _MAX_CHANNELS else 1
+
+
+def _is_float_activation(op: Operator) -> bool:
+    return op.operand(0).dtype == "float32" and not op.operand(0).is_constant
+
+
+def has_recorded_ranges(model: Model) -> bool:
+    """ONE's record-minmax stores a range with every activation. Old TFLite converters left a few stray ones."""
+    activations = watched_tensors(model.graphs[0])
+    recorded = sum(tensor.recorded_range is not None for tensor in activations)
+    return recorded > 0 and (model.format == "circle" or recorded == len(activations))
+
+
+def merge_recorded_ranges(plain: Model, seen: Observations) -> None:
+    for graph in plain.graphs:
+        for tensor in watched_tensors(graph):
+            if tensor.recorded_range and all(ends.size for ends in tensor.recorded_range):
+                lows, highs = tensor.recorded_range
+                merge_extremes(seen, tensor, lows.min(keepdims=True), highs.max(keepdims=True))

@@ -1,0 +1,96 @@
+"""Builds and scores quantized models with different techniques and precisions, for the searches to choose from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
+
+from qtool.model import Model
+from qtool.quantizer.choices import STATIC
+from qtool.quantizer.clipping import clip_ranges, snap_to_input_grids
+from qtool.quantizer.draft import Draft, Progress
+from qtool.quantizer.judge import Judge, Score
+from qtool.quantizer.plan import Plan, Planner
+from qtool.quantizer.precision import decide
+from qtool.quantizer.rewrite import rewrite
+from qtool.quantizer.rules import Choice
+from qtool.quantizer.selection import Pick
+from qtool.quantizer.sweep import BUDGETS, Budget, sweep
+from qtool.transforms.equalize import equalize
+from qtool.transforms.layers import add_missing_biases
+from qtool.transforms.rotate import rotate
+from qtool.transforms.smooth import smooth
+
+Widening = Mapping[int, Choice]  # by the operator's position among all of the model's
+
+EQUALIZATION, RANGES, ROTATION, SWEEP = "equalization", "ranges", "rotation", "sweep"
+
+
+class Candidate(NamedTuple):
+    draft: Draft
+    plan: Plan
+    model: Model
+    score: Score
+    widening: Widening
+    techniques: frozenset[str]
+
+
+class Workshop:
+    def __init__(
+        self,
+        draft: Draft,
+        planner: Planner,
+        judge: Judge,
+        fitting: Sequence[Pick],
+        picks: Sequence[Pick],
+        progress: Progress,
+    ) -> None:
+        """Weights are fitted to `fitting` alone. Ranges come from all the `picks`, so that none is clipped unseen."""
+        self.draft, self.judge, self.progress = draft, judge, progress
+        self.operators = list(draft.model.operators())
+        self.decisions = decide(draft)
+        self._planner, self._fitting, self._picks = planner, fitting, picks
+        self._equalized: Draft | None = None
+
+    def build(self, widening: Widening, techniques: Set[str], budget: Budget | None = None) -> Candidate:
+        settings = self.draft.settings
+        draft = (self._equalized_draft() if EQUALIZATION in techniques else self.draft).variant(widening)
+        if EQUALIZATION in techniques and not settings.strict:
+            _smooth(draft)
+        if ROTATION in techniques:
+            _rotate(draft)
+        if RANGES in techniques:
+            clip_ranges(draft, self._picks, self.progress)
+            snap_to_input_grids(draft, self._picks)
+        if SWEEP in techniques:
+            add_missing_biases(draft.model)
+        plan = self._planner.plan(draft)
+        if SWEEP in techniques:
+            sweep(draft, plan, self._fitting, budget or BUDGETS[settings.effort], self.progress)
+        model = rewrite(draft.model, plan, settings.target, settings.format).model
+        return Candidate(draft, plan, model, self.judge.score(model), widening, frozenset(techniques))
+
+    def _equalized_draft(self) -> Draft:
+        if self._equalized is None:
+            self._equalized = draft = self.draft.variant({})
+            for graph in draft.model.graphs:
+                equalize(graph, draft.seen, draft.given_ranges.keys(), draft.settings.granularity == "per-tensor")
+        return self._equalized
+
+
+def _smooth(draft: Draft) -> None:
+    decisions, settings = decide(draft), draft.settings
+    wide = {op for op, decision in decisions.items() if decision.precision != settings.mode}
+    if not wide:
+        return
+    for graph in draft.model.graphs:
+        for op, neighbour in smooth(graph, draft.seen, wide.__contains__).items():
+            precision = decisions[neighbour].precision
+            reason = "it evens out the channels of an integer layer"
+            draft.choices[op.outputs[0]] = Choice(precision if precision in STATIC else "float32", reason)
+
+
+def _rotate(draft: Draft) -> None:
+    for graph in draft.model.graphs:
+        for op in rotate(graph, lambda layer: draft.choice_for(layer).precision is None):
+            draft.choices[op.outputs[0]] = Choice("float32", "it turns a layer's input to spread outlier channels")

@@ -1,0 +1,133 @@
+"""Narrows activation ranges to where clipping and rounding together do the least harm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.model import Array, Graph, Tensor
+from qtool.numerics.statistics import add_histogram
+from qtool.operators import RECORDS
+from qtool.quantizer.draft import Draft, Progress
+from qtool.quantizer.forms import Form
+from qtool.quantizer.selection import Pick, at_most, run_picks, sample_ids
+from qtool.runtime.litert import Program, Session
+from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.layers import LAYER_KINDS
+from qtool.transforms.observations import Range
+from qtool.transforms.useful_ranges import clamp, hull, keeps_values, useful_ranges
+
+_BINS = 2048
+_LEVELS = 255
+_SHRINKS = np.linspace(1, 0.2, 81)
+# These pass an error on in proportion. Ahead of others, such as a softmax, the extremes matter most.
+_PROPORTIONAL = (*LAYER_KINDS, "ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL", "SHAPE")
+_RECTIFIERS = ("RELU", "RELU6", "LEAKY_RELU", "PRELU", "HARD_SWISH", "GELU", "ELU", "LOGISTIC", "TANH")
+
+
+def clip_ranges(draft: Draft, picks: Sequence[Pick], progress: Progress) -> None:
+    model, seen = before_opaque_operators(draft.model), draft.seen
+    spans: dict[int, dict[Tensor, Range]] = {}
+    for index in dict.fromkeys(pick.samples.graph_index for pick in picks):
+        useful = useful_ranges(model.graphs[index], seen, lambda _: draft.settings.mode)
+        chosen = [t for t in _clippable(model.graphs[index], draft) if np.isfinite(useful.get(t, np.nan)).all()]
+        spans[index] = {t: hull(useful[t], (0.0, 0.0)) for t in chosen if any(useful[t])}
+    if any(spans.values()):
+        with Program(model) as program:
+            counters = run_picks(
+                picks,
+                lambda index: _Counter(program.session(index, keep_tensors=True), spans[index]),
+                lambda *_: None,
+                draft.settings.threads,
+                progress,
+                "Choosing ranges",
+            )
+        for tensor, span in (item for tensors in spans.values() for item in tensors.items()):
+            counts = np.sum([counter.counts[tensor] for counter in counters if tensor in counter.counts], axis=0)
+            seen.ranges[tensor] = clamp(seen.ranges[tensor], least_error_range(counts, span))
+    for graph in model.graphs:
+        _carry_forward(graph, draft)
+
+
+class _Counter:
+    def __init__(self, session: Session, spans: dict[Tensor, Range]) -> None:
+        self._session, self._spans = session, spans
+        self.counts = {tensor: np.zeros(_BINS, np.int64) for tensor in spans}
+
+    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
+        outputs = self._session.run(sample, reset)
+        for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
+            add_histogram(values, *self._spans[tensor], self.counts[tensor])
+        return outputs
+
+
+def _clippable(graph: Graph, draft: Draft) -> list[Tensor]:
+    protected = {*graph.outputs, *draft.seen.eventful}
+    for op in reversed(graph.operators):
+        decides_output = op.kind in _RECTIFIERS or keeps_values(op)
+        if protected.intersection(op.outputs) if decides_output else op.kind not in _PROPORTIONAL:
+            protected.update(op.operands)
+    wide = {tensor for tensor, choice in draft.choices.items() if choice.precision == "float32"}
+    readers = graph.consumers()
+    return [
+        op.outputs[0]
+        for op in graph.operators
+        if op.kind in RECORDS and RECORDS[op.kind].scale_rule == "free" and op.outputs[0] not in protected
+        if not wide.issuperset(t for user in (op, *readers[op.outputs[0]]) for t in user.outputs)
+    ]
+
+
+def least_error_range(counts: Array, span: Range) -> Range:
+    """Shrinks each end in turn. `counts` leaves out exact zeros, which every range represents without error."""
+    centres = np.linspace(*span, 2 * len(counts) + 1)[1::2]
+    sums = [np.concatenate([[0], np.cumsum(counts * centres**power)]) for power in range(3)]
+
+    def error(lows: Array, highs: Array) -> Array:
+        below, above = np.searchsorted(centres, lows), np.searchsorted(centres, highs)
+        under = sums[2][below] - 2 * lows * sums[1][below] + lows**2 * sums[0][below]
+        tail = [moment[-1] - moment[above] for moment in sums]
+        over = tail[2] - 2 * highs * tail[1] + highs**2 * tail[0]
+        return np.asarray(under + over + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12)
+
+    lows, highs = span[0] * _SHRINKS, span[1] * _SHRINKS
+    low, high = lows[0], highs[0]
+    for _ in range(2):
+        high = highs[np.argmin(error(np.full_like(highs, low), highs))]
+        low = lows[np.argmin(error(lows, np.full_like(lows, high)))]
+    return float(low), float(high)
+
+
+def _carry_forward(graph: Graph, draft: Draft) -> None:
+    """An operator that only passes values on cannot reach further than its clipped inputs."""
+    for op in filter(keeps_values, graph.operators):
+        sources = [draft.seen.range_of(op.operand(position)) for position in RECORDS[op.kind].data_inputs(op)]
+        if ends := [end for source in sources for end in source or (-np.inf, np.inf)]:
+            for tensor in op.outputs:
+                if tensor in draft.seen.ranges:
+                    draft.seen.ranges[tensor] = clamp(draft.seen.ranges[tensor], (min(*ends, 0), max(*ends, 0)))
+
+
+def snap_to_input_grids(draft: Draft, picks: Sequence[Pick]) -> None:
+    """Inputs that were 8-bit once, such as pixels, lose nothing if they get their old step back."""
+    samples = sample_ids(at_most(picks, 16))
+    for index in dict.fromkeys(pick.samples.graph_index for pick in picks):
+        arrays = [owner[number] for owner, number in samples if owner.graph_index == index]
+        for tensor, *values in zip(draft.model.graphs[index].inputs, *arrays, strict=True):
+            if tensor in draft.seen.ranges and (grid := _grid_range(values, draft.seen.ranges[tensor])):
+                draft.seen.ranges[tensor] = grid
+
+
+def _grid_range(arrays: list[Array], extremes: Range) -> Range | None:
+    levels = np.unique(np.concatenate([array.reshape(-1)[:: array.size // 4096 | 1] for array in arrays]))
+    if not 16 <= len(levels) <= _LEVELS + 1:
+        return None
+    levels = levels.astype(np.float64)
+    span = levels[-1] - levels[0]
+    step = span / round(span / np.diff(levels).min())
+    step /= max(int(step / Form.covering(extremes, "int8").scale + 1e-3), 1)
+    low, high = (round(end / step) for end in hull(extremes, (0.0, 0.0)))
+    if high - low > _LEVELS or np.abs(levels / step - np.rint(levels / step)).max() > 0.02:
+        return None
+    low -= (_LEVELS - high + low) // 2 if low else 0
+    return low * step, (low + _LEVELS) * step

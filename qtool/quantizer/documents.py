@@ -1,0 +1,46 @@
+"""Reads and writes our own JSON files, which carry a version and have a schema."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from qtool.data import read_text
+from qtool.errors import FileError
+from qtool.formats.output import atomic_output
+
+Document = dict[str, Any]
+PathLike = str | os.PathLike[str]
+
+VERSIONS = {"recipe": 1, "ranges": 1}
+
+
+def read_json(path: PathLike) -> Any:
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is not a JSON number")
+
+    try:
+        return json.loads(read_text(path), parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise FileError(path, f"this is not valid JSON: {error}", "Mend it there, or write it again.") from None
+
+
+def require_valid(document: Any, schema_name: str, source: PathLike) -> Document:
+    from importlib.resources import files
+
+    import jsonschema
+
+    version = document.get("version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > VERSIONS[schema_name]:
+        raise FileError(source, f"this {schema_name} file has version {version}", "Upgrade qtool to read it.")
+    schema = json.loads(files("qtool.schemas").joinpath(f"{schema_name}.schema.json").read_bytes())
+    if error := jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(schema).iter_errors(document)):
+        cause = f"this is not a valid {schema_name} file: at {error.json_path}, {error.message[-200:]}"
+        raise FileError(source, cause, f"docs/recipes.md and {schema_name}.schema.json describe the format.")
+    return dict(document)
+
+
+def write_json(document: Document, path: PathLike, indent: int | None = None) -> None:
+    with atomic_output(path) as temporary:
+        temporary.write_text(json.dumps(document, indent=indent, allow_nan=False) + "\n", encoding="utf-8")

@@ -1,0 +1,45 @@
+"""A float model on its way to a plan, with everything known about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from qtool.model import Model, Operator, Tensor
+from qtool.quantizer.rules import Choice, anchor
+from qtool.quantizer.settings import Settings
+from qtool.transforms.observations import Observations, Range
+
+Progress = Callable[[str, int, int], None]  # step, done, total
+
+
+def no_progress(step: str, done: int, total: int) -> None:
+    """For callers that show none."""
+
+
+@dataclass
+class Draft:
+    model: Model
+    settings: Settings
+    seen: Observations
+    choices: dict[Tensor, Choice]
+    given_ranges: dict[Tensor, Range]
+
+    def choice_for(self, op: Operator) -> Choice:
+        key = anchor(op)
+        return self.choices.get(key, Choice()) if key else Choice()
+
+    def variant(self, widened: Mapping[int, Choice]) -> Draft:
+        """A copy to edit, in which the operators at these positions get another precision."""
+        choices, operators = dict(self.choices), list(self.model.operators())
+        for position, choice in widened.items():
+            own = self.choice_for(operators[position])
+            choices[operators[position].outputs[0]] = choice._replace(weights=own.weights, granularity=own.granularity)
+        model, twins = self.model.copy_with_twins()
+        return Draft(
+            model,
+            self.settings,
+            self.seen.for_twins(twins),
+            {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins},
+            {twins[tensor]: extremes for tensor, extremes in self.given_ranges.items() if tensor in twins},
+        )

@@ -1,0 +1,78 @@
+"""Measures a candidate against the float model, by running both."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.analysis.sqnr import BEST_DB, decibels, energies
+from qtool.model import Array, Model
+from qtool.quantizer.selection import Pick, SampleId, run_picks, sample_ids
+from qtool.quantizer.settings import Settings
+from qtool.runtime.litert import Program
+from qtool.runtime.parts import output_parts
+from qtool.runtime.simulate import simulated
+from qtool.transforms.cut import before_opaque_operators
+
+Outputs = Mapping[SampleId, list[Array]]
+
+
+class Score(NamedTuple):
+    parts: list[tuple[str, float]]  # the SQNR of each output, and of each part of a concatenated one
+    noise: Array  # of each sample, relative to the signal
+
+    @property
+    def sqnr(self) -> float:
+        return min((figure for _, figure in self.parts), default=BEST_DB)
+
+    def is_worse_than(self, other: Score) -> bool:
+        """A classifier's error comes from a few doubtful samples, so the total alone is often luck."""
+        return self.sqnr < other.sqnr and (self.noise > other.noise).sum() >= (self.noise < other.noise).sum()
+
+
+def needs_simulation(settings: Settings) -> bool:
+    """LiteRT has no kernels for ONE's schemes, nor for quantized Circle-only operators."""
+    return settings.target.scheme == "one"
+
+
+def outputs_of(model: Model, picks: Sequence[Pick], threads: int, path: Path | None = None) -> Outputs:
+    outputs: dict[SampleId, list[Array]] = {}
+    runnable = before_opaque_operators(model)
+    with Program(runnable, path if runnable is model else None) as program:
+        run_picks(picks, program.session, lambda _, sample, values: outputs.__setitem__(sample, values), threads)
+    return outputs
+
+
+class Judge:
+    def __init__(self, reference: Model, picks: Sequence[Pick], settings: Settings, expected: Outputs) -> None:
+        """`expected` holds the float model's outputs for these samples."""
+        self.samples = sample_ids(picks)
+        self._picks, self._settings, self._expected = picks, settings, expected
+        graphs = before_opaque_operators(reference).graphs
+        self._parts = [
+            (index, part)
+            for index in dict.fromkeys(pick.samples.graph_index for pick in picks)
+            for part in output_parts(graphs[index])
+            if graphs[index].outputs[part.output].dtype not in ("string", "resource", "variant")
+        ]
+
+    def score(self, model: Model, path: Path | None = None) -> Score:
+        """`path` names a file that already holds the model."""
+        # A second session costs more than it saves on a few samples.
+        threads = self._settings.threads if len(self.samples) > 8 else 1
+        if needs_simulation(self._settings):
+            model, path = simulated(model), None
+        actual = outputs_of(model, self._picks, threads, path)
+        figures, noise = [], np.zeros(len(self.samples))
+        for graph_index, part in self._parts:
+            rows = [row for row, sample in enumerate(self.samples) if sample[0].graph_index == graph_index]
+            pairs = [(part.of(self._expected[self.samples[row]]), part.of(actual[self.samples[row]])) for row in rows]
+            signals, noises = np.array([energies(*pair) for pair in pairs]).T
+            if signals.any() or not part.steps:
+                figures.append((part.name, decibels(signals.sum(), noises.sum())))
+                with np.errstate(all="ignore"):
+                    noise[rows] += np.nan_to_num(noises / signals.sum(), nan=0)
+        return Score(figures, noise)

@@ -1,0 +1,78 @@
+"""Tells corrupt samples, which are set aside, from rare events, which must not be clipped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.model import Graph, Model, Tensor
+from qtool.quantizer.calibrate import Calibration, watched_tensors
+from qtool.quantizer.judge import outputs_of
+from qtool.quantizer.selection import Pick, sample_ids, spread
+from qtool.runtime.steps import is_ordered
+
+_MIN_SAMPLES = 16
+_MAX_CORRUPT_SHARE = 0.02
+_CORRUPT_GAP = 5.0  # between the smallest corrupt input and the largest sound one
+_EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
+
+
+def set_aside(model: Model, picks: Sequence[Pick], calibration: Calibration) -> tuple[list[Pick], list[str]]:
+    """The picks without the samples whose inputs dwarf all others, and a warning for each of those."""
+    kept, warnings = [], []
+    for pick in picks:
+        suspects = (
+            {} if is_ordered(pick.samples) else _suspects(model.graphs[pick.samples.graph_index], pick, calibration)
+        )
+        sound = pick._replace(indices=[index for index in pick.indices if index not in suspects])
+        if not suspects or _only_they_get_a_response(model, sound, list(suspects)):
+            kept.append(pick)
+            continue
+        kept.append(sound)
+        warnings += [
+            f"{pick.samples.name(index)} was set aside as corrupt: it reaches {peak:.4g}, and the others at most "
+            f"{usual:.4g}. If it is real, add --keep-outliers."
+            for index, (peak, usual) in sorted(suspects.items())
+        ]
+    return kept, warnings
+
+
+def _suspects(graph: Graph, pick: Pick, calibration: Calibration) -> dict[int, tuple[float, float]]:
+    suspects: dict[int, tuple[float, float]] = {}
+    if len(pick.indices) < _MIN_SAMPLES:
+        return suspects
+    most = max(int(len(pick.indices) * _MAX_CORRUPT_SHARE), 2)
+    for position in range(sum(tensor.dtype == "float32" for tensor in dict.fromkeys(graph.inputs))):
+        peaks = np.array([calibration.peaks[pick.samples, index][position] for index in pick.indices], np.float64)
+        order = np.argsort(-peaks, kind="stable")[: most + 1]
+        top = peaks[order]
+        if gaps := np.flatnonzero((top[:-1] > _CORRUPT_GAP * top[1:]) & (top[1:] > 0)).tolist():
+            suspects |= {pick.indices[row]: (peaks[row], top[gaps[-1] + 1]) for row in order[: gaps[-1] + 1]}
+    return suspects
+
+
+def _only_they_get_a_response(model: Model, sound: Pick, suspects: list[int]) -> bool:
+    """A detector that hears one loud sample among silence was given its only example, not a corrupt one."""
+    graph = model.graphs[sound.samples.graph_index]
+    scores = {op.outputs[0] for op in graph.operators if op.kind in ("LOGISTIC", "SOFTMAX")}
+    if not scores.issuperset(graph.outputs):
+        return False
+    usual = spread(sound.indices, 64)
+    outputs = outputs_of(model, [sound._replace(indices=usual + suspects)], threads=1)
+    rows = [np.concatenate([y.reshape(-1) for y in outputs[sound.samples, index]]) for index in usual + suspects]
+    if len({row.size for row in rows}) > 1:
+        return False
+    response = np.abs(np.array(rows) - np.median(rows, axis=0)).max(axis=1)
+    return bool(response[: len(usual)].max() < 0.25 and response[len(usual) :].max() > 0.5)
+
+
+def eventful_tensors(model: Model, picks: Sequence[Pick], calibration: Calibration) -> set[Tensor]:
+    """Those whose range is set by a few samples. Their error is small on average, and total where it matters."""
+    eventful = set()
+    for index in {pick.samples.graph_index for pick in picks}:
+        peaks = np.array([calibration.peaks[sample] for sample in sample_ids(picks) if sample[0].graph_index == index])
+        peaks = np.sort(peaks, axis=0)
+        flags = peaks[-1] / _EVENT_GAP > peaks[(len(peaks) - 1) * 9 // 10]
+        eventful |= {tensor for tensor, flag in zip(watched_tensors(model.graphs[index]), flags, strict=True) if flag}
+    return eventful

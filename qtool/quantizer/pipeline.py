@@ -1,0 +1,170 @@
+"""The steps of `quantize`, in order."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qtool import formats
+from qtool.data import open_data
+from qtool.errors import GateError
+from qtool.formats.output import atomic_output, require_writable
+from qtool.model import Model
+from qtool.quantizer.calibrate import Calibration, calibrate, merge_recorded_ranges
+from qtool.quantizer.documents import PathLike
+from qtool.quantizer.draft import Draft, Progress, no_progress
+from qtool.quantizer.judge import Judge, outputs_of
+from qtool.quantizer.plan import Plan, Planner
+from qtool.quantizer.precision import decide
+from qtool.quantizer.prepare import plain_float, prepare
+from qtool.quantizer.prove import prove
+from qtool.quantizer.recipe import recipe_of
+from qtool.quantizer.report import build_report
+from qtool.quantizer.request import Request, make_request
+from qtool.quantizer.rewrite import rewrite
+from qtool.quantizer.rules import match_rules
+from qtool.quantizer.selection import Pick, at_most, everything, feedback_of, hold_back, sample_ids
+from qtool.quantizer.settings import Settings
+from qtool.transforms.observations import Observations
+
+_JUDGED_AT_FAST = 8
+_JUDGED_FOR_A_GATE = 128
+
+
+class Result(NamedTuple):
+    model: Model
+    report: dict[str, Any]  # what --json prints
+    recipe: dict[str, Any]  # the options, with the precisions that were found by measuring as rules
+
+
+class _Samples(NamedTuple):
+    picks: list[Pick]
+    fitting: list[Pick]
+    judging: list[Pick]
+
+
+def quantize(
+    model: Model | PathLike,
+    calibration: Any = None,
+    *,
+    recipe: PathLike | Mapping[str, Any] | None = None,
+    progress: Progress = no_progress,
+    **options: Any,
+) -> Result:
+    """Quantizes a float model, which is left as it is. The options are the flags, with underscores for hyphens.
+
+    `calibration` is a path, arrays or an iterable of samples. With `output`, the result is also saved there.
+    """
+    return carry_out(make_request(model, recipe, {"calibration": calibration, **options}), progress)
+
+
+def carry_out(request: Request, progress: Progress) -> Result:
+    original, settings = request.model, request.settings
+    if request.output:
+        require_writable(request.output, *request.input_files)
+    model = plain_float(original, inline=settings.is_static, outputs=settings.cut_at)
+    matches = match_rules(model, settings.rules)
+    sets = open_data(original, request.calibration, request.data_options) if request.calibration is not None else []
+    samples, calibration, warnings = _observe(model, everything(sets), settings, progress)
+    feedback = feedback_of(sets)
+    if request.ranges:
+        from qtool.quantizer.ranges_file import merge_ranges
+
+        feedback += merge_ranges(original, model, request.ranges, calibration.seen)
+    elif settings.is_static and not sets:
+        merge_recorded_ranges(model, calibration.seen)
+    judge = Judge(model, samples.judging, settings, calibration.outputs) if sets else None
+    draft = prepare(model, settings, calibration.seen, matches)
+    if settings.strict:
+        _require_all_quantized(draft)
+    planner = Planner(sorted(set(feedback)))
+    plan, quantized, steps = _choose(draft, planner, samples, judge, progress)
+    progress("Writing", 0, 1)
+    with _destination(request.output) as path:
+        with path.open("wb") as file:
+            size = formats.write(quantized, file, settings.format)
+        report = build_report(original, quantized, size, settings, plan, prove(quantized, path, settings, judge))
+    report["output"]["path"] = request.output and str(request.output)
+    report |= {"steps": steps, "samples": _count(samples)}
+    report["warnings"] = [*(warning for each in sets for warning in each.warnings), *warnings, *report["warnings"]]
+    return Result(quantized, report, recipe_of(request.options, settings, plan))
+
+
+def _split(picks: list[Pick], settings: Settings) -> _Samples:
+    if settings.effort == "fast":
+        return _Samples(
+            picks, picks, at_most(picks, _JUDGED_AT_FAST if settings.min_sqnr is None else _JUDGED_FOR_A_GATE)
+        )
+    return _Samples(picks, *hold_back(picks))
+
+
+def _observe(
+    model: Model, picks: list[Pick], settings: Settings, progress: Progress
+) -> tuple[_Samples, Calibration, list[str]]:
+    samples = _split(picks, settings)
+    if not picks or not settings.is_static:
+        outputs = dict(outputs_of(model, samples.judging, settings.threads)) if picks else {}
+        return samples, Calibration(Observations(), outputs, {}), []
+    detailed = settings.effort != "fast"
+    calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
+    warnings: list[str] = []
+    if detailed:
+        from qtool.quantizer.outliers import eventful_tensors, set_aside
+
+        if not settings.keep_outliers:
+            picks, warnings = set_aside(model, picks, calibration)
+        if warnings:
+            samples = _split(picks, settings)
+            calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
+        calibration.seen.eventful = eventful_tensors(model, picks, calibration)
+    return samples, calibration, warnings
+
+
+def _require_all_quantized(draft: Draft) -> None:
+    forced = [(op, decision) for op, decision in decide(draft).items() if decision.forced]
+    if forced:
+        listed = "".join(f"\n  {op.label} {op.name}: {decision.reason}" for op, decision in forced[:20])
+        raise GateError(
+            f"--strict: {len(forced)} of the operators in {draft.model.path} cannot be {draft.settings.mode}.{listed}\n"
+            "Leave out --strict, allow them with --keep-float, or end the model before them with --cut-at."
+        )
+
+
+def _choose(
+    draft: Draft, planner: Planner, samples: _Samples, judge: Judge | None, progress: Progress
+) -> tuple[Plan, Model, list[dict[str, Any]]]:
+    settings = draft.settings
+    if judge is None or (settings.effort == "fast" and settings.min_sqnr is None):
+        plan = planner.plan(draft)
+        return plan, rewrite(draft.model, plan, settings.target, settings.format).model, []
+
+    from qtool.quantizer.candidates import Workshop
+    from qtool.quantizer.refine import refine
+
+    second_judge = None
+    if settings.min_sqnr is not None:
+        many = at_most(samples.picks, _JUDGED_FOR_A_GATE)
+        second_judge = Judge(draft.model, many, settings, outputs_of(draft.model, many, settings.threads))
+    candidate, steps = refine(Workshop(draft, planner, judge, samples.fitting, samples.picks, progress), second_judge)
+    return candidate.plan, candidate.model, steps
+
+
+@contextmanager
+def _destination(output: Path | None) -> Iterator[Path]:
+    if output:
+        with atomic_output(output) as path:
+            yield path
+    else:
+        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
+            yield Path(folder, "model")
+
+
+def _count(samples: _Samples) -> dict[str, Any]:
+    def total(picks: Sequence[Pick]) -> int:
+        return sum(len(pick.indices) for pick in picks)
+
+    used, judged = total(samples.picks), total(samples.judging)
+    return {"used": used, "judged": judged, "held_back": 0 < judged == used - total(samples.fitting)}

@@ -1,0 +1,186 @@
+"""Decides a type and parameters for every tensor. It edits nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qtool.errors import FileError
+from qtool.model import Graph, Operator, Quantization, Tensor
+from qtool.operators import RECORDS
+from qtool.quantizer import lstm, weights
+from qtool.quantizer.choices import STATIC
+from qtool.quantizer.draft import Draft
+from qtool.quantizer.forms import FLOAT, Form, FormChooser, Reader
+from qtool.quantizer.precision import (
+    WHOLE_NUMBERS,
+    Decision,
+    data_positions,
+    decide,
+    is_float,
+    stored_positions,
+    weight_positions,
+)
+from qtool.targets import WeightForm
+from qtool.transforms.observations import Range
+from qtool.transforms.useful_ranges import useful_ranges
+
+Slot = tuple[Operator, int]
+
+
+@dataclass
+class Plan:
+    decisions: dict[Operator, Decision]
+    forms: dict[Tensor, Form] = field(default_factory=dict)  # as written; a missing tensor stays as it is
+    reads: dict[Reader, Form] = field(default_factory=dict)  # as read; a missing reader takes the original type
+    constants: dict[Slot, Tensor] = field(default_factory=dict)  # finished weights and biases
+    weight_forms: dict[Slot, WeightForm] = field(default_factory=dict)
+    lowest_codes: dict[Slot, int] = field(default_factory=dict)  # the kernel stops on a lower one
+    notes: list[str] = field(default_factory=list)
+
+    def precision_of(self, op: Operator) -> str:
+        return self.decisions[op].precision if op in self.decisions else "float32"
+
+
+class Planner:
+    """Remembers the weights that it has quantized, so that shared ones stay shared and a second plan is cheap."""
+
+    def __init__(self, feedback: Sequence[tuple[int, int, int]] = ()) -> None:
+        self._feedback = feedback  # (graph, output, input), as indices
+        self._params: dict[object, Quantization] = {}
+        self._constants: dict[object, Tensor] = {}
+
+    def plan(self, draft: Draft) -> Plan:
+        plan = Plan(decide(draft))
+        params = {slot: self._weight_params(draft, slot, form) for slot, form in _weight_forms(draft, plan).items()}
+        if draft.settings.is_static:
+            self._plan_activations(draft, plan, params)
+        for op, decision in plan.decisions.items():
+            if decision.precision == "float16":
+                for position in stored_positions(op, "float16"):
+                    tensor = op.operand(position)
+                    key = (tensor.data, tensor.shape)
+                    plan.constants[op, position] = self._constants.setdefault(key, weights.float16_constant(tensor))
+        for slot, chosen in params.items():
+            self._plan_weights(plan, slot, chosen)
+        return plan
+
+    def _weight_params(self, draft: Draft, slot: Slot, form: WeightForm) -> Quantization:
+        op, position = slot
+        tensor, role = op.operand(position), RECORDS[op.kind].weights
+        axis = role.axis(op) if role else 0
+        key = (tensor.data, tensor.shape, form, axis)
+        if key not in self._params:
+            params = weights.weight_params(tensor, form, axis, form.dtype == "int4" and draft.settings.effort != "fast")
+            if params is None:
+                remedy = "Export the model again from weights that are finite."
+                raise FileError(draft.model.path, f"the weights {tensor.name} hold NaN or infinity", remedy)
+            self._params[key] = params
+        return self._params[key]
+
+    def _plan_weights(self, plan: Plan, slot: Slot, params: Quantization) -> None:
+        op, position = slot
+        tensor, precision = op.operand(position), plan.precision_of(op)
+        if precision in STATIC and op.kind == "EMBEDDING_LOOKUP":
+            params = plan.forms[op.outputs[0]].quantization or params
+        elif precision in STATIC and (bias_position := _bias_position(slot)) and (bias := op.input(bias_position)):
+            input_scale = plan.reads[op, data_positions(op)[0]].scale
+            params = weights.with_room_for_bias(params, bias.real(), input_scale, precision)
+            plan.constants[op, bias_position] = weights.quantized_bias(
+                bias, bias.real(), input_scale, params, precision
+            )
+        dtype = plan.weight_forms[slot].dtype
+        key = (tensor.data, tensor.shape, dtype, params.axis, params.block_size, hash(params.scale.tobytes()))
+        if key not in self._constants:
+            self._constants[key] = weights.quantized_constant(tensor, dtype, params)
+        plan.constants[slot] = self._constants[key]
+
+    def _plan_activations(self, draft: Draft, plan: Plan, params: dict[Slot, Quantization]) -> None:
+        model = draft.model
+        dtypes = {op: decision.precision for op, decision in plan.decisions.items() if decision.precision in STATIC}
+        ranges: dict[Tensor, Range] = {}
+        for graph in model.graphs:
+            ranges |= useful_ranges(graph, draft.seen, plan.precision_of)
+        ranges = {tensor: extremes for tensor, extremes in ranges.items() if np.isfinite(extremes).all()}
+        scales = {op: float(chosen.scale.max()) for (op, _), chosen in params.items() if RECORDS[op.kind].weights}
+        feedback = [(model.graphs[graph], output, position) for graph, output, position in self._feedback]
+        chooser = FormChooser(draft, dtypes, ranges, scales, feedback)
+        plan.forms |= {tensor: chooser.form(tensor, dtype) for tensor, dtype in chooser.results.items()}
+        plan.reads |= {reader: chooser.junction_form(reader) or FLOAT for reader in chooser.junction_readers()}
+        for op, dtype in dtypes.items():
+            plan.forms |= {tensor: chooser.form(tensor, dtype) for tensor in filter(is_float, op.outputs)}
+            plan.reads |= {(op, position): chooser.form_read_by(op, position) for position in data_positions(op)}
+            _plan_special_inputs(draft, plan, op, dtype)
+        for graph in model.entry_graphs():
+            _plan_ports(draft, plan, graph, chooser, ranges)
+
+
+def _weight_forms(draft: Draft, plan: Plan) -> dict[Slot, WeightForm]:
+    settings = draft.settings
+    for op, decision in plan.decisions.items():
+        precision, choice = decision.precision, draft.choice_for(op)
+        if precision in ("float32", "float16"):
+            continue
+        if not (positions := weight_positions(op) if precision in STATIC else stored_positions(op, precision)):
+            continue
+        wanted = choice.weights or settings.weights
+        arguments = (wanted, choice.granularity or settings.granularity, settings.block_size * (wanted == "int4"))
+        form = settings.target.weight_form(op, precision, *arguments)
+        if form is None:
+            decision = Decision("float32", f"{settings.target.title} cannot read its weights quantized", forced=True)
+        else:
+            plan.weight_forms |= {(op, position): form for position in positions}
+        plan.decisions[op] = decision
+    return plan.weight_forms
+
+
+def _bias_position(slot: Slot) -> int | None:
+    op, position = slot
+    if op.kind == lstm.KIND:
+        return next((bias for bias, matrix in lstm.GATE_BIASES.items() if matrix == position), None)
+    role = RECORDS[op.kind].weights
+    return role.bias if role else None
+
+
+def _plan_special_inputs(draft: Draft, plan: Plan, op: Operator, dtype: str) -> None:
+    if op.kind == "PRELU":
+        narrow = dtype == "int16" and draft.settings.target.scheme == "tflite"
+        plan.reads[op, 1] = Form.covering(
+            draft.seen.range_of(op.operand(1)) or (0, 0), "int8" if narrow else dtype, narrow
+        )
+    elif op.kind == "DIV":
+        plan.lowest_codes[op, 1] = plan.reads[op, 1].zero_point + 1
+    elif op.kind in RECORDS and RECORDS[op.kind].nonnegative_input:
+        if plan.reads[op, 0].range[0] < 0:
+            plan.lowest_codes[op, 0] = plan.reads[op, 0].zero_point
+    elif op.kind == lstm.KIND:
+        cell = op.operand(lstm.CELL_STATE)
+        cell_form = Form("int16", lstm.cell_scale(op, max(map(abs, draft.seen.range_of(cell) or (0.0,)))))
+        for position, form in ((lstm.OUTPUT_STATE, plan.forms[op.outputs[0]]), (lstm.CELL_STATE, cell_form)):
+            plan.forms[op.operand(position)] = plan.reads[op, position] = form
+
+
+def _plan_ports(draft: Draft, plan: Plan, graph: Graph, chooser: FormChooser, ranges: dict[Tensor, Range]) -> None:
+    settings, readers = draft.settings, graph.consumers()
+
+    def port_form(tensor: Tensor, dtype: str, inner: Form | None) -> Form:
+        if dtype == "float32":
+            return FLOAT
+        if tensor not in ranges and tensor not in draft.given_ranges:
+            plan.notes.append(f"{tensor.name} stays float32, because calibration found no finite range for it.")
+            return FLOAT
+        inner = inner or chooser.form(tensor, settings.mode)
+        if {dtype, inner.dtype} == {"int8", "uint8"}:  # the same grid, so converting loses nothing
+            return Form(dtype, inner.scale, inner.zero_point + (128 if dtype == "uint8" else -128))
+        return inner if dtype == inner.dtype else chooser.form(tensor, dtype)
+
+    for tensor in filter(is_float, graph.inputs):
+        exact = any(plan.decisions[op].reason == WHOLE_NUMBERS or op.kind == "CAST" for op in readers[tensor])
+        if exact and settings.input_type != "float32":
+            plan.notes.append(f"The input {tensor.name} stays float32, because it holds whole numbers.")
+        plan.forms[tensor] = FLOAT if exact else port_form(tensor, settings.input_type, plan.forms.get(tensor))
+    for position, tensor in enumerate(graph.outputs):
+        if is_float(tensor):
+            plan.reads[graph, position] = port_form(tensor, settings.output_type, plan.reads.get((graph, position)))

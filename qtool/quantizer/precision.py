@@ -1,0 +1,219 @@
+"""Decides each operator's precision, and gives the reason where it is not the one asked for."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.model import Graph, Model, Operator, Tensor
+from qtool.operators import RECORDS
+from qtool.quantizer import lstm
+from qtool.quantizer.choices import STATIC
+from qtool.quantizer.draft import Draft
+from qtool.transforms.layers import is_float_constant
+from qtool.transforms.observations import Range
+from qtool.transforms.useful_ranges import EVERYTHING, keeps_values, useful_ranges
+
+CONTROL_FLOW = ("IF", "WHILE")
+CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
+_INDEX_ARITHMETIC = ("ADD", "SUB", "MUL", "ROUND", "FLOOR", "CEIL", "CAST")
+_POLES = {"DIV": 1, "LOG": 0, "RSQRT": 0}  # the input that must not be zero
+_FLOAT16_RANGE = (1e-4, float(np.finfo(np.float16).max))
+
+
+class Decision(NamedTuple):
+    precision: str  # a mode, or "float32"
+    reason: str = ""
+    forced: bool = False  # it could not have had the precision asked for
+    measured: bool = False  # a search chose the precision
+
+
+def _forced_float(reason: str) -> Decision:
+    return Decision("float32", reason, forced=True)
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.dtype == "float32"
+
+
+def data_positions(op: Operator) -> list[int]:
+    """The float inputs that a full-integer operator reads as activations."""
+    if op.kind in CONTROL_FLOW or op.kind in CONVERSIONS:
+        positions: list[int] = list(range(len(op.inputs)))
+    else:
+        positions = [p for p in RECORDS[op.kind].data_inputs(op) if p not in weight_positions(op)]
+    return [position for position in positions if (tensor := op.inputs[position]) and is_float(tensor)]
+
+
+def weight_positions(op: Operator) -> list[int]:
+    """The constant matrices and filters."""
+    record = RECORDS.get(op.kind)
+    positions = () if record is None else (record.weights.position,) if record.weights else record.matrices
+    return [position for position in positions if is_float_constant(op.input(position))]
+
+
+def stored_positions(op: Operator, mode: str) -> list[int]:
+    """The constants that a mode with float activations stores in fewer bits."""
+    if mode == "float16":
+        # A DEQUANTIZE costs more bytes than it saves on a few values.
+        large = [p for p, tensor in enumerate(op.inputs) if tensor and is_float_constant(tensor) and tensor.size >= 128]
+        return sorted({*weight_positions(op), *large})
+    if op.kind == "GATHER":
+        return [0] if is_float_constant(op.input(0)) and len(op.operand(0).shape) > 1 else []
+    return [position for position in weight_positions(op) if op.operand(position).size]
+
+
+def decide(draft: Draft) -> dict[Operator, Decision]:
+    """Operators that touch no float tensor have no precision, and are left out."""
+    decisions: dict[Operator, Decision] = {}
+    for graph in draft.model.graphs:
+        operators = [op for op in graph.operators if any(map(is_float, op.operands + op.outputs))]
+        if draft.settings.is_static:
+            decisions |= _decide_static(draft, graph, operators)
+        else:
+            decisions |= {op: _decide_weights(draft, op) for op in operators}
+    _align_variables(draft.model, decisions)
+    return decisions
+
+
+def _decide_weights(draft: Draft, op: Operator) -> Decision:
+    settings, choice = draft.settings, draft.choice_for(op)
+    constants = [op.operand(position) for position in stored_positions(op, settings.mode)]
+    if not constants:
+        return Decision("float32")
+    if choice.precision:
+        return Decision("float32", choice.reason, measured=choice.measured)
+    for tensor in constants:
+        peak = max(map(abs, draft.seen.range_of(tensor) or (0,))) if settings.mode == "float16" else 0
+        if peak and not _FLOAT16_RANGE[0] <= peak <= _FLOAT16_RANGE[1]:
+            return _forced_float(f"{tensor.name} reaches {peak:.3g}, which float16 cannot hold")
+    if settings.mode == "dynamic" and (reason := settings.target.refusal(op, "dynamic")):
+        return Decision("weight-only", reason)
+    return Decision(settings.mode)
+
+
+def _decide_static(draft: Draft, graph: Graph, operators: list[Operator]) -> dict[Operator, Decision]:
+    mode, target = draft.settings.mode, draft.settings.target
+    ranges = useful_ranges(graph, draft.seen, lambda _: mode) | draft.given_ranges
+    exact = _whole_numbers(graph)
+    decisions = {}
+    for op in operators:
+        choice = draft.choice_for(op)
+        precision = choice.precision or mode
+        decision = Decision(precision, choice.reason if precision != mode else "", measured=choice.measured)
+        if precision in STATIC and (obstacle := _obstacle(draft, op, precision, ranges, exact)):
+            decision = _forced_float(obstacle)
+            if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and not target.refusal(op, "dynamic"):
+                decision = decision._replace(precision="dynamic")  # at least the table shrinks
+        decisions[op] = decision
+    if not draft.settings.strict:
+        _keep_epsilons(graph, decisions)
+        _spare_round_trips(graph, decisions)
+    return decisions
+
+
+def _obstacle(
+    draft: Draft, op: Operator, precision: str, ranges: dict[Tensor, Range], exact: set[Tensor]
+) -> str | None:
+    def bounds(tensor: Tensor) -> Range:
+        return ranges.get(tensor, EVERYTHING)
+
+    if op.kind in CONVERSIONS:
+        codes = op.operand(0) if op.kind == "DEQUANTIZE" else op.outputs[0]
+        if codes.dtype != precision or codes.is_constant or not codes.quantization:
+            return f"it converts {codes.dtype}"
+    elif op.kind not in CONTROL_FLOW and (
+        reason := draft.settings.target.refusal(op, precision, bounds) or _misfit(op)
+    ):
+        return reason
+    read = [op.operand(position) for position in data_positions(op)]
+    if exact.intersection(op.outputs) or (op.kind in ("EQUAL", "NOT_EQUAL") and exact.intersection(read)):
+        return WHOLE_NUMBERS
+    for tensor in read + list(filter(is_float, op.outputs)):
+        if tensor not in ranges:
+            return f"{tensor.name} held no values during calibration"
+        if not all(map(math.isfinite, ranges[tensor])):
+            return f"{tensor.name} holds NaN or infinity"
+    if op.kind == "DIV" and ranges[op.operand(1)][0] < 0:
+        return "its divisor can be negative, and the integer kernel stops if it rounds to zero"
+    return None
+
+
+def _misfit(op: Operator) -> str | None:
+    """What the planner cannot express, on any target."""
+    role = RECORDS[op.kind].weights
+    if role and op.kind != "BATCH_MATMUL":
+        operands = [op.input(role.position), op.input(role.bias)]
+        if not all(tensor is None or is_float_constant(tensor) for tensor in operands):
+            return "its weights or bias are computed at run time"
+    if op.kind == "PRELU" and not is_float_constant(op.input(1)):
+        return "its slopes are computed at run time"
+    return lstm.misfit(op) if op.kind == lstm.KIND else None
+
+
+def _whole_numbers(graph: Graph) -> set[Tensor]:
+    """Float tensors on their way to a cast to integers, such as token numbers."""
+    exact: set[Tensor] = set()
+    for op in reversed(graph.operators):
+        to_index = op.kind == "CAST" and op.outputs[0].dtype in ("int32", "int64", "uint32")
+        if to_index or (exact.intersection(op.outputs) and (op.kind in _INDEX_ARITHMETIC or keeps_values(op))):
+            exact.update(filter(is_float, op.operands))
+    layer_outputs = {op.outputs[0] for op in graph.operators if weight_positions(op)}
+    return {tensor for tensor in exact if tensor not in layer_outputs and not tensor.is_constant}
+
+
+def _keep_epsilons(graph: Graph, decisions: dict[Operator, Decision]) -> None:
+    """The small constant that keeps a float division finite would round to zero in an integer sum."""
+    producers = graph.producers()
+    for op in graph.operators:
+        if op.kind in _POLES and op in decisions and decisions[op].precision == "float32":
+            guard = producers.get(op.operand(_POLES[op.kind]))
+            is_guard = guard and guard.kind in ("ADD", "MAXIMUM") and any(t.is_constant for t in guard.operands)
+            if guard and is_guard and decisions[guard].precision in STATIC:
+                decisions[guard] = Decision("float32", f"it keeps the input of a float {op.kind} away from zero")
+
+
+def _spare_round_trips(graph: Graph, decisions: dict[Operator, Decision]) -> None:
+    """Moving values between two float operators is not worth a QUANTIZE, its rounding and a DEQUANTIZE."""
+    producers, readers = graph.producers(), graph.consumers()
+
+    def is_wide(op: Operator | None) -> bool:
+        return op in decisions and decisions[op].precision not in STATIC
+
+    def only_moves(op: Operator) -> bool:
+        return op in decisions and op.kind in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SHAPE")
+
+    ends_wide: set[Operator] = set()
+    for op in reversed(graph.operators):
+        if only_moves(op) and all(is_wide(reader) or reader in ends_wide for reader in readers[op.outputs[0]]):
+            ends_wide.add(op)
+    for op in graph.operators:
+        if (op in ends_wide or op.kind == "SHAPE") and not is_wide(op) and is_wide(producers.get(op.operand(0))):
+            decisions[op] = Decision("float32", "it only moves values between float operators")
+
+
+def variable_users(model: Model) -> list[list[Operator]]:
+    """For each resource variable, the operators in any graph that read or assign it."""
+    users: defaultdict[object, list[Operator]] = defaultdict(list)
+    for graph in model.graphs:
+        producers = graph.producers()
+        for op in graph.operators:
+            if op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+                handle = producers.get(op.operand(0))
+                named = handle is not None and handle.kind == "VAR_HANDLE"
+                users[(handle.options.get("container"), handle.options.get("shared_name")) if named else None].append(
+                    op
+                )
+    # A handle that is passed to a subgraph could be any of them.
+    return [[op for group in users.values() for op in group]] if None in users else list(users.values())
+
+
+def _align_variables(model: Model, decisions: dict[Operator, Decision]) -> None:
+    for users in variable_users(model):
+        floating = [op for op in users if op in decisions]
+        if len({decisions[op].precision for op in floating}) > 1:
+            decisions |= dict.fromkeys(floating, _forced_float("another use of its variable is not quantized"))

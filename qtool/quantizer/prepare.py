@@ -1,0 +1,76 @@
+"""Makes an equivalent float model that quantizes well."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qtool.errors import FileError
+from qtool.model import Model, Operator
+from qtool.model.origins import METADATA_KEY, mark_origins
+from qtool.quantizer.draft import Draft
+from qtool.quantizer.rules import Matches
+from qtool.quantizer.settings import Settings
+from qtool.transforms.cut import cut_at
+from qtool.transforms.fold_constants import fold_constants, is_hybrid
+from qtool.transforms.fuse import fuse
+from qtool.transforms.gather_as_lookup import gather_as_lookup
+from qtool.transforms.inline_composites import inline_composites
+from qtool.transforms.layers import LAYER_KINDS
+from qtool.transforms.observations import Observations
+from qtool.transforms.replace_custom import replace_custom_operators
+from qtool.transforms.respell import respell
+from qtool.transforms.tame_masks import tame_masks
+
+
+def plain_float(model: Model, inline: bool = True, outputs: Sequence[str] = ()) -> Model:
+    """A copy with dense float32 weights. Its activations are the original's, which ranges files rely on."""
+    plain = model.copy()
+    mark_origins(plain)
+    plain.metadata.pop(METADATA_KEY, None)
+    if any(tensor.sparsity for tensor in plain.tensors()):
+        from qtool.transforms.densify import densify
+
+        densify(plain)
+    fold_constants(plain)
+    replace_custom_operators(plain)
+    if inline:
+        inline_composites(plain)
+    if outputs:
+        cut_at(plain, outputs)
+    return plain
+
+
+def require_something_to_quantize(model: Model, static: bool) -> None:
+    """A model counts as quantized when its layers are, even if a few other operators stayed float."""
+    if not any(tensor.quantization for tensor in model.tensors()):
+        return
+    working = [op for op in model.operators() if op.kind not in ("QUANTIZE", "DEQUANTIZE")]
+    weighted = [op for op in working if op.kind in LAYER_KINDS]
+    floating = [op for op in weighted or working if any(tensor.dtype == "float32" for tensor in op.outputs)]
+    unpacked = {op.outputs[0] for op in model.operators() if _unpacks_integers(op)}
+    if not floating:
+        raise FileError(model.path, "this model is already quantized", "Quantize the float model that it came from.")
+    if not static and all(is_hybrid(op) or unpacked.intersection(op.operands) for op in floating):
+        remedy = "Start from the float model, or add --calibration DATA to make it full integer."
+        raise FileError(model.path, "this model's weights are already quantized", remedy)
+
+
+def _unpacks_integers(op: Operator) -> bool:
+    return op.kind == "DEQUANTIZE" and op.operand(0).is_constant and op.operand(0).quantization is not None
+
+
+def prepare(model: Model, settings: Settings, seen: Observations, matches: Matches) -> Draft:
+    """Applies, in place, the transforms that need nothing but the ranges."""
+    target = settings.target
+
+    def accepts(op: Operator) -> bool:
+        return op.outputs[0] not in matches.choices and target.refusal(op, settings.mode) is None
+
+    for graph in model.graphs:
+        if settings.is_static:
+            respell(graph, seen, accepts)
+            fuse(graph, seen, matches.keep)
+            tame_masks(graph, seen, matches.keep)
+        elif settings.mode != "float16" and target.name == "litert":
+            gather_as_lookup(graph, matches.keep)
+    return Draft(model, settings, seen, matches.choices, matches.ranges)

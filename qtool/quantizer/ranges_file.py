@@ -1,0 +1,122 @@
+"""Ranges files describe the user's original graph, so they outlive changes to our transforms."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from qtool import formats
+from qtool.data import open_data
+from qtool.errors import FileError
+from qtool.model import Array, Model, Tensor
+from qtool.quantizer import calibrate as calibration
+from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
+from qtool.quantizer.draft import Progress, no_progress
+from qtool.quantizer.prepare import plain_float, require_something_to_quantize
+from qtool.quantizer.selection import Feedback, everything, feedback_of
+from qtool.quantizer.settings import split_data_options
+from qtool.runtime.workers import usable_cores
+from qtool.transforms.observations import Observations
+
+Key = tuple[int, int, int]  # graph, tensor, and which call of a composite
+
+_CALIBRATE_AGAIN = "Run `qtool calibrate` on this model."
+
+
+def calibrate(
+    model: Model | PathLike, data: Any, *, threads: int | None = None, progress: Progress = no_progress, **options: Any
+) -> Document:
+    """The contents of a ranges file: save it with `json`, or pass it to `quantize` in `ranges`.
+
+    The options are those that go with DATA.
+    """
+    model = model if isinstance(model, Model) else formats.load(model)
+    require_something_to_quantize(model, static=True)
+    sets = open_data(model, data, split_data_options(options, allowed=())[0])
+    plain = plain_float(model)
+    seen = calibration.calibrate(plain, everything(sets), threads or usable_cores(), True, (), progress).seen
+    tensors = []
+    for (graph, index, call), tensor in _by_key(plain).items():
+        if tensor in seen.ranges:
+            lows, highs = seen.channels.get(tensor, np.float32(seen.ranges[tensor])[:, None])
+            entry = {"graph": graph, "index": index, "name": tensor.name, "min": _spelled(lows), "max": _spelled(highs)}
+            entry |= {"call": call} if call else {}
+            tensors.append(entry | ({"lowest_row_max": seen.floors[tensor]} if tensor in seen.floors else {}))
+    return {
+        "schema": "ranges",
+        "version": VERSIONS["ranges"],
+        "model_sha256": _digest(model),
+        "samples": sum(map(len, sets)),
+        "state": [list(link) for link in feedback_of(sets)],
+        "warnings": [warning for samples in sets for warning in samples.warnings],
+        "tensors": tensors,
+    }
+
+
+def merge_ranges(
+    original: Model, plain: Model, sources: Sequence[PathLike | Mapping[str, Any]], seen: Observations
+) -> list[Feedback]:
+    """Widens `seen` by each file, and returns the outputs that they say are fed back."""
+    tensors, digest = _by_key(plain), _digest(original)
+    feedback: list[Feedback] = []
+    for source in sources:
+        label = "<ranges>" if isinstance(source, Mapping) else source
+        document = require_valid(source if isinstance(source, Mapping) else read_json(source), "ranges", label)
+        if document["model_sha256"] != digest:
+            raise FileError(label, f"these ranges are for another model than {original.path}", _CALIBRATE_AGAIN)
+        try:
+            for entry in document["tensors"]:
+                if tensor := tensors.get((entry["graph"], entry["index"], entry.get("call", 0))):
+                    calibration.merge_extremes(seen, tensor, *_extremes(entry, tensor))
+                    calibration.merge_floor(seen, tensor, entry.get("lowest_row_max", math.inf))
+            feedback += [_checked(plain, *link) for link in document.get("state", ())]
+        except (ValueError, IndexError, TypeError, OverflowError) as error:
+            raise FileError(label, f"it does not fit the model: {error}", _CALIBRATE_AGAIN) from None
+    return feedback
+
+
+def _digest(model: Model) -> str:
+    """Of its file or, for a model built in memory, of the file that it would be."""
+    if os.path.isfile(model.path):
+        with open(model.path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    formats.write(model, stream := io.BytesIO(), model.format)
+    return hashlib.sha256(stream.getbuffer()).hexdigest()
+
+
+def _by_key(plain: Model) -> dict[Key, Tensor]:
+    calls: Counter[tuple[int, int]] = Counter()
+    tensors = {}
+    for graph in plain.graphs:
+        for tensor in calibration.watched_tensors(graph):
+            if tensor.origin:
+                place = tensor.origin.graph, tensor.origin.tensor
+                tensors[*place, calls[place]] = tensor
+                calls[place] += 1
+    return tensors
+
+
+def _spelled(values: Array) -> list[float | str]:
+    """JSON has no infinity or NaN, so those are the strings "inf", "-inf" and "nan"."""
+    return [float(f"{value:.9g}") if math.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def _extremes(entry: Document, tensor: Tensor) -> tuple[Array, Array]:
+    with np.errstate(over="ignore"):
+        lows, highs = (np.array(list(map(float, entry[end])), np.float32) for end in ("min", "max"))
+    if lows.shape != highs.shape or lows.shape not in ((1,), tensor.shape[-1:]) or (lows > highs).any():
+        raise ValueError(f"{tensor.name} needs one minimum and one maximum, in order, or one for each channel")
+    return lows, highs
+
+
+def _checked(plain: Model, graph: int, output: int, position: int) -> Feedback:
+    if output >= len(plain.graphs[graph].outputs) or position >= len(plain.graphs[graph].inputs):
+        raise ValueError("its state names an input or output that is not there")
+    return int(graph), int(output), int(position)

@@ -1,0 +1,71 @@
+"""Recipes: a run's options as a file. ONE's qconf files are read as recipes too."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qtool.errors import FileError
+from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
+from qtool.quantizer.plan import Plan
+from qtool.quantizer.settings import Settings
+
+_QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
+_NOT_SAVED = ("calibration", "ranges", "output", "threads", "min_sqnr")
+
+
+def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
+    """The options, named as `qtool.quantize` takes them. Paths in a file count from the file's own folder."""
+    source = "<recipe>" if isinstance(recipe, Mapping) else recipe
+    document = dict(recipe) if isinstance(recipe, Mapping) else read_json(recipe)
+    if isinstance(document, dict) and "version" not in document and ("layers" in document or "model_path" in document):
+        document = _from_qconf(document, source)
+    options = require_valid(document, "recipe", source)
+    for name in ("schema", "version"):
+        options.pop(name, None)
+    folder = Path(source).parent
+    for name in ("calibration", "ranges"):
+        if name in options:
+            entries = [options[name]] if isinstance(options[name], str) else options[name]
+            options[name] = [_beside(folder, entry) for entry in entries]
+    if "output" in options:
+        options["output"] = folder / options["output"]
+    return options
+
+
+def _beside(folder: Path, entry: str) -> str:
+    signature, sign, path = ("", "", entry) if (folder / entry).exists() else entry.rpartition("=")
+    return f"{signature}{sign}{folder / path}"
+
+
+def _from_qconf(qconf: Document, source: PathLike) -> Document:
+    def granularity(word: str | None) -> dict[str, str]:
+        return {"granularity": _QCONF_GRANULARITY[word.lower()]} if word else {}
+
+    try:
+        recipe: Document = {"version": VERSIONS["recipe"], **granularity(qconf.get("default_granularity"))}
+        if dtype := qconf.get("default_quantization_dtype"):
+            recipe["mode"] = dtype.lower()
+        recipe["rules"] = [
+            {"tensor": glob.escape(name), "precision": layer["dtype"].lower(), **granularity(layer.get("granularity"))}
+            for layer in qconf.get("layers", [])
+            for name in layer.get("names") or [layer["name"]]
+        ]
+    except (AttributeError, KeyError, TypeError) as error:
+        remedy = "Each of its layers needs a name or names, a dtype, and a granularity of layer or channel."
+        raise FileError(source, f"this qconf file cannot be read at {error}", remedy) from None
+    return recipe
+
+
+def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan) -> Document:
+    """The options that were given, with a rule for each operator that a search widened."""
+    recipe: Document = {"schema": "recipe", "version": VERSIONS["recipe"], "mode": settings.mode}
+    recipe |= {name: value for name, value in options.items() if name not in _NOT_SAVED}
+    found = [
+        {"tensor": glob.escape(op.name), "precision": decision.precision}
+        for op, decision in plan.decisions.items()
+        if decision.measured
+    ]
+    return recipe | {"rules": [*options.get("rules", ()), *found]}

@@ -1,0 +1,78 @@
+"""Spends time on accuracy. Each technique is kept only if the held-back samples do not speak against it."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from threadpoolctl import threadpool_limits
+
+from qtool.quantizer.candidates import EQUALIZATION, RANGES, ROTATION, SWEEP, Candidate, Workshop
+from qtool.quantizer.judge import Judge
+from qtool.quantizer.search import reach
+from qtool.quantizer.widen import widen_where_destroyed
+from qtool.runtime.litert import Program
+from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.layers import is_layer
+
+_MIN_ROTATION_GAIN_DB = 0.5  # it costs time on the device
+
+
+class Refined(NamedTuple):
+    candidate: Candidate
+    steps: list[dict[str, Any]]  # for the report
+
+
+def refine(workshop: Workshop, second_judge: Judge | None) -> Refined:
+    # How BLAS splits a product over threads changes its rounding, so it gets one and the work is shared out here.
+    with threadpool_limits(1, "blas"):
+        refined = _apply_techniques(workshop)
+        if second_judge and (figure := workshop.draft.settings.min_sqnr) is not None:
+            refined = refined._replace(candidate=reach(workshop, refined.candidate, figure, second_judge))
+    return refined
+
+
+def _apply_techniques(workshop: Workshop) -> Refined:
+    settings = workshop.draft.settings
+    if settings.effort == "fast" or settings.mode == "float16":
+        return Refined(workshop.build({}, set()), [])
+    techniques = {SWEEP} if any(map(is_layer, workshop.operators)) else set()
+    if settings.is_static:
+        techniques |= {EQUALIZATION} if settings.mode == "int16" else {EQUALIZATION, RANGES}
+    may_widen = settings.is_static and not settings.strict
+    widening = widen_where_destroyed(workshop, {EQUALIZATION}) if may_widen else {}
+    best, plain = workshop.build(widening, techniques), workshop.build(widening, set())
+    # The techniques depend on each other, so each is judged by leaving it out of the whole.
+    if settings.effort == "best" or best.score.is_worse_than(plain.score):
+        for technique in sorted(techniques) if len(techniques) > 1 else ():
+            without = workshop.build(widening, best.techniques - {technique})
+            best = without if best.score.is_worse_than(without.score) else best
+    best = plain if best.score.is_worse_than(plain.score) else best
+    steps: list[dict[str, Any]] = [{"name": name, "kept": name in best.techniques} for name in sorted(techniques)]
+    if settings.effort == "best" and settings.mode in ("dynamic", "weight-only") and SWEEP in techniques:
+        best = _try_rotation(workshop, best, steps)
+    return Refined(best, steps)
+
+
+def _try_rotation(workshop: Workshop, best: Candidate, steps: list[dict[str, Any]]) -> Candidate:
+    if workshop.draft.settings.strict or all(op.kind != "FULLY_CONNECTED" for op in workshop.operators):
+        return best
+    rotated = workshop.build(best.widening, best.techniques | {ROTATION})
+    turned = len(rotated.plan.decisions) > len(best.plan.decisions)
+    kept = turned and rotated.score.sqnr >= best.score.sqnr + _MIN_ROTATION_GAIN_DB
+    steps.append({"name": ROTATION, "kept": kept})
+    if kept:
+        steps[-1]["latency_ratio"] = round(_latency(workshop, rotated) / _latency(workshop, best), 2)
+    return rotated if kept else best
+
+
+def _latency(workshop: Workshop, candidate: Candidate) -> float:
+    """The best of several runs on this machine, in seconds. It is reported, and never decides anything."""
+    samples, index = workshop.judge.samples[0]
+    with Program(before_opaque_operators(candidate.model)) as program:
+        session, sample, times = program.session(samples.graph_index), samples[index], []
+        for _ in range(8):
+            start = time.perf_counter()
+            session.invoke(sample)
+            times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,76 @@
+"""What `quantize` says about its result."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any
+
+from qtool.model import Model
+from qtool.quantizer.plan import Plan
+from qtool.quantizer.prove import Proof
+from qtool.quantizer.settings import Settings
+from qtool.targets import findings
+
+POOR_DB = 20.0
+
+_SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "effort", "min_sqnr")
+
+
+def wide_operators(plan: Plan) -> list[dict[str, Any]]:
+    """Every operator that did not get what was asked for."""
+    return [
+        {"name": op.name, "type": op.label, "precision": decision.precision, "reason": decision.reason}
+        for op, decision in plan.decisions.items()
+        if decision.reason
+    ]
+
+
+def build_report(
+    original: Model, model: Model, size: int, settings: Settings, plan: Plan, proof: Proof
+) -> dict[str, Any]:
+    score = proof.score
+    return {
+        "schema": "quantize",
+        "version": 1,
+        "ok": True,
+        "input": {
+            "path": original.path,
+            "bytes": os.path.getsize(original.path) if os.path.isfile(original.path) else None,
+        },
+        "output": {"path": None, "bytes": size, "format": model.format},
+        "settings": {"target": settings.target.name, **{name: getattr(settings, name) for name in _SHOWN_SETTINGS}},
+        "operators": dict(Counter(decision.precision for decision in plan.decisions.values()).most_common()),
+        "wide_operators": wide_operators(plan),
+        "proof": proof.method,
+        "sqnr_db": round(score.sqnr, 2) if score else None,
+        "outputs": [{"name": name, "sqnr_db": round(figure, 2)} for name, figure in score.parts] if score else [],
+        "warnings": [*plan.notes, *_doubts(original, model, settings), *_poor_result(settings, proof)],
+    }
+
+
+def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
+    found = findings(model, settings.target)
+    messages = Counter((finding.message, finding.remedy) for finding in found)
+    first = {(finding.message, finding.remedy): finding.tensor for finding in reversed(found)}
+    warnings = [
+        f"{first[key]}{f' and {count - 1} more' if count > 1 else ''}: {' '.join(key)}"
+        for key, count in messages.items()
+    ]
+    ports = [[tensor.dtype for tensor in m.graphs[0].inputs + m.graphs[0].outputs] for m in (original, model)]
+    if "TFLITE_METADATA" in model.metadata and ports[0] != ports[1]:
+        warnings.append("The model's metadata still describes the original inputs and outputs, which have changed.")
+    return warnings
+
+
+def _poor_result(settings: Settings, proof: Proof) -> list[str]:
+    if proof.score is None or proof.score.sqnr >= POOR_DB:
+        return []
+    name, figure = min(proof.score.parts, key=lambda part: part[1])
+    remedies = [f"--effort {'normal' if settings.effort == 'fast' else 'best'}"] * (settings.effort != "best")
+    remedies += ["--weights int8"] * (settings.weights == "int4")
+    remedies.append("leaving out --strict" if settings.strict else f"--min-sqnr {POOR_DB:g}")
+    return [
+        f"The result is poor: {name} has an SQNR of {figure:.1f} dB. Try {' or '.join(remedies)}; "
+        "`qtool compare` shows which tensor is to blame."
+    ]

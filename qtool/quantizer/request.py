@@ -1,0 +1,58 @@
+"""Everything that a user asked for, from flags, keyword arguments and a recipe."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qtool import formats
+from qtool.data import DataOptions
+from qtool.errors import UsageError
+from qtool.model import Model
+from qtool.quantizer.documents import PathLike
+from qtool.quantizer.calibrate import has_recorded_ranges
+from qtool.quantizer.prepare import require_something_to_quantize
+from qtool.quantizer.recipe import read_recipe
+from qtool.quantizer.settings import OPTION_NAMES, Settings, resolve, split_data_options
+
+_FILE_OPTIONS = ("calibration", "ranges", "output")
+
+
+class Request(NamedTuple):
+    model: Model
+    settings: Settings
+    calibration: Any
+    data_options: DataOptions
+    ranges: list[PathLike | Mapping[str, Any]]
+    output: Path | None
+    options: dict[str, Any]  # as given
+
+    @property
+    def input_files(self) -> list[str]:
+        sources = self.calibration if isinstance(self.calibration, list | tuple) else [self.calibration]
+        paths = [os.fspath(path) for path in (*sources, *self.ranges) if isinstance(path, str | os.PathLike)]
+        return [self.model.path, *paths, *(path.rpartition("=")[2] for path in paths)]
+
+
+def make_request(
+    model: Model | PathLike, recipe: PathLike | Mapping[str, Any] | None, given: Mapping[str, Any]
+) -> Request:
+    """An option that is given replaces the recipe's; None counts as not given."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if recipe is not None:
+        options = read_recipe(recipe) | options
+    data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS})
+    model = model if isinstance(model, Model) else formats.load(model)
+    calibration, ranges = rest.get("calibration"), rest.get("ranges", [])
+    ranges = [ranges] if isinstance(ranges, str | os.PathLike | Mapping) else list(ranges)
+    output = Path(rest["output"]) if "output" in rest else None
+    has_data = calibration is not None
+    require_something_to_quantize(model, static=has_data or bool(ranges))
+    settings = resolve(rest, model, output, has_data, bool(ranges) or has_recorded_ranges(model))
+    if not has_data and (data_options.state or data_options.sequence or data_options.mentions_images) and not ranges:
+        raise UsageError("--state, --sequence and the image flags describe samples. Add --calibration DATA.")
+    if ranges and not settings.is_static:
+        raise UsageError(f"--mode {settings.mode} quantizes no activations, so it has no use for --ranges.")
+    return Request(model, settings, calibration, data_options, ranges, output, options)

@@ -1,0 +1,59 @@
+"""Fits a layer's weights to the input that it really gets, and rounds them so that the errors cancel.
+
+Arrays hold one matrix for each group: weights are [groups, outputs, columns].
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.model import Array
+
+_BLOCK = 64
+import os
+
+_T = lambda k, d: float(os.environ.get(k, d))
+
+
+def _damped(covariance: Array, share: float) -> Array:
+    """Adds a share of the mean variance to the diagonal, which pulls the result towards the original weights."""
+    damped = covariance.copy()
+    diagonal = np.einsum("gii->gi", damped)
+    diagonal += share * diagonal.mean(axis=1, keepdims=True) + 1e-20
+    return damped
+
+
+def refit(weights: Array, covariance: Array, cross: Array, rows: int) -> Array:
+    """Ridge regression of the error that earlier layers left. The fewer the rows, the less it is trusted."""
+    ridge = _T("R0", 0.001) + _T("R1", 1.5) * weights.shape[2] / rows
+    return np.asarray(weights + np.linalg.solve(_damped(covariance, ridge), cross).swapaxes(1, 2), np.float32)
+
+
+def round_with_feedback(
+    steps: Array, scales: Array, bounds: tuple[Array, Array], covariance: Array, rows: int
+) -> Array:
+    """Rounds `steps`, the weights divided by `scales`, one column after another, as GPTQ does.
+
+    Columns with the most variance go first, and each column makes up for the errors of those before it.
+    With covariance = U U^T for an upper triangular U, the output's error is |(w - rounded) U|^2, whose k-th term
+    involves only columns up to k. `bounds` limits the result, for each output.
+    """
+    columns = steps.shape[2]
+    damped = _damped(covariance, _T("D0", 0.01) + _T("D1", 0.2) * columns / rows)
+    order = np.argsort(-np.einsum("gii->gi", damped), axis=1, kind="stable")
+    groups, backwards = np.arange(len(order))[:, None], order[:, ::-1]
+    upper = np.linalg.cholesky(damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]])[:, ::-1, ::-1]
+    feedback = (upper / np.einsum("gii->gi", upper)[:, None, :]).swapaxes(1, 2).astype(np.float32, order="C")
+    wanted = steps.swapaxes(1, 2)[groups, order]
+    sizes = np.broadcast_to(scales, steps.shape).swapaxes(1, 2)[groups, order]
+    codes, errors = np.empty_like(wanted), np.empty_like(wanted)
+    for start in range(0, columns, _BLOCK):
+        earlier = feedback[:, start : start + _BLOCK, :start] @ errors[:, :start]
+        for column in range(start, min(start + _BLOCK, columns)):
+            recent = feedback[:, column, None, start:column] @ errors[:, start:column]
+            aim = wanted[:, column] + (earlier[:, column - start] + recent[:, 0]) / sizes[:, column]
+            codes[:, column] = np.minimum(np.maximum(np.rint(aim), bounds[0]), bounds[1])
+            errors[:, column] = (wanted[:, column] - codes[:, column]) * sizes[:, column]
+    restored = np.empty_like(codes)
+    restored[groups, order] = codes
+    return restored.swapaxes(1, 2)

@@ -1,0 +1,115 @@
+"""Exceptions for single tensors and operators: --keep-float, --set-range and a recipe's rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from qtool.errors import UsageError
+from qtool.model import Model, Operator, Tensor
+from qtool.quantizer.choices import CHOICES
+from qtool.transforms.observations import Range
+
+
+class Rule(NamedTuple):
+    """It applies to what matches either pattern. Of two rules that set the same thing, the later wins."""
+
+    source: str  # for messages
+    tensor: str | None = None
+    operator: str | None = None
+    precision: str | None = None
+    weights: str | None = None
+    granularity: str | None = None
+    range: Range | None = None
+
+
+class Choice(NamedTuple):
+    """What was decided for one operator ahead of the plan."""
+
+    precision: str | None = None
+    reason: str = ""
+    weights: str | None = None
+    granularity: str | None = None
+    measured: bool = False  # a search chose the precision
+
+
+class Matches(NamedTuple):
+    choices: dict[Tensor, Choice]  # by the operator's anchor
+    ranges: dict[Tensor, Range]
+    keep: set[Tensor]  # transforms must leave these in the graph
+
+
+def anchor(op: Operator) -> Tensor | None:
+    """The tensor that stands for an operator, since transforms replace operators but keep their results."""
+    return next(iter(op.outputs or op.operands), None)
+
+
+def rules_from(
+    recipe_rules: Iterable[Mapping[str, Any]], keep_float: Sequence[str], set_range: Mapping[str, Sequence[float]]
+) -> tuple[Rule, ...]:
+    rules = [_recipe_rule(number, fields) for number, fields in enumerate(recipe_rules, 1)]
+    rules += [Rule(f"--keep-float {glob}", glob, glob, "float32") for glob in keep_float]
+    rules += [Rule(f"--set-range {glob}", glob, range=(lo, hi)) for glob, (lo, hi) in dict(set_range).items()]
+    for rule in rules:
+        if rule.range and not -math.inf < rule.range[0] < rule.range[1] < math.inf:
+            raise UsageError(f"{rule.source}: a range needs two finite ends, the lower one first.")
+    return tuple(rules)
+
+
+def _recipe_rule(number: int, fields: Mapping[str, Any]) -> Rule:
+    source = f"rule {number} ({fields.get('tensor') or fields.get('operator')})"
+    allowed = {"precision": CHOICES["input_type"], "weights": CHOICES["weights"], "granularity": CHOICES["granularity"]}
+    for name, value in fields.items():
+        if name not in Rule._fields[1:] or value not in allowed.get(name, (value,)):
+            raise UsageError(f"{source} cannot set {name} to {value!r}. docs/recipes.md lists what a rule takes.")
+    rule = Rule(source, **fields)
+    return rule._replace(range=(rule.range[0], rule.range[1])) if rule.range else rule
+
+
+def match_rules(model: Model, rules: Sequence[Rule]) -> Matches:
+    matches = Matches({}, {}, set())
+    for rule in rules:
+        ranged = _apply_range(rule, model, matches) if rule.range else False
+        chosen = _apply_choice(rule, model, matches) if rule.precision or rule.weights or rule.granularity else False
+        if not (ranged or chosen):
+            what = "float activation" if rule.range else "tensor or operator type"
+            raise UsageError(f"{rule.source} matches no {what} in {model.path}. `qtool inspect` lists them.")
+    return matches
+
+
+def _matches(pattern: str | None, name: str) -> bool:
+    """Converters put brackets in names, so a name always matches itself."""
+    return pattern is not None and (pattern == name or fnmatchcase(name, pattern))
+
+
+def _has_type(rule: Rule, op: Operator) -> bool:
+    return _matches(rule.operator and rule.operator.upper(), op.label.upper())
+
+
+def _apply_range(rule: Rule, model: Model, matches: Matches) -> bool:
+    assert rule.range is not None
+    named = [tensor for tensor in model.tensors() if _matches(rule.tensor, tensor.name)]
+    written = [tensor for op in model.operators() if _has_type(rule, op) for tensor in op.outputs]
+    found = [tensor for tensor in named + written if tensor.dtype == "float32" and not tensor.is_constant]
+    matches.ranges.update(dict.fromkeys(found, rule.range))
+    matches.keep.update(found)
+    return bool(found)
+
+
+def _apply_choice(rule: Rule, model: Model, matches: Matches) -> bool:
+    """A name picks the operator that writes the tensor or, for a constant or an input, those that read it."""
+    changes = {name: value for name in ("precision", "weights", "granularity") if (value := getattr(rule, name))}
+    changes |= {"reason": f"asked for by {rule.source}"} if rule.precision else {}
+    found = False
+    for graph in model.graphs:
+        for op in graph.operators:
+            given = [tensor for tensor in op.operands if tensor.is_constant or tensor in graph.inputs]
+            by_result = any(_matches(rule.tensor, tensor.name) for tensor in op.outputs)
+            by_self = _has_type(rule, op) or any(_matches(rule.tensor, tensor.name) for tensor in given)
+            if (by_result or by_self) and (key := anchor(op)):
+                matches.choices[key] = matches.choices.get(key, Choice())._replace(**changes)
+                matches.keep.update(op.outputs + op.operands * by_self)
+                found = True
+    return found

@@ -1,0 +1,137 @@
+"""The user's options, checked, with the target's defaults filled in."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qtool.data import DataOptions
+from qtool.errors import UsageError
+from qtool.model import Model
+from qtool.quantizer.choices import CHOICES, STATIC
+from qtool.quantizer.rules import Rule, rules_from
+from qtool.runtime.workers import usable_cores
+from qtool.targets import TARGETS, Target
+
+
+class Settings(NamedTuple):
+    target: Target
+    mode: str
+    weights: str
+    block_size: int
+    granularity: str
+    input_type: str
+    output_type: str
+    effort: str
+    min_sqnr: float | None
+    strict: bool
+    keep_outliers: bool
+    cut_at: tuple[str, ...]
+    rules: tuple[Rule, ...]
+    threads: int
+    format: str
+
+    @property
+    def is_static(self) -> bool:
+        """Whether activations are quantized too."""
+        return self.mode in STATIC
+
+
+OPTION_NAMES = frozenset(Settings._fields) - {"format"} | {"keep_float", "set_range"}
+
+
+def split_data_options(options: Mapping[str, Any], allowed: Collection[str]) -> tuple[DataOptions, dict[str, Any]]:
+    """The options that go with DATA, and the rest, which must be among the `allowed`."""
+    rest = {"input_shapes" if name == "input_shape" else name: value for name, value in options.items()}
+    fields = {name: rest.pop(name) for name in DataOptions._fields if name in rest}
+    if isinstance(fields.get("state"), Mapping):
+        fields["state"] = tuple(fields["state"].items())
+    if unknown := sorted(rest.keys() - allowed):
+        raise UsageError(f"There is no option {unknown[0]!r}. The options are the flags, with underscores for hyphens.")
+    return DataOptions(**fields), rest
+
+
+def resolve(
+    options: Mapping[str, Any], model: Model, output: Path | None, has_data: bool, has_ranges: bool
+) -> Settings:
+    """`options` holds only what was given. `has_ranges` covers ranges files and ranges stored in the model."""
+    for name, allowed in CHOICES.items():
+        if name in options and options[name] not in allowed:
+            raise UsageError(f"{_flag(name)} must be one of {', '.join(allowed)}, not {options[name]!r}.")
+    file_format = _format(options.get("target"), model, output)
+    target = TARGETS[options.get("target") or ("one" if file_format == "circle" else "litert")]
+    mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
+    port_type = mode if target.integer_io and mode in STATIC else "float32"
+    settings = Settings(
+        target=target,
+        mode=mode,
+        weights=options.get("weights", "int8"),
+        block_size=options.get("block_size", 0),
+        granularity=options.get("granularity", "per-tensor" if mode == "uint8" else target.granularity),
+        input_type=options.get("input_type", port_type),
+        output_type=options.get("output_type", port_type),
+        effort=options.get("effort", "fast" if mode in STATIC and not has_data else "normal"),
+        min_sqnr=options.get("min_sqnr"),
+        strict=options.get("strict", False),
+        keep_outliers=options.get("keep_outliers", False),
+        cut_at=tuple(_as_list(options.get("cut_at", ()))),
+        rules=rules_from(
+            options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {})
+        ),
+        threads=options.get("threads", usable_cores()),
+        format=file_format,
+    )
+    _validate(settings, has_data, has_ranges)
+    return settings
+
+
+def default_output(model_path: str | os.PathLike[str], settings: Settings, target_given: bool) -> Path:
+    source = Path(model_path)
+    tags = [settings.mode, *["int4"] * (settings.weights == "int4"), *[settings.target.name] * target_given]
+    return source.with_name(".".join([source.stem, *tags, settings.format]))
+
+
+def _format(target: str | None, model: Model, output: Path | None) -> str:
+    extension = output.suffix.lower() if output else ""
+    if extension in (".tflite", ".circle"):
+        return extension[1:]
+    return "circle" if target and TARGETS[target].format == "circle" else model.format
+
+
+def _default_mode(target: Target, calibrated: bool) -> str:
+    mode = target.mode_with_data if calibrated else target.mode_without_data
+    if mode is None:
+        raise UsageError(f"--target {target.name} needs a full-integer model, so give samples with --calibration DATA.")
+    return mode
+
+
+def _validate(settings: Settings, has_data: bool, has_ranges: bool) -> None:
+    mode = settings.mode
+    if not settings.is_static:
+        for name in ("input_type", "output_type"):
+            if getattr(settings, name) != "float32":
+                raise UsageError(f"{_flag(name)} needs a full-integer mode and --calibration DATA, not --mode {mode}.")
+        if any(rule.range or rule.precision in STATIC for rule in settings.rules):
+            raise UsageError(f"--mode {mode} quantizes no activations, so it takes no ranges or integer precisions.")
+    settings.target.validate(
+        mode, settings.weights, settings.block_size, settings.granularity, settings.input_type, settings.output_type
+    )
+    if settings.is_static and not (has_data or has_ranges):
+        raise UsageError(f"--mode {mode} needs real samples. Add --calibration DATA or --ranges FILE.")
+    if settings.is_static and not has_data and settings.effort != "fast":
+        raise UsageError(f"--effort {settings.effort} needs the samples themselves. Add --calibration DATA.")
+    if settings.min_sqnr is not None and not (has_data and math.isfinite(settings.min_sqnr)):
+        raise UsageError("--min-sqnr needs a finite figure, and samples to measure it on: add --calibration DATA.")
+    if settings.threads < 1:
+        raise UsageError(f"--threads must be 1 or more, not {settings.threads}.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _as_list(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)

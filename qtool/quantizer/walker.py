@@ -1,0 +1,61 @@
+"""Runs a graph a stretch at a time for many samples, keeping only the tensors that are still needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.quantizer.calibrate import holds_state
+from qtool.runtime.excerpt import excerpt
+from qtool.runtime.litert import Program
+from qtool.runtime.workers import share_out
+
+
+def seed_tensors(graph: Graph) -> list[Tensor]:
+    """What a walker must be given: the inputs, and whatever comes out of state that outlives a run."""
+    recalled = [tensor for op in graph.operators if holds_state(op) for tensor in op.outputs]
+    return [*graph.inputs, *(tensor for tensor in recalled if tensor.dtype not in ("resource", "variant"))]
+
+
+def live_bytes(graph: Graph) -> int:
+    """The most that one sample's float tensors take at any point."""
+    last_use = {tensor: position for position, op in enumerate(graph.operators) for tensor in op.operands}
+    live = peak = sum(4 * tensor.size for tensor in graph.inputs)
+    for position, op in enumerate(graph.operators):
+        live += sum(4 * tensor.size for tensor in op.outputs if tensor in last_use)
+        peak = max(peak, live)
+        live -= sum(4 * t.size for t in set(op.operands) if last_use[t] == position and not t.is_constant)
+    return max(peak, 1)
+
+
+class Walker:
+    def __init__(self, model: Model, graph: Graph, seeds: dict[Tensor, list[Array]], threads: int) -> None:
+        self._model, self._values, self._threads = model, dict(seeds), threads
+        self._count = len(next(iter(seeds.values())))
+        self._pending = [op for op in graph.operators if not holds_state(op)]
+
+    def input_of(self, op: Operator, position: int) -> list[Array]:
+        """Each sample's stored values. Operators must be asked about in order, and may be edited until they have run."""
+        tensor = op.operand(position)
+        if tensor not in self._values:
+            split = self._pending.index(op)
+            stretch, self._pending = self._pending[:split], self._pending[split:]
+            needed = {operand for later in self._pending for operand in later.operands}
+            self._run(stretch, [result for earlier in stretch for result in earlier.outputs if result in needed])
+            self._values = {kept: values for kept, values in self._values.items() if kept in needed}
+        return self._values[tensor]
+
+    def _run(self, operators: list[Operator], results: list[Tensor]) -> None:
+        stretch = excerpt(self._model, operators, results)
+        given = [self._values[tensor] for tensor in stretch.graphs[0].inputs]
+        found: list[list[Array]] = [[]] * self._count
+
+        def work(indices: Iterator[int]) -> None:
+            session = program.session()
+            for index in indices:
+                session.invoke([values[index] for values in given])
+                found[index] = [session.read(tensor) for tensor in results]
+
+        with Program(stretch) as program:
+            share_out(work, range(self._count), self._threads)
+        self._values |= {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(results)}

@@ -1,0 +1,131 @@
+"""Scales and codes for constants, piece by piece so that memory stays flat."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from qtool.model import Array, ArrayBuffer, LazyBuffer, Quantization, Tensor
+from qtool.model.buffers import PIECE_BYTES
+from qtool.model.dtypes import code_range, pack_int4, stored_bytes
+from qtool.numerics import QuantParams, quantize
+from qtool.numerics.statistics import row_min_max
+from qtool.targets import WeightForm
+from qtool.transforms.fold_constants import real_slabs
+
+_MIN_SCALE = 1e-12
+_MIN_BLOCK_SCALE = 2.0**-17  # float16 holds eight significant bits down to here
+_SHRINKS = np.linspace(0.95, 0.45, 11, dtype=np.float32)
+
+
+def weight_bounds(dtype: str) -> tuple[int, int]:
+    """Kernels assume that signed weights of 8 bits and more never take the lowest code."""
+    first, last = code_range(dtype)
+    return (-last, last) if dtype in ("int8", "int16") else (first, last)
+
+
+def as_rows(values: Array, form: WeightForm, axis: int) -> Array:
+    """A matrix with one row for each scale."""
+    if form.block_size:
+        return values.reshape(-1, form.block_size)
+    return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1) if form.per_channel else values.reshape(1, -1)
+
+
+def weight_params(tensor: Tensor, form: WeightForm, axis: int, search: bool = False) -> Quantization | None:
+    """None if the values are not finite. `search` clips a few weights where that makes the rest more exact."""
+    own_rows = bool(form.block_size or (form.per_channel and axis == 0))  # no scale is shared between slabs
+    extremes, shrinks = [], []
+    for _, slab in real_slabs(tensor):
+        rows = as_rows(slab, form, axis)
+        extremes.append(row_min_max(rows))
+        if search and own_rows and np.isfinite(extremes[-1]).all():
+            shrinks.append(best_shrinks(rows, scales_for(*extremes[-1], form)[0], form))
+    lows, highs = zip(*extremes, strict=True)
+    low, high = (np.concatenate(lows), np.concatenate(highs)) if own_rows else (np.min(lows, 0), np.max(highs, 0))
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        return None
+    scale, zero_point = scales_for(low, high, form)
+    return as_params(scale * np.concatenate(shrinks) if shrinks else scale, zero_point, form, axis, tensor.shape)
+
+
+def scales_for(low: Array, high: Array, form: WeightForm) -> tuple[Array, Array]:
+    first, last = weight_bounds(form.dtype)
+    low, high = np.minimum(low, 0), np.maximum(high, 0)
+    if form.symmetric:
+        return np.maximum(np.maximum(low / first, high / last), _MIN_SCALE), np.zeros(low.shape, np.int64)
+    scale = np.maximum((high - low) / (last - first), _MIN_SCALE)
+    return scale, np.clip(first - np.rint(low / scale), first, last).astype(np.int64)
+
+
+def as_params(scale: Array, zero_point: Array, form: WeightForm, axis: int, shape: tuple[int, ...]) -> Quantization:
+    scale = scale.astype(np.float32)
+    if not form.block_size:
+        return Quantization(scale, zero_point, axis if form.per_channel else 0)
+    # The file holds float16 and XNNPACK computes with bfloat16, so a block's scale must be exact in both.
+    bits = np.maximum(scale, np.float32(_MIN_BLOCK_SCALE)).view(np.uint32)
+    scale = ((bits + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
+    blocks = (math.prod(shape[:-1]), -1)
+    return Quantization(scale.reshape(blocks), zero_point.reshape(blocks), 0, form.block_size)
+
+
+def best_shrinks(rows: Array, scale: Array, form: WeightForm, importance: Array | None = None) -> Array:
+    """For each row, the fraction of its symmetric scale with the least squared error, weighted by `importance`."""
+    steps = (rows / scale[:, None]).astype(np.float32)
+
+    def error(shrink: np.float32) -> Array:
+        missed = np.clip(np.rint(steps / shrink), *weight_bounds(form.dtype)) * shrink - steps
+        return np.asarray(np.einsum("ij,ij->i", missed, missed if importance is None else missed * importance))
+
+    shrinks = np.concatenate([np.ones(1, np.float32), _SHRINKS])
+    return np.asarray(shrinks[np.argmin([error(shrink) for shrink in shrinks], axis=0)])
+
+
+def quantized_constant(tensor: Tensor, dtype: str, params: Quantization, is_weights: bool = True) -> Tensor:
+    """Values beyond the range saturate. A large tensor is quantized as it is written."""
+    bounds = weight_bounds(dtype) if is_weights else None
+
+    def slabs() -> Iterator[Array]:
+        for start, slab in real_slabs(tensor):
+            scale, zero_point, axis, block_size = params.of_slab(start, slab.shape, tensor.shape)
+            values = slab.reshape(-1, block_size) if block_size else np.atleast_1d(slab)
+            codes = quantize(values, QuantParams(scale.reshape(-1), zero_point.reshape(-1), dtype, axis), bounds=bounds)
+            yield pack_int4(codes) if dtype == "int4" else codes
+
+    return _stored(tensor, dtype, params, LazyBuffer(stored_bytes(dtype, tensor.size), slabs))
+
+
+def with_codes(tensor: Tensor, codes: Array, dtype: str, params: Quantization) -> Tensor:
+    data = ArrayBuffer(pack_int4(codes.astype(np.int8)) if dtype == "int4" else codes.astype(dtype))
+    return tensor.replace(dtype=dtype, data=data, quantization=params, recorded_range=None, origin=None)
+
+
+def float16_constant(tensor: Tensor) -> Tensor:
+    data = LazyBuffer(2 * tensor.size, lambda: (slab.astype(np.float16) for _, slab in real_slabs(tensor)))
+    return _stored(tensor, "float16", None, data)
+
+
+def _stored(tensor: Tensor, dtype: str, params: Quantization | None, lazy: LazyBuffer) -> Tensor:
+    data = lazy if lazy.nbytes > PIECE_BYTES // 32 else ArrayBuffer(lazy.read())
+    return tensor.replace(dtype=dtype, data=data, quantization=params, recorded_range=None, origin=None)
+
+
+def bias_type(activations: str) -> str:
+    return "int64" if activations == "int16" else "int32"
+
+
+def with_room_for_bias(params: Quantization, bias: Array, input_scale: float, activations: str) -> Quantization:
+    """Tiny weights give a tiny bias scale. Coarsen them until the bias leaves half of the accumulator free."""
+    limit = 2.0**38 if activations == "int16" else 2.0**30  # Ethos-U's wide bias has 40 bits
+    needed = np.abs(bias).astype(np.float64) / (input_scale * limit)
+    needed = needed if params.per_channel else needed.max(initial=0)
+    return params._replace(scale=np.maximum(params.scale, needed).astype(np.float32))
+
+
+def quantized_bias(
+    tensor: Tensor, values: Array, input_scale: float, weights: Quantization, activations: str
+) -> Tensor:
+    dtype, scale = bias_type(activations), weights.scale * np.float32(input_scale)
+    codes = np.clip(np.rint(values.astype(np.float64) / scale), *(0.999 * end for end in code_range(dtype)))
+    return with_codes(tensor, codes, dtype, Quantization(scale, np.zeros(scale.size, np.int64)))

@@ -1,0 +1,125 @@
+"""Widens operators without weights where 8 bits are measured to destroy the result.
+
+Kinds with a history of trouble only nominate the regions to try. Whether any is widened depends on the measurement.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Set
+
+from qtool.model import Graph, Operator
+from qtool.quantizer.candidates import Widening, Workshop
+from qtool.quantizer.precision import weight_positions
+from qtool.quantizer.rules import Choice
+from qtool.runtime import RunError
+from qtool.runtime.parts import output_parts
+
+_SOUND_DB = 36.0  # a result this good is not destroyed
+_MIN_GAIN_DB = 6.0
+_TOLERANCE_DB = 0.75  # what may be given up for widening less
+_MAX_TRIMMED = 24  # larger regions are kept or dropped whole
+
+_HAZARDS = {
+    **dict.fromkeys(("LOG", "LOG_SOFTMAX"), "a logarithm"),
+    **dict.fromkeys(("RSQRT", "SQRT", "DIV", "L2_NORMALIZATION", "RMS_NORM", "INSTANCE_NORM"), "a normalization"),
+    **dict.fromkeys(("SOFTMAX", "EXP"), "a softmax"),
+    "GELU": "an activation with outlier channels",
+}
+
+
+def widened(workshop: Workshop, positions: Iterable[int], precision: str, reason: str) -> dict[int, Choice]:
+    """Those of the operators that the target runs at this precision."""
+    refusal = workshop.draft.settings.target.refusal
+    return {
+        i: Choice(precision, reason, measured=True) for i in positions if not refusal(workshop.operators[i], precision)
+    }
+
+
+def may_widen(workshop: Workshop, op: Operator) -> bool:
+    decision = workshop.decisions.get(op)
+    free = bool(op.outputs) and workshop.draft.choice_for(op).precision is None
+    return decision is not None and decision.precision == workshop.draft.settings.mode and free
+
+
+def wider_types(workshop: Workshop) -> list[str]:
+    """The cheapest first."""
+    settings = workshop.draft.settings
+    return [dtype for dtype in settings.target.wider_types if dtype != settings.mode]
+
+
+def widen_where_destroyed(workshop: Workshop, techniques: Set[str]) -> Widening:
+    regions, types = _regions(workshop), wider_types(workshop)
+    if not regions or not types:
+        return {}
+
+    def widening(positions: Collection[int], precision: str = types[-1], reason: str = "") -> Widening:
+        return widened(workshop, positions, precision, reason)
+
+    def sqnr(positions: Collection[int], precision: str = types[-1]) -> float:
+        workshop.progress("Testing precisions", 0, 1)
+        try:
+            return workshop.build(widening(positions, precision), techniques).score.sqnr
+        except RunError:
+            return -float("inf")
+
+    narrow = sqnr(())
+    kept = {position for members in regions.values() for position in members}
+    if narrow >= _SOUND_DB or (wide := sqnr(kept)) < narrow + _MIN_GAIN_DB:
+        return {}
+    enough = wide - _TOLERANCE_DB
+    for members in regions.values() if len(regions) > 1 else ():
+        if sqnr(kept - set(members)) >= enough:
+            kept -= set(members)
+    for members in regions.values():
+        for position in members if kept.issuperset(members) and len(members) <= _MAX_TRIMMED else ():
+            if _is_on_edge(workshop, position, kept) and sqnr(kept - {position}) >= enough:
+                kept.discard(position)
+    precision = next((dtype for dtype in types[:-1] if sqnr(kept, dtype) >= enough), types[-1])
+    result: dict[int, Choice] = {}
+    for hazard, members in regions.items():
+        reason = f"part of {hazard}: {narrow:.1f} dB in {workshop.draft.settings.mode}, {wide:.1f} dB widened"
+        result |= widening(kept.intersection(members), precision, reason)
+    return result
+
+
+def _is_on_edge(workshop: Workshop, position: int, kept: set[int]) -> bool:
+    op, others = workshop.operators[position], [workshop.operators[other] for other in kept]
+    fed = any(tensor in op.operands for other in others for tensor in other.outputs)
+    feeds = any(tensor in op.outputs for other in others for tensor in other.operands)
+    return not (fed and feeds)
+
+
+def _regions(workshop: Workshop) -> dict[str, list[int]]:
+    """Connected operators without weights around each hazard, joined by the kind of hazard."""
+    positions = {op: position for position, op in enumerate(workshop.operators)}
+    regions: defaultdict[str, list[int]] = defaultdict(list)
+    for graph in workshop.draft.model.graphs:
+        hazards = {op: _HAZARDS[op.kind] for op in graph.operators if op.kind in _HAZARDS}
+        joins = (op for part in output_parts(graph) for op, _ in part.steps)
+        hazards |= dict.fromkeys(joins, "an output that concatenates unlike ranges")
+        weightless = {op for op in graph.operators if op in workshop.decisions and not _multiplies_matrices(op)}
+        for component in _components(graph, weightless):
+            if names := sorted({hazards[op] for op in component if op in hazards}):
+                regions[" and ".join(names)] += [positions[op] for op in component if may_widen(workshop, op)]
+    return {hazard: sorted(members) for hazard, members in regions.items() if members}
+
+
+def _multiplies_matrices(op: Operator) -> bool:
+    return bool(weight_positions(op) or op.subgraphs) or op.kind in ("BATCH_MATMUL", "GATHER")
+
+
+def _components(graph: Graph, members: set[Operator]) -> list[list[Operator]]:
+    producers, readers = graph.producers(), graph.consumers()
+    components, unvisited = [], set(members)
+    for start in graph.operators:
+        component = [start] if start in unvisited else []
+        unvisited.discard(start)
+        for op in component:
+            sources = [producers.get(tensor) for tensor in op.operands if tensor.dtype == "float32"]
+            users = [user for tensor in op.outputs if tensor.dtype == "float32" for user in readers[tensor]]
+            found = [other for other in dict.fromkeys([*sources, *users]) if other in unvisited and other]
+            unvisited.difference_update(found)
+            component += found
+        components += [component] if component else []
+    return components

@@ -1,0 +1,66 @@
+"""Ends a graph early."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qtool.errors import UsageError
+from qtool.model import Graph, Model, Operator, Tensor
+
+# Besides custom operators, these Circle ones have no form that LiteRT runs.
+_OPAQUE_KINDS = ("CUSTOM", "ATTENTION", "BCQ_FULLY_CONNECTED", "BCQ_GATHER", "RUN_MODEL")
+
+
+def cut_at(model: Model, names: Sequence[str]) -> None:
+    """Makes the named tensors the outputs of their graphs. All inputs stay, so the same data still fits."""
+    missing = dict.fromkeys(names)
+    for graph in model.entry_graphs():
+        written = {tensor.name: tensor for tensor in graph.producers()}
+        if outputs := [written[name] for name in dict.fromkeys(names) if name in written]:
+            graph.outputs, graph.operators = outputs, _needed_for(graph, outputs)
+            graph.tidy()
+            for signature in model.signatures:
+                if signature.graph is graph:
+                    aliases = {tensor: alias for alias, tensor in signature.outputs.items()}
+                    signature.outputs = {aliases.get(tensor, tensor.name): tensor for tensor in outputs}
+        missing = {name: None for name in missing if name not in written}
+    if missing:
+        raise UsageError(
+            f"--cut-at: no operator of {model.path} writes {next(iter(missing))!r}. `qtool inspect` lists the tensors."
+        )
+
+
+def _needed_for(graph: Graph, outputs: list[Tensor]) -> list[Operator]:
+    needed, kept = set(outputs), []
+    for op in reversed(graph.operators):
+        if not op.outputs or needed.intersection(op.outputs):  # one without outputs is there for its effect
+            needed.update(op.operands)
+            kept.append(op)
+    return kept[::-1]
+
+
+def is_opaque(op: Operator) -> bool:
+    callees = (graph for callee in op.subgraphs.values() for graph in callee.with_callees())
+    return op.kind in _OPAQUE_KINDS or any(inner.kind in _OPAQUE_KINDS for g in callees for inner in g.operators)
+
+
+def before_opaque_operators(model: Model) -> Model:
+    """The model up to its custom operators, whose inputs become outputs. It shares its tensors with `model`."""
+    if not any(map(is_opaque, model.operators())):
+        return model
+    return Model([_clear_part(graph) for graph in model.graphs], format=model.format, path=model.path)
+
+
+def _clear_part(graph: Graph) -> Graph:
+    unknown: set[Tensor] = set()
+    kept, handed_over = [], []
+    for op in graph.operators:
+        if is_opaque(op) or unknown.intersection(op.operands):
+            unknown.update(op.outputs)
+            handed_over += op.operands
+        else:
+            kept.append(op)
+    if len(kept) == len(graph.operators):
+        return graph
+    outputs = [t for t in dict.fromkeys(graph.outputs + handed_over) if t not in unknown and not t.is_constant]
+    return Graph(graph.name, graph.inputs, outputs, kept, graph.tensors)

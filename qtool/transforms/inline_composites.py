@@ -1,0 +1,43 @@
+"""Replaces each composite by its decomposition, so that every call gets ranges of its own."""
+
+from __future__ import annotations
+
+from qtool.model import Graph, Model, Operator, Tensor
+
+
+def inline_composites(model: Model) -> None:
+    if not any(op.kind == "STABLEHLO_COMPOSITE" for op in model.operators()):
+        return
+    for graph in model.graphs:
+        graph.operators = [inlined for op in graph.operators for inlined in _inlined(op)]
+        graph.tidy()
+    called = {callee for graph in model.entry_graphs() for callee in graph.with_callees()}
+    # Signatures' graphs keep their places, since calibration data refers to them by index.
+    last_entry = max(map(model.graphs.index, model.entry_graphs()))
+    model.graphs = [graph for index, graph in enumerate(model.graphs) if index <= last_entry or graph in called]
+
+
+def _inlined(op: Operator) -> list[Operator]:
+    body = op.subgraphs.get("decomposition_subgraph_index") if op.kind == "STABLEHLO_COMPOSITE" else None
+    if body is None or not _fits(op, body):
+        return [op]
+    outer = dict(zip(body.inputs + body.outputs, op.operands + op.outputs, strict=True))
+
+    def mapped(tensors: list[Tensor]) -> list[Tensor]:
+        return [outer.get(t) or outer.setdefault(t, t.replace(name=f"{op.name}/{t.name}")) for t in tensors]
+
+    copies = [
+        inner.replace(
+            inputs=[tensor and mapped([tensor])[0] for tensor in inner.inputs],
+            outputs=mapped(inner.outputs),
+            intermediates=mapped(inner.intermediates),
+        )
+        for inner in body.operators
+    ]
+    return [inlined for copy in copies for inlined in _inlined(copy)]
+
+
+def _fits(op: Operator, body: Graph) -> bool:
+    """Whether each of the composite's outputs is written by an operator of the body."""
+    same_ports = (len(body.inputs), len(body.outputs)) == (len(op.operands), len(op.outputs))
+    return same_ports and len(set(body.outputs) & body.producers().keys()) == len(body.outputs)

@@ -1,0 +1,96 @@
+"""Layers are the operators that multiply by constant weights and add a bias. These helpers edit them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.model import Array, ArrayBuffer, Model, Operator, Tensor, constant
+from qtool.operators import RECORDS, WeightRole
+
+LAYER_KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+
+
+def is_float_constant(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.is_constant and tensor.dtype == "float32"
+
+
+def with_values(tensor: Tensor, values: Array) -> Tensor:
+    """A new float constant of the same name; the old one may have other readers."""
+    return tensor.replace(shape=values.shape, data=ArrayBuffer(values.astype(np.float32, copy=False)), origin=None)
+
+
+def is_layer(op: Operator) -> bool:
+    if op.kind not in LAYER_KINDS or op.options.get("weights_format"):
+        return False
+    bias = bias_of(op)
+    takes_floats = input_of(op).dtype == "float32" and not input_of(op).is_constant
+    return takes_floats and is_float_constant(weights_of(op)) and (bias is None or is_float_constant(bias))
+
+
+def role_of(op: Operator) -> WeightRole:
+    role = RECORDS[op.kind].weights
+    assert role is not None
+    return role
+
+
+def input_position(op: Operator) -> int:
+    return RECORDS[op.kind].data_inputs(op)[0]
+
+
+def input_of(op: Operator) -> Tensor:
+    return op.operand(input_position(op))
+
+
+def weights_of(op: Operator) -> Tensor:
+    return op.operand(role_of(op).position)
+
+
+def bias_of(op: Operator) -> Tensor | None:
+    return op.input(role_of(op).bias)
+
+
+def output_channels(op: Operator) -> int:
+    return weights_of(op).shape[role_of(op).axis(op)]
+
+
+def set_weights(op: Operator, values: Array) -> None:
+    op.inputs[role_of(op).position] = with_values(weights_of(op), values)
+
+
+def add_to_bias(op: Operator, offsets: Array) -> None:
+    bias = bias_of(op) or constant(f"{op.name}/bias", np.zeros(output_channels(op)))
+    _set_bias(op, with_values(bias, bias.real() + offsets))
+
+
+def scale_outputs(op: Operator, factors: Array) -> None:
+    """Multiplies each output channel, ahead of the fused activation."""
+    weights = weights_of(op).real()
+    axis = role_of(op).axis(op)
+    set_weights(op, weights * factors.reshape([-1 if index == axis else 1 for index in range(weights.ndim)]))
+    if bias := bias_of(op):
+        _set_bias(op, with_values(bias, bias.real() * factors))
+
+
+def scale_inputs(op: Operator, factors: Array) -> None:
+    """Multiplies the weights that read each input channel. Not for grouped convolutions."""
+    weights = weights_of(op).real()
+    set_weights(op, weights * np.repeat(factors, weights.shape[-1] // factors.size))
+
+
+def reads_channels(op: Operator) -> bool:
+    """Whether the last axis of the weights runs over the last axis of the input, as `scale_inputs` needs."""
+    return op.kind == "DEPTHWISE_CONV_2D" or input_of(op).shape[-1:] == weights_of(op).shape[-1:]
+
+
+def add_missing_biases(model: Model) -> None:
+    """Gives bias correction somewhere to go."""
+    for op in model.operators():
+        if is_layer(op) and bias_of(op) is None:
+            add_to_bias(op, np.zeros(1))
+
+
+def _set_bias(op: Operator, bias: Tensor) -> None:
+    position = role_of(op).bias
+    assert position is not None
+    op.inputs += [None] * (position + 1 - len(op.inputs))
+    op.inputs[position] = bias

@@ -1,0 +1,43 @@
+"""What calibration saw in a float model. Transforms that change a tensor's values keep this true."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from qtool.model import Array, Tensor
+from qtool.numerics.statistics import min_max
+from qtool.transforms.fold_constants import real_slabs
+
+Range = tuple[float, float]
+
+
+@dataclass
+class Observations:
+    ranges: dict[Tensor, Range] = field(default_factory=dict)  # a tensor that never held a value is missing
+    channels: dict[Tensor, tuple[Array, Array]] = field(default_factory=dict)  # extremes along the last axis
+    floors: dict[Tensor, float] = field(default_factory=dict)  # for a softmax's output: its input's lowest row maximum
+    eventful: set[Tensor] = field(default_factory=set)  # a few samples reach far beyond the rest
+
+    def range_of(self, tensor: Tensor) -> Range | None:
+        if tensor not in self.ranges and tensor.is_constant and tensor.size:
+            lows, highs = zip(*(min_max(slab) for _, slab in real_slabs(tensor)), strict=True)
+            self.ranges[tensor] = min(lows), max(highs)
+        return self.ranges.get(tensor)
+
+    def set_range(self, tensor: Tensor, extremes: Range | None) -> None:
+        self.channels.pop(tensor, None)
+        if extremes:
+            self.ranges[tensor] = extremes
+
+    def set_channels(self, tensor: Tensor, lows: Array, highs: Array) -> None:
+        self.channels[tensor] = lows, highs
+        self.ranges[tensor] = float(lows.min()), float(highs.max())
+
+    def for_twins(self, twins: dict[Tensor, Tensor]) -> Observations:
+        """The same facts about a copy of the model."""
+        return Observations(
+            {twins[tensor]: value for tensor, value in self.ranges.items() if tensor in twins},
+            {twins[tensor]: value for tensor, value in self.channels.items() if tensor in twins},
+            {twins[tensor]: value for tensor, value in self.floors.items() if tensor in twins},
+            {twins[tensor] for tensor in self.eventful if tensor in twins},
+        )

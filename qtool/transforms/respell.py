@@ -1,0 +1,116 @@
+"""Spells an operator with others that have integer kernels, or better ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from qtool.model import Graph, Operator, Tensor, constant
+from qtool.transforms.layers import is_float_constant, with_values
+from qtool.transforms.observations import Observations
+
+Spelling = Callable[[Operator, Observations], list[Operator] | None]
+
+
+def respell(graph: Graph, seen: Observations, accepts: Callable[[Operator], bool]) -> None:
+    """`accepts` says whether an operator can be quantized. A spelling is only used if all of it can."""
+    operators = []
+    for op in graph.operators:
+        spelling = _BETTER.get(op.kind) or (
+            _FALLBACKS.get(op.kind) if op.kind in _FALLBACKS and not accepts(op) else None
+        )
+        spelled = spelling(op, seen) if spelling and op.outputs[0].dtype == "float32" else None
+        operators += spelled if spelled and all(map(accepts, spelled)) else [op]
+    graph.operators = operators
+    graph.tidy()
+
+
+def _global_pool(op: Operator, _: Observations) -> list[Operator] | None:
+    """A pool must keep its input's scale, though averages are far smaller. MEAN has a scale of its own."""
+    image, window = op.operand(0), (op.options.get("filter_height"), op.options.get("filter_width"))
+    if image.shape[1:3] != window or op.outputs[0].shape[1:3] != (1, 1) or op.activation != "NONE":
+        return None
+    if -1 in (image.shape_signature or ())[1:]:
+        return None
+    return [Operator("MEAN", [image, constant(f"{op.name}/axes", [1, 2], "int32")], op.outputs, {"keep_dims": True})]
+
+
+def _constant_matmul(op: Operator, _: Observations) -> list[Operator] | None:
+    """FULLY_CONNECTED has a scale for each channel, and a bias."""
+    rows, weights = op.operand(0), op.operand(1)
+    if rows.is_constant or not is_float_constant(weights) or op.options.get("adj_x"):
+        return None
+    if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
+        return None
+    matrix = weights.real().reshape(weights.shape[-2:])
+    transposed = with_values(weights, matrix if op.options.get("adj_y") else matrix.T)
+    transposed.shape_signature = None
+    return [Operator("FULLY_CONNECTED", [rows, transposed, None], op.outputs, {"keep_num_dims": True}, version=6)]
+
+
+def _constant_divisor(op: Operator, _: Observations) -> list[Operator] | None:
+    divisor = op.operand(1)
+    if not is_float_constant(divisor) or not (np.abs(divisor.real()) > 1e-30).all():
+        return None
+    return [Operator("MUL", [op.operand(0), with_values(divisor, 1 / divisor.real())], op.outputs, _activation(op))]
+
+
+def _square(op: Operator, _: Observations) -> list[Operator]:
+    return [Operator("MUL", [op.operand(0)] * 2, op.outputs)]
+
+
+def _power(op: Operator, seen: Observations) -> list[Operator] | None:
+    exponent = op.operand(1)
+    if not is_float_constant(exponent) or exponent.size != 1 or op.operand(0).shape != op.outputs[0].shape:
+        return None
+    if (power := exponent.real().item()) in (0.5, -0.5):
+        return [Operator("SQRT" if power > 0 else "RSQRT", [op.operand(0)], op.outputs)]
+    return _square(op, seen) if power == 2 else None
+
+
+def _negation(op: Operator, _: Observations) -> list[Operator]:
+    return [Operator("MUL", [op.operand(0), constant(f"{op.name}/minus_one", -1)], op.outputs)]
+
+
+def _squared_difference(op: Operator, seen: Observations) -> list[Operator]:
+    difference = _scratch(op, "difference")
+    if squares := seen.range_of(op.outputs[0]):
+        seen.set_range(difference, (-math.sqrt(squares[1]), math.sqrt(squares[1])))
+    return [Operator("SUB", op.inputs, [difference]), Operator("MUL", [difference] * 2, op.outputs)]
+
+
+def _sum_of_many(op: Operator, seen: Observations) -> list[Operator]:
+    total, *terms = op.operands
+    steps = []
+    for index, term in enumerate(terms, 1):
+        partial = op.outputs[0] if index == len(terms) else _scratch(op, f"sum{index}")
+        left, right = seen.range_of(total), seen.range_of(term)
+        if index < len(terms) and left and right:
+            seen.set_range(partial, (left[0] + right[0], left[1] + right[1]))
+        steps.append(Operator("ADD", [total, term], [partial]))
+        total = partial
+    return steps
+
+
+def _scratch(op: Operator, name: str) -> Tensor:
+    return op.outputs[0].replace(name=f"{op.name}/{name}", origin=None)
+
+
+def _activation(op: Operator) -> dict[str, str]:
+    return {"fused_activation_function": op.activation}
+
+
+_BETTER: dict[str, Spelling] = {
+    "AVERAGE_POOL_2D": _global_pool,
+    "BATCH_MATMUL": _constant_matmul,
+    "DIV": _constant_divisor,
+}
+_FALLBACKS: dict[str, Spelling] = {
+    "ADD_N": _sum_of_many,
+    "NEG": _negation,
+    "POW": _power,
+    "SQUARE": _square,
+    "SQUARED_DIFFERENCE": _squared_difference,
+}

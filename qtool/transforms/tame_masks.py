@@ -1,0 +1,65 @@
+"""Shrinks the constants in computed masks, such as the -1e9 of (1 - mask) * -1e9, to what the softmax needs.
+
+Stored masks and padding values need no edit: they saturate at the end of their useful range. A product cannot, since
+integer kernels refuse so large a ratio between their scales.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Set
+
+from qtool.model import Graph, Operator, Tensor, constant
+from qtool.transforms.fuse import as_affine
+from qtool.transforms.observations import Observations
+from qtool.transforms.useful_ranges import useful_ranges
+
+
+def tame_masks(graph: Graph, seen: Observations, keep: Set[Tensor] = frozenset()) -> None:
+    if all(op.kind != "MUL" for op in graph.operators):
+        return
+    useful = useful_ranges(graph, seen, lambda _: "float32")
+    producers, readers = graph.producers(), graph.consumers()
+    replacements: dict[Operator, list[Operator]] = {}
+    for op in reversed(graph.operators):
+        if op in replacements or not op.outputs or op.outputs[0] not in useful:
+            continue
+        mask = op.outputs[0]
+        (low, high), depth = seen.ranges[mask], max(map(abs, useful[mask]))
+        if min(abs(low), abs(high)) > 1e-3 or high - low <= 2 * depth:
+            continue  # a mask is zero wherever it lets values through
+        chain, source, factor, offset = [], mask, 1.0, 0.0
+        while (step := _scalar_step(producers.get(source))) and (source is mask or len(readers[source]) == 1):
+            if source in graph.outputs or source in keep:
+                break
+            chain.append(producers[source])
+            source, factor, offset = step[0], factor * step[1], offset + factor * step[2]
+        if abs(factor) > depth > 0 and source in seen.ranges:
+            replacements |= {link: [] for link in chain}
+            replacements[op] = _scaled(source, -offset / factor, math.copysign(depth, factor), mask, seen)
+    graph.operators = [new for op in graph.operators for new in replacements.get(op, [op])]
+    graph.tidy()
+
+
+def _scalar_step(op: Operator | None) -> tuple[Tensor, float, float] | None:
+    """(input, factor, offset), if the operator does arithmetic with one constant number."""
+    variables = [tensor for tensor in op.operands if not tensor.is_constant] if op else []
+    if not op or len(variables) != 1 or op.activation != "NONE":
+        return None
+    affine = as_affine(op, variables[0], axis=-1)
+    return (
+        (variables[0], affine[0].item(), affine[1].item()) if affine and affine[0].size == affine[1].size == 1 else None
+    )
+
+
+def _scaled(source: Tensor, zero: float, factor: float, mask: Tensor, seen: Observations) -> list[Operator]:
+    """mask = (source - zero) * factor"""
+    low, high = (end - zero for end in seen.ranges[source])
+    steps = []
+    if zero:
+        shifted = mask.replace(name=f"{mask.name}/shifted", origin=None)
+        steps.append(Operator("SUB", [source, constant(f"{mask.name}/zero", zero)], [shifted]))
+        seen.set_range(shifted, (low, high))
+        source = shifted
+    seen.set_range(mask, (min(low * factor, high * factor), max(low * factor, high * factor)))
+    return [*steps, Operator("MUL", [source, constant(f"{mask.name}/fill", factor)], [mask])]

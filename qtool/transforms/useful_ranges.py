@@ -1,0 +1,111 @@
+"""The part of each tensor's range that can still change the model's result.
+
+A ReLU ignores how negative its input is, max pooling ignores a padding of -3e38, and a softmax ignores how far below
+the row's maximum a masked logit lies. Saturating such values costs nothing, and frees the codes for the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from qtool.model import Graph, Operator, Tensor
+from qtool.operators import RECORDS
+from qtool.transforms.observations import Observations, Range
+
+EVERYTHING = (-math.inf, math.inf)
+
+# Their scale rule is "same", but their outputs are not a selection of their input values.
+_MIXING = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "TOPK_V2", "ASSIGN_VARIABLE")
+_FLAT_OUTSIDE = {
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+    "HARD_SWISH": (-3.0, math.inf),
+    "GELU": (-5.5, math.inf),
+}
+# An output of e^-depth rounds to zero at this precision. Anything wider gets the depth of float32.
+_DEPTHS = {"int8": 6.5, "uint8": 6.5, "int16": 11.5}
+_FLOAT_DEPTH = 25.0
+
+
+def hull(first: Range, second: Range) -> Range:
+    return min(first[0], second[0]), max(first[1], second[1])
+
+
+def clamp(extremes: Range, limits: Range) -> Range:
+    return min(max(extremes[0], limits[0]), limits[1]), max(min(extremes[1], limits[1]), limits[0])
+
+
+def keeps_values(op: Operator) -> bool:
+    """Whether the operator's outputs lie within the range of its data inputs, or are zero."""
+    return op.kind in RECORDS and RECORDS[op.kind].scale_rule == "same" and bool(RECORDS[op.kind].data_inputs(op))
+
+
+def useful_ranges(graph: Graph, seen: Observations, precision_of: Callable[[Operator], str]) -> dict[Tensor, Range]:
+    """For each float tensor that has a range, weights aside."""
+    limits: dict[Tensor, Range] = dict.fromkeys(graph.outputs, EVERYTHING)
+    useful: dict[Tensor, Range] = {}
+
+    def settle(tensor: Tensor) -> None:
+        if tensor.dtype == "float32" and (extremes := seen.range_of(tensor)):
+            useful[tensor] = clamp(extremes, limits.get(tensor, EVERYTHING))
+
+    for op in reversed(graph.operators):
+        for tensor in op.outputs:
+            settle(tensor)
+        depth = _DEPTHS.get(precision_of(op), _FLOAT_DEPTH)
+        weights = role.position if op.kind in RECORDS and (role := RECORDS[op.kind].weights) else None
+        for position, operand in enumerate(op.inputs):
+            if operand and operand.dtype == "float32" and not (position == weights and operand.is_constant):
+                wanted = _limits_of_input(op, position, seen, limits, useful, depth)
+                limits[operand] = hull(limits.get(operand, wanted), wanted)
+    for tensor in [*limits, *graph.inputs]:
+        if tensor not in useful:
+            settle(tensor)
+    return useful
+
+
+def _limits_of_input(
+    op: Operator,
+    position: int,
+    seen: Observations,
+    limits: dict[Tensor, Range],
+    useful: dict[Tensor, Range],
+    depth: float,
+) -> Range:
+    """The input's values beyond these can be replaced by them."""
+    if op.kind in _FLAT_OUTSIDE:
+        return _FLAT_OUTSIDE[op.kind]
+    if op.kind in ("LOGISTIC", "TANH"):
+        return (-depth, depth) if op.kind == "LOGISTIC" else (-depth / 2, depth / 2)
+    if op.kind == "EXP" and (exponents := seen.range_of(op.operand(0))) and depth < _FLOAT_DEPTH:
+        return min(exponents[1], 0) - depth, math.inf
+    if op.kind == "SOFTMAX" and op.outputs[0] in seen.floors and (beta := op.options.get("beta", 1.0)) > 0:
+        # Many values at the limit must not add up to a visible probability.
+        margin = depth + math.log(max(op.outputs[0].shape[-1:] or (1,)) or 1)
+        return seen.floors[op.outputs[0]] - margin / beta, math.inf
+    if keeps_values(op) and op.kind not in _MIXING and all(tensor in useful for tensor in op.outputs):
+        if all(op.operand(data).is_constant for data in RECORDS[op.kind].data_inputs(op)):
+            return limits.get(op.outputs[0], EVERYTHING)  # a table: other data will pick other rows
+        lows, highs = zip(*(useful[tensor] for tensor in op.outputs), strict=True)
+        return min(lows), max(highs)
+    if op.kind in ("ADD", "SUB", "MUL") and (other := seen.range_of(op.operand(1 - position))):
+        result = clamp(limits.get(op.outputs[0], EVERYTHING), _FLAT_OUTSIDE.get(op.activation, EVERYTHING))
+        return _limits_of_term(op, position, result, other)
+    return EVERYTHING
+
+
+def _limits_of_term(op: Operator, position: int, result: Range, other: Range) -> Range:
+    if op.kind == "MUL":
+        if other[0] != other[1] or not other[0] or not op.operand(1 - position).is_constant:
+            return EVERYTHING
+        low, high = sorted((result[0] / other[0], result[1] / other[0]))
+    elif op.kind == "ADD":
+        low, high = result[0] - other[1], result[1] - other[0]
+    elif position == 0:
+        low, high = result[0] + other[0], result[1] + other[1]
+    else:
+        low, high = other[0] - result[1], other[1] - result[0]
+    return (-math.inf if math.isnan(low) else low), (math.inf if math.isnan(high) else high)
