@@ -64,7 +64,7 @@ def _lower_fixed_point(scaling: Scaling, bias: Array) -> Lowered:
 
 
 def _lower_int64(scaling: Scaling, bias: Array) -> Lowered | None:
-    factor = _real_factor(scaling)
+    factor = scaling.factor()
     reach = _saturating_input(factor, 1 << min(scaling.accumulator_bits - 1, 62))
     if (factor >= 2**14).any() or (reach == 2**62).any():
         return None
@@ -73,15 +73,11 @@ def _lower_int64(scaling: Scaling, bias: Array) -> Lowered | None:
     return f"int64_{scaling.rule}", [*limits, multiplier, scaling.shift]
 
 
-def _real_factor(scaling: Scaling) -> Array:
-    return np.asarray(np.ldexp(scaling.multiplier, -scaling.shift.astype(np.intc)))
-
-
 def _saturates_within_int32(scaling: Scaling, accumulators: Array, bias: Array) -> bool:
     """Whether a 32-bit sum gives the same results as a wider one."""
     low, high = scaling.bounds
     reach = max(abs(low - scaling.offset), abs(high - scaling.offset)) + 1
-    return accumulators.itemsize == 4 and (not bias.any() or bool((_real_factor(scaling) > reach / INT32_MAX).all()))
+    return accumulators.itemsize == 4 and (not bias.any() or bool((scaling.factor() > reach / INT32_MAX).all()))
 
 
 def _saturating_input(factor: Array, at_most: int) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from qtool.numerics.arrays import INT32_MAX, Array
 from qtool.numerics.requantization import quantize_multiplier
 from qtool.numerics.rounding import high_multiply, round_away, saturate_int32, shift_ties_away, shift_ties_up
-from qtool.numerics.scaling import multiply_double
+from qtool.numerics.scaling import round_twice
 
 Rule = Callable[[Array, Array, Array, Array], Array]
 
@@ -40,13 +40,13 @@ def inverse_sqrt_multiplier(x: Array) -> tuple[Array, Array]:
 def _inverse_roots() -> Array:
     """1 / sqrt(steps) with FRACTION_BITS, for every step count that int16 has."""
     multiplier, left_shift = inverse_sqrt_multiplier(np.arange(2**15))
-    return multiply_double(np.ones((), np.int64), multiplier, left_shift + FRACTION_BITS)
+    return round_twice(multiplier, 31 - left_shift - FRACTION_BITS)["shift"]
 
 
 def _fixed_point(steps: Array, denominator: Array, zero_point: Array) -> Array:
     real = np.minimum(1 / denominator.astype(np.float64), 2.0**64)  # Finite, and saturates all the same.
     multiplier, left_shift = (np.asarray(part, np.int64) for part in quantize_multiplier(real))
-    scaled = multiply_double(_inverse_roots()[np.maximum(steps, 0)], multiplier, left_shift - FRACTION_BITS)
+    scaled = round_twice(_inverse_roots()[np.maximum(steps, 0)] * multiplier, 31 - left_shift + FRACTION_BITS)["shift"]
     return np.where(steps == 0, INT32_MAX, scaled + zero_point)
 
 

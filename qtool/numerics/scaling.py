@@ -41,6 +41,11 @@ class Scaling(NamedTuple):
     bounds: Bounds
     accumulator_bits: int = 32
 
+    def factor(self) -> Array:
+        """The real number that it scales by."""
+        with np.errstate(over="ignore"):
+            return np.asarray(np.ldexp(self.multiplier, -np.clip(self.shift, -2000, 2000).astype(np.intc)))
+
     def steps(self, accumulators: Array, bias: Array) -> Steps:
         """Every intermediate value by name, in order. The last is the result."""
         total = _add_saturating(accumulators, bias, self.accumulator_bits)
@@ -57,8 +62,7 @@ class Scaling(NamedTuple):
 
     def _scale(self, total: Array) -> Steps:
         if self.rule in TWO_ROUNDINGS:
-            high = _shifted(total * self.multiplier, np.minimum(self.shift, 31), shift_ties_up)
-            return {"high multiply": high, "shift": TWO_ROUNDINGS[self.rule](high, np.maximum(self.shift - 31, 0))}
+            return round_twice(total * self.multiplier, self.shift, TWO_ROUNDINGS[self.rule])
         if self.rule in ONE_ROUNDING:
             product = total * self.multiplier
             return {"multiply": product, "shift": _shifted(product, self.shift, ONE_ROUNDING[self.rule])}
@@ -68,9 +72,10 @@ class Scaling(NamedTuple):
         return {"multiply": product, "round": np.rint(product) if self.rule == "fp32" else round_away(product)}
 
 
-def multiply_double(x: Array, multiplier: Array, left_shift: Array) -> Array:
-    """TFLite's MultiplyByQuantizedMultiplier, in its default build."""
-    return Scaling("double", multiplier, 31 - left_shift, 0, (0, 0))._scale(x)["shift"]
+def round_twice(product: Array, shift: Array, second: Shift = shift_ties_away) -> Steps:
+    """product / 2**shift. By default as gemmlowp does it, and TFLite's MultiplyByQuantizedMultiplier."""
+    high = _shifted(product, np.minimum(shift, 31), shift_ties_up)
+    return {"high multiply": high, "shift": second(high, np.maximum(shift - 31, 0))}
 
 
 def _add_saturating(accumulators: Array, bias: Array, bits: int) -> Array:
