@@ -166,7 +166,7 @@ class _Comparison:
         trace = Trace(pair, self.original, self._traced, self._model, KERNELS[self._runtime])
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
         try:
-            trace.measure(episodes, outputs, self._progress)
+            trace.measure(episodes, self._progress)
         except RunError as error:  # the outputs and the gates stand without it
             self.warnings.append(f"The error could not be traced through the tensors: {error.cause}.")
             return None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,16 @@ from qtool.analysis.accumulators import accumulate, centred
 from qtool.analysis.subject import start
 from qtool.data import SampleSet
 from qtool.errors import UsageError
-from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.model import Array, Graph, Model, Operator, Quantization, Tensor
 from qtool.model.dtypes import code_range
+from qtool.numerics.reciprocal_root import RUNTIMES as RSQRT_RULES
+from qtool.numerics.requantization import ROUNDINGS
 from qtool.numerics.rounding import round_away
 from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.steps import Runner, is_ordered, run_samples
 
 KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "RSQRT")
+_LAYERS_LISTED = 20
 _ACTIVATION_LIMITS = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 
 
@@ -31,15 +35,12 @@ class Stage(NamedTuple):
     rounding: str
     bounds: tuple[int, int]
 
-    def run(self, accumulators: Array) -> Array:
-        return numerics.requantize(accumulators, **self._asdict())
-
 
 class Step(NamedTuple):
     """One sample."""
 
     inputs: Array
-    accumulators: Array | None  # with the bias; RSQRT has none
+    accumulators: Array  # with the bias; empty for RSQRT
     codes: Array
     runtime_codes: Array
 
@@ -69,13 +70,20 @@ def _is_coded(tensor: Tensor) -> bool:
     )
 
 
-def params(tensor: Tensor) -> numerics.QuantParams:
+def _quantization(tensor: Tensor) -> Quantization:
     assert tensor.quantization
-    return numerics.QuantParams(tensor.quantization.scale[0], int(tensor.quantization.zero_point[0]), tensor.dtype)
+    return tensor.quantization
 
 
-def rounding_of(op: Operator, runtime: str) -> str:
-    """The rule that the runtime was seen to use; docs/arithmetic.md has the table."""
+def _params(tensor: Tensor) -> numerics.QuantParams:
+    scale, zero_point, *_ = _quantization(tensor)
+    return numerics.QuantParams(scale[0], int(zero_point[0]), tensor.dtype)
+
+
+def rule_of(op: Operator, runtime: str) -> str:
+    """The rounding, or the kind of rsqrt, that the runtime was seen to use; docs/arithmetic.md has the table."""
+    if op.kind == "RSQRT":
+        return "tflite-micro" if runtime == "tflite-micro" else "litert"
     dtype, bias, is_dense = op.outputs[0].dtype, op.input(2), op.kind == "FULLY_CONNECTED"
     if runtime == "litert" and dtype != "int16":
         return "fp32"
@@ -85,10 +93,7 @@ def rounding_of(op: Operator, runtime: str) -> str:
 
 
 def output_stage(op: Operator, rounding: str) -> Stage:
-    source, weights, result = (t.quantization for t in (op.operand(0), op.operand(1), op.outputs[0]))
-    assert source
-    assert weights
-    assert result
+    source, weights, result = map(_quantization, (op.operand(0), op.operand(1), op.outputs[0]))
     dtype, zero_point = op.outputs[0].dtype, int(result.zero_point[0])
     # XNNPACK forms the scale in float32 throughout, and TFLite's uint8 kernels only its product.
     product = source.scale * (weights.scale if rounding == "fp32" or dtype == "uint8" else weights.scale.astype(float))
@@ -98,16 +103,30 @@ def output_stage(op: Operator, rounding: str) -> Stage:
     return Stage(scale.astype(float), zero_point, dtype, rounding, (low, high))
 
 
+def find_layer(model: Model, wanted: str) -> tuple[Graph, Operator]:
+    """By the name of its output, or by its index in the first graph."""
+    found = [(graph, index, op) for graph in model.entry_graphs() for index, op in enumerate(graph.operators)]
+    named = [(graph, op) for graph, _, op in found if op.name == wanted]
+    named = named or [(graph, op) for graph, index, op in found if graph is model.graphs[0] and str(index) == wanted]
+    if len(named) != 1:
+        cause = f"has {len(named)} operators named {wanted!r}" if named else f"has no operator {wanted!r}"
+    elif reason := refusal(named[0][1]):
+        cause = f"has the operator {wanted!r}, but it {reason}"
+    else:
+        return named[0]
+    layers = [f"\n  {index}  {op.kind}  {op.name}" for _, index, op in found if not refusal(op)]
+    listing = "".join(layers[:_LAYERS_LISTED]) + "\n  ..." * (len(layers) > _LAYERS_LISTED)
+    remedy = f"Choose by index or name:{listing}" if layers else "It has no integer layer; quantize it with data first."
+    raise UsageError(f"{model.path} {cause}. {remedy}")
+
+
 class Replay:
     def __init__(self, model: Model, graph: Graph, op: Operator, runtime: str) -> None:
-        if reason := refusal(op):
-            raise UsageError(f"The operator {op.name!r} {reason}.")
         self._model, self._graph, self._op, self._runtime = model, graph, op, runtime
-        self.stage = None if op.kind == "RSQRT" else output_stage(op, rounding_of(op, runtime))
-        self.rsqrt_rule = "tflite-micro" if runtime == "tflite-micro" else "litert"
+        self.rule = rule_of(op, runtime)
         bias = op.input(2)
-        self.bias = bias.array().reshape(-1).astype(np.int64) if bias else np.zeros(1, np.int64)
-        self._weights = centred(op.operand(1), op.operand(1).array()) if self.stage else np.empty(0)
+        self._bias = bias.array().reshape(-1).astype(np.int64) if bias else np.zeros(1, np.int64)
+        self._weights = centred(op.operand(1), op.operand(1).array()) if op.kind != "RSQRT" else None
 
     def steps(self, samples: SampleSet) -> Iterator[Step]:
         """The layer's input is what the runtime itself computes, so each layer is judged on its own."""
@@ -119,18 +138,42 @@ class Replay:
                 # Where a tensor is listed twice, the later one wins.
                 seen = dict(zip([*self._graph.inputs, *outputs], [*runner.sample, *values], strict=True))
                 inputs, runtime_codes = (to_stored(tensor, seen[tensor]) for tensor in (source, result))
-                accumulators, codes = self._compute(inputs)
+                accumulators = self._accumulate(inputs)
+                codes = self.codes(inputs, accumulators, self.rule)
                 yield Step(inputs, accumulators, codes, runtime_codes.reshape(codes.shape))
 
-    def _compute(self, inputs: Array) -> tuple[Array | None, Array]:
-        source, result = self._op.operand(0), self._op.outputs[0]
-        if self.stage is None:
-            return None, numerics.rsqrt(inputs, params(source), params(result), self.rsqrt_rule)
-        sums = accumulate(self._op, centred(source, inputs), self._weights) + self.bias
+    def codes(self, inputs: Array, accumulators: Array, rule: str) -> Array:
+        if self._weights is None:
+            return numerics.rsqrt(inputs, _params(self._op.operand(0)), _params(self._op.outputs[0]), rule)
+        return numerics.requantize(accumulators, **output_stage(self._op, rule)._asdict())
+
+    def codes_by_rule(self, inputs: Array, accumulators: Array) -> dict[str, Array]:
+        """Under every rule that can take these values."""
+        found = {}
+        for rule in RSQRT_RULES if self._weights is None else ROUNDINGS:
+            with suppress(UsageError):
+                found[rule] = self.codes(inputs, accumulators, rule)
+        return found
+
+    def parameters(self) -> dict[str, Any]:
+        """What another implementation needs in order to get from the accumulators to the codes."""
+        ports = {"input": _params(self._op.operand(0)), "output": _params(self._op.outputs[0])}
+        found = {f"{side}_{key}": getattr(port, key) for side, port in ports.items() for key in ("scale", "zero_point")}
+        if self._weights is None:
+            return found
+        stage = output_stage(self._op, self.rule)
+        multiplier, left_shift = numerics.quantize_multiplier(stage.scale)
+        fixed_point = {"multiplier": multiplier, "right_shift": -left_shift}
+        return found | {"bias": self._bias, "scale": stage.scale, **fixed_point, "bounds": stage.bounds}
+
+    def _accumulate(self, inputs: Array) -> Array:
+        if self._weights is None:
+            return np.empty(0, np.int32)
+        source = self._op.operand(0)
+        sums = accumulate(self._op, centred(source, inputs), self._weights) + self._bias
         # A sum that leaves int32 is kept whole, so that the output stage refuses it where the kernel would wrap.
         narrow = sums.astype(np.int32)
-        accumulators = narrow if source.dtype != "int16" and np.array_equal(narrow, sums) else sums
-        return accumulators, self.stage.run(accumulators)
+        return narrow if source.dtype != "int16" and np.array_equal(narrow, sums) else sums
 
     def _with_layer_exposed(self, has_state: bool) -> tuple[Model, list[Tensor]]:
         """Stops after the layer, unless later operators write state that it will read."""

@@ -60,14 +60,14 @@ class OutputMeters:
 
     def __init__(self, pair: Pair) -> None:
         self._signature = pair.signature
-        self.parts = output_parts(pair.original)
-        self._meters = [ErrorMeter() for _ in self.parts]
+        self._parts = output_parts(pair.original)
+        self._meters = [ErrorMeter() for _ in self._parts]
         self._rows = [0] * len(pair.original.outputs)
         self._agreeing = [0] * len(pair.original.outputs)
         self._samples = 0
 
     def add(self, expected: list[Array], actual: list[Array]) -> None:
-        for part, meter in zip(self.parts, self._meters, strict=True):
+        for part, meter in zip(self._parts, self._meters, strict=True):
             meter.add(self._samples, part.of(expected), part.of(actual))
         self._samples += 1
         for position, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
@@ -83,7 +83,7 @@ class OutputMeters:
 
     def report(self) -> list[dict[str, Any]]:
         outputs: list[dict[str, Any]] = []
-        for part, meter in zip(self.parts, self._meters, strict=True):
+        for part, meter in zip(self._parts, self._meters, strict=True):
             entry = {"name": part.name, **meter.report()}
             if part.steps:
                 outputs[-1]["parts"].append(entry)

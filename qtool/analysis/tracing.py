@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.analysis.matching import Wiring, match_tensors
-from qtool.analysis.outputs import OutputMeters, rounded_decibels, shaped_like
+from qtool.analysis.outputs import rounded_decibels, shaped_like
 from qtool.analysis.pairing import Pair, Reordered
 from qtool.analysis.sqnr import energies
 from qtool.analysis.taps import Overwriting, Sessions, with_taps
@@ -18,7 +18,8 @@ from qtool.data import SampleSet
 from qtool.model import Array, Model
 from qtool.model.origins import stored_origins
 from qtool.runtime import RunError
-from qtool.runtime.litert import Program, to_real
+from qtool.runtime.litert import Program, Session, to_real
+from qtool.runtime.parts import output_parts
 from qtool.runtime.steps import is_ordered, run_samples
 
 Progress = Callable[[str, int, int], None]
@@ -53,11 +54,13 @@ def choose_episodes(sets: list[SampleSet], worst: list[int], count: int) -> list
 class Trace:
     def __init__(self, pair: Pair, original: Program, quantized: Program, model: Model, kernels: str) -> None:
         """`model` is the quantized one; its program may hold a simulation of it."""
-        self._pair, self._original = pair, original
+        self._pair, self._path = pair, model.path
         self.wiring, self.twin_wiring = Wiring(pair.original), Wiring(pair.quantized)
         origins = {t: o for t, o in (stored_origins(model) or {}).items() if o.graph == pair.original_index}
         matches, self.matching = match_tensors(self.wiring, self.twin_wiring, origins)
         self.meters = [TensorMeter(match, self.wiring, self.twin_wiring) for match in matches]
+        self._parts = output_parts(pair.original)
+        self._tapped, self._ahead = with_taps(original.model, pair.original_index, [m.original for m in matches])
         self._float_sessions = Sessions(original, pair.original_index)
         self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
         running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))
@@ -70,31 +73,27 @@ class Trace:
         run += _WORK_OF_AN_OPERATOR * len(graph.operators)
         return int(np.clip(_WORK // (1 + run * (len(self.meters) + 20)), *_SAMPLES))
 
-    def measure(self, episodes: list[Episode], outputs: OutputMeters, progress: Progress) -> None:
-        self._parts = outputs.parts
-        model, self._ahead = with_taps(
-            self._original.model, self._pair.original_index, [meter.match.original for meter in self.meters]
-        )
+    def measure(self, episodes: list[Episode], progress: Progress) -> None:
         totals = np.zeros((len(self.meters), len(self._parts), 2))
-        with Program(model) as program, np.errstate(all="ignore"):
-            self._tapped_sessions = Sessions(program, self._pair.original_index)
+        with Program(self._tapped) as program, np.errstate(all="ignore"):
+            tapped = Sessions(program, self._pair.original_index)
             for episode in episodes:
                 for _, values in self._float_steps(episode):
                     for meter, exact in zip(self.meters, values, strict=True):
                         meter.observe(exact)
             for done, episode in enumerate(episodes):
                 progress("Tracing the error", done, len(episodes))
-                totals += episode.weight * self._follow(episode)
+                totals += episode.weight * self._follow(episode, tapped)
         for meter, parts in zip(self.meters, totals, strict=True):
             meter.effect_db = min(rounded_decibels(signal, noise) for signal, noise in parts)
 
-    def _follow(self, episode: Episode) -> Array:
+    def _follow(self, episode: Episode, tapped: Sessions) -> Array:
         """The signal and noise in each part of the outputs, with each tensor's own error alone."""
         expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
         result, actual = map(list, zip(*self._quantized_steps(episode, exact), strict=True))
         alone: Steps = []
         has_error = np.zeros(len(self.meters), bool)
-        for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
+        for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual, tapped.fresh()), strict=True):
             values = [meter.add(wanted[i], got[i], ideal[i], episode.weight) for i, meter in enumerate(self.meters)]
             has_error |= [not np.array_equal(a, b) for a, b in zip(values, wanted, strict=True)]
             alone.append(self._unscaled(values))
@@ -104,7 +103,7 @@ class Trace:
             # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
             totals[tap] = np.inf
             with contextlib.suppress(RunError):
-                runner = Overwriting(self._tapped_sessions.fresh(), alone, [tap])
+                runner = Overwriting(tapped.fresh(), alone, [tap])
                 totals[tap] = self._energies(expected, list(run_samples(runner, episode.samples, episode.indices)))
             if not np.isfinite(totals[tap]).all():
                 totals[tap] = self._energies(expected, result)
@@ -127,11 +126,10 @@ class Trace:
             values = [to_real(tensor, session.read(tensor)).astype(np.float32, copy=False) for tensor in self._running]
             for tensor, a, b in zip(self._running, wanted, values, strict=True):
                 if a.size != b.size:
-                    raise RunError(self._original.model.path, f"{tensor.name!r} has another shape in each model", "")
+                    raise RunError(self._path, f"{tensor.name!r} has another shape in each model", "Check the pair.")
             yield outputs, shaped_like(wanted, values)
 
-    def _ideal_steps(self, episode: Episode, actual: Steps) -> Iterator[list[Array]]:
-        session = self._tapped_sessions.fresh()
+    def _ideal_steps(self, episode: Episode, actual: Steps, session: Session) -> Iterator[list[Array]]:
         runner = Overwriting(session, [self._unscaled(values) for values in actual], range(len(self.meters)))
         for _ in run_samples(runner, episode.samples, episode.indices):
             yield [meter.scaled(session.read(tensor)) for meter, tensor in zip(self.meters, self._ahead, strict=True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
     from qtool.analysis.reports.content import Table
     from qtool.data import DataOptions
+    from qtool.formats.output import PathLike
 
 RUNTIMES = click.Choice(["litert", "litert-reference", "tflite-micro", "onert"], case_sensitive=False)
 _TENSOR_ROWS = 12
@@ -73,7 +75,7 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
     output.finish(report, as_json, lambda report: _show(report, all_tensors))
 
 
-def require_outputs(paths: list[str], inputs: list[str], data: tuple[str, ...]) -> None:
+def require_outputs(paths: Sequence[PathLike], inputs: Sequence[PathLike], data: tuple[str, ...]) -> None:
     """Fails ahead of the work if a file cannot be written, or would take the place of another."""
     from qtool.formats.output import require_writable
 

@@ -49,7 +49,7 @@ def test_the_reference_runtime_is_really_used(cli, digits):
 
 
 def test_tflite_micro_is_really_used(cli, digits):
-    runtime = pytest.importorskip("tflite_micro.runtime")
+    runtime = pytest.importorskip("tflite_micro").runtime
     interpreter, actual = runtime.Interpreter.from_file(str(digits.quantized), arena_size=1 << 20), []
     for image in digits.arrays[0]:
         interpreter.set_input(image[None], 0)

@@ -12,7 +12,10 @@ from markdown_it import MarkdownIt
 from tests.support.builder import Builder
 from tests.support.other_tool import quantized_case
 
-HOSTILE = "</td></script><script>window.ran=1</script><img src=x onerror=window.ran=1>'\"&amp;]]>[red]`|*_a_*[b](c)\\ü\x1b[2J\n"
+HOSTILE = (
+    "</td></script><script>window.ran=1</script><img src=x onerror=window.ran=1>"
+    "'\"&amp;]]>[red]`|*_a_*[b](c)\\ü\x1b[2J\n"
+)
 SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\n", "\\n")
 
 PROBE = """<script>
