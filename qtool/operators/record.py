@@ -51,8 +51,3 @@ class OperatorRecord(NamedTuple):
         """The positions that are quantized like activations, whether constant or not."""
         positions = range(len(op.inputs)) if self.data is None else self.data
         return [position for position in positions if op.input(position) is not None]
-
-    def required_version(self, op: Operator) -> int:
-        from qtool.operators.versions import required_version
-
-        return required_version(op)

@@ -1,7 +1,7 @@
 """The records. A kind that is missing here has no integer kernel on any target.
 
 Each row gives the scale rule, the versions for int8 and int16, and the precisions that are computed correctly by
-LiteRT, TFLite Micro, the Ethos-U55, onert and onert-micro. The tests run every claim but the last column's and ONE's.
+LiteRT, TFLite Micro, the Ethos-U55, onert and onert-micro. The tests run the first four on the real thing.
 """
 
 from qtool.operators.record import Kernels, WeightRole
@@ -39,7 +39,7 @@ RECORDS: dict[str, Record] = {
 
     # Functions of one value
     "ABS": Record("free", (2, 3), Kernels("f 8 16", "f 8 16", "8 16 u8", "f", "f")),
-    "NEG": Record("same", (1, 1), Kernels("f 8! 16", "f", "16", "f", "f")),
+    "NEG": Record("free", (1, 1), Kernels("f 8! 16", "f", "16", "f", "f")),
     "RELU": Record("free", (2, 3), Kernels("f 8 16 u8", "f 8 16", "8 16 u8", "f", "f")),
     "RELU6": Record("free", (2, 3), Kernels("f 8 16 u8", "f 8 16", "8 16 u8", "f", "f")),
     "RELU_N1_TO_1": Record("free", (1, 1), Kernels("f 8 u8", "", "8 16 u8")),

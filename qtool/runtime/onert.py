@@ -9,7 +9,7 @@ from typing import Any
 
 from qtool import formats
 from qtool.errors import MissingExtraError
-from qtool.model import Array, Model
+from qtool.model import Array, Model, Tensor
 from qtool.runtime import RunError
 from qtool.runtime.litert import to_real, to_stored
 
@@ -45,9 +45,14 @@ class OnertSession:
             for position, values in enumerate(inputs):
                 self._session.set_input(position, values)
             self._session.run()
-            return [to_real(tensor, self._session.get_output(i).copy()) for i, tensor in enumerate(self.graph.outputs)]
+            return [self._output(position, tensor) for position, tensor in enumerate(self.graph.outputs)]
         except self._errors as error:
             raise self._failure("run", error) from None
+
+    def _output(self, position: int, tensor: Tensor) -> Array:
+        stored = self._session.get_output(position).copy()
+        # Its FULLY_CONNECTED drops leading axes, which an application that reads plain bytes never notices.
+        return to_real(tensor, stored.reshape(tensor.shape) if stored.size == tensor.size else stored)
 
     def _failure(self, action: str, error: Exception) -> RunError:
         cause = f"onert cannot {action} it: {error}"

@@ -61,7 +61,9 @@ def int16_zero_points(site: Site) -> Iterator[Finding]:
 
 def values(site: Site) -> Iterator[Finding]:
     if fault := site.target.value_fault(site.op, site.precision, _representable):
-        yield site.finding("error", "value-range", fault, f"Keep it float, with --keep-float {site.op.kind}.")
+        # An int16 range is symmetric whatever the values are, so it proves nothing about their sign.
+        severity: Severity = "warning" if site.precision == "int16" else "error"
+        yield site.finding(severity, "value-range", fault, f"Keep it float, with --keep-float {site.op.kind}.")
     if site.record and site.record.nonnegative_input and site.precision != "int16":
         source = site.inputs[0]
         if _representable(source)[0] < 0:

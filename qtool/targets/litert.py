@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from qtool.errors import UsageError
 from qtool.model import Operator
 from qtool.model.dtypes import BITS
 from qtool.operators import COMPARISONS, ScaleRule
@@ -16,7 +17,7 @@ class TFLiteKernels(Target):
         # int16 comparisons ignore the scales, and equal values on two different grids are no longer equal.
         if op.kind in (COMPARISONS if dtype == "int16" else ("EQUAL", "NOT_EQUAL")):
             return "same"
-        return super().scale_rule(op, dtype)
+        return "same" if op.kind == "NEG" else super().scale_rule(op, dtype)  # it negates the codes
 
     def tolerates(self, op: Operator, dtype: str) -> bool:
         return (op.kind in COMPARISONS and dtype != "int16") or (op.kind == "CONCATENATION" and dtype == "uint8")
@@ -54,6 +55,7 @@ class LiteRT(TFLiteKernels):
     name = column = "litert"
     title = "LiteRT"
     mode_without_data = "dynamic"
+    wider_types: tuple[str, ...] = ("float32",)  # XNNPACK takes no int16, so float is the faster of the two
     modes = ("int8", "int16", "uint8", "dynamic", "weight-only", "float16")
     int4_modes = ("int8", "int16", "dynamic", "weight-only")
     block_modes = ("dynamic",)
@@ -93,6 +95,13 @@ class LiteRT(TFLiteKernels):
         "int16": ("float32", "int8", "int16", "int32"),
         "int32": ("int8", "int16"),
     }
+
+    def validate(
+        self, mode: str, weights: str, block_size: int, granularity: str, input_type: str, output_type: str
+    ) -> None:
+        super().validate(mode, weights, block_size, granularity, input_type, output_type)
+        if mode == "uint8" and granularity == "per-channel":
+            raise UsageError("LiteRT runs uint8 weights only per tensor. Use --mode int8 or --granularity per-tensor.")
 
     def accepted_forms(self, op: Operator, precision: str) -> list[str]:
         forms = super().accepted_forms(op, precision)

@@ -94,8 +94,8 @@ class Onert(OneScheme):
                 return "onert needs keep_dims for a MEAN of four axes, unless it is over height and width"
             case "RESIZE_BILINEAR" if precision == "int8" and op.options.get("half_pixel_centers"):
                 return "onert computes RESIZE_BILINEAR with half_pixel_centers wrongly in int8"
-            case "RMS_NORM" if len(shape) not in (3, 4):
-                return "onert runs RMS_NORM only on three or four axes"
+            case "RMS_NORM" if len(shape) not in (3, 4) or len(op.operand(1).shape) != 1:
+                return "onert runs RMS_NORM only on three or four axes, with a gamma of one axis"
             case "ROPE" if math.prod(op.operand(1).shape[:-1]) > 1:
                 return "onert applies the first row of ROPE's tables to every position"
             case "PAD" | "PADV2" if len(shape) > 4:

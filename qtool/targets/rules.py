@@ -60,6 +60,9 @@ def _operator(site: Site) -> Iterator[Finding]:
     if target.name == "litert" and (needed := required_version(op)) > op.version:
         message = f"{op.kind} declares version {op.version} and needs {needed}, so an old runtime may miscompute it"
         yield site.finding("warning", "operator-version", message, site.requantize, read=True)
+    if target.name == "onert" and op.kind == "FULLY_CONNECTED" and len(op.outputs[0].shape) > 2:
+        message = "onert ignores keep_num_dims, so later operators get this tensor with two axes"
+        yield site.finding("warning", "operands", message, "Try the model with `qtool compare --runtime onert`.")
     yield from _recorded(site) if site.record else _unrecorded(site)
 
 

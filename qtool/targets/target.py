@@ -76,8 +76,8 @@ class Target:
             return reason
         if precision not in STATIC:
             return None
-        if RECORDS[op.kind].matrices and op.kind != "UNIDIRECTIONAL_SEQUENCE_LSTM":
-            return f"qtool has no full-integer form of {op.kind}"
+        if RECORDS[op.kind].matrices and (op.kind, precision) != ("UNIDIRECTIONAL_SEQUENCE_LSTM", "int8"):
+            return f"qtool has no {precision} form of {op.kind}"
         return self.value_fault(op, precision, bounds)
 
     def kernel_fault(self, op: Operator, precision: str) -> str | None:

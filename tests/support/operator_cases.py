@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qtool.formats.builtins import builtin_of
 from qtool.model import Operator, Tensor
 from tests.support.builder import Builder
 
@@ -141,9 +142,9 @@ CASES = {
         (1, 12, 12, 16),
         **STRIDES,
     ),
-    "BATCH_MATMUL": lambda b: b.op("BATCH_MATMUL", [b.x(ROWS), b.weights(1, 64, 32)], (1, 4, 32)),
+    "BATCH_MATMUL": lambda b: b.op("BATCH_MATMUL", [b.x((2, 4, 64)), b.weights(2, 64, 32)], (2, 4, 32)),
     "EMBEDDING_LOOKUP": lambda b: b.op("EMBEDDING_LOOKUP", [b.x((5,), 0, 32, "int32"), b.weights(32, 64)], (5, 64)),
-    "DIV": lambda b: b.op("DIV", [b.x(), b.positive()]),
+    "DIV": lambda b: b.op("DIV", [b.positive(), b.positive()]),
     "POW": lambda b: b.op("POW", [b.positive(), b.y()]),
     "PRELU": lambda b: b.op("PRELU", [b.x(), [[[0.1, 0.3, -0.2, 0.5]]]]),
     "REDUCE_PROD": lambda b: b.op("REDUCE_PROD", [b.x((1, 8, 2)), [2]], (1, 8)),
@@ -212,4 +213,7 @@ def build(case):
     """The model, and an array of samples for each of its inputs. `case` is a kind, or a function of a builder."""
     builder = CaseBuilder()
     outputs = CASES.get(case, case)(builder)
-    return builder.model(*(outputs if isinstance(outputs, list) else [outputs])), builder.samples()
+    model = builder.model(*(outputs if isinstance(outputs, list) else [outputs]))
+    if any(builtin_of(op.kind).code < 0 for op in model.operators()):
+        model.format = "circle"
+    return model, builder.samples()

@@ -1,0 +1,36 @@
+import sys
+
+import numpy as np
+import pytest
+
+from qtool.errors import MissingExtraError
+from qtool.runtime import RunError
+from qtool.runtime.micro import MicroSession
+from qtool.runtime.onert import OnertSession
+from tests.support.devices import outputs
+from tests.support.operator_cases import build
+
+
+@pytest.mark.parametrize(
+    ("session", "module", "package"),
+    [(MicroSession, "tflite_micro", "tflite-micro"), (OnertSession, "onert.native", "onert")],
+)
+def test_a_missing_extra_gives_the_install_line(session, module, package, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(MissingExtraError, match=f"pip install {package}"):
+        session(build("ADD")[0])
+
+
+@pytest.mark.parametrize("runtime", ["tflite-micro", "onert"])
+def test_a_refusal_points_to_check(runtime):
+    with pytest.raises(RunError, match=f"cannot load it.*qtool check --target {runtime}"):
+        outputs(*build("TOPK_V2"), runtime)
+
+
+def test_micro_keeps_state_unless_reset():
+    pytest.importorskip("tflite_micro")
+    model, [samples] = build("UNIDIRECTIONAL_SEQUENCE_LSTM")
+    session = MicroSession(model)
+    first, continued, again = (session.run([samples[0]], reset)[0] for reset in (True, False, True))
+    assert np.array_equal(first, again)
+    assert not np.allclose(first, continued)
