@@ -17,7 +17,7 @@ from qtool.model.dtypes import BITS, code_range, decode, stored_bytes
 Pieces = Callable[[], Iterator[Array]]
 
 BINS = 16
-_PIECE_ELEMENTS = 1 << 17
+_PIECE_ELEMENTS = 1 << 16
 
 
 class Channels(NamedTuple):
@@ -33,8 +33,12 @@ class Channels(NamedTuple):
         """Each piece, with the channel of each of its elements."""
         start = 0
         for piece in pieces():
-            yield piece, np.arange(start, start + piece.size) // self.run % self.total if self.total > 1 else 0
+            yield piece, self._indices(start, start + piece.size) if self.total > 1 else 0
             start += piece.size
+
+    def _indices(self, start: int, end: int) -> Array:
+        runs = np.arange(start // self.run, -(-end // self.run) + 1)
+        return np.repeat(runs[:-1] % self.total, np.diff((runs * self.run).clip(start, end)))
 
 
 _WHOLE = Channels(0, 1, 1)
@@ -140,7 +144,9 @@ def forecast(pieces: Pieces, channels: Channels | None) -> list[dict[str, Any]]:
 
     def cleaned() -> Iterator[Array]:
         for piece in pieces():
-            yield np.nan_to_num(piece.astype(np.float32), copy=False, posinf=0, neginf=0)
+            values = piece.astype(np.float32, copy=False)
+            finite = np.isfinite(values)
+            yield values if finite.all() else np.where(finite, values, np.float32(0))
 
     lows, highs = _extremes(cleaned, channels or _WHOLE)
     schemes = [("int8", False, _WHOLE), ("int8", True, _WHOLE), ("int16", True, _WHOLE)]
@@ -176,7 +182,7 @@ def _rounding_error(pieces: Pieces, params: numerics.QuantParams, channels: Chan
     for piece, channel in channels.of(pieces):
         local = numerics.QuantParams(params.scale[channel], params.zero_point[channel], params.dtype)
         exact = piece.astype(np.float64)
-        error = exact - np.nan_to_num(numerics.dequantize(numerics.quantize(piece, local), local), copy=False)
+        error = exact - (numerics.quantize(piece, local) - local.zero_point) * local.scale.astype(np.float64)
         signal, noise = signal + float(exact @ exact), noise + float(error @ error)
         worst = max(worst, float(np.abs(error).max()))
     return {"sqnr_db": round(decibels(signal, noise), 2), "max_error": worst}
