@@ -18,8 +18,8 @@ T = TypeVar("T")
 ELEMENTS_PER_THREAD = 1 << 20
 # A few cores already use all the memory bandwidth.
 MOST_THREADS = 8
-# As MOST_LANES in c/call.h.
-MOST_LANES = 8
+# As LARGEST_BLOCK in c/call.h.
+LARGEST_BLOCK = 32
 
 
 def run_each(kernel: str, calls: list[tuple[Array, ...]], inner: int = 1, first: int = 0) -> None:
@@ -68,8 +68,8 @@ def by_element(kernel: str, x: Array, out: Array, parameters: Sequence[Array] = 
     """Runs an element-wise kernel. Parameters have one entry or one a channel; `inner` neighbours share a channel."""
     x, out = x.reshape(-1), out.reshape(-1)
     channels = max((parameter.size for parameter in parameters), default=1)
-    # The first entries come again at the end, so that a vector can be loaded from any channel on.
-    cycle = np.arange(channels + MOST_LANES) % max(channels, 1)
+    # The first entries come again at the end, so that a block can be loaded from any channel on.
+    cycle = np.arange(channels + LARGEST_BLOCK) % max(channels, 1)
 
     def work(part: slice) -> None:
         run_each(kernel, [(x[part], out[part], *cycled)], inner if channels > 1 else x.size, part.start)

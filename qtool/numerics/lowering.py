@@ -65,12 +65,15 @@ def _lower_fixed_point(scaling: Scaling, bias: Array) -> Lowered:
 
 def _lower_int64(scaling: Scaling, bias: Array) -> Lowered | None:
     factor = scaling.factor()
-    reach = _saturating_input(factor, 1 << min(scaling.accumulator_bits - 1, 62))
+    reach = _saturating_input(factor, 1 << min(scaling.accumulator_bits - 1, 62), saturating=2**16)
     if (factor >= 2**14).any() or (reach == 2**62).any():
         return None
-    multiplier = scaling.multiplier.view(np.int64)  # The kernel reads a float64's bits.
+    # The kernels take a float64's bits, or a number with 46 fraction bits, which is the most that "wide" has.
+    multiplier = factor.view(np.int64) if scaling.rule == "float64" else scaling.multiplier << (46 - scaling.shift)
     limits = [*_input_limits(reach, bias, np.int64), *_output_limits(scaling, np.int64)]
-    return f"int64_{scaling.rule}", [*limits, multiplier, scaling.shift]
+    # Their vector loop ends with the last channel, so few channels are repeated.
+    repeated = [np.tile(values, 1 + 255 // values.size) for values in np.broadcast_arrays(*limits, multiplier)]
+    return f"int64_{scaling.rule}", repeated
 
 
 def _saturates_within_int32(scaling: Scaling, accumulators: Array, bias: Array) -> bool:
@@ -80,9 +83,9 @@ def _saturates_within_int32(scaling: Scaling, accumulators: Array, bias: Array) 
     return accumulators.itemsize == 4 and (not bias.any() or bool((scaling.factor() > reach / INT32_MAX).all()))
 
 
-def _saturating_input(factor: Array, at_most: int) -> Array:
+def _saturating_input(factor: Array, at_most: int, saturating: int = SATURATING) -> Array:
     with np.errstate(divide="ignore", over="ignore"):
-        return np.asarray(np.minimum(np.floor(SATURATING / factor) + 2, at_most)).astype(np.int64)
+        return np.asarray(np.minimum(np.floor(saturating / factor) + 2, at_most)).astype(np.int64)
 
 
 def _input_limits(reach: Array, bias: Array, dtype: DTypeLike) -> list[Array]:

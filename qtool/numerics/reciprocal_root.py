@@ -46,7 +46,7 @@ def rsqrt(
     codes = integers(x, input_params.dtype, "input code")
     parameters = [*input_params.against(codes.shape), *output_params.against(codes.shape)]
     out = destination(out, codes.shape, output_params.dtype)
-    if fails_below_zero(runtime):
+    if codes.size and fails_below_zero(runtime):
         _refuse_negative(codes, parameters[1], runtime)
     shape = np.broadcast_shapes(*(parameter.shape for parameter in parameters))
     channels = int(np.prod(shape))
@@ -74,7 +74,9 @@ def fails_below_zero(runtime: str) -> bool:
 
 
 def _refuse_negative(codes: Array, zero_point: Array, runtime: str) -> None:
-    if codes.size and codes.min() < zero_point.max() and (negative := codes < zero_point.astype(codes.dtype)).any():
+    flat = codes.reshape(-1)
+    lowest = min(launch.in_parts(lambda part: int(flat[part].min()), flat.size, flat.size))
+    if lowest < zero_point.max() and (negative := codes < zero_point.astype(codes.dtype)).any():
         code, zero = codes[negative][0], np.broadcast_to(zero_point, codes.shape)[negative][0]
         outcome = "it has no real rsqrt" if runtime == "exact" else f"{RUNTIMES[runtime]} fails on it"
         raise UsageError(f"The input code {code} is below the zero point {zero}, so it is negative, and {outcome}.")

@@ -80,7 +80,7 @@ def test_any_arrays_are_either_refused_or_safe(kernel):
 
 def some_array(random, word, count, damage):
     role, size = word[0], int(random.choice(list(word[1:])))
-    length = {"p": launch.MOST_LANES + 1 + count % 5, "r": 1 + count % 4, "s": 1, "t": 256**size}.get(role, count)
+    length = {"p": launch.LARGEST_BLOCK + 1 + count % 5, "r": 1 + count % 4, "s": 1, "t": 256**size}.get(role, count)
     if damage and random.random() < 0.2:
         length, size = max(length + int(random.integers(-9, 9)), 0), int(random.choice([size, 1, 2, 4, 8]))
     if role == "x":

@@ -36,6 +36,13 @@ INLINE void store_8(void *to, vec x) {
     _mm_storel_epi64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
 }
 
+INLINE void store_8_of_four(void *to, const vec *x) {
+    vec low[4];
+    for (int v = 0; v < 4; v++) low[v] = _mm256_and_si256(x[v], splat(0xFF));
+    vec bytes = _mm256_packus_epi16(_mm256_packus_epi32(low[0], low[1]), _mm256_packus_epi32(low[2], low[3]));
+    store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
 INLINE void store_16(void *to, vec x) {
     x = _mm256_shuffle_epi8(x, _mm256_set1_epi64x(0x0D0C090805040100));
     _mm_storeu_si128(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(x, _MM_SHUFFLE(0, 0, 2, 0))));

@@ -10,8 +10,10 @@
 
 #if defined(__GNUC__)
 #define INLINE static inline __attribute__((always_inline))
+#define PREFETCH(address, ahead) __builtin_prefetch((const void *)((uintptr_t)(address) + (ahead)))
 #else
 #define INLINE static __forceinline
+#define PREFETCH(address, ahead) (void)0
 #endif
 
 #if defined(__GNUC__) && defined(__x86_64__)
@@ -24,7 +26,10 @@
 #define BELOW_HALF_F32 0x1.fffffep-2f
 #define BELOW_HALF_F64 0x1.fffffffffffffp-2
 
-enum { MOST_LANES = 8, MOST_PARAMETERS = 9, MOST_ARRAYS = 2 + MOST_PARAMETERS };
+/* Bytes. The CPU's own prefetching falls behind once a loop does more than a few operations on each vector. */
+enum { READ_AHEAD = 2048, CACHE_LINE = 64 };
+
+enum { LARGEST_BLOCK = 32, MOST_PARAMETERS = 9, MOST_ARRAYS = 2 + MOST_PARAMETERS };
 
 typedef struct {
     void *data;

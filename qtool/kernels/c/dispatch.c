@@ -52,7 +52,7 @@ kernel_function find_kernel(const char *path, const char *name, const char **sig
 
 static bool length_fits(char role, size_t count, const kernel_array *input) {
     switch (role) {
-    case 'p': return count > MOST_LANES;
+    case 'p': return count > LARGEST_BLOCK;
     case 'r': return input->count == 0 || (count > 0 && input->count % count == 0);
     case 's': return count == 1;
     case 'c': return count > 0 && count <= 1 << 24; /* Bin numbers must be exact in float32. */

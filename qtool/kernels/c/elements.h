@@ -3,6 +3,9 @@
  * A kernel passes its rule and its formats as constants, so that inlining leaves one plain vector loop for each.
  */
 
+/* Several independent vectors at a time hide the latency of each. */
+enum { UNROLL = 4, BLOCK = UNROLL * LANES };
+
 typedef enum { INT8, UINT8, INT16, WORD, FLOAT16, AS_FLOAT16, AS_BFLOAT16 } format; /* AS_: float32, to be rounded. */
 typedef vec (*element_rule)(vec x, const vec *parameters);
 
@@ -53,9 +56,24 @@ INLINE void store_as(format kind, void *to, vec x) {
     }
 }
 
-/* Applies the rule to `count` elements with the same parameters, or to at most one vector with any. */
+INLINE void prefetch_block(format kind, const char *from, size_t ahead) {
+    for (size_t line = 0; line < BLOCK * size_of(kind); line += CACHE_LINE) PREFETCH(from, ahead + line);
+}
+
+INLINE void store_block(format kind, char *to, const vec *results) {
+    if (kind == INT8) store_8_of_four(to, results);
+    else for (size_t v = 0; v < UNROLL; v++) store_as(kind, to + v * LANES * size_of(kind), results[v]);
+}
+
+/* Applies the rule to `count` elements with the same parameters, and prefetches the input `ahead` bytes on. */
 INLINE void map_run(element_rule rule, const vec *parameters, format from, const char *x, format to, char *y,
-                    size_t count) {
+                    size_t count, size_t ahead) {
+    for (; count >= BLOCK; count -= BLOCK, x += BLOCK * size_of(from), y += BLOCK * size_of(to)) {
+        vec results[UNROLL];
+        prefetch_block(from, x, ahead);
+        for (size_t v = 0; v < UNROLL; v++) results[v] = rule(load_as(from, x + v * LANES * size_of(from)), parameters);
+        store_block(to, y, results);
+    }
     for (; count >= LANES; count -= LANES, x += LANES * size_of(from), y += LANES * size_of(to)) {
         store_as(to, y, rule(load_as(from, x), parameters));
     }
@@ -68,11 +86,11 @@ INLINE void map_run(element_rule rule, const vec *parameters, format from, const
 }
 
 INLINE size_t channel_count(const kernel_call *call) {
-    return call->array_count > 2 ? call->arrays[2].count - MOST_LANES : 1;
+    return call->array_count > 2 ? call->arrays[2].count - LARGEST_BLOCK : 1;
 }
 
 INLINE void map(const kernel_call *call, element_rule rule, format from, format to) {
-    static const int32_t no_parameters[1 + MOST_LANES];
+    static const int32_t no_parameters[1 + LARGEST_BLOCK];
     const char *x = call->arrays[0].data;
     char *y = call->arrays[1].data;
     size_t count = call->arrays[0].count, inner = call->inner, channels = channel_count(call);
@@ -86,10 +104,15 @@ INLINE void map(const kernel_call *call, element_rule rule, format from, format 
     }
 
     if (inner == 1) { /* Channels run along the lanes. */
-        size_t step = LANES % channels;
-        for (; count >= LANES; count -= LANES, x += LANES * size_of(from), y += LANES * size_of(to)) {
-            for (size_t k = 0; k < MOST_PARAMETERS; k++) parameters[k] = load(rows[k] + channel);
-            store_as(to, y, rule(load_as(from, x), parameters));
+        size_t step = BLOCK % channels;
+        for (; count >= BLOCK; count -= BLOCK, x += BLOCK * size_of(from), y += BLOCK * size_of(to)) {
+            vec results[UNROLL];
+            prefetch_block(from, x, READ_AHEAD);
+            for (size_t v = 0; v < UNROLL; v++) {
+                for (size_t k = 0; k < MOST_PARAMETERS; k++) parameters[k] = load(rows[k] + channel + v * LANES);
+                results[v] = rule(load_as(from, x + v * LANES * size_of(from)), parameters);
+            }
+            store_block(to, y, results);
             channel += step;
             if (channel >= channels) channel -= channels;
         }
@@ -97,7 +120,7 @@ INLINE void map(const kernel_call *call, element_rule rule, format from, format 
     for (; count; count -= run, x += run * size_of(from), y += run * size_of(to), run = inner) {
         run = smaller(run, count);
         for (size_t k = 0; k < MOST_PARAMETERS; k++) parameters[k] = splat(rows[k][channel]);
-        map_run(rule, parameters, from, x, to, y, run);
+        map_run(rule, parameters, from, x, to, y, run, READ_AHEAD);
         if (++channel == channels) channel = 0;
     }
 }

@@ -34,6 +34,11 @@ INLINE void store_8(void *to, vec x) {
     memcpy(to, &word, sizeof word);
 }
 
+INLINE void store_8_of_four(void *to, const vec *x) {
+    int16x8_t first = vmovn_high_s32(vmovn_s32(x[0]), x[1]), second = vmovn_high_s32(vmovn_s32(x[2]), x[3]);
+    vst1q_s8(to, vmovn_high_s16(vmovn_s16(first), second));
+}
+
 INLINE vec bit_and(vec a, vec b) { return vandq_s32(a, b); }
 INLINE vec bit_or(vec a, vec b) { return vorrq_s32(a, b); }
 INLINE vec bit_clear(vec x, vec mask) { return vbicq_s32(x, mask); }

@@ -60,58 +60,47 @@ static void requantize_fp32(const kernel_call *call) { map_to_codes(call, rule_f
 static void requantize_float(const kernel_call *call) { map_to_codes(call, rule_float, WORD); }
 static void requantize_float64(const kernel_call *call) { map_to_codes(call, rule_float64, WORD); }
 
-/* 64-bit accumulators, with channels along the last axis and 64-bit parameters. These are fixed-length loops in
+/* 64-bit accumulators, with channels along the last axis and 64-bit parameters. These are plain loops in
  * operations that both instruction sets have, for the compiler to vectorize. */
 
-typedef int32_t (*long_rule)(int64_t x, int64_t multiplier, int64_t right_shift);
+typedef int32_t (*long_rule)(int64_t x, int64_t multiplier);
 
-/* The product is below 2^62 in size. Lifting it by that much lets the shift be logical, as in AVX2 it must. */
-INLINE int32_t long_ties_up(int64_t x, int64_t multiplier, int64_t right_shift) {
-    uint64_t lift = (uint64_t)1 << 62, count = (uint64_t)right_shift - 1;
-    uint64_t lifted = (uint64_t)x * (uint64_t)multiplier + lift;
-    return (int32_t)(((lifted >> count) - (lift >> count) + 1) >> 1);
+/* The multiplier has 46 fraction bits, and the result is below 2^17 in size, so the product fits 64 bits. */
+INLINE int32_t long_ties_up(int64_t x, int64_t multiplier) {
+    return (int32_t)(((uint64_t)x * (uint64_t)multiplier + ((uint64_t)1 << 45)) >> 32) >> 14;
 }
 
 /* x is below 2^62 in size, so it converts as two exact int32 parts, and only their sum rounds. */
-INLINE int32_t long_float64(int64_t x, int64_t factor_bits, int64_t unused) {
+INLINE int32_t long_float64(int64_t x, int64_t factor_bits) {
     double factor;
     memcpy(&factor, &factor_bits, sizeof factor);
     double product = ((int32_t)((uint64_t)x >> 31) * 0x1p31 + (int32_t)(x & INT32_MAX)) * factor;
     return (int32_t)(product + copysign(BELOW_HALF_F64, product));
 }
 
-INLINE void map_long_block(long_rule rule, const int64_t *const *p, size_t channel, const int64_t *x, int32_t *y) {
-#pragma GCC unroll 1 /* An unrolled loop would not be vectorized. */
-    for (size_t lane = 0; lane < MOST_LANES; lane++) {
-        size_t c = channel + lane;
-        int64_t limited = x[lane] < p[LOWEST_INPUT][c] ? p[LOWEST_INPUT][c] : x[lane];
-        limited = limited > p[HIGHEST_INPUT][c] ? p[HIGHEST_INPUT][c] : limited;
-        y[lane] = rule(limited + p[BIAS][c], p[MULTIPLIER][c], p[RIGHT_SHIFT][c]);
-    }
-}
-
 INLINE void map_long(const kernel_call *call, long_rule rule, format to) {
-    const int64_t *x = call->arrays[0].data, *p[RIGHT_SHIFT + 1];
+    enum { BATCH = 64 };
+    const int64_t *x = call->arrays[0].data, *p[MULTIPLIER + 1];
     char *y = call->arrays[1].data;
-    for (size_t k = 0; k <= RIGHT_SHIFT; k++) p[k] = call->arrays[2 + k].data;
+    for (size_t k = 0; k <= MULTIPLIER; k++) p[k] = call->arrays[2 + k].data;
     const vec ends[] = {
         [LOWEST_OUTPUT] = splat((int32_t)*p[LOWEST_OUTPUT]),
         [HIGHEST_OUTPUT] = splat((int32_t)*p[HIGHEST_OUTPUT]),
         [OFFSET] = splat((int32_t)*p[OFFSET]),
     };
-    size_t count = call->arrays[0].count, channels = channel_count(call);
-    size_t channel = call->first % channels, step = MOST_LANES % channels;
-    int32_t scaled[MOST_LANES];
-    for (; count >= MOST_LANES; count -= MOST_LANES, x += MOST_LANES, y += MOST_LANES * size_of(to)) {
-        map_long_block(rule, p, channel, x, scaled);
-        map_run(finished, ends, WORD, (const char *)scaled, to, y, MOST_LANES);
-        channel += step;
-        if (channel >= channels) channel -= channels;
+    size_t count = call->arrays[0].count, channels = channel_count(call), channel = call->first % channels;
+    for (size_t run; count; count -= run, x += run, y += run * size_of(to)) {
+        int32_t scaled[BATCH];
+        run = smaller(smaller(BATCH, count), channels - channel);
+        for (size_t line = 0; line < BATCH * sizeof *x; line += CACHE_LINE) PREFETCH(x, READ_AHEAD + line);
+        for (size_t i = 0, c = channel; i < run; i++, c++) {
+            int64_t lowest = p[LOWEST_INPUT][c], highest = p[HIGHEST_INPUT][c], limited = x[i] < lowest ? lowest : x[i];
+            limited = limited > highest ? highest : limited;
+            scaled[i] = rule(limited + p[BIAS][c], p[MULTIPLIER][c]);
+        }
+        map_run(finished, ends, WORD, (const char *)scaled, to, y, run, 0);
+        channel = channel + run == channels ? 0 : channel + run;
     }
-    int64_t rest[MOST_LANES] = {0};
-    memcpy(rest, x, count * sizeof *x);
-    map_long_block(rule, p, channel, rest, scaled);
-    map_run(finished, ends, WORD, (const char *)scaled, to, y, count);
 }
 
 INLINE void map_long_to_codes(const kernel_call *call, long_rule rule) {

@@ -17,6 +17,7 @@ INLINE void quantize_rows(const kernel_call *call, format source) {
     float *scales = call->arrays[2].data, *multipliers = call->arrays[4].data;
     int32_t *zero_points = call->arrays[3].data, lift = *(const int32_t *)call->arrays[5].data ? 0 : 128;
     size_t rows = call->arrays[2].count, width = call->arrays[0].count / rows;
+    size_t next_row = width * size_of(source) < READ_AHEAD ? READ_AHEAD : width * size_of(source);
     for (size_t row = 0; row < rows; row++, x += width * size_of(source), y += width) {
         float low, high;
         /* Rounding keeps the order, so only the two extremes need it. */
@@ -33,7 +34,7 @@ INLINE void quantize_rows(const kernel_call *call, format source) {
             [MOST_STEPS] = splat_f32((float)(127 - zero_point)),
             [ZERO_POINT] = splat(zero_point + lift),
         };
-        map_run(multiply_even, parameters, source, x, INT8, y, width);
+        map_run(multiply_even, parameters, source, x, INT8, y, width, next_row);
     }
 }
 

@@ -6,29 +6,25 @@ INLINE vec rsqrt_rounded_once(vec x, const vec *unused) { return rsqrt_in_f64(x)
 static void rsqrt_float32(const kernel_call *call) { map(call, rsqrt_in_f32, WORD, WORD); }
 static void rsqrt_exact(const kernel_call *call) { map(call, rsqrt_rounded_once, WORD, WORD); }
 
-/* Tables too large for a byte shuffle are read one code at a time, which is as fast as a gather instruction. */
-#define LOOK_UP_EACH(x, y, count, tables, channels, codes)                                                   \
-    if (channels == 1) {                                                                                     \
-        for (size_t i = 0; i < count; i++) y[i] = tables[x[i]];                                              \
-    } else {                                                                                                 \
-        for (size_t row = 0; row < count; row += channels) {                                                 \
-            for (size_t c = 0; c < channels; c++) y[row + c] = tables[c * codes + x[row + c]];               \
-        }                                                                                                    \
-    }
-
-static void look_up_int8(const kernel_call *call) {
-    const uint8_t *restrict x = call->arrays[0].data, *restrict tables = call->arrays[2].data;
-    uint8_t *restrict y = call->arrays[1].data;
-    size_t count = call->arrays[0].count, channels = call->arrays[2].count / 256;
-    for (; channels == 1 && count >= BYTE_LANES; count -= BYTE_LANES, x += BYTE_LANES, y += BYTE_LANES) {
-        look_up_bytes(x, y, tables);
-    }
-    LOOK_UP_EACH(x, y, count, tables, channels, 256)
+INLINE void look_up_one(const void *x, void *y, size_t i, const void *tables, size_t channel, format kind) {
+    if (kind == INT8) ((uint8_t *)y)[i] = ((const uint8_t *)tables)[channel << 8 | ((const uint8_t *)x)[i]];
+    else ((uint16_t *)y)[i] = ((const uint16_t *)tables)[channel << 16 | ((const uint16_t *)x)[i]];
 }
 
-static void look_up_int16(const kernel_call *call) {
-    const uint16_t *restrict x = call->arrays[0].data, *restrict tables = call->arrays[2].data;
-    uint16_t *restrict y = call->arrays[1].data;
-    size_t count = call->arrays[0].count, channels = call->arrays[2].count / 65536;
-    LOOK_UP_EACH(x, y, count, tables, channels, 65536)
+/* Tables too large for a byte shuffle are read one code at a time; gather instructions are slow on many CPUs. */
+INLINE void look_up(const kernel_call *call, format kind) {
+    const uint8_t *x = call->arrays[0].data, *tables = call->arrays[2].data;
+    uint8_t *y = call->arrays[1].data;
+    size_t count = call->arrays[0].count, channels = call->arrays[2].count >> 8 * size_of(kind), i = 0;
+    for (size_t step = kind == INT8 ? BYTE_LANES : 16; channels == 1 && i + step <= count; i += step) {
+        PREFETCH(x + i * size_of(kind), READ_AHEAD);
+        if (kind == INT8) look_up_bytes(x + i, y + i, tables);
+        else for (size_t k = 0; k < step; k++) look_up_one(x, y, i + k, tables, 0, kind);
+    }
+    for (; i < count; i += channels) {
+        for (size_t channel = 0; channel < channels; channel++) look_up_one(x, y, i + channel, tables, channel, kind);
+    }
 }
+
+static void look_up_int8(const kernel_call *call) { look_up(call, INT8); }
+static void look_up_int16(const kernel_call *call) { look_up(call, INT16); }

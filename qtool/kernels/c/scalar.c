@@ -20,6 +20,7 @@ INLINE vec load_i16(const void *from) { int16_t x; memcpy(&x, from, sizeof x); r
 INLINE void store(void *to, vec x) { memcpy(to, &x, sizeof x); }
 /* The narrow stores keep each lane's low bits. */
 INLINE void store_8(void *to, vec x) { *(uint8_t *)to = (uint8_t)x; }
+INLINE void store_8_of_four(void *to, const vec *x) { for (int v = 0; v < 4; v++) store_8((char *)to + v, x[v]); }
 INLINE void store_16(void *to, vec x) { uint16_t low = (uint16_t)x; memcpy(to, &low, sizeof low); }
 
 INLINE vec load_f16(const void *from) {

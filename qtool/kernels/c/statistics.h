@@ -37,10 +37,14 @@ INLINE void run_extremes(format from, const char *x, size_t count, float *low, f
     }
     vec last = load_as(from, x + (count - LANES) * size);
     extremes seen = {last, last};
-    if (count >= 8 * LANES) { /* Four independent chains hide the latency of a comparison. */
-        extremes chains[4] = {seen, seen, seen, seen};
-        for (; i + 4 * LANES <= count; i += 4 * LANES) {
-            for (size_t k = 0; k < 4; k++) chains[k] = widened(chains[k], load_as(from, x + (i + k * LANES) * size));
+    PREFETCH(x, READ_AHEAD);
+    if (count >= 2 * BLOCK) {
+        extremes chains[UNROLL] = {seen, seen, seen, seen};
+        for (; i + BLOCK <= count; i += BLOCK) {
+            prefetch_block(from, x + i * size, READ_AHEAD);
+            for (size_t v = 0; v < UNROLL; v++) {
+                chains[v] = widened(chains[v], load_as(from, x + (i + v * LANES) * size));
+            }
         }
         seen = merged(merged(chains[0], chains[1]), merged(chains[2], chains[3]));
     }
@@ -122,7 +126,7 @@ static void histogram(const kernel_call *call) {
     for (size_t done = 0, count = call->arrays[0].count; done < count; done += BATCH) {
         int32_t bins[BATCH], kept_bins[BATCH];
         size_t batch = smaller(BATCH, count - done), kept = 0;
-        map_run(bin_of, grid, WORD, (const char *)(x + done), WORD, (char *)bins, batch);
+        map_run(bin_of, grid, WORD, (const char *)(x + done), WORD, (char *)bins, batch, READ_AHEAD);
         /* No branch: after a ReLU, half the values are zero, at random. */
         for (size_t i = 0; i < batch; i++) kept_bins[kept] = bins[i], kept += bins[i] >= 0;
         for (size_t i = 0; i < kept; i++) counts[kept_bins[i]]++;

@@ -2,7 +2,7 @@
  *
  * A signature has one word for each array: its role, then its item sizes in bytes.
  *   x  the input                          y  the output, as long as the input
- *   p  a parameter: one entry a channel, then the first MOST_LANES entries again
+ *   p  a parameter: one entry a channel, then the first LARGEST_BLOCK entries again
  *   r  one result for each row or column, so that its length divides the input's
  *   s  a single value                     c  counts, of any length
  *   t  a table for each channel, with an entry for every input code
@@ -25,8 +25,8 @@ KERNEL(requantize_floor, "x4 y12 p4 p4 p4 p4 p4 p4 p4 p4 p4")
 KERNEL(requantize_fp32, "x4 y12 p4 p4 p4 p4 p4 p4 p4")
 KERNEL(requantize_float, "x4 y12 p4 p4 p4 p4 p4 p4 p4")
 KERNEL(requantize_float64, "x4 y12 p4 p4 p4 p4 p4 p4 p4 p4")
-KERNEL(requantize_int64_ties_up, "x8 y12 p8 p8 p8 p8 p8 p8 p8 p8")
-KERNEL(requantize_int64_float64, "x8 y12 p8 p8 p8 p8 p8 p8 p8 p8")
+KERNEL(requantize_int64_ties_up, "x8 y12 p8 p8 p8 p8 p8 p8 p8")
+KERNEL(requantize_int64_float64, "x8 y12 p8 p8 p8 p8 p8 p8 p8")
 
 KERNEL(saturate_float32, "x4 y124 p4 p4")
 KERNEL(saturate_signed, "x124 y124 p4 p4")
