@@ -8,7 +8,7 @@ from qtool.formats import limits
 from qtool.formats.faults import Damaged, Unsupported
 from qtool.formats.operands import validate_operator
 from qtool.formats.sparsity import dense_positions
-from qtool.model import Graph, Model, Quantization, Tensor
+from qtool.model import Buffer, Graph, Model, Quantization, Tensor
 from qtool.model.dtypes import BITS, stored_bytes
 
 
@@ -47,12 +47,22 @@ def _validate_tensor(tensor: Tensor) -> None:
             raise Unsupported.beyond(f"{size:,} elements in tensor {name!r}", limits.MAX_ELEMENTS)
     elif data.nbytes != (needed := stored_bytes(tensor.dtype, tensor.size)):
         raise Damaged(f"tensor {name!r} is {tensor.dtype}{list(shape)}, or {needed:,} bytes, but has {data.nbytes:,}")
+    if data is not None and tensor.dtype == "string" and tensor.size and not _holds_strings(data, tensor.size):
+        raise Damaged(f"tensor {name!r} does not hold the {tensor.size:,} strings of its shape")
     if data is not None and tensor.is_variable:
         raise Damaged(f"tensor {name!r} is both a variable and a constant")
     if tensor.recorded_range and tensor.recorded_range[0].size != tensor.recorded_range[1].size:
         raise Damaged(f"the recorded minima and maxima of tensor {name!r} differ in number")
     if tensor.quantization and not tensor.quantization.block_size:
         _validate_channels(tensor, tensor.quantization)
+
+
+def _holds_strings(data: Buffer, count: int) -> bool:
+    """Strings are stored as their number, where each starts, where the last ends, and then their bytes."""
+    if data.nbytes < (header_bytes := 4 * (count + 2)):
+        return False
+    header = data.read()[:header_bytes].view(np.int32).astype(np.int64)
+    return bool(header[0] == count and (np.diff(header[1:], prepend=header_bytes, append=data.nbytes) >= 0).all())
 
 
 def _validate_channels(tensor: Tensor, quantization: Quantization) -> None:

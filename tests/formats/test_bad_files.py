@@ -100,6 +100,7 @@ DAMAGE = [
     ("weights", {"buffer": 99}, "buffer 99"),
     ("weights", {"shape": [8, 3, 3, 4]}, "1,152 bytes, but has 864"),
     ("weights", {"type": 77}, "unknown tensor type"),
+    ("weights", {"type": 5, "shape": [8]}, "the 8 strings"),
     ("weights", {"isVariable": True}, "a variable and a constant"),
     ("weights", {"externalBuffer": 1}, "external buffer"),
     ("input", {"type": 9, "quantization": parameters(scale=[1, 1, 1], zeroPoint=[0])}, "3 scales but 1 zero points"),

@@ -8,6 +8,7 @@ import argparse
 import importlib
 import os
 import pkgutil
+import re
 import resource
 import shutil
 import signal
@@ -198,8 +199,11 @@ def run_case(number, options, seeds, files, root):
     arguments += ["--json"] * random.randrange(2)
     result = run_qtool(arguments, folder)
     if fault := fault_of(result, folder):
-        last_line = result.log.strip().split("Error: ", 1)[-1].partition("\n")[0][:200]
-        print(f"Case {number}: {fault}: {last_line}\n  qtool {' '.join(map(str, arguments))}", flush=True)
+        log = run_qtool([*arguments, "--debug"], folder).log if result.status == 4 else ""
+        places = re.findall(r'File ".*[/\\](qtool[/\\].*)", line (\d+)', log)
+        message = result.log.partition("Error: ")[2].partition("\n")[0][:200]
+        print(f"Case {number}: {fault}", *(":".join(place) for place in places[-1:]), message)
+        print("  qtool", *arguments, flush=True)
         return "failed"
     shutil.rmtree(folder)
     return "native crash, reported as exit 3" if "native code crashed" in result.log else f"exit {result.status}"
