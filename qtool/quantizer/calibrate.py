@@ -25,7 +25,7 @@ _RESOURCE_KINDS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"
 class Calibration(NamedTuple):
     seen: Observations
     outputs: dict[SampleId, list[Array]]
-    peaks: dict[SampleId, Array]  # the largest magnitude in each of `watched_tensors`
+    peaks: dict[SampleId, Array]  # [-minimum, maximum] of each of `watched_tensors`
 
 
 def watched_tensors(graph: Graph) -> list[Tensor]:
@@ -49,7 +49,7 @@ def calibrate(
     progress: Progress = no_progress,
 ) -> Calibration:
     """`detailed` adds the extremes of each channel, and each sample's peaks."""
-    result = Calibration(Observations(), {}, {})
+    result = Calibration(Observations(samples=sum(len(pick.indices) for pick in picks)), {}, {})
     wanted = set(keep_outputs)
 
     def visit(observer: _Observer, sample: SampleId, outputs: list[Array]) -> None:
@@ -99,7 +99,7 @@ class _Observer:
         self._floors = {op: math.inf for op in graph.operators if op.kind == "SOFTMAX" and _is_float_activation(op)}
         self._callers = [op for op in graph.operators if op.subgraphs and not holds_state(op)]
         self._callees: dict[Graph, _Observer] = {}
-        self.peaks: Array = np.empty(0, np.float32)
+        self.peaks: Array = np.empty((2, 0), np.float32)
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         self._session.invoke(sample, reset)
@@ -137,7 +137,7 @@ class _Observer:
         np.minimum(self._total[0], lows, out=self._total[0])
         np.maximum(self._total[1], highs, out=self._total[1])
         if views:
-            self.peaks = np.maximum.reduceat(np.maximum(-lows, highs), self._starts[:-1])
+            self.peaks = np.maximum.reduceat(np.stack([-lows, highs]), self._starts[:-1], axis=1)
 
     def _record_floor(self, softmax: Operator) -> None:
         (logits,) = self._session.views(softmax.operands)

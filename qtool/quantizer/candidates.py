@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from qtool.model import Model
 from qtool.quantizer.choices import STATIC
-from qtool.quantizer.clipping import clip_ranges, snap_to_input_grids
+from qtool.quantizer.clipping import clip_ranges
 from qtool.quantizer.draft import Draft, Progress
 from qtool.quantizer.judge import Judge, Score
+from qtool.quantizer.margins import add_margins, snap_to_input_grids
 from qtool.quantizer.plan import Plan, Planner
 from qtool.quantizer.precision import decide
 from qtool.quantizer.rewrite import rewrite
@@ -51,6 +52,8 @@ class Workshop:
         self.decisions = decide(draft)
         self._planner, self._fitting, self._picks = planner, fitting, picks
         self._equalized: Draft | None = None
+        if draft.settings.mode in ("int8", "uint8") and draft.settings.effort != "fast":
+            snap_to_input_grids(draft, picks)
 
     def build(self, widening: Widening, techniques: Set[str], budget: Budget | None = None) -> Candidate:
         settings = self.draft.settings
@@ -59,9 +62,9 @@ class Workshop:
             _smooth(draft)
         if ROTATION in techniques:
             _rotate(draft)
+        add_margins(draft)
         if RANGES in techniques:
             clip_ranges(draft, self._picks, self.progress)
-            snap_to_input_grids(draft, self._picks)
         if SWEEP in techniques:
             add_missing_biases(draft.model)
         plan = self._planner.plan(draft)

@@ -10,8 +10,7 @@ from qtool.model import Array, Graph, Tensor
 from qtool.numerics.statistics import add_histogram
 from qtool.operators import RECORDS
 from qtool.quantizer.draft import Draft, Progress
-from qtool.quantizer.forms import Form
-from qtool.quantizer.selection import Pick, at_most, run_picks, sample_ids
+from qtool.quantizer.selection import Pick, run_picks
 from qtool.runtime.litert import Program, Session
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.layers import LAYER_KINDS
@@ -63,7 +62,7 @@ class _Counter:
 
 
 def _clippable(graph: Graph, draft: Draft) -> list[Tensor]:
-    protected = {*graph.outputs, *draft.seen.eventful}
+    protected = {*graph.outputs, *draft.seen.margins}
     for op in reversed(graph.operators):
         decides_output = op.kind in _RECTIFIERS or keeps_values(op)
         if protected.intersection(op.outputs) if decides_output else op.kind not in _PROPORTIONAL:
@@ -108,26 +107,3 @@ def _carry_forward(graph: Graph, draft: Draft) -> None:
                     draft.seen.ranges[tensor] = clamp(draft.seen.ranges[tensor], (min(*ends, 0), max(*ends, 0)))
 
 
-def snap_to_input_grids(draft: Draft, picks: Sequence[Pick]) -> None:
-    """Inputs that were 8-bit once, such as pixels, lose nothing if they get their old step back."""
-    samples = sample_ids(at_most(picks, 16))
-    for index in dict.fromkeys(pick.samples.graph_index for pick in picks):
-        arrays = [owner[number] for owner, number in samples if owner.graph_index == index]
-        for tensor, *values in zip(draft.model.graphs[index].inputs, *arrays, strict=True):
-            if tensor in draft.seen.ranges and (grid := _grid_range(values, draft.seen.ranges[tensor])):
-                draft.seen.ranges[tensor] = grid
-
-
-def _grid_range(arrays: list[Array], extremes: Range) -> Range | None:
-    levels = np.unique(np.concatenate([array.reshape(-1)[:: array.size // 4096 | 1] for array in arrays]))
-    if not 16 <= len(levels) <= _LEVELS + 1:
-        return None
-    levels = levels.astype(np.float64)
-    span = levels[-1] - levels[0]
-    step = span / round(span / np.diff(levels).min())
-    step /= max(int(step / Form.covering(extremes, "int8").scale + 1e-3), 1)
-    low, high = (round(end / step) for end in hull(extremes, (0.0, 0.0)))
-    if high - low > _LEVELS or np.abs(levels / step - np.rint(levels / step)).max() > 0.02:
-        return None
-    low -= (_LEVELS - high + low) // 2 if low else 0
-    return low * step, (low + _LEVELS) * step

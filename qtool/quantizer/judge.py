@@ -19,6 +19,8 @@ from qtool.transforms.cut import before_opaque_operators
 
 Outputs = Mapping[SampleId, list[Array]]
 
+_SAME_DB = 0.2
+
 
 class Score(NamedTuple):
     parts: list[tuple[str, float]]  # the SQNR of each output, and of each part of a concatenated one
@@ -30,7 +32,7 @@ class Score(NamedTuple):
 
     def is_worse_than(self, other: Score) -> bool:
         """A classifier's error comes from a few doubtful samples, so the total alone is often luck."""
-        return self.sqnr < other.sqnr and (self.noise > other.noise).sum() >= (self.noise < other.noise).sum()
+        return self.sqnr < other.sqnr - _SAME_DB and (self.noise > other.noise).sum() >= (self.noise < other.noise).sum()
 
 
 def needs_simulation(settings: Settings) -> bool:

@@ -1,4 +1,4 @@
-"""Tells corrupt samples, which are set aside, from rare events, which must not be clipped."""
+"""Sets corrupt samples aside, so that they do not stretch every range."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtool.model import Graph, Model, Tensor
-from qtool.quantizer.calibrate import Calibration, watched_tensors
+from qtool.model import Graph, Model
+from qtool.quantizer.calibrate import Calibration
 from qtool.quantizer.judge import outputs_of
-from qtool.quantizer.selection import Pick, sample_ids, spread
+from qtool.quantizer.selection import Pick, spread
 from qtool.runtime.steps import is_ordered
 
 _MIN_SAMPLES = 16
 _MAX_CORRUPT_SHARE = 0.02
 _CORRUPT_GAP = 5.0  # between the smallest corrupt input and the largest sound one
-_EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
 
 
 def set_aside(model: Model, picks: Sequence[Pick], calibration: Calibration) -> tuple[list[Pick], list[str]]:
@@ -44,7 +43,7 @@ def _suspects(graph: Graph, pick: Pick, calibration: Calibration) -> dict[int, t
         return suspects
     most = max(int(len(pick.indices) * _MAX_CORRUPT_SHARE), 2)
     for position in range(sum(tensor.dtype == "float32" for tensor in dict.fromkeys(graph.inputs))):
-        peaks = np.array([calibration.peaks[pick.samples, index][position] for index in pick.indices], np.float64)
+        peaks = np.array([calibration.peaks[pick.samples, index][:, position].max() for index in pick.indices], np.float64)
         order = np.argsort(-peaks, kind="stable")[: most + 1]
         top = peaks[order]
         if gaps := np.flatnonzero((top[:-1] > _CORRUPT_GAP * top[1:]) & (top[1:] > 0)).tolist():
@@ -67,12 +66,3 @@ def _only_they_get_a_response(model: Model, sound: Pick, suspects: list[int]) ->
     return bool(response[: len(usual)].max() < 0.25 and response[len(usual) :].max() > 0.5)
 
 
-def eventful_tensors(model: Model, picks: Sequence[Pick], calibration: Calibration) -> set[Tensor]:
-    """Those whose range is set by a few samples. Their error is small on average, and total where it matters."""
-    eventful = set()
-    for index in {pick.samples.graph_index for pick in picks}:
-        peaks = np.array([calibration.peaks[sample] for sample in sample_ids(picks) if sample[0].graph_index == index])
-        peaks = np.sort(peaks, axis=0)
-        flags = peaks[-1] / _EVENT_GAP > peaks[(len(peaks) - 1) * 9 // 10]
-        eventful |= {tensor for tensor, flag in zip(watched_tensors(model.graphs[index]), flags, strict=True) if flag}
-    return eventful

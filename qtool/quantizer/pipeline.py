@@ -112,14 +112,17 @@ def _observe(
     calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
     warnings: list[str] = []
     if detailed:
-        from qtool.quantizer.outliers import eventful_tensors, set_aside
+        from qtool.quantizer.margins import find_margins
+        from qtool.quantizer.outliers import set_aside
 
         if not settings.keep_outliers:
             picks, warnings = set_aside(model, picks, calibration)
         if warnings:
             samples = _split(picks, settings)
             calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
-        calibration.seen.eventful = eventful_tensors(model, picks, calibration)
+        if events := find_margins(model, picks, calibration):  # without them, a detector is judged on silence
+            samples = _Samples(picks, *hold_back(picks, events))
+            calibration.outputs.update(outputs_of(model, samples.judging, settings.threads))
     return samples, calibration, warnings
 
 

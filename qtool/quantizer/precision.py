@@ -22,6 +22,7 @@ CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
 _INDEX_ARITHMETIC = ("ADD", "SUB", "MUL", "ROUND", "FLOOR", "CEIL", "CAST")
 _POLES = {"DIV": 1, "LOG": 0, "RSQRT": 0}  # the input that must not be zero
+_LOOP_SHRINKAGE = 2.0
 _FLOAT16_RANGE = (1e-4, float(np.finfo(np.float16).max))
 
 
@@ -112,6 +113,7 @@ def _decide_static(draft: Draft, graph: Graph, operators: list[Operator]) -> dic
         decisions[op] = decision
     if not draft.settings.strict:
         _keep_epsilons(graph, decisions)
+        _spare_shrinking_loops(draft, graph, decisions)
         _spare_round_trips(graph, decisions)
     return decisions
 
@@ -175,6 +177,21 @@ def _keep_epsilons(graph: Graph, decisions: dict[Operator, Decision]) -> None:
             is_guard = guard and guard.kind in ("ADD", "MAXIMUM") and any(t.is_constant for t in guard.operands)
             if guard and is_guard and decisions[guard].precision in STATIC:
                 decisions[guard] = Decision("float32", f"it keeps the input of a float {op.kind} away from zero")
+
+
+def _spare_shrinking_loops(draft: Draft, graph: Graph, decisions: dict[Operator, Decision]) -> None:
+    """An integer loop has one scale for what it starts with and what it ends with. Its body is integer either way."""
+
+    def span(tensor: Tensor) -> float:
+        low, high = draft.seen.range_of(tensor) or (0, 0)
+        return high - low
+
+    if draft.settings.effort != "fast" and "float32" in draft.settings.target.wider_types:
+        for op in graph.operators:
+            if op.kind == "WHILE" and op in decisions and decisions[op].precision in STATIC:
+                pairs = zip(op.operands, op.outputs, strict=True)
+                if any(is_float(start) and span(start) > _LOOP_SHRINKAGE * span(end) for start, end in pairs):
+                    decisions[op] = Decision("float32", "its values end far smaller than they start")
 
 
 def _spare_round_trips(graph: Graph, decisions: dict[Operator, Decision]) -> None:

@@ -11,8 +11,8 @@ from qtool import formats
 from qtool.data import DataOptions
 from qtool.errors import UsageError
 from qtool.model import Model
-from qtool.quantizer.documents import PathLike
 from qtool.quantizer.calibrate import has_recorded_ranges
+from qtool.quantizer.documents import PathLike
 from qtool.quantizer.prepare import require_something_to_quantize
 from qtool.quantizer.recipe import read_recipe
 from qtool.quantizer.settings import OPTION_NAMES, Settings, resolve, split_data_options

@@ -53,7 +53,7 @@ def at_most(picks: Sequence[Pick], count: int) -> list[Pick]:
     return thinned
 
 
-def hold_back(picks: Sequence[Pick]) -> tuple[list[Pick], list[Pick]]:
+def hold_back(picks: Sequence[Pick], also: Sequence[SampleId] = ()) -> tuple[list[Pick], list[Pick]]:
     """(for fitting, for judging). Sequences and very small sets cannot be split, and serve as both."""
     fitting, judging = [], []
     for samples, indices in picks:
@@ -62,6 +62,7 @@ def hold_back(picks: Sequence[Pick]) -> tuple[list[Pick], list[Pick]]:
             judging.append(Pick(samples, indices[:_JUDGED_STEPS]))
         else:
             held = spread(indices, min(max(len(indices) // 6, 4), _MAX_HELD_BACK))
+            held = sorted({*held, *[index for owner, index in also if owner is samples][: len(held)]})
             fitting.append(Pick(samples, sorted(set(indices) - set(held))))
             judging.append(Pick(samples, held))
     return fitting, judging

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from qtool.model import Array, Tensor
 from qtool.numerics.statistics import min_max
@@ -16,7 +18,8 @@ class Observations:
     ranges: dict[Tensor, Range] = field(default_factory=dict)  # a tensor that never held a value is missing
     channels: dict[Tensor, tuple[Array, Array]] = field(default_factory=dict)  # extremes along the last axis
     floors: dict[Tensor, float] = field(default_factory=dict)  # for a softmax's output: its input's lowest row maximum
-    eventful: set[Tensor] = field(default_factory=set)  # a few samples reach far beyond the rest
+    margins: dict[Tensor, Range] = field(default_factory=dict)  # never to be clipped: factors to grow each end by
+    samples: int = 0
 
     def range_of(self, tensor: Tensor) -> Range | None:
         if tensor not in self.ranges and tensor.is_constant and tensor.size:
@@ -35,9 +38,11 @@ class Observations:
 
     def for_twins(self, twins: dict[Tensor, Tensor]) -> Observations:
         """The same facts about a copy of the model."""
-        return Observations(
-            {twins[tensor]: value for tensor, value in self.ranges.items() if tensor in twins},
-            {twins[tensor]: value for tensor, value in self.channels.items() if tensor in twins},
-            {twins[tensor]: value for tensor, value in self.floors.items() if tensor in twins},
-            {twins[tensor] for tensor in self.eventful if tensor in twins},
+        ranges, channels, floors, margins = (
+            _renamed(fact, twins) for fact in (self.ranges, self.channels, self.floors, self.margins)
         )
+        return Observations(ranges, channels, floors, margins, self.samples)
+
+
+def _renamed(fact: Mapping[Tensor, object], twins: dict[Tensor, Tensor]) -> dict[Tensor, Any]:
+    return {twins[tensor]: value for tensor, value in fact.items() if tensor in twins}

@@ -16,13 +16,15 @@ from qtool.transforms.observations import Observations
 
 _UNEVEN = 3.0  # the largest channel over the median one
 _MAX_FACTOR = 256.0
+_MIN_ROWS = 1000  # with fewer, which channels peak is mostly chance
 
 
 def smooth(graph: Graph, seen: Observations, is_wide: Callable[[Operator], bool]) -> dict[Operator, Operator]:
     """Returns each new MUL, with the wide neighbour whose precision it should have."""
     producers, readers = graph.producers(), graph.consumers()
     neighbours: dict[Operator, Operator] = {}
-    operators, divided = [], set()
+    operators = []
+    settled = {op.outputs[0] for op in graph.operators if op.kind == "SOFTMAX"}  # any entry of a row can be its peak
 
     def is_narrow_layer(op: Operator) -> bool:
         return layers.is_layer(op) and not is_wide(op)
@@ -31,8 +33,8 @@ def smooth(graph: Graph, seen: Observations, is_wide: Callable[[Operator], bool]
         before, after = [], []
         if is_narrow_layer(op):
             source, result = layers.input_of(op), op.outputs[0]
-            if source in producers and is_wide(producers[source]) and source not in divided:
-                divided.add(source)
+            if source in producers and is_wide(producers[source]) and source not in settled:
+                settled.add(source)
                 users = [user for user in readers[source] if is_narrow_layer(user) and layers.reads_channels(user)]
                 before = _smooth_input(source, users, seen)
                 neighbours |= dict.fromkeys(before, producers[source])
@@ -48,6 +50,8 @@ def smooth(graph: Graph, seen: Observations, is_wide: Callable[[Operator], bool]
 def _uneven_peaks(tensor: Tensor, seen: Observations) -> Array | None:
     """Each channel's peak over the median one's."""
     if tensor not in seen.channels or not np.isfinite(seen.ranges[tensor]).all():
+        return None
+    if seen.samples * tensor.size < _MIN_ROWS * tensor.shape[-1]:
         return None
     peaks = np.maximum(-seen.channels[tensor][0], seen.channels[tensor][1])
     typical = np.median(peaks)
@@ -83,6 +87,6 @@ def _scaled_twin(tensor: Tensor, factors: Array, seen: Observations) -> Tensor:
     twin = tensor.replace(name=f"{tensor.name}/smoothed")
     seen.set_channels(twin, *seen.channels[tensor])
     rescale(twin, factors, seen)
-    if tensor in seen.eventful:
-        seen.eventful.add(twin)
+    if tensor in seen.margins:
+        seen.margins[twin] = seen.margins[tensor]
     return twin

@@ -43,6 +43,12 @@ def keeps_values(op: Operator) -> bool:
     return op.kind in RECORDS and RECORDS[op.kind].scale_rule == "same" and bool(RECORDS[op.kind].data_inputs(op))
 
 
+def possible_outputs(op: Operator) -> Range:
+    if op.kind in ("SOFTMAX", "LOGISTIC", "TANH"):
+        return -1.0, 1.0
+    return _FLAT_OUTSIDE.get(op.kind if op.kind.startswith("RELU") else op.activation, EVERYTHING)
+
+
 def useful_ranges(graph: Graph, seen: Observations, precision_of: Callable[[Operator], str]) -> dict[Tensor, Range]:
     """For each float tensor that has a range, weights aside."""
     limits: dict[Tensor, Range] = dict.fromkeys(graph.outputs, EVERYTHING)
