@@ -36,7 +36,7 @@ def check(model: Model | str | os.PathLike[str], target: str | None = None, stri
         try:
             loaded_on.extend(_load(loaded, chosen, path))
         except RunError as error:
-            remedy = "Export or quantize the model again, without what the runtime names."
+            remedy = "Export the model without what the runtime refuses. --debug shows all that it printed."
             found.append(Finding("error", None, "load", f"{error.cause.rstrip('.')}.", remedy, "run"))
         except MissingExtraError as error:
             warnings.append(f"Only the rules were applied. {error}")

@@ -25,6 +25,7 @@ class MicroSession:
             raise MissingExtraError("tflite-micro", "Running on TFLite Micro") from None
 
         self.graph, self._shown_path = model.graphs[0], model.path
+        self._has_variables = any(tensor.is_variable for tensor in self.graph.tensors)
         file = io.BytesIO()
         formats.write(Model(model.graphs, path=model.path), file, "tflite")
         # Pages that the interpreter never touches cost nothing.
@@ -35,9 +36,9 @@ class MicroSession:
             raise self._failure("load", error) from None
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
-        """The outputs, as real values. `reset` clears the model's state first."""
+        """The outputs, as real values. `reset` clears variable tensors, as an LSTM's state."""
         try:
-            if reset:
+            if reset and self._has_variables:  # resource variables otherwise last as they do on LiteRT
                 self._interpreter.reset()
             for position, (tensor, values) in enumerate(zip(self.graph.inputs, sample, strict=True)):
                 self._interpreter.set_input(to_stored(tensor, values), position)

@@ -32,6 +32,7 @@ class OnertSession:
                 formats.write(Model(model.graphs, format=model.format, path=model.path), file, model.format)
             try:
                 self._session: Any = native.infer.nnfw_session(str(path), "cpu")
+                self._set_shapes([tensor.shape for tensor in self.graph.inputs])
                 self._session.set_prepare_config(native.prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
                 self._session.prepare()
             except self._errors as error:
@@ -42,12 +43,21 @@ class OnertSession:
         # onert keeps pointers into these until it has run.
         inputs = [to_stored(tensor, values) for tensor, values in zip(self.graph.inputs, sample, strict=True)]
         try:
+            self._set_shapes([values.shape for values in inputs])
             for position, values in enumerate(inputs):
                 self._session.set_input(position, values)
             self._session.run()
             return [self._output(position, tensor) for position, tensor in enumerate(self.graph.outputs)]
         except self._errors as error:
             raise self._failure("run", error) from None
+
+    def _set_shapes(self, shapes: list[tuple[int, ...]]) -> None:
+        """onert takes shapes from the signatures, where a dynamic axis has no size."""
+        for position, (tensor, shape) in enumerate(zip(self.graph.inputs, shapes, strict=True)):
+            if -1 in (tensor.shape_signature or ()):
+                info = self._session.input_tensorinfo(position)
+                info.dims = list(shape)
+                self._session.set_input_tensorinfo(position, info)
 
     def _output(self, position: int, tensor: Tensor) -> Array:
         stored = self._session.get_output(position).copy()

@@ -38,7 +38,8 @@ class EthosU(Target):
         if op.kind == "QUANTIZE" and op.operand(0).dtype == "float32":
             return "the NPU reads no float32"
         if super().kernel_fault(op, precision):
-            return f"the NPU lacks {f'{precision} ' if self.kernels(op) else ''}{op.label}"
+            form = precision if precision in STATIC else "unquantized"
+            return f"the NPU lacks {f'{form} ' if self.kernels(op) else ''}{op.label}"
         return _obstacle(op, precision)
 
     def kernel_fault(self, op: Operator, precision: str) -> str | None:

@@ -98,6 +98,8 @@ class Onert(OneScheme):
                 return "onert runs RMS_NORM only on three or four axes, with a gamma of one axis"
             case "ROPE" if math.prod(op.operand(1).shape[:-1]) > 1:
                 return "onert applies the first row of ROPE's tables to every position"
+            case "RESHAPE" if op.input(1) is None:
+                return "onert needs the new shape of a RESHAPE as an operand"
             case "PAD" | "PADV2" if len(shape) > 4:
                 return "onert pads at most four axes"
         if op.kind in COMPARISONS and len(op.outputs[0].shape) > 4 and shape != op.operand(1).shape:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from qtool.model import Model, Operator, Tensor
-from qtool.model.dtypes import BITS, code_range
+from qtool.model.dtypes import code_range
 from qtool.operators import required_version
 from qtool.targets import activation_rules, weight_rules
 from qtool.targets.finding import Finding
-from qtool.targets.site import Site, same_parameters
+from qtool.targets.site import Site, same_parameters, scale, zero_point
 from qtool.targets.target import STATIC, Target
 
 _FLOAT_ONLY = ("FLOOR", "CEIL", "ROUND", "SIGN", "L2_POOL_2D", "CONV_3D")
@@ -29,16 +27,14 @@ def findings(model: Model, target: Target) -> list[Finding]:
 
 
 def _parameters(tensor: Tensor) -> Iterator[Finding]:
-    if tensor.quantization is None or "int" not in tensor.dtype:
+    """Loading has refused what is negative, not finite or of the wrong length."""
+    if tensor.quantization is None or tensor.dtype not in STATIC:
         return
-    scales, zero_points = tensor.quantization[:2]
     low, high = code_range(tensor.dtype)
-    if not zero_points.size or (scales.size != zero_points.size and not tensor.quantization.block_size):
-        message = f"It has {scales.size} scales and {zero_points.size} zero points."
-    elif not np.isfinite(scales).all() or scales.min() < 0 or (scales.min() == 0 and not tensor.is_constant):
-        message = "It has a scale that is zero, negative or not finite."
-    elif BITS[tensor.dtype] <= 16 and not low <= zero_points.min() <= zero_points.max() <= high:
-        message = f"It has a zero point outside {tensor.dtype}."
+    if not tensor.is_constant and scale(tensor) == 0:
+        message = "Its scale is zero."
+    elif not low <= zero_point(tensor) <= high:
+        message = f"Its zero point lies outside {tensor.dtype}."
     else:
         return
     yield Finding("error", tensor.name, "invalid-parameters", message, "Quantize the float model again.", "read")

@@ -54,11 +54,11 @@ def params(tensor: Tensor) -> Quantization:
 
 
 def scale(tensor: Tensor) -> float:
-    return float(params(tensor).scale.flat[0])
+    return float(params(tensor).scale.item(0))
 
 
 def zero_point(tensor: Tensor) -> int:
-    return int(params(tensor).zero_point.flat[0])
+    return int(params(tensor).zero_point.item(0))
 
 
 def same_parameters(first: Tensor, second: Tensor) -> bool:

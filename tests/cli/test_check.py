@@ -5,7 +5,8 @@ import pytest
 
 import qtool
 from qtool.cli.check import TARGET_NAMES
-from qtool.model import ArrayBuffer
+from qtool.formats import writer
+from qtool.model import ArrayBuffer, Signature
 from qtool.targets import TARGETS
 from tests.support.operator_cases import build
 
@@ -87,6 +88,20 @@ def test_weights_of_minus_128_are_a_warning(cli, write):
 def test_a_dynamic_axis_is_a_warning_on_a_microcontroller(cli, write):
     path = write("ABS", lambda op: vars(op.operand(0)).update(shape_signature=(1, -1, 6, 4)))
     assert rules(cli("check", path, "--target", "tflite-micro", "--json")) == [("warning", "dynamic-shape")]
+
+
+def test_weights_after_the_flatbuffer_fail_on_micro_only(cli, write, monkeypatch):
+    monkeypatch.setattr(writer, "MAX_FLATBUFFER_BYTES", 4096)
+    path = write("CONV_2D")
+    assert rules(cli("check", path, "--target", "tflite-micro", "--json")) == [("error", "offset-buffers")]
+    assert cli("check", path, "--strict").code == 0
+
+
+def test_a_second_signature_is_a_warning_on_a_microcontroller():
+    model, other = build("ABS")[0], build("RELU")[0].graphs[0]
+    model.graphs.append(other)
+    model.signatures.append(Signature("other", other, {"x": other.inputs[0]}, {"y": other.outputs[0]}))
+    assert [finding["rule"] for finding in qtool.check(model, "onert-micro")["findings"]] == ["signatures"]
 
 
 def test_without_the_extra_only_the_rules_apply(cli, write, monkeypatch):

@@ -34,3 +34,10 @@ def test_micro_keeps_state_unless_reset():
     first, continued, again = (session.run([samples[0]], reset)[0] for reset in (True, False, True))
     assert np.array_equal(first, again)
     assert not np.allclose(first, continued)
+
+
+def test_onert_is_told_the_size_of_a_dynamic_axis():
+    model, [samples] = build("ABS")
+    for tensor in model.tensors():
+        tensor.shape_signature = (-1, *tensor.shape[1:])
+    assert np.array_equal(outputs(model, [samples], "onert")[0], np.abs(samples))

@@ -143,6 +143,26 @@ def test_rule_finds_what_the_runtime_gets_wrong(rule, target, case, mode, spoil)
     assert goes_wrong(model, arrays, expected, target)
 
 
+def test_an_operand_without_a_scale():
+    """Not run, because LiteRT aborts the process on it."""
+    model = quantized("ADD")[0]
+    model.graphs[0].outputs[0].quantization = None
+    assert qtool.check(model)["findings"][0]["rule"] == "missing-scale"
+
+
+def test_scales_along_the_wrong_axis():
+    model = quantized("CONV_2D")[0]
+    weights = model.graphs[0].operators[0].operand(1)
+    weights.quantization = weights.quantization._replace(axis=3)
+    assert reported(model, "litert") == {"weight-axis"}
+
+
+def test_an_activation_with_a_scale_for_each_channel():
+    model = quantized("ADD")[0]
+    model.graphs[0].inputs[0].quantization = Quantization(np.full(4, 0.02, np.float32), np.zeros(4, np.int64), 3)
+    assert reported(model, "litert") == {"per-channel-activation"}
+
+
 def test_division_saturates_one_step_below_zero():
     model, arrays, _ = quantized(small_quotient)
     signed_numerator(op := model.graphs[0].operators[-1])
@@ -235,6 +255,7 @@ def grouped_conv(b):
         ("tflite-micro", lambda b: b.op("GATHER", [b.weights(32, 8), b.x((1, 5), 0, 32, "int64")], (1, 5, 8))),
         ("tflite-micro", lambda b: b.op("TRANSPOSE", [b.x((2,) * 6), [0, 2, 1, 4, 3, 5]], (2,) * 6)),
         ("onert", lambda b: b.op("MEAN", [b.x(), [2, 3]], (1, 6))),
+        ("onert", lambda b: b.op("RESHAPE", [b.x()], (1, 144), new_shape=(1, 144))),
         ("onert", lambda b: b.op("PAD", [b.x((2,) * 5), [[1, 0]] * 5], (3,) * 5)),
         ("onert", lambda b: b.op("ROPE", [b.x((1, 1, 4, 8)), b.weights(1, 1, 4, 8), b.weights(1, 1, 4, 8)])),
         ("onert", lambda b: b.op("RMS_NORM", [b.x((4, 32)), np.ones(32)], epsilon=1e-5)),
@@ -250,3 +271,15 @@ def test_operands_that_rule_out_even_the_float_kernel(target, case):
 def test_onert_is_not_given_a_grouped_convolution():
     """Not run, because onert reads past the weights."""
     assert reported(build(grouped_conv)[0], "onert") == {"operands"}
+
+
+def test_a_loop_must_hand_its_body_the_same_parameters(shared):
+    folder = shared / "traps" / "loop"
+    model = qtool.load(folder / "model.tflite")
+    noise = np.random.default_rng(0).normal(size=(8, *model.graphs[0].inputs[0].shape)).astype(np.float32)
+    result = qtool.quantize(model, calibration=noise, effort="fast").model
+    assert not reported(result, "litert")
+
+    loop = next(op for op in result.operators() if op.kind == "WHILE")
+    rescale(next(t for t in loop.subgraphs["body_subgraph_index"].inputs if t.quantization), 2)
+    assert "subgraph-scale" in reported(result, "litert")
