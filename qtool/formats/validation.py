@@ -28,9 +28,9 @@ def validate(model: Model) -> None:
         _validate_order(graph)
     _validate_calls(model)
     for signature in model.signatures:
-        graph = signature.graph
-        if not ({*signature.inputs.values()} <= {*graph.inputs} and {*signature.outputs.values()} <= {*graph.outputs}):
-            raise Damaged(f"signature {signature.key!r} names a tensor that is no input or output of its graph")
+        # ai-edge-quantizer can leave a signature's output ahead of the last DEQUANTIZE, and LiteRT accepts that.
+        if not {*signature.inputs.values()} <= {*signature.graph.inputs}:
+            raise Damaged(f"signature {signature.key!r} names a tensor that is no input of its graph")
 
 
 def _validate_tensor(tensor: Tensor) -> None:

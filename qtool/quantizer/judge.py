@@ -10,11 +10,14 @@ import numpy as np
 
 from qtool.analysis.sqnr import BEST_DB, decibels, energies
 from qtool.model import Array, Model
+from qtool.operators import RECORDS
+from qtool.quantizer.choices import STATIC
 from qtool.quantizer.selection import Pick, SampleId, run_picks, sample_ids
 from qtool.quantizer.settings import Settings
 from qtool.runtime.litert import Program
 from qtool.runtime.parts import output_parts
 from qtool.runtime.simulate import simulated
+from qtool.targets import TARGETS
 from qtool.transforms.cut import before_opaque_operators
 
 Outputs = Mapping[SampleId, list[Array]]
@@ -35,9 +38,13 @@ class Score(NamedTuple):
         return self.sqnr < other.sqnr - _SAME_DB and (self.noise > other.noise).sum() >= (self.noise < other.noise).sum()
 
 
-def needs_simulation(settings: Settings) -> bool:
-    """LiteRT has no kernels for ONE's schemes, nor for quantized Circle-only operators."""
-    return settings.target.scheme == "one"
+def needs_simulation(model: Model, settings: Settings) -> bool:
+    """LiteRT has no kernels for ONE's schemes, nor for a few that microcontrollers have."""
+    if settings.target.name == "litert":
+        return False
+    kinds = ((op, op.outputs[0].dtype) for op in model.operators() if op.kind in RECORDS and op.outputs)
+    missing = (op.outputs[0].quantization and TARGETS["litert"].kernel_fault(op, dtype) for op, dtype in kinds if dtype in STATIC)
+    return settings.target.scheme == "one" or any(missing)
 
 
 def outputs_of(model: Model, picks: Sequence[Pick], threads: int, path: Path | None = None) -> Outputs:
@@ -65,7 +72,7 @@ class Judge:
         """`path` names a file that already holds the model."""
         # A second session costs more than it saves on a few samples.
         threads = self._settings.threads if len(self.samples) > 8 else 1
-        if needs_simulation(self._settings):
+        if needs_simulation(model, self._settings):
             model, path = simulated(model), None
         actual = outputs_of(model, self._picks, threads, path)
         figures, noise = [], np.zeros(len(self.samples))

@@ -65,7 +65,7 @@ def carry_out(request: Request, progress: Progress) -> Result:
     original, settings = request.model, request.settings
     if request.output:
         require_writable(request.output, *request.input_files)
-    model = plain_float(original, inline=settings.is_static, outputs=settings.cut_at)
+    model = plain_float(original, settings)
     matches = match_rules(model, settings.rules)
     sets = open_data(original, request.calibration, request.data_options) if request.calibration is not None else []
     samples, calibration, warnings = _observe(model, everything(sets), settings, progress)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from qtool.errors import FileError
 from qtool.model import Model, Operator
 from qtool.model.origins import METADATA_KEY, mark_origins
+from qtool.operators import RECORDS
 from qtool.quantizer.draft import Draft
 from qtool.quantizer.rules import Matches
 from qtool.quantizer.settings import Settings
+from qtool.targets import TARGETS
 from qtool.transforms.cut import cut_at
 from qtool.transforms.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.fuse import fuse
@@ -18,11 +18,11 @@ from qtool.transforms.inline_composites import inline_composites
 from qtool.transforms.layers import LAYER_KINDS
 from qtool.transforms.observations import Observations
 from qtool.transforms.replace_custom import replace_custom_operators
-from qtool.transforms.respell import respell
+from qtool.transforms.respell import flatten_dense, respell
 from qtool.transforms.tame_masks import tame_masks
 
 
-def plain_float(model: Model, inline: bool = True, outputs: Sequence[str] = ()) -> Model:
+def plain_float(model: Model, settings: Settings | None = None) -> Model:
     """A copy with dense float32 weights. Its activations are the original's, which ranges files rely on."""
     plain = model.copy()
     mark_origins(plain)
@@ -33,11 +33,21 @@ def plain_float(model: Model, inline: bool = True, outputs: Sequence[str] = ()) 
         densify(plain)
     fold_constants(plain)
     replace_custom_operators(plain)
-    if inline:
+    if settings is None or settings.is_static:
         inline_composites(plain)
-    if outputs:
-        cut_at(plain, outputs)
+    if settings and model.format == "circle" and any(_lacks_kernel(op, settings) for op in plain.operators()):
+        from qtool.transforms.lower_circle import lower_circle_operators
+
+        lower_circle_operators(plain)
+    if settings and settings.cut_at:
+        cut_at(plain, settings.cut_at)
     return plain
+
+
+def _lacks_kernel(op: Operator, settings: Settings) -> bool:
+    """Circle's own operators stay whole wherever the target can run them."""
+    is_circle_only = op.kind in RECORDS and TARGETS["litert"].kernel_fault(op, "float32")
+    return bool(is_circle_only and settings.target.refusal(op, "float32"))
 
 
 def require_something_to_quantize(model: Model, static: bool) -> None:
@@ -63,14 +73,19 @@ def prepare(model: Model, settings: Settings, seen: Observations, matches: Match
     """Applies, in place, the transforms that need nothing but the ranges."""
     target = settings.target
 
+    precision = settings.mode if settings.is_static else "float32"
+
     def accepts(op: Operator) -> bool:
-        return op.outputs[0] not in matches.choices and target.refusal(op, settings.mode) is None
+        return op.outputs[0] not in matches.choices and target.refusal(op, precision) is None
 
     for graph in model.graphs:
+        if settings.is_static or target.name != "litert":
+            respell(graph, seen, accepts, improve=settings.is_static)
         if settings.is_static:
-            respell(graph, seen, accepts)
             fuse(graph, seen, matches.keep)
             tame_masks(graph, seen, matches.keep)
         elif settings.mode != "float16" and target.name == "litert":
             gather_as_lookup(graph, matches.keep)
+        if target.name == "onert":
+            flatten_dense(graph, seen)
     return Draft(model, settings, seen, matches.choices, matches.ranges)

@@ -25,7 +25,8 @@ class Proof(NamedTuple):
 def prove(model: Model, path: Path, settings: Settings, judge: Judge | None) -> Proof:
     """`path` holds `model`. Raises if LiteRT should run it and does not."""
     opaque = [op for op in model.operators() if is_opaque(op)]
-    loadable = not needs_simulation(settings) and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
+    simulate = needs_simulation(model, settings)
+    loadable = not simulate and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
     try:
         if not loadable or model.format != "tflite":
             formats.load(path)
@@ -35,7 +36,7 @@ def prove(model: Model, path: Path, settings: Settings, judge: Judge | None) -> 
     except RunError as error:
         raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
     if score:
-        return Proof("simulated" if needs_simulation(settings) else "run", score)
+        return Proof("simulated" if simulate else "run", score)
     return Proof("loaded" if loadable else "validated", None)
 
 

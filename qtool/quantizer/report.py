@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from typing import Any
 
+from qtool.errors import GateError
 from qtool.model import Model
 from qtool.quantizer.plan import Plan
 from qtool.quantizer.prove import Proof
@@ -51,6 +52,9 @@ def build_report(
 
 def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
     found = findings(model, settings.target)
+    if errors := [finding for finding in found if finding.severity == "error"]:
+        listed = "".join(f"\n  {error.tensor}: {error.message} {error.remedy}" for error in errors[:10])
+        raise GateError(f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}")
     messages = Counter((finding.message, finding.remedy) for finding in found)
     first = {(finding.message, finding.remedy): finding.tensor for finding in reversed(found)}
     warnings = [

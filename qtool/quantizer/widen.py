@@ -14,6 +14,7 @@ from qtool.quantizer.precision import weight_positions
 from qtool.quantizer.rules import Choice
 from qtool.runtime import RunError
 from qtool.runtime.parts import output_parts
+from qtool.transforms.useful_ranges import EVERYTHING
 
 _SOUND_DB = 36.0  # a result this good is not destroyed
 _MIN_GAIN_DB = 6.0
@@ -30,7 +31,11 @@ _HAZARDS = {
 
 def widened(workshop: Workshop, positions: Iterable[int], precision: str, reason: str) -> dict[int, Choice]:
     """Those of the operators that the target runs at this precision."""
-    refusal = workshop.draft.settings.target.refusal
+    target, seen = workshop.draft.settings.target, workshop.draft.seen
+
+    def refusal(op: Operator, dtype: str) -> str | None:
+        return target.refusal(op, dtype, lambda tensor: seen.range_of(tensor) or EVERYTHING)
+
     return {
         i: Choice(precision, reason, measured=True) for i in positions if not refusal(workshop.operators[i], precision)
     }

@@ -125,7 +125,7 @@ def _carriers(op: Operator, seen: Observations) -> dict[int, int]:
     rank, width = len(op.outputs[0].shape), op.outputs[0].shape[-1]
     matching = [i for i, tensor in enumerate(op.inputs) if tensor and tensor.shape[-1:] == (width,)]
     settings = op.input(1)
-    numbers = settings.array() if settings and settings.is_constant and "int" in settings.dtype else None
+    numbers = settings.array().reshape(-1) if settings and settings.is_constant and "int" in settings.dtype else None
     if op.kind in _CHANNELWISE or (op.kind in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS") and 0 in matching):
         return {0: 0}
     if op.kind in ("ADD", "SUB", "MAXIMUM", "MINIMUM") and len(matching) == 2:
@@ -137,7 +137,7 @@ def _carriers(op: Operator, seen: Observations) -> dict[int, int]:
     if op.kind in ("MEAN", "SUM", "REDUCE_MAX") and numbers is not None and (source_rank := len(op.operand(0).shape)):
         return {} if source_rank - 1 in numbers % source_rank else {0: 0}
     if op.kind == "PAD" and numbers is not None:
-        return {0: int(numbers.reshape(-1)[-2])}
+        return {0: int(numbers[-2])}
     if op.kind == "CONCATENATION":
         along_channels = op.options.get("axis", 0) % rank == rank - 1
         starts = np.cumsum([0, *(tensor.shape[-1] * along_channels for tensor in op.operands)])

@@ -1,4 +1,4 @@
-"""Spells an operator with others that have integer kernels, or better ones."""
+"""Spells an operator with others that the target has kernels for, or that quantize better."""
 
 from __future__ import annotations
 
@@ -14,17 +14,54 @@ from qtool.transforms.observations import Observations
 Spelling = Callable[[Operator, Observations], list[Operator] | None]
 
 
-def respell(graph: Graph, seen: Observations, accepts: Callable[[Operator], bool]) -> None:
-    """`accepts` says whether an operator can be quantized. A spelling is only used if all of it can."""
-    operators = []
-    for op in graph.operators:
-        spelling = _BETTER.get(op.kind) or (
-            _FALLBACKS.get(op.kind) if op.kind in _FALLBACKS and not accepts(op) else None
-        )
-        spelled = spelling(op, seen) if spelling and op.outputs[0].dtype == "float32" else None
-        operators += spelled if spelled and all(map(accepts, spelled)) else [op]
-    graph.operators = operators
+def respell(graph: Graph, seen: Observations, accepts: Callable[[Operator], bool], improve: bool = True) -> None:
+    """A spelling is used only if the target `accepts` all of it. Unless `improve`, only refused operators change."""
+
+    def spelled(op: Operator) -> list[Operator]:
+        spelling = _BETTER.get(op.kind) if improve else None
+        spelling = spelling or (_FALLBACKS[op.kind] if op.kind in _FALLBACKS and not accepts(op) else None)
+        steps = spelling(op, seen) if spelling and op.outputs[0].dtype == "float32" else None
+        return steps if steps and all(map(accepts, steps)) else [op]
+
+    graph.operators = [step for op in graph.operators for step in spelled(op)]
     graph.tidy()
+
+
+def flatten_dense(graph: Graph, seen: Observations) -> None:
+    """For runtimes that ignore `keep_num_dims`: a RESHAPE puts the leading axes back."""
+
+    def spelled(op: Operator) -> list[Operator]:
+        if op.kind != "FULLY_CONNECTED" or len(shape := op.outputs[0].shape) <= 2:
+            return [op]
+        return _then_reshaped(op, (math.prod(shape[:-1]), shape[-1]), {"keep_num_dims": False}, seen) or [op]
+
+    graph.operators = [step for op in graph.operators for step in spelled(op)]
+    graph.tidy()
+
+
+def _reshape(source: Tensor, result: Tensor) -> list[Operator] | None:
+    shape = result.shape_signature or result.shape
+    if shape.count(-1) > 1:
+        return None
+    return [Operator("RESHAPE", [source, constant(f"{result.name}/shape", shape, "int32")], [result])]
+
+
+def _then_reshaped(op: Operator, shape: tuple[int, ...], options: dict[str, bool], seen: Observations) -> list[Operator] | None:
+    result = _scratch(op, "unshaped").replace(shape=shape, shape_signature=None)
+    seen.set_range(result, seen.range_of(op.outputs[0]))
+    last = _reshape(result, op.outputs[0])
+    return last and [op.replace(outputs=[result], options=op.options | options), *last]
+
+
+def _as_reshape(op: Operator, _: Observations) -> list[Operator] | None:
+    return _reshape(op.operand(0), op.outputs[0])
+
+
+def _mean_with_all_axes(op: Operator, seen: Observations) -> list[Operator] | None:
+    if not op.operand(1).is_constant or not (shape := op.operand(0).shape):
+        return None
+    axes = op.operand(1).array().reshape(-1) % len(shape)
+    return _then_reshaped(op, tuple(1 if axis in axes else size for axis, size in enumerate(shape)), {"keep_dims": True}, seen)
 
 
 def _global_pool(op: Operator, _: Observations) -> list[Operator] | None:
@@ -109,6 +146,10 @@ _BETTER: dict[str, Spelling] = {
 }
 _FALLBACKS: dict[str, Spelling] = {
     "ADD_N": _sum_of_many,
+    "EXPAND_DIMS": _as_reshape,
+    "MEAN": _mean_with_all_axes,
+    "RESHAPE": _as_reshape,
+    "SQUEEZE": _as_reshape,
     "NEG": _negation,
     "POW": _power,
     "SQUARE": _square,
