@@ -65,8 +65,8 @@ def _lower_fixed_point(scaling: Scaling, bias: Array) -> Lowered:
 
 def _lower_int64(scaling: Scaling, bias: Array) -> Lowered | None:
     factor = scaling.factor()
-    reach = _saturating_input(factor, 1 << min(scaling.accumulator_bits - 1, 62), saturating=2**16)
-    if (factor >= 2**14).any() or (reach == 2**62).any():
+    reach = _saturating_input(factor, 1 << min(scaling.accumulator_bits - 1, 51), saturating=2**16)
+    if (factor >= 2**14).any() or (reach == 2**51).any():
         return None
     # The kernels take a float64's bits, or a number with 46 fraction bits, which is the most that "wide" has.
     multiplier = factor.view(np.int64) if scaling.rule == "float64" else scaling.multiplier << (46 - scaling.shift)

@@ -50,8 +50,10 @@ def rsqrt(
         _refuse_negative(codes, parameters[1], runtime)
     shape = np.broadcast_shapes(*(parameter.shape for parameter in parameters))
     channels = int(np.prod(shape))
-    if len(shape) <= 1 and codes.size and codes.size >= channels * 256**codes.itemsize:
-        _look_up(codes, _tables(runtime, input_params.dtype, *(tuple(p.flat) for p in parameters)), out)
+    if codes.size and codes.size >= channels * 256**codes.itemsize and channels == max(shape, default=1):
+        tables = _tables(runtime, input_params.dtype, *(tuple(parameter.flat) for parameter in parameters))
+        axis = -len(shape) or -1
+        _look_up(contiguous(np.moveaxis(codes, axis, -1), codes.dtype), tables, np.moveaxis(out, axis, -1))
     else:
         out[...] = _of_codes(runtime, codes, *parameters)
     return out

@@ -75,6 +75,7 @@ class Scaling(NamedTuple):
 def round_twice(product: Array, shift: Array, second: Shift = shift_ties_away) -> Steps:
     """product / 2**shift. By default as gemmlowp does it, and TFLite's MultiplyByQuantizedMultiplier."""
     high = _shifted(product, np.minimum(shift, 31), shift_ties_up)
+    high = np.where(shift < 31, high, saturate_int32(high))  # Only (-2**31)**2 needs it.
     return {"high multiply": high, "shift": second(high, np.maximum(shift - 31, 0))}
 
 
@@ -86,7 +87,7 @@ def _add_saturating(accumulators: Array, bias: Array, bits: int) -> Array:
 
 
 def _shifted(product: Array, shift: Array, shift_right: Shift) -> Array:
-    """product / 2**shift, saturated to int32. A negative shift goes left."""
-    left = np.clip(-shift, 0, 31)
-    enough = 1 << (31 - left)
-    return saturate_int32(np.clip(shift_right(product, np.maximum(shift, 0)), -enough, enough) << left)
+    """product / 2**shift, where a negative shift goes left. It stops at 2**33, which no offset can bring back."""
+    left = np.clip(-shift, 0, 33)
+    enough = 1 << (33 - left)
+    return np.asarray(np.clip(shift_right(product, np.maximum(shift, 0)), -enough, enough) << left)

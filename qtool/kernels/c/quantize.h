@@ -2,7 +2,9 @@
 
 enum { FACTOR, FEWEST_STEPS, MOST_STEPS, ZERO_POINT };
 
-INLINE vec limit_steps(vec steps, const vec *p) { return clamp_f32(nan_to_zero(steps), p[FEWEST_STEPS], p[MOST_STEPS]); }
+INLINE vec limit_steps(vec steps, const vec *p) {
+    return clamp_f32(nan_to_zero(steps), p[FEWEST_STEPS], p[MOST_STEPS]);
+}
 
 INLINE vec divide_away(vec x, const vec *p) {
     return add_i32(round_away_to_i32(limit_steps(div_f32(x, p[FACTOR]), p)), p[ZERO_POINT]);

@@ -7,7 +7,9 @@ enum { LOWEST_INPUT, HIGHEST_INPUT, BIAS, LOWEST_OUTPUT, HIGHEST_OUTPUT, OFFSET,
 
 INLINE vec biased(vec x, const vec *p) { return add_i32(clamp_i32(x, p[LOWEST_INPUT], p[HIGHEST_INPUT]), p[BIAS]); }
 INLINE vec raised(vec x, const vec *p) { return shift_left(biased(x, p), p[LEFT_SHIFT]); }
-INLINE vec finished(vec y, const vec *p) { return add_i32(clamp_i32(y, p[LOWEST_OUTPUT], p[HIGHEST_OUTPUT]), p[OFFSET]); }
+INLINE vec finished(vec y, const vec *p) {
+    return add_i32(clamp_i32(y, p[LOWEST_OUTPUT], p[HIGHEST_OUTPUT]), p[OFFSET]);
+}
 
 INLINE vec rule_double(vec x, const vec *p) {
     vec high = high_multiply_ties_up(raised(x, p), p[MULTIPLIER]);
@@ -70,11 +72,17 @@ INLINE int32_t long_ties_up(int64_t x, int64_t multiplier) {
     return (int32_t)(((uint64_t)x * (uint64_t)multiplier + ((uint64_t)1 << 45)) >> 32) >> 14;
 }
 
-/* x is below 2^62 in size, so it converts as two exact int32 parts, and only their sum rounds. */
+INLINE double double_of(uint64_t bits) {
+    union {
+        uint64_t bits;
+        double value;
+    } both = {bits};
+    return both.value;
+}
+
+/* AVX2 cannot convert int64. But x is below 2^51 in size, so adding it to the bits of 1.5 * 2^52 adds its value. */
 INLINE int32_t long_float64(int64_t x, int64_t factor_bits) {
-    double factor;
-    memcpy(&factor, &factor_bits, sizeof factor);
-    double product = ((int32_t)((uint64_t)x >> 31) * 0x1p31 + (int32_t)(x & INT32_MAX)) * factor;
+    double product = (double_of((uint64_t)x + 0x4338000000000000) - 0x1.8p52) * double_of(factor_bits);
     return (int32_t)(product + copysign(BELOW_HALF_F64, product));
 }
 

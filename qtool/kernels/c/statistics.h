@@ -32,7 +32,7 @@ INLINE void run_extremes(format from, const char *x, size_t count, float *low, f
     size_t size = size_of(from), i = 0;
     char padded[LANES * 4];
     if (count < LANES) {
-        for (size_t lane = 0; lane < LANES; lane++) memcpy(padded + lane * size, x + (lane < count ? lane : 0) * size, size);
+        for (size_t lane = 0; lane < LANES; lane++) memcpy(padded + lane * size, x + lane % count * size, size);
         x = padded, count = LANES;
     }
     vec last = load_as(from, x + (count - LANES) * size);
@@ -60,7 +60,7 @@ static void row_extremes(const kernel_call *call) {
     const float *x = call->arrays[0].data;
     float *lows = call->arrays[1].data, *highs = call->arrays[2].data;
     size_t rows = call->arrays[1].count, width = call->arrays[0].count / rows;
-    for (size_t row = 0; row < rows; row++) run_extremes(WORD, (const char *)(x + row * width), width, lows + row, highs + row);
+    for (size_t row = 0; row < rows; row++, x += width) run_extremes(WORD, (const char *)x, width, lows++, highs++);
 }
 
 /* The width is at least LANES; where it is no multiple, the last vector overlaps the one before. */
@@ -91,7 +91,9 @@ static void widen_narrow_columns(const float *x, size_t count, size_t channels, 
     for (size_t i = 0; i < width; i++) wide_lows[i] = INFINITY, wide_highs[i] = -INFINITY;
     widen_columns(x, count, width, wide_lows, wide_highs);
     for (size_t start = 0; start < width; start += channels) {
-        for (size_t c = 0; c < channels; c++) merge_one(lows + c, highs + c, wide_lows[start + c], wide_highs[start + c]);
+        for (size_t c = 0, i = start; c < channels; c++, i++) {
+            merge_one(lows + c, highs + c, wide_lows[i], wide_highs[i]);
+        }
     }
 }
 
