@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.analysis.sqnr import BEST_DB
-from qtool.analysis.tensor_meter import TensorMeter
+from qtool.analysis.tensor_meter import TensorMeter, has_weights
 from qtool.analysis.tracing import Trace
 from qtool.model import Operator, Tensor
 from qtool.operators import RECORDS
@@ -38,7 +38,7 @@ class Inquiry:
     """For one signature."""
 
     def __init__(self, trace: Trace) -> None:
-        self._wiring, self._twin_wiring = trace.wiring, trace.twin_wiring
+        self._trace, self._wiring = trace, trace.wiring
         self._is_ours = trace.matching == "origins"
         self._meters = {meter.match.original: meter for meter in trace.meters}
 
@@ -93,7 +93,7 @@ class Inquiry:
         low, high = meter.range
         if not meter.clip_range or low > -max(_MASK_DEPTH, _WASTEFUL * high):
             return None
-        if not self._path(meter.match.original, lambda op, _: op.kind in _IGNORE_LOW_VALUES):
+        if not (path := self._path(meter.match.original, lambda op, _: op.kind in _IGNORE_LOW_VALUES)):
             return None
         if meter.clip_range[0] > -2 * (_MASK_DEPTH + max(high, 0)) and meter.clipped_percent:
             return self._rounding(meter)  # the mask is clipped, as it should be
@@ -101,7 +101,7 @@ class Inquiry:
             "mask",
             f"A mask of {low:.3g} stretches its range, so the values that matter are rounded in steps of "
             f"{meter.step:.3g}.",
-            self._default_or(_keep_float([meter.name])),
+            self._keep_float_through(meter, path) if self._is_ours else self._more_effort([]),
         )
 
     def _join(self, meter: TensorMeter) -> Diagnosis | None:
@@ -123,29 +123,34 @@ class Inquiry:
             is_magnitude = meter.range[0] >= 0 and op.kind in _STEEP_AT_ZERO and tensor is op.inputs[-1]
             return op.kind == "LOG" or is_magnitude
 
-        path = self._path(meter.match.original, is_steep) if meter.clip_range else []
+        def keeps_scale(op: Operator) -> bool:
+            """A filter bank, unlike a learned layer, sums energies and needs no ReLU to keep them positive."""
+            result = self._meter_of(op)
+            return not has_weights(op) or (op.activation == "NONE" and result is not None and result.range[0] >= 0)
+
+        path = self._path(meter.match.original, is_steep, keeps_scale) if meter.clip_range else []
         if not path:
             return None
         return Diagnosis(
             "small-values",
             f"Its values go on to {path[-1].kind}, which magnifies the error of those near zero, and its step of "
             f"{meter.step:.3g} is too coarse for them.",
-            _keep_float(op.name for op in [meter.operator, *path] if op),
+            self._keep_float_through(meter, path),
         )
 
     def _fixed(self, meter: TensorMeter) -> Diagnosis | None:
         op = meter.quantized_operator
         if not (op and meter.clip_range and op.kind in RECORDS and RECORDS[op.kind].scale_rule == "fixed"):
             return None
-        if _is_mostly_clipping(meter):
-            loss = f"end at {meter.clip_range[0]:.3g}, but the values reach {meter.range[0]:.3g}"
+        if self._suffers_from_clipping(meter):
+            loss = f"span {_interval(meter.clip_range)}, but the float values span {_interval(meter.range)}"
         else:
             loss = f"have a fixed step of 1/{1 / meter.step:.0f}, so values under half of that become 0"
         explanation = f"The results of {meter.match.quantized.dtype} {op.kind} {loss}."
         return Diagnosis("fixed-range", explanation, _keep_float([meter.name]))
 
     def _clipping(self, meter: TensorMeter) -> Diagnosis | None:
-        if not (meter.clip_range and _is_mostly_clipping(meter)):
+        if not (meter.clip_range and self._suffers_from_clipping(meter)):
             return None
         return Diagnosis(
             "clipping",
@@ -159,7 +164,7 @@ class Inquiry:
         if not op or not _exceeds_rounding(meter):
             return None
         role = RECORDS[op.kind].weights if op.kind in RECORDS else None
-        weights = self._twin_wiring.source(op.operand(role.position)) if role else None
+        weights = self._trace.twin_wiring.source(op.operand(role.position)) if role else None
         if not (weights and weights.is_constant):
             explanation = "Its error comes from inside the operator, not from rounding its result."
             return Diagnosis("operator", explanation, _keep_float([meter.name]))
@@ -168,10 +173,10 @@ class Inquiry:
             return Diagnosis("weights", explanation, ["--granularity", "per-channel"])
         is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization
         explanation = f"Its error comes from rounding its {weights.dtype} weights{' and its inputs' * is_dynamic}."
-        return Diagnosis("weights", explanation, self._default_or(_keep_float([meter.name])))
+        return Diagnosis("weights", explanation, self._more_effort([]))
 
     def _uneven(self, meter: TensorMeter) -> Diagnosis | None:
-        lows, highs = meter.channel_ranges
+        lows, highs = (meter.kept(ends) for ends in meter.channel_ranges)
         spans = (highs - lows)[highs > lows]
         narrow = float(np.quantile(spans, 0.25)) if spans.size > 1 else np.inf
         if not meter.clip_range or narrow * _UNEVEN > meter.span:
@@ -180,7 +185,7 @@ class Inquiry:
             "uneven-channels",
             f"Its channels differ in range by {meter.span / narrow:.0f} to 1 or more and share one step, so a quarter "
             f"of them get at most {narrow / meter.step + 1:.0f} codes.",
-            self._default_or(_more_bits(meter)),
+            self._more_effort([] if meter.match.factors is None else _more_bits(meter)),
         )
 
     def _wide(self, meter: TensorMeter) -> Diagnosis | None:
@@ -191,7 +196,7 @@ class Inquiry:
             reason, flags = "The operator passes on the range of its input.", _keep_float([meter.name])
         else:
             reason, flags = "The calibration data may hold an outlier.", _set_range(meter)
-        return Diagnosis("wide-range", f"{waste} {reason}", self._default_or(flags))
+        return Diagnosis("wide-range", f"{waste} {reason}", self._more_effort(flags))
 
     def _outliers(self, meter: TensorMeter) -> Diagnosis | None:
         if meter.tiny_percent < 50:
@@ -200,16 +205,26 @@ class Inquiry:
             "outliers",
             f"Rare values stretch it to {_interval(meter.range)}, while {meter.tiny_percent:.0f}% of those that are "
             f"not zero lie within two steps of zero.",
-            self._default_or(_keep_float([meter.name])),
+            self._more_effort(self._keep_float_through(meter, self._wiring.readers(meter.match.original))),
         )
 
     def _rounding(self, meter: TensorMeter) -> Diagnosis:
         step = f" to steps of {meter.step:.3g}" if meter.clip_range else ""
         return Diagnosis("rounding", f"Nothing is amiss but ordinary rounding{step}.", _more_bits(meter))
 
-    def _default_or(self, flags: list[str]) -> list[str]:
-        """For a fault that qtool mends unasked, the remedy for another tool's model is to quantize it with qtool."""
-        return flags if self._is_ours else ["--effort", "normal"]
+    def _suffers_from_clipping(self, meter: TensorMeter) -> bool:
+        """Whether clipping causes at least half of the tensor's effect."""
+        if not meter.clipping_noise or meter.inherits_range:
+            return False
+        return self._trace.effect_of_clipping(meter) < meter.effect_db + 3
+
+    def _more_effort(self, flags: list[str]) -> list[str]:
+        """For a fault that qtool mends by default. A file does not say what effort made it, so ours get the most."""
+        return ["--effort", "best", *flags] if self._is_ours else ["--effort", "normal"]
+
+    def _keep_float_through(self, meter: TensorMeter, path: list[Operator]) -> list[str]:
+        """A tensor is rounded unless its producer and its readers all stay float."""
+        return _keep_float(op.name for op in [meter.operator, *path] if op)
 
     def _meter_of(self, op: Operator) -> TensorMeter | None:
         return self._meters.get(op.outputs[0]) if op.outputs else None
@@ -218,7 +233,7 @@ class Inquiry:
         self,
         start: Tensor,
         is_goal: Callable[[Operator, Tensor], bool],
-        may_pass: Callable[[Operator], bool] = lambda op: op.kind not in RECORDS or not RECORDS[op.kind].weights,
+        may_pass: Callable[[Operator], bool] = lambda op: not has_weights(op),
     ) -> list[Operator]:
         """The shortest run of operators from a tensor to a goal, which is given an operator and the tensor it reads."""
         paths: dict[Tensor, list[Operator]] = {start: []}
@@ -242,10 +257,6 @@ def _is_wasteful(meter: TensorMeter) -> bool:
 def _exceeds_rounding(meter: TensorMeter) -> bool:
     """Whether the operator adds far more error than rounding and clipping its result can explain."""
     return meter.own_noise - meter.clipping_noise > max(3 * meter.rounding_noise, meter.own_noise / 2)
-
-
-def _is_mostly_clipping(meter: TensorMeter) -> bool:
-    return meter.clipped_percent > 0 and meter.clipping_noise > meter.own_noise / 2
 
 
 def _interval(ends: tuple[float, float]) -> str:

@@ -93,9 +93,11 @@ def _plain(options: DataOptions) -> Report:
 
 
 class _Comparison:
-    def __init__(self, original: Subject, quantized: Subject, runtime: str, stack: ExitStack, progress: Progress):
+    def __init__(
+        self, original: Subject, quantized: Subject, runtime: str, stack: ExitStack, progress: Progress
+    ) -> None:
         require_order(original.model, quantized.model)
-        self._runtime, self._progress, self._model = runtime, progress, quantized.model
+        self._runtime, self._stack, self._progress, self._model = runtime, stack, progress, quantized.model
         cut = cut_alike(original.model, quantized.model)
         self.original = stack.enter_context(Program(cut, original.file if cut is original.model else None))
         self._traced = quantized.program(stack)
@@ -108,7 +110,7 @@ class _Comparison:
         if self._is_simulated:
             self.warnings.append(
                 f"LiteRT has no kernels for the scheme of {quantized.model.path}, so it is simulated in float. "
-                "For the real result, use --runtime onert."
+                "The device's codes may differ slightly."
             )
 
     def run(self, sets: list[SampleSet], labels: Any, metric: Metric | None, tensor_samples: int | None) -> Report:
@@ -164,6 +166,7 @@ class _Comparison:
 
     def _trace(self, pair: Pair, sets: list[SampleSet], outputs: OutputMeters, count: int | None) -> Report | None:
         trace = Trace(pair, self.original, self._traced, self._model, KERNELS[self._runtime])
+        self._stack.enter_context(trace.tapped)
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
         try:
             trace.measure(episodes, self._progress)

@@ -86,7 +86,8 @@ def rule_of(op: Operator, runtime: str) -> str:
         return "tflite-micro" if runtime == "tflite-micro" else "litert"
     dtype, bias, is_dense = op.outputs[0].dtype, op.input(2), op.kind == "FULLY_CONNECTED"
     if runtime == "litert" and dtype != "int16":
-        return "fp32"
+        is_delegated = is_dense or op.operand(1).dtype != "int4"
+        return "fp32" if is_delegated else "up-up"
     if runtime.startswith("litert") and is_dense:
         return "float64"
     return "wide" if dtype == "int16" and (bias is None or bias.dtype == "int64") else "double"

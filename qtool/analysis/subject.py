@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats
-from qtool.errors import UsageError
+from qtool.errors import FileError, UsageError
 from qtool.model import Model, Operator
 from qtool.operators import RECORDS
-from qtool.runtime import RunError
 from qtool.runtime.litert import Program
 from qtool.runtime.simulate import simulated
 from qtool.runtime.steps import Runner
@@ -78,7 +77,7 @@ def _is_computable(program: Program) -> bool:
     try:
         for graph in program.model.entry_graphs():
             program.session(program.model.graphs.index(graph))
-    except RunError:
+    except FileError:
         return False
     return True
 

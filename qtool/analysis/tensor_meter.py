@@ -10,7 +10,7 @@ from qtool.analysis.accuracy import percent
 from qtool.analysis.matching import Match, Wiring
 from qtool.analysis.outputs import rounded_decibels
 from qtool.analysis.sqnr import BEST_DB
-from qtool.model import Array
+from qtool.model import Array, Operator
 from qtool.model.dtypes import BITS, code_range
 from qtool.operators import RECORDS
 
@@ -21,11 +21,13 @@ _CHANNELS_SHOWN = 128
 _FLOAT_TOLERANCE = 1e-6
 
 
+def has_weights(op: Operator) -> bool:
+    return op.kind in RECORDS and RECORDS[op.kind].weights is not None
+
+
 def _energy(values: Array) -> float:
-    """Leaves out what is not finite: a mask of minus infinity is no signal, and replacing it is no noise."""
     flat = values.astype(np.float64).reshape(-1)
-    total = float(np.einsum("i,i", flat, flat))
-    return total if np.isfinite(total) else _energy(flat[np.isfinite(flat)])
+    return float(np.einsum("i,i", flat, flat))
 
 
 class TensorMeter:
@@ -62,9 +64,12 @@ class TensorMeter:
 
     @property
     def span(self) -> float:
-        """What a quantized range must cover, which includes zero."""
-        low, high = self.range
-        return max(high, 0) - min(low, 0)
+        """The part of the quantized range that the values need, which includes zero."""
+        return float(np.ptp(self.kept(np.array([*self.range, 0]))))
+
+    def kept(self, values: Array) -> Array:
+        """What clipping leaves of them."""
+        return values.clip(*self.clip_range) if self.clip_range else values
 
     def scaled(self, values: Array) -> Array:
         """From the float model's units."""
@@ -87,12 +92,15 @@ class TensorMeter:
         makes of the quantized model's inputs. `weight` is the number of samples that this one stands for.
         """
         alone = self._with_own_error(exact, actual, ideal)
+        # A mask of minus infinity is no signal, and replacing it is no noise.
+        finite = np.isfinite(exact)
+        exact, actual, own = (values if finite.all() else values[finite] for values in (exact, actual, alone))
         self.signal += weight * _energy(exact)
         self.noise += weight * _energy(actual - exact)
-        self.own_noise += weight * _energy(alone - exact)
+        self.own_noise += weight * _energy(own - exact)
         self._count += weight * exact.size
         if self.clip_range:
-            self._add_grid_figures(exact, actual, self.clip_range, weight)
+            self._add_grid_figures(exact, actual, self.clip_range[0], weight)
         low, high = self._shown_range()
         for counts, values in zip(self._histograms, (exact, actual), strict=True):
             # Evenly spaced picks would keep meeting the same channels, unless the stride is odd.
@@ -140,20 +148,26 @@ class TensorMeter:
 
     def _with_own_error(self, exact: Array, actual: Array, ideal: Array) -> Array:
         wanted = exact
-        if self.clip_range and not self.inherits_range:
+        if not self.inherits_range:
             # What is clipped is judged on the float values, or errors from upstream would be charged here.
-            wanted, ideal = exact.clip(*self.clip_range), ideal.clip(*self.clip_range)
+            wanted, ideal = self.kept(exact), self.kept(ideal)
         # In this order, a huge mask cancels before a small value is added to it.
-        alone = actual + np.nan_to_num(wanted - ideal, posinf=0, neginf=0)
-        alone = np.where(np.abs(actual - ideal) <= _FLOAT_TOLERANCE * np.abs(actual), wanted, alone)
+        upstream = np.nan_to_num(ideal - wanted, posinf=0, neginf=0)
+        alone = actual - upstream
+        if self.operator and has_weights(self.operator) and (energy := _energy(upstream)):
+            # Weights may have been refitted to undo error from upstream. What they undo is no error of theirs.
+            undone = float(np.sum((ideal - actual) * upstream, dtype=np.float64)) / energy
+            alone += np.float32(min(undone, 1) if undone > 0 else 0) * upstream
+        is_innocent = np.isclose(actual, ideal, rtol=_FLOAT_TOLERANCE, atol=0, equal_nan=True)
+        alone = np.where(is_innocent, wanted, alone)
         low = self.range[0]
         if low >= 0:
             # An integer logarithm or root saturates at zero, where a float one would give infinity.
             alone = np.where(alone <= 0, np.minimum(exact, low), alone)
         return alone.astype(np.float32, copy=False)
 
-    def _add_grid_figures(self, exact: Array, actual: Array, limits: tuple[float, float], weight: float) -> None:
-        inside = exact.clip(*limits)
+    def _add_grid_figures(self, exact: Array, actual: Array, lowest: float, weight: float) -> None:
+        inside = self.kept(exact)
         cut = exact - inside
         self._clipped += weight * np.count_nonzero(np.abs(cut) > self.step / 2)
         zeros = exact.size - np.count_nonzero(exact)
@@ -161,7 +175,7 @@ class TensorMeter:
         self._tiny += weight * (np.count_nonzero(np.abs(exact) < 2 * self.step) - zeros)
         self.clipping_noise += weight * _energy(cut)
         self.rounding_noise += weight * _energy(np.rint(inside / self.step) * self.step - inside)
-        codes = np.rint((actual - limits[0]) / self.step).astype(np.intp)
+        codes = np.rint((actual - lowest) / self.step).astype(np.intp)
         self._codes[codes.clip(0, self._codes.size - 1)] = True
 
     def _grid(self) -> tuple[float, tuple[float, float] | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from qtool.data import SampleSet
 from qtool.model import Array, Model
 from qtool.model.origins import stored_origins
 from qtool.runtime import RunError
-from qtool.runtime.litert import Program, Session, to_real
+from qtool.runtime.litert import Program, to_real
 from qtool.runtime.parts import output_parts
 from qtool.runtime.steps import is_ordered, run_samples
 
@@ -28,7 +27,7 @@ Steps = list[list[Array]]  # for each step, a value for each tensor or output
 # A sample costs a run for each tensor. This many elements touched keeps the whole to a few seconds.
 _WORK = 1_000_000_000
 _WORK_OF_AN_OPERATOR = 4000
-_SAMPLES = (2, 128)
+_SAMPLES = (4, 128)
 
 
 class Episode(NamedTuple):
@@ -60,7 +59,11 @@ class Trace:
         matches, self.matching = match_tensors(self.wiring, self.twin_wiring, origins)
         self.meters = [TensorMeter(match, self.wiring, self.twin_wiring) for match in matches]
         self._parts = output_parts(pair.original)
-        self._tapped, self._ahead = with_taps(original.model, pair.original_index, [m.original for m in matches])
+        self._episodes: list[Episode] = []
+
+        tapped, self._ahead = with_taps(original.model, pair.original_index, [match.original for match in matches])
+        self.tapped = Program(tapped)  # for the caller to close
+        self._tapped_sessions = Sessions(self.tapped, pair.original_index)
         self._float_sessions = Sessions(original, pair.original_index)
         self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
         running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))
@@ -73,41 +76,55 @@ class Trace:
         run += _WORK_OF_AN_OPERATOR * len(graph.operators)
         return int(np.clip(_WORK // (1 + run * (len(self.meters) + 20)), *_SAMPLES))
 
+    @np.errstate(all="ignore")
     def measure(self, episodes: list[Episode], progress: Progress) -> None:
+        self._episodes = episodes
+        for episode in episodes:
+            for _, values in self._float_steps(episode):
+                for meter, exact in zip(self.meters, values, strict=True):
+                    meter.observe(exact)
         totals = np.zeros((len(self.meters), len(self._parts), 2))
-        with Program(self._tapped) as program, np.errstate(all="ignore"):
-            tapped = Sessions(program, self._pair.original_index)
-            for episode in episodes:
-                for _, values in self._float_steps(episode):
-                    for meter, exact in zip(self.meters, values, strict=True):
-                        meter.observe(exact)
-            for done, episode in enumerate(episodes):
-                progress("Tracing the error", done, len(episodes))
-                totals += episode.weight * self._follow(episode, tapped)
+        for done, episode in enumerate(episodes):
+            progress("Tracing the error", done, len(episodes))
+            totals += episode.weight * self._follow(episode)
         for meter, parts in zip(self.meters, totals, strict=True):
-            meter.effect_db = min(rounded_decibels(signal, noise) for signal, noise in parts)
+            meter.effect_db = _worst(parts)
 
-    def _follow(self, episode: Episode, tapped: Sessions) -> Array:
+    @np.errstate(all="ignore")
+    def effect_of_clipping(self, meter: TensorMeter) -> float:
+        """The outputs' SQNR if nothing happens but that one tensor is clipped. Ahead of a ReLU that is harmless."""
+        tap, totals = self.meters.index(meter), np.zeros((len(self._parts), 2))
+        for episode in self._episodes:
+            expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
+            for values in exact:
+                values[tap] = meter.kept(values[tap])
+            totals += episode.weight * self._probe(episode, list(map(self._unscaled, exact)), tap, expected)
+        return _worst(totals)
+
+    def _follow(self, episode: Episode) -> Array:
         """The signal and noise in each part of the outputs, with each tensor's own error alone."""
         expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
         result, actual = map(list, zip(*self._quantized_steps(episode, exact), strict=True))
         alone: Steps = []
         has_error = np.zeros(len(self.meters), bool)
-        for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual, tapped.fresh()), strict=True):
+        for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
             values = [meter.add(wanted[i], got[i], ideal[i], episode.weight) for i, meter in enumerate(self.meters)]
             has_error |= [not np.array_equal(a, b) for a, b in zip(values, wanted, strict=True)]
             alone.append(self._unscaled(values))
 
         totals = np.repeat(self._energies(expected, expected)[None], len(self.meters), axis=0)
         for tap in np.flatnonzero(has_error).tolist():
+            probed = self._probe(episode, alone, tap, expected)
             # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
-            totals[tap] = np.inf
-            with contextlib.suppress(RunError):
-                runner = Overwriting(tapped.fresh(), alone, [tap])
-                totals[tap] = self._energies(expected, list(run_samples(runner, episode.samples, episode.indices)))
-            if not np.isfinite(totals[tap]).all():
-                totals[tap] = self._energies(expected, result)
+            totals[tap] = probed if np.isfinite(probed).all() else self._energies(expected, result)
         return totals
+
+    def _probe(self, episode: Episode, values: Steps, tap: int, expected: Steps) -> Array:
+        runner = Overwriting(self._tapped_sessions.fresh(), values, [tap])
+        try:
+            return self._energies(expected, list(run_samples(runner, episode.samples, episode.indices)))
+        except RunError:
+            return np.full((len(self._parts), 2), np.inf)
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
         steps = [(wanted, shaped_like(wanted, got)) for wanted, got in zip(expected, actual, strict=True)]
@@ -129,10 +146,15 @@ class Trace:
                     raise RunError(self._path, f"{tensor.name!r} has another shape in each model", "Check the pair.")
             yield outputs, shaped_like(wanted, values)
 
-    def _ideal_steps(self, episode: Episode, actual: Steps, session: Session) -> Iterator[list[Array]]:
+    def _ideal_steps(self, episode: Episode, actual: Steps) -> Iterator[list[Array]]:
+        session = self._tapped_sessions.fresh()
         runner = Overwriting(session, [self._unscaled(values) for values in actual], range(len(self.meters)))
         for _ in run_samples(runner, episode.samples, episode.indices):
             yield [meter.scaled(session.read(tensor)) for meter, tensor in zip(self.meters, self._ahead, strict=True)]
 
     def _unscaled(self, values: list[Array]) -> list[Array]:
         return [meter.unscaled(each) for meter, each in zip(self.meters, values, strict=True)]
+
+
+def _worst(parts: Array) -> float:
+    return min(rounded_decibels(signal, noise) for signal, noise in parts)

@@ -71,7 +71,7 @@ def command(
     expected = _check(replay, kept, expect) if expect else None
     for field, target in written.items():
         files.write_values(target, kept[field])
-    report = {
+    report: Report = {
         "schema": "run-op-layer",
         "version": 1,
         "ok": agreement["ok"] and (not expected or expected["ok"]),
@@ -93,7 +93,8 @@ def _follow(replay: Replay, steps: Iterable[Step], fields: set[str]) -> tuple[Re
     """How the runtime agrees, and the wanted fields of all samples, joined along the batch axis."""
     kept: dict[str, list[Array]] = {field: [] for field in fields}
     count = differences = largest = 0
-    first, matching = [], None
+    first: list[Report] = []
+    matching: list[str] | None = None
     for sample, step in enumerate(steps):
         for field, arrays in kept.items():
             arrays.append(np.atleast_1d(getattr(step, field)))

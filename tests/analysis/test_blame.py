@@ -45,10 +45,12 @@ def uneven(ratio=100, channels=16, activation="RELU"):
     return b.model(b.dense(b.dense(hidden, 8, weights=b.weights(8, channels) / gains), 8)), b.samples(64)
 
 
-def spectrum(floor=1e-6, loudness=100, magnitude=False):
+def spectrum(floor=1e-6, loudness=100, magnitude=False, filter_bank=False):
     b = Builder()
     x = b.input((1, 16), name="fault/input")
     energy = b.op("ABS", [x], name="fault/abs") if magnitude else b.op("MUL", [x, x], name="fault/energy")
+    if filter_bank:
+        energy = b.dense(energy, 8, weights=np.repeat(np.eye(8), 2, axis=1), bias=np.zeros(8), name="fault/bands")
     y = b.dense(b.op("LOG", [b.op("ADD", [energy, [floor]], name="fault/floored")]), 8)
     return b.model(y), [b.samples(64)[0] * np.geomspace(1 / loudness, 1, 64)[:, None]]
 
@@ -76,6 +78,7 @@ def long_softmax(length=1024):
         (uneven, {"ratio": 300, "activation": "NONE"}, "uneven-channels"),
         (spectrum, {}, "small-values"),
         (spectrum, {"floor": 1e-10, "loudness": 1000, "magnitude": True}, "small-values"),
+        (spectrum, {"filter_bank": True}, "small-values"),
         (long_softmax, {}, "fixed-range"),
         (long_softmax, {"length": 300}, "fixed-range"),
     ],
@@ -86,6 +89,44 @@ def test_the_tensor_at_fault_is_blamed_first(tmp_path, build, options, cause):
     assert not report["ok"]
     assert report["blame"][0]["name"].startswith("fault")
     assert report["blame"][0]["cause"] == cause
+
+
+@pytest.mark.parametrize("build", [detector, uneven, spectrum, long_softmax])
+def test_the_flags_that_are_offered_mend_the_fault(tmp_path, cli, build):
+    case = quantized_case(tmp_path, *build())
+    quantize = ("quantize", case.original, "--data", case.data, "-o", case.quantized, "--effort", "fast")
+    cli(*quantize)
+    before = qtool.compare(*case)
+
+    assert cli(*quantize, *before["blame"][0]["flags"]).code == 0
+
+    assert before["sqnr_db"] < 20 < qtool.compare(*case, tensor_samples=0)["sqnr_db"]
+
+
+@pytest.mark.parametrize("options", [{}, {"fill": -1e4, "computed": True}])
+def test_a_mask_that_is_clipped_on_purpose_is_harmless(options):
+    model, data = attention(**options)
+    data = [np.float32(array) for array in data]
+
+    report = qtool.compare(model, qtool.quantize(model, calibration=data).model, data)
+
+    (masked,) = (tensor for tensor in report["tensors"] if tensor["name"] == "fault/sum")
+    assert masked["sqnr_db"] < 1
+    assert masked["effect_db"] > report["sqnr_db"] > 20
+    assert not {suspect["cause"] for suspect in report["blame"]} & {"mask", "clipping"}
+
+
+def test_a_layer_that_was_refitted_to_undo_an_error_is_not_blamed_for_it():
+    def model(gain, refit):
+        b = Builder()
+        scaled = b.op("MUL", [b.input((1, 16)), [gain]], name="fault")
+        return b.model(b.dense(scaled, 8, weights=b.weights(8, 16) * refit)), b.samples(16)
+
+    original, data = model(1.0, 1.0)
+
+    report = qtool.compare(original, model(1.5, 0.7)[0], data)
+
+    assert [suspect["name"] for suspect in report["blame"]] == ["fault"]
 
 
 def test_a_dead_detector_fails_although_the_whole_output_looks_good(tmp_path, cli):
@@ -115,6 +156,21 @@ def test_a_rare_sample_that_is_clipped_is_found_among_many(tmp_path):
     assert (blamed["cause"], blamed["flags"][0]) == ("clipping", "--set-range")
     assert blamed["effect_db"] == pytest.approx(report["sqnr_db"], abs=3)
     assert report["tensors"][blamed["tensor"]]["clipped_percent"] > 0
+
+
+def test_clipping_that_the_next_operator_hides_is_not_called_the_cause():
+    b = Builder()
+    hidden = b.op("MUL", [b.input((1, 64)), b.input((1, 64))], name="hidden")
+    model, data = b.model(b.op("HARD_SWISH", [hidden])), b.samples(32)
+    quantized = qtool.quantize(model, calibration=data, effort="fast").model
+
+    report = qtool.compare(model, quantized, data)
+
+    assert report["tensors"][2]["own_sqnr_db"] < report["tensors"][2]["effect_db"] - 10
+    assert [suspect["cause"] for suspect in report["blame"] if suspect["name"] == "hidden"] in (
+        ["rounding"],
+        ["outliers"],
+    )
 
 
 def test_an_outlier_in_calibration_shows_as_a_wide_range(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import qtool
 from qtool.model import Signature, Tensor
 from tests.support.builder import Builder
+from tests.support.format_models import normalizing_circle
 from tests.support.other_tool import edited, quantized_case
 
 
@@ -55,6 +56,8 @@ def test_outputs_that_are_not_finite_fail_and_stay_strict_json():
     report = json.loads(json.dumps(qtool.compare(original, broken, data, min_sqnr=0), allow_nan=False))
 
     assert (report["ok"], report["sqnr_db"], report["outputs"][0]["cosine"]) == (False, -99, None)
+    assert (report["tensors"][-1]["sqnr_db"], report["tensors"][-1]["own_sqnr_db"]) == (-99, 200)
+    assert [suspect["operator"] for suspect in report["blame"]] == ["ADD"]
 
 
 def test_state_that_is_fed_back_carries_its_error_along(tmp_path):
@@ -154,3 +157,48 @@ def test_ten_times_the_samples_take_no_more_memory(tmp_path):
 
     peak(2)  # imports
     assert peak(300) < 1.3 * peak(30)
+
+
+def test_a_model_that_was_cut_is_compared_at_the_cut(case):
+    original = qtool.load(case.original)
+    hidden = original.graphs[0].operators[0].name
+
+    report = qtool.compare(original, qtool.quantize(original, calibration=case.data, cut_at=[hidden]).model, case.data)
+
+    assert ([output["name"] for output in report["outputs"]], report["sqnr_db"] > 30) == ([hidden], True)
+
+
+@pytest.mark.parametrize(
+    ("options", "simulated"), [({}, False), ({"mode": "int16"}, True), ({"granularity": "per-channel"}, True)]
+)
+def test_a_circle_scheme_that_litert_lacks_is_simulated(case, options, simulated):
+    original, data = qtool.load(case.original), case.data
+    quantized = qtool.quantize(original, calibration=data, target="one", effort="fast", **options).model
+
+    report = qtool.compare(original, quantized, data, tensor_samples=4)
+
+    assert report["simulated"] == simulated == any("simulated" in warning for warning in report["warnings"])
+    assert 20 < report["sqnr_db"] < 120
+    assert report["blame"]
+
+
+def test_operators_that_only_circle_has_are_traced():
+    original, data = normalizing_circle(), np.random.default_rng(0).normal(size=(16, 4, 4, 2))
+
+    report = qtool.compare(
+        original, qtool.quantize(original, calibration=data, target="one", effort="fast").model, data
+    )
+
+    figures = {tensor["operator"]: tensor["own_sqnr_db"] for tensor in report["tensors"]}
+    assert 25 < figures["INSTANCE_NORM"] < 60
+    assert 25 < figures["RMS_NORM"] < 60
+
+
+def test_onert_runs_the_comparison(case):
+    pytest.importorskip("onert")
+    quantized = qtool.quantize(qtool.load(case.original), calibration=case.data, target="onert").model
+
+    on_onert, on_litert = (qtool.compare(case.original, quantized, case.data, runtime=r) for r in ("onert", "litert"))
+
+    assert on_onert["sqnr_db"] == pytest.approx(on_litert["sqnr_db"], abs=1)
+    assert 25 < on_onert["sqnr_db"] < 60

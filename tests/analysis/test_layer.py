@@ -53,6 +53,17 @@ def test_every_kind_of_layer_equals_the_runtime(tmp_path, runtime, dtype):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES[:2])
+@pytest.mark.parametrize("options", [{"granularity": "per-tensor"}, {"mode": "uint8"}, {"weights": "int4"}])
+def test_other_forms_of_weights_equal_the_runtime(runtime, options):
+    model, data = every_kind_of_layer()
+
+    found = differences(qtool.quantize(model, calibration=data, effort="fast", **options).model, data, runtime)
+
+    assert len(found) >= 6
+    assert not any(found.values())
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES[:2])
 def test_a_grouped_convolution_equals_the_runtime(tmp_path, runtime):
     b = Builder()
     y = window(b, "CONV_2D", b.input((1, 6, 6, 8)), b.weights(6, 3, 3, 4), (1, 6, 6, 6), "SAME")
