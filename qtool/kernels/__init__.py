@@ -54,11 +54,13 @@ def enabled() -> bool:
     return active() != "numpy"
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def thread_count() -> int:
     """How many threads one large call may use."""
-    if _thread_limit:
-        return _thread_limit
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _thread_limit or usable_cores()
 
 
 @contextmanager

@@ -69,6 +69,7 @@ def test_results(run_op, line, results):
         ("requantize 1.5 --scale 1", 2, "not a whole number"),
         ("requantize 1 --scale 1 --right-shift 2", 2, "--right-shift cannot be used with --scale"),
         ("requantize 1 --scale 1 --zero-point 300", 2, "300 is outside int8"),
+        ("requantize 1 2 --scale {{1,2},{3,4}}", 2, "one row or one column"),
         ("requantize 1 --scale absent.npy", 3, "absent.npy"),
         ("requantize 1 2 3 --multiplier 1 --bias 1,2", 2, "each of the 3 channels"),
         ("requantize 1 --multiplier 1 --min 5 --max 4", 2, "lower bound 5"),
@@ -196,6 +197,12 @@ def test_expect_shows_the_differences_and_the_rule_that_would_match(run_op):
         assert "would match: fp32." in outcome.out
     assert run_op("requantize --input acc.bin --scale 0.25 --rounding fp32 --expect device.txt").code == 0
     assert "has 800 values, and the result has 1" in run_op("requantize 1 --scale 0.25 --expect device.txt").out
+
+
+def test_a_file_of_other_than_real_numbers_is_named(run_op):
+    np.save("complex.npy", [1j])
+    outcome = run_op("saturate 1 --expect complex.npy")
+    assert (outcome.code, "complex.npy" in outcome.err) == (3, True)
 
 
 def test_an_input_is_never_replaced(run_op):

@@ -18,6 +18,13 @@ def test_the_extension_is_built_where_there_is_a_compiler():
     assert "scalar" in kernels.available()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not take its compiler from CC")
+def test_the_build_succeeds_without_a_compiler(tmp_path):
+    command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CC": "no-such-compiler"}, check=True, capture_output=True)
+    assert not list(tmp_path.rglob("_native*"))
+
+
 @pytest.mark.parametrize("path", kernels.available())
 def test_version_names_the_forced_path(path, cli, monkeypatch):
     monkeypatch.setenv("QTOOL_KERNELS", f" {path.upper()}")

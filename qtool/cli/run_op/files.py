@@ -13,6 +13,7 @@ import numpy as np
 from qtool.cli.options import Command
 from qtool.cli.output import Report, printable
 from qtool.data import read_array
+from qtool.errors import FileError
 from qtool.formats.output import atomic_output
 from qtool.numerics.arrays import Array, contiguous
 
@@ -53,6 +54,14 @@ def require_suffix(ctx: click.Context, option: click.Parameter, path: Path | Non
     return path
 
 
+def read_numbers(path: Path, raw_dtype: str) -> Array:
+    """Integers or reals. `raw_dtype` is the type of a .bin file."""
+    values = read_array(path, raw_dtype)
+    if values.dtype.kind not in "iuf":
+        raise FileError(path, f"holds {values.dtype} values", "Give integers or real numbers.")
+    return values
+
+
 def write_values(path: Path, values: Array, dtype: str | None = None) -> None:
     """In the format that the extension names. `dtype` tells bfloat16 from the float32 that it is held in."""
     suffix, values = path.suffix.lower(), _as_stored(path, values, dtype)
@@ -73,7 +82,7 @@ def check_expected(
 ) -> Report:
     """Compares the file with the results in C order. If they differ, finds which of the `others` would match."""
     result = result._replace(values=_as_stored(path, result.values, dtype))
-    expected = read_array(path, result.values.dtype.name)
+    expected = read_numbers(path, result.values.dtype.name)
     report: Report = {"file": str(path), "ok": False, "count": expected.size, "result_count": result.values.size}
     report |= {"differences": None, "largest_difference": None, "first": [], "matching": []}
     if expected.size != result.values.size:

@@ -14,7 +14,7 @@ from qtool.cli.run_op.report import MOST_LISTED, Computation, finish
 from qtool.cli.run_op.values import Given, Numbers, in_rows, refuse_together, subcommand
 from qtool.errors import UsageError
 from qtool.numerics import requantization
-from qtool.numerics.arrays import LIMITS, Array, Bounds, integers, reals, scales
+from qtool.numerics.arrays import INT32_MAX, INT32_MIN, LIMITS, Array, Bounds, integers, reals, scales
 from qtool.numerics.output_stage import KINDS, STAGE_TYPES
 from qtool.numerics.requantization import ROUNDINGS
 from qtool.numerics.scaling import Scaling
@@ -89,7 +89,7 @@ def command(
 def _by_scale(request: _Request, scale: Array, rounding: str) -> Computation:
     acc, bias, zero_point, dtype, bounds = request
     acc = integers(acc, "int32" if acc.dtype == np.int32 else "int64", "accumulator")
-    fits_int32 = all((values == values.astype(np.int32)).all() for values in (acc, bias) if values is not None)
+    fits_int32 = all(INT32_MIN <= v.min().item() and v.max().item() <= INT32_MAX for v in (acc, bias) if v is not None)
     rule = rounding if rounding != "all" else "double" if fits_int32 else "wide"
     scaling, acc, biases = requantization.prepare(acc, scale, zero_point, dtype, rule, bias, bounds)
     warnings = _overflow_warnings(scaling, acc, biases)

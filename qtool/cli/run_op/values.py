@@ -12,8 +12,8 @@ import click
 import numpy as np
 
 from qtool.cli.options import report_options
-from qtool.cli.run_op.files import result_options
-from qtool.data import parse_numbers, read_array
+from qtool.cli.run_op.files import read_numbers, result_options
+from qtool.data import parse_numbers
 from qtool.errors import FileError, UsageError
 from qtool.numerics.arrays import Array
 
@@ -34,7 +34,7 @@ class Given(NamedTuple):
         if self.typed and self.file:
             raise UsageError("Give either values or --input, not both.")
         if self.file:
-            values = np.atleast_1d(read_array(note_input(self.file), raw_dtype))
+            values = np.atleast_1d(read_numbers(note_input(self.file), raw_dtype))
             if values.size == 0:
                 raise FileError(self.file, "holds no values", "Give a file with at least one number.")
             return values
@@ -77,13 +77,19 @@ class Numbers(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         self.raw_dtype = raw_dtype
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Array:
+        flag = param.opts[0] if param else "The option"
         try:
-            numbers = _parse(value, param.opts[0] if param else "The option")
+            numbers = _parse(value, flag)
         except UsageError:
             if not os.path.exists(value) and not re.search(r"[/\\]|\.[A-Za-z]\w*$", value):
                 raise
-            numbers = read_array(note_input(Path(value)), self.raw_dtype)
-        return np.squeeze(numbers) if numbers.size > 1 else numbers.reshape(-1)
+            numbers = read_numbers(note_input(Path(value)), self.raw_dtype)
+        if np.squeeze(numbers).ndim > 1:
+            raise UsageError(
+                f"{flag} takes one row or one column of numbers, but {value} is a table of shape {numbers.shape}. "
+                "Commas separate numbers, so write decimals with a point."
+            )
+        return numbers.reshape(-1)
 
 
 def note_input(path: Path) -> Path:
