@@ -35,7 +35,10 @@ class Accuracy:
     """Scores the first output that holds a score for each class; failing that, one score or the class itself."""
 
     def __init__(self, graph: Graph, sets: list[SampleSet], labels: Any) -> None:
-        self._batch = graph.inputs[0].shape[0] if graph.inputs and len(graph.inputs[0].shape) > 1 else 1
+        shape = graph.inputs[0].shape if graph.inputs else ()
+        has_batch = len(shape) > 1 and any(tensor.shape[:1] == shape[:1] for tensor in graph.outputs)
+        # They differ where --input-shape has set a dynamic batch.
+        self._stored_batch, self._batch = (shape[0], len(sets[0][0][0])) if has_batch else (1, 1)
         fed_back = {output for output, _ in sets[0].feedback}
         candidates = [
             (self._width(tensor) == 1, position)
@@ -89,7 +92,7 @@ class Accuracy:
         ]
 
     def _width(self, tensor: Tensor) -> int:
-        return tensor.size // max(self._batch, 1)
+        return tensor.size // max(self._stored_batch, 1)
 
     def _classes(self, values: Array) -> Array:
         rows = values.reshape(self._batch, -1)
@@ -98,15 +101,16 @@ class Accuracy:
         return rows[:, 0] > self._threshold if rows.dtype.kind == "f" else rows[:, 0]
 
     def _read(self, labels: Any, sets: list[SampleSet]) -> Array:
-        """A row for each sample in use. --samples shortens each set, and labels may follow either length."""
+        """A row for each sample in use. Labels follow the whole data, of which --samples takes the start of each set."""
         used, available = ([self._batch * n for n in ns] for ns in (map(len, sets), (s.available for s in sets)))
+        needed, is_shortened = sum(available[:-1]) + used[-1], used != available or self._batch > 1
         if isinstance(labels, str | os.PathLike):
-            is_shortened = used != available or self._batch > 1
-            truth = read_labels(labels, sum(available[:-1]) + used[-1], more_allowed=is_shortened)
+            truth = read_labels(labels, needed, more_allowed=is_shortened)
         else:
             truth = np.asarray(labels).reshape(-1)
-            if truth.dtype.kind not in "iub" or not sum(available[:-1]) + used[-1] <= truth.size:
-                raise UsageError(f"labels must be {sum(available)} class indices, not {truth.size} of {truth.dtype}.")
+            fits = truth.size >= needed if is_shortened else truth.size == needed
+            if not fits or truth.dtype.kind not in "iub" or truth.min() < 0:
+                raise UsageError(f"labels must be {needed} class indices from 0, not {truth.size} of {truth.dtype}.")
         starts = np.cumsum([0, *available[:-1]])
         return np.concatenate([truth[i : i + n] for i, n in zip(starts, used, strict=True)]).reshape(-1, self._batch)
 

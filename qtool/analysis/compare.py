@@ -62,6 +62,8 @@ def compare(
         raise UsageError("--max-top1-drop needs --labels. Without labels, gate on --min-sqnr.")
     if min_metric is not None and metric is None:
         raise UsageError("min_metric needs a metric function.")
+    if tensor_samples is not None and tensor_samples < 0:
+        raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
     if unknown := data_options.keys() - set(DataOptions._fields):
         raise UsageError(f"compare has no option {min(unknown)!r}.")
     options = DataOptions(**data_options)

@@ -106,14 +106,14 @@ class Trace:
         expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
         result, actual = map(list, zip(*self._quantized_steps(episode, exact), strict=True))
         alone: Steps = []
-        has_error = np.zeros(len(self.meters), bool)
+        disturbed: set[int] = set()
         for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
             values = [meter.add(wanted[i], got[i], ideal[i], episode.weight) for i, meter in enumerate(self.meters)]
-            has_error |= [not np.array_equal(a, b) for a, b in zip(values, wanted, strict=True)]
+            disturbed |= {tap for tap, each in enumerate(values) if not np.array_equal(each, wanted[tap])}
             alone.append(self._unscaled(values))
 
         totals = np.repeat(self._energies(expected, expected)[None], len(self.meters), axis=0)
-        for tap in np.flatnonzero(has_error).tolist():
+        for tap in disturbed:
             probed = self._probe(episode, alone, tap, expected)
             # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
             totals[tap] = probed if np.isfinite(probed).all() else self._energies(expected, result)

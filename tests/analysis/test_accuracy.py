@@ -47,6 +47,15 @@ def test_one_probability_is_a_choice_between_two_classes(tmp_path):
     assert qtool.compare(*case, labels=truth, tensor_samples=0)["accuracy"]["float_top1"] == 100
 
 
+@pytest.mark.parametrize("labels", [[0] * 7, [0] * 9, [-1] * 8, [0.5] * 8])
+def test_labels_that_do_not_fit_the_samples_are_refused(labels):
+    b = Builder()
+    model = b.model(b.dense(b.input((1, 4)), 3))
+
+    with pytest.raises(qtool.UsageError, match="8 class indices"):
+        qtool.compare(model, model, b.samples(8), labels=labels)
+
+
 def test_a_model_with_a_fixed_batch_takes_a_label_for_each_row(tmp_path):
     b = Builder()
     weights = b.weights(5, 16)

@@ -23,6 +23,15 @@ def test_a_model_equals_itself_and_nothing_is_blamed(case):
     assert (report["sqnr_db"], report["outputs"][0]["cosine"], report["blame"]) == (200, 1, [])
 
 
+def test_a_model_without_real_values_has_only_outputs():
+    b = Builder()
+    model = b.model(b.op("ADD", [b.input((1, 4), "int32"), [1]], dtype="int32"))
+
+    report = qtool.compare(model, model, np.arange(20).reshape(5, 4))
+
+    assert (report["sqnr_db"], report["tensors"], report["outputs"][0]["top1_agreement"]) == (200, [], None)
+
+
 def test_the_effects_add_up_to_the_whole_error(case):
     report = qtool.compare(*case)
 
