@@ -101,7 +101,7 @@ class Accuracy:
         return rows[:, 0] > self._threshold if rows.dtype.kind == "f" else rows[:, 0]
 
     def _read(self, labels: Any, sets: list[SampleSet]) -> Array:
-        """A row for each sample in use. Labels follow the whole data, of which --samples takes the start of each set."""
+        """A row for each sample in use. Labels cover all the data, even where --samples shortens a set."""
         used, available = ([self._batch * n for n in ns] for ns in (map(len, sets), (s.available for s in sets)))
         needed, is_shortened = sum(available[:-1]) + used[-1], used != available or self._batch > 1
         if isinstance(labels, str | os.PathLike):
