@@ -18,6 +18,7 @@ T = TypeVar("T")
 ELEMENTS_PER_THREAD = 1 << 20
 # A few cores already use all the memory bandwidth.
 MOST_THREADS = 8
+PARTS_PER_THREAD = 8
 # As LARGEST_BLOCK in c/call.h.
 LARGEST_BLOCK = 32
 
@@ -31,22 +32,26 @@ def run_each(kernel: str, calls: list[tuple[Array, ...]], inner: int = 1, first:
 
 def in_parts(work: Callable[[slice], T], count: int, elements: int) -> list[T]:
     """The results of `work` on consecutive slices of `count` items, which hold `elements` elements in all."""
-    parts = min(elements // ELEMENTS_PER_THREAD, count, MOST_THREADS)
-    parts = min(parts, kernels.thread_count()) if parts > 1 else 1
+    worth = min(elements // ELEMENTS_PER_THREAD, count)
+    thread_count = min(worth, MOST_THREADS, kernels.thread_count()) if worth > 1 else 1
+    # Threads take the next part when they are free, so a core that is busy elsewhere holds nothing up.
+    parts = min(worth, PARTS_PER_THREAD * thread_count) if thread_count > 1 else 1
+    waiting = iter(range(parts))
     results: dict[int, T] = {}
     failures: list[Exception] = []
 
-    def run_part(index: int) -> None:
+    def take_parts() -> None:
         try:
-            results[index] = work(slice(count * index // parts, count * (index + 1) // parts))
+            for index in waiting:
+                results[index] = work(slice(count * index // parts, count * (index + 1) // parts))
         except Exception as error:
             failures.append(error)
 
-    # Not a pool: none survives a fork, and concurrent.futures alone takes 8 ms to import.
-    threads = [threading.Thread(target=run_part, args=(index,)) for index in range(1, parts)]
+    # Not a pool: none survives a fork, and concurrent.futures is slow to import.
+    threads = [threading.Thread(target=take_parts) for _ in range(thread_count - 1)]
     for thread in threads:
         thread.start()
-    run_part(0)
+    take_parts()
     for thread in threads:
         thread.join()
     if failures:

@@ -23,7 +23,7 @@ def apply(scaling: Scaling, accumulators: Array, bias: Array, out: Array) -> Arr
         out[...] = scaling.steps(accumulators, bias)["clamp"]
         return out
     kernel, parameters = lowered
-    accumulators = contiguous(accumulators, parameters[0].dtype)
+    accumulators = contiguous(accumulators, np.int64 if kernel.startswith("int64") else np.int32)
     with kernel_output(out, accumulators) as codes:
         launch.by_element(f"requantize_{kernel}", accumulators, codes, parameters)
     return out
@@ -41,12 +41,12 @@ def _lower(scaling: Scaling, accumulators: Array, bias: Array) -> Lowered | None
         factor = np.minimum(scaling.multiplier, SATURATING).reshape(-1)
         words = factor.astype("<f8").view("<i4").astype(np.int32)
         limits = _input_limits(_saturating_input(factor, 2**31), bias, np.int32)
-        return "float64", [*limits, *_output_limits(scaling, np.int32), words[0::2], words[1::2]]
+        return "float64", [*_output_limits(scaling, np.int32), *limits, words[0::2], words[1::2]]
     if scaling.rule == "fp32":
         ends = [*_output_limits(scaling, np.float32)[:2], np.array(scaling.offset, np.int32)]
     else:
         ends = [np.array(value, np.float32) for value in (*scaling.bounds, scaling.offset)]
-    return scaling.rule, [*_input_limits(np.array(2**31), bias, np.int32), *ends, scaling.multiplier]
+    return scaling.rule, [*ends, *_input_limits(np.array(2**31), bias, np.int32), scaling.multiplier]
 
 
 def _lower_fixed_point(scaling: Scaling, bias: Array) -> Lowered:
@@ -60,7 +60,7 @@ def _lower_fixed_point(scaling: Scaling, bias: Array) -> Lowered:
     if scaling.rule != "floor":  # Less than a half is left, which rounds to zero.
         multiplier = np.where(right > 31, 0, multiplier)
     steps = [np.asarray(values, np.int32) for values in (multiplier, np.clip(right, least_right, 31), left)]
-    return scaling.rule, [*_input_limits(2**31 >> left, bias, np.int32), *_output_limits(scaling, np.int32), *steps]
+    return scaling.rule, [*_output_limits(scaling, np.int32), *_input_limits(2**31 >> left, bias, np.int32), *steps]
 
 
 def _lower_int64(scaling: Scaling, bias: Array) -> Lowered | None:
@@ -70,7 +70,7 @@ def _lower_int64(scaling: Scaling, bias: Array) -> Lowered | None:
         return None
     # The kernels take a float64's bits, or a number with 46 fraction bits, which is the most that "wide" has.
     multiplier = factor.view(np.int64) if scaling.rule == "float64" else scaling.multiplier << (46 - scaling.shift)
-    limits = [*_input_limits(reach, bias, np.int64), *_output_limits(scaling, np.int64)]
+    limits = [*_output_limits(scaling, np.int64), *_input_limits(reach, bias, np.int64)]
     # Their vector loop ends with the last channel, so few channels are repeated.
     repeated = [np.tile(values, 1 + 255 // values.size) for values in np.broadcast_arrays(*limits, multiplier)]
     return f"int64_{scaling.rule}", repeated

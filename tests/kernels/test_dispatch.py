@@ -74,8 +74,9 @@ def test_the_binding_refuses_bad_arrays_and_keeps_none(arrays, fault):
 
 
 def test_large_work_is_shared_out_and_failures_come_back():
+    three = 3 * launch.ELEMENTS_PER_THREAD
     with kernels.limit_threads(3):
         assert launch.in_parts(lambda part: part, 10, launch.ELEMENTS_PER_THREAD) == [slice(0, 10)]
-        assert launch.in_parts(lambda part: part, 10, 1 << 30) == [slice(0, 3), slice(3, 6), slice(6, 10)]
+        assert launch.in_parts(lambda part: part, 10, three) == [slice(0, 3), slice(3, 6), slice(6, 10)]
         with pytest.raises(ZeroDivisionError):
-            launch.in_parts(lambda part: 1 / (part.start - 3), 10, 1 << 30)
+            launch.in_parts(lambda part: 1 / (part.start - 3), 10, three)

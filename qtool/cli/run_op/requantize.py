@@ -89,7 +89,7 @@ def command(
 def _by_scale(request: _Request, scale: Array, rounding: str) -> Computation:
     acc, bias, zero_point, dtype, bounds = request
     acc = integers(acc, "int32" if acc.dtype == np.int32 else "int64", "accumulator")
-    fits_int32 = all(INT32_MIN <= v.min().item() and v.max().item() <= INT32_MAX for v in (acc, bias) if v is not None)
+    fits_int32 = all(v.min().item() >= INT32_MIN and v.max().item() <= INT32_MAX for v in (acc, bias) if v is not None)
     rule = rounding if rounding != "all" else "double" if fits_int32 else "wide"
     scaling, acc, biases = requantization.prepare(acc, scale, zero_point, dtype, rule, bias, bounds)
     warnings = _overflow_warnings(scaling, acc, biases)

@@ -89,7 +89,8 @@ INLINE size_t channel_count(const kernel_call *call) {
     return call->array_count > 2 ? call->arrays[2].count - LARGEST_BLOCK : 1;
 }
 
-INLINE void map(const kernel_call *call, element_rule rule, format from, format to) {
+/* The first `shared` parameters are the same in every channel, so they need not be loaded again and again. */
+INLINE void map_sharing(const kernel_call *call, element_rule rule, format from, format to, size_t shared) {
     static const int32_t no_parameters[1 + LARGEST_BLOCK];
     const char *x = call->arrays[0].data;
     char *y = call->arrays[1].data;
@@ -101,6 +102,7 @@ INLINE void map(const kernel_call *call, element_rule rule, format from, format 
     vec parameters[MOST_PARAMETERS];
     for (size_t k = 0; k < MOST_PARAMETERS; k++) {
         rows[k] = call->array_count > 2 ? call->arrays[smaller(2 + k, call->array_count - 1)].data : no_parameters;
+        parameters[k] = splat(*rows[k]);
     }
 
     if (inner == 1) { /* Channels run along the lanes. */
@@ -109,7 +111,7 @@ INLINE void map(const kernel_call *call, element_rule rule, format from, format 
             vec results[UNROLL];
             prefetch_block(from, x, READ_AHEAD);
             for (size_t v = 0; v < UNROLL; v++) {
-                for (size_t k = 0; k < MOST_PARAMETERS; k++) parameters[k] = load(rows[k] + channel + v * LANES);
+                for (size_t k = shared; k < MOST_PARAMETERS; k++) parameters[k] = load(rows[k] + channel + v * LANES);
                 results[v] = rule(load_as(from, x + v * LANES * size_of(from)), parameters);
             }
             store_block(to, y, results);
@@ -119,14 +121,18 @@ INLINE void map(const kernel_call *call, element_rule rule, format from, format 
     }
     for (; count; count -= run, x += run * size_of(from), y += run * size_of(to), run = inner) {
         run = smaller(run, count);
-        for (size_t k = 0; k < MOST_PARAMETERS; k++) parameters[k] = splat(rows[k][channel]);
+        for (size_t k = shared; k < MOST_PARAMETERS; k++) parameters[k] = splat(rows[k][channel]);
         map_run(rule, parameters, from, x, to, y, run, READ_AHEAD);
         if (++channel == channels) channel = 0;
     }
 }
 
+INLINE void map(const kernel_call *call, element_rule rule, format from, format to) {
+    map_sharing(call, rule, from, to, 0);
+}
+
 /* For rules that give codes already within the output's type, signed or not. */
-INLINE void map_to_codes(const kernel_call *call, element_rule rule, format from) {
-    if (call->arrays[1].item_size == 1) map(call, rule, from, INT8);
-    else map(call, rule, from, INT16);
+INLINE void map_to_codes(const kernel_call *call, element_rule rule, format from, size_t shared) {
+    if (call->arrays[1].item_size == 1) map_sharing(call, rule, from, INT8, shared);
+    else map_sharing(call, rule, from, INT16, shared);
 }

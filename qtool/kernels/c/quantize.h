@@ -18,9 +18,9 @@ INLINE vec multiply_even(vec x, const vec *p) {
     return add_i32(round_even_to_i32(limit_steps(mul_f32(x, p[FACTOR]), p)), p[ZERO_POINT]);
 }
 
-static void quantize_away(const kernel_call *call) { map_to_codes(call, divide_away, WORD); }
-static void quantize_even(const kernel_call *call) { map_to_codes(call, divide_even, WORD); }
-static void quantize_xnnpack(const kernel_call *call) { map_to_codes(call, multiply_even, WORD); }
+static void quantize_away(const kernel_call *call) { map_to_codes(call, divide_away, WORD, 0); }
+static void quantize_even(const kernel_call *call) { map_to_codes(call, divide_even, WORD, 0); }
+static void quantize_xnnpack(const kernel_call *call) { map_to_codes(call, multiply_even, WORD, 0); }
 
 INLINE vec real_value(vec code, const vec *p) {
     vec scale = p[0], zero_point = p[1];

@@ -3,7 +3,8 @@
  * Each kernel first limits the accumulator to where the output saturates anyway, so that no later step overflows.
  */
 
-enum { LOWEST_INPUT, HIGHEST_INPUT, BIAS, LOWEST_OUTPUT, HIGHEST_OUTPUT, OFFSET, MULTIPLIER, RIGHT_SHIFT, LEFT_SHIFT };
+enum { LOWEST_OUTPUT, HIGHEST_OUTPUT, OFFSET, SHARED }; /* By all channels. */
+enum { LOWEST_INPUT = SHARED, HIGHEST_INPUT, BIAS, MULTIPLIER, RIGHT_SHIFT, LEFT_SHIFT };
 
 INLINE vec biased(vec x, const vec *p) { return add_i32(clamp_i32(x, p[LOWEST_INPUT], p[HIGHEST_INPUT]), p[BIAS]); }
 INLINE vec raised(vec x, const vec *p) { return shift_left(biased(x, p), p[LEFT_SHIFT]); }
@@ -53,14 +54,14 @@ INLINE vec rule_float64(vec x, const vec *p) {
     return finished(multiply_f64_away(biased(x, p), p[MULTIPLIER], p[MULTIPLIER + 1]), p);
 }
 
-static void requantize_double(const kernel_call *call) { map_to_codes(call, rule_double, WORD); }
-static void requantize_up_up(const kernel_call *call) { map_to_codes(call, rule_up_up, WORD); }
-static void requantize_ties_up(const kernel_call *call) { map_to_codes(call, rule_ties_up, WORD); }
-static void requantize_ties_away(const kernel_call *call) { map_to_codes(call, rule_ties_away, WORD); }
-static void requantize_floor(const kernel_call *call) { map_to_codes(call, rule_floor, WORD); }
-static void requantize_fp32(const kernel_call *call) { map_to_codes(call, rule_fp32, WORD); }
-static void requantize_float(const kernel_call *call) { map_to_codes(call, rule_float, WORD); }
-static void requantize_float64(const kernel_call *call) { map_to_codes(call, rule_float64, WORD); }
+static void requantize_double(const kernel_call *call) { map_to_codes(call, rule_double, WORD, SHARED); }
+static void requantize_up_up(const kernel_call *call) { map_to_codes(call, rule_up_up, WORD, SHARED); }
+static void requantize_ties_up(const kernel_call *call) { map_to_codes(call, rule_ties_up, WORD, SHARED); }
+static void requantize_ties_away(const kernel_call *call) { map_to_codes(call, rule_ties_away, WORD, SHARED); }
+static void requantize_floor(const kernel_call *call) { map_to_codes(call, rule_floor, WORD, SHARED); }
+static void requantize_fp32(const kernel_call *call) { map_to_codes(call, rule_fp32, WORD, SHARED); }
+static void requantize_float(const kernel_call *call) { map_to_codes(call, rule_float, WORD, SHARED); }
+static void requantize_float64(const kernel_call *call) { map_to_codes(call, rule_float64, WORD, SHARED); }
 
 /* 64-bit accumulators, with channels along the last axis and 64-bit parameters. These are plain loops in
  * operations that both instruction sets have, for the compiler to vectorize. */

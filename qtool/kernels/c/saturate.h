@@ -4,8 +4,8 @@ INLINE vec clamp_and_round(vec x, const vec *p) { return round_even_to_i32(clamp
 INLINE vec clamp_integer(vec x, const vec *p) { return clamp_i32(x, p[0], p[1]); }
 
 INLINE void map_to_integers(const kernel_call *call, element_rule rule, format from) {
-    if (call->arrays[1].item_size == 4) map(call, rule, from, WORD);
-    else map_to_codes(call, rule, from);
+    if (call->arrays[1].item_size == 4) map_sharing(call, rule, from, WORD, 2);
+    else map_to_codes(call, rule, from, 2);
 }
 
 static void saturate_float32(const kernel_call *call) { map_to_integers(call, clamp_and_round, WORD); }
