@@ -38,7 +38,9 @@ class Quantization(NamedTuple):
         return self.scale.size > 1 and not self.block_size
 
     def equals(self, other: Quantization | None) -> bool:
-        return other is not None and all(map(np.array_equal, self[:2], other[:2]))
+        if other is None:
+            return False
+        return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)
 
     def of_slab(self, start: int, slab: tuple[int, ...], whole: tuple[int, ...]) -> Quantization:
         """The parameters of a run along axis 0, given its first index, its shape and the tensor's."""

@@ -17,6 +17,7 @@ from qtool.runtime.litert import Program, to_real
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.observations import Observations
 
+LEADERS = 9
 _MAX_CHANNELS = 8192
 _MASKED_ROW = -900.0  # a softmax row whose maximum is lower has no entry left unmasked
 _RESOURCE_KINDS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
@@ -26,6 +27,7 @@ class Calibration(NamedTuple):
     seen: Observations
     outputs: dict[SampleId, list[Array]]
     peaks: dict[SampleId, Array]  # [-minimum, maximum] of each of `watched_tensors`
+    leaders: dict[Tensor, Array]  # each channel's highest peaks in single samples, falling: [LEADERS, 2, channels]
 
 
 def watched_tensors(graph: Graph) -> list[Tensor]:
@@ -49,7 +51,7 @@ def calibrate(
     progress: Progress = no_progress,
 ) -> Calibration:
     """`detailed` adds the extremes of each channel, and each sample's peaks."""
-    result = Calibration(Observations(samples=sum(len(pick.indices) for pick in picks)), {}, {})
+    result = Calibration(Observations(samples=sum(len(pick.indices) for pick in picks)), {}, {}, {})
     wanted = set(keep_outputs)
 
     def visit(observer: _Observer, sample: SampleId, outputs: list[Array]) -> None:
@@ -63,7 +65,7 @@ def calibrate(
             picks, lambda index: _Observer(program, index, detailed), visit, threads, progress, "Calibrating"
         )
     for observer in observers:
-        observer.report_to(result.seen)
+        observer.report_to(result)
     return result
 
 
@@ -98,6 +100,7 @@ class _Observer:
         self._lows, self._highs = map(self._by_tensor, self._current if detailed else self._total)
         self._floors = {op: math.inf for op in graph.operators if op.kind == "SOFTMAX" and _is_float_activation(op)}
         self._callers = [op for op in graph.operators if op.subgraphs and not holds_state(op)]
+        self._leaders = np.zeros((LEADERS, 2, self._starts[-1] * detailed), np.float32)
         self._callees: dict[Graph, _Observer] = {}
         self.peaks: Array = np.empty((2, 0), np.float32)
 
@@ -115,16 +118,22 @@ class _Observer:
             self._replay(op)
         return [to_real(tensor, self._session.read(tensor)) for tensor in self._graph.outputs]
 
-    def report_to(self, seen: Observations) -> None:
+    def report_to(self, result: Calibration) -> None:
+        seen = result.seen
+        for tensor, leaders in (
+            zip(self._tensors, self._by_tensor(self._leaders), strict=True) if self._detailed else ()
+        ):
+            merged = np.concatenate([leaders, result.leaders.get(tensor, leaders[:0])])
+            result.leaders[tensor] = np.sort(merged, axis=0)[: -LEADERS - 1 : -1]
         for tensor, lows, highs in zip(self._tensors, *map(self._by_tensor, self._total), strict=True):
             merge_extremes(seen, tensor, lows, highs)
         for op, floor in self._floors.items():
             merge_floor(seen, op.outputs[0], floor)
         for callee in self._callees.values():
-            callee.report_to(seen)
+            callee.report_to(result)
 
     def _by_tensor(self, flat: Array) -> list[Array]:
-        return [flat[start:end] for start, end in itertools.pairwise(self._starts)]
+        return [flat[..., start:end] for start, end in itertools.pairwise(self._starts)]
 
     def _record_in_detail(self, views: list[Array]) -> None:
         for position, (view, width) in enumerate(zip(views, self._widths, strict=True)):
@@ -136,8 +145,12 @@ class _Observer:
         update_extremes(views, self._lows, self._highs)
         np.minimum(self._total[0], lows, out=self._total[0])
         np.maximum(self._total[1], highs, out=self._total[1])
+        peaks = np.stack([-lows, highs])
         if views:
-            self.peaks = np.maximum.reduceat(np.stack([-lows, highs]), self._starts[:-1], axis=1)
+            self.peaks = np.maximum.reduceat(peaks, self._starts[:-1], axis=1)
+        # Inserts into every channel's sorted list at once.
+        self._leaders[1:] = np.maximum(self._leaders[1:], np.minimum(self._leaders[:-1], peaks))
+        np.maximum(self._leaders[0], peaks, out=self._leaders[0])
 
     def _record_floor(self, softmax: Operator) -> None:
         (logits,) = self._session.views(softmax.operands)

@@ -17,6 +17,7 @@ from qtool.transforms.layers import LAYER_KINDS
 from qtool.transforms.observations import Range
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, useful_ranges
 
+_CLIPPING_WEIGHT = 2.0  # its errors all have one sign, so later averages do not cancel them as they do rounding
 _BINS = 2048
 _LEVELS = 255
 _SHRINKS = np.linspace(1, 0.2, 81)
@@ -87,7 +88,9 @@ def least_error_range(counts: Array, span: Range) -> Range:
         under = sums[2][below] - 2 * lows * sums[1][below] + lows**2 * sums[0][below]
         tail = [moment[-1] - moment[above] for moment in sums]
         over = tail[2] - 2 * highs * tail[1] + highs**2 * tail[0]
-        return np.asarray(under + over + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12)
+        return np.asarray(
+            _CLIPPING_WEIGHT * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12
+        )
 
     lows, highs = span[0] * _SHRINKS, span[1] * _SHRINKS
     low, high = lows[0], highs[0]
@@ -105,5 +108,3 @@ def _carry_forward(graph: Graph, draft: Draft) -> None:
             for tensor in op.outputs:
                 if tensor in draft.seen.ranges:
                     draft.seen.ranges[tensor] = clamp(draft.seen.ranges[tensor], (min(*ends, 0), max(*ends, 0)))
-
-

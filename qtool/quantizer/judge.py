@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from qtool.transforms.cut import before_opaque_operators
 Outputs = Mapping[SampleId, list[Array]]
 
 _SAME_DB = 0.2
+_STANDARD_ERRORS = 1.5
 
 
 class Score(NamedTuple):
@@ -34,8 +36,12 @@ class Score(NamedTuple):
         return min((figure for _, figure in self.parts), default=BEST_DB)
 
     def is_worse_than(self, other: Score) -> bool:
-        """A classifier's error comes from a few doubtful samples, so the total alone is often luck."""
-        return self.sqnr < other.sqnr - _SAME_DB and (self.noise > other.noise).sum() >= (self.noise < other.noise).sum()
+        """A classifier's error comes from a few doubtful samples, so a lower total must also hold sample by sample."""
+        if self.sqnr >= other.sqnr - _SAME_DB:
+            return False
+        floor = 1e-3 * min(self.noise.mean(), other.noise.mean()) + 1e-30
+        ratios = np.log((np.minimum(self.noise, 1e30) + floor) / (np.minimum(other.noise, 1e30) + floor))
+        return bool(ratios.mean() > _STANDARD_ERRORS * ratios.std() / math.sqrt(len(ratios)))
 
 
 def needs_simulation(model: Model, settings: Settings) -> bool:
@@ -43,7 +49,11 @@ def needs_simulation(model: Model, settings: Settings) -> bool:
     if settings.target.name == "litert":
         return False
     kinds = ((op, op.outputs[0].dtype) for op in model.operators() if op.kind in RECORDS and op.outputs)
-    missing = (op.outputs[0].quantization and TARGETS["litert"].kernel_fault(op, dtype) for op, dtype in kinds if dtype in STATIC)
+    missing = (
+        op.outputs[0].quantization and TARGETS["litert"].kernel_fault(op, dtype)
+        for op, dtype in kinds
+        if dtype in STATIC
+    )
     return settings.target.scheme == "one" or any(missing)
 
 

@@ -1,4 +1,4 @@
-"""Leaves room for what calibration saw seldom or never. Held-back samples cannot judge this: they set the ranges too."""
+"""Leaves room for what calibration saw seldom or never. Held-back samples cannot judge this: they set ranges too."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtool.model import Array, Model
-from qtool.quantizer.calibrate import Calibration, watched_tensors
+from qtool.quantizer.calibrate import LEADERS, Calibration, watched_tensors
 from qtool.quantizer.draft import Draft
 from qtool.quantizer.forms import Form
 from qtool.quantizer.selection import Pick, SampleId, at_most, sample_ids
 from qtool.transforms.observations import Range
+from qtool.transforms.tails import fit_tails
 from qtool.transforms.useful_ranges import EVERYTHING, clamp, hull, possible_outputs
 
 _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
@@ -22,7 +23,10 @@ _LEVELS = 255
 
 def find_margins(model: Model, picks: Sequence[Pick], calibration: Calibration) -> list[SampleId]:
     """Notes which tensors must not be clipped, and how far they should grow. Returns the outputs' rare events."""
-    events = []
+    events, seen = [], calibration.seen
+    if seen.samples >= LEADERS:
+        finite = (tensor for tensor in seen.channels if np.isfinite(seen.ranges[tensor]).all())
+        seen.tails |= {tensor: fit_tails(calibration.leaders[tensor]) for tensor in finite}
     for index in dict.fromkeys(pick.samples.graph_index for pick in picks):
         graph, samples = model.graphs[index], [sample for sample in sample_ids(picks) if sample[0].graph_index == index]
         tensors = watched_tensors(graph)

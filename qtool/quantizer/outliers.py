@@ -43,7 +43,9 @@ def _suspects(graph: Graph, pick: Pick, calibration: Calibration) -> dict[int, t
         return suspects
     most = max(int(len(pick.indices) * _MAX_CORRUPT_SHARE), 2)
     for position in range(sum(tensor.dtype == "float32" for tensor in dict.fromkeys(graph.inputs))):
-        peaks = np.array([calibration.peaks[pick.samples, index][:, position].max() for index in pick.indices], np.float64)
+        peaks = np.array(
+            [calibration.peaks[pick.samples, index][:, position].max() for index in pick.indices], np.float64
+        )
         order = np.argsort(-peaks, kind="stable")[: most + 1]
         top = peaks[order]
         if gaps := np.flatnonzero((top[:-1] > _CORRUPT_GAP * top[1:]) & (top[1:] > 0)).tolist():
@@ -64,5 +66,3 @@ def _only_they_get_a_response(model: Model, sound: Pick, suspects: list[int]) ->
         return False
     response = np.abs(np.array(rows) - np.median(rows, axis=0)).max(axis=1)
     return bool(response[: len(usual)].max() < 0.25 and response[len(usual) :].max() > 0.5)
-
-

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool import formats
+from qtool import formats, kernels
 from qtool.data import open_data
 from qtool.errors import GateError
 from qtool.formats.output import atomic_output, require_writable
@@ -62,6 +62,11 @@ def quantize(
 
 
 def carry_out(request: Request, progress: Progress) -> Result:
+    with kernels.limit_threads(request.settings.threads):
+        return _carry_out(request, progress)
+
+
+def _carry_out(request: Request, progress: Progress) -> Result:
     original, settings = request.model, request.settings
     if request.output:
         require_writable(request.output, *request.input_files)
@@ -107,7 +112,7 @@ def _observe(
     samples = _split(picks, settings)
     if not picks or not settings.is_static:
         outputs = dict(outputs_of(model, samples.judging, settings.threads)) if picks else {}
-        return samples, Calibration(Observations(), outputs, {}), []
+        return samples, Calibration(Observations(), outputs, {}, {}), []
     detailed = settings.effort != "fast"
     calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
     warnings: list[str] = []

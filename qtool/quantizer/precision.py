@@ -221,10 +221,8 @@ def variable_users(model: Model) -> list[list[Operator]]:
         for op in graph.operators:
             if op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
                 handle = producers.get(op.operand(0))
-                named = handle is not None and handle.kind == "VAR_HANDLE"
-                users[(handle.options.get("container"), handle.options.get("shared_name")) if named else None].append(
-                    op
-                )
+                options = handle.options if handle and handle.kind == "VAR_HANDLE" else None
+                users[None if options is None else (options.get("container"), options.get("shared_name"))].append(op)
     # A handle that is passed to a subgraph could be any of them.
     return [[op for group in users.values() for op in group]] if None in users else list(users.values())
 

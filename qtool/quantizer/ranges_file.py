@@ -15,6 +15,7 @@ import numpy as np
 from qtool import formats
 from qtool.data import open_data
 from qtool.errors import FileError
+from qtool.kernels import usable_cores
 from qtool.model import Array, Model, Tensor
 from qtool.quantizer import calibrate as calibration
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
@@ -22,7 +23,6 @@ from qtool.quantizer.draft import Progress, no_progress
 from qtool.quantizer.prepare import plain_float, require_something_to_quantize
 from qtool.quantizer.selection import Feedback, everything, feedback_of
 from qtool.quantizer.settings import split_data_options
-from qtool.runtime.workers import usable_cores
 from qtool.transforms.observations import Observations
 
 Key = tuple[int, int, int]  # graph, tensor, and which call of a composite
@@ -45,7 +45,7 @@ def calibrate(
     tensors = []
     for (graph, index, call), tensor in _by_key(plain).items():
         if tensor in seen.ranges:
-            lows, highs = seen.channels.get(tensor, np.float32(seen.ranges[tensor])[:, None])
+            lows, highs = seen.channels.get(tensor) or np.array(seen.ranges[tensor])[:, None]
             entry = {"graph": graph, "index": index, "name": tensor.name, "min": _spelled(lows), "max": _spelled(highs)}
             entry |= {"call": call} if call else {}
             tensors.append(entry | ({"lowest_row_max": seen.floors[tensor]} if tensor in seen.floors else {}))

@@ -54,7 +54,9 @@ def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
     found = findings(model, settings.target)
     if errors := [finding for finding in found if finding.severity == "error"]:
         listed = "".join(f"\n  {error.tensor}: {error.message} {error.remedy}" for error in errors[:10])
-        raise GateError(f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}")
+        raise GateError(
+            f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}"
+        )
     messages = Counter((finding.message, finding.remedy) for finding in found)
     first = {(finding.message, finding.remedy): finding.tensor for finding in reversed(found)}
     warnings = [

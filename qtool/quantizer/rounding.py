@@ -10,9 +10,6 @@ import numpy as np
 from qtool.model import Array
 
 _BLOCK = 64
-import os
-
-_T = lambda k, d: float(os.environ.get(k, d))
 
 
 def _damped(covariance: Array, share: float) -> Array:
@@ -25,7 +22,7 @@ def _damped(covariance: Array, share: float) -> Array:
 
 def refit(weights: Array, covariance: Array, cross: Array, rows: int) -> Array:
     """Ridge regression of the error that earlier layers left. The fewer the rows, the less it is trusted."""
-    ridge = _T("R0", 0.001) + _T("R1", 1.5) * weights.shape[2] / rows
+    ridge = 0.001 + 2.5 * weights.shape[2] / rows
     return np.asarray(weights + np.linalg.solve(_damped(covariance, ridge), cross).swapaxes(1, 2), np.float32)
 
 
@@ -39,7 +36,7 @@ def round_with_feedback(
     involves only columns up to k. `bounds` limits the result, for each output.
     """
     columns = steps.shape[2]
-    damped = _damped(covariance, _T("D0", 0.01) + _T("D1", 0.2) * columns / rows)
+    damped = _damped(covariance, 0.01 + 0.2 * columns / rows)
     order = np.argsort(-np.einsum("gii->gi", damped), axis=1, kind="stable")
     groups, backwards = np.arange(len(order))[:, None], order[:, ::-1]
     upper = np.linalg.cholesky(damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]])[:, ::-1, ::-1]

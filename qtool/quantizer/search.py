@@ -9,6 +9,7 @@ from qtool.quantizer.candidates import RANGES, Candidate, Workshop
 from qtool.quantizer.judge import Judge
 from qtool.quantizer.precision import weight_positions
 from qtool.quantizer.sweep import Budget
+from qtool.quantizer.walker import products
 from qtool.quantizer.widen import may_widen, widened, wider_types
 
 Region = tuple[int, ...]  # neighbouring operators, by position
@@ -87,12 +88,6 @@ def _regions(workshop: Workshop, start: Candidate) -> list[Region]:
 
 def _costs(workshop: Workshop, regions: list[Region]) -> dict[Region, float]:
     """What widening gives up: the region's share of the operators, plus its share of the multiplications."""
-
-    def products(position: int) -> int:
-        op = workshop.operators[position]
-        result = op.outputs[0]
-        return sum(op.operand(p).size for p in weight_positions(op)) * result.size // max(result.shape[-1:] or (1,))
-
-    work = {region: sum(map(products, region)) for region in regions}
+    work = {region: sum(products(workshop.operators[position]) for position in region) for region in regions}
     operators, total = sum(map(len, regions)), sum(work.values()) or 1
     return {region: len(region) / operators + work[region] / total for region in regions}

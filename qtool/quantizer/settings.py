@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from qtool.data import DataOptions
 from qtool.errors import UsageError
+from qtool.kernels import usable_cores
 from qtool.model import Model
 from qtool.quantizer.choices import CHOICES, STATIC
 from qtool.quantizer.rules import Rule, rules_from
-from qtool.runtime.workers import usable_cores
 from qtool.targets import TARGETS, Target
 
 

@@ -13,6 +13,7 @@ from qtool.numerics.statistics import row_min_max
 from qtool.quantizer import patches, rounding, weights
 from qtool.quantizer.choices import STATIC
 from qtool.quantizer.draft import Draft, Progress
+from qtool.quantizer.judge import needs_simulation
 from qtool.quantizer.moments import LayerInputs, Moments, measure
 from qtool.quantizer.plan import Plan
 from qtool.quantizer.rewrite import rewrite
@@ -44,6 +45,7 @@ def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progr
     settings, model = draft.settings, before_opaque_operators(draft.model)
     rewritten = rewrite(draft.model, plan, settings.target, "tflite")
     quantized = before_opaque_operators(rewritten.model)
+    simulate = needs_simulation(quantized, settings)
     uses = Counter(op.operand(position).data for op, position in plan.weight_forms)
     for index in dict.fromkeys(pick.samples.graph_index for pick in picks):
         graph, twin = model.graphs[index], quantized.graphs[index]
@@ -57,7 +59,7 @@ def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progr
         live = _live_tokens(graph, seeds)
         exact, actual = (
             Walker(model, graph, seeds, settings.threads),
-            Walker(quantized, twin, twin_seeds, settings.threads),
+            Walker(quantized, twin, twin_seeds, settings.threads, simulate),
         )
         del seeds, twin_seeds
         for done, op in enumerate(todo, 1):

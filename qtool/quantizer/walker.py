@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.quantizer.calibrate import holds_state
+from qtool.quantizer.precision import weight_positions
 from qtool.runtime.excerpt import excerpt
-from qtool.runtime.litert import Program
+from qtool.runtime.litert import Program, to_real, to_stored
+from qtool.runtime.simulate import simulated
 from qtool.runtime.workers import share_out
 
 
@@ -28,14 +30,22 @@ def live_bytes(graph: Graph) -> int:
     return max(peak, 1)
 
 
+def products(op: Operator) -> int:
+    """About how many multiplications by weights one run takes."""
+    weights, result = sum(op.operand(position).size for position in weight_positions(op)), op.outputs[0]
+    return weights * result.size // max(result.shape[-1:] or (1,)) if result.size else 0
+
+
 class Walker:
-    def __init__(self, model: Model, graph: Graph, seeds: dict[Tensor, list[Array]], threads: int) -> None:
-        self._model, self._values, self._threads = model, dict(seeds), threads
+    def __init__(
+        self, model: Model, graph: Graph, seeds: dict[Tensor, list[Array]], threads: int, simulate: bool = False
+    ) -> None:
+        self._model, self._values, self._threads, self._simulate = model, dict(seeds), threads, simulate
         self._count = len(next(iter(seeds.values())))
         self._pending = [op for op in graph.operators if not holds_state(op)]
 
     def input_of(self, op: Operator, position: int) -> list[Array]:
-        """Each sample's stored values. Operators must be asked about in order, and may be edited until they have run."""
+        """Each sample's stored values. Ask about operators in order; each may be edited until it has run."""
         tensor = op.operand(position)
         if tensor not in self._values:
             split = self._pending.index(op)
@@ -47,15 +57,19 @@ class Walker:
 
     def _run(self, operators: list[Operator], results: list[Tensor]) -> None:
         stretch = excerpt(self._model, operators, results)
-        given = [self._values[tensor] for tensor in stretch.graphs[0].inputs]
+        inputs = stretch.graphs[0].inputs
         found: list[list[Array]] = [[]] * self._count
 
         def work(indices: Iterator[int]) -> None:
             session = program.session()
             for index in indices:
-                session.invoke([values[index] for values in given])
-                found[index] = [session.read(tensor) for tensor in results]
+                sample = [self._values[tensor][index] for tensor in inputs]
+                if self._simulate:
+                    found[index] = list(map(to_stored, results, session.run(list(map(to_real, inputs, sample)))))
+                else:
+                    session.invoke(sample)
+                    found[index] = [session.read(tensor) for tensor in results]
 
-        with Program(stretch) as program:
+        with Program(simulated(stretch) if self._simulate else stretch) as program:
             share_out(work, range(self._count), self._threads)
         self._values |= {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(results)}

@@ -127,5 +127,6 @@ def quantized_bias(
     tensor: Tensor, values: Array, input_scale: float, weights: Quantization, activations: str
 ) -> Tensor:
     dtype, scale = bias_type(activations), weights.scale * np.float32(input_scale)
-    codes = np.clip(np.rint(values.astype(np.float64) / scale), *(0.999 * end for end in code_range(dtype)))
+    limit = 0.999 * code_range(dtype)[1]  # float64 cannot hold the largest int64
+    codes = np.clip(np.rint(values.astype(np.float64) / scale), -limit, limit)
     return with_codes(tensor, codes, dtype, Quantization(scale, np.zeros(scale.size, np.int64)))

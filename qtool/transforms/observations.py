@@ -19,6 +19,7 @@ class Observations:
     channels: dict[Tensor, tuple[Array, Array]] = field(default_factory=dict)  # extremes along the last axis
     floors: dict[Tensor, float] = field(default_factory=dict)  # for a softmax's output: its input's lowest row maximum
     margins: dict[Tensor, Range] = field(default_factory=dict)  # never to be clipped: factors to grow each end by
+    tails: dict[Tensor, Array] = field(default_factory=dict)  # [2, channels]: see tails.py
     samples: int = 0
 
     def range_of(self, tensor: Tensor) -> Range | None:
@@ -29,6 +30,7 @@ class Observations:
 
     def set_range(self, tensor: Tensor, extremes: Range | None) -> None:
         self.channels.pop(tensor, None)
+        self.tails.pop(tensor, None)
         if extremes:
             self.ranges[tensor] = extremes
 
@@ -38,10 +40,10 @@ class Observations:
 
     def for_twins(self, twins: dict[Tensor, Tensor]) -> Observations:
         """The same facts about a copy of the model."""
-        ranges, channels, floors, margins = (
-            _renamed(fact, twins) for fact in (self.ranges, self.channels, self.floors, self.margins)
+        ranges, channels, floors, margins, tails = (
+            _renamed(fact, twins) for fact in (self.ranges, self.channels, self.floors, self.margins, self.tails)
         )
-        return Observations(ranges, channels, floors, margins, self.samples)
+        return Observations(ranges, channels, floors, margins, tails, self.samples)
 
 
 def _renamed(fact: Mapping[Tensor, object], twins: dict[Tensor, Tensor]) -> dict[Tensor, Any]:

@@ -6,7 +6,7 @@ import struct
 
 from qtool.model import Model, Operator, constant
 
-# MediaPipe's Convolution2DTransposeBias stores padding (1 is SAME, 2 is VALID), then the strides along width and height.
+# MediaPipe's Convolution2DTransposeBias stores padding (1 is SAME, 2 is VALID), then the strides: width, height.
 _TRANSPOSE_OPTIONS = struct.Struct("<3i")
 
 

@@ -46,7 +46,9 @@ def _reshape(source: Tensor, result: Tensor) -> list[Operator] | None:
     return [Operator("RESHAPE", [source, constant(f"{result.name}/shape", shape, "int32")], [result])]
 
 
-def _then_reshaped(op: Operator, shape: tuple[int, ...], options: dict[str, bool], seen: Observations) -> list[Operator] | None:
+def _then_reshaped(
+    op: Operator, shape: tuple[int, ...], options: dict[str, bool], seen: Observations
+) -> list[Operator] | None:
     result = _scratch(op, "unshaped").replace(shape=shape, shape_signature=None)
     seen.set_range(result, seen.range_of(op.outputs[0]))
     last = _reshape(result, op.outputs[0])
@@ -61,7 +63,9 @@ def _mean_with_all_axes(op: Operator, seen: Observations) -> list[Operator] | No
     if not op.operand(1).is_constant or not (shape := op.operand(0).shape):
         return None
     axes = op.operand(1).array().reshape(-1) % len(shape)
-    return _then_reshaped(op, tuple(1 if axis in axes else size for axis, size in enumerate(shape)), {"keep_dims": True}, seen)
+    return _then_reshaped(
+        op, tuple(1 if axis in axes else size for axis, size in enumerate(shape)), {"keep_dims": True}, seen
+    )
 
 
 def _global_pool(op: Operator, _: Observations) -> list[Operator] | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from qtool.model import Array, Graph, Operator, Tensor, constant
 from qtool.transforms import layers
-from qtool.transforms.equalize import rescale, storable
+from qtool.transforms.channel_groups import rescale, storable
 from qtool.transforms.observations import Observations
 
 _UNEVEN = 3.0  # the largest channel over the median one

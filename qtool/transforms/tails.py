@@ -1,0 +1,46 @@
+"""How far beyond its calibrated extremes a channel will reach on other data, and how much room that is worth.
+
+The model: a channel's highest peaks in single samples thin out exponentially, with a scale called its tail. New data
+passes the highest of n peaks once in n samples, so a margin m leaves a squared clipping error of
+2 tail^2 exp(-m / tail) / n in each sample. Rounding costs (span / 255)^2 / 12 for each value.
+
+Arrays are [2, channels]: the negative side as magnitudes, then the positive side.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.model import Array, Tensor
+from qtool.transforms.observations import Observations
+
+_ROUNDING = 1 / (12 * 255**2)
+_NEIGHBOURS = 6  # in a feature map, a peak takes a few neighbouring values with it
+
+
+def fit_tails(leaders: Array) -> Array:
+    """`leaders` holds each channel's highest peaks, falling along axis 0."""
+    tails = (leaders[:-1] - leaders[-1]).mean(axis=0, dtype=np.float64)
+    silent = (leaders <= 0).mean(axis=0)
+    for side, peaks, share in zip(tails, leaders[0], silent, strict=True):
+        if (busy := share == 0).any():
+            # A few peaks give a rough estimate, so each channel moves halfway to the typical shape. One that hardly
+            # ever fired says nothing about itself, and borrows the typical size.
+            typical_shape, typical_size = np.median(side[busy] / peaks[busy]), np.median(side[busy])
+            side[:] = np.where(
+                busy, (side + typical_shape * peaks) / 2, np.maximum(side, np.sqrt(share) * typical_size)
+            )
+    return np.asarray(tails)
+
+
+def channel_reach(tensor: Tensor, seen: Observations) -> Array:
+    """The range that would serve each channel best if it had one of its own."""
+    lows, highs = seen.channels[tensor]
+    peaks: Array = np.maximum(np.stack([-lows, highs]), 0).astype(np.float64)
+    if tensor not in seen.tails:
+        return peaks
+    tails, values = seen.tails[tensor], max(tensor.size // tensor.shape[-1], 1)
+    clipped = min(values, _NEIGHBOURS)
+    with np.errstate(all="ignore"):
+        margins = tails * np.log(tails * clipped / (seen.samples * values * _ROUNDING * (peaks + tails).sum(axis=0)))
+    return np.asarray(peaks + np.maximum(np.nan_to_num(margins), -tails))
