@@ -1,8 +1,8 @@
-"""Builds the C kernels. Everything else is in pyproject.toml."""
+"""Finds the packages and builds the C kernels. Everything else is in pyproject.toml."""
 
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("qtool/kernels/c")
@@ -27,6 +27,7 @@ if __name__ == "__main__":
         optional=True,  # Without a compiler, qtool installs and runs on NumPy.
     )
     setup(
+        packages=[*find_packages(include=["qtool", "qtool.*"]), "qtool.schemas"],
         ext_modules=[kernels],
         cmdclass={"build_ext": BuildKernels},
         options={"bdist_wheel": {"py_limited_api": "cp311"}},

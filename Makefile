@@ -1,0 +1,58 @@
+# Every target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+CORPUS ?= ../shared/corpus
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard qtool/kernels/c/*)
+EXTRAS := h5 micro onert vela
+
+.PHONY: demo test lint bench bench-accuracy fuzz test-neon sanitize clean
+
+demo: $(VENV)/.installed
+	mkdir -p build
+	$(BIN)/qtool quantize samples/digits.tflite --calibration samples/digits_calibration.npy -o build/digits.int8.tflite
+	$(BIN)/qtool compare samples/digits.tflite build/digits.int8.tflite --data samples/digits_test.npy \
+		--labels samples/digits_labels.npy --html build/report.html
+
+test: $(VENV)/.installed-for-development
+	$(BIN)/python -m pytest -n auto --dist worksteal -ra $(ARGS)
+
+lint: $(VENV)/.installed-for-development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed-for-development
+	$(BIN)/python -m benchmarks.speed $(CORPUS)
+
+bench-accuracy: $(VENV)/.installed-for-development
+	$(BIN)/python -m benchmarks.accuracy $(CORPUS)
+
+fuzz: $(VENV)/.installed-for-development
+	$(BIN)/python -m tests.fuzz.files --count 10000
+
+test-neon: $(VENV)/.installed-for-development
+	$(BIN)/python -m tests.kernels.other_builds neon
+
+sanitize: $(VENV)/.installed-for-development
+	$(BIN)/python -m tests.kernels.other_builds sanitize
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info qtool/kernels/_native*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+# Not every platform has a wheel of every extra, and the tests that need a missing one are skipped.
+$(VENV)/.installed-for-development: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable '.[test,lint,all]' || { \
+		$(INSTALL) --editable '.[test,lint]' && for extra in $(EXTRAS); do \
+			$(INSTALL) --editable ".[$$extra]" || echo "Going on without the extra $$extra."; \
+		done; }
+	touch $@ $(VENV)/.installed
