@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator
-from typing import Any
 
-from qtool.model import Graph, Model, Tensor
+from qtool.analysis import second_reader
+from qtool.model import Model, Tensor
 from qtool.targets import Finding, Target
 
 _ON_MICRO = ("tflite-micro", "ethos-u")
@@ -17,8 +16,7 @@ def findings(model: Model, target: Target, path: str | None) -> Iterator[Finding
     """`path` is the file that holds exactly this model, if there is one."""
     if path:
         yield from _container(model, target)
-        if model.format == "tflite":
-            yield from _second_reader(model, path)
+        yield from second_reader.findings(model, path)
     if target.name in (*_ON_MICRO, "onert-micro"):
         yield from _static_memory(model, target)
     if target.name == "litert":
@@ -67,33 +65,3 @@ def _holds_lowest_int8(weights: Tensor) -> bool:
     if weights.dtype != "int8" or not weights.is_constant or weights.sparsity:
         return False
     return any(codes.min(initial=0) == -128 for _, codes in weights.slabs())
-
-
-def _second_reader(model: Model, path: str) -> Iterator[Finding]:
-    """Opens the file as third-party tools do: with the `tflite` package, whose schema is older than LiteRT's."""
-    import tflite
-
-    with open(path, "rb") as file:
-        root = tflite.Model.GetRootAs(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    remedy = "Nothing, unless a tool that is built on that package must read the file."
-    for index, graph in enumerate(model.graphs):
-        for name, feature in _unknown_to(tflite, root, index, graph):
-            message = f"The tflite package, version {tflite.__version__}, does not know {feature}."
-            yield Finding("warning", name, "older-reader", message, remedy, "run")
-
-
-def _unknown_to(tflite: Any, root: Any, index: int, graph: Graph) -> Iterator[tuple[str, str]]:
-    types, operators, details = (
-        {number for number in vars(enum).values() if isinstance(number, int)}
-        for enum in (tflite.TensorType, tflite.BuiltinOperator, tflite.QuantizationDetails)
-    )
-    stored = root.Subgraphs(index)
-    for tensor in map(stored.Tensors, range(stored.TensorsLength())):
-        name = (tensor.Name() or b"").decode(errors="replace")
-        if tensor.Type() not in types:
-            yield name, f"the tensor type number {tensor.Type()}"
-        if (quantization := tensor.Quantization()) and quantization.DetailsType() not in details:
-            yield name, "quantization in blocks"
-    for position, op in enumerate(graph.operators):
-        if root.OperatorCodes(stored.Operators(position).OpcodeIndex()).BuiltinCode() not in operators:
-            yield op.name, f"the operator {op.kind}"

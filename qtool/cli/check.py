@@ -11,8 +11,7 @@ from qtool.cli import output
 from qtool.cli.options import report_options
 from qtool.cli.output import Report, printable
 
-# Spelled out, so that --help imports no NumPy. A test holds them equal to the records.
-TARGET_NAMES = ("litert", "tflite-micro", "ethos-u", "one", "onert", "onert-micro")
+# Spelled out, so that --help imports no NumPy. A test holds them equal to the records.from qtool.quantizer.choices import CHOICES
 
 _NAMED_AT_MOST = 3
 _EVIDENCE = {"run": "seen on the real runtime", "read": "read in its source or documents, not run"}
@@ -22,7 +21,7 @@ _EVIDENCE = {"run": "seen on the real runtime", "read": "read in its source or d
 @click.argument("model", type=click.Path())
 @click.option(
     "--target",
-    type=click.Choice(TARGET_NAMES, case_sensitive=False),
+    type=click.Choice(CHOICES["target"], case_sensitive=False),
     help="Where the model will run.  [default: litert for TFLite, one for Circle]",
 )
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.cli.check import TARGET_NAMES
 from qtool.formats import writer
 from qtool.model import ArrayBuffer, Signature
+from qtool.quantizer.choices import CHOICES
 from qtool.targets import TARGETS
 from tests.support.operator_cases import build
 
@@ -38,7 +38,7 @@ def classifier(b):
 
 
 def test_choices_are_the_targets():
-    assert tuple(TARGETS) == TARGET_NAMES
+    assert tuple(TARGETS) == CHOICES["target"]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -74,6 +74,19 @@ def test_what_the_older_reader_lacks_fails_only_when_strict(cli, write):
     outcome = cli("check", path, "--json")
     assert (outcome.code, rules(outcome)) == (0, [("warning", "older-reader")])
     assert cli("check", path, "--strict").code == 1
+
+
+def test_a_circle_file_is_opened_with_its_own_bindings(cli, tmp_path):
+    model, _ = build("RMS_NORM")
+    qtool.save(model, known := tmp_path / "known.circle")
+    model = qtool.load(known)
+    model.graphs[0].operators[-1].kind, model.graphs[0].operators[-1].options = "BUILTIN_-100", {}
+    qtool.save(model, newer := tmp_path / "newer.circle")
+
+    assert rules(cli("check", known, "--json")) == []
+    messages = {finding["rule"]: finding["message"] for finding in qtool.check(newer)["findings"]}
+    assert "circle-schema" in messages["older-reader"]
+    assert "BUILTIN_-100" in messages["older-reader"]
 
 
 def test_weights_of_minus_128_are_a_warning(cli, write):
