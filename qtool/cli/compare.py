@@ -103,7 +103,7 @@ def _show(report: Report, all_tensors: bool) -> None:
         console.print(f"\n{content.verdict(report)}", style="bold")
     for gate in report["gates"]:
         state = ("pass", "green") if gate["ok"] else ("FAIL", "bold red")
-        message = _wrapped(console, f"{gate['name']}: {content.printable(gate['message'])}", indent=7).lstrip()
+        message = _wrapped(console, f"{gate['name']}: {output.printable(gate['message'])}", indent=7).lstrip()
         console.print(Text.assemble("  ", state, " ", message), soft_wrap=True)
     if report["blame"]:
         console.print("\nMost to blame", style="bold")

@@ -69,9 +69,10 @@ def _prove(path: Path, source: Model) -> str:
 def _to_array(model: Model, output: str) -> Report:
     from qtool.formats.c_array import save_c_array
 
+    warnings = _device_warnings(model)  # first, so that nothing is written if the real runtime crashes on the model
     array = save_c_array(model, Path(output))
     written = {"path": output, "format": model.format, "bytes": array.size, "array": array.name}
-    return {"output": written, "files": list(map(str, array.files)), "proof": None, "warnings": _device_warnings(model)}
+    return {"output": written, "files": list(map(str, array.files)), "proof": None, "warnings": warnings}
 
 
 def _device_warnings(model: Model) -> list[str]:

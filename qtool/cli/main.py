@@ -2,51 +2,25 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 
 import click
 
 import qtool
+from qtool.cli.lazy import Entry, LazyGroup
 from qtool.cli.streams import guard_streams
 from qtool.errors import QtoolError
 
-# Each is the `command` of the module of the same name. Listing them here keeps --help from importing any.
 COMMANDS = {
-    "quantize": "Write a quantized copy of a float model.",
-    "calibrate": "Record tensor ranges, to quantize later or elsewhere.",
-    "inspect": "Show a model's operators and tensors, or one tensor.",
-    "compare": "Measure a quantized model against its float original.",
-    "check": "Find what a target refuses or computes wrongly.",
-    "convert": "Convert between TFLite and Circle, or to a C array.",
-    "run-op": "Compute a runtime's integer arithmetic bit for bit.",
+    "quantize": Entry("quantize", "Write a quantized copy of a float model."),
+    "calibrate": Entry("calibrate", "Record tensor ranges, to quantize later or elsewhere."),
+    "inspect": Entry("inspect", "Show a model's operators and tensors, or one tensor."),
+    "compare": Entry("compare", "Measure a quantized model against its float original."),
+    "check": Entry("check", "Find what a target refuses or computes wrongly."),
+    "convert": Entry("convert", "Convert between TFLite and Circle, or to a C array."),
+    "run-op": Entry("run_op", "Compute a runtime's integer arithmetic bit for bit."),
 }
-
-
-class LazyGroup(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(f"qtool.cli.{cmd_name.replace('-', '_')}").command
-        return command
-
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in COMMANDS and not ctx.resilient_parsing:
-            import difflib
-
-            hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(args[0], COMMANDS, 1))
-            ctx.fail(f"No such command {args[0]!r}.{hint}")
-        return super().resolve_command(ctx, args)
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
 
 
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -57,7 +31,7 @@ def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
         ctx.exit()
 
 
-@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=LazyGroup, entries=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--version",
     is_flag=True,

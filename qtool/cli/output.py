@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qtool.errors import FileError
+from qtool.text import printable as printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -22,11 +23,6 @@ def console(stderr: bool = False) -> Console:
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that a name cannot drive the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_json(report: Report) -> None:

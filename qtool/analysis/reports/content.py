@@ -6,6 +6,7 @@ import shlex
 from typing import Any, NamedTuple
 
 from qtool.analysis.sqnr import BEST_DB
+from qtool.text import printable
 
 Report = dict[str, Any]
 
@@ -21,11 +22,6 @@ class Table(NamedTuple):
     headers: list[str]
     rows: list[list[Cell]]
     text_columns: int = 1
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, which would steer a terminal and which XML cannot hold."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def title_of(entry: Report) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from qtool.analysis.reports import content
-from qtool.analysis.reports.content import Report, printable
+from qtool.analysis.reports.content import Report
+from qtool.text import printable
 
 
 def render(report: Report) -> str:

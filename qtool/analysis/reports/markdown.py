@@ -6,6 +6,7 @@ import re
 
 from qtool.analysis.reports import content
 from qtool.analysis.reports.content import Report, Table
+from qtool.text import printable
 
 # Keeps the text under the 65,536 characters that a comment on GitHub may hold.
 _TENSOR_ROWS = 40
@@ -36,7 +37,7 @@ def render(report: Report) -> str:
 
 def _text(text: str) -> str:
     """Character references read the same in every dialect, in tables too, where backslashes do not."""
-    return _SPECIAL.sub(lambda special: f"&#{ord(special[0])};", content.printable(text))
+    return _SPECIAL.sub(lambda special: f"&#{ord(special[0])};", printable(text))
 
 
 def _code(text: str) -> str:

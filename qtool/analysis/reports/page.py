@@ -8,6 +8,7 @@ from importlib.resources import files
 
 from qtool.analysis.reports import charts, content
 from qtool.analysis.reports.content import Cell, Report, Table
+from qtool.text import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
@@ -39,7 +40,7 @@ def render(report: Report) -> str:
 
 
 def _text(text: str) -> str:
-    return escape(content.printable(text))
+    return escape(printable(text))
 
 
 def _summary(report: Report) -> str:

@@ -2,36 +2,23 @@
 
 from __future__ import annotations
 
-import importlib
-
 import click
 
-# Where each subcommand is, so that only the one in use is imported.
+from qtool.cli.lazy import Entry, LazyGroup
+
 SUBCOMMANDS = {
-    "rsqrt": "run_op.rsqrt:command",
-    "requantize": "run_op.requantize:command",
-    "multiplier": "run_op.requantize:multiplier_command",
-    "quantize": "run_op.affine:quantize_command",
-    "dequantize": "run_op.affine:dequantize_command",
-    "params": "run_op.affine:params_command",
-    "saturate": "run_op.saturate:command",
-    "layer": "run_op_layer:command",
+    "rsqrt": Entry("run_op.rsqrt", "Compute 1 / sqrt(x) as each runtime does."),
+    "requantize": Entry("run_op.requantize", "Turn accumulators into codes, as an output stage does."),
+    "multiplier": Entry("run_op.requantize", "Split a scale into a multiplier and a shift.", "multiplier_command"),
+    "quantize": Entry("run_op.affine", "Turn real values into codes.", "quantize_command"),
+    "dequantize": Entry("run_op.affine", "Turn codes into real values.", "dequantize_command"),
+    "params": Entry("run_op.affine", "Choose a scale and a zero point for some values.", "params_command"),
+    "saturate": Entry("run_op.saturate", "Convert to another type, as oneDNN does."),
+    "layer": Entry("run_op_layer", "Replay one layer of a model, and check it on a runtime."),
 }
 
 
-class _Subcommands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(SUBCOMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in SUBCOMMANDS:
-            return None
-        module, name = SUBCOMMANDS[cmd_name].split(":")
-        subcommand: click.Command = getattr(importlib.import_module(f"qtool.cli.{module}"), name)
-        return subcommand
-
-
-@click.group("run-op", cls=_Subcommands)
+@click.group("run-op", cls=LazyGroup, entries=SUBCOMMANDS)
 def command() -> None:
     """Compute a runtime's integer arithmetic bit for bit.
 
