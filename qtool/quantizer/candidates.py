@@ -17,7 +17,6 @@ from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.rules import Choice
 from qtool.quantizer.selection import Pick
 from qtool.quantizer.sweep import BUDGETS, Budget, sweep
-from qtool.quantizer.tuning import tune_channels
 from qtool.transforms.equalize import equalize
 from qtool.transforms.layers import add_missing_biases
 from qtool.transforms.rotate import rotate
@@ -25,7 +24,7 @@ from qtool.transforms.smooth import smooth
 
 Widening = Mapping[int, Choice]  # by the operator's position among all of the model's
 
-EQUALIZATION, RANGES, ROTATION, SWEEP, TUNING = "equalization", "ranges", "rotation", "sweep", "tuning"
+EQUALIZATION, RANGES, ROTATION, SWEEP = "equalization", "ranges", "rotation", "sweep"
 
 
 class Candidate(NamedTuple):
@@ -66,8 +65,6 @@ class Workshop:
         add_margins(draft)
         if RANGES in techniques:
             clip_ranges(draft, self._picks, self.progress)
-        if TUNING in techniques:
-            tune_channels(draft, self._planner.plan(draft).forms, self._fitting, self.progress)
         if SWEEP in techniques:
             add_missing_biases(draft.model)
         plan = self._planner.plan(draft)
