@@ -20,6 +20,7 @@ from qtool.analysis.reports.content import Report
 from qtool.analysis.subject import KERNELS, ModelSource, Subject, require_runtime, start
 from qtool.analysis.tracing import Progress, Trace, choose_episodes
 from qtool.data import DataOptions, SampleSet, open_data
+from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.model import Array
 from qtool.runtime import RunError
@@ -64,9 +65,7 @@ def compare(
         raise UsageError("min_metric needs a metric function.")
     if tensor_samples is not None and tensor_samples < 0:
         raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
-    if unknown := data_options.keys() - set(DataOptions._fields):
-        raise UsageError(f"compare has no option {min(unknown)!r}.")
-    options = DataOptions(**data_options)
+    options, _ = split_data_options(data_options, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
 
     with ExitStack() as stack:

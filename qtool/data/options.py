@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from qtool.errors import UsageError
 
@@ -34,6 +34,17 @@ class DataOptions(NamedTuple):
             raise UsageError("--mean must be finite.")
         if not all(0 < value < math.inf for value in per_channel(self.std, 1)):
             raise UsageError("--std must be finite and above 0.")
+
+
+def split_data_options(options: Mapping[str, Any], allowed: Collection[str]) -> tuple[DataOptions, dict[str, Any]]:
+    """The options that go with DATA, and the rest, which must be among the `allowed`."""
+    rest = {"input_shapes" if name == "input_shape" else name: value for name, value in options.items()}
+    fields = {name: rest.pop(name) for name in DataOptions._fields if name in rest}
+    if isinstance(fields.get("state"), Mapping):
+        fields["state"] = tuple(fields["state"].items())
+    if unknown := sorted(rest.keys() - allowed):
+        raise UsageError(f"There is no option {unknown[0]!r}. The options are the flags, with underscores for hyphens.")
+    return DataOptions(**fields), rest
 
 
 def per_channel(values: float | Sequence[float] | None, default: float) -> tuple[float, ...]:
