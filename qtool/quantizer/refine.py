@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from qtool.quantizer.candidates import EQUALIZATION, RANGES, ROTATION, SWEEP, Candidate, Workshop
 from qtool.quantizer.judge import Judge
+from qtool.quantizer.restarts import best_of_restarts
 from qtool.quantizer.search import reach
 from qtool.quantizer.widen import widen_where_destroyed
 from qtool.runtime.litert import Program
@@ -43,7 +44,7 @@ def _apply_techniques(workshop: Workshop) -> Refined:
     widening = widen_where_destroyed(workshop, {EQUALIZATION}) if may_widen else {}
     best, plain = workshop.build(widening, techniques), workshop.build(widening, set())
     # The techniques depend on each other, so each is judged by leaving it out of the whole.
-    if settings.effort == "best" or best.score.is_worse_than(plain.score):
+    if best.score.is_worse_than(plain.score):
         for technique in sorted(techniques) if len(techniques) > 1 else ():
             without = workshop.build(widening, best.techniques - {technique})
             best = without if best.score.is_worse_than(without.score) else best
@@ -51,6 +52,8 @@ def _apply_techniques(workshop: Workshop) -> Refined:
     steps: list[dict[str, Any]] = [{"name": name, "kept": name in best.techniques} for name in sorted(techniques)]
     if settings.effort == "best" and settings.mode in ("dynamic", "weight-only") and SWEEP in techniques:
         best = _try_rotation(workshop, best, steps)
+    elif settings.effort == "best" and RANGES in best.techniques:
+        best = best_of_restarts(workshop, best)
     return Refined(best, steps)
 
 

@@ -20,10 +20,10 @@ def _damped(covariance: Array, share: float) -> Array:
     return damped
 
 
-def refit(weights: Array, covariance: Array, cross: Array, rows: int) -> Array:
+def refit(weights: Array, covariance: Array, cross: Array, rows: int, ridge: float) -> Array:
     """Ridge regression of the error that earlier layers left. The fewer the rows, the less it is trusted."""
-    ridge = 0.001 + 2.5 * weights.shape[2] / rows
-    return np.asarray(weights + np.linalg.solve(_damped(covariance, ridge), cross).swapaxes(1, 2), np.float32)
+    share = ridge * (0.0004 + weights.shape[2] / rows)
+    return np.asarray(weights + np.linalg.solve(_damped(covariance, share), cross).swapaxes(1, 2), np.float32)
 
 
 def round_with_feedback(

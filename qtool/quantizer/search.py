@@ -35,9 +35,8 @@ def reach(workshop: Workshop, start: Candidate, figure: float, second_judge: Jud
     def build(wide: Collection[Region], precision: str, quick: bool = False) -> Candidate:
         positions = [position for region in wide for position in region]
         widening = {**start.widening, **widened(workshop, positions, precision, f"needed for --min-sqnr {figure:g}")}
-        return workshop.build(
-            widening, start.techniques - {RANGES} if quick else start.techniques, _QUICK if quick else None
-        )
+        techniques = start.techniques - {RANGES} if quick else start.techniques
+        return workshop.build(widening, techniques, start.style, _QUICK if quick else None)
 
     if passes(start):
         return start

@@ -40,7 +40,7 @@ class Budget(NamedTuple):
 BUDGETS = {"normal": Budget(84, 12_000, 24, 3072), "best": Budget(512, 60_000, 200, 6144)}
 
 
-def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progress: Progress) -> None:
+def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, ridge: float, progress: Progress) -> None:
     """Replaces the plan's weights and biases. Layers in loops and branches keep theirs."""
     settings, model = draft.settings, before_opaque_operators(draft.model)
     rewritten = rewrite(draft.model, plan, settings.target, "tflite")
@@ -67,7 +67,7 @@ def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progr
             values = exact.input_of(op, position), actual.input_of(counterpart, position)
             inputs = LayerInputs(*values, counterpart.operand(position).quantization, live)
             shared = uses[layers.weights_of(op).data] > 1  # new codes for each user would multiply its size
-            for slot, tensor in _fit(op, plan, inputs, budget, shared, settings.threads).items():
+            for slot, tensor in _fit(op, plan, inputs, budget, ridge, shared, settings.threads).items():
                 plan.constants[op, slot] = tensor
                 counterpart.inputs[slot] = dequantized(tensor) if plan.precision_of(op) == "weight-only" else tensor
             del values, inputs
@@ -107,7 +107,7 @@ def _live_tokens(graph: Graph, seeds: dict[Tensor, list[Array]]) -> list[Array] 
 
 
 def _fit(
-    op: Operator, plan: Plan, inputs: LayerInputs, budget: Budget, shared: bool, threads: int
+    op: Operator, plan: Plan, inputs: LayerInputs, budget: Budget, ridge: float, shared: bool, threads: int
 ) -> dict[int, Tensor]:
     """The new constants, by position."""
     role, bias, precision = layers.role_of(op), layers.bias_of(op), plan.precision_of(op)
@@ -120,7 +120,7 @@ def _fit(
     moments = measure(op, original, inputs, rows, full, threads)
     if moments is None:
         return {}
-    stored = _fitted_weights(op, plan, original, moments) if full else plan.constants[op, role.position]
+    stored = _fitted_weights(op, plan, original, moments, ridge) if full else plan.constants[op, role.position]
     shift = ((original - patches.grouped(op, stored.real())) @ moments.mean[:, :, None])[:, :, 0] + moments.error_mean
     # From a few rows, the mean is mostly their own noise.
     corrected = bias.real() + shift.reshape(-1) * moments.rows / (moments.rows + 1)
@@ -132,11 +132,11 @@ def _fit(
     return {role.position: stored, role.bias: new_bias}
 
 
-def _fitted_weights(op: Operator, plan: Plan, original: Array, moments: Moments) -> Tensor:
+def _fitted_weights(op: Operator, plan: Plan, original: Array, moments: Moments, ridge: float) -> Tensor:
     assert moments.covariance is not None
     assert moments.cross is not None
     tensor, form = layers.weights_of(op), plan.weight_forms[op, layers.role_of(op).position]
-    fitted = rounding.refit(original, moments.covariance, moments.cross, moments.rows)
+    fitted = rounding.refit(original, moments.covariance, moments.cross, moments.rows, ridge)
     params = _params(op, plan, fitted, np.einsum("gii->gi", moments.covariance))
     if form.block_size:
         scales, zero_points = patches.grouped(op, params.spread(tensor.shape)[0]), np.zeros((1, 1), np.float32)
