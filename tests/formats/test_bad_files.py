@@ -82,7 +82,7 @@ DAMAGE = [
     ("model", {"subgraphs": [], "signatureDefs": []}, "no graph"),
     ("graph", {"inputs": [99]}, "refers to tensor 99"),
     ("graph", {"inputs": []}, "never computed"),
-    ("graph", {"outputs": [3]}, "signature 'classify'"),
+    ("signature input", {"tensorIndex": 3}, "signature 'classify'"),
     ("graph", {"inputs": [0, 1]}, "two places"),
     ("operator", {"opcodeIndex": 50}, "operator code 50"),
     ("operator", {"inputs": [0]}, "has 1 inputs, not 2 to 3"),
@@ -118,7 +118,8 @@ def test_contradictions_are_named(saved, tmp_path, part, changes, words):
     model = bindings.unpack(saved())
     graph = model.subgraphs[0]
     parts = {"model": model, "graph": graph, "operator": graph.operators[0], "buffer": model.buffers[1]}
-    vars((parts | {"input": graph.tensors[0], "weights": graph.tensors[1]})[part]).update(changes)
+    parts |= {"input": graph.tensors[0], "weights": graph.tensors[1]}
+    vars((parts | {"signature input": model.signatureDefs[0].inputs[0]})[part]).update(changes)
     assert_refused(bindings.pack(model, tmp_path / "bad.tflite"), words)
 
 

@@ -8,7 +8,7 @@ import qtool
 from qtool.operators import RECORDS
 from qtool.targets import TARGETS, findings
 from tests.support.devices import left_on_cpu, outputs
-from tests.support.litert import sqnr
+from tests.support.litert import IS_LITERT_2_3, sqnr
 from tests.support.operator_cases import CASES, build
 
 MODES = {"8": "int8", "16": "int16", "u8": "uint8"}
@@ -116,7 +116,15 @@ def weight_cases():
 
 
 @pytest.mark.parametrize(("kind", "target", "mode", "weights", "granularity", "block_size"), list(weight_cases()))
-def test_closest_weight_form_runs(kind, target, mode, weights, granularity, block_size):
+def test_closest_weight_form_runs(request, kind, target, mode, weights, granularity, block_size):
+    if IS_LITERT_2_3 and (kind, target, mode, weights, block_size) == (
+        "FULLY_CONNECTED",
+        "litert",
+        "dynamic",
+        "int4",
+        0,
+    ):
+        request.applymarker(pytest.mark.xfail(reason="LiteRT 2.3 computes this wrongly without XNNPACK"))
     model = quantized(kind, target, mode, weights=weights, granularity=granularity, block_size=block_size)
     form = TARGETS[target].weight_form(operator(case(kind)[0], kind), mode, weights, granularity, block_size)
     stored = max((tensor for tensor in model.tensors() if tensor.is_constant), key=lambda tensor: tensor.size)

@@ -1,8 +1,11 @@
 """Runs model files on LiteRT without qtool's own runtime, so that tests judge it from outside."""
 
+from importlib.metadata import version
+
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+IS_LITERT_2_3 = version("ai-edge-litert").startswith("2.3.")
 RESOLVERS = {
     "xnnpack": OpResolverType.AUTO,
     "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
