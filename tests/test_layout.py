@@ -1,0 +1,74 @@
+"""Imports run one way, and the dependencies that are declared are the ones in use."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from tests.support.paths import ROOT
+
+LAYERS = "cli quantizer analysis runtime data transforms formats targets operators model numerics kernels errors text"
+ORDER = LAYERS.split()
+PACKAGE = ROOT / "qtool"
+MODULE_OF = {"circle-schema": "circle_schema", "markdown-it-py": "markdown_it", "pillow": "PIL"}
+
+
+def imports_in(path):
+    """Every dotted name that the files at or under `path` import, however late."""
+    for file in path.rglob("*.py") if path.is_dir() else [path.with_suffix(".py")]:
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{file} has a relative import"
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def libraries_in(path):
+    own = {"benchmarks", "qtool", "setup", "tests"}
+    return {name.partition(".")[0] for name in imports_in(path)} - sys.stdlib_module_names - own
+
+
+def modules_of(requirements):
+    names = (re.match(r"[\w-]+", requirement)[0] for requirement in requirements)
+    return {MODULE_OF.get(name, name.replace("-", "_")) for name in names}
+
+
+def test_every_part_of_the_package_has_its_place():
+    parts = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    assert parts - {"__init__", "__main__"} == set(ORDER)
+
+
+@pytest.mark.parametrize("layer", ORDER)
+def test_a_layer_imports_only_from_those_below_it(layer):
+    used = {name.split(".")[1] for name in imports_in(PACKAGE / layer) if name.startswith("qtool.")}
+    assert used <= {*ORDER[ORDER.index(layer) :], "__version__"}
+
+
+def test_the_architecture_page_lists_the_layers_in_this_order():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert re.findall(r"(?m)^\| `(\w+)(?:/|\.py)` \|", page) == ORDER
+
+
+def test_numerics_imports_nothing_but_numpy():
+    script = """
+import sys
+before = set(sys.modules)
+import qtool.numerics
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    imported = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+    assert {name for name in imported if not name.startswith("_")} == {"numpy", "qtool"}
+
+
+def test_the_declared_dependencies_are_those_in_use():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    required = modules_of(project["dependencies"])
+    extras = {name: modules_of(requirements) for name, requirements in project["optional-dependencies"].items()}
+    optional = extras["h5"] | extras["micro"] | extras["onert"]
+
+    assert libraries_in(PACKAGE) == required | optional
+    assert libraries_in(ROOT / "tests") <= required | optional | extras["test"]
