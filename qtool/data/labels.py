@@ -17,7 +17,7 @@ _REMEDY = "Give one class index for each sample, in the order of the samples."
 
 def read_labels(path: StrPath, count: int, more_allowed: bool = False) -> Array:
     """`count` class indices as int64, from indices or one-hot rows. With `more_allowed`, the first so many."""
-    labels = _read_table(path) if file_kind(path) == "text" else read_array(path)
+    labels, first_line = _read_table(path) if file_kind(path) == "text" else (read_array(path), 1)
     labels = np.atleast_1d(labels if count == 1 and labels.ndim == 2 and labels.size > 1 else labels.squeeze())
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
         labels = labels.argmax(axis=1)
@@ -27,12 +27,16 @@ def read_labels(path: StrPath, count: int, more_allowed: bool = False) -> Array:
     if wrong.size:
         raise FileError(path, f"the label of sample {wrong[0]} is {labels[wrong[0]]}, not a class index", _REMEDY)
     if len(labels) < count or (len(labels) > count and not more_allowed):
-        raise FileError(path, f"holds {len(labels)} labels for {count} samples", _REMEDY)
+        where = f", from line {first_line} on" if first_line > 1 else ""  # a faulty first row passes for a heading
+        raise FileError(path, f"holds {len(labels)} labels for {count} samples{where}", _REMEDY)
     return labels[:count].astype(np.int64)
 
 
-def _read_table(path: StrPath) -> Array:
-    """One label a line, all on one line, one-hot rows, or a column beside the samples' names or numbers."""
+def _read_table(path: StrPath) -> tuple[Array, int]:
+    """The labels, and the line where they start.
+
+    One label a line, all on one line, one-hot rows, or a column beside the samples' names or numbers.
+    """
     rows = list(split_rows(read_lines(path), path))
     if len(rows) > 2 and rows[0].cells == ["0"] and _is_counted(rows[1:]) and len(rows[1].cells) == 2:
         del rows[0]  # pandas heads an unnamed column with its number
@@ -51,7 +55,8 @@ def _read_table(path: StrPath) -> Array:
         rows = [Row(row.line, [row.cells[named[0]]]) for row in rows]
     elif width == 2 and (to_number(rows[0].cells[0]) is None or _is_counted(rows)):
         rows = [Row(row.line, row.cells[1:]) for row in rows]
-    return as_array([number for row in rows for number in row_numbers(row, path)], path).reshape(len(rows), -1)
+    labels = as_array([number for row in rows for number in row_numbers(row, path)], path)
+    return labels.reshape(len(rows), -1), rows[0].line
 
 
 def _is_named(row: Row, last: Row) -> bool:

@@ -137,14 +137,17 @@ def parse_numbers(text: str, source: StrPath) -> Array:
 def _tabled(text: str, source: StrPath) -> list[list[Number]]:
     if "," in text and not re.search(r"[;\t\n]", text.strip()):
         text = re.sub(r"(?<=[^\s,])\s+(?=[^\s,])", ",", text)  # a typed list may mix separators: "1, 2 3"
-    every = list(split_rows(text.splitlines(), source))
+    lines = text.splitlines()
+    every = list(split_rows(lines, source))
     # With nothing but headings, the last one's fault is the one to report.
     data = list(itertools.dropwhile(is_heading, every)) or every[-1:]
     for row in data:
         if row.indent > min(data[0].indent, data[-1].indent):
             raise FileError(source, f"line {row.line}: the first value is missing", "Fill it in.")
     rows = [row_numbers(row, source) for row in data]
-    wrapped = ",\n" in text and not text.rstrip().endswith(",")
+    # One list that goes on from line to line has a comma after each but the last.
+    goes_on = [lines[row.line - 1].endswith(",") for row in data]
+    wrapped = any(goes_on) and not goes_on[-1]
     return [[number for row in rows for number in row]] if wrapped else rows
 
 

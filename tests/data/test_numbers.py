@@ -56,6 +56,17 @@ def test_refusals(text, cause):
         parse_numbers(text, "values")
 
 
+@pytest.mark.parametrize("text", ["Title,,\n,,\n1,2,3\n4,5,6\n", "sep=,\n1,2,3\n4,5,6", "1,2,3\n,,\n4,5,6\n"])
+def test_headings_and_empty_rows_that_end_in_a_comma_keep_the_shape(text):
+    assert parse_numbers(text, "values").tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_too_few_labels_say_where_they_start(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("name,label\na.png,n/a\nb.png,1\nc.png,2\n")
+    with pytest.raises(FileError, match="2 labels for 3 samples, from line 3 on"):
+        read_labels(path, 3)
+
+
 def test_array_files_keep_their_type(tmp_path):
     values = np.arange(6, dtype=np.int16).reshape(2, 3)
     np.save(tmp_path / "a.npy", np.asfortranarray(values.astype(">i2")))
