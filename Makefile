@@ -6,7 +6,10 @@ CORPUS ?= ../shared/corpus
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qtool/kernels/c/*)
-EXTRAS := h5 micro onert vela
+# The requirement of each extra, quoted for the shell.
+EXTRAS = $(shell $(BIN)/python -c "import tomllib; \
+	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
+	print(*(repr(each) for name in ('h5', 'micro', 'onert', 'vela') for each in extras[name]))")
 
 .PHONY: demo test lint bench bench-accuracy fuzz test-neon sanitize clean
 
@@ -51,8 +54,6 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 
 # Not every platform has a wheel of every extra, and the tests that need a missing one are skipped.
 $(VENV)/.installed-for-development: $(BUILD_INPUTS) | $(BIN)/python
-	$(INSTALL) --editable '.[test,lint,all]' || { \
-		$(INSTALL) --editable '.[test,lint]' && for extra in $(EXTRAS); do \
-			$(INSTALL) --editable ".[$$extra]" || echo "Going on without the extra $$extra."; \
-		done; }
+	$(INSTALL) --editable '.[test,lint]'
+	for extra in $(EXTRAS); do $(INSTALL) "$$extra" || echo "Going on without $$extra."; done
 	touch $@ $(VENV)/.installed
