@@ -23,7 +23,8 @@ MODEL, DATA = SAMPLES / "digits.tflite", SAMPLES / "digits_calibration.npy"
 def command_lines(command, words):
     context = click.Context(command)
     yield words
-    for position, argument in enumerate(each for each in command.params if isinstance(each, click.Argument)):
+    arguments = (each for each in command.params if isinstance(each, click.Argument) and each.expose_value)
+    for position, argument in enumerate(arguments):
         yield f"{words} argument {position} is {'required' if argument.required else 'optional'}"
     for option in (each for each in command.params if isinstance(each, click.Option)):
         yield from (f"{words} {flag}" for flag in option.opts)

@@ -12,9 +12,8 @@ from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.model.dtypes import BITS, code_range
 
 if TYPE_CHECKING:
-    from qtool.analysis.statistics import Pieces
-
-Report = dict[str, Any]
+    from qtool.analysis.reports.content import Report
+from qtool.analysis.statistics import Pieces
 
 
 def describe_model(model: Model) -> Report:

@@ -117,13 +117,8 @@ def weight_cases():
 
 @pytest.mark.parametrize(("kind", "target", "mode", "weights", "granularity", "block_size"), list(weight_cases()))
 def test_closest_weight_form_runs(request, kind, target, mode, weights, granularity, block_size):
-    if IS_LITERT_2_3 and (kind, target, mode, weights, block_size) == (
-        "FULLY_CONNECTED",
-        "litert",
-        "dynamic",
-        "int4",
-        0,
-    ):
+    wrong_on_2_3 = ("FULLY_CONNECTED", "litert", "dynamic", "int4", 0)
+    if IS_LITERT_2_3 and (kind, target, mode, weights, block_size) == wrong_on_2_3:
         request.applymarker(pytest.mark.xfail(reason="LiteRT 2.3 computes this wrongly without XNNPACK"))
     model = quantized(kind, target, mode, weights=weights, granularity=granularity, block_size=block_size)
     form = TARGETS[target].weight_form(operator(case(kind)[0], kind), mode, weights, granularity, block_size)
