@@ -29,11 +29,11 @@ def command(
     """
     from qtool.formats.output import require_writable
     from qtool.quantizer.documents import write_json
-    from qtool.quantizer.ranges_file import calibrate
+    from qtool.quantizer.ranges_file import record_ranges
 
     require_writable(output, model, *data)
     with progress_bar() as progress:
-        ranges = calibrate(model, list(data), threads=threads, progress=progress, **data_options._asdict())
+        ranges = record_ranges(model, list(data), data_options, threads, progress)
     write_json(ranges, output)
     report = {"schema": "calibrate", "version": 1, "ok": True, "output": output, "tensors": len(ranges["tensors"])}
     finish(report | {key: ranges[key] for key in ("model_sha256", "samples", "warnings")}, as_json, _show)

@@ -43,8 +43,16 @@ def _ranges(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
     return ranges
 
 
+def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> None:
+    if values:
+        raise click.UsageError(
+            f"{values[0]} is an argument too many. Give samples as --calibration DATA: one file, or their folder."
+        )
+
+
 @click.command()
 @click.argument("model")
+@click.argument("stray", nargs=-1, metavar="", expose_value=False, callback=_refuse_stray)
 @click.option("-o", "--output", metavar="OUT", help="The file to write.  [default: MODEL.<mode>.tflite]")
 @click.option(
     "--calibration", "--data", multiple=True, metavar="[SIGNATURE=]DATA", help="Real inputs: a few hundred are best."

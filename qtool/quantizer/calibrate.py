@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -99,14 +99,18 @@ class _Observer:
         self._total, self._current = no_extremes(self._starts[-1]), no_extremes(self._starts[-1])
         self._lows, self._highs = map(self._by_tensor, self._current if detailed else self._total)
         self._floors = {op: math.inf for op in graph.operators if op.kind == "SOFTMAX" and _is_float_activation(op)}
-        self._callers = [op for op in graph.operators if op.subgraphs and not holds_state(op)]
+        self._callers = [op for op in graph.operators if op.kind in ("IF", "WHILE") and not holds_state(op)]
         self._leaders = np.zeros((LEADERS, 2, self._starts[-1] * detailed), np.float32)
         self._callees: dict[Graph, _Observer] = {}
         self.peaks: Array = np.empty((2, 0), np.float32)
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         self._session.invoke(sample, reset)
+        # LiteRT does not write those results of a call that nothing reads, so they all come from the replay.
+        results = {t: values for op in self._callers for t, values in zip(op.outputs, self._replay(op), strict=True)}
         views = self._session.views(self._tensors)
+        if results:
+            views = [results.get(tensor, view) for tensor, view in zip(self._tensors, views, strict=True)]
         if self._detailed:
             self._record_in_detail(views)
         else:
@@ -114,8 +118,6 @@ class _Observer:
         del views
         for op in self._floors:
             self._record_floor(op)
-        for op in self._callers:
-            self._replay(op)
         return [to_real(tensor, self._session.read(tensor)) for tensor in self._graph.outputs]
 
     def report_to(self, result: Calibration) -> None:
@@ -158,18 +160,19 @@ class _Observer:
             tops = logits.max(axis=-1)
             self._floors[softmax] = float(tops.min(initial=self._floors[softmax], where=tops > _MASKED_ROW))
 
-    def _replay(self, op: Operator) -> None:
+    def _replay(self, op: Operator) -> list[Array]:
         values = [tensor.array() if tensor.is_constant else self._session.read(tensor) for tensor in op.operands]
         if op.kind == "IF":
-            self._call(op.subgraphs["then_subgraph_index" if values[0].all() else "else_subgraph_index"], values[1:])
-        elif op.kind == "WHILE":
-            while next(self._call(op.subgraphs["cond_subgraph_index"], values)).all():
-                values = list(self._call(op.subgraphs["body_subgraph_index"], values))
+            branch = "then_subgraph_index" if values[0].all() else "else_subgraph_index"
+            return self._call(op.subgraphs[branch], values[1:])
+        while self._call(op.subgraphs["cond_subgraph_index"], values)[0].all():
+            values = self._call(op.subgraphs["body_subgraph_index"], values)
+        return values
 
-    def _call(self, graph: Graph, values: list[Array]) -> Iterator[Array]:
+    def _call(self, graph: Graph, values: list[Array]) -> list[Array]:
         if graph not in self._callees:
             self._callees[graph] = _Observer(self._program, self._program.model.graphs.index(graph), self._detailed)
-        return iter(self._callees[graph].run(values))
+        return self._callees[graph].run(values)
 
 
 def _channel_count(tensor: Tensor) -> int:

@@ -26,17 +26,24 @@ def read_json(path: PathLike) -> Any:
         raise FileError(path, f"this is not valid JSON: {error}", "Mend it there, or write it again.") from None
 
 
-def require_valid(document: Any, schema_name: str, source: PathLike) -> Document:
+def first_fault(document: Any, schema_name: str) -> str | None:
     from importlib.resources import files
 
     import jsonschema
 
+    schema = json.loads(files("qtool.schemas").joinpath(f"{schema_name}.schema.json").read_bytes())
+    if error := jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(schema).iter_errors(document)):
+        place = error.json_path.removeprefix("$").removeprefix(".")
+        return f"at {place}, " * bool(place) + error.message[-200:]
+    return None
+
+
+def require_valid(document: Any, schema_name: str, source: PathLike) -> Document:
     version = document.get("version") if isinstance(document, dict) else None
     if isinstance(version, int) and version > VERSIONS[schema_name]:
         raise FileError(source, f"this {schema_name} file has version {version}", "Upgrade qtool to read it.")
-    schema = json.loads(files("qtool.schemas").joinpath(f"{schema_name}.schema.json").read_bytes())
-    if error := jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(schema).iter_errors(document)):
-        cause = f"this is not a valid {schema_name} file: at {error.json_path}, {error.message[-200:]}"
+    if fault := first_fault(document, schema_name):
+        cause = f"this is not a valid {schema_name} file: {fault}"
         raise FileError(source, cause, f"docs/recipes.md and {schema_name}.schema.json describe the format.")
     return dict(document)
 

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtool.model import Graph, Model
+from qtool.model import Graph, Model, Tensor
 from qtool.quantizer.calibrate import Calibration
 from qtool.quantizer.judge import outputs_of
 from qtool.quantizer.selection import Pick, spread
 from qtool.runtime.steps import is_ordered
+from qtool.transforms.useful_ranges import keeps_values
 
 _MIN_SAMPLES = 16
-_MAX_CORRUPT_SHARE = 0.02
+_MAX_LOGITS = 2
+_MAX_CORRUPT_SHARE = 0.05
 _CORRUPT_GAP = 5.0  # between the smallest corrupt input and the largest sound one
+_ALIKE = 2.0  # where the sound peaks stay within this of their median,
+_GAP_AMONG_ALIKE = 2.5  # one that is this far above them all needs no gap to its neighbour
 
 
 def set_aside(model: Model, picks: Sequence[Pick], calibration: Calibration) -> tuple[list[Pick], list[str]]:
@@ -41,14 +45,17 @@ def _suspects(graph: Graph, pick: Pick, calibration: Calibration) -> dict[int, t
     suspects: dict[int, tuple[float, float]] = {}
     if len(pick.indices) < _MIN_SAMPLES:
         return suspects
-    most = max(int(len(pick.indices) * _MAX_CORRUPT_SHARE), 2)
+    most = max(int(len(pick.indices) * _MAX_CORRUPT_SHARE), 3)
     for position in range(sum(tensor.dtype == "float32" for tensor in dict.fromkeys(graph.inputs))):
         peaks = np.array(
             [calibration.peaks[pick.samples, index][:, position].max() for index in pick.indices], np.float64
         )
         order = np.argsort(-peaks, kind="stable")[: most + 1]
         top = peaks[order]
-        if gaps := np.flatnonzero((top[:-1] > _CORRUPT_GAP * top[1:]) & (top[1:] > 0)).tolist():
+        apart = (top[:-1] > _CORRUPT_GAP * top[1:]) & (top[1:] > 0)
+        if top[-1] < _ALIKE * np.median(peaks):
+            apart |= top[:-1] > _GAP_AMONG_ALIKE * top[-1]
+        if gaps := np.flatnonzero(apart).tolist():
             suspects |= {pick.indices[row]: (peaks[row], top[gaps[-1] + 1]) for row in order[: gaps[-1] + 1]}
     return suspects
 
@@ -56,13 +63,19 @@ def _suspects(graph: Graph, pick: Pick, calibration: Calibration) -> dict[int, t
 def _only_they_get_a_response(model: Model, sound: Pick, suspects: list[int]) -> bool:
     """A detector that hears one loud sample among silence was given its only example, not a corrupt one."""
     graph = model.graphs[sound.samples.graph_index]
-    scores = {op.outputs[0] for op in graph.operators if op.kind in ("LOGISTIC", "SOFTMAX")}
-    if not scores.issuperset(graph.outputs):
-        return False
+    scores: set[Tensor] = set()
+    for op in graph.operators:
+        if op.kind in ("LOGISTIC", "SOFTMAX") or (keeps_values(op) and scores.intersection(op.operands)):
+            scores.update(op.outputs)
     usual = spread(sound.indices, 64)
     outputs = outputs_of(model, [sound._replace(indices=usual + suspects)], threads=1)
     rows = [np.concatenate([y.reshape(-1) for y in outputs[sound.samples, index]]) for index in usual + suspects]
     if len({row.size for row in rows}) > 1:
         return False
-    response = np.abs(np.array(rows) - np.median(rows, axis=0)).max(axis=1)
+    values = np.array(rows, np.float64)
+    if not scores.issuperset(graph.outputs):  # then they may be a detector's logits
+        if values.shape[1] > _MAX_LOGITS:
+            return False
+        values = values > 0 if values.shape[1] == 1 else values == values.max(axis=1, keepdims=True)
+    response = np.abs(values - np.median(values, axis=0)).max(axis=1)
     return bool(response[: len(usual)].max() < 0.25 and response[len(usual) :].max() > 0.5)

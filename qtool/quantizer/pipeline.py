@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats, kernels
-from qtool.data import open_data
 from qtool.errors import GateError
 from qtool.formats.output import atomic_output, require_writable
 from qtool.model import Model
@@ -21,13 +20,14 @@ from qtool.quantizer.plan import Plan, Planner
 from qtool.quantizer.precision import decide
 from qtool.quantizer.prepare import plain_float, prepare
 from qtool.quantizer.prove import prove
-from qtool.quantizer.recipe import recipe_of
+from qtool.quantizer.recipe import checked_options, recipe_of
 from qtool.quantizer.report import build_report
 from qtool.quantizer.request import Request, make_request
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.rules import match_rules
-from qtool.quantizer.selection import Pick, at_most, everything, feedback_of, hold_back, sample_ids
+from qtool.quantizer.selection import Pick, at_most, everything, feedback_of, hold_back, open_samples, sample_ids
 from qtool.quantizer.settings import Settings
+from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.observations import Observations
 
 _JUDGED_AT_FAST = 8
@@ -58,7 +58,7 @@ def quantize(
 
     `calibration` is a path, arrays or an iterable of samples. With `output`, the result is also saved there.
     """
-    return carry_out(make_request(model, recipe, {"calibration": calibration, **options}), progress)
+    return carry_out(make_request(model, recipe, checked_options(options) | {"calibration": calibration}), progress)
 
 
 def carry_out(request: Request, progress: Progress) -> Result:
@@ -71,9 +71,10 @@ def _carry_out(request: Request, progress: Progress) -> Result:
     if request.output:
         require_writable(request.output, *request.input_files)
     model = plain_float(original, settings)
-    matches = match_rules(model, settings.rules)
-    sets = open_data(original, request.calibration, request.data_options) if request.calibration is not None else []
-    samples, calibration, warnings = _observe(model, everything(sets), settings, progress)
+    matches = match_rules(model, [rule for rule in settings.rules if not rule.found])
+    has_data = request.calibration is not None
+    sets, notes = open_samples(model, request.calibration, request.data_options) if has_data else ([], [])
+    samples, calibration, warnings = _observe(before_opaque_operators(model), everything(sets), settings, progress)
     feedback = feedback_of(sets)
     if request.ranges:
         from qtool.quantizer.ranges_file import merge_ranges
@@ -94,7 +95,8 @@ def _carry_out(request: Request, progress: Progress) -> Result:
         report = build_report(original, quantized, size, settings, plan, prove(quantized, path, settings, judge))
     report["output"]["path"] = request.output and str(request.output)
     report |= {"steps": steps, "samples": _count(samples)}
-    report["warnings"] = [*(warning for each in sets for warning in each.warnings), *warnings, *report["warnings"]]
+    notes += [warning for each in sets for warning in each.warnings]
+    report["warnings"] = [*notes, *warnings, *report["warnings"]]
     return Result(quantized, report, recipe_of(request.options, settings, plan))
 
 

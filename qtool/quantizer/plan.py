@@ -132,6 +132,8 @@ def _weight_forms(draft: Draft, plan: Plan) -> dict[Slot, WeightForm]:
             decision = Decision("float32", f"{settings.target.title} cannot read its weights quantized", forced=True)
         else:
             plan.weight_forms |= {(op, position): form for position in positions}
+            if wanted == "int4" != form.dtype and not decision.reason:
+                decision = decision._replace(reason=f"{settings.target.title} cannot read its weights as int4")
         plan.decisions[op] = decision
     return plan.weight_forms
 

@@ -20,6 +20,7 @@ from qtool.transforms.useful_ranges import EVERYTHING, keeps_values, useful_rang
 CONTROL_FLOW = ("IF", "WHILE")
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
+UNSEEN = "calibration never saw its values"
 _INDEX_ARITHMETIC = ("ADD", "SUB", "MUL", "ROUND", "FLOOR", "CEIL", "CAST")
 _POLES = {"DIV": 1, "LOG": 0, "RSQRT": 0}  # the input that must not be zero
 _LOOP_SHRINKAGE = 2.0
@@ -77,6 +78,7 @@ def decide(draft: Draft) -> dict[Operator, Decision]:
             decisions |= _decide_static(draft, graph, operators)
         else:
             decisions |= {op: _decide_weights(draft, op) for op in operators}
+    _keep_loop_conditions(draft.model, decisions)
     _align_variables(draft.model, decisions)
     return decisions
 
@@ -128,16 +130,19 @@ def _obstacle(
         codes = op.operand(0) if op.kind == "DEQUANTIZE" else op.outputs[0]
         if codes.dtype != precision or codes.is_constant or not codes.quantization:
             return f"it converts {codes.dtype}"
-    elif op.kind not in CONTROL_FLOW and (
-        reason := draft.settings.target.refusal(op, precision, bounds) or _misfit(op)
-    ):
+    elif op.kind in CONTROL_FLOW:
+        ports = (tensor for graph in op.subgraphs.values() for tensor in graph.inputs if is_float(tensor))
+        if not all(tensor in draft.seen.ranges or tensor in draft.given_ranges for tensor in ports):
+            return UNSEEN  # its scales would have to suit a graph that never ran
+    elif reason := draft.settings.target.refusal(op, precision, bounds) or _misfit(op):
         return reason
     read = [op.operand(position) for position in data_positions(op)]
-    if exact.intersection(op.outputs) or (op.kind in ("EQUAL", "NOT_EQUAL") and exact.intersection(read)):
+    reads_exactly = op.kind in ("EQUAL", "NOT_EQUAL") or keeps_values(op)  # or it would inherit the numbers' range
+    if exact.intersection(op.outputs) or (reads_exactly and exact.intersection(read)):
         return WHOLE_NUMBERS
     for tensor in read + list(filter(is_float, op.outputs)):
         if tensor not in ranges:
-            return f"{tensor.name} held no values during calibration"
+            return UNSEEN
         if not all(map(math.isfinite, ranges[tensor])):
             return f"{tensor.name} holds NaN or infinity"
     if op.kind == "DIV" and ranges[op.operand(1)][0] < 0:
@@ -211,6 +216,32 @@ def _spare_round_trips(graph: Graph, decisions: dict[Operator, Decision]) -> Non
     for op in graph.operators:
         if (op in ends_wide or op.kind == "SHAPE") and not is_wide(op) and is_wide(producers.get(op.operand(0))):
             decisions[op] = Decision("float32", "it only moves values between float operators")
+
+
+def _keep_loop_conditions(model: Model, decisions: dict[Operator, Decision]) -> None:
+    """A rounded time or residual would change the number of iterations, and might never reach its limit."""
+    for loop in (op for op in model.operators() if op.kind == "WHILE"):
+        condition, body = loop.subgraphs["cond_subgraph_index"], loop.subgraphs["body_subgraph_index"]
+        testers, tested = _sources_without_weights(condition, condition.outputs)
+        slots: set[int] = set()
+        updaters: list[Operator] = []
+        while not slots.issuperset(tested):
+            slots.update(tested)
+            updaters, tested = _sources_without_weights(body, [body.outputs[slot] for slot in slots])
+        carries = any(is_float(loop.outputs[slot]) for slot in slots)
+        for op in testers + updaters + [loop] * carries:
+            if op in decisions and decisions[op].precision in STATIC:
+                decisions[op] = _forced_float("it decides when a loop ends")
+
+
+def _sources_without_weights(graph: Graph, results: list[Tensor]) -> tuple[list[Operator], list[int]]:
+    """The operators and the positions of the inputs that the results come from, as far back as any layer."""
+    needed, operators = set(results), []
+    for op in reversed(graph.operators):
+        if needed.intersection(op.outputs) and not weight_positions(op) and op.kind != "SHAPE":
+            needed.update(op.operands)
+            operators.append(op)
+    return operators, [position for position, tensor in enumerate(graph.inputs) if tensor in needed]
 
 
 def variable_users(model: Model) -> list[list[Operator]]:

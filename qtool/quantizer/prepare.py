@@ -7,7 +7,7 @@ from qtool.model import Model, Operator
 from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import RECORDS
 from qtool.quantizer.draft import Draft
-from qtool.quantizer.rules import Matches
+from qtool.quantizer.rules import Matches, match_rules
 from qtool.quantizer.settings import Settings
 from qtool.targets import TARGETS
 from qtool.transforms.cut import cut_at
@@ -72,7 +72,6 @@ def _unpacks_integers(op: Operator) -> bool:
 def prepare(model: Model, settings: Settings, seen: Observations, matches: Matches) -> Draft:
     """Applies, in place, the transforms that need nothing but the ranges."""
     target = settings.target
-
     precision = settings.mode if settings.is_static else "float32"
 
     def accepts(op: Operator) -> bool:
@@ -88,4 +87,7 @@ def prepare(model: Model, settings: Settings, seen: Observations, matches: Match
             gather_as_lookup(graph, matches.keep)
         if target.name == "onert":
             flatten_dense(graph, seen)
-    return Draft(model, settings, seen, matches.choices, matches.ranges)
+    choices = dict(matches.choices)
+    for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
+        choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
+    return Draft(model, settings, seen, choices, matches.ranges)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from qtool import formats
-from qtool.data import open_data
+from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import FileError
 from qtool.kernels import usable_cores
 from qtool.model import Array, Model, Tensor
@@ -21,8 +21,9 @@ from qtool.quantizer import calibrate as calibration
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
 from qtool.quantizer.draft import Progress, no_progress
 from qtool.quantizer.prepare import plain_float, require_something_to_quantize
-from qtool.quantizer.selection import Feedback, everything, feedback_of
-from qtool.quantizer.settings import split_data_options
+from qtool.quantizer.recipe import checked_options
+from qtool.quantizer.request import as_model
+from qtool.quantizer.selection import Feedback, everything, feedback_of, open_samples
 from qtool.transforms.observations import Observations
 
 Key = tuple[int, int, int]  # graph, tensor, and which call of a composite
@@ -30,17 +31,22 @@ Key = tuple[int, int, int]  # graph, tensor, and which call of a composite
 _CALIBRATE_AGAIN = "Run `qtool calibrate` on this model."
 
 
-def calibrate(
-    model: Model | PathLike, data: Any, *, threads: int | None = None, progress: Progress = no_progress, **options: Any
-) -> Document:
+def calibrate(model: Model | PathLike, data: Any, *, progress: Progress = no_progress, **options: Any) -> Document:
     """The contents of a ranges file: save it with `json`, or pass it to `quantize` in `ranges`.
 
-    The options are those that go with DATA.
+    The options are `threads` and those that go with DATA.
     """
-    model = model if isinstance(model, Model) else formats.load(model)
+    data_options, rest = split_data_options(checked_options(options), allowed={"threads"})
+    return record_ranges(model, data, data_options, rest.get("threads"), progress)
+
+
+def record_ranges(
+    model: Model | PathLike, data: Any, options: DataOptions, threads: int | None, progress: Progress
+) -> Document:
+    model = as_model(model)
     require_something_to_quantize(model, static=True)
-    sets = open_data(model, data, split_data_options(options, allowed=())[0])
     plain = plain_float(model)
+    sets, notes = open_samples(plain, data, options)
     seen = calibration.calibrate(plain, everything(sets), threads or usable_cores(), True, (), progress).seen
     tensors = []
     for (graph, index, call), tensor in _by_key(plain).items():
@@ -55,7 +61,7 @@ def calibrate(
         "model_sha256": _digest(model),
         "samples": sum(map(len, sets)),
         "state": [list(link) for link in feedback_of(sets)],
-        "warnings": [warning for samples in sets for warning in samples.warnings],
+        "warnings": notes + [warning for samples in sets for warning in samples.warnings],
         "tensors": tensors,
     }
 
@@ -76,7 +82,7 @@ def merge_ranges(
                 if tensor := tensors.get((entry["graph"], entry["index"], entry.get("call", 0))):
                     calibration.merge_extremes(seen, tensor, *_extremes(entry, tensor))
                     calibration.merge_floor(seen, tensor, entry.get("lowest_row_max", math.inf))
-            feedback += [_checked(plain, *link) for link in document.get("state", ())]
+            feedback += [kept for link in document.get("state", ()) for kept in _after_cut(original, plain, *link)]
         except (ValueError, IndexError, TypeError, OverflowError) as error:
             raise FileError(label, f"it does not fit the model: {error}", _CALIBRATE_AGAIN) from None
     return feedback
@@ -116,7 +122,9 @@ def _extremes(entry: Document, tensor: Tensor) -> tuple[Array, Array]:
     return lows, highs
 
 
-def _checked(plain: Model, graph: int, output: int, position: int) -> Feedback:
-    if output >= len(plain.graphs[graph].outputs) or position >= len(plain.graphs[graph].inputs):
+def _after_cut(original: Model, plain: Model, graph: int, output: int, position: int) -> list[Feedback]:
+    """--cut-at may have moved the output that is fed back, or removed it."""
+    if output >= len(original.graphs[graph].outputs) or position >= len(original.graphs[graph].inputs):
         raise ValueError("its state names an input or output that is not there")
-    return int(graph), int(output), int(position)
+    name = original.graphs[graph].outputs[output].name
+    return [(graph, i, position) for i, tensor in enumerate(plain.graphs[graph].outputs) if tensor.name == name][:1]

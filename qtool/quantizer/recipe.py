@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import glob
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qtool.errors import FileError
-from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
+from qtool.errors import FileError, UsageError
+from qtool.quantizer.documents import VERSIONS, Document, PathLike, first_fault, read_json, require_valid
 from qtool.quantizer.plan import Plan
 from qtool.quantizer.settings import Settings
 
@@ -19,7 +20,7 @@ _NOT_SAVED = ("calibration", "ranges", "output", "threads", "min_sqnr")
 def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
     """The options, named as `qtool.quantize` takes them. Paths in a file count from the file's own folder."""
     source = "<recipe>" if isinstance(recipe, Mapping) else recipe
-    document = dict(recipe) if isinstance(recipe, Mapping) else read_json(recipe)
+    document = _as_json(recipe if isinstance(recipe, Mapping) else read_json(recipe))
     if isinstance(document, dict) and "version" not in document and ("layers" in document or "model_path" in document):
         document = _from_qconf(document, source)
     options = require_valid(document, "recipe", source)
@@ -33,6 +34,28 @@ def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
     if "output" in options:
         options["output"] = folder / options["output"]
     return options
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments, held to the schema of a recipe since no command line has checked them."""
+    given = {name: value for name, value in options.items() if value is not None}
+    ranges = {"ranges": given.pop("ranges")} if "ranges" in given else {}  # these may be documents in memory
+    plain: dict[str, Any] = _as_json(given)
+    if fault := first_fault(plain | {"version": VERSIONS["recipe"]}, "recipe"):
+        raise UsageError(f"An option is wrong: {fault}. The options are the flags, with underscores for hyphens.")
+    return plain | ranges
+
+
+def _as_json(value: Any) -> Any:
+    """Tuples, arrays and paths become lists and strings, and whole numbers become integers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _beside(folder: Path, entry: str) -> str:
@@ -64,7 +87,7 @@ def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan) -> Doc
     recipe: Document = {"schema": "recipe", "version": VERSIONS["recipe"], "mode": settings.mode}
     recipe |= {name: value for name, value in options.items() if name not in _NOT_SAVED}
     found = [
-        {"tensor": glob.escape(op.name), "precision": decision.precision}
+        {"tensor": glob.escape(op.name), "precision": decision.precision, "found": True}
         for op, decision in plan.decisions.items()
         if decision.measured
     ]

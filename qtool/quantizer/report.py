@@ -9,9 +9,10 @@ from typing import Any
 from qtool.errors import GateError
 from qtool.model import Model
 from qtool.quantizer.plan import Plan
+from qtool.quantizer.precision import UNSEEN
 from qtool.quantizer.prove import Proof
 from qtool.quantizer.settings import Settings
-from qtool.targets import findings
+from qtool.targets import Finding, findings
 
 POOR_DB = 20.0
 
@@ -46,17 +47,42 @@ def build_report(
         "proof": proof.method,
         "sqnr_db": round(score.sqnr, 2) if score else None,
         "outputs": [{"name": name, "sqnr_db": round(figure, 2)} for name, figure in score.parts] if score else [],
-        "warnings": [*plan.notes, *_doubts(original, model, settings), *_poor_result(settings, proof)],
+        "warnings": [
+            *plan.notes,
+            *_unseen(model, plan),
+            *_doubts(original, model, settings),
+            *_poor_result(settings, proof),
+        ],
     }
 
 
-def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
+def _unseen(model: Model, plan: Plan) -> list[str]:
+    if not (count := sum(decision.reason == UNSEEN for decision in plan.decisions.values())):
+        return []
+    signatures = len(model.entry_graphs()) > 1
+    return [
+        f"Calibration never reached {count} of the operators, so they stay float. "
+        f"{'Give each signature data with --calibration SIGNATURE=DATA. ' * signatures}"
+        "It cannot see into a branch that no sample takes or a loop that uses variables, nor past a custom operator. "
+        "--set-range can stand in for it."
+    ]
+
+
+def _require_runnable(original: Model, model: Model, settings: Settings) -> list[Finding]:
+    """Returns the lesser findings. A custom operator is one, since applications register their own."""
+    custom = {op.name for op in model.operators() if op.kind == "CUSTOM"}
     found = findings(model, settings.target)
-    if errors := [finding for finding in found if finding.severity == "error"]:
+    if errors := [finding for finding in found if finding.severity == "error" and finding.tensor not in custom]:
         listed = "".join(f"\n  {error.tensor}: {error.message} {error.remedy}" for error in errors[:10])
         raise GateError(
-            f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}"
+            f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}\n"
+            "You can also end the model before such an operator with --cut-at, or choose another --target."
         )
+    return found
+
+
+def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
+    found = _require_runnable(original, model, settings)
     messages = Counter((finding.message, finding.remedy) for finding in found)
     first = {(finding.message, finding.remedy): finding.tensor for finding in reversed(found)}
     warnings = [

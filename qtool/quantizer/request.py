@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats
-from qtool.data import DataOptions
+from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.model import Model
 from qtool.quantizer.calibrate import has_recorded_ranges
 from qtool.quantizer.documents import PathLike
 from qtool.quantizer.prepare import require_something_to_quantize
 from qtool.quantizer.recipe import read_recipe
-from qtool.quantizer.settings import OPTION_NAMES, Settings, resolve, split_data_options
+from qtool.quantizer.settings import OPTION_NAMES, Settings, resolve
 
 _FILE_OPTIONS = ("calibration", "ranges", "output")
 
@@ -36,6 +36,12 @@ class Request(NamedTuple):
         return [self.model.path, *paths, *(path.rpartition("=")[2] for path in paths)]
 
 
+def as_model(model: Model | PathLike) -> Model:
+    if not isinstance(model, Model | str | os.PathLike):
+        raise UsageError(f"The model must be a path or a Model, not {type(model).__name__}.")
+    return model if isinstance(model, Model) else formats.load(model)
+
+
 def make_request(
     model: Model | PathLike, recipe: PathLike | Mapping[str, Any] | None, given: Mapping[str, Any]
 ) -> Request:
@@ -44,9 +50,11 @@ def make_request(
     if recipe is not None:
         options = read_recipe(recipe) | options
     data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS})
-    model = model if isinstance(model, Model) else formats.load(model)
+    model = as_model(model)
     calibration, ranges = rest.get("calibration"), rest.get("ranges", [])
-    ranges = [ranges] if isinstance(ranges, str | os.PathLike | Mapping) else list(ranges)
+    ranges = list(ranges) if isinstance(ranges, list | tuple) else [ranges]
+    if not all(isinstance(source, str | os.PathLike | Mapping) for source in ranges):
+        raise UsageError("The option ranges takes paths, or what qtool.calibrate returns.")
     output = Path(rest["output"]) if "output" in rest else None
     has_data = calibration is not None
     require_something_to_quantize(model, static=has_data or bool(ranges))

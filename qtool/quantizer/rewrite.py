@@ -86,7 +86,7 @@ class _GraphRewriter:
     def _constant(self, planned: Tensor, precision: str) -> Tensor:
         """Plans share constants between graphs, but each graph needs a tensor of its own."""
         stored = self._own_constants.setdefault(planned, planned.replace())
-        if precision not in ("weight-only", "float16"):
+        if precision not in ("weight-only", "float16") or stored.dtype == "float32":  # a corrected bias
             return stored
         if (stored, FLOAT) not in self._converted:
             self._converted[stored, FLOAT] = self._convert(stored, FLOAT)

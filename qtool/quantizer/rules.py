@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from qtool.errors import UsageError
 from qtool.model import Model, Operator, Tensor
-from qtool.quantizer.choices import CHOICES
 from qtool.transforms.observations import Range
 
 
@@ -23,6 +22,7 @@ class Rule(NamedTuple):
     weights: str | None = None
     granularity: str | None = None
     range: Range | None = None
+    found: bool = False  # by a search, so it names an operator of the transformed graph and changes no transform
 
 
 class Choice(NamedTuple):
@@ -60,10 +60,6 @@ def rules_from(
 
 def _recipe_rule(number: int, fields: Mapping[str, Any]) -> Rule:
     source = f"rule {number} ({fields.get('tensor') or fields.get('operator')})"
-    allowed = {"precision": CHOICES["input_type"], "weights": CHOICES["weights"], "granularity": CHOICES["granularity"]}
-    for name, value in fields.items():
-        if name not in Rule._fields[1:] or value not in allowed.get(name, (value,)):
-            raise UsageError(f"{source} cannot set {name} to {value!r}. docs/recipes.md lists what a rule takes.")
     rule = Rule(source, **fields)
     return rule._replace(range=(rule.range[0], rule.range[1])) if rule.range else rule
 

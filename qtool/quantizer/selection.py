@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from qtool.data import SampleSet
-from qtool.model import Array
+from qtool.data import DataOptions, SampleSet, open_data
+from qtool.model import Array, Model
 from qtool.quantizer.draft import Progress, no_progress
 from qtool.runtime.steps import Runner, is_ordered, run_samples
 from qtool.runtime.workers import share_out
@@ -23,6 +23,18 @@ _JUDGED_STEPS = 256
 class Pick(NamedTuple):
     samples: SampleSet
     indices: Sequence[int]
+
+
+def open_samples(model: Model, data: Any, options: DataOptions) -> tuple[list[SampleSet], list[str]]:
+    """The sets, and a warning if they had to be taken as sequences: no runtime resets resource variables."""
+    initializers = {graph for op in model.operators() if op.kind == "CALL_ONCE" for graph in op.subgraphs.values()}
+    later = (op for graph in model.graphs if graph not in initializers for op in graph.operators)
+    if options.sequence or options.state or all(op.kind != "ASSIGN_VARIABLE" for op in later):
+        return open_data(model, data, options), []
+    warning = (
+        "The model keeps variables between runs, so the samples were taken as consecutive steps, as by --sequence."
+    )
+    return open_data(model, data, options._replace(sequence=True)), [warning]
 
 
 def everything(sets: Sequence[SampleSet]) -> list[Pick]:

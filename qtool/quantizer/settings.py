@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool.data import DataOptions
 from qtool.errors import UsageError
 from qtool.kernels import usable_cores
 from qtool.model import Model
-from qtool.quantizer.choices import CHOICES, STATIC
+from qtool.quantizer.choices import STATIC
 from qtool.quantizer.rules import Rule, rules_from
 from qtool.targets import TARGETS, Target
 
@@ -43,24 +42,10 @@ class Settings(NamedTuple):
 OPTION_NAMES = frozenset(Settings._fields) - {"format"} | {"keep_float", "set_range"}
 
 
-def split_data_options(options: Mapping[str, Any], allowed: Collection[str]) -> tuple[DataOptions, dict[str, Any]]:
-    """The options that go with DATA, and the rest, which must be among the `allowed`."""
-    rest = {"input_shapes" if name == "input_shape" else name: value for name, value in options.items()}
-    fields = {name: rest.pop(name) for name in DataOptions._fields if name in rest}
-    if isinstance(fields.get("state"), Mapping):
-        fields["state"] = tuple(fields["state"].items())
-    if unknown := sorted(rest.keys() - allowed):
-        raise UsageError(f"There is no option {unknown[0]!r}. The options are the flags, with underscores for hyphens.")
-    return DataOptions(**fields), rest
-
-
 def resolve(
     options: Mapping[str, Any], model: Model, output: Path | None, has_data: bool, has_ranges: bool
 ) -> Settings:
-    """`options` holds only what was given. `has_ranges` covers ranges files and ranges stored in the model."""
-    for name, allowed in CHOICES.items():
-        if name in options and options[name] not in allowed:
-            raise UsageError(f"{_flag(name)} must be one of {', '.join(allowed)}, not {options[name]!r}.")
+    """`options` holds only what was given, in a recipe's types. `has_ranges` covers those stored in the model."""
     file_format = _format(options.get("target"), model, output)
     target = TARGETS[options.get("target") or ("one" if file_format == "circle" else "litert")]
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
@@ -96,6 +81,8 @@ def default_output(model_path: str | os.PathLike[str], settings: Settings, targe
 
 def _format(target: str | None, model: Model, output: Path | None) -> str:
     extension = output.suffix.lower() if output else ""
+    if extension in (".c", ".cc", ".cpp", ".cxx", ".h"):
+        raise UsageError(f"{output} would not be source code. Write a model, then run `qtool convert` to make a .cc.")
     if extension in (".tflite", ".circle"):
         return extension[1:]
     return "circle" if target and TARGETS[target].format == "circle" else model.format
@@ -125,8 +112,6 @@ def _validate(settings: Settings, has_data: bool, has_ranges: bool) -> None:
         raise UsageError(f"--effort {settings.effort} needs the samples themselves. Add --calibration DATA.")
     if settings.min_sqnr is not None and not (has_data and math.isfinite(settings.min_sqnr)):
         raise UsageError("--min-sqnr needs a finite figure, and samples to measure it on: add --calibration DATA.")
-    if settings.threads < 1:
-        raise UsageError(f"--threads must be 1 or more, not {settings.threads}.")
 
 
 def _flag(name: str) -> str:

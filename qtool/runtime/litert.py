@@ -85,7 +85,10 @@ class Session:
 
         self.graph, self._shown_path = graph, shown_path
         self._index = {tensor: index for index, tensor in enumerate(graph.tensors)}
-        self._shapes = [tensor.shape for tensor in graph.inputs]
+        # The sizes that stand in for dynamic ones need not fit together, so those graphs are allocated on first use.
+        first_risky_axis = 0 if kernels == "default" else 1
+        deferred = any(-1 in (tensor.shape_signature or ())[first_risky_axis:] for tensor in graph.inputs)
+        self._shapes = None if deferred else [tensor.shape for tensor in graph.inputs]
         self._has_variables = any(tensor.is_variable for tensor in graph.tensors)
         try:
             with _creation, warnings.catch_warnings(action="ignore"):  # it warns that keeping tensors costs memory
@@ -94,7 +97,8 @@ class Session:
                     experimental_op_resolver_type=OpResolverType[_RESOLVERS[kernels]],
                     experimental_preserve_all_tensors=keep_tensors,
                 )
-            self._interpreter.allocate_tensors()
+            if not deferred:
+                self._interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:
             raise self._failure("load", error) from None
 

@@ -27,6 +27,9 @@ class Part(NamedTuple):
                 if not shape or not math.prod(shape[1:]) or values.size % math.prod(shape[1:]):
                     return values
                 values = values.reshape(-1, *shape[1:])
+            if op.kind == "TRANSPOSE":
+                values = values.transpose((op.operand(1).array() % len(shape)).argsort())
+                continue
             axis = op.options.get("axis", 0) % len(shape)
             sizes = [1 if op.kind == "PACK" else tensor.shape[axis] for tensor in op.operands]
             start = sum(sizes[:position])
@@ -35,13 +38,15 @@ class Part(NamedTuple):
 
 
 def output_parts(graph: Graph) -> list[Part]:
-    """Each output, followed by its parts if it is a concatenation, nested or reshaped ones included."""
+    """Each output, followed by its parts if it is a concatenation, nested, reshaped or transposed ones included."""
     producers = graph.producers()
 
     def parts_within(tensor: Tensor, whole: Part, depth: int) -> list[Part]:
         op = producers.get(tensor)
         while op and op.kind in _RESHAPES + _CONVERSIONS:
             op = producers.get(op.operand(0))
+        if op and op.kind == "TRANSPOSE" and op.operand(1).is_constant:
+            return parts_within(op.operand(0), whole._replace(steps=(*whole.steps, (op, 0))), depth)
         if not op or op.kind not in ("CONCATENATION", "PACK") or len(op.inputs) < 2 or not depth:
             return []
         shape = op.outputs[0].shape

@@ -44,7 +44,8 @@ def _operator(site: Site) -> Iterator[Finding]:
     op, target, precision = site.op, site.target, site.precision
     if fault := target.kernel_fault(op, precision):
         runs_in_float = not target.kernel_fault(op, "float32")
-        remedy = site.requantize if runs_in_float else "Export the model without this operator."
+        missing = "Register one in your application." if op.custom_code else "Export the model without this operator."
+        remedy = site.requantize if runs_in_float else missing
         yield site.finding("error", "kernel", fault, remedy)
         return
     if fault := target.operand_fault(op, precision):

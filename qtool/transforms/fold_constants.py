@@ -60,11 +60,19 @@ def _is_packed(tensor: Tensor) -> bool:
     return tensor.is_constant and (tensor.dtype == "float16" or bool(tensor.quantization and "int" in tensor.dtype))
 
 
+def _gathers_codes(op: Operator) -> bool:
+    return op.kind == "GATHER" and _is_packed(op.operand(0))
+
+
 def _fold_dequantize(graph: Graph) -> None:
     kept = []
+    producers, readers = graph.producers(), graph.consumers()
     for op in graph.operators:
+        source = producers.get(op.operand(0)) if op.kind == "DEQUANTIZE" else None
         if op.kind == "DEQUANTIZE" and _is_packed(op.operand(0)) and op.outputs[0] not in graph.outputs:
             op.outputs[0].data, op.outputs[0].shape = dequantized(op.operand(0)).data, op.operand(0).shape
+        elif source and _gathers_codes(source) and readers[op.operand(0)] == [op] and op.inputs[0] not in graph.outputs:
+            source.inputs[0], source.outputs, source.version = dequantized(source.operand(0)), op.outputs, 1
         else:
             kept.append(op)
     graph.operators = kept

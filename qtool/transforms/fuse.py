@@ -34,22 +34,37 @@ def fuse(graph: Graph, seen: Observations, keep: Set[Tensor] = frozenset()) -> N
             or op.outputs[0].dtype != "float32"
         ):
             continue
-        # PyTorch exporters put transposes between a convolution and its normalization.
+        # Exporters put transposes and reshapes between a convolution and its normalization.
         chain, channel_axis = [op], len(op.outputs[0].shape) - 1
         while op.activation == "NONE" and (follower := sole_reader(chain[-1])):
-            if follower.kind == "TRANSPOSE" and follower.operand(1).is_constant and channel_axis >= 0:
-                order = follower.operand(1).array() % len(follower.outputs[0].shape)
-                chain, channel_axis = [*chain, follower], int(np.argmax(order == channel_axis))
+            if (moved := _axis_after(follower, channel_axis)) is not None:
+                chain, channel_axis = [*chain, follower], moved
             elif _absorb(op, follower, chain[-1].outputs[0], channel_axis):
                 absorbed.add(follower)
                 chain[-1].outputs = follower.outputs
+                same_channels = all(link.outputs[0].shape[-1:] == op.outputs[0].shape[-1:] for link in chain)
+                same_channels &= all(link.kind != "TRANSPOSE" for link in chain)
                 for link in chain[:-1]:
                     link.outputs[0].origin = None
-                    seen.set_range(link.outputs[0], seen.range_of(follower.outputs[0]))
+                    seen.copy(follower.outputs[0], link.outputs[0], same_channels)
             else:
                 break
     graph.operators = [op for op in graph.operators if op not in absorbed]
     graph.tidy()
+
+
+def _axis_after(op: Operator, axis: int) -> int | None:
+    """Where an operator that only moves values puts an axis, if it keeps it whole."""
+    if axis < 0 or op.kind not in ("TRANSPOSE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"):
+        return None
+    if op.kind == "TRANSPOSE":
+        order = op.operand(1)
+        return int(np.argmax(order.array() % order.size == axis)) if order.is_constant else None
+    # A dynamic size is -1 here, so it matches nothing.
+    before, after = (tensor.shape_signature or tensor.shape for tensor in (op.operand(0), op.outputs[0]))
+    wanted = before[axis], math.prod(before[axis + 1 :])
+    fitting = (i for i in reversed(range(len(after))) if (after[i], math.prod(after[i + 1 :])) == wanted)
+    return next(fitting, None) if min(before[axis:]) > 0 else None
 
 
 def _absorb(op: Operator, follower: Operator, tensor: Tensor, channel_axis: int) -> bool:

@@ -34,6 +34,15 @@ class Observations:
         if extremes:
             self.ranges[tensor] = extremes
 
+    def copy(self, source: Tensor, target: Tensor, same_channels: bool) -> None:
+        """Notes that `target` now holds the values of `source`, in another shape."""
+        self.set_range(target, self.range_of(source))
+        facts: list[dict[Tensor, Any]] = [self.margins, self.channels, self.tails] if same_channels else [self.margins]
+        for fact in facts:
+            fact.pop(target, None)
+            if source in fact:
+                fact[target] = fact[source]
+
     def set_channels(self, tensor: Tensor, lows: Array, highs: Array) -> None:
         self.channels[tensor] = lows, highs
         self.ranges[tensor] = float(lows.min()), float(highs.max())

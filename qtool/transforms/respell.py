@@ -98,6 +98,10 @@ def _constant_divisor(op: Operator, _: Observations) -> list[Operator] | None:
     return [Operator("MUL", [op.operand(0), with_values(divisor, 1 / divisor.real())], op.outputs, _activation(op))]
 
 
+def _lookup_as_gather(op: Operator, _: Observations) -> list[Operator] | None:
+    return [Operator("GATHER", op.inputs[::-1], op.outputs)] if len(op.operand(0).shape) == 1 else None
+
+
 def _square(op: Operator, _: Observations) -> list[Operator]:
     return [Operator("MUL", [op.operand(0)] * 2, op.outputs)]
 
@@ -150,6 +154,7 @@ _BETTER: dict[str, Spelling] = {
 }
 _FALLBACKS: dict[str, Spelling] = {
     "ADD_N": _sum_of_many,
+    "EMBEDDING_LOOKUP": _lookup_as_gather,
     "EXPAND_DIMS": _as_reshape,
     "MEAN": _mean_with_all_axes,
     "RESHAPE": _as_reshape,

@@ -34,7 +34,7 @@ def tame_masks(graph: Graph, seen: Observations, keep: Set[Tensor] = frozenset()
                 break
             chain.append(producers[source])
             source, factor, offset = step[0], factor * step[1], offset + factor * step[2]
-        if abs(factor) > depth > 0 and source in seen.ranges:
+        if chain and abs(factor) > depth > 1 and source in seen.ranges:
             replacements |= {link: [] for link in chain}
             replacements[op] = _scaled(source, -offset / factor, math.copysign(depth, factor), mask, seen)
     graph.operators = [new for op in graph.operators for new in replacements.get(op, [op])]
