@@ -32,6 +32,7 @@ def build_report(
     original: Model, model: Model, size: int, settings: Settings, plan: Plan, proof: Proof
 ) -> dict[str, Any]:
     score = proof.score
+    warnings = [*plan.notes, *_unseen(model, plan), *_doubts(original, model, settings), *_poor_result(settings, proof)]
     return {
         "schema": "quantize",
         "version": 1,
@@ -47,12 +48,7 @@ def build_report(
         "proof": proof.method,
         "sqnr_db": round(score.sqnr, 2) if score else None,
         "outputs": [{"name": name, "sqnr_db": round(figure, 2)} for name, figure in score.parts] if score else [],
-        "warnings": [
-            *plan.notes,
-            *_unseen(model, plan),
-            *_doubts(original, model, settings),
-            *_poor_result(settings, proof),
-        ],
+        "warnings": warnings,
     }
 
 

@@ -31,9 +31,7 @@ def open_samples(model: Model, data: Any, options: DataOptions) -> tuple[list[Sa
     later = (op for graph in model.graphs if graph not in initializers for op in graph.operators)
     if options.sequence or options.state or all(op.kind != "ASSIGN_VARIABLE" for op in later):
         return open_data(model, data, options), []
-    warning = (
-        "The model keeps variables between runs, so the samples were taken as consecutive steps, as by --sequence."
-    )
+    warning = "The model keeps variables between runs, so the samples were taken as one --sequence for each DATA."
     return open_data(model, data, options._replace(sequence=True)), [warning]
 
 

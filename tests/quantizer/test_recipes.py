@@ -95,7 +95,7 @@ def logarithmic():
     return b.model(b.dense(b.op("TANH", [b.dense(x, 16, weights=b.weights(16, 32) / 4)]), 8))
 
 
-@pytest.mark.parametrize("flags", [[], ["--min-sqnr", 33], ["--min-sqnr", 30, "--effort", "fast"]])
+@pytest.mark.parametrize("flags", [[], ["--min-sqnr", 30, "--effort", "fast"]])
 def test_a_saved_recipe_reproduces_the_model(cli, folder, flags):
     qtool.save(logarithmic(), folder / "log.tflite")
     start = ["quantize", folder / "log.tflite", "--data", folder / "data.npy", "-o"]
@@ -105,6 +105,13 @@ def test_a_saved_recipe_reproduces_the_model(cli, folder, flags):
     assert recipe["rules"]
     assert cli(*start, folder / "b", "--recipe", folder / "r.json").code == 0
     assert (folder / "a").read_bytes() == (folder / "b").read_bytes()
+
+
+def test_a_saved_recipe_reaches_the_figure_without_the_search():
+    first = qtool.quantize(logarithmic(), DATA, min_sqnr=33)
+    again = qtool.quantize(logarithmic(), DATA, recipe=first.recipe)
+    assert again.report["operators"] == first.report["operators"]
+    assert again.report["sqnr_db"] > 33
 
 
 def infinitely_masked():

@@ -19,7 +19,7 @@ class Trial(NamedTuple):
 
 
 def trial(folder, model, arrays, **options):
-    """Calibrates on `arrays` at effort fast, unless the options say otherwise. The SQNR is the worse of two kernels'."""
+    """By default it calibrates on `arrays` at effort fast. The SQNR is the worse of with and without XNNPACK."""
     original, output = folder / "float.tflite", folder / "quantized.tflite"
     qtool.save(model, original)
     report = qtool.quantize(original, **{"calibration": arrays, "effort": "fast", "output": output} | options).report

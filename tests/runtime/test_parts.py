@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from qtool.runtime.litert import Program
+from qtool.runtime.parts import output_parts
+from tests.support.builder import Builder
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda b, y: y,
+        lambda b, y: b.op("RESHAPE", [y, [1, -1]], (1, 42)),
+        lambda b, y: b.op("TRANSPOSE", [y, [2, 0, 1]], (7, 1, 6)),
+        lambda b, y: b.op("RESHAPE", [b.op("TRANSPOSE", [y, [0, 2, 1]], (1, 7, 6)), [42]], (42,)),
+    ],
+)
+def test_each_part_is_what_its_source_put_in(finish):
+    b = Builder()
+    first, second, third = b.input((1, 2, 3)), b.input((1, 4, 3)), b.input((1, 6, 4))
+    rows = b.op("CONCATENATION", [first, second], (1, 6, 3), name="rows", axis=1)
+    model = b.model(finish(b, b.op("CONCATENATION", [rows, third], (1, 6, 7), axis=-1)))
+    sample = b.samples(1)
+    with Program(model) as program:
+        outputs = program.session().run(sample)
+    parts = {part.name: part.of(outputs) for part in output_parts(model.graphs[0])[1:]}
+    assert list(parts) == ["rows", "x0", "x1", "x2"]
+    for index, values in enumerate(sample):
+        np.testing.assert_array_equal(parts[f"x{index}"], values)

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from qtool.transforms.tame_masks import tame_masks
+from qtool.transforms.useful_ranges import useful_ranges
+from tests.support.builder import Builder
+from tests.support.quantizing import noise_for, trial
+from tests.support.transforming import observe, transformed
+
+MASKS = {
+    "product": lambda b, keep: b.op("MUL", [b.op("SUB", [1.0, keep]), -1e9]),
+    "shifted": lambda b, keep: b.op("ADD", [b.op("MUL", [keep, 1e4]), -1e4]),
+    "reshaped": lambda b, keep: b.op("MUL", [b.op("RESHAPE", [b.op("SUB", [1.0, keep]), [1, 8]], (1, 8)), -1e9]),
+    "compared": lambda b, keep: b.op("MUL", [b.op("CAST", [b.op("EQUAL", [keep, 0.0], dtype="bool")]), -1e9]),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_a_computed_mask_shrinks_and_still_masks(tmp_path, mask):
+    b = Builder()
+    logits = b.op("ADD", [b.dense(b.input((1, 8)), 8), mask(b, b.input((1, 8)))])
+    model = b.model(b.op("SOFTMAX", [logits], beta=1.0))
+    x, keep = noise_for(model)
+    keep[:, 0] = 1
+    arrays = [x, (keep > 0).astype(np.float32)]
+    result, _ = transformed(model, tame_masks, arrays)
+    assert max(np.abs(tensor.real()).max() for tensor in result.tensors() if tensor.is_constant) < 100
+    assert trial(tmp_path, model, arrays).sqnr > 24
+
+
+def test_an_ordinary_product_is_left_alone():
+    b = Builder()
+    model = b.model(b.op("SOFTMAX", [b.op("MUL", [b.op("RELU", [b.input((1, 8))]), 100.0])], beta=1.0))
+    result, _ = transformed(model, tame_masks)
+    assert result.graphs[0].operators[1].inputs[1].real() == 100
+
+
+@pytest.mark.parametrize(("kind", "low", "high"), [("RELU6", 0, 6), ("LOGISTIC", -6.5, 6.5), ("TANH", -3.25, 3.25)])
+def test_a_range_ends_where_its_reader_saturates(kind, low, high):
+    b = Builder()
+    x = b.input((1, 8))
+    model = b.model(b.op(kind, [b.op("RESHAPE", [x, [8]], (8,))]))
+    seen = observe(model, [noise_for(model)[0] * 20])
+    assert useful_ranges(model.graphs[0], seen, lambda _: "int8")[x] == (low, high)
+    model.graphs[0].outputs.append(x)
+    assert useful_ranges(model.graphs[0], seen, lambda _: "int8")[x] == seen.ranges[x]
