@@ -1,0 +1,62 @@
+"""Layers whose channels are dead, shared or of very different sizes stay accurate, wholly in int8."""
+
+import numpy as np
+import pytest
+
+from tests.accuracy.blocks import reshape
+
+GAINS = np.geomspace(0.005, 1, 12)
+
+
+@pytest.mark.parametrize("activation", ["RELU", "RELU6"])
+def test_uneven_channels_are_equalized(b, trial, activation):
+    weights = b.weights(12, 1, 1, 6) * GAINS.reshape(-1, 1, 1, 1)
+    expanded = b.conv(b.input((1, 6, 6, 6)), 12, 1, activation, weights, bias=GAINS / 10)
+    filtered = b.depthwise(expanded, activation, bias=GAINS / 10)
+    case = trial(b.conv(filtered, 6, 1, weights=b.weights(6, 1, 1, 12) / GAINS))
+    assert case.quantize(effort="fast").sqnr < 15
+    verdict = case.quantize()
+    assert verdict.sqnr > 30
+    assert not verdict.wide
+
+
+@pytest.mark.parametrize("reshaped", [False, True])
+def test_unfolded_batch_norm_is_folded(b, trial, reshaped):
+    raw = b.dense(b.input((1, 20)), 12, weights=b.weights(12, 20) * GAINS[:, None], bias=GAINS / 10)
+    scaled = b.op("MUL", [1 / GAINS, reshape(b, raw, 1, 1, 12) if reshaped else raw])
+    verdict = trial(b.op("ADD", [scaled, np.linspace(-0.5, 0.5, 12)])).quantize()
+    assert verdict.sqnr > 33
+    assert not verdict.wide
+
+
+@pytest.mark.parametrize("remnant", [0, 1e-7, 1e-30])
+def test_dead_channel_keeps_its_bias(b, trial, remnant):
+    weights, bias = b.weights(6, 3, 3, 3), np.linspace(-2, 2, 6)
+    weights[:2] *= remnant
+    verdict = trial(b.conv(b.input((1, 5, 5, 3)), 6, weights=weights, bias=bias)).quantize()
+    assert np.abs(verdict.actual[0][..., :2] - bias[:2]).max() < 0.05
+    assert verdict.sqnr > 36
+    assert not verdict.wide
+
+
+def test_branch_that_never_fires_has_a_usable_range(b, trial):
+    x = b.input((1, 12))
+    silent = b.dense(x, 6, "RELU", bias=np.full(6, -500.0))
+    verdict = trial(b.op("ADD", [b.dense(silent, 6), b.dense(x, 6)])).quantize()
+    assert verdict.sqnr > 30
+    assert not verdict.wide
+
+
+def test_shared_bias_suits_the_input_scale_of_each_user(b, trial):
+    shared = {"weights": b.constant(b.weights(12, 12)), "bias": b.constant(b.random.normal(size=12))}
+    small = b.op("MUL", [b.dense(b.input((1, 12)), 12, **shared), 0.02])
+    verdict = trial(b.dense(small, 12, **shared)).quantize()
+    assert verdict.sqnr > 43
+    assert not verdict.wide
+
+
+def test_abs_of_negatives_has_a_range_of_its_own(b, trial):
+    y = b.op("ABS", [b.input((1, 40))])
+    verdict = trial(y, draw=lambda count: [np.float32(b.random.uniform(-7, 0, (count, 40)))]).quantize()
+    assert verdict.sqnr > 50
+    assert not verdict.wide

@@ -1,0 +1,68 @@
+import re
+
+import numpy as np
+import pytest
+
+from tests.accuracy.trials import wide_operators
+
+WEAK_SPOT = {"loud", "difference"}
+
+
+@pytest.fixture
+def case(b, trial):
+    """Six layers, of which one adds a large common signal to every channel and the next takes it out again."""
+    x = b.input((1, 16))
+    for _ in range(2):
+        x = b.dense(x, 16, weights=np.linalg.qr(b.weights(16, 16))[0])
+    loud = b.dense(x, 16, weights=np.eye(16) + 20 * b.weights(1, 16), name="loud")
+    x = b.dense(loud, 16, weights=np.eye(16) - 1 / 16, name="difference")
+    for _ in range(2):
+        x = b.dense(x, 16, weights=np.linalg.qr(b.weights(16, 16))[0])
+    return trial(x)
+
+
+def test_only_the_weak_spot_is_widened(case):
+    plain = case.quantize()
+    assert plain.sqnr < 20
+    assert not plain.wide
+    verdict = case.quantize(min_sqnr=25)
+    assert verdict.sqnr > 25
+    assert set(wide_operators(verdict.path)) == WEAK_SPOT
+    assert all("--min-sqnr 25" in op["reason"] for op in verdict.report["wide_operators"])
+
+
+def test_figure_that_int8_reaches_widens_nothing(case):
+    assert not case.quantize(min_sqnr=3).wide
+
+
+def test_saved_recipe_repeats_the_choice_without_a_search(case, cli, tmp_path):
+    recipe = tmp_path / "recipe.json"
+    assert cli(*case.command("--min-sqnr", 25, "--save-recipe", recipe)).code == 0
+    case.output.unlink()
+    verdict = case.judge(cli(*case.command("--recipe", recipe, "--json")).report)
+    assert verdict.report["settings"]["min_sqnr"] is None
+    assert verdict.sqnr > 25
+    assert set(wide_operators(verdict.path)) == WEAK_SPOT
+
+
+def test_microcontroller_gets_int16_before_float(case):
+    verdict = case.quantize(min_sqnr=20, target="tflite-micro")
+    assert verdict.sqnr > 20
+    assert {op["precision"] for op in verdict.report["wide_operators"]} == {"int16"}
+
+
+def test_figure_out_of_reach_exits_1_with_the_best_and_writes_nothing(case, cli, tmp_path):
+    before = set(tmp_path.iterdir())
+    outcome = cli(*case.command("--min-sqnr", 90, "--save-recipe", tmp_path / "recipe.json"))
+    assert outcome.code == 1
+    assert set(tmp_path.iterdir()) == before
+    best = float(re.search(r"best found is (\S+) dB", outcome.err)[1])
+    assert 25 < best < 90
+    assert cli(*case.command("--min-sqnr", best - 1)).code == 0
+
+
+def test_strict_fails_rather_than_widen(case, cli):
+    outcome = cli(*case.command("--min-sqnr", 25, "--strict"))
+    assert outcome.code == 1
+    assert "--strict" in outcome.err
+    assert not case.output.exists()

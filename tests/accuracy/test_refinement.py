@@ -1,0 +1,80 @@
+"""What the sweep and rotation gain over plain rounding."""
+
+import numpy as np
+import pytest
+
+import qtool
+from qtool.model import Graph, Model
+from tests.accuracy.blocks import lengths_as_mask, reshape
+from tests.accuracy.trials import Trial
+from tests.support.paths import SAMPLES
+
+
+def digits(folder, logits=False):
+    model = qtool.load(SAMPLES / "digits.tflite")
+    if logits:
+        graph = model.graphs[0]
+        model = Model([Graph("logits", graph.inputs, graph.operators[-1].operands, graph.operators[:-1])])
+        model.graphs[0].tidy()
+    calibration, test = ([np.load(SAMPLES / f"digits_{part}.npy")] for part in ("calibration", "test"))
+    return Trial(folder, model, calibration, test)
+
+
+def test_normal_effort_beats_fast_on_digits(tmp_path):
+    """Judged on the logits, since the softmax's fixed step of 1/256 hides any gain at 45 dB."""
+    case = digits(tmp_path, logits=True)
+    fast, normal = (case.quantize(effort=effort) for effort in ("fast", "normal"))
+    assert normal.sqnr > fast.sqnr
+    assert not normal.wide
+    assert normal.report["samples"]["held_back"]
+    assert normal.report["sqnr_db"] == pytest.approx(normal.sqnr, abs=2)
+
+
+@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+def test_int4_weights_gain_from_the_sweep(tmp_path, mode):
+    case = digits(tmp_path)
+    fast, normal = (case.quantize(effort=effort, mode=mode, weights="int4") for effort in ("fast", "normal"))
+    assert normal.sqnr > fast.sqnr + 4
+    assert {"name": "sweep", "kept": True} in normal.report["steps"]
+
+
+def test_padding_tokens_do_not_shape_the_weights(b, trial):
+    tokens, mask = b.input((1, 12, 32)), b.input((1, 12))
+    hidden = b.dense(tokens, 16)
+    rows = reshape(b, mask, 1, 1, 12)
+    y = b.op("BATCH_MATMUL", [rows, hidden], (1, 1, 16))
+    directions, live = b.weights(4, 32), lengths_as_mask(b, 160, 12, longest=6)
+    text = b.random.normal(size=(160, 12, 4)) @ directions
+
+    def stored_weights(padding):
+        samples = [np.float32(np.where(live[..., None], text, padding)), np.float32(live)]
+        verdict = trial(y, calibration=samples, fresh=samples).quantize(mode="dynamic", weights="int4")
+        assert {"name": "sweep", "kept": True} in verdict.report["steps"]
+        return next(tensor.array().tolist() for tensor in qtool.load(verdict.path).tensors() if tensor.dtype == "int4")
+
+    assert stored_weights(0) == stored_weights(5 * b.random.normal(size=text.shape))
+
+
+def outlier_channels(b, trial, gain):
+    """Each token is rounded to one scale, which a few channels that the weights hardly use stretch."""
+    gains = np.where(np.arange(64) % 32, 1, gain).astype(np.float32)
+    y = b.dense(b.input((1, 8, 64)), 32, weights=b.weights(32, 64) / gains)
+    return trial(y, draw=lambda count: [b.samples(count)[0] * gains])
+
+
+def rotation_step(verdict):
+    return next(step for step in verdict.report["steps"] if step["name"] == "rotation")
+
+
+def test_rotation_spreads_outlier_channels_and_reports_its_cost(b, trial):
+    case = outlier_channels(b, trial, gain=40)
+    normal, best = (case.quantize(mode="dynamic", effort=effort) for effort in ("normal", "best"))
+    assert best.sqnr > normal.sqnr + 3
+    assert rotation_step(best)["kept"]
+    assert rotation_step(best)["latency_ratio"] > 0
+
+
+def test_rotation_that_gains_nothing_is_dropped(b, trial):
+    verdict = outlier_channels(b, trial, gain=1).quantize(mode="dynamic", effort="best")
+    assert not rotation_step(verdict)["kept"]
+    assert [op.kind for op in qtool.load(verdict.path).operators()] == ["FULLY_CONNECTED"]
