@@ -34,7 +34,7 @@ def first_fault(document: Any, schema_name: str) -> str | None:
     schema = json.loads(files("qtool.schemas").joinpath(f"{schema_name}.schema.json").read_bytes())
     if error := jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(schema).iter_errors(document)):
         place = error.json_path.removeprefix("$").removeprefix(".")
-        return f"at {place}, " * bool(place) + error.message[-200:]
+        return f"{f'at {place}, ' if place else ''}{error.message[-200:]}"
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtool.model import Graph, Model, Tensor
+from qtool.model import Array, Graph, Model, Tensor
 from qtool.quantizer.calibrate import Calibration
 from qtool.quantizer.judge import outputs_of
 from qtool.quantizer.selection import Pick, spread
@@ -72,7 +72,7 @@ def _only_they_get_a_response(model: Model, sound: Pick, suspects: list[int]) ->
     rows = [np.concatenate([y.reshape(-1) for y in outputs[sound.samples, index]]) for index in usual + suspects]
     if len({row.size for row in rows}) > 1:
         return False
-    values = np.array(rows, np.float64)
+    values: Array = np.array(rows, np.float64)
     if not scores.issuperset(graph.outputs):  # then they may be a detector's logits
         if values.shape[1] > _MAX_LOGITS:
             return False

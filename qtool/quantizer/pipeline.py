@@ -177,4 +177,4 @@ def _count(samples: _Samples) -> dict[str, Any]:
         return sum(len(pick.indices) for pick in picks)
 
     used, judged = total(samples.picks), total(samples.judging)
-    return {"used": used, "judged": judged, "held_back": 0 < judged == used - total(samples.fitting)}
+    return {"used": used, "judged": judged, "held_back": total(samples.fitting) < used}

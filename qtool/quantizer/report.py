@@ -64,27 +64,30 @@ def _unseen(model: Model, plan: Plan) -> list[str]:
     ]
 
 
+def _grouped(found: list[Finding]) -> list[str]:
+    """One line for each kind of finding."""
+    counts = Counter((finding.message, finding.remedy) for finding in found)
+    first = {(finding.message, finding.remedy): finding.tensor for finding in reversed(found)}
+    return [f"{first[key]}{f' and {n - 1} more' if n > 1 else ''}: {' '.join(key)}" for key, n in counts.items()]
+
+
 def _require_runnable(original: Model, model: Model, settings: Settings) -> list[Finding]:
     """Returns the lesser findings. A custom operator is one, since applications register their own."""
     custom = {op.name for op in model.operators() if op.kind == "CUSTOM"}
     found = findings(model, settings.target)
     if errors := [finding for finding in found if finding.severity == "error" and finding.tensor not in custom]:
-        listed = "".join(f"\n  {error.tensor}: {error.message} {error.remedy}" for error in errors[:10])
+        listed = "".join(f"\n  {line}" for line in _grouped(errors))
+        dynamic = any(-1 in (tensor.shape_signature or ()) for tensor in model.graphs[0].inputs)
         raise GateError(
             f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}\n"
+            f"{'An export with fixed input shapes needs fewer kinds of operator. ' * dynamic}"
             "You can also end the model before such an operator with --cut-at, or choose another --target."
         )
     return found
 
 
 def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
-    found = _require_runnable(original, model, settings)
-    messages = Counter((finding.message, finding.remedy) for finding in found)
-    first = {(finding.message, finding.remedy): finding.tensor for finding in reversed(found)}
-    warnings = [
-        f"{first[key]}{f' and {count - 1} more' if count > 1 else ''}: {' '.join(key)}"
-        for key, count in messages.items()
-    ]
+    warnings = _grouped(_require_runnable(original, model, settings))
     ports = [[tensor.dtype for tensor in m.graphs[0].inputs + m.graphs[0].outputs] for m in (original, model)]
     if "TFLITE_METADATA" in model.metadata and ports[0] != ports[1]:
         warnings.append("The model's metadata still describes the original inputs and outputs, which have changed.")

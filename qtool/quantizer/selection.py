@@ -63,8 +63,8 @@ def at_most(picks: Sequence[Pick], count: int) -> list[Pick]:
     return thinned
 
 
-def hold_back(picks: Sequence[Pick], also: Sequence[SampleId] = ()) -> tuple[list[Pick], list[Pick]]:
-    """(for fitting, for judging). Sequences and very small sets cannot be split, and serve as both."""
+def hold_back(picks: Sequence[Pick], events: Sequence[SampleId] = ()) -> tuple[list[Pick], list[Pick]]:
+    """(for fitting, for judging). Sequences, very small sets and rare `events` cannot be spared, and serve as both."""
     fitting, judging = [], []
     for samples, indices in picks:
         if is_ordered(samples) or len(indices) < 12:
@@ -72,9 +72,9 @@ def hold_back(picks: Sequence[Pick], also: Sequence[SampleId] = ()) -> tuple[lis
             judging.append(Pick(samples, indices[:_JUDGED_STEPS]))
         else:
             held = spread(indices, min(max(len(indices) // 6, 4), _MAX_HELD_BACK))
-            held = sorted({*held, *[index for owner, index in also if owner is samples][: len(held)]})
-            fitting.append(Pick(samples, sorted(set(indices) - set(held))))
-            judging.append(Pick(samples, held))
+            rare = {index for owner, index in events if owner is samples}
+            fitting.append(Pick(samples, sorted(set(indices) - set(held) | rare)))
+            judging.append(Pick(samples, sorted({*held, *sorted(rare)[: len(held)]})))
     return fitting, judging
 
 
