@@ -31,7 +31,7 @@ class Style(NamedTuple):
     """The settings that `best` varies. The defaults were chosen by cross-validation on calibration data."""
 
     balance: float = 0.3  # see equalize
-    clipping_weight: float = 2.0  # see clip_ranges
+    clipping_weight: float = 3.0  # see clip_ranges
     ridge: float = 2.5  # see refit
     stretches: tuple[float, ...] = ()  # for the range of each operator's output
 

@@ -11,6 +11,7 @@ from qtool.quantizer.calibrate import LEADERS, Calibration, watched_tensors
 from qtool.quantizer.draft import Draft
 from qtool.quantizer.forms import Form
 from qtool.quantizer.selection import Pick, SampleId, at_most, sample_ids
+from qtool.runtime.steps import is_ordered
 from qtool.transforms.observations import Range
 from qtool.transforms.tails import fit_tails
 from qtool.transforms.useful_ranges import EVERYTHING, clamp, hull, keeps_values, possible_outputs
@@ -18,6 +19,7 @@ from qtool.transforms.useful_ranges import EVERYTHING, clamp, hull, keeps_values
 _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
 _TAIL = 6  # how many of the largest peaks show how they thin out
 _MAX_MARGIN = 0.5
+_SEQUENCE_GROWTH = 1.3
 _LEVELS = 255
 
 
@@ -34,6 +36,8 @@ def find_margins(model: Model, picks: Sequence[Pick], calibration: Calibration) 
         ordered = np.sort(peaks, axis=0)
         with np.errstate(all="ignore"):
             growth = _growth(ordered, np.array([tensor.size for tensor in tensors]))
+        if any(is_ordered(owner) for owner, _ in samples):  # steps resemble their neighbours, and so show less
+            growth = np.where(growth > 1, np.maximum(growth, _SEQUENCE_GROWTH), growth)
         # Clipping a range that a few samples set costs little on average, and everything where it matters.
         eventful = ordered[-1].max(axis=0) > _EVENT_GAP * ordered[(len(samples) - 1) * 9 // 10].max(axis=0)
         for position, tensor in enumerate(tensors):

@@ -16,14 +16,18 @@ _CHUNK_ELEMENTS = 1 << 21
 _MIN_CHUNK_ROWS = 1024
 
 
+class Products(NamedTuple):
+    covariance: Array  # of X: [groups, columns, columns]
+    cross: Array  # covariance of X and E: [groups, columns, outputs]
+
+
 class Moments(NamedTuple):
     """For each group. X is the quantized model's input, as rows of patches; E is the error that it causes."""
 
     rows: int
     mean: Array  # of X: [groups, columns]
     error_mean: Array  # [groups, outputs]
-    covariance: Array | None  # of X: [groups, columns, columns]
-    cross: Array | None  # covariance of X and E: [groups, columns, outputs]
+    halves: list[Products]  # of the even and the odd samples; each is a share, and they add up to the whole
 
 
 class LayerInputs(NamedTuple):
@@ -42,9 +46,12 @@ def measure(
     if not rows:
         return None
     groups, _, columns = weights.shape
-    chunk_rows = max(min(_CHUNK_ELEMENTS // (groups * columns), rows // 2), min(_MIN_CHUNK_ROWS, 4 * columns), 1)
-    step = max(chunk_rows * len(chosen) // rows, 1)
-    chunks = [range(start, min(start + step, len(chosen))) for start in range(0, len(chosen), step)]
+    step = max(max(_CHUNK_ELEMENTS // (groups * columns), min(_MIN_CHUNK_ROWS, 4 * columns)) * len(chosen) // rows, 1)
+    chunks = [
+        range(start + half, min(start + 2 * step, len(chosen)), 2)
+        for start in range(0, len(chosen), 2 * step)
+        for half in (0, 1)
+    ]
 
     def sums(chunk: range) -> list[Array]:
         actual = _gather(op, inputs.actual, inputs.params, chosen, chunk)
@@ -53,24 +60,33 @@ def measure(
             difference -= actual
             return _sums(actual, difference, weights, full)
 
-    totals: list[Array] = []
+    totals: list[list[Array]] = [[], []]
+    chunks = [chunk for chunk in chunks if chunk]
     for start in range(0, len(chunks), threads):
-        for parts in map_in_order(sums, chunks[start : start + threads], threads):
-            totals = [total + part for total, part in zip(totals, parts, strict=True)] if totals else parts
-    if not all(np.isfinite(total).all() for total in totals):
+        batch = chunks[start : start + threads]
+        for chunk, parts in zip(batch, map_in_order(sums, batch, threads), strict=True):
+            earlier = totals[chunk.start % 2]
+            totals[chunk.start % 2] = [a + b for a, b in zip(earlier, parts, strict=True)] if earlier else parts
+    totals = [half for half in totals if half and half[0]]
+    if not all(np.isfinite(total).all() for half in totals for total in half):
         return None
-    mean, error_mean, *products = (total.astype(np.float64) / rows for total in totals)
-    if not full:
-        return Moments(rows, mean, error_mean, None, None)
-    covariance = products[0] - mean[:, :, None] * mean[:, None, :]
+    mean, error_mean = (sum(half[part].astype(np.float64) for half in totals) / rows for part in (1, 2))
+    return Moments(rows, np.asarray(mean), np.asarray(error_mean), [_centred(half, rows) for half in totals if full])
+
+
+def _centred(sums: list[Array], rows: int) -> Products:
+    count, inputs, errors, squares, cross = (total.astype(np.float64) for total in sums)
     # Subtracting the means cancels digits of the float32 products; this keeps the result positive definite.
-    np.einsum("gii->gi", covariance)[...] += 1e-5 * np.einsum("gii->gi", products[0])
-    return Moments(rows, mean, error_mean, covariance, products[1] - mean[:, :, None] * error_mean[:, None, :])
+    np.einsum("gii->gi", squares)[...] *= 1 + 1e-5
+    squares -= inputs[:, :, None] * (inputs / count)[:, None, :]
+    cross -= inputs[:, :, None] * (errors / count)[:, None, :]
+    squares /= rows
+    return Products(squares, cross / rows)
 
 
 def _sums(actual: Array, difference: Array, weights: Array, full: bool) -> list[Array]:
     ones, by_column = np.ones(actual.shape[1], np.float32), weights.swapaxes(1, 2)
-    sums = [ones @ actual, ((ones @ difference)[:, None] @ by_column)[:, 0]]
+    sums = [np.array(len(ones)), ones @ actual, ((ones @ difference)[:, None] @ by_column)[:, 0]]
     if full:
         transposed = actual.swapaxes(1, 2)
         few_outputs = weights.shape[1] <= weights.shape[2]

@@ -6,12 +6,12 @@ scales can differ by a decibel, and mostly by the same decibel on other data.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from qtool.model import Model, Operator, Tensor, constant
-from qtool.quantizer.candidates import Candidate, Style, Workshop
+from qtool.quantizer.candidates import Candidate, Workshop
 from qtool.quantizer.judge import Judge, outputs_of
 from qtool.quantizer.selection import at_most, sample_ids
 from qtool.quantizer.walker import products
@@ -19,6 +19,7 @@ from qtool.quantizer.walker import products
 _MAX_ATTEMPTS = 32
 _PRODUCTS = 1.2e11  # the work allowed, counted so that every machine stops at the same point
 _SAMPLES = 256
+_OTHER_SETTINGS: list[dict[str, Any]] = [{"balance": 0.5}, {"clipping_weight": 10.0}, {"ridge": 0.5}, {"ridge": 20.0}]
 _MAX_STRETCH = 0.03
 _TEMPERATURE = 3.0
 _DEPTH = 6.0  # below the lowest winning logit, every candidate still has codes
@@ -34,7 +35,7 @@ def best_of_restarts(workshop: Workshop, best: Candidate) -> Candidate:
     reference = _softened(draft.model, floors)
     judge = Judge(reference, picks, draft.settings, outputs_of(reference, picks, draft.settings.threads))
     highest, random = judge.score(_softened(best.model, floors)).sqnr, np.random.default_rng(0)
-    changes = [*_other_settings(), *[{}] * attempts][:attempts]
+    changes = [*_OTHER_SETTINGS, *[{}] * attempts][:attempts]
     for done, change in enumerate(changes):
         workshop.progress("Trying other scales", done, attempts)
         # The first layers matter most, and changing one changes the rounding of all after it. So they settle first.
@@ -46,12 +47,6 @@ def best_of_restarts(workshop: Workshop, best: Candidate) -> Candidate:
         if (sqnr := judge.score(_softened(candidate.model, floors)).sqnr) > highest:
             best, highest = candidate, sqnr
     return best
-
-
-def _other_settings() -> Iterator[dict[str, float]]:
-    yield from ({"ridge": Style().ridge * factor} for factor in (8, 1000))
-    yield from ({"balance": balance} for balance in (0.5, 0.15))
-    yield from ({"clipping_weight": weight} for weight in (6.0, 0.7))
 
 
 def _softened(model: Model, floors: dict[tuple[int, int], float]) -> Model:

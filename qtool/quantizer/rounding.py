@@ -5,9 +5,12 @@ Arrays hold one matrix for each group: weights are [groups, outputs, columns].
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from qtool.model import Array
+from qtool.quantizer.moments import Products
 
 _BLOCK = 64
 
@@ -20,10 +23,21 @@ def _damped(covariance: Array, share: float) -> Array:
     return damped
 
 
-def refit(weights: Array, covariance: Array, cross: Array, rows: int, ridge: float) -> Array:
-    """Ridge regression of the error that earlier layers left. The fewer the rows, the less it is trusted."""
+def refit(weights: Array, halves: Sequence[Products], rows: int, ridge: float) -> Array:
+    """Ridge regression of the error that earlier layers left.
+
+    Each half of the samples finds a correction, and it is applied as far as it also helps on the other half.
+    """
+    if len(halves) < 2:
+        return weights
     share = ridge * (0.0004 + weights.shape[2] / rows)
-    return np.asarray(weights + np.linalg.solve(_damped(covariance, share), cross).swapaxes(1, 2), np.float32)
+    changes = [np.linalg.solve(_damped(half.covariance, share), half.cross) for half in halves]
+    pairs = list(zip(changes, halves[::-1], strict=True))
+    gain = sum(np.vdot(change, other.cross) for change, other in pairs)
+    size = sum(np.vdot(change, other.covariance @ change) for change, other in pairs)
+    trust = min(max(gain / size, 0), 1) if size else 0
+    # The mean of two corrections has half the noise of one.
+    return np.asarray(weights + trust / (1 + trust) * (changes[0] + changes[1]).swapaxes(1, 2), np.float32)
 
 
 def round_with_feedback(

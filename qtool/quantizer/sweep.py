@@ -13,6 +13,7 @@ from qtool.numerics.statistics import row_min_max
 from qtool.quantizer import patches, rounding, weights
 from qtool.quantizer.choices import STATIC
 from qtool.quantizer.draft import Draft, Progress
+from qtool.quantizer.forms import FLOAT
 from qtool.quantizer.judge import needs_simulation
 from qtool.quantizer.moments import LayerInputs, Moments, measure
 from qtool.quantizer.plan import Plan
@@ -27,6 +28,7 @@ from qtool.transforms.fold_constants import dequantized
 
 MEMORY_CAP = 1 << 30  # for the activations of all samples in the sweep, float and quantized together
 _FREE_MEMORY = 1 << 22  # small models take more samples, up to this
+_MIN_SPREAD = 4  # codes, as a standard deviation
 _MAX_MULTIPLIER = 250  # XNNPACK refuses 256
 
 
@@ -133,11 +135,13 @@ def _fit(
 
 
 def _fitted_weights(op: Operator, plan: Plan, original: Array, moments: Moments, ridge: float) -> Tensor:
-    assert moments.covariance is not None
-    assert moments.cross is not None
+    covariance = np.sum([half.covariance for half in moments.halves], axis=0)
     tensor, form = layers.weights_of(op), plan.weight_forms[op, layers.role_of(op).position]
-    fitted = rounding.refit(original, moments.covariance, moments.cross, moments.rows, ridge)
-    params = _params(op, plan, fitted, np.einsum("gii->gi", moments.covariance))
+    # An input that spans only a few codes has its range from a rare event, which a fit to the rest would shrink.
+    step = plan.reads.get((op, layers.input_position(op)), FLOAT).scale
+    buried = np.einsum("gii->gi", covariance).max() < (_MIN_SPREAD * step) ** 2
+    fitted = original if buried else rounding.refit(original, moments.halves, moments.rows, ridge)
+    params = _params(op, plan, fitted, np.einsum("gii->gi", covariance))
     if form.block_size:
         scales, zero_points = patches.grouped(op, params.spread(tensor.shape)[0]), np.zeros((1, 1), np.float32)
     else:
@@ -146,7 +150,7 @@ def _fitted_weights(op: Operator, plan: Plan, original: Array, moments: Moments,
         scales = scales[:, :, None]
     first, last = weights.weight_bounds(form.dtype)
     bounds = first - zero_points, last - zero_points
-    codes = rounding.round_with_feedback(fitted / scales, scales, bounds, moments.covariance, moments.rows)
+    codes = rounding.round_with_feedback(fitted / scales, scales, bounds, covariance, moments.rows)
     return weights.with_codes(tensor, patches.ungrouped(op, codes + zero_points[:, :, None]), form.dtype, params)
 
 

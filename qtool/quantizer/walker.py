@@ -42,7 +42,12 @@ class Walker:
     ) -> None:
         self._model, self._values, self._threads, self._simulate = model, dict(seeds), threads, simulate
         self._count = len(next(iter(seeds.values())))
-        self._pending = [op for op in graph.operators if not holds_state(op)]
+        # XNNPACK folds these away and never writes their outputs, so they join each stretch that needs them.
+        self._unpacking = {
+            op.outputs[0]: op for op in graph.operators if op.kind == "DEQUANTIZE" and op.operand(0).is_constant
+        }
+        unpackers = set(self._unpacking.values())
+        self._pending = [op for op in graph.operators if not holds_state(op) and op not in unpackers]
 
     def input_of(self, op: Operator, position: int) -> list[Array]:
         """Each sample's stored values. Ask about operators in order; each may be edited until it has run."""
@@ -56,7 +61,8 @@ class Walker:
         return self._values[tensor]
 
     def _run(self, operators: list[Operator], results: list[Tensor]) -> None:
-        stretch = excerpt(self._model, operators, results)
+        unpackers = dict.fromkeys(self._unpacking[t] for op in operators for t in op.operands if t in self._unpacking)
+        stretch = excerpt(self._model, [*unpackers, *operators], results)
         inputs = stretch.graphs[0].inputs
         found: list[list[Array]] = [[]] * self._count
 

@@ -8,17 +8,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
 
-from qtool.model import Graph, Operator
+from qtool.model import Graph, Operator, Tensor
 from qtool.quantizer.candidates import Widening, Workshop
+from qtool.quantizer.forms import Form
 from qtool.quantizer.precision import weight_positions
 from qtool.quantizer.rules import Choice
 from qtool.runtime import RunError
 from qtool.runtime.parts import output_parts
+from qtool.transforms.observations import Range
 from qtool.transforms.useful_ranges import EVERYTHING
 
 _SOUND_DB = 36.0  # a result this good is not destroyed
-_MIN_GAIN_DB = 6.0
-_TOLERANCE_DB = 0.75  # what may be given up for widening less
+_WEAK_DB = 24.0
+_TOLERANCES_DB = {"normal": 0.75, "best": 0.2}  # what may be given up for widening less
 _MAX_TRIMMED = 24  # larger regions are kept or dropped whole
 
 _HAZARDS = {
@@ -30,15 +32,23 @@ _HAZARDS = {
 
 
 def widened(workshop: Workshop, positions: Iterable[int], precision: str, reason: str) -> dict[int, Choice]:
-    """Those of the operators that the target runs at this precision."""
+    """Those of the operators that the target runs at this precision. A table stays narrow, with float rows out."""
     target, seen = workshop.draft.settings.target, workshop.draft.seen
 
-    def refusal(op: Operator, dtype: str) -> str | None:
-        return target.refusal(op, dtype, lambda tensor: seen.range_of(tensor) or EVERYTHING)
+    def bounds(tensor: Tensor) -> Range:
+        return seen.range_of(tensor) or EVERYTHING
 
-    return {
-        i: Choice(precision, reason, measured=True) for i in positions if not refusal(workshop.operators[i], precision)
-    }
+    choices = {}
+    for position in positions:
+        op = workshop.operators[position]
+        own = (
+            "dynamic"
+            if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and workshop.draft.settings.is_static
+            else precision
+        )
+        if not target.refusal(op, own, bounds):
+            choices[position] = Choice(own, reason, measured=True)
+    return choices
 
 
 def may_widen(workshop: Workshop, op: Operator) -> bool:
@@ -70,9 +80,10 @@ def widen_where_destroyed(workshop: Workshop, techniques: Set[str]) -> Widening:
 
     narrow = sqnr(())
     kept = {position for members in regions.values() for position in members}
-    if narrow >= _SOUND_DB or (wide := sqnr(kept)) < narrow + _MIN_GAIN_DB:
+    needed = _needed_gain(narrow, any(_overflows(workshop, workshop.operators[position]) for position in kept))
+    if needed is None or (wide := sqnr(kept)) < narrow + needed:
         return {}
-    enough = wide - _TOLERANCE_DB
+    enough = wide - min(_TOLERANCES_DB[workshop.draft.settings.effort], needed / 2)
     for members in regions.values() if len(regions) > 1 else ():
         if sqnr(kept - set(members)) >= enough:
             kept -= set(members)
@@ -86,6 +97,20 @@ def widen_where_destroyed(workshop: Workshop, techniques: Set[str]) -> Widening:
         reason = f"part of {hazard}: {narrow:.1f} dB in {workshop.draft.settings.mode}, {wide:.1f} dB widened"
         result |= widening(kept.intersection(members), precision, reason)
     return result
+
+
+def _needed_gain(narrow: float, overflows: bool) -> float | None:
+    """How many decibels widening must bring; None if it is not worth trying."""
+    if overflows:  # the few judged samples may show little of what calibration saw
+        return 1.0
+    return None if narrow >= _SOUND_DB else 6.0 if narrow >= _WEAK_DB else 4.0
+
+
+def _overflows(workshop: Workshop, op: Operator) -> bool:
+    """Whether calibration saw outputs far below the range that the integer kernel dictates."""
+    settings, seen = workshop.draft.settings, workshop.draft.seen.range_of(op.outputs[0])
+    fixed = settings.target.fixed_output(op, settings.mode)
+    return bool(fixed and seen and seen[0] < Form(settings.mode, *fixed).range[0] - 2 * fixed[0])
 
 
 def _is_on_edge(workshop: Workshop, position: int, kept: set[int]) -> bool:
@@ -111,6 +136,8 @@ def _regions(workshop: Workshop) -> dict[str, list[int]]:
 
 
 def _multiplies_matrices(op: Operator) -> bool:
+    if op.kind == "EMBEDDING_LOOKUP":  # its table stays as narrow, and gets a scale for each row
+        return False
     return bool(weight_positions(op) or op.subgraphs) or op.kind in ("BATCH_MATMUL", "GATHER")
 
 

@@ -50,6 +50,11 @@ class _Channels:
         else:
             self.freeze(first, second)
 
+    def join_flattened(self, image: Tensor, flat: Tensor) -> None:
+        """The channels of `image` come round again and again in `flat`."""
+        for offset in range(0, flat.shape[-1], image.shape[-1]):
+            self.join(image, flat, offset)
+
     def freeze(self, *tensors: Tensor) -> None:
         for tensor in tensors:
             for number in self._numbers.get(tensor, ()):
@@ -89,6 +94,10 @@ def apply_factors(graph: Graph, seen: Observations, channels: ChannelGroups, fac
             layers.scale_inputs(op, 1 / changed[layers.input_of(op)])
         if op.outputs[0] in changed:
             layers.scale_outputs(op, changed[op.outputs[0]])
+    for op in graph.operators:
+        if (pair := _with_channel_constant(op)) and (pair[0] in changed or op.outputs[0] in changed):
+            fixed, undone = op.operand(pair[1]), changed.get(pair[0], 1) if op.kind == "MUL" else 1
+            op.inputs[pair[1]] = layers.with_values(fixed, fixed.real() * changed.get(op.outputs[0], 1) / undone)
     for tensor, own in changed.items():
         rescale(tensor, own, seen)
     graph.tidy()
@@ -116,6 +125,11 @@ def _connect(op: Operator, channels: _Channels, seen: Observations) -> None:
             channels.freeze(layers.input_of(op))
         if op.activation not in _COMMUTING_ACTIVATIONS:
             channels.freeze(*op.outputs)
+    elif _flattens(op):
+        channels.join_flattened(op.operand(0), op.outputs[0])
+    elif pair := _with_channel_constant(op):
+        if op.kind != "MUL":  # a product's constant can make up for any factors on either side
+            channels.join(pair[0], op.outputs[0])
     elif op.kind != "SHAPE":
         carriers = _carriers(op, seen) if op.activation in _COMMUTING_ACTIVATIONS else {}
         for position, tensor in enumerate(op.inputs):
@@ -127,6 +141,22 @@ def _connect(op: Operator, channels: _Channels, seen: Observations) -> None:
             channels.freeze(*op.outputs)
 
 
+def _flattens(op: Operator) -> bool:
+    if op.kind != "RESHAPE" or not (op.operand(0).shape and op.outputs[0].shape and op.outputs[0].size):
+        return False
+    return op.outputs[0].shape[-1] % op.operand(0).shape[-1] == 0
+
+
+def _with_channel_constant(op: Operator) -> tuple[Tensor, int] | None:
+    """For arithmetic with one constant for each channel: the other operand, and the constant's position."""
+    if op.kind in ("ADD", "SUB", "MUL") and op.activation in _COMMUTING_ACTIVATIONS:
+        for position, (fixed, other) in enumerate((op.operands, op.operands[::-1])):
+            width = other.shape[-1:]
+            if layers.is_float_constant(fixed) and not other.is_constant and fixed.shape[-1:] == width == (fixed.size,):
+                return (other, position) if fixed.size > 1 else None
+    return None
+
+
 def _carriers(op: Operator, seen: Observations) -> dict[int, int]:
     """The inputs whose factors carry over to the output, each with the output channel at which it starts."""
     if len(op.outputs) != 1 or not op.operands or not op.outputs[0].shape:
@@ -135,7 +165,7 @@ def _carriers(op: Operator, seen: Observations) -> dict[int, int]:
     matching = [i for i, tensor in enumerate(op.inputs) if tensor and tensor.shape[-1:] == (width,)]
     settings = op.input(1)
     numbers = settings.array().reshape(-1) if settings and settings.is_constant and "int" in settings.dtype else None
-    if op.kind in _CHANNELWISE or (op.kind in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS") and 0 in matching):
+    if op.kind in _CHANNELWISE or (op.kind in ("SQUEEZE", "EXPAND_DIMS") and 0 in matching):
         return {0: 0}
     if op.kind in ("ADD", "SUB", "MAXIMUM", "MINIMUM") and len(matching) == 2:
         return {0: 0, 1: 0}

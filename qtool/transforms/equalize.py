@@ -12,7 +12,7 @@ from qtool.transforms.channel_groups import ChannelGroups, apply_factors, channe
 from qtool.transforms.observations import Observations
 from qtool.transforms.tails import channel_reach
 
-MAX_FACTOR = 128.0
+MAX_FACTOR = 1024.0
 
 
 def equalize(

@@ -15,6 +15,7 @@ from qtool.model import Array, Tensor
 from qtool.transforms.observations import Observations
 
 _ROUNDING = 1 / (12 * 255**2)
+_THINNER = 0.6  # real peaks thin out faster than exponentially; chosen by cross-validation
 _NEIGHBOURS = 6  # in a feature map, a peak takes a few neighbouring values with it
 
 
@@ -30,7 +31,7 @@ def fit_tails(leaders: Array) -> Array:
             side[:] = np.where(
                 busy, (side + typical_shape * peaks) / 2, np.maximum(side, np.sqrt(share) * typical_size)
             )
-    return np.asarray(tails)
+    return np.asarray(_THINNER * tails)
 
 
 def channel_reach(tensor: Tensor, seen: Observations) -> Array:
