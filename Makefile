@@ -53,7 +53,8 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 # Not every platform has a wheel of every extra, and the tests that need a missing one are skipped.
+# Wheels only, because Vela takes many minutes to compile.
 $(VENV)/.installed-for-development: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable '.[test,lint]'
-	for extra in $(EXTRAS); do $(INSTALL) "$$extra" || echo "Going on without $$extra."; done
+	for extra in $(EXTRAS); do $(INSTALL) --only-binary :all: "$$extra" || echo "Going on without $$extra."; done
 	touch $@ $(VENV)/.installed
