@@ -1,0 +1,112 @@
+"""Prints qtool's accuracy beside that of the other quantizers: python -m benchmarks.accuracy [CORPUS]"""
+
+import json
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from benchmarks.cases import PEERS, Corpus, output_of, parse_arguments, print_table, write_json
+
+INT4 = ("--weights", "int4")
+DYNAMIC = ("--mode", "dynamic")
+HARD_CASES = (
+    ("minilm", DYNAMIC),
+    ("minilm", (*DYNAMIC, *INT4, "--block-size", "32")),
+    ("minilm", (*DYNAMIC, *INT4)),
+    ("minilm", ()),
+    ("resnet8", INT4),
+    ("mobilenet_v1", ("--min-sqnr", "19")),
+    ("basic_pitch", ("--min-sqnr", "28")),
+)
+
+
+def scored(case, command):
+    """None if the tool fails, or its result does not run."""
+    case.output.unlink(missing_ok=True)
+    return case.score() if subprocess.run(command, capture_output=True).returncode == 0 else None
+
+
+def sqnr(case, command):
+    score = scored(case, command)
+    return score and float(score["sqnr_db"])
+
+
+def latency_ratio(model, other):
+    """The two take turns, so that a busy moment slows both."""
+    interpreters = [Interpreter(model_content=content, num_threads=1) for content in (model, other)]
+    times = np.zeros((200, 2))
+    for interpreter in interpreters:
+        interpreter.allocate_tensors()
+    for row, column in np.ndindex(times.shape):
+        start = time.perf_counter()
+        interpreters[column].invoke()
+        times[row, column] = time.perf_counter() - start
+    return float(np.divide(*np.median(times, axis=0)))
+
+
+def int8(corpus):
+    for case in corpus.cases("kws", "resnet8", "resnet_large", "mobilenet_v1", "face_fp16"):
+        row, files, widened = {"model": case.name}, {}, 0
+        for peer, title in PEERS.items():
+            if command := corpus.peer(peer, "int8", case):
+                row[title] = sqnr(case, command)
+        for effort in ("fast", "normal", "best"):
+            widened += len(output_of(case.quantize("--effort", effort, "--json"))["wide_operators"])
+            row[effort], files[effort] = float(case.score()["sqnr_db"]), case.output.read_bytes()
+        slowest = max(latency_ratio(files[effort], files["fast"]) for effort in ("normal", "best"))
+        yield row | {"widened": widened, "latency against fast": slowest}
+
+
+def hard(corpus):
+    for name, flags in HARD_CASES:
+        if case := corpus.case(name):
+            start = time.perf_counter()
+            report = output_of(case.quantize("--effort", "best", "--json", *flags))
+            row = {"model": name, "flags": " ".join(flags), "seconds": round(time.perf_counter() - start)}
+            score = case.score() if report else {}
+            row |= {"dB": score.get("sqnr_db"), "top-1": score.get("top1", ""), "bytes": score.get("bytes", "")}
+            steps = report["steps"] if report else ()
+            row["widened"] = len(report["wide_operators"]) if report else ""
+            yield row | {"latency of rotation": next((s["latency_ratio"] for s in steps if "latency_ratio" in s), "")}
+
+
+def traps(corpus):
+    if not corpus.folder:
+        return
+    folder = Corpus(corpus.folder.parent / "traps", None, corpus.scratch)
+    for case in folder.cases(*sorted(path.name for path in folder.folder.iterdir())):
+        about = json.loads((case.source / "case.json").read_text())
+        row = {"trap": case.name, "needs": about["min_sqnr_db"]}
+        for peer in ("litert", "aeq"):
+            if command := corpus.peer(peer, "int8", case):
+                row[PEERS[peer]] = sqnr(case, command)
+        score = scored(case, case.quantize(*about.get("flags", ())))
+        wide = {*score["float_ops"], *score["int16_ops"]}
+        passes = score["sqnr_db"] >= about["min_sqnr_db"] and wide <= set(about["may_stay_wide"])
+        yield row | {"qtool": score["sqnr_db"], "wide": " ".join(sorted(wide)), "passes": "yes" if passes else "no"}
+
+
+PARTS = {
+    "int8": ("All int8, SQNR in dB", int8),
+    "hard": ("Transformers, int4 and mixed precision, at effort best", hard),
+    "traps": ("Known traps at default settings, SQNR in dB", traps),
+}
+
+
+def main():
+    arguments, figures = parse_arguments(__doc__, PARTS), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = Corpus(arguments.corpus, arguments.peer_python, scratch)
+        for part in arguments.only:
+            title, measure = PARTS[part]
+            figures[part] = list(measure(corpus))
+            print_table(title, figures[part])
+    write_json(arguments.json or Path("build/accuracy.json"), figures)
+
+
+if __name__ == "__main__":
+    main()

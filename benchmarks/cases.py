@@ -1,0 +1,110 @@
+"""The models to measure, and the other quantizers to measure beside.
+
+A corpus folder holds one folder for each case. Beside it lie `judge.py`, which unpacks and scores a case without any
+of qtool's code, and `run_peer.py`, which runs the other quantizers. Without a corpus, `samples/` is the only case.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+SAMPLES = Path(__file__).resolve().parents[1] / "samples"
+QTOOL = Path(sys.executable).with_name("qtool")
+PEERS = {"litert": "LiteRT's quantizer", "aeq": "ai-edge-quantizer", "tf": "TensorFlow"}
+
+
+class Case(NamedTuple):
+    name: str
+    model: Path
+    calibration: Path
+    output: Path
+    source: Path | None  # its folder in the corpus
+
+    def quantize(self, *flags, data=True):
+        calibration = ["--calibration", self.calibration] if data else []
+        return [QTOOL, "quantize", self.model, *calibration, "-o", self.output, *flags]
+
+    def score(self):
+        """Of the latest output, on data that no quantizer has seen. None if it does not run."""
+        if self.source:
+            return output_of([sys.executable, self.source.parents[1] / "judge.py", "score", self.source, self.output])
+        report = output_of([QTOOL, "compare", self.model, self.output, "--data", SAMPLES / "digits_test.npy", "--json"])
+        return report and {"sqnr_db": report["sqnr_db"], "bytes": self.output.stat().st_size}
+
+
+class Corpus:
+    def __init__(self, folder, peer_python, scratch):
+        self.folder, self.scratch = folder and folder.resolve(), Path(scratch)
+        self._peer_python = peer_python
+
+    def cases(self, *names):
+        """Those that can be unpacked: the large models have to be built first."""
+        if not self.folder:
+            model, calibration = SAMPLES / "digits.tflite", SAMPLES / "digits_calibration.npy"
+            return [Case("digits", model, calibration, self.scratch / "digits.int8.tflite", None)]
+        return [case for name in names if (case := self.case(name))]
+
+    def case(self, name):
+        if not self.folder:
+            return None
+        source, folder = self.folder / name, self.scratch / name
+        unpack = [sys.executable, self.folder.parent / "judge.py", "unpack", source, folder]
+        if not (folder / "calib.npz").exists() and subprocess.run(unpack, capture_output=True).returncode:
+            print(f"Skipping {name}, which cannot be unpacked.", file=sys.stderr)
+            return None
+        return Case(name, folder / "model.tflite", folder / "calib.npz", folder / "quantized.tflite", source)
+
+    def peer(self, peer, mode, case):
+        """The command that runs it, or None if it is not at hand."""
+        python = self._peer_python or (sys.executable if peer == "litert" else None)
+        if not (self.folder and python):
+            return None
+        return [python, self.folder.parent / "run_peer.py", peer, mode, case.model, case.calibration, case.output]
+
+
+def output_of(command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else None
+
+
+def parse_arguments(description, parts):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("corpus", nargs="?", type=Path, help="the corpus folder; without it, samples/ is used")
+    parser.add_argument(
+        "--peer-python",
+        default=os.environ.get("PEER_PYTHON"),
+        help="a Python that has ai-edge-quantizer and tensorflow-cpu (or set PEER_PYTHON)",
+    )
+    parser.add_argument("--only", action="append", choices=parts, help="run just this part")
+    parser.add_argument("--json", type=Path, help="where to write the figures")
+    arguments = parser.parse_args()
+    if arguments.corpus and not arguments.corpus.is_dir():
+        print(f"{arguments.corpus} is not there, so samples/ is used.", file=sys.stderr)
+        arguments.corpus = None
+    arguments.only = arguments.only or list(parts)
+    return arguments
+
+
+def print_table(title, rows):
+    """As Markdown, ready for the docs."""
+    if rows:
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+        for row in rows:
+            print(f"| {' | '.join(_cell(row.get(column, '')) for column in columns)} |", flush=True)
+
+
+def _cell(value):
+    if value is None:
+        return "fails"
+    return f"{value:.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def write_json(path, figures):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(figures, indent=2) + "\n")
+    print(f"\nWrote {path}")

@@ -1,0 +1,42 @@
+"""Times whole processes and watches their memory."""
+
+import os
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+# Installed programs start from cached bytecode, and choose their own BLAS threads.
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in ("PYTHONDONTWRITEBYTECODE", "OPENBLAS_NUM_THREADS")}
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": ENVIRONMENT}
+
+
+def seconds(command, repeats=3):
+    """The best of several runs; None if it fails."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        if subprocess.run(command, **QUIET).returncode:
+            return None
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def megabytes(command, field="VmRSS"):
+    """The peak of a field of /proc/PID/status, summed over the process and its children. Linux only.
+
+    VmRSS is resident memory, and RssAnon the part of it that is not mapped files.
+    """
+    peak = 0
+    with subprocess.Popen(command, **QUIET) as process:
+        while process.poll() is None:
+            with suppress(OSError, StopIteration):
+                children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+                peak = max(peak, sum(_kilobytes(pid, field) for pid in (process.pid, *children)))
+            time.sleep(0.001)
+    return peak / 1024 if process.returncode == 0 else None
+
+
+def _kilobytes(pid, field):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field))

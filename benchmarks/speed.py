@@ -1,0 +1,92 @@
+"""Prints qtool's speed and memory as ratios taken in one run: python -m benchmarks.speed [CORPUS]"""
+
+import platform
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import kernels, scaling
+from benchmarks.cases import PEERS, QTOOL, Corpus, parse_arguments, print_table, write_json
+from benchmarks.processes import megabytes, seconds
+from qtool.kernels import active, usable_cores
+
+EFFORTS = ("fast", "normal")
+
+
+def static(corpus):
+    ratios = {effort: [] for effort in EFFORTS}
+    for case in corpus.cases("resnet8", "resnet_large", "mobilenet_v1", "minilm"):
+        commands = {title: corpus.peer(peer, "int8", case) for peer, title in PEERS.items()}
+        row = {title: seconds(command) for title, command in commands.items() if command}
+        fastest = min(filter(None, row.values()), default=None)
+        for effort in EFFORTS:
+            row[effort] = seconds(case.quantize("--effort", effort))
+            if fastest:
+                ratios[effort].append(fastest / row[effort])
+                row[f"{effort}, times as fast"] = ratios[effort][-1]
+        yield {"model": case.name, **row}
+    if all(ratios.values()):
+        means = {f"{effort}, times as fast": statistics.geometric_mean(ratios[effort]) for effort in EFFORTS}
+        yield {"model": "geometric mean", **means}
+
+
+def dynamic(corpus):
+    for case in corpus.cases("distilgpt2"):
+        commands = {
+            PEERS["aeq"]: corpus.peer("aeq", "dynamic", case),
+            "qtool": case.quantize("--effort", "fast", data=False),
+        }
+        rows = [
+            {"tool": tool, "seconds": seconds(command), "resident MB": megabytes(command)}
+            for tool, command in commands.items()
+            if command
+        ]
+        yield from rows
+        if len(rows) == 2 and rows[0]["seconds"]:
+            yield {"tool": "ratio", **{key: rows[0][key] / rows[1][key] for key in ("seconds", "resident MB")}}
+
+
+def start_up(corpus):
+    pairs = {"--help against importing click": ([QTOOL, "--help"], [sys.executable, "-c", "import click"])}
+    if len(cases := corpus.cases("distilgpt2", "kws")) == 2:
+        pairs["inspect, distilgpt2 against kws"] = tuple([QTOOL, "inspect", case.model] for case in cases)
+    for name, commands in pairs.items():
+        ours, yardstick = (seconds(command, 9) for command in commands)
+        yield {"command": name, "milliseconds": 1000 * ours, "ratio": ours / yardstick}
+
+
+PARTS = {
+    "static": ("Static int8, in seconds", static),
+    "dynamic": ("Dynamic range, without data", dynamic),
+    "start-up": ("Start-up", start_up),
+    "growth": ("Growth, as ratios", scaling.growth),
+    "large": ("A generated model through dynamic range", scaling.large_model),
+}
+
+
+def processor():
+    details = Path("/proc/cpuinfo")
+    lines = details.read_text().splitlines() if details.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {usable_cores()} cores, {active()} kernels"
+
+
+def main():
+    arguments, figures = parse_arguments(__doc__, [*PARTS, "kernels"]), {"processor": processor()}
+    print(figures["processor"])
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = Corpus(arguments.corpus, arguments.peer_python, scratch)
+        for part in (part for part in arguments.only if part in PARTS):
+            title, measure = PARTS[part]
+            figures[part] = list(measure(corpus))
+            print_table(title, figures[part])
+    if "kernels" in arguments.only:
+        figures["kernels"] = kernels.measure()
+        print("\n### Kernels\n")
+        kernels.show(figures["kernels"])
+    write_json(arguments.json or Path("build/speed.json"), figures)
+
+
+if __name__ == "__main__":
+    main()
