@@ -6,6 +6,7 @@ its group if that costs little, and otherwise keeps a range of its own and is re
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ Reader = tuple[Operator | Graph, int]  # an operator's input, or a graph's outpu
 _SILENT_RANGE = (0.0, 1 / 16)  # for a tensor that was always zero
 _MIN_SCALE = 1e-12
 _CHEAP_GROWTH = 1.4  # joining a wider group costs about as much as being rounded twice
-_MAX_RATIO = 128  # kernels and XNNPACK refuse an output scale this much finer than their inputs'
+_MAX_RATIO = 127  # kernels and XNNPACK refuse an output scale 128 times finer than their inputs'
+_RESCALING = ("ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "BATCH_MATMUL", "MEAN", "SUM", "LEAKY_RELU", "HARD_SWISH")
 
 
 class Form(NamedTuple):
@@ -221,11 +223,12 @@ class FormChooser:
 
     def _bound_scale_ratio(self, op: Operator, dtype: str, weight_scale: float) -> None:
         """A nearly constant output would otherwise get a scale so fine that its multiplier overflows."""
-        if not (weight_scale or op.kind in ("ADD", "SUB", "MUL", "BATCH_MATMUL", "MEAN", "SUM", "LEAKY_RELU")):
+        if not (weight_scale or op.kind in _RESCALING):
             return
         scales = [self.form_read_by(op, position).scale for position in data_positions(op)]
         if scales and is_float(op.outputs[0]):
-            step = max(scales) if op.kind in ("ADD", "SUB") else float(np.prod(scales)) * (weight_scale or 1)
+            steps = {"ADD": max(scales), "SUB": max(scales), "SQUARED_DIFFERENCE": max(scales) ** 2}
+            step = steps.get(op.kind, math.prod(scales) * (weight_scale or 1))
             group = self._group(op.outputs[0], dtype)
             group.min_scale = max(group.min_scale, step / _MAX_RATIO)
 

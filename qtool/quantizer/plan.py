@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from qtool.errors import FileError
 from qtool.model import Graph, Operator, Quantization, Tensor
-from qtool.operators import RECORDS
+from qtool.operators import COMPARISONS, RECORDS
 from qtool.quantizer import lstm, weights
 from qtool.quantizer.choices import STATIC
 from qtool.quantizer.draft import Draft
@@ -23,6 +23,7 @@ from qtool.quantizer.precision import (
     stored_positions,
     weight_positions,
 )
+from qtool.quantizer.rules import Choice
 from qtool.targets import WeightForm
 from qtool.transforms.observations import Range
 from qtool.transforms.useful_ranges import useful_ranges
@@ -57,6 +58,8 @@ class Planner:
         params = {slot: self._weight_params(draft, slot, form) for slot, form in _weight_forms(draft, plan).items()}
         if draft.settings.is_static:
             self._plan_activations(draft, plan, params)
+            if misfits := _unfit_for_their_scales(draft, plan):
+                return self.plan(replace(draft, choices=draft.choices | misfits))
         for op, decision in plan.decisions.items():
             if decision.precision == "float16":
                 for position in stored_positions(op, "float16"):
@@ -136,6 +139,17 @@ def _weight_forms(draft: Draft, plan: Plan) -> dict[Slot, WeightForm]:
                 decision = decision._replace(reason=f"{settings.target.title} cannot read its weights as int4")
         plan.decisions[op] = decision
     return plan.weight_forms
+
+
+def _unfit_for_their_scales(draft: Draft, plan: Plan) -> dict[Tensor, Choice]:
+    """A kernel that suits an input's own range may not suit the one that it shares with other tensors."""
+    misfits = {}
+    for op, decision in plan.decisions.items():
+        if decision.precision in ("int8", "uint8") and op.kind in (*COMPARISONS, "DIV"):
+            ranges = {op.operand(position): plan.reads[op, position].range for position in data_positions(op)}
+            if reason := draft.settings.target.value_fault(op, decision.precision, ranges.__getitem__):
+                misfits[op.outputs[0]] = Choice("float32", reason)
+    return misfits
 
 
 def _bias_position(slot: Slot) -> int | None:

@@ -112,6 +112,8 @@ def _decide_static(draft: Draft, graph: Graph, operators: list[Operator]) -> dic
             decision = _forced_float(obstacle)
             if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and not target.refusal(op, "dynamic"):
                 decision = decision._replace(precision="dynamic")  # at least the table shrinks
+        elif precision == "dynamic" and (not weight_positions(op) or target.refusal(op, precision)):
+            decision = _forced_float(f"{target.title} cannot run it in dynamic range")
         decisions[op] = decision
     if not draft.settings.strict:
         _keep_epsilons(graph, decisions)

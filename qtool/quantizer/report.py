@@ -32,7 +32,12 @@ def build_report(
     original: Model, model: Model, size: int, settings: Settings, plan: Plan, proof: Proof
 ) -> dict[str, Any]:
     score = proof.score
-    warnings = [*plan.notes, *_unseen(model, plan), *_doubts(original, model, settings), *_poor_result(settings, proof)]
+    warnings = [
+        *plan.notes,
+        *_unseen(model, plan),
+        *_doubts(original, model, settings),
+        *_poor_result(model, settings, proof),
+    ]
     return {
         "schema": "quantize",
         "version": 1,
@@ -94,11 +99,14 @@ def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
     return warnings
 
 
-def _poor_result(settings: Settings, proof: Proof) -> list[str]:
+def _poor_result(model: Model, settings: Settings, proof: Proof) -> list[str]:
     if proof.score is None or proof.score.sqnr >= POOR_DB:
         return []
+    outputs = {tensor.name for graph in model.entry_graphs() for tensor in graph.outputs}
     name, figure = min(proof.score.parts, key=lambda part: part[1])
     remedies = [f"--effort {'normal' if settings.effort == 'fast' else 'best'}"] * (settings.effort != "best")
+    shares_codes = settings.output_type in ("int8", "uint8") and name not in outputs
+    remedies += ["--output-type int16 or float32"] * shares_codes  # as one part of a concatenation
     remedies += ["--weights int8"] * (settings.weights == "int4")
     remedies.append("leaving out --strict" if settings.strict else f"--min-sqnr {POOR_DB:g}")
     return [

@@ -17,6 +17,7 @@ from qtool.quantizer.plan import Plan
 from qtool.targets import Target
 
 _QUANTIZE_THEIR_INPUTS = ("FULLY_CONNECTED", "BATCH_MATMUL", "SVDF", "LSTM", "RNN", lstm.KIND)
+_MAX_RESCALING = 1 << 14  # beyond it, QUANTIZE of int16 overflows 32 bits before it saturates
 
 
 class Rewritten(NamedTuple):
@@ -98,6 +99,9 @@ class _GraphRewriter:
         if (tensor, form) not in self._converted:
             if tensor.is_constant and form.quantization:
                 converted = weights.quantized_constant(tensor, form.dtype, form.quantization, is_weights=False)
+            elif tensor.dtype == "int16" and 0 < form.scale < Form.of(tensor).scale / _MAX_RESCALING:
+                finer = Form("int16", 2 * Form.of(tensor).scale / _MAX_RESCALING)
+                converted = self._in_form(self._in_form(tensor, finer), form)
             elif FLOAT in (form, Form.of(tensor)) or self._target.can_convert(tensor.dtype, form.dtype):
                 converted = self._convert(tensor, form)
             else:

@@ -101,11 +101,14 @@ def _validate(settings: Settings, has_data: bool, has_ranges: bool) -> None:
         for name in ("input_type", "output_type"):
             if getattr(settings, name) != "float32":
                 raise UsageError(f"{_flag(name)} needs a full-integer mode and --calibration DATA, not --mode {mode}.")
-        if any(rule.range or rule.precision in STATIC for rule in settings.rules):
+        if any(rule.range or rule.precision not in (None, "float32") for rule in settings.rules):
             raise UsageError(f"--mode {mode} quantizes no activations, so it takes no ranges or integer precisions.")
     settings.target.validate(
         mode, settings.weights, settings.block_size, settings.granularity, settings.input_type, settings.output_type
     )
+    for rule in settings.rules:
+        if rule.precision in STATIC and rule.precision not in settings.target.modes:
+            raise UsageError(f"{rule.source}: {settings.target.title} cannot run {rule.precision} operators.")
     if settings.is_static and not (has_data or has_ranges):
         raise UsageError(f"--mode {mode} needs real samples. Add --calibration DATA or --ranges FILE.")
     if settings.is_static and not has_data and settings.effort != "fast":

@@ -46,7 +46,7 @@ def fuse(graph: Graph, seen: Observations, keep: Set[Tensor] = frozenset()) -> N
                 same_channels &= all(link.kind != "TRANSPOSE" for link in chain)
                 for link in chain[:-1]:
                     link.outputs[0].origin = None
-                    seen.copy(follower.outputs[0], link.outputs[0], same_channels)
+                    seen.set_like(follower.outputs[0], link.outputs[0], same_channels)
             else:
                 break
     graph.operators = [op for op in graph.operators if op not in absorbed]

@@ -34,7 +34,7 @@ class Observations:
         if extremes:
             self.ranges[tensor] = extremes
 
-    def copy(self, source: Tensor, target: Tensor, same_channels: bool) -> None:
+    def set_like(self, source: Tensor, target: Tensor, same_channels: bool) -> None:
         """Notes that `target` now holds the values of `source`, in another shape."""
         self.set_range(target, self.range_of(source))
         facts: list[dict[Tensor, Any]] = [self.margins, self.channels, self.tails] if same_channels else [self.margins]

@@ -77,6 +77,8 @@ def test_cut_at_makes_tensors_the_outputs():
         ({"set_range": {"x": (1, -1)}}, "lower one first"),
         ({"set_range": {"c1": (-1, 1)}}, "matches no float activation"),
         ({"rules": [{"tensor": "x", "precision": "int3"}]}, "at rules"),
+        ({"rules": [{"tensor": "y", "precision": "uint8"}], "target": "ethos-u"}, "cannot run uint8"),
+        ({"output": "model.cc"}, "qtool convert"),
         ({"ranges": 3}, "ranges"),
         ({"block_size": 32}, "--block-size"),
         ({"mode": "dynamic", "input_type": "int8"}, "full-integer"),
@@ -138,3 +140,4 @@ def test_the_summary_says_what_was_done(cli, tmp_path):
     assert "add --calibration DATA" in cli("quantize", tmp_path / "model.tflite").out
     assert cli("quantize", tmp_path / "model.tflite", "--data", tmp_path / "data.npy", "--strict").code == 1
     assert cli("quantize", tmp_path / "model.tflite", "--set-range", "x=1").code == 2
+    assert "--calibration DATA" in cli("quantize", tmp_path / "model.tflite", tmp_path / "data.npy").err

@@ -78,6 +78,13 @@ def test_a_bad_recipe_is_explained(cli, folder, text, code, words):
     assert words in " ".join(outcome.err.split())
 
 
+def test_a_rule_can_ask_for_dynamic_range():
+    rules = [{"tensor": name, "precision": "dynamic"} for name in ("middle", "squashed")]
+    report = qtool.quantize(models.perceptron(), DATA, rules=rules).report
+    assert report["operators"] == {"int8": 2, "dynamic": 1, "float32": 1}
+    assert report["sqnr_db"] > 28
+
+
 def test_qconf():
     layers = [{"names": ["middle", "squashed"], "dtype": "int16", "granularity": "channel"}]
     qconf = {"default_quantization_dtype": "uint8", "default_granularity": "channel", "layers": layers}

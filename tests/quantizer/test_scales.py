@@ -1,0 +1,63 @@
+"""Ranges so unlike that integer kernels would refuse them, or compute wrongly."""
+
+import numpy as np
+import pytest
+
+from tests.support.builder import Builder
+from tests.support.quantizing import trial
+
+ROW = (1, 16)
+
+
+def test_a_far_finer_scale_is_reached_without_overflow(tmp_path):
+    b = Builder()
+    x = b.input(ROW)
+    huge = b.op("MUL", [b.op("RELU", [x]), 1e6])
+    model = b.model(b.op("MINIMUM", [huge, b.op("TANH", [x])]), huge)
+    assert trial(tmp_path, model, b.samples(), mode="int16").sqnr > 40
+
+
+def test_hard_swish_with_a_tiny_output_loads(tmp_path):
+    b = Builder()
+    x = b.input(ROW)
+    model = b.model(b.op("ADD", [b.op("HARD_SWISH", [x]), x]))
+    assert trial(tmp_path, model, [-np.abs(b.samples()[0]) * 100 - 2.99]).sqnr > 30
+
+
+def test_a_squared_difference_of_equal_values_does_not_abort(tmp_path):
+    b = Builder()
+    x, y = b.input(ROW), b.input(ROW)
+    model = b.model(b.op("ADD", [b.op("SQUARED_DIFFERENCE", [x, y]), x]))
+    assert trial(tmp_path, model, [b.samples()[0] * 100] * 2).sqnr > 30
+
+
+def test_a_comparison_stays_float_where_its_input_shares_a_range_too_wide(tmp_path):
+    b = Builder()
+    x = b.input(ROW)
+    test = b.op("GREATER", [x, 0.0], dtype="bool", name="test")
+    model = b.model(test, b.op("CONCATENATION", [x, b.op("MUL", [x, 1.3])], (1, 32), axis=1))
+    result = trial(tmp_path, model, [np.sign(b.samples()[0]) * 110], input_type="int8")
+    assert list(result.wide) == ["test"]
+    assert result.sqnr > 30
+
+
+def test_ids_packed_with_features_do_not_lend_them_their_range(tmp_path):
+    b = Builder()
+    x = b.input((1, 9))
+    ids = b.op("CAST", [b.op("SLICE", [x, [0, 0], [1, 1]], (1, 1))], dtype="int32")
+    rows = b.op("GATHER", [b.weights(500, 8), ids], (1, 1, 8))
+    model = b.model(rows, b.dense(b.op("SLICE", [x, [0, 1], [1, 8]], (1, 8)), 4))
+    (data,) = b.samples()
+    data[:, 0] = b.random.integers(0, 500, len(data))
+    assert trial(tmp_path, model, [data]).sqnr > 30
+
+
+@pytest.mark.parametrize("output_type", ["int8", "float32"])
+def test_a_poor_result_names_the_part_and_a_remedy(tmp_path, output_type):
+    b = Builder()
+    x = b.input(ROW)
+    parts = [b.op("MUL", [x, 500.0]), b.op("LOGISTIC", [x], name="scores")]
+    model = b.model(b.op("CONCATENATION", parts, (1, 32), axis=1))
+    (warning,) = trial(tmp_path, model, b.samples(), output_type=output_type).report["warnings"]
+    assert "scores has an SQNR" in warning
+    assert ("--output-type" in warning) == (output_type == "int8")
