@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qtool.errors import UsageError
 from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.model.dtypes import code_range
 from qtool.operators import RECORDS
@@ -230,6 +231,8 @@ class FormChooser:
             steps = {"ADD": max(scales), "SUB": max(scales), "SQUARED_DIFFERENCE": max(scales) ** 2}
             step = steps.get(op.kind, math.prod(scales) * (weight_scale or 1))
             group = self._group(op.outputs[0], dtype)
+            if op.outputs[0] in self._draft.given_ranges and group.form.scale < step / _MAX_RATIO:
+                raise UsageError(f"The range set for {op.name} is too narrow for its integer {op.kind}. Widen it.")
             group.min_scale = max(group.min_scale, step / _MAX_RATIO)
 
 

@@ -146,6 +146,8 @@ def _unfit_for_their_scales(draft: Draft, plan: Plan) -> dict[Tensor, Choice]:
     misfits = {}
     for op, decision in plan.decisions.items():
         if decision.precision in ("int8", "uint8") and op.kind in (*COMPARISONS, "DIV"):
+            if op.kind == "DIV" and plan.reads[op, 0].range[0] >= 0:
+                continue  # only the sign of its numerator can have changed
             ranges = {op.operand(position): plan.reads[op, position].range for position in data_positions(op)}
             if reason := draft.settings.target.value_fault(op, decision.precision, ranges.__getitem__):
                 misfits[op.outputs[0]] = Choice("float32", reason)

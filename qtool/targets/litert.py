@@ -41,8 +41,13 @@ def _division_fault(op: Operator, dtype: str, bounds: Bounds | None) -> str | No
         return f"{dtype} DIV saturates on a numerator that is one step below zero"
     low, high = bounds(divisor)
     # A finished model does not tell whether its divisor reaches zero, because every quantized range contains zero.
-    if not divisor.quantization and max(low, -high) < _step(low, high, dtype):
+    if divisor.quantization:
+        return None
+    if max(low, -high) < _step(low, high, dtype):
         return f"{dtype} DIV fails on a divisor that rounds to zero"
+    smallest = max(bounds(numerator)[0], _step(*bounds(numerator), dtype))
+    if smallest < max(high, -low) * _step(*bounds(op.outputs[0]), dtype) / 4:  # its final shift would pass 31 bits
+        return f"{dtype} DIV saturates on a quotient under a quarter of a step"
     return None
 
 

@@ -79,6 +79,7 @@ def test_cut_at_makes_tensors_the_outputs():
         ({"rules": [{"tensor": "x", "precision": "int3"}]}, "at rules"),
         ({"rules": [{"tensor": "y", "precision": "uint8"}], "target": "ethos-u"}, "cannot run uint8"),
         ({"output": "model.cc"}, "qtool convert"),
+        ({"set_range": {"y": (0, 1e-7)}}, "too narrow"),
         ({"ranges": 3}, "ranges"),
         ({"block_size": 32}, "--block-size"),
         ({"mode": "dynamic", "input_type": "int8"}, "full-integer"),

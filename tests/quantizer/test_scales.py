@@ -31,6 +31,17 @@ def test_a_squared_difference_of_equal_values_does_not_abort(tmp_path):
     assert trial(tmp_path, model, [b.samples()[0] * 100] * 2).sqnr > 30
 
 
+@pytest.mark.parametrize("mode", ["int8", "int16"])
+@pytest.mark.parametrize(("lowest", "stays_float"), [(0.05, True), (0.3, False)])
+def test_division_stays_float_where_tiny_quotients_would_saturate(tmp_path, mode, lowest, stays_float):
+    b = Builder()
+    model = b.model(b.op("DIV", [b.input((1, 256)), b.input((1, 256))]))
+    arrays = [b.random.random((16, 256)) ** 4, b.random.uniform(lowest, 1, (16, 256))]
+    result = trial(tmp_path, model, [array.astype(np.float32) for array in arrays], mode=mode)
+    assert bool(result.wide) == stays_float
+    assert result.sqnr > 35
+
+
 def test_a_comparison_stays_float_where_its_input_shares_a_range_too_wide(tmp_path):
     b = Builder()
     x = b.input(ROW)

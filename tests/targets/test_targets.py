@@ -73,7 +73,8 @@ def test_closest_weight_form(target, case, asked, form):
 @pytest.mark.parametrize(
     ("kind", "left", "right", "reason"),
     [
-        ("DIV", (0, 3), (0.5, 3), None),
+        ("DIV", (0.5, 3), (0.5, 3), None),
+        ("DIV", (0, 1), (0.5, 3), "quotient"),
         ("DIV", (-1, 3), (0.5, 3), "numerator"),
         ("DIV", (0, 3), (0.001, 3), "divisor"),
         ("LESS", (0, 1), (0, 1), None),
@@ -83,7 +84,8 @@ def test_closest_weight_form(target, case, asked, form):
 )
 def test_some_kernels_are_refused_for_some_values(kind, left, right, reason):
     op = operator(kind)
-    refusal = TARGETS["litert"].refusal(op, "int8", dict(zip(op.operands, (left, right), strict=True)).get)
+    bounds = dict(zip(op.operands + op.outputs, (left, right, (0, 6)), strict=True))
+    refusal = TARGETS["litert"].refusal(op, "int8", bounds.get)
     assert reason in refusal if reason else refusal is None
 
 
