@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.layers import is_layer
 
 _MIN_ROTATION_GAIN_DB = 0.5  # it costs time on the device
+_RESTART_GAIN_DB = 1.0  # about the most that restarts bring; further from --min-sqnr they are wasted
 
 
 class Refined(NamedTuple):
@@ -50,9 +52,10 @@ def _apply_techniques(workshop: Workshop) -> Refined:
             best = without if best.score.is_worse_than(without.score) else best
     best = plain if best.score.is_worse_than(plain.score) else best
     steps: list[dict[str, Any]] = [{"name": name, "kept": name in best.techniques} for name in sorted(techniques)]
+    wanted = -math.inf if settings.min_sqnr is None else settings.min_sqnr
     if settings.effort == "best" and settings.mode in ("dynamic", "weight-only") and SWEEP in techniques:
         best = _try_rotation(workshop, best, steps)
-    elif settings.effort == "best" and RANGES in best.techniques:
+    elif settings.effort == "best" and RANGES in best.techniques and wanted < best.score.sqnr + _RESTART_GAIN_DB:
         best = best_of_restarts(workshop, best)
     return Refined(best, steps)
 

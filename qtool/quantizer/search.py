@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from qtool.analysis.sqnr import WORST_DB
 from qtool.errors import GateError
 from qtool.quantizer.candidates import RANGES, Candidate, Workshop
 from qtool.quantizer.judge import Judge
 from qtool.quantizer.precision import weight_positions
-from qtool.quantizer.sweep import Budget
+from qtool.quantizer.sweep import BUDGETS, Budget
 from qtool.quantizer.walker import products
 from qtool.quantizer.widen import may_widen, widened, wider_types
 
@@ -16,54 +17,73 @@ Region = tuple[int, ...]  # neighbouring operators, by position
 
 _MAX_REGIONS = 48
 _MAX_TAIL = 3  # a longer run of operators without weights is a region of its own
-_MAX_RETRIED = 8
-_QUICK = Budget(24, 4000, 8, 1536)
+_MAX_FAILURES = 3
+_QUICK = Budget(16, 3000, 8, 1536)
 
 
 def reach(workshop: Workshop, start: Candidate, figure: float, second_judge: Judge) -> Candidate:
-    """A candidate passes when both judges agree: the held-back samples are too few to rule out luck."""
-    settings, regions = workshop.draft.settings, _regions(workshop, start)
-    types = [] if settings.strict else wider_types(workshop) if settings.is_static else ["float32"]
-    best = -float("inf")
-
-    def passes(candidate: Candidate) -> bool:
-        nonlocal best
-        sqnr = min(candidate.score.sqnr, second_judge.score(candidate.model).sqnr)
-        best = max(best, sqnr) if _quantizes_something(candidate) else best
-        return sqnr >= figure and _quantizes_something(candidate)
-
-    def build(wide: Collection[Region], precision: str, quick: bool = False) -> Candidate:
-        positions = [position for region in wide for position in region]
-        widening = {**start.widening, **widened(workshop, positions, precision, f"needed for --min-sqnr {figure:g}")}
-        techniques = start.techniques - {RANGES} if quick else start.techniques
-        return workshop.build(widening, techniques, start.style, _QUICK if quick else None)
-
-    if passes(start):
+    search, settings = _Search(workshop, start, figure, second_judge), workshop.draft.settings
+    if search.passes(start):
         return start
-    if types and len(regions) > 1:
+    types = [] if settings.strict else wider_types(workshop) if settings.is_static else ["float32"]
+    regions = _regions(workshop, start)
+    if types and regions and (found := search.fewest(regions, types[-1])):
+        wide, candidate = found
+        # The search used the widest type and a short sweep. Cheaper types and the full sweep get their turn now.
+        last_tries = types if settings.effort == "best" else types[:-1]
+        return next(filter(search.passes, (search.build(wide, dtype, None) for dtype in last_tries)), candidate)
+    advice = "Leave out --strict" if settings.strict else "Lower the figure, or try --mode float16"
+    raise GateError(f"--min-sqnr {figure:g} is out of reach: the best found is {search.best:.1f} dB. {advice}.")
+
+
+class _Search:
+    def __init__(self, workshop: Workshop, start: Candidate, figure: float, second_judge: Judge) -> None:
+        self._workshop, self._start, self._figure, self._second_judge = workshop, start, figure, second_judge
+        self.best = WORST_DB
+
+    def passes(self, candidate: Candidate) -> bool:
+        """Both judges must agree: the held-back samples are too few to rule out luck, and the others were fitted."""
+        if not _quantizes_something(candidate) and candidate is not self._start:
+            return False
+        sqnr = candidate.score.sqnr
+        if sqnr >= min(self._figure, self.best):
+            sqnr = min(sqnr, self._second_judge.score(candidate.model).sqnr)
+        self.best = max(self.best, sqnr)
+        return sqnr >= self._figure
+
+    def build(self, wide: Collection[Region], precision: str, budget: Budget | None = BUDGETS["normal"]) -> Candidate:
+        workshop, start = self._workshop, self._start
+        positions = [position for region in wide for position in region]
+        added = widened(workshop, positions, precision, f"needed for --min-sqnr {self._figure:g}")
+        techniques = start.techniques - {RANGES} if budget is _QUICK else start.techniques
+        return workshop.build({**start.widening, **added}, techniques, start.style, budget)
+
+    def fewest(self, regions: list[Region], precision: str) -> tuple[list[Region], Candidate] | None:
+        """Bisects the regions, ranked by the harm that each does alone, then tries to do without the mildest."""
         harm = {}
         for done, region in enumerate(regions):
-            workshop.progress("Ranking regions", done, len(regions))
-            others = [other for other in regions if other != region]
-            harm[region] = 10 ** (-second_judge.score(build(others, types[-1], True).model).sqnr / 10)
-        costs = _costs(workshop, regions)
+            self._workshop.progress("Ranking regions", done, len(regions))
+            alone = self.build([other for other in regions if other != region], precision, _QUICK)
+            harm[region] = 10 ** (-alone.score.sqnr / 10)
+        costs = _costs(self._workshop, regions)
         ranked = sorted(regions, key=lambda region: -harm[region] / costs[region])
-        found, failing, passing = None, 0, len(ranked)
+        found, failing, passing = None, 0, len(ranked) + 1
         while passing - failing > 1:
             middle = (failing + passing) // 2
-            if passes(candidate := build(ranked[:middle], types[-1])):
+            if self.passes(candidate := self.build(ranked[:middle], precision)):
                 found, passing = candidate, middle
             else:
                 failing = middle
-        if found:
-            wide = ranked[:passing]
-            for region in sorted(wide[:-1], key=harm.__getitem__)[:_MAX_RETRIED]:
-                if passes(candidate := build([other for other in wide if other != region], types[-1])):
-                    found = candidate
-                    wide.remove(region)
-            return next(filter(passes, (build(wide, dtype) for dtype in types[:-1])), found)
-    advice = "Leave out --strict" if settings.strict else "Lower the figure, or try --mode float16"
-    raise GateError(f"--min-sqnr {figure:g} is out of reach: the best found is {best:.1f} dB. {advice}.")
+        if found is None:
+            return None
+        wide, failures = ranked[:passing], 0
+        for region in sorted(wide[:-1], key=harm.__getitem__):
+            if self.passes(candidate := self.build([other for other in wide if other != region], precision)):
+                found = candidate
+                wide.remove(region)
+            elif (failures := failures + 1) == _MAX_FAILURES:
+                break
+        return wide, found
 
 
 def _quantizes_something(candidate: Candidate) -> bool:
