@@ -231,7 +231,8 @@ class FormChooser:
             steps = {"ADD": max(scales), "SUB": max(scales), "SQUARED_DIFFERENCE": max(scales) ** 2}
             step = steps.get(op.kind, math.prod(scales) * (weight_scale or 1))
             group = self._group(op.outputs[0], dtype)
-            if op.outputs[0] in self._draft.given_ranges and group.form.scale < step / _MAX_RATIO:
+            given = op.outputs[0] in self._draft.given_ranges and op.kind not in ("ADD", "SUB")  # sums take far more
+            if given and group.form.scale < step / _MAX_RATIO:
                 raise UsageError(f"The range set for {op.name} is too narrow for its integer {op.kind}. Widen it.")
             group.min_scale = max(group.min_scale, step / _MAX_RATIO)
 
