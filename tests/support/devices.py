@@ -9,12 +9,15 @@ from qtool.runtime.micro import MicroSession
 from qtool.runtime.onert import OnertSession
 from qtool.runtime.simulate import simulated
 
+# So large that it is mapped afresh. A smaller arena may hold what an earlier model left, for a faulty kernel to read.
+FRESH_ARENA_BYTES = 64 << 20
+
 
 def outputs(model, arrays, runtime):
     """Real-valued outputs, stacked. `runtime` is a target's name, "builtin" for LiteRT without XNNPACK, or "float"."""
     if runtime in ("tflite-micro", "onert"):
         pytest.importorskip(runtime.replace("-", "_"))
-        return _stacked((OnertSession if runtime == "onert" else MicroSession)(model), arrays)
+        return _stacked(OnertSession(model) if runtime == "onert" else MicroSession(model, FRESH_ARENA_BYTES), arrays)
     with Program(simulated(model) if runtime == "float" else model) as program:
         return _stacked(program.session(kernels="default" if runtime == "litert" else "builtin"), arrays)
 
