@@ -10,7 +10,7 @@ import click
 from qtool.cli import output
 from qtool.cli.options import report_options
 from qtool.cli.output import Report, printable
-from qtool.quantizer.choices import CHOICES
+from qtool.quantizer.options.choices import CHOICES
 
 _NAMED_AT_MOST = 3
 _EVIDENCE = {"run": "seen on the real runtime", "read": "read in its source or documents, not run"}

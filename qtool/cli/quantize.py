@@ -10,7 +10,7 @@ import click
 
 from qtool.cli.options import data_options, report_options
 from qtool.cli.output import Report, finish, printable, progress_bar
-from qtool.quantizer.choices import CHOICES
+from qtool.quantizer.options.choices import CHOICES
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
@@ -86,9 +86,9 @@ def command(
     """
     from qtool.formats.output import require_writable
     from qtool.quantizer.documents import write_json
+    from qtool.quantizer.options.request import make_request
+    from qtool.quantizer.options.settings import default_output
     from qtool.quantizer.pipeline import carry_out
-    from qtool.quantizer.request import make_request
-    from qtool.quantizer.settings import default_output
 
     flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
     del flags["input_shapes"]

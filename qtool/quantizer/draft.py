@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from qtool.model import Model, Operator, Tensor
-from qtool.quantizer.rules import Choice, anchor
-from qtool.quantizer.settings import Settings
+from qtool.quantizer.options.rules import Choice, anchor
+from qtool.quantizer.options.settings import Settings
 from qtool.transforms.observations import Observations, Range
 
 Progress = Callable[[str, int, int], None]  # step, done, total

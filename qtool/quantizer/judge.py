@@ -12,9 +12,9 @@ import numpy as np
 from qtool.analysis.sqnr import BEST_DB, decibels, energies
 from qtool.model import Array, Model
 from qtool.operators import RECORDS
-from qtool.quantizer.choices import STATIC
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.selection import Pick, SampleId, run_picks, sample_ids
-from qtool.quantizer.settings import Settings
 from qtool.runtime.litert import Program
 from qtool.runtime.parts import output_parts
 from qtool.runtime.simulate import simulated

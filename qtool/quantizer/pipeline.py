@@ -16,17 +16,17 @@ from qtool.quantizer.calibrate import Calibration, calibrate, merge_recorded_ran
 from qtool.quantizer.documents import PathLike
 from qtool.quantizer.draft import Draft, Progress, no_progress
 from qtool.quantizer.judge import Judge, outputs_of
-from qtool.quantizer.plan import Plan, Planner
-from qtool.quantizer.precision import decide
+from qtool.quantizer.options.recipe import checked_options, recipe_of
+from qtool.quantizer.options.request import Request, make_request
+from qtool.quantizer.options.rules import match_rules
+from qtool.quantizer.options.settings import Settings
+from qtool.quantizer.plan.planner import Plan, Planner
+from qtool.quantizer.plan.precision import decide
 from qtool.quantizer.prepare import plain_float, prepare
 from qtool.quantizer.prove import prove
-from qtool.quantizer.recipe import checked_options, recipe_of
 from qtool.quantizer.report import build_report
-from qtool.quantizer.request import Request, make_request
 from qtool.quantizer.rewrite import rewrite
-from qtool.quantizer.rules import match_rules
 from qtool.quantizer.selection import Pick, at_most, everything, feedback_of, hold_back, open_samples, sample_ids
-from qtool.quantizer.settings import Settings
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.observations import Observations
 
@@ -119,8 +119,8 @@ def _observe(
     calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
     warnings: list[str] = []
     if detailed:
-        from qtool.quantizer.margins import find_margins
         from qtool.quantizer.outliers import set_aside
+        from qtool.quantizer.refine.margins import find_margins
 
         if not settings.keep_outliers:
             picks, warnings = set_aside(model, picks, calibration)
@@ -151,8 +151,8 @@ def _choose(
         plan = planner.plan(draft)
         return plan, rewrite(draft.model, plan, settings.target, settings.format).model, []
 
-    from qtool.quantizer.candidates import Workshop
-    from qtool.quantizer.refine import refine
+    from qtool.quantizer.refine.candidates import Workshop
+    from qtool.quantizer.refine.techniques import refine
 
     second_judge = None
     if settings.min_sqnr is not None:

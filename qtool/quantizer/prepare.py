@@ -7,8 +7,8 @@ from qtool.model import Model, Operator
 from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import RECORDS
 from qtool.quantizer.draft import Draft
-from qtool.quantizer.rules import Matches, match_rules
-from qtool.quantizer.settings import Settings
+from qtool.quantizer.options.rules import Matches, match_rules
+from qtool.quantizer.options.settings import Settings
 from qtool.targets import TARGETS
 from qtool.transforms.cut import cut_at
 from qtool.transforms.fold_constants import fold_constants, is_hybrid

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qtool import formats
 from qtool.model import Model
 from qtool.quantizer.judge import Judge, Score, needs_simulation
-from qtool.quantizer.settings import Settings
+from qtool.quantizer.options.settings import Settings
 from qtool.runtime import RunError
 from qtool.runtime.litert import Program
 from qtool.transforms.cut import is_opaque

@@ -20,9 +20,9 @@ from qtool.model import Array, Model, Tensor
 from qtool.quantizer import calibrate as calibration
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
 from qtool.quantizer.draft import Progress, no_progress
+from qtool.quantizer.options.recipe import checked_options
+from qtool.quantizer.options.request import as_model
 from qtool.quantizer.prepare import plain_float, require_something_to_quantize
-from qtool.quantizer.recipe import checked_options
-from qtool.quantizer.request import as_model
 from qtool.quantizer.selection import Feedback, everything, feedback_of, open_samples
 from qtool.transforms.observations import Observations
 

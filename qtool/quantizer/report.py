@@ -8,10 +8,10 @@ from typing import Any
 
 from qtool.errors import GateError
 from qtool.model import Model
-from qtool.quantizer.plan import Plan
-from qtool.quantizer.precision import UNSEEN
+from qtool.quantizer.options.settings import Settings
+from qtool.quantizer.plan.planner import Plan
+from qtool.quantizer.plan.precision import UNSEEN
 from qtool.quantizer.prove import Proof
-from qtool.quantizer.settings import Settings
 from qtool.targets import Finding, findings
 
 POOR_DB = 20.0

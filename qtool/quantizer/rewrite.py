@@ -10,10 +10,10 @@ import numpy as np
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.model.origins import store_origins
 from qtool.operators import required_version
-from qtool.quantizer import lstm, weights
-from qtool.quantizer.choices import STATIC
-from qtool.quantizer.forms import FLOAT, Form
-from qtool.quantizer.plan import Plan
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.plan import lstm, weights
+from qtool.quantizer.plan.forms import FLOAT, Form
+from qtool.quantizer.plan.planner import Plan
 from qtool.targets import Target
 
 _QUANTIZE_THEIR_INPUTS = ("FULLY_CONNECTED", "BATCH_MATMUL", "SVDF", "LSTM", "RNN", lstm.KIND)

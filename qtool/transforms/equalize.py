@@ -13,23 +13,18 @@ from qtool.transforms.observations import Observations
 from qtool.transforms.tails import channel_reach
 
 MAX_FACTOR = 1024.0
+# Growing a channel shrinks the weights that read it. An exponent of 0.5 would make the sum of both errors least, but
+# compensated rounding removes most of the weights' share.
+_BALANCE = 0.3
 
 
-def equalize(
-    graph: Graph, seen: Observations, keep: Set[Tensor] = frozenset(), per_tensor: bool = False, balance: float = 0.5
-) -> None:
-    """The tensors in `keep` stay as they are. `per_tensor` says that each layer's weights will share one scale.
-
-    Growing a channel shrinks the weights that read it. A `balance` of 0.5 makes the sum of both errors least; a lower
-    one favours the activations, which suits weights that are rounded with error compensation.
-    """
+def equalize(graph: Graph, seen: Observations, keep: Set[Tensor] = frozenset(), per_tensor: bool = False) -> None:
+    """The tensors in `keep` stay as they are. `per_tensor` says that each layer's weights will share one scale."""
     channels = channel_groups(graph, seen, keep)
-    apply_factors(graph, seen, channels, _choose_factors(graph, seen, channels, per_tensor, balance))
+    apply_factors(graph, seen, channels, _choose_factors(graph, seen, channels, per_tensor))
 
 
-def _choose_factors(
-    graph: Graph, seen: Observations, channels: ChannelGroups, per_tensor: bool, balance: float
-) -> Array:
+def _choose_factors(graph: Graph, seen: Observations, channels: ChannelGroups, per_tensor: bool) -> Array:
     groups, room = channels.numbers, np.full(channels.total, MAX_FACTOR)
     ceilings = {op.outputs[0]: 6.0 for op in graph.operators if op.activation == "RELU6"}
     for tensor, numbers in groups.items():
@@ -44,7 +39,7 @@ def _choose_factors(
     factors = room.copy()
     for op in all_layers:
         if (source := layers.input_of(op)) in groups and (per_tensor or op.kind != "DEPTHWISE_CONV_2D"):
-            np.minimum.at(factors, groups[source], _balanced(op, room[groups[source]], balance))
+            np.minimum.at(factors, groups[source], _balanced(op, room[groups[source]]))
     return storable(np.maximum(factors, 1))
 
 
@@ -56,7 +51,7 @@ def _room(reach: Array, ceiling: float) -> Array:
     return np.asarray(np.clip(room, 1, MAX_FACTOR))
 
 
-def _balanced(reader: Operator, room: Array, balance: float) -> Array:
+def _balanced(reader: Operator, room: Array) -> Array:
     """The factors that this reader would like: all the room where its weights are large, less where they are small."""
     weights = layers.weights_of(reader).real()
     axis = layers.role_of(reader).axis(reader)
@@ -65,4 +60,4 @@ def _balanced(reader: Operator, room: Array, balance: float) -> Array:
         weights = weights / np.maximum(peaks, 1e-30)
     by_channel = np.square(weights).reshape(-1, len(room), weights.shape[-1] // len(room))
     strength = np.sqrt(by_channel.mean(axis=(0, 2)))
-    return np.asarray(room * (strength / room / max((strength / room).max(), 1e-30)) ** balance)
+    return np.asarray(room * (strength / room / max((strength / room).max(), 1e-30)) ** _BALANCE)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from qtool.errors import UsageError
 from qtool.kernels import usable_cores
 from qtool.model import Model
-from qtool.quantizer.choices import STATIC
-from qtool.quantizer.rules import Rule, rules_from
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.rules import Rule, rules_from
 from qtool.targets import TARGETS, Target
 
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from qtool.model import Array, Model, Operator
+from qtool.model import Array, Model
 from qtool.quantizer.calibrate import LEADERS, Calibration, watched_tensors
 from qtool.quantizer.draft import Draft
-from qtool.quantizer.forms import Form
+from qtool.quantizer.plan.forms import Form
 from qtool.quantizer.selection import Pick, SampleId, at_most, sample_ids
 from qtool.runtime.steps import is_ordered
 from qtool.transforms.observations import Range
 from qtool.transforms.tails import fit_tails
-from qtool.transforms.useful_ranges import EVERYTHING, clamp, hull, keeps_values, possible_outputs
+from qtool.transforms.useful_ranges import EVERYTHING, clamp, hull, possible_outputs
 
 _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
 _TAIL = 6  # how many of the largest peaks show how they thin out
@@ -69,13 +69,6 @@ def add_margins(draft: Draft) -> None:
             (low, high), (below, above) = seen.ranges[tensor], seen.margins[tensor]
             limits = possible_outputs(producers[tensor]) if tensor in producers else EVERYTHING
             seen.ranges[tensor] = clamp((min(low, low * below), max(high, high * above)), limits)
-
-
-def stretch_ranges(draft: Draft, factors: Mapping[Operator, float]) -> None:
-    for op, factor in factors.items():
-        for tensor in () if keeps_values(op) else draft.seen.ranges.keys() & op.outputs:
-            low, high = draft.seen.ranges[tensor]
-            draft.seen.ranges[tensor] = clamp((min(low, low * factor), max(high, high * factor)), possible_outputs(op))
 
 
 def snap_to_input_grids(draft: Draft, picks: Sequence[Pick]) -> None:

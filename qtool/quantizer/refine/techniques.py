@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import time
 from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
 
-from qtool.quantizer.candidates import EQUALIZATION, RANGES, ROTATION, SWEEP, Candidate, Workshop
 from qtool.quantizer.judge import Judge
-from qtool.quantizer.restarts import best_of_restarts
-from qtool.quantizer.search import reach
-from qtool.quantizer.widen import widen_where_destroyed
+from qtool.quantizer.refine.candidates import EQUALIZATION, RANGES, ROTATION, SWEEP, Candidate, Workshop
+from qtool.quantizer.refine.search import reach
+from qtool.quantizer.refine.widen import widen_where_destroyed
 from qtool.runtime.litert import Program
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.layers import is_layer
 
 _MIN_ROTATION_GAIN_DB = 0.5  # it costs time on the device
-_RESTART_GAIN_DB = 1.0  # about the most that restarts bring; further from --min-sqnr they are wasted
 
 
 class Refined(NamedTuple):
@@ -52,11 +49,8 @@ def _apply_techniques(workshop: Workshop) -> Refined:
             best = without if best.score.is_worse_than(without.score) else best
     best = plain if best.score.is_worse_than(plain.score) else best
     steps: list[dict[str, Any]] = [{"name": name, "kept": name in best.techniques} for name in sorted(techniques)]
-    wanted = -math.inf if settings.min_sqnr is None else settings.min_sqnr
     if settings.effort == "best" and settings.mode in ("dynamic", "weight-only") and SWEEP in techniques:
         best = _try_rotation(workshop, best, steps)
-    elif settings.effort == "best" and RANGES in best.techniques and wanted < best.score.sqnr + _RESTART_GAIN_DB:
-        best = best_of_restarts(workshop, best)
     return Refined(best, steps)
 
 

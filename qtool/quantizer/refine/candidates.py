@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from qtool.model import Model
-from qtool.quantizer.choices import STATIC
-from qtool.quantizer.clipping import clip_ranges
 from qtool.quantizer.draft import Draft, Progress
 from qtool.quantizer.judge import Judge, Score
-from qtool.quantizer.margins import add_margins, snap_to_input_grids, stretch_ranges
-from qtool.quantizer.plan import Plan, Planner
-from qtool.quantizer.precision import decide
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.rules import Choice
+from qtool.quantizer.plan.planner import Plan, Planner
+from qtool.quantizer.plan.precision import decide
+from qtool.quantizer.refine.clipping import clip_ranges
+from qtool.quantizer.refine.fit import BUDGETS, Budget
+from qtool.quantizer.refine.margins import add_margins, snap_to_input_grids
+from qtool.quantizer.refine.sweep import sweep
 from qtool.quantizer.rewrite import rewrite
-from qtool.quantizer.rules import Choice
 from qtool.quantizer.selection import Pick
-from qtool.quantizer.sweep import BUDGETS, Budget, sweep
 from qtool.transforms.equalize import equalize
 from qtool.transforms.layers import add_missing_biases
 from qtool.transforms.rotate import rotate
@@ -27,22 +28,12 @@ Widening = Mapping[int, Choice]  # by the operator's position among all of the m
 EQUALIZATION, RANGES, ROTATION, SWEEP = "equalization", "ranges", "rotation", "sweep"
 
 
-class Style(NamedTuple):
-    """The settings that `best` varies. The defaults were chosen by cross-validation on calibration data."""
-
-    balance: float = 0.3  # see equalize
-    clipping_weight: float = 3.0  # see clip_ranges
-    ridge: float = 2.5  # see refit
-    stretches: tuple[float, ...] = ()  # for the range of each operator's output
-
-
 class Candidate(NamedTuple):
     plan: Plan
     model: Model
     score: Score
     widening: Widening
     techniques: frozenset[str]
-    style: Style
 
 
 class Workshop:
@@ -60,40 +51,34 @@ class Workshop:
         self.operators = list(draft.model.operators())
         self.decisions = decide(draft)
         self._planner, self._fitting = planner, fitting
-        self._equalized: dict[float, Draft] = {}
+        self._equalized: Draft | None = None
         if draft.settings.mode in ("int8", "uint8") and draft.settings.effort != "fast":
             snap_to_input_grids(draft, picks)
 
-    def build(
-        self, widening: Widening, techniques: Set[str], style: Style | None = None, budget: Budget | None = None
-    ) -> Candidate:
-        settings, style = self.draft.settings, style or Style()
-        draft = (self._equalized_draft(style.balance) if EQUALIZATION in techniques else self.draft).variant(widening)
-        stretches = dict(zip(draft.model.operators(), style.stretches, strict=False))
+    def build(self, widening: Widening, techniques: Set[str], budget: Budget | None = None) -> Candidate:
+        settings = self.draft.settings
+        draft = (self._equalized_draft() if EQUALIZATION in techniques else self.draft).variant(widening)
         if EQUALIZATION in techniques and not settings.strict:
             _smooth(draft)
         if ROTATION in techniques:
             _rotate(draft)
         add_margins(draft)
         if RANGES in techniques:
-            clip_ranges(draft, self.picks, style.clipping_weight, self.progress)
-        stretch_ranges(draft, stretches)
+            clip_ranges(draft, self.picks, self.progress)
         if SWEEP in techniques:
             add_missing_biases(draft.model)
         plan = self._planner.plan(draft)
         if SWEEP in techniques:
-            sweep(draft, plan, self._fitting, budget or BUDGETS[settings.effort], style.ridge, self.progress)
+            sweep(draft, plan, self._fitting, budget or BUDGETS[settings.effort], self.progress)
         model = rewrite(draft.model, plan, settings.target, settings.format).model
-        return Candidate(plan, model, self.judge.score(model), widening, frozenset(techniques), style)
+        return Candidate(plan, model, self.judge.score(model), widening, frozenset(techniques))
 
-    def _equalized_draft(self, balance: float) -> Draft:
-        if balance not in self._equalized:
-            draft = self.draft.variant({})
-            per_tensor = draft.settings.granularity == "per-tensor"
+    def _equalized_draft(self) -> Draft:
+        if self._equalized is None:
+            self._equalized = draft = self.draft.variant({})
             for graph in draft.model.graphs:
-                equalize(graph, draft.seen, draft.given_ranges.keys(), per_tensor, balance)
-            self._equalized = {balance: draft}  # each holds a copy of the weights, so only the latest is kept
-        return self._equalized[balance]
+                equalize(graph, draft.seen, draft.given_ranges.keys(), draft.settings.granularity == "per-tensor")
+        return self._equalized
 
 
 def _smooth(draft: Draft) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 from qtool.errors import FileError
 from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.operators import COMPARISONS, RECORDS
-from qtool.quantizer import lstm, weights
-from qtool.quantizer.choices import STATIC
 from qtool.quantizer.draft import Draft
-from qtool.quantizer.forms import FLOAT, Form, FormChooser, Reader
-from qtool.quantizer.precision import (
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.rules import Choice
+from qtool.quantizer.plan import lstm, weights
+from qtool.quantizer.plan.forms import FLOAT, Form, FormChooser, Reader
+from qtool.quantizer.plan.precision import (
     WHOLE_NUMBERS,
     Decision,
     data_positions,
@@ -23,7 +24,6 @@ from qtool.quantizer.precision import (
     stored_positions,
     weight_positions,
 )
-from qtool.quantizer.rules import Choice
 from qtool.targets import WeightForm
 from qtool.transforms.observations import Range
 from qtool.transforms.useful_ranges import useful_ranges

@@ -17,7 +17,7 @@ from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.model.dtypes import code_range
 from qtool.operators import RECORDS
 from qtool.quantizer.draft import Draft
-from qtool.quantizer.precision import CONVERSIONS, data_positions, is_float, variable_users
+from qtool.quantizer.plan.precision import CONVERSIONS, data_positions, is_float, variable_users
 from qtool.transforms.observations import Range
 from qtool.transforms.useful_ranges import hull
 

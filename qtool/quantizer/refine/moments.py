@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.model import Array, Operator, Quantization
-from qtool.quantizer import patches
+from qtool.quantizer.refine import patches
 from qtool.runtime.workers import map_in_order
 
 # The split must not depend on the number of threads, since it decides how sums are rounded.

@@ -6,19 +6,19 @@ from collections.abc import Collection
 
 from qtool.analysis.sqnr import WORST_DB
 from qtool.errors import GateError
-from qtool.quantizer.candidates import RANGES, Candidate, Workshop
 from qtool.quantizer.judge import Judge
-from qtool.quantizer.precision import weight_positions
-from qtool.quantizer.sweep import BUDGETS, Budget
-from qtool.quantizer.walker import products
-from qtool.quantizer.widen import may_widen, widened, wider_types
+from qtool.quantizer.plan.precision import weight_positions
+from qtool.quantizer.refine.candidates import RANGES, Candidate, Workshop
+from qtool.quantizer.refine.fit import BUDGETS, Budget
+from qtool.quantizer.refine.walker import products
+from qtool.quantizer.refine.widen import may_widen, widened, wider_types
 
 Region = tuple[int, ...]  # neighbouring operators, by position
 
 _MAX_REGIONS = 48
 _MAX_TAIL = 3  # a longer run of operators without weights is a region of its own
 _MAX_FAILURES = 3
-_QUICK = Budget(16, 3000, 8, 1536)
+_QUICK = Budget(16, 3000, 8, 1536, 1)
 
 
 def reach(workshop: Workshop, start: Candidate, figure: float, second_judge: Judge) -> Candidate:
@@ -56,7 +56,7 @@ class _Search:
         positions = [position for region in wide for position in region]
         added = widened(workshop, positions, precision, f"needed for --min-sqnr {self._figure:g}")
         techniques = start.techniques - {RANGES} if budget is _QUICK else start.techniques
-        return workshop.build({**start.widening, **added}, techniques, start.style, budget)
+        return workshop.build({**start.widening, **added}, techniques, budget)
 
     def fewest(self, regions: list[Region], precision: str) -> tuple[list[Region], Candidate] | None:
         """Bisects the regions, ranked by the harm that each does alone, then tries to do without the mildest."""

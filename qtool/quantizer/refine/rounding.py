@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qtool.model import Array
-from qtool.quantizer.moments import Products
+from qtool.quantizer.refine.moments import Products
 
 _BLOCK = 64
 
@@ -23,14 +24,14 @@ def _damped(covariance: Array, share: float) -> Array:
     return damped
 
 
-def refit(weights: Array, halves: Sequence[Products], rows: int, ridge: float) -> Array:
+def refit(weights: Array, halves: Sequence[Products], rows: int) -> Array:
     """Ridge regression of the error that earlier layers left.
 
     Each half of the samples finds a correction, and it is applied as far as it also helps on the other half.
     """
     if len(halves) < 2:
         return weights
-    share = ridge * (0.0004 + weights.shape[2] / rows)
+    share = 0.001 + 2.5 * weights.shape[2] / rows
     changes = [np.linalg.solve(_damped(half.covariance, share), half.cross) for half in halves]
     pairs = list(zip(changes, halves[::-1], strict=True))
     gain = sum(np.vdot(change, other.cross) for change, other in pairs)
@@ -41,7 +42,7 @@ def refit(weights: Array, halves: Sequence[Products], rows: int, ridge: float) -
 
 
 def round_with_feedback(
-    steps: Array, scales: Array, bounds: tuple[Array, Array], covariance: Array, rows: int
+    steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLike], covariance: Array, rows: int
 ) -> Array:
     """Rounds `steps`, the weights divided by `scales`, one column after another, as GPTQ does.
 
@@ -50,7 +51,7 @@ def round_with_feedback(
     involves only columns up to k. `bounds` limits the result, for each output.
     """
     columns = steps.shape[2]
-    damped = _damped(covariance, 0.01 + 0.2 * columns / rows)
+    damped = _for_rounding(covariance, rows)
     order = np.argsort(-np.einsum("gii->gi", damped), axis=1, kind="stable")
     groups, backwards = np.arange(len(order))[:, None], order[:, ::-1]
     upper = np.linalg.cholesky(damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]])[:, ::-1, ::-1]
@@ -68,3 +69,25 @@ def round_with_feedback(
     restored = np.empty_like(codes)
     restored[groups, order] = codes
     return restored.swapaxes(1, 2)
+
+
+def round_on_best_scales(
+    weights: Array, scales: Array, stretches: Array, bounds: tuple[int, int], covariance: Array, rows: int
+) -> tuple[Array, Array]:
+    """Rounds each output with its scale times every stretch, and returns the codes and the stretch that err least.
+
+    A short filter has few weights to make up for each other's errors, so much depends on where its grid falls.
+    """
+    groups, outputs, columns = weights.shape
+    tried = np.tile(weights, (1, len(stretches), 1))
+    sizes = (stretches[:, None] * scales[:, None, :]).reshape(groups, -1, 1)
+    codes = round_with_feedback(tried / sizes, sizes, bounds, covariance, rows)
+    missed = codes * sizes - tried
+    errors = np.einsum("goc,goc->go", missed @ _for_rounding(covariance, rows).astype(np.float32), missed)
+    best = errors.reshape(groups, -1, outputs).argmin(axis=1)
+    chosen = np.take_along_axis(codes.reshape(groups, -1, outputs, columns), best[:, None, :, None], axis=1)
+    return chosen[:, 0], stretches[best]
+
+
+def _for_rounding(covariance: Array, rows: int) -> Array:
+    return _damped(covariance, 0.01 + 0.2 * covariance.shape[1] / rows)

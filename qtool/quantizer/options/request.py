@@ -13,9 +13,9 @@ from qtool.errors import UsageError
 from qtool.model import Model
 from qtool.quantizer.calibrate import has_recorded_ranges
 from qtool.quantizer.documents import PathLike
+from qtool.quantizer.options.recipe import read_recipe
+from qtool.quantizer.options.settings import OPTION_NAMES, Settings, resolve
 from qtool.quantizer.prepare import require_something_to_quantize
-from qtool.quantizer.recipe import read_recipe
-from qtool.quantizer.settings import OPTION_NAMES, Settings, resolve
 
 _FILE_OPTIONS = ("calibration", "ranges", "output")
 

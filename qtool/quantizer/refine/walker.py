@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.quantizer.calibrate import holds_state
-from qtool.quantizer.precision import weight_positions
+from qtool.quantizer.plan.precision import weight_positions
 from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program, to_real, to_stored
 from qtool.runtime.simulate import simulated

@@ -17,6 +17,7 @@ from qtool.transforms.layers import LAYER_KINDS
 from qtool.transforms.observations import Range
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, useful_ranges
 
+_CLIPPING_WEIGHT = 3.0  # its errors all have one sign, so later averages do not cancel them as they do rounding
 _BINS = 2048
 _LEVELS = 255
 _SHRINKS = np.linspace(1, 0.2, 81)
@@ -25,8 +26,7 @@ _PROPORTIONAL = (*LAYER_KINDS, "ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL
 _RECTIFIERS = ("RELU", "RELU6", "LEAKY_RELU", "PRELU", "HARD_SWISH", "GELU", "ELU", "LOGISTIC", "TANH")
 
 
-def clip_ranges(draft: Draft, picks: Sequence[Pick], weight: float, progress: Progress) -> None:
-    """Clipping counts `weight` times: its errors have one sign, so later averages do not cancel them like rounding."""
+def clip_ranges(draft: Draft, picks: Sequence[Pick], progress: Progress) -> None:
     model, seen = before_opaque_operators(draft.model), draft.seen
     spans: dict[int, dict[Tensor, Range]] = {}
     for index in dict.fromkeys(pick.samples.graph_index for pick in picks):
@@ -45,7 +45,7 @@ def clip_ranges(draft: Draft, picks: Sequence[Pick], weight: float, progress: Pr
             )
         for tensor, span in (item for tensors in spans.values() for item in tensors.items()):
             counts = np.sum([counter.counts[tensor] for counter in counters if tensor in counter.counts], axis=0)
-            seen.ranges[tensor] = clamp(seen.ranges[tensor], least_error_range(counts, span, weight))
+            seen.ranges[tensor] = clamp(seen.ranges[tensor], least_error_range(counts, span))
     for graph in model.graphs:
         _carry_forward(graph, draft)
 
@@ -78,7 +78,7 @@ def _clippable(graph: Graph, draft: Draft) -> list[Tensor]:
     ]
 
 
-def least_error_range(counts: Array, span: Range, weight: float = 1.0) -> Range:
+def least_error_range(counts: Array, span: Range) -> Range:
     """Shrinks each end in turn. `counts` leaves out exact zeros, which every range represents without error."""
     centres = np.linspace(*span, 2 * len(counts) + 1)[1::2]
     sums = [np.concatenate([[0], np.cumsum(counts * centres**power)]) for power in range(3)]
@@ -89,7 +89,7 @@ def least_error_range(counts: Array, span: Range, weight: float = 1.0) -> Range:
         tail = [moment[-1] - moment[above] for moment in sums]
         over = tail[2] - 2 * highs * tail[1] + highs**2 * tail[0]
         return np.asarray(
-            weight * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12
+            _CLIPPING_WEIGHT * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12
         )
 
     lows, highs = span[0] * _SHRINKS, span[1] * _SHRINKS

@@ -10,9 +10,9 @@ import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import RECORDS
-from qtool.quantizer import lstm
-from qtool.quantizer.choices import STATIC
 from qtool.quantizer.draft import Draft
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.plan import lstm
 from qtool.transforms.layers import is_float_constant
 from qtool.transforms.observations import Range
 from qtool.transforms.useful_ranges import EVERYTHING, keeps_values, useful_ranges

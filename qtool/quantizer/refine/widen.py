@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
 
 from qtool.model import Graph, Operator, Tensor
-from qtool.quantizer.candidates import Widening, Workshop
-from qtool.quantizer.forms import Form
-from qtool.quantizer.precision import weight_positions
-from qtool.quantizer.rules import Choice
+from qtool.quantizer.options.rules import Choice
+from qtool.quantizer.plan.forms import Form
+from qtool.quantizer.plan.precision import weight_positions
+from qtool.quantizer.refine.candidates import Widening, Workshop
 from qtool.runtime import RunError
 from qtool.runtime.parts import output_parts
 from qtool.transforms.observations import Range

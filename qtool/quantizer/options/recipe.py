@@ -10,8 +10,8 @@ from typing import Any
 
 from qtool.errors import FileError, UsageError
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, first_fault, read_json, require_valid
-from qtool.quantizer.plan import Plan
-from qtool.quantizer.settings import Settings
+from qtool.quantizer.options.settings import Settings
+from qtool.quantizer.plan.planner import Plan
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
 _NOT_SAVED = ("calibration", "ranges", "output", "threads", "min_sqnr")

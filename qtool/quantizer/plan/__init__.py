@@ -1,0 +1,1 @@
+"""Decides a type and parameters for every tensor, as plain data."""

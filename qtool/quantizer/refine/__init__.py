@@ -1,0 +1,1 @@
+"""Spends time on accuracy: the one step that builds models and runs them in a loop."""

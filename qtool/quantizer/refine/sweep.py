@@ -1,0 +1,92 @@
+"""Goes through the layers in order, and fits each to the input that the quantized layers before it produce."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.model import Array, Graph, Model, Tensor
+from qtool.quantizer.draft import Draft, Progress
+from qtool.quantizer.judge import needs_simulation
+from qtool.quantizer.plan.planner import Plan
+from qtool.quantizer.refine.fit import Budget, fit_layer
+from qtool.quantizer.refine.moments import LayerInputs
+from qtool.quantizer.refine.walker import Walker, live_bytes, seed_tensors
+from qtool.quantizer.rewrite import rewrite
+from qtool.quantizer.selection import Pick, SampleId, at_most, run_picks, sample_ids
+from qtool.runtime.litert import Program, Session, to_stored
+from qtool.runtime.steps import is_ordered
+from qtool.transforms import layers
+from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.fold_constants import dequantized
+
+MEMORY_CAP = 1 << 30  # for the activations of all samples in the sweep, float and quantized together
+_FREE_MEMORY = 1 << 22  # small models take more samples, up to this
+
+
+def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progress: Progress) -> None:
+    """Replaces the plan's weights and biases. Layers in loops and branches keep theirs."""
+    settings, model = draft.settings, before_opaque_operators(draft.model)
+    rewritten = rewrite(draft.model, plan, settings.target, "tflite")
+    quantized = before_opaque_operators(rewritten.model)
+    simulate = needs_simulation(quantized, settings)
+    uses = Counter(op.operand(position).data for op, position in plan.weight_forms)
+    for index in dict.fromkeys(pick.samples.graph_index for pick in picks):
+        graph, twin = model.graphs[index], quantized.graphs[index]
+        todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_forms]
+        if not todo or not graph.inputs:
+            continue
+        seeds = _seeds(model, index, [pick for pick in picks if pick.samples.graph_index == index], budget)
+        twin_seeds = {
+            t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)
+        }
+        live = _live_tokens(graph, seeds)
+        exact, actual = (
+            Walker(model, graph, seeds, settings.threads),
+            Walker(quantized, twin, twin_seeds, settings.threads, simulate),
+        )
+        del seeds, twin_seeds
+        for done, op in enumerate(todo, 1):
+            counterpart, position = rewritten.operators[op], layers.input_position(op)
+            values = exact.input_of(op, position), actual.input_of(counterpart, position)
+            inputs = LayerInputs(*values, counterpart.operand(position).quantization, live)
+            shared = uses[layers.weights_of(op).data] > 1  # new codes for each user would multiply its size
+            for slot, tensor in fit_layer(op, plan, inputs, budget, shared, settings.threads).items():
+                plan.constants[op, slot] = tensor
+                counterpart.inputs[slot] = dequantized(tensor) if plan.precision_of(op) == "weight-only" else tensor
+            del values, inputs
+            progress("Refining weights", done, len(todo))
+
+
+def _seeds(model: Model, index: int, picks: list[Pick], budget: Budget) -> dict[Tensor, list[Array]]:
+    graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
+    first = sum(array.size for array in picks[0].samples[0])
+    each = 2 * live_bytes(graph) * max(first // max(sum(tensor.size for tensor in graph.inputs), 1), 1)
+    picks = at_most(picks, max(min(max(budget.samples, min(_FREE_MEMORY // each, 512)), MEMORY_CAP // each), 1))
+    found: dict[SampleId, Sequence[Array]] = {}
+    if tensors == graph.inputs and not any(is_ordered(pick.samples) for pick in picks):
+        found = {(samples, number): samples[number] for samples, number in sample_ids(picks)}
+    else:  # state comes from the float model, so that the steps can be taken in any order
+
+        def record(session: Session, sample: SampleId, _: object) -> None:
+            found[sample] = [session.read(tensor) for tensor in tensors]
+
+        with Program(model) as program:
+            run_picks(picks, lambda number: program.session(number, keep_tensors=True), record, threads=1)
+    return {tensor: [arrays[position] for arrays in found.values()] for position, tensor in enumerate(tensors)}
+
+
+def _live_tokens(graph: Graph, seeds: dict[Tensor, list[Array]]) -> list[Array] | None:
+    """Finds an attention mask: ones for the text, then zeros for the padding, or the other way round on the left."""
+    for tensor in graph.inputs:
+        masks = [values.reshape(-1, values.shape[-1]) for values in seeds[tensor] if values.ndim and values.size]
+        if len(masks) < len(seeds[tensor]) or not all(((mask == 0) | (mask == 1)).all() for mask in masks):
+            continue
+        one_run = all(np.count_nonzero(np.diff(mask != 0)) <= len(mask) for mask in masks)
+        anchored = all(mask[:, 0].all() for mask in masks) or all(mask[:, -1].all() for mask in masks)
+        per_token_output = any(tensor.shape[-1] in output.shape[:-1] for output in graph.outputs)
+        if one_run and anchored and not all(mask.all() for mask in masks) and not per_token_output:
+            return [mask.reshape(-1) != 0 for mask in masks]
+    return None
