@@ -33,6 +33,17 @@ class ChannelGroups(NamedTuple):
     numbers: dict[Tensor, Array]  # each channel's group; group 0 must keep a factor of 1
     total: int
 
+    def families(self) -> list[list[Tensor]]:
+        """The tensors, with those that have a group in common put together."""
+        families: list[tuple[set[int], list[Tensor]]] = []
+        for tensor, numbers in self.numbers.items():
+            groups, tensors = set(numbers.tolist()) - {0}, [tensor]
+            for other in [family for family in families if family[0] & groups]:
+                families.remove(other)
+                groups, tensors = groups | other[0], other[1] + tensors
+            families.append((groups, tensors))
+        return [tensors for _, tensors in families]
+
 
 class _Channels:
     """Numbers every channel of every tensor, and joins those that must share a factor. Group 0 may not be scaled."""

@@ -43,7 +43,7 @@ def test_equalize(between, per_tensor):
     x = b.input((1, 4, 4, 4))
     y = uneven_conv(b, x)
     model = b.model(b.conv(between(b, x, y), 4))
-    result, seen = transformed(model, lambda graph, seen: equalize(graph, seen, frozenset(), per_tensor, 0.3))
+    result, seen = transformed(model, lambda graph, seen: equalize(graph, seen, frozenset(), per_tensor))
     before = unevenness(observe(model, b.samples()), y)
     assert unevenness(seen, result.graphs[0].operators[0].outputs[0]) < 0.7 * before
 
@@ -51,7 +51,7 @@ def test_equalize(between, per_tensor):
 def test_equalize_stops_at_what_does_not_commute():
     b = Builder()
     model = b.model(b.conv(b.op("TANH", [uneven_conv(b, b.input((1, 4, 4, 4)))]), 4))
-    result, _ = transformed(model, lambda graph, seen: equalize(graph, seen, frozenset(), False, 0.3))
+    result, _ = transformed(model, lambda graph, seen: equalize(graph, seen))
     assert [tensor.data for tensor in result.tensors()] == [tensor.data for tensor in model.tensors()]
 
 

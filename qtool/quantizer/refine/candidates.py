@@ -16,6 +16,7 @@ from qtool.quantizer.refine.clipping import clip_ranges
 from qtool.quantizer.refine.fit import BUDGETS, Budget
 from qtool.quantizer.refine.margins import add_margins, snap_to_input_grids
 from qtool.quantizer.refine.sweep import sweep
+from qtool.quantizer.refine.tuning import tune_channels
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.selection import Pick
 from qtool.transforms.equalize import equalize
@@ -25,7 +26,7 @@ from qtool.transforms.smooth import smooth
 
 Widening = Mapping[int, Choice]  # by the operator's position among all of the model's
 
-EQUALIZATION, RANGES, ROTATION, SWEEP = "equalization", "ranges", "rotation", "sweep"
+EQUALIZATION, RANGES, ROTATION, SWEEP, TUNING = "equalization", "ranges", "rotation", "sweep", "tuning"
 
 
 class Candidate(NamedTuple):
@@ -65,13 +66,18 @@ class Workshop:
         add_margins(draft)
         if RANGES in techniques:
             clip_ranges(draft, self.picks, self.progress)
+        tuned = TUNING in techniques and tune_channels(
+            draft, self._planner.plan(draft).forms, self._fitting, self.progress
+        )
         if SWEEP in techniques:
             add_missing_biases(draft.model)
         plan = self._planner.plan(draft)
         if SWEEP in techniques:
-            sweep(draft, plan, self._fitting, budget or BUDGETS[settings.effort], self.progress)
+            sweep(draft, plan, self._fitting, budget or BUDGETS[settings.effort], self.progress, saturate=tuned)
         model = rewrite(draft.model, plan, settings.target, settings.format).model
-        return Candidate(plan, model, self.judge.score(model), widening, frozenset(techniques))
+        return Candidate(
+            plan, model, self.judge.score(model), widening, frozenset(techniques if tuned else techniques - {TUNING})
+        )
 
     def _equalized_draft(self) -> Draft:
         if self._equalized is None:

@@ -26,8 +26,13 @@ MEMORY_CAP = 1 << 30  # for the activations of all samples in the sweep, float a
 _FREE_MEMORY = 1 << 22  # small models take more samples, up to this
 
 
-def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progress: Progress) -> None:
-    """Replaces the plan's weights and biases. Layers in loops and branches keep theirs."""
+def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progress: Progress, saturate: bool) -> None:
+    """Replaces the plan's weights and biases. Layers in loops and branches keep theirs.
+
+    With `saturate`, the float model clips where the quantized one does. Clipping that was measured to be harmless
+    causes large errors in a few rows, and a fit that tried to mend those would spoil all the others.
+    """
+    limits = {tensor: form.range for tensor, form in plan.forms.items() if form.scale and saturate}
     settings, model = draft.settings, before_opaque_operators(draft.model)
     rewritten = rewrite(draft.model, plan, settings.target, "tflite")
     quantized = before_opaque_operators(rewritten.model)
@@ -44,7 +49,7 @@ def sweep(draft: Draft, plan: Plan, picks: Sequence[Pick], budget: Budget, progr
         }
         live = _live_tokens(graph, seeds)
         exact, actual = (
-            Walker(model, graph, seeds, settings.threads),
+            Walker(model, graph, seeds, settings.threads, limits=limits),
             Walker(quantized, twin, twin_seeds, settings.threads, simulate),
         )
         del seeds, twin_seeds

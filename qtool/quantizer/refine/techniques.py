@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from qtool.quantizer.judge import Judge
-from qtool.quantizer.refine.candidates import EQUALIZATION, RANGES, ROTATION, SWEEP, Candidate, Workshop
+from qtool.quantizer.refine.candidates import EQUALIZATION, RANGES, ROTATION, SWEEP, TUNING, Candidate, Workshop
 from qtool.quantizer.refine.search import reach
 from qtool.quantizer.refine.widen import widen_where_destroyed
 from qtool.runtime.litert import Program
@@ -51,7 +51,19 @@ def _apply_techniques(workshop: Workshop) -> Refined:
     steps: list[dict[str, Any]] = [{"name": name, "kept": name in best.techniques} for name in sorted(techniques)]
     if settings.effort == "best" and settings.mode in ("dynamic", "weight-only") and SWEEP in techniques:
         best = _try_rotation(workshop, best, steps)
+    elif settings.effort == "best" and best.techniques >= {EQUALIZATION, RANGES, SWEEP} and settings.min_sqnr is None:
+        best = _try_tuning(workshop, best, steps)
     return Refined(best, steps)
+
+
+def _try_tuning(workshop: Workshop, best: Candidate, steps: list[dict[str, Any]]) -> Candidate:
+    if workshop.draft.settings.granularity == "per-tensor" or best.widening:
+        return best  # a channel's factor would cost the weights, or other operators hold the error
+    tuned = workshop.build(best.widening, best.techniques | {TUNING})
+    if TUNING not in tuned.techniques:
+        return best
+    steps.append({"name": TUNING, "kept": not tuned.score.is_worse_than(best.score)})
+    return tuned if steps[-1]["kept"] else best
 
 
 def _try_rotation(workshop: Workshop, best: Candidate, steps: list[dict[str, Any]]) -> Candidate:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.quantizer.calibrate import holds_state
@@ -11,6 +11,7 @@ from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program, to_real, to_stored
 from qtool.runtime.simulate import simulated
 from qtool.runtime.workers import share_out
+from qtool.transforms.observations import Range
 
 
 def seed_tensors(graph: Graph) -> list[Tensor]:
@@ -38,9 +39,16 @@ def products(op: Operator) -> int:
 
 class Walker:
     def __init__(
-        self, model: Model, graph: Graph, seeds: dict[Tensor, list[Array]], threads: int, simulate: bool = False
+        self,
+        model: Model,
+        graph: Graph,
+        seeds: dict[Tensor, list[Array]],
+        threads: int,
+        simulate: bool = False,
+        limits: Mapping[Tensor, Range] = {},
     ) -> None:
         self._model, self._values, self._threads, self._simulate = model, dict(seeds), threads, simulate
+        self._limits = limits
         self._count = len(next(iter(seeds.values())))
         # XNNPACK folds these away and never writes their outputs, so they join each stretch that needs them.
         self._unpacking = {
@@ -75,6 +83,9 @@ class Walker:
                 else:
                     session.invoke(sample)
                     found[index] = [session.read(tensor) for tensor in results]
+                for tensor, values in zip(results, found[index], strict=True):
+                    if tensor in self._limits:
+                        values.clip(*self._limits[tensor], out=values)
 
         with Program(simulated(stretch) if self._simulate else stretch) as program:
             share_out(work, range(self._count), self._threads)
