@@ -41,8 +41,13 @@ def available() -> list[str]:
 
 def active() -> str:
     """The path in use: the one that QTOOL_KERNELS names, else the fastest."""
+    return _path_named(os.environ.get("QTOOL_KERNELS", ""), extension())
+
+
+@functools.cache
+def _path_named(setting: str, _: Extension | None) -> str:
     usable = available()
-    wanted = os.environ.get("QTOOL_KERNELS", "").strip().lower() or usable[0]
+    wanted = setting.strip().lower() or usable[0]
     if wanted not in usable:
         cause = "this install or CPU does not have that path" if wanted in PATHS else "there is no such path"
         raise UsageError(f"QTOOL_KERNELS is {wanted!r}, but {cause}. Unset it, or choose from: {', '.join(usable)}.")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool.model import Array, Graph, Model, Operator, Tensor
-from qtool.numerics.statistics import no_extremes, update_extremes
+from qtool.numerics.statistics import no_extremes, row_min_max, update_extremes
 from qtool.quantizer.draft import Progress, no_progress
 from qtool.quantizer.selection import Pick, SampleId, run_picks
 from qtool.runtime.litert import Program, to_real
@@ -49,8 +50,9 @@ def calibrate(
     detailed: bool = False,
     keep_outputs: Collection[SampleId] = (),
     progress: Progress = no_progress,
+    path: Path | None = None,
 ) -> Calibration:
-    """`detailed` adds the extremes of each channel, and each sample's peaks."""
+    """`detailed` adds the extremes of each channel, and each sample's peaks. `path` is a file that holds `model`."""
     result = Calibration(Observations(samples=sum(len(pick.indices) for pick in picks)), {}, {}, {})
     wanted = set(keep_outputs)
 
@@ -60,7 +62,8 @@ def calibrate(
         if detailed:
             result.peaks[sample] = observer.peaks
 
-    with Program(before_opaque_operators(model)) as program:
+    runnable = before_opaque_operators(model)
+    with Program(runnable, path if runnable is model else None) as program:
         observers = run_picks(
             picks, lambda index: _Observer(program, index, detailed), visit, threads, progress, "Calibrating"
         )
@@ -93,7 +96,9 @@ class _Observer:
         self._program, self._detailed = program, detailed
         self._graph = graph = program.model.graphs[graph_index]
         self._session = program.session(graph_index, keep_tensors=True)
-        self._tensors = watched_tensors(graph)
+        # These hold the values of their inputs in another order, so only their channels need a look of their own.
+        self._copies = {op.outputs[0]: op.operand(0) for op in graph.operators if _only_reorders(op) and not detailed}
+        self._tensors = [tensor for tensor in watched_tensors(graph) if tensor not in self._copies]
         self._widths = [_channel_count(tensor) if detailed else 1 for tensor in self._tensors]
         self._starts = [0, *itertools.accumulate(self._widths)]
         self._total, self._current = no_extremes(self._starts[-1]), no_extremes(self._starts[-1])
@@ -122,13 +127,14 @@ class _Observer:
 
     def report_to(self, result: Calibration) -> None:
         seen = result.seen
-        for tensor, leaders in (
-            zip(self._tensors, self._by_tensor(self._leaders), strict=True) if self._detailed else ()
-        ):
-            merged = np.concatenate([leaders, result.leaders.get(tensor, leaders[:0])])
-            result.leaders[tensor] = np.sort(merged, axis=0)[: -LEADERS - 1 : -1]
+        if self._detailed:
+            for tensor, leaders in zip(self._tensors, self._by_tensor(self._leaders), strict=True):
+                merged = np.concatenate([leaders, result.leaders.get(tensor, leaders[:0])])
+                result.leaders[tensor] = np.sort(merged, axis=0)[: -LEADERS - 1 : -1]
         for tensor, lows, highs in zip(self._tensors, *map(self._by_tensor, self._total), strict=True):
             merge_extremes(seen, tensor, lows, highs)
+        for copy, source in self._copies.items():
+            seen.set_range(copy, seen.ranges.get(source))
         for op, floor in self._floors.items():
             merge_floor(seen, op.outputs[0], floor)
         for callee in self._callees.values():
@@ -150,14 +156,16 @@ class _Observer:
         peaks = np.stack([-lows, highs])
         if views:
             self.peaks = np.maximum.reduceat(peaks, self._starts[:-1], axis=1)
-        # Inserts into every channel's sorted list at once.
-        self._leaders[1:] = np.maximum(self._leaders[1:], np.minimum(self._leaders[:-1], peaks))
-        np.maximum(self._leaders[0], peaks, out=self._leaders[0])
+        # Inserts into the sorted lists of those channels that have a new leader, which soon are few.
+        rising = np.flatnonzero(peaks > self._leaders[-1])
+        leaders, new = self._leaders.reshape(LEADERS, -1), peaks.reshape(-1)[rising]
+        old = leaders[:, rising]
+        leaders[:, rising] = np.maximum(old, np.minimum(np.concatenate([new[None], old[:-1]]), new))
 
     def _record_floor(self, softmax: Operator) -> None:
         (logits,) = self._session.views(softmax.operands)
         if logits.size:
-            tops = logits.max(axis=-1)
+            tops = row_min_max(logits.reshape(-1, logits.shape[-1]))[1] if logits.size > 4096 else logits.max(axis=-1)
             self._floors[softmax] = float(tops.min(initial=self._floors[softmax], where=tops > _MASKED_ROW))
 
     def _replay(self, op: Operator) -> list[Array]:
@@ -173,6 +181,10 @@ class _Observer:
         if graph not in self._callees:
             self._callees[graph] = _Observer(self._program, self._program.model.graphs.index(graph), self._detailed)
         return self._callees[graph].run(values)
+
+
+def _only_reorders(op: Operator) -> bool:
+    return op.kind in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE") and _is_float_activation(op)
 
 
 def _channel_count(tensor: Tensor) -> int:

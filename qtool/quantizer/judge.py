@@ -80,11 +80,9 @@ class Judge:
 
     def score(self, model: Model, path: Path | None = None) -> Score:
         """`path` names a file that already holds the model."""
-        # A second session costs more than it saves on a few samples.
-        threads = self._settings.threads if len(self.samples) > 8 else 1
         if needs_simulation(model, self._settings):
             model, path = simulated(model), None
-        actual = outputs_of(model, self._picks, threads, path)
+        actual = outputs_of(model, self._picks, self._settings.threads, path)
         figures, noise = [], np.zeros(len(self.samples))
         for graph_index, part in self._parts:
             rows = [row for row, sample in enumerate(self.samples) if sample[0].graph_index == graph_index]

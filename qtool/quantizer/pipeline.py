@@ -22,7 +22,7 @@ from qtool.quantizer.options.rules import match_rules
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan, Planner
 from qtool.quantizer.plan.precision import decide
-from qtool.quantizer.prepare import plain_float, prepare
+from qtool.quantizer.prepare import is_unchanged, plain_float, prepare
 from qtool.quantizer.prove import prove
 from qtool.quantizer.report import build_report
 from qtool.quantizer.rewrite import rewrite
@@ -74,7 +74,8 @@ def _carry_out(request: Request, progress: Progress) -> Result:
     matches = match_rules(model, [rule for rule in settings.rules if not rule.found])
     has_data = request.calibration is not None
     sets, notes = open_samples(model, request.calibration, request.data_options) if has_data else ([], [])
-    samples, calibration, warnings = _observe(before_opaque_operators(model), everything(sets), settings, progress)
+    file = request.file if sets and is_unchanged(model, original) else None
+    samples, calibration, warnings = _observe(model, file, everything(sets), settings, progress)
     feedback = feedback_of(sets)
     if request.ranges:
         from qtool.quantizer.ranges_file import merge_ranges
@@ -109,27 +110,28 @@ def _split(picks: list[Pick], settings: Settings) -> _Samples:
 
 
 def _observe(
-    model: Model, picks: list[Pick], settings: Settings, progress: Progress
+    model: Model, file: Path | None, picks: list[Pick], settings: Settings, progress: Progress
 ) -> tuple[_Samples, Calibration, list[str]]:
-    samples = _split(picks, settings)
+    """Runs the float model, which `file` holds if there is one."""
+    samples, threads, detailed = _split(picks, settings), settings.threads, settings.effort != "fast"
     if not picks or not settings.is_static:
-        outputs = dict(outputs_of(model, samples.judging, settings.threads)) if picks else {}
+        outputs = dict(outputs_of(model, samples.judging, threads, file)) if picks else {}
         return samples, Calibration(Observations(), outputs, {}, {}), []
-    detailed = settings.effort != "fast"
-    calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
-    warnings: list[str] = []
-    if detailed:
-        from qtool.quantizer.outliers import set_aside
-        from qtool.quantizer.refine.margins import find_margins
+    calibration = calibrate(model, picks, threads, detailed, sample_ids(samples.judging), progress, file)
+    if not detailed:
+        return samples, calibration, []
 
-        if not settings.keep_outliers:
-            picks, warnings = set_aside(model, picks, calibration)
-        if warnings:
-            samples = _split(picks, settings)
-            calibration = calibrate(model, picks, settings.threads, detailed, sample_ids(samples.judging), progress)
-        if events := find_margins(model, picks, calibration):  # without them, a detector is judged on silence
-            samples = _Samples(picks, *hold_back(picks, events))
-            calibration.outputs.update(outputs_of(model, samples.judging, settings.threads))
+    from qtool.quantizer.outliers import set_aside
+    from qtool.quantizer.refine.margins import find_margins
+
+    runnable = before_opaque_operators(model)
+    picks, warnings = (picks, []) if settings.keep_outliers else set_aside(runnable, picks, calibration)
+    if warnings:
+        samples = _split(picks, settings)
+        calibration = calibrate(model, picks, threads, detailed, sample_ids(samples.judging), progress, file)
+    if events := find_margins(runnable, picks, calibration):  # without them, a detector is judged on silence
+        samples = _Samples(picks, *hold_back(picks, events))
+        calibration.outputs.update(outputs_of(model, samples.judging, threads, file))
     return samples, calibration, warnings
 
 

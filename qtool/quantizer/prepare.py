@@ -44,6 +44,17 @@ def plain_float(model: Model, settings: Settings | None = None) -> Model:
     return plain
 
 
+def is_unchanged(plain: Model, original: Model) -> bool:
+    """Whether `plain_float` found nothing to do, so that the original's file can stand in for its result."""
+
+    def outline(model: Model) -> list[object]:
+        tensors = [(tensor.data, tensor.dtype) for tensor in model.tensors()]
+        ports = [[tensor.name for tensor in graph.outputs] for graph in model.graphs]
+        return [tensors, ports, [op.kind for op in model.operators()]]
+
+    return outline(plain) == outline(original)
+
+
 def _lacks_kernel(op: Operator, settings: Settings) -> bool:
     """Circle's own operators stay whole wherever the target can run them."""
     is_circle_only = op.kind in RECORDS and TARGETS["litert"].kernel_fault(op, "float32")

@@ -62,9 +62,9 @@ def useful_ranges(graph: Graph, seen: Observations, precision_of: Callable[[Oper
         for tensor in op.outputs:
             settle(tensor)
         depth = _DEPTHS.get(precision_of(op), _FLOAT_DEPTH)
-        weights = role.position if op.kind in RECORDS and (role := RECORDS[op.kind].weights) else None
+        weights = (role.position, role.bias) if op.kind in RECORDS and (role := RECORDS[op.kind].weights) else ()
         for position, operand in enumerate(op.inputs):
-            if operand and operand.dtype == "float32" and not (position == weights and operand.is_constant):
+            if operand and operand.dtype == "float32" and not (position in weights and operand.is_constant):
                 wanted = _limits_of_input(op, position, seen, limits, useful, depth)
                 limits[operand] = hull(limits.get(operand, wanted), wanted)
     for tensor in [*limits, *graph.inputs]:

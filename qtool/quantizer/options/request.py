@@ -22,6 +22,7 @@ _FILE_OPTIONS = ("calibration", "ranges", "output")
 
 class Request(NamedTuple):
     model: Model
+    file: Path | None  # that holds exactly the model; one that a caller loaded may have been edited since
     settings: Settings
     calibration: Any
     data_options: DataOptions
@@ -50,7 +51,8 @@ def make_request(
     if recipe is not None:
         options = read_recipe(recipe) | options
     data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS})
-    model = as_model(model)
+    given_model, model = model, as_model(model)
+    file = None if model is given_model else Path(model.path)
     calibration, ranges = rest.get("calibration"), rest.get("ranges", [])
     ranges = list(ranges) if isinstance(ranges, list | tuple) else [ranges]
     if not all(isinstance(source, str | os.PathLike | Mapping) for source in ranges):
@@ -63,4 +65,4 @@ def make_request(
         raise UsageError("--state, --sequence and the image flags describe samples. Add --calibration DATA.")
     if ranges and not settings.is_static:
         raise UsageError(f"--mode {settings.mode} quantizes no activations, so it has no use for --ranges.")
-    return Request(model, settings, calibration, data_options, ranges, output, options)
+    return Request(model, file, settings, calibration, data_options, ranges, output, options)

@@ -47,7 +47,9 @@ def fit_layer(
     moments = measure(op, original, inputs, rows, full, threads)
     if moments is None:
         return {}
-    stored = _fitted_weights(op, plan, original, moments, budget) if full else plan.constants[op, role.position]
+    stored = (
+        _fitted_weights(op, plan, original, moments, budget, threads) if full else plan.constants[op, role.position]
+    )
     shift = ((original - patches.grouped(op, stored.real())) @ moments.mean[:, :, None])[:, :, 0] + moments.error_mean
     # From a few rows, the mean is mostly their own noise.
     corrected = bias.real() + shift.reshape(-1) * moments.rows / (moments.rows + 1)
@@ -59,13 +61,15 @@ def fit_layer(
     return {role.position: stored, role.bias: new_bias}
 
 
-def _fitted_weights(op: Operator, plan: Plan, original: Array, moments: Moments, budget: Budget) -> Tensor:
+def _fitted_weights(
+    op: Operator, plan: Plan, original: Array, moments: Moments, budget: Budget, threads: int
+) -> Tensor:
     covariance = np.sum([half.covariance for half in moments.halves], axis=0)
     tensor, form = layers.weights_of(op), plan.weight_forms[op, layers.role_of(op).position]
     # An input that spans only a few codes has its range from a rare event, which a fit to the rest would shrink.
     step = plan.reads.get((op, layers.input_position(op)), FLOAT).scale
     buried = np.einsum("gii->gi", covariance).max() < (_MIN_SPREAD * step) ** 2
-    fitted = original if buried else rounding.refit(original, moments.halves, moments.rows)
+    fitted = original if buried else rounding.refit(original, moments.halves, moments.rows, threads)
     params = _params(op, plan, fitted, np.einsum("gii->gi", covariance))
     tries = int(min(budget.scales, budget.scales**2 * _SEARCH_PRODUCTS // (fitted.size * fitted.shape[2])))
     if tries > 1 and form.per_channel and form.dtype in _STRETCHES:

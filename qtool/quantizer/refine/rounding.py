@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from qtool.model import Array
 from qtool.quantizer.refine.moments import Products
+from qtool.runtime.workers import map_in_order
 
 _BLOCK = 64
 
@@ -24,7 +25,7 @@ def _damped(covariance: Array, share: float) -> Array:
     return damped
 
 
-def refit(weights: Array, halves: Sequence[Products], rows: int) -> Array:
+def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 1) -> Array:
     """Ridge regression of the error that earlier layers left.
 
     Each half of the samples finds a correction, and it is applied as far as it also helps on the other half.
@@ -32,10 +33,10 @@ def refit(weights: Array, halves: Sequence[Products], rows: int) -> Array:
     if len(halves) < 2:
         return weights
     share = 0.001 + 2.5 * weights.shape[2] / rows
-    changes = [np.linalg.solve(_damped(half.covariance, share), half.cross) for half in halves]
+    changes = map_in_order(lambda half: np.linalg.solve(_damped(half.covariance, share), half.cross), halves, threads)
     pairs = list(zip(changes, halves[::-1], strict=True))
     gain = sum(np.vdot(change, other.cross) for change, other in pairs)
-    size = sum(np.vdot(change, other.covariance @ change) for change, other in pairs)
+    size = sum(map_in_order(lambda pair: np.vdot(pair[0], pair[1].covariance @ pair[0]), pairs, threads))
     trust = min(max(gain / size, 0), 1) if size else 0
     # The mean of two corrections has half the noise of one.
     return np.asarray(weights + trust / (1 + trust) * (changes[0] + changes[1]).swapaxes(1, 2), np.float32)

@@ -13,6 +13,7 @@ from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.forms import Form
 from qtool.quantizer.plan.precision import weight_positions
 from qtool.quantizer.refine.candidates import Widening, Workshop
+from qtool.quantizer.refine.walker import products
 from qtool.runtime import RunError
 from qtool.runtime.parts import output_parts
 from qtool.transforms.observations import Range
@@ -22,6 +23,7 @@ _SOUND_DB = 36.0  # a result this good is not destroyed
 _WEAK_DB = 24.0
 _TOLERANCES_DB = {"normal": 0.75, "best": 0.2}  # what may be given up for widening less
 _MAX_TRIMMED = 24  # larger regions are kept or dropped whole
+_TRIMMING_PRODUCTS = 2e10  # and so are those of large models
 
 _HAZARDS = {
     **dict.fromkeys(("LOG", "LOG_SOFTMAX"), "a logarithm"),
@@ -87,8 +89,10 @@ def widen_where_destroyed(workshop: Workshop, techniques: Set[str]) -> Widening:
     for members in regions.values() if len(regions) > 1 else ():
         if sqnr(kept - set(members)) >= enough:
             kept -= set(members)
+    work = sum(products(op) for op in workshop.operators if op.outputs) * len(workshop.judge.samples)
     for members in regions.values():
-        for position in members if kept.issuperset(members) and len(members) <= _MAX_TRIMMED else ():
+        affordable = len(members) <= _MAX_TRIMMED and len(members) * work <= _TRIMMING_PRODUCTS
+        for position in members if affordable and kept.issuperset(members) else ():
             if _is_on_edge(workshop, position, kept) and sqnr(kept - {position}) >= enough:
                 kept.discard(position)
     precision = next((dtype for dtype in types[:-1] if sqnr(kept, dtype) >= enough), types[-1])
