@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qtool.errors import FileError, GateError, QtoolError, UsageError
+from qtool.lazy import on_first_use
 
 if TYPE_CHECKING:
     from qtool.analysis.check import check
@@ -32,19 +32,14 @@ __all__ = [
 ]
 
 # Resolved on first use, so that `qtool --help` imports neither NumPy nor LiteRT.
-_HOMES = {
-    "Model": "qtool.model",
-    "Result": "qtool.quantizer.pipeline",
-    "calibrate": "qtool.quantizer.ranges_file",
-    "check": "qtool.analysis.check",
-    "compare": "qtool.analysis.compare",
-    "load": "qtool.formats",
-    "quantize": "qtool.quantizer.pipeline",
-    "save": "qtool.formats",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'qtool' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    {
+        "qtool.analysis.check": ("check",),
+        "qtool.analysis.compare": ("compare",),
+        "qtool.formats": ("load", "save"),
+        "qtool.model": ("Model",),
+        "qtool.quantizer.pipeline": ("Result", "quantize"),
+        "qtool.quantizer.ranges_file": ("calibrate",),
+    },
+)

@@ -17,7 +17,6 @@ from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.selection import Pick, SampleId, run_picks, sample_ids
 from qtool.runtime.litert import Program
 from qtool.runtime.parts import output_parts
-from qtool.runtime.simulate import simulated
 from qtool.targets import TARGETS
 from qtool.transforms.cut import before_opaque_operators
 
@@ -81,6 +80,8 @@ class Judge:
     def score(self, model: Model, path: Path | None = None) -> Score:
         """`path` names a file that already holds the model."""
         if needs_simulation(model, self._settings):
+            from qtool.runtime.simulate import simulated
+
             model, path = simulated(model), None
         actual = outputs_of(model, self._picks, self._settings.threads, path)
         figures, noise = [], np.zeros(len(self.samples))

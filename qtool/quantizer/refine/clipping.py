@@ -78,7 +78,7 @@ def _clippable(graph: Graph, draft: Draft) -> list[Tensor]:
     ]
 
 
-def least_error_range(counts: Array, span: Range) -> Range:
+def least_error_range(counts: Array, span: Range, weight: float = _CLIPPING_WEIGHT) -> Range:
     """Shrinks each end in turn. `counts` leaves out exact zeros, which every range represents without error."""
     centres = np.linspace(*span, 2 * len(counts) + 1)[1::2]
     sums = [np.concatenate([[0], np.cumsum(counts * centres**power)]) for power in range(3)]
@@ -89,7 +89,7 @@ def least_error_range(counts: Array, span: Range) -> Range:
         tail = [moment[-1] - moment[above] for moment in sums]
         over = tail[2] - 2 * highs * tail[1] + highs**2 * tail[0]
         return np.asarray(
-            _CLIPPING_WEIGHT * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12
+            weight * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12
         )
 
     lows, highs = span[0] * _SHRINKS, span[1] * _SHRINKS
