@@ -41,12 +41,12 @@ def available() -> list[str]:
 
 def active() -> str:
     """The path in use: the one that QTOOL_KERNELS names, else the fastest."""
-    return _path_named(os.environ.get("QTOOL_KERNELS", ""), extension())
+    return _path_named(os.environ.get("QTOOL_KERNELS", ""), extension() is not None)
 
 
 @functools.cache
-def _path_named(setting: str, _: Extension | None) -> str:
-    usable = available()
+def _path_named(setting: str, is_built: bool) -> str:
+    usable = available() if is_built else ["numpy"]
     wanted = setting.strip().lower() or usable[0]
     if wanted not in usable:
         cause = "this install or CPU does not have that path" if wanted in PATHS else "there is no such path"

@@ -91,8 +91,8 @@ def _carry_out(request: Request, progress: Progress) -> Result:
     plan, quantized, steps = _choose(draft, planner, samples, judge, progress)
     progress("Writing", 0, 1)
     with _destination(request.output) as path:
-        with path.open("wb") as file:
-            size = formats.write(quantized, file, settings.format)
+        with path.open("wb") as stream:
+            size = formats.write(quantized, stream, settings.format)
         report = build_report(original, quantized, size, settings, plan, prove(quantized, path, settings, judge))
     report["output"]["path"] = request.output and str(request.output)
     report |= {"steps": steps, "samples": _count(samples)}
