@@ -30,7 +30,7 @@ def megabytes(command, field="VmRSS"):
     peak = 0
     with subprocess.Popen(command, **QUIET) as process:
         while process.poll() is None:
-            with suppress(OSError, StopIteration):
+            with suppress(OSError):
                 children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
                 peak = max(peak, sum(_kilobytes(pid, field) for pid in (process.pid, *children)))
             time.sleep(0.001)
@@ -39,4 +39,4 @@ def megabytes(command, field="VmRSS"):
 
 def _kilobytes(pid, field):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field))
+    return sum(int(line.split()[1]) for line in lines if line.startswith(field))  # a finished process has no such line

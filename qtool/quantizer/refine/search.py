@@ -15,7 +15,7 @@ from qtool.quantizer.refine.widen import may_widen, widened, wider_types
 
 Region = tuple[int, ...]  # neighbouring operators, by position
 
-_MAX_REGIONS = 48
+_MAX_REGIONS = 32
 _MAX_TAIL = 3  # a longer run of operators without weights is a region of its own
 _MAX_FAILURES = 3
 _QUICK = Budget(16, 3000, 8, 1536, 1)
@@ -100,9 +100,14 @@ def _regions(workshop: Workshop, start: Candidate) -> list[Region]:
             if not runs or weight_positions(op):
                 runs.append([])
             runs[-1].append(position)
-    regions = [part for run in runs for part in ([run[:1], run[1:]] if len(run) > _MAX_TAIL + 1 else [run])]
-    size = -(-len(regions) // _MAX_REGIONS) or 1
-    return [tuple(p for run in regions[start : start + size] for p in run) for start in range(0, len(regions), size)]
+    parts = (part for run in runs for part in ([run[:1], run[1:]] if len(run) > _MAX_TAIL + 1 else [run]))
+    regions = list(map(tuple, parts))
+    costs = list(_costs(workshop, regions).values())
+    while len(regions) > _MAX_REGIONS:  # the cheapest neighbours merge, so a large layer is never widened by the way
+        first = min(range(len(regions) - 1), key=lambda index: costs[index] + costs[index + 1])
+        regions[first : first + 2] = [regions[first] + regions[first + 1]]
+        costs[first : first + 2] = [costs[first] + costs[first + 1]]
+    return regions
 
 
 def _costs(workshop: Workshop, regions: list[Region]) -> dict[Region, float]:
