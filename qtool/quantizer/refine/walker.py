@@ -55,18 +55,23 @@ class Walker:
             op.outputs[0]: op for op in graph.operators if op.kind == "DEQUANTIZE" and op.operand(0).is_constant
         }
         unpackers = set(self._unpacking.values())
-        self._pending = [op for op in graph.operators if not holds_state(op) and op not in unpackers]
+        self._operators = [op for op in graph.operators if not holds_state(op) and op not in unpackers]
+        self._positions = {op: position for position, op in enumerate(self._operators)}
+        self._last_use = {tensor: position for op, position in self._positions.items() for tensor in op.operands}
+        self._done = 0
 
     def input_of(self, op: Operator, position: int) -> list[Array]:
         """Each sample's stored values. Ask about operators in order; each may be edited until it has run."""
         tensor = op.operand(position)
         if tensor not in self._values:
-            split = self._pending.index(op)
-            stretch, self._pending = self._pending[:split], self._pending[split:]
-            needed = {operand for later in self._pending for operand in later.operands}
-            self._run(stretch, [result for earlier in stretch for result in earlier.outputs if result in needed])
-            self._values = {kept: values for kept, values in self._values.items() if kept in needed}
+            split = self._positions[op]
+            stretch, self._done = self._operators[self._done : split], split
+            self._run(stretch, [result for earlier in stretch for result in earlier.outputs if self._is_needed(result)])
+            self._values = {kept: values for kept, values in self._values.items() if self._is_needed(kept)}
         return self._values[tensor]
+
+    def _is_needed(self, tensor: Tensor) -> bool:
+        return self._last_use.get(tensor, -1) >= self._done
 
     def _run(self, operators: list[Operator], results: list[Tensor]) -> None:
         unpackers = dict.fromkeys(self._unpacking[t] for op in operators for t in op.operands if t in self._unpacking)
