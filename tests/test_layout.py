@@ -57,7 +57,7 @@ def test_numerics_imports_nothing_but_numpy():
     script = """
 import sys
 before = set(sys.modules)
-import qtool.numerics
+from qtool.numerics import *
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     imported = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()

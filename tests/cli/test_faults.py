@@ -59,6 +59,8 @@ class Place:
         (self.root / "driver.py").write_text(DRIVER.format(root=str(ROOT), action=action, before=before))
         line = [*wrapper, sys.executable, self.root / "driver.py", *arguments]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        # As from a terminal: a test run started in the background would pass on an ignored SIGINT.
+        options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
         environment = os.environ | {"TMPDIR": str(self.scratch)}
         return subprocess.Popen(line, cwd=self.folder, env=environment, text=True, start_new_session=True, **options)
 

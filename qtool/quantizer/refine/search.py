@@ -18,6 +18,7 @@ Region = tuple[int, ...]  # neighbouring operators, by position
 _MAX_REGIONS = 32
 _MAX_TAIL = 3  # a longer run of operators without weights is a region of its own
 _MAX_FAILURES = 3
+_MOSTLY_WIDE = 0.8
 _QUICK = Budget(16, 3000, 8, 1536, 1)
 
 
@@ -83,6 +84,11 @@ class _Search:
                 wide.remove(region)
             elif (failures := failures + 1) == _MAX_FAILURES:
                 break
+        # Scraps of integers between wide regions save little, and their few ranges are what other data upsets.
+        front = regions[: max(map(regions.index, wide)) + 1]
+        if _MOSTLY_WIDE * sum(map(len, front)) <= sum(map(len, wide)) and len(front) > len(wide):
+            whole = self.build(front, precision)
+            return (front, whole) if self.passes(whole) else (wide, found)
         return wide, found
 
 
