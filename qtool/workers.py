@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import _thread
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -17,11 +17,11 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
     Of several failures, that of the earliest item is raised, as it would be on one thread.
     """
     queue = iter(enumerate(items))
-    lock = threading.Lock()
+    lock = _thread.allocate_lock()
     outcomes: list[Outcome] = []
     failures: list[tuple[int, BaseException]] = []
 
-    def worker() -> None:
+    def worker(finish: Callable[[], None]) -> None:
         position = -1
 
         def next_items() -> Iterator[Item]:
@@ -38,14 +38,17 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
             outcomes.append(work(next_items()))
         except BaseException as error:
             failures.append((position, error))
+        finally:
+            finish()
 
-    # Not a pool: none survives a fork, and concurrent.futures is slow to import.
-    others = [threading.Thread(target=worker, daemon=True) for _ in range(min(threads, len(items)) - 1)]
-    for thread in others:
-        thread.start()
-    worker()
-    for thread in others:
-        thread.join()
+    # No pool, since none survives a fork. No Thread.start, which idles for half a millisecond until the thread runs.
+    helpers = [_thread.allocate_lock() for _ in range(min(threads, len(items)) - 1)]
+    for busy in helpers:
+        busy.acquire()
+        _thread.start_new_thread(worker, (busy.release,))
+    worker(lambda: None)
+    for busy in helpers:
+        busy.acquire()
     if failures:
         raise min(failures, key=lambda failure: failure[0])[1]
     return outcomes

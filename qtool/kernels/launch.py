@@ -18,7 +18,6 @@ T = TypeVar("T")
 ELEMENTS_PER_THREAD = 1 << 20
 # A few cores already use all the memory bandwidth.
 MOST_THREADS = 8
-PARTS_PER_THREAD = 8
 # As LARGEST_BLOCK in c/call.h.
 LARGEST_BLOCK = 32
 
@@ -36,9 +35,13 @@ def in_parts(work: Callable[[slice], T], count: int, elements: int) -> list[T]:
     thread_count = min(worth, MOST_THREADS, kernels.thread_count()) if worth > 1 else 1
     if thread_count == 1:
         return [work(slice(0, count))]
-    # Threads take the next part when they are free, so a core that is busy elsewhere holds nothing up.
-    parts = min(worth, PARTS_PER_THREAD * thread_count)
-    slices = [slice(count * index // parts, count * (index + 1) // parts) for index in range(parts)]
+    # Threads take the next part when they are free. Parts shrink, so that all finish together.
+    least = max(count * ELEMENTS_PER_THREAD // (4 * elements), 1)
+    slices, start = [], 0
+    while start < count:
+        stop = min(start + max((count - start) // (2 * thread_count), least), count)
+        slices.append(slice(start, stop))
+        start = stop
     return map_in_order(work, slices, thread_count)
 
 
