@@ -1,4 +1,4 @@
-"""Runs a Scaling: on NumPy, or restated in the 32-bit steps of kernels/c/requantize.h."""
+"""Runs a Scaling: on NumPy, or restated in the steps of kernels/c/requantize.h and requantize_f64.h."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from numpy.typing import DTypeLike
 
 from qtool import kernels
 from qtool.kernels import launch
-from qtool.numerics.arrays import INT32_MAX, INT32_MIN, Array, contiguous, kernel_output
+from qtool.numerics.arrays import INT32_MIN, Array, contiguous, kernel_output
+from qtool.numerics.rounding import saturate_int32
 from qtool.numerics.scaling import ONE_ROUNDING, TWO_ROUNDINGS, Scaling
 
 # A scaled value of this size saturates every output that the kernels take, whatever the offset.
 SATURATING = 2**20
 LARGEST_OFFSET = 2**16
+# The float64 kernels hold a sum of accumulator and bias exactly up to this size.
+EXACT_SUM = 2**49
 
 Lowered = tuple[str, list[Array]]
 
@@ -23,7 +26,7 @@ def apply(scaling: Scaling, accumulators: Array, bias: Array, out: Array) -> Arr
         out[...] = scaling.steps(accumulators, bias)["clamp"]
         return out
     kernel, parameters = lowered
-    accumulators = contiguous(accumulators, np.int64 if kernel.startswith("int64") else np.int32)
+    accumulators = contiguous(accumulators, np.int64 if accumulators.itemsize == 8 else np.int32)
     with kernel_output(out, accumulators) as codes:
         launch.by_element(f"requantize_{kernel}", accumulators, codes, parameters)
     return out
@@ -33,20 +36,15 @@ def _lower(scaling: Scaling, accumulators: Array, bias: Array) -> Lowered | None
     """The kernel and its parameters, or None for values that no model has and the kernels leave out."""
     if abs(scaling.offset) > LARGEST_OFFSET or (scaling.multiplier == INT32_MIN).any():
         return None
-    if scaling.accumulator_bits > 32 and not _saturates_within_int32(scaling, accumulators, bias):
-        return _lower_int64(scaling, bias)
+    if scaling.accumulator_bits > 32:
+        return _lower_to_float64(scaling, accumulators, bias)
     if scaling.rule in ONE_ROUNDING or scaling.rule in TWO_ROUNDINGS:
         return _lower_fixed_point(scaling, bias)
-    if scaling.rule == "float64":
-        factor = np.minimum(scaling.multiplier, SATURATING).reshape(-1)
-        words = factor.astype("<f8").view("<i4").astype(np.int32)
-        limits = _input_limits(_saturating_input(factor, 2**31), bias, np.int32)
-        return "float64", [*_output_limits(scaling, np.int32), *limits, words[0::2], words[1::2]]
     if scaling.rule == "fp32":
         ends = [*_output_limits(scaling, np.float32)[:2], np.array(scaling.offset, np.int32)]
     else:
         ends = [np.array(value, np.float32) for value in (*scaling.bounds, scaling.offset)]
-    return scaling.rule, [*ends, *_input_limits(np.array(2**31), bias, np.int32), scaling.multiplier]
+    return scaling.rule, [*ends, *_input_limits(np.array(2**31), bias), scaling.multiplier]
 
 
 def _lower_fixed_point(scaling: Scaling, bias: Array) -> Lowered:
@@ -60,39 +58,26 @@ def _lower_fixed_point(scaling: Scaling, bias: Array) -> Lowered:
     if scaling.rule != "floor":  # Less than a half is left, which rounds to zero.
         multiplier = np.where(right > 31, 0, multiplier)
     steps = [np.asarray(values, np.int32) for values in (multiplier, np.clip(right, least_right, 31), left)]
-    return scaling.rule, [*_output_limits(scaling, np.int32), *_input_limits(2**31 >> left, bias, np.int32), *steps]
+    return scaling.rule, [*_output_limits(scaling, np.int32), *_input_limits(2**31 >> left, bias), *steps]
 
 
-def _lower_int64(scaling: Scaling, bias: Array) -> Lowered | None:
-    factor = scaling.factor()
-    reach = _saturating_input(factor, 1 << min(scaling.accumulator_bits - 1, 51), saturating=2**16)
-    if (factor >= 2**14).any() or (reach == 2**51).any():
+def _lower_to_float64(scaling: Scaling, accumulators: Array, bias: Array) -> Lowered | None:
+    """None if a factor is so small that the output depends on sums that the rule limits or the kernels lose."""
+    factor = np.minimum(scaling.factor(), SATURATING)
+    limits = _output_limits(scaling, np.int32)
+    exact = min(EXACT_SUM, 1 << scaling.accumulator_bits - 1)
+    unsaturated = (factor > 0) & (factor * exact < max(-limits[0], limits[1]))
+    if unsaturated.any() and max(-int(accumulators.min()), int(accumulators.max())) + int(abs(bias).max()) >= exact:
         return None
-    # The kernels take a float64's bits, or a number with 46 fraction bits, which is the most that "wide" has.
-    multiplier = factor.view(np.int64) if scaling.rule == "float64" else scaling.multiplier << (46 - scaling.shift)
-    limits = [*_output_limits(scaling, np.int64), *_input_limits(reach, bias, np.int64)]
-    return f"int64_{scaling.rule}", [*limits, multiplier]
+    kernel = "f64_away" if scaling.rule == "float64" else "f64_up"
+    return kernel, [*limits, bias.astype(np.float64), np.asarray(2 * factor)]
 
 
-def _saturates_within_int32(scaling: Scaling, accumulators: Array, bias: Array) -> bool:
-    """Whether a 32-bit sum gives the same results as a wider one."""
-    low, high = scaling.bounds
-    reach = max(abs(low - scaling.offset), abs(high - scaling.offset)) + 1
-    return accumulators.itemsize == 4 and (not bias.any() or bool((scaling.factor() > reach / INT32_MAX).all()))
-
-
-def _saturating_input(factor: Array, at_most: int, saturating: int = SATURATING) -> Array:
-    with np.errstate(divide="ignore", over="ignore"):
-        return np.asarray(np.minimum(np.floor(saturating / factor) + 2, at_most)).astype(np.int64)
-
-
-def _input_limits(reach: Array, bias: Array, dtype: DTypeLike) -> list[Array]:
+def _input_limits(reach: Array, bias: Array) -> list[Array]:
     """(low, high, addend), so that clamp(x, low, high) + addend is x + bias limited to -reach .. reach - 1."""
-    low, high = -reach - bias, reach - 1 - bias
-    if dtype == np.int32:
-        low, high = np.clip(low, INT32_MIN, INT32_MAX), np.clip(high, INT32_MIN, INT32_MAX)
+    low, high = saturate_int32(-reach - bias), saturate_int32(reach - 1 - bias)
     addend = np.clip(low + bias, -reach, reach - 1) - low  # It may wrap in int32, and so does the kernel's sum.
-    return [np.asarray(values).astype(dtype) for values in (low, high, addend)]
+    return [np.asarray(values).astype(np.int32) for values in (low, high, addend)]
 
 
 def _output_limits(scaling: Scaling, dtype: DTypeLike) -> list[Array]:

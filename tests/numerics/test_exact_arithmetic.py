@@ -68,6 +68,27 @@ def test_requantize(rounding, dtype):
     assert qn.requantize(acc, scale, 5, dtype, rounding, bias).tolist() == expected
 
 
+def test_wide_tells_a_tie_from_a_product_that_float64_would_round_to_one():
+    multiplier, shift = 32765, 46
+    products = ((2 * code + 1 << shift - 1) + nudge for code in range(-32768, 32767) for nudge in (-1, 0, 1))
+    acc = [product // multiplier for product in products if product % multiplier == 0]
+    expected = [up(x * multiplier * power(-shift)) for x in acc]
+    assert expected != [up(Fraction(x * multiplier * 2.0**-shift)) for x in acc]
+    assert qn.requantize(acc, multiplier * 2.0**-shift, 0, "int16", "wide").tolist() == expected
+    assert 1 - np.float64(2**-60) == 1, "the thread rounds to nearest again"
+
+
+@pytest.mark.parametrize("rounding", ["wide", "float64"])
+@pytest.mark.parametrize("bits", [31, 47, 49, 50, 51, 52, 62])
+def test_tiny_scales_with_the_largest_accumulators(rounding, bits):
+    acc, limit = [-(2**bits) - 1, -(2**bits), 2**bits - 1, 2**bits], 2 ** (ROUNDINGS[rounding].accumulator_bits - 1)
+    for scale in (1.1 * 2.0**exponent for exponent in range(-50, -28)):
+        for bias, zero_point in [(0, 0), (2**47, -30000), (-(2**47), 30000)]:
+            totals = [min(max(x + bias, -limit), limit - 1) for x in acc]
+            expected = [clamp(scaled(rounding, x, scale) + zero_point, "int16") for x in totals]
+            assert qn.requantize(acc, scale, zero_point, "int16", rounding, bias).tolist() == expected
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("fixedpoint", "int8"), ("fixedpoint", "int16"), ("scale", "uint8"), ("scale", "int8")]
 )

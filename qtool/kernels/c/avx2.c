@@ -48,6 +48,10 @@ INLINE void store_16(void *to, vec x) {
     _mm_storeu_si128(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(x, _MM_SHUFFLE(0, 0, 2, 0))));
 }
 
+INLINE void store_16_of_two(void *to, const vec *x) {
+    store(to, _mm256_permute4x64_epi64(_mm256_packs_epi32(x[0], x[1]), _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
 INLINE vec bit_and(vec a, vec b) { return _mm256_and_si256(a, b); }
 INLINE vec bit_or(vec a, vec b) { return _mm256_or_si256(a, b); }
 INLINE vec bit_clear(vec x, vec mask) { return _mm256_andnot_si256(mask, x); }
@@ -91,61 +95,47 @@ INLINE vec to_f32(vec x) { return bits(_mm256_cvtepi32_ps(x)); }
 INLINE vec truncate_to_i32(vec x) { return _mm256_cvttps_epi32(floats(x)); }
 INLINE vec round_even_to_i32(vec x) { return _mm256_cvtps_epi32(floats(x)); }
 
-INLINE __m128i multiply_doubles_away(__m256d x, vec factor) {
-    __m256d product = _mm256_mul_pd(x, _mm256_castsi256_pd(factor));
-    __m256d nudge = _mm256_or_pd(_mm256_and_pd(product, _mm256_set1_pd(-0.0)), _mm256_set1_pd(BELOW_HALF_F64));
-    return _mm256_cvttpd_epi32(_mm256_add_pd(product, nudge));
-}
-
-INLINE __m128i multiply_half_away(__m128i x, vec factor) {
-    return multiply_doubles_away(_mm256_cvtepi32_pd(x), factor);
-}
-
-INLINE vec multiply_f64_away(vec x, vec low_word, vec high_word) {
-    /* Unpacking works within halves, giving the factors of lanes 0, 1, 4, 5 and of lanes 2, 3, 6, 7. */
-    vec a = _mm256_unpacklo_epi32(low_word, high_word), b = _mm256_unpackhi_epi32(low_word, high_word);
-    return _mm256_setr_m128i(multiply_half_away(_mm256_castsi256_si128(x), _mm256_permute2x128_si256(a, b, 0x20)),
-                             multiply_half_away(_mm256_extracti128_si256(x, 1), _mm256_permute2x128_si256(a, b, 0x31)));
-}
-
 typedef struct {
-    vec first, second;
-} long_vec;
+    __m256d first, second;
+} real_vec;
 
-INLINE long_vec load_i64(const int64_t *from) { return (long_vec){load(from), load(from + LANES / 2)}; }
+INLINE real_vec load_f64(const double *from) { return (real_vec){_mm256_loadu_pd(from), _mm256_loadu_pd(from + 4)}; }
 
-INLINE long_vec add_i64(long_vec a, long_vec b) {
-    return (long_vec){_mm256_add_epi64(a.first, b.first), _mm256_add_epi64(a.second, b.second)};
+INLINE real_vec load_i32_as_f64(const void *from) {
+    const __m128i *halves = from;
+    return (real_vec){_mm256_cvtepi32_pd(_mm_loadu_si128(halves)), _mm256_cvtepi32_pd(_mm_loadu_si128(halves + 1))};
 }
 
-INLINE vec clamp_half(vec x, vec low, vec high) {
-    vec raised = _mm256_blendv_epi8(x, low, _mm256_cmpgt_epi64(low, x));
-    return _mm256_blendv_epi8(raised, high, _mm256_cmpgt_epi64(x, high));
-}
-
-INLINE long_vec clamp_i64(long_vec x, long_vec low, long_vec high) {
-    return (long_vec){clamp_half(x.first, low.first, high.first), clamp_half(x.second, low.second, high.second)};
-}
-
-/* These give lanes 0, 1, 4, 5, 2, 3, 6, 7. */
-INLINE vec low_words(long_vec x) { return bits(_mm256_shuffle_ps(floats(x.first), floats(x.second), 0x88)); }
-INLINE vec high_words(long_vec x) { return bits(_mm256_shuffle_ps(floats(x.first), floats(x.second), 0xDD)); }
-
-INLINE vec high_word_of_product(long_vec a, long_vec b) {
-    long_vec low_by_low = {_mm256_mul_epu32(a.first, b.first), _mm256_mul_epu32(a.second, b.second)};
-    vec low_by_high = add_i32(mul_i32(low_words(a), high_words(b)), mul_i32(high_words(a), low_words(b)));
-    return _mm256_permute4x64_epi64(add_i32(high_words(low_by_low), low_by_high), _MM_SHUFFLE(3, 1, 2, 0));
-}
-
-/* AVX2 cannot convert int64. But adding a small one to the bits of 1.5 * 2^52 adds its value. */
-INLINE __m256d to_f64(vec x) {
+/* AVX2 can neither limit nor convert int64. But limiting the high word is enough, and adding an integer below 2^51 to
+ * the bits of 1.5 * 2^52 adds its value. */
+INLINE __m256d longs_to_f64(vec x) {
+    x = max_i32(x, _mm256_set1_epi64x(-((int64_t)3 << 49) + 0x80000000));
+    x = min_i32(x, _mm256_set1_epi64x(((int64_t)3 << 49) + 0x7FFFFFFF));
     __m256d anchor = _mm256_set1_pd(0x1.8p52);
     return _mm256_sub_pd(_mm256_castsi256_pd(_mm256_add_epi64(x, _mm256_castpd_si256(anchor))), anchor);
 }
 
-INLINE vec multiply_i64_f64_away(long_vec x, long_vec factor) {
-    return _mm256_setr_m128i(multiply_doubles_away(to_f64(x.first), factor.first),
-                             multiply_doubles_away(to_f64(x.second), factor.second));
+INLINE real_vec load_i64_as_f64(const void *from) {
+    return (real_vec){longs_to_f64(load(from)), longs_to_f64(load((const char *)from + sizeof(vec)))};
+}
+
+INLINE real_vec add_f64(real_vec a, real_vec b) {
+    return (real_vec){_mm256_add_pd(a.first, b.first), _mm256_add_pd(a.second, b.second)};
+}
+
+INLINE real_vec mul_f64(real_vec a, real_vec b) {
+    return (real_vec){_mm256_mul_pd(a.first, b.first), _mm256_mul_pd(a.second, b.second)};
+}
+
+/* A conversion that overflows gives INT32_MIN, so only the top needs a limit. */
+INLINE __m256d below_top(__m256d x) { return _mm256_min_pd(x, _mm256_set1_pd(0x1p30)); }
+
+INLINE vec truncate_f64(real_vec x) {
+    return _mm256_setr_m128i(_mm256_cvttpd_epi32(below_top(x.first)), _mm256_cvttpd_epi32(below_top(x.second)));
+}
+
+INLINE vec round_f64(real_vec x) {
+    return _mm256_setr_m128i(_mm256_cvtpd_epi32(below_top(x.first)), _mm256_cvtpd_epi32(below_top(x.second)));
 }
 
 INLINE __m128 rsqrt_half(__m128 x) {

@@ -2,6 +2,7 @@
 #ifndef QTOOL_CALL_H
 #define QTOOL_CALL_H
 
+#include <fenv.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -24,7 +25,6 @@
 
 /* Adding the number just below one half and truncating rounds ties away from zero. One half itself would not. */
 #define BELOW_HALF_F32 0x1.fffffep-2f
-#define BELOW_HALF_F64 0x1.fffffffffffffp-2
 
 /* Bytes. The CPU's own prefetching falls behind once a loop does more than a few operations on each vector. */
 enum { READ_AHEAD = 2048, CACHE_LINE = 64 };

@@ -6,10 +6,14 @@
 /* Several independent vectors at a time hide the latency of each. */
 enum { UNROLL = 4, BLOCK = UNROLL * LANES };
 
-typedef enum { INT8, UINT8, INT16, WORD, FLOAT16, AS_FLOAT16, AS_BFLOAT16 } format; /* AS_: float32, to be rounded. */
+/* AS_ is float32, to be rounded to that type. */
+typedef enum { INT8, UINT8, INT16, WORD, LONG, FLOAT16, AS_FLOAT16, AS_BFLOAT16 } format;
 typedef vec (*element_rule)(vec x, const vec *parameters);
 
-INLINE size_t size_of(format kind) { return kind <= UINT8 ? 1 : kind == INT16 || kind == FLOAT16 ? 2 : 4; }
+INLINE size_t size_of(format kind) {
+    return kind <= UINT8 ? 1 : kind == INT16 || kind == FLOAT16 ? 2 : kind == LONG ? 8 : 4;
+}
+
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 INLINE vec clamp_i32(vec x, vec lowest, vec highest) { return min_i32(max_i32(x, lowest), highest); }
@@ -62,6 +66,7 @@ INLINE void prefetch_block(format kind, const char *from, size_t ahead) {
 
 INLINE void store_block(format kind, char *to, const vec *results) {
     if (kind == INT8) store_8_of_four(to, results);
+    else if (kind == INT16) for (size_t v = 0; v < UNROLL; v += 2) store_16_of_two(to + v * LANES * 2, results + v);
     else for (size_t v = 0; v < UNROLL; v++) store_as(kind, to + v * LANES * size_of(kind), results[v]);
 }
 

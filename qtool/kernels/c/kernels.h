@@ -2,6 +2,7 @@
 #include "elements.h"
 #include "quantize.h"
 #include "requantize.h"
+#include "requantize_f64.h"
 #include "rsqrt.h"
 #include "saturate.h"
 #include "statistics.h"

@@ -39,6 +39,10 @@ INLINE void store_8_of_four(void *to, const vec *x) {
     vst1q_s8(to, vmovn_high_s16(vmovn_s16(first), second));
 }
 
+INLINE void store_16_of_two(void *to, const vec *x) {
+    vst1q_u8(to, vreinterpretq_u8_s16(vmovn_high_s32(vmovn_s32(x[0]), x[1])));
+}
+
 INLINE vec bit_and(vec a, vec b) { return vandq_s32(a, b); }
 INLINE vec bit_or(vec a, vec b) { return vorrq_s32(a, b); }
 INLINE vec bit_clear(vec x, vec mask) { return vbicq_s32(x, mask); }
@@ -73,52 +77,35 @@ INLINE vec truncate_to_i32(vec x) { return vcvtq_s32_f32(floats(x)); }
 INLINE vec round_even_to_i32(vec x) { return vcvtnq_s32_f32(floats(x)); }
 
 typedef struct {
-    int64x2_t first, second;
-} long_vec;
+    float64x2_t first, second;
+} real_vec;
 
-INLINE int64x2_t longs(vec x) { return vreinterpretq_s64_s32(x); }
-INLINE long_vec load_i64(const int64_t *from) { return (long_vec){longs(load(from)), longs(load(from + LANES / 2))}; }
+INLINE real_vec load_f64(const double *from) { return (real_vec){vld1q_f64(from), vld1q_f64(from + 2)}; }
+INLINE real_vec longs_to_f64(int64x2_t a, int64x2_t b) { return (real_vec){vcvtq_f64_s64(a), vcvtq_f64_s64(b)}; }
 
-INLINE int64x2_t add_half(int64x2_t a, int64x2_t b) {
-    return vreinterpretq_s64_u64(vaddq_u64(vreinterpretq_u64_s64(a), vreinterpretq_u64_s64(b)));
+INLINE real_vec load_i32_as_f64(const void *from) {
+    vec x = load(from);
+    return longs_to_f64(vmovl_s32(vget_low_s32(x)), vmovl_high_s32(x));
 }
 
-INLINE long_vec add_i64(long_vec a, long_vec b) {
-    return (long_vec){add_half(a.first, b.first), add_half(a.second, b.second)};
+INLINE real_vec load_i64_as_f64(const void *from) {
+    vec first = load(from), second = load((const char *)from + sizeof(vec));
+    return longs_to_f64(vreinterpretq_s64_s32(first), vreinterpretq_s64_s32(second));
 }
 
-INLINE int64x2_t clamp_half(int64x2_t x, int64x2_t low, int64x2_t high) {
-    return vbslq_s64(vcltq_s64(x, low), low, vbslq_s64(vcgtq_s64(x, high), high, x));
+INLINE real_vec add_f64(real_vec a, real_vec b) {
+    return (real_vec){vaddq_f64(a.first, b.first), vaddq_f64(a.second, b.second)};
 }
 
-INLINE long_vec clamp_i64(long_vec x, long_vec low, long_vec high) {
-    return (long_vec){clamp_half(x.first, low.first, high.first), clamp_half(x.second, low.second, high.second)};
+INLINE real_vec mul_f64(real_vec a, real_vec b) {
+    return (real_vec){vmulq_f64(a.first, b.first), vmulq_f64(a.second, b.second)};
 }
 
-INLINE vec low_words(long_vec x) { return vmovn_high_s64(vmovn_s64(x.first), x.second); }
-INLINE vec high_words(long_vec x) { return vshrn_high_n_s64(vshrn_n_s64(x.first, 32), x.second, 32); }
-
-INLINE vec high_word_of_product(long_vec a, long_vec b) {
-    uint32x4_t low_a = words(low_words(a)), low_b = words(low_words(b));
-    long_vec low_by_low = {vreinterpretq_s64_u64(vmull_u32(vget_low_u32(low_a), vget_low_u32(low_b))),
-                           vreinterpretq_s64_u64(vmull_high_u32(low_a, low_b))};
-    vec low_by_high = add_i32(mul_i32(low_words(a), high_words(b)), mul_i32(high_words(a), low_words(b)));
-    return add_i32(high_words(low_by_low), low_by_high);
+INLINE vec truncate_f64(real_vec x) {
+    return min_i32(vqmovn_high_s64(vqmovn_s64(vcvtq_s64_f64(x.first)), vcvtq_s64_f64(x.second)), splat(1 << 30));
 }
 
-INLINE int64x2_t multiply_half_away(int64x2_t x, int64x2_t factor) {
-    return vcvtaq_s64_f64(vmulq_f64(vcvtq_f64_s64(x), vreinterpretq_f64_s64(factor)));
-}
-
-INLINE vec multiply_i64_f64_away(long_vec x, long_vec factor) {
-    long_vec rounded = {multiply_half_away(x.first, factor.first), multiply_half_away(x.second, factor.second)};
-    return low_words(rounded);
-}
-
-INLINE vec multiply_f64_away(vec x, vec low_word, vec high_word) {
-    long_vec factor = {longs(vzip1q_s32(low_word, high_word)), longs(vzip2q_s32(low_word, high_word))};
-    return multiply_i64_f64_away((long_vec){vmovl_s32(vget_low_s32(x)), vmovl_high_s32(x)}, factor);
-}
+INLINE vec round_f64(real_vec x) { return truncate_f64((real_vec){vrndiq_f64(x.first), vrndiq_f64(x.second)}); }
 
 INLINE float32x2_t rsqrt_half(float32x2_t x) {
     return vcvt_f32_f64(vdivq_f64(vdupq_n_f64(1), vsqrtq_f64(vcvt_f64_f32(x))));

@@ -11,7 +11,14 @@ INLINE void look_up_one(const void *x, void *y, size_t i, const void *tables, si
     else ((uint16_t *)y)[i] = ((const uint16_t *)tables)[channel << 16 | ((const uint16_t *)x)[i]];
 }
 
-/* Tables too large for a byte shuffle are read one code at a time; gather instructions are slow on many CPUs. */
+/* This table is too large for a shuffle, and gather instructions are slow on many CPUs. */
+INLINE void look_up_pair(const uint8_t *from, uint8_t *to, const uint16_t *table) {
+    uint32_t pair;
+    memcpy(&pair, from, sizeof pair);
+    pair = table[pair & 0xFFFF] | (uint32_t)table[pair >> 16] << 16;
+    memcpy(to, &pair, sizeof pair);
+}
+
 INLINE void look_up(const kernel_call *call, format kind) {
     const uint8_t *x = call->arrays[0].data, *tables = call->arrays[2].data;
     uint8_t *y = call->arrays[1].data;
@@ -19,7 +26,7 @@ INLINE void look_up(const kernel_call *call, format kind) {
     for (size_t step = kind == INT8 ? BYTE_LANES : 16; channels == 1 && i + step <= count; i += step) {
         PREFETCH(x + i * size_of(kind), READ_AHEAD);
         if (kind == INT8) look_up_bytes(x + i, y + i, tables);
-        else for (size_t k = 0; k < step; k++) look_up_one(x, y, i + k, tables, 0, kind);
+        else for (size_t k = 0; k < step; k += 2) look_up_pair(x + 2 * (i + k), y + 2 * (i + k), (const void *)tables);
     }
     for (; i < count; i += channels) {
         for (size_t channel = 0; channel < channels; channel++) look_up_one(x, y, i + channel, tables, channel, kind);

@@ -22,6 +22,8 @@ INLINE void store(void *to, vec x) { memcpy(to, &x, sizeof x); }
 INLINE void store_8(void *to, vec x) { *(uint8_t *)to = (uint8_t)x; }
 INLINE void store_8_of_four(void *to, const vec *x) { for (int v = 0; v < 4; v++) store_8((char *)to + v, x[v]); }
 INLINE void store_16(void *to, vec x) { uint16_t low = (uint16_t)x; memcpy(to, &low, sizeof low); }
+/* The lanes must fit int16. */
+INLINE void store_16_of_two(void *to, const vec *x) { store_16(to, x[0]), store_16((char *)to + 2, x[1]); }
 
 INLINE vec load_f16(const void *from) {
     vec half = load_i16(from), size = half & 0x7FFF;
@@ -75,27 +77,21 @@ INLINE vec to_f32(vec x) { return splat_f32((float)x); }
 INLINE vec truncate_to_i32(vec x) { return (vec)as_float(x); }
 INLINE vec round_even_to_i32(vec x) { return (vec)lrintf(as_float(x)); }
 
-/* A `long_vec` holds as many lanes, of 64 bits. */
-typedef int64_t long_vec;
+/* A `real_vec` holds as many lanes, of float64. */
+typedef double real_vec;
 
-INLINE long_vec load_i64(const int64_t *from) { long_vec x; memcpy(&x, from, sizeof x); return x; }
-INLINE long_vec add_i64(long_vec a, long_vec b) { return (long_vec)((uint64_t)a + (uint64_t)b); }
-INLINE long_vec clamp_i64(long_vec x, long_vec low, long_vec high) { return x < low ? low : x > high ? high : x; }
-/* Bits 32 to 63. */
-INLINE vec high_word_of_product(long_vec a, long_vec b) { return (vec)((uint64_t)a * (uint64_t)b >> 32); }
+INLINE real_vec load_f64(const double *from) { return *from; }
+INLINE real_vec load_i32_as_f64(const void *from) { return load(from); }
+/* Beyond 2^50 in size, a path may give any value that is at least that far out. */
+INLINE real_vec load_i64_as_f64(const void *from) { int64_t x; memcpy(&x, from, sizeof x); return (double)x; }
+INLINE real_vec add_f64(real_vec a, real_vec b) { return a + b; }
+INLINE real_vec mul_f64(real_vec a, real_vec b) { return a * b; }
 
-/* The integer x, below 2^51 in size, times the float64 with these bits, ties away from zero. */
-INLINE vec multiply_i64_f64_away(long_vec x, long_vec factor_bits) {
-    double factor;
-    memcpy(&factor, &factor_bits, sizeof factor);
-    double product = (double)x * factor;
-    return (vec)(product + copysign(BELOW_HALF_F64, product));
-}
-
-/* The same for 32-bit lanes, with the two words of the float64. */
-INLINE vec multiply_f64_away(vec x, vec low_word, vec high_word) {
-    return multiply_i64_f64_away(x, (long_vec)((uint64_t)(uint32_t)high_word << 32 | (uint32_t)low_word));
-}
+/* The same goes for these two beyond 2^30, except that they never give INT32_MAX. The second rounds as the thread's
+ * rounding mode says. */
+INLINE double within_int32(double x) { return x > 0x1p30 ? 0x1p30 : x > -0x1p30 ? x : -0x1p30; }
+INLINE vec truncate_f64(real_vec x) { return (vec)within_int32(x); }
+INLINE vec round_f64(real_vec x) { return (vec)lrint(within_int32(x)); }
 
 /* 1 / sqrt(x) in float64, then rounded to float32. */
 INLINE vec rsqrt_in_f64(vec x) { return splat_f32((float)(1 / sqrt(as_float(x)))); }
