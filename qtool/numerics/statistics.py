@@ -16,10 +16,12 @@ from qtool.errors import UsageError
 from qtool.kernels import launch
 from qtool.numerics.arrays import Array, reals
 
+_NO_LOW, _NO_HIGH = np.array([[np.inf], [-np.inf]], np.float32)
+
 
 def no_extremes(channels: int) -> tuple[Array, Array]:
     """The lows and highs of no values at all, for update_extremes to start from."""
-    return np.full(channels, np.inf, np.float32), np.full(channels, -np.inf, np.float32)
+    return _NO_LOW.repeat(channels), _NO_HIGH.repeat(channels)
 
 
 def update_extremes(arrays: Sequence[Array], lows: Sequence[Array], highs: Sequence[Array]) -> None:
@@ -52,8 +54,10 @@ def column_min_max(x: ArrayLike) -> tuple[Array, Array]:
         update_extremes([matrix[rows]], [low], [high])
         return low, high
 
-    lows, highs = zip(*launch.in_parts(scan, len(matrix), matrix.size), strict=True)
-    return np.minimum.reduce(lows), np.maximum.reduce(highs)
+    (low, high), *others = launch.in_parts(scan, len(matrix), matrix.size)
+    for other_low, other_high in others:
+        low, high = np.minimum(low, other_low), np.maximum(high, other_high)
+    return low, high
 
 
 def row_min_max(x: ArrayLike) -> tuple[Array, Array]:

@@ -3,6 +3,9 @@
 
 #include "call.h"
 
+/* Elements. Getting the GIL back from another thread takes longer than a kernel needs for so few. */
+enum { BRIEF_WORK = 1 << 17 };
+
 static PyObject *paths(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
     for (size_t index = 0; names && path_name(index); index++) {
@@ -53,11 +56,13 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
         ready = arrays && borrow_arrays(arrays, signature, &jobs[borrowed].call, jobs[borrowed].views);
     }
     if (ready) {
-        PyThreadState *state = PyEval_SaveThread();
+        size_t elements = 0;
+        for (Py_ssize_t job = 0; job < count; job++) elements += jobs[job].call.arrays[0].count;
+        PyThreadState *state = elements > BRIEF_WORK ? PyEval_SaveThread() : NULL;
         for (Py_ssize_t job = 0; job < count; job++) {
             if (jobs[job].call.arrays[0].count) kernel(&jobs[job].call);
         }
-        PyEval_RestoreThread(state);
+        if (state) PyEval_RestoreThread(state);
     }
     for (Py_ssize_t job = 0; job < borrowed; job++) {
         for (size_t view = 0; view < jobs[job].call.array_count; view++) PyBuffer_Release(&jobs[job].views[view]);
