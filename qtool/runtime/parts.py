@@ -15,16 +15,23 @@ _CUTS, _PADDINGS = ("SLICE", "STRIDED_SLICE", "GATHER"), ("PAD", "PADV2")
 _JOINS = ("CONCATENATION", "PACK")
 
 
+class Step(NamedTuple):
+    """From an operator's output to one of its inputs."""
+
+    op: Operator
+    where: tuple[Any, ...]  # a window, or the order of axes that undoes a transposition
+
+
 class Part(NamedTuple):
     """An output, or what one input of a concatenation puts into it. A small part can die unnoticed in the whole."""
 
     name: str
     output: int
-    steps: tuple[tuple[Operator, int], ...] = ()  # from the output inwards: an operator, and which input to follow
+    steps: tuple[Step, ...] = ()  # from the output inwards
 
     def of(self, outputs: list[Array]) -> Array:
         values = outputs[self.output]
-        for op, position in self.steps:
+        for op, where in self.steps:
             shape = op.outputs[0].shape
             if values.shape != shape:
                 # Only the batch axis may have grown; with other dynamic shapes the parts cannot be told apart.
@@ -32,17 +39,13 @@ class Part(NamedTuple):
                     return values
                 values = values.reshape(-1, *shape[1:])
             if op.kind == "TRANSPOSE":
-                values = values.transpose((op.operand(1).array() % len(shape)).argsort())
-                continue
-            if op.kind not in _JOINS:
-                if values.shape != shape:
-                    return values
-                values = _as_input(op, values)
-                continue
-            axis = op.options.get("axis", 0) % len(shape)
-            sizes = [1 if op.kind == "PACK" else tensor.shape[axis] for tensor in op.operands]
-            start = sum(sizes[:position])
-            values = values[(slice(None),) * axis + (slice(start, start + sizes[position]),)]
+                values = values.transpose(where)
+            elif op.kind in _JOINS:
+                values = values[where]
+            elif values.shape == shape:
+                values = _as_input(op, where, values)
+            else:
+                return values
         return values
 
 
@@ -54,17 +57,19 @@ def output_parts(graph: Graph) -> list[Part]:
         op = producers.get(tensor)
         while op and op.kind in _RESHAPES + _CONVERSIONS:
             op = producers.get(op.operand(0))
-        if op and (_has_known_order(op) if op.kind == "TRANSPOSE" else _window(op)):
-            return parts_within(op.operand(0), whole._replace(steps=(*whole.steps, (op, 0))), depth)
+        if op and (where := _inverse_order(op) if op.kind == "TRANSPOSE" else _window(op)):
+            return parts_within(op.operand(0), whole._replace(steps=(*whole.steps, Step(op, where))), depth)
         if not op or op.kind not in _JOINS or len(op.inputs) < 2 or not depth:
             return []
         shape = op.outputs[0].shape
         if not shape or any(len(t.shape) != len(shape) - (op.kind == "PACK") for t in op.operands):
             return []
-        found = []
-        for position, source in enumerate(op.operands):
+        found, axis, end = [], op.options.get("axis", 0) % len(shape), 0
+        for source in op.operands:
+            start, end = end, end + (1 if op.kind == "PACK" else source.shape[axis])
             if source.size and not source.is_constant:
-                part = Part(source.name, whole.output, (*whole.steps, (op, position)))
+                step = Step(op, (slice(None),) * axis + (slice(start, end),))
+                part = Part(source.name, whole.output, (*whole.steps, step))
                 found += [part, *parts_within(source, part, depth - 1)]
         return found
 
@@ -75,14 +80,14 @@ def output_parts(graph: Graph) -> list[Part]:
     return parts
 
 
-def _has_known_order(transpose: Operator) -> bool:
-    order = transpose.operand(1)
-    return order.is_constant and order.shape == (len(transpose.outputs[0].shape),)
+def _inverse_order(transpose: Operator) -> tuple[int, ...] | None:
+    order, rank = transpose.operand(1), len(transpose.outputs[0].shape)
+    is_known = rank and order.is_constant and order.shape == (rank,)
+    return tuple((order.array() % rank).argsort().tolist()) if is_known else None
 
 
-def _as_input(op: Operator, values: Array) -> Array:
+def _as_input(op: Operator, window: tuple[Any, ...], values: Array) -> Array:
     """Undoes a cut or a padding. What was cut away comes back as zeros, which add neither signal nor error."""
-    window = _window(op)
     if op.kind in _PADDINGS:
         return np.asarray(values[window])
     whole = np.zeros(op.operand(0).shape, values.dtype)

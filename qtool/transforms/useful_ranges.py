@@ -18,6 +18,7 @@ EVERYTHING = (-math.inf, math.inf)
 
 # Their scale rule is "same", but their outputs are not a selection of their input values.
 _MIXING = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "TOPK_V2", "ASSIGN_VARIABLE")
+_BINARY = ("ADD", "SUB", "MUL")
 _FLAT_OUTSIDE = {
     "RELU": (0.0, math.inf),
     "RELU6": (0.0, 6.0),
@@ -72,9 +73,11 @@ def useful_ranges(graph: Graph, seen: Observations, precision_of: Callable[[Oper
             settle(tensor)
         depth = _DEPTHS.get(precision_of(op), _FLOAT_DEPTH)
         weights = (role.position, role.bias) if op.kind in RECORDS and (role := RECORDS[op.kind].weights) else ()
+        wanted = None
         for position, operand in enumerate(op.inputs):
             if operand and operand.dtype == "float32" and not (position in weights and operand.is_constant):
-                wanted = _limits_of_input(op, position, seen, limits, useful, depth)
+                if wanted is None or op.kind in _BINARY:  # any other has the same for all its inputs, however many
+                    wanted = _limits_of_input(op, position, seen, limits, useful, depth)
                 limits[operand] = hull(limits.get(operand, wanted), wanted)
     for tensor in [*limits, *graph.inputs]:
         if tensor not in useful:
@@ -106,7 +109,7 @@ def _limits_of_input(
             return limits.get(op.outputs[0], EVERYTHING)  # a table: other data will pick other rows
         lows, highs = zip(*(useful[tensor] for tensor in op.outputs), strict=True)
         return min(lows), max(highs)
-    if op.kind in ("ADD", "SUB", "MUL") and (other := seen.range_of(op.operand(1 - position))):
+    if op.kind in _BINARY and (other := seen.range_of(op.operand(1 - position))):
         result = clamp(limits.get(op.outputs[0], EVERYTHING), _FLAT_OUTSIDE.get(op.activation, EVERYTHING))
         return _limits_of_term(op, position, result, other)
     return EVERYTHING
