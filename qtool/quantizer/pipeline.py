@@ -30,6 +30,7 @@ from qtool.quantizer.selection import Pick, at_most, everything, feedback_of, ho
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.observations import Observations
 
+_FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
 _JUDGED_AT_FAST = 8
 _JUDGED_FOR_A_GATE = 128
 
@@ -100,6 +101,8 @@ def _carry_out(request: Request, progress: Progress) -> Result:
         report = build_report(original, quantized, size, settings, plan, prove(quantized, path, settings, judge))
     report["output"]["path"] = request.output and str(request.output)
     report |= {"steps": steps, "samples": _count(samples)}
+    if request.output and request.output.suffix.lower() in _FOREIGN_EXTENSIONS:
+        notes.append(f"{request.output} is a .{settings.format} model despite its name. Give it that extension.")
     notes += [warning for each in sets for warning in each.warnings]
     report["warnings"] = [*notes, *warnings, *report["warnings"]]
     return Result(quantized, report, recipe_of(request.options, settings, plan))

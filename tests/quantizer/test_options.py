@@ -102,6 +102,12 @@ def test_calibrate_checks_its_options(options):
         qtool.calibrate(perceptron(), DATA, **options)
 
 
+def test_an_output_named_as_another_frameworks_gets_a_warning(tmp_path):
+    for name, count in [("model.ONNX", 1), ("model.lite", 0)]:
+        report = qtool.quantize(perceptron(), output=tmp_path / name).report
+        assert sum("is a .tflite model" in warning for warning in report["warnings"]) == count
+
+
 def test_options_may_be_numpy_values_and_tuples(tmp_path):
     plain = {"samples": 16, "set_range": {"x": [-4, 4]}, "keep_float": ["y"]}
     fancy = {"samples": np.int64(16), "set_range": {"x": np.float32([-4, 4])}, "keep_float": ("y",)}
