@@ -38,7 +38,7 @@ def _container(model: Model, target: Target) -> Iterator[Finding]:
 
 def _static_memory(model: Model, target: Target) -> Iterator[Finding]:
     for tensor in model.graphs[0].inputs:
-        if -1 in (tensor.shape_signature or ())[1:]:
+        if -1 in tensor.declared_shape[1:]:
             message = f"{target.title} cannot resize a dynamic axis, and takes this input as {list(tensor.shape)}."
             yield Finding("warning", tensor.name, "dynamic-shape", message, _EXPORT_STATIC, "read")
     if len(model.entry_graphs()) > 1:

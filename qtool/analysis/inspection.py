@@ -76,7 +76,7 @@ def _tensor(index: int, tensor: Tensor) -> Report:
         "index": index,
         "name": tensor.name,
         "dtype": tensor.dtype,
-        "shape": list(tensor.shape_signature or tensor.shape),
+        "shape": list(tensor.declared_shape),
         "kind": "constant" if tensor.is_constant else "variable" if tensor.is_variable else "activation",
         "bytes": tensor.data.nbytes if tensor.data else 0,
         "sparse": bool(tensor.sparsity),

@@ -73,7 +73,7 @@ def match_tensors(original: Wiring, quantized: Wiring, origins: dict[Tensor, Ori
 
 
 def could_be_same(tensor: Tensor, other: Tensor) -> bool:
-    return tensor.size == other.size or any(not t.shape or -1 in (t.shape_signature or ()) for t in (tensor, other))
+    return tensor.size == other.size or any(not t.shape or -1 in t.declared_shape for t in (tensor, other))
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -106,7 +106,7 @@ def pair_up(original: Model, quantized: Model, graph_index: int) -> Pair:
 
 def _could_take_same(port: Tensor, other: Tensor) -> bool:
     """Dynamic axes multiply the fixed ones, so the fixed part of one input must divide that of the other."""
-    smaller, larger = sorted(abs(math.prod(tensor.shape_signature or tensor.shape)) for tensor in (port, other))
+    smaller, larger = sorted(abs(math.prod(tensor.declared_shape)) for tensor in (port, other))
     return not smaller or larger % smaller == 0
 
 

@@ -39,7 +39,7 @@ class TensorMeter:
         self.step, self.clip_range = self._grid()
         self.inherits_range = self._has_range_of_inputs(quantized)
         shape = match.original.shape
-        is_fixed = len(shape) > 1 and (match.original.shape_signature or shape)[-1] > 0
+        is_fixed = len(shape) > 1 and match.original.declared_shape[-1] > 0
         self._lows = np.full(shape[-1] if is_fixed else 1, np.inf)
         self._highs = -self._lows
         self.signal = self.noise = self.own_noise = self.clipping_noise = self.rounding_noise = 0.0

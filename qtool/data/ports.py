@@ -186,7 +186,7 @@ def _position(name: str, names: list[tuple[str, ...]]) -> int | None:
 
 
 def _require_alike(output: Tensor, state: Tensor, flag: str) -> None:
-    if output.size != state.size and -1 not in (*(output.shape_signature or ()), *(state.shape_signature or ())):
+    if output.size != state.size and -1 not in (*output.declared_shape, *state.declared_shape):
         raise UsageError(f"{flag}: the output has shape {list(output.shape)} and the input {list(state.shape)}.")
 
 

@@ -17,6 +17,7 @@ BITS = {
     **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 64),
     "complex128": 128,
 }
+STEPS_OF_8_BITS = 255  # from the lowest code to the highest
 
 
 def stored_bytes(dtype: str, elements: int) -> int:

@@ -101,6 +101,11 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def declared_shape(self) -> tuple[int, ...]:
+        """The shape, with -1 for each dynamic axis."""
+        return self.shape_signature or self.shape
+
+    @property
     def is_constant(self) -> bool:
         return self.data is not None
 

@@ -82,7 +82,7 @@ def _require_runnable(original: Model, model: Model, settings: Settings) -> list
     found = findings(model, settings.target)
     if errors := [finding for finding in found if finding.severity == "error" and finding.tensor not in custom]:
         listed = "".join(f"\n  {line}" for line in _grouped(errors))
-        dynamic = any(-1 in (tensor.shape_signature or ()) for tensor in model.graphs[0].inputs)
+        dynamic = any(-1 in tensor.declared_shape for tensor in model.graphs[0].inputs)
         hint = "An export with fixed input shapes needs fewer kinds of operator. " if dynamic else ""
         raise GateError(
             f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}\n"

@@ -87,7 +87,7 @@ class Session:
         self._index = {tensor: index for index, tensor in enumerate(graph.tensors)}
         # The sizes that stand in for dynamic ones need not fit together, so those graphs are allocated on first use.
         first_risky_axis = 0 if kernels == "default" else 1
-        deferred = any(-1 in (tensor.shape_signature or ())[first_risky_axis:] for tensor in graph.inputs)
+        deferred = any(-1 in tensor.declared_shape[first_risky_axis:] for tensor in graph.inputs)
         self._shapes = None if deferred else [tensor.shape for tensor in graph.inputs]
         self._has_variables = any(tensor.is_variable for tensor in graph.tensors)
         try:

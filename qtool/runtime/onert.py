@@ -54,7 +54,7 @@ class OnertSession:
     def _set_shapes(self, shapes: list[tuple[int, ...]]) -> None:
         """onert takes shapes from the signatures, where a dynamic axis has no size."""
         for position, (tensor, shape) in enumerate(zip(self.graph.inputs, shapes, strict=True)):
-            if -1 in (tensor.shape_signature or ()):
+            if -1 in tensor.declared_shape:
                 info = self._session.input_tensorinfo(position)
                 info.dims = list(shape)
                 self._session.set_input_tensorinfo(position, info)

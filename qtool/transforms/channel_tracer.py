@@ -112,7 +112,7 @@ class Tracer:
 
     def _as_rows(self, op: Operator, layout: Array) -> list[Array] | None:
         """With a dynamic batch, Keras reshapes a dense layer's input to two sizes that the file does not state."""
-        if op.kind != "RESHAPE" or layouts.sizes_of(op.outputs[0]) != (-1, -1) or layout.size != layout.shape[-1]:
+        if op.kind != "RESHAPE" or op.outputs[0].declared_shape != (-1, -1) or layout.size != layout.shape[-1]:
             return None
         readers = self._readers[op.outputs[0]]
         whole_rows = all(r.kind == "FULLY_CONNECTED" and layers.input_channels(r) == layout.size for r in readers)

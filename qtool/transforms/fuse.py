@@ -61,7 +61,7 @@ def _axis_after(op: Operator, axis: int) -> int | None:
         order = op.operand(1)
         return int(np.argmax(order.array() % order.size == axis)) if order.is_constant else None
     # A dynamic size is -1 here, so it matches nothing.
-    before, after = (tensor.shape_signature or tensor.shape for tensor in (op.operand(0), op.outputs[0]))
+    before, after = (tensor.declared_shape for tensor in (op.operand(0), op.outputs[0]))
     wanted = before[axis], math.prod(before[axis + 1 :])
     fitting = (i for i in reversed(range(len(after))) if (after[i], math.prod(after[i + 1 :])) == wanted)
     return next(fitting, None) if min(before[axis:]) > 0 else None

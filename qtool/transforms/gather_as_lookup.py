@@ -17,13 +17,13 @@ def gather_as_lookup(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
 def _reads_table(op: Operator) -> bool:
     if op.kind != "GATHER" or op.options.get("axis") or op.options.get("batch_dims"):
         return False
-    table, free_axes = op.operand(0), (op.outputs[0].shape_signature or ()).count(-1)
+    table, free_axes = op.operand(0), op.outputs[0].declared_shape.count(-1)
     return is_float_constant(table) and len(table.shape) == 2 and free_axes <= 1
 
 
 def _lookup(op: Operator) -> list[Operator]:
     table, ids, result = op.operand(0), op.operand(1), op.outputs[0]
-    shape = result.shape_signature or result.shape
+    shape = result.declared_shape
     steps = []
 
     def step(kind: str, inputs: list[Tensor | None], output: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def bias_of(op: Operator) -> Tensor | None:
 
 
 def input_channels(op: Operator) -> int:
-    return input_of(op).shape[-1] if op.kind == "DEPTHWISE_CONV_2D" else _groups(op) * weights_of(op).shape[-1]
+    return input_of(op).shape[-1] if op.kind == "DEPTHWISE_CONV_2D" else conv_groups(op) * weights_of(op).shape[-1]
 
 
 def output_channels(op: Operator) -> int:
@@ -86,7 +86,7 @@ def scale_outputs(op: Operator, factors: Array) -> None:
 def scale_inputs(op: Operator, factors: Array) -> None:
     """Multiplies the weights that read each input channel."""
     weights = weights_of(op).real()
-    set_weights(op, (by_input_channel(op, weights) * factors.reshape(_groups(op), 1, -1, 1)).reshape(weights.shape))
+    set_weights(op, (by_input_channel(op, weights) * factors.reshape(conv_groups(op), 1, -1, 1)).reshape(weights.shape))
 
 
 def by_output_channel(op: Operator) -> Array:
@@ -97,10 +97,10 @@ def by_output_channel(op: Operator) -> Array:
 def by_input_channel(op: Operator, weights: Array) -> Array:
     """An array in the shape of the weights, as [groups, rows, a group's input channels, depth multiplier]."""
     multiplier = weights.shape[-1] // input_channels(op) if op.kind == "DEPTHWISE_CONV_2D" else 1
-    return weights.reshape(_groups(op), -1, weights.shape[-1] // multiplier, multiplier)
+    return weights.reshape(conv_groups(op), -1, weights.shape[-1] // multiplier, multiplier)
 
 
-def _groups(op: Operator) -> int:
+def conv_groups(op: Operator) -> int:
     return max(input_of(op).shape[-1] // weights_of(op).shape[-1], 1) if op.kind == "CONV_2D" else 1
 
 

@@ -27,13 +27,8 @@ def last_axis(layout: Array, width: int) -> Array:
     return np.broadcast_to(layout.reshape(-1, layout.shape[-1])[0], width)
 
 
-def sizes_of(tensor: Tensor) -> tuple[int, ...]:
-    """-1 marks a dynamic axis."""
-    return tensor.shape_signature or tensor.shape
-
-
 def fits(layout: Array, tensor: Tensor) -> bool:
-    sizes = sizes_of(tensor)
+    sizes = tensor.declared_shape
     return layout.ndim == len(sizes) and all(own in (1, size) for own, size in zip(layout.shape, sizes, strict=True))
 
 
@@ -68,7 +63,7 @@ def _numbers(op: Operator, position: int) -> list[int]:
 
 def _reshaped(op: Operator, layout: Array) -> list[Array]:
     """In memory the numbers repeat, so the result needs trailing axes of fixed sizes that hold whole repeats."""
-    before, after = sizes_of(op.operand(0)), sizes_of(op.outputs[0])
+    before, after = op.operand(0).declared_shape, op.outputs[0].declared_shape
     first = next((axis for axis, length in enumerate(layout.shape) if length > 1), layout.ndim)
     if -1 in before[first:]:
         return []
@@ -147,7 +142,7 @@ def _gathered(op: Operator, layout: Array) -> list[Array]:
 
 
 def _depth_to_space(op: Operator, layout: Array) -> list[Array]:
-    (_, height, width, depth), block = sizes_of(op.operand(0)), op.options.get("block_size", 1)
+    (_, height, width, depth), block = op.operand(0).declared_shape, op.options.get("block_size", 1)
     if layout.shape != (1, 1, 1, depth) or -1 in (height, width):
         return []
     return [np.tile(layout.reshape(1, block, block, -1), (1, height, width, 1))]

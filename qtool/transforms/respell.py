@@ -40,7 +40,7 @@ def flatten_dense(graph: Graph, seen: Observations) -> None:
 
 
 def _reshape(source: Tensor, result: Tensor) -> list[Operator] | None:
-    shape = result.shape_signature or result.shape
+    shape = result.declared_shape
     if shape.count(-1) > 1:
         return None
     return [Operator("RESHAPE", [source, constant(f"{result.name}/shape", shape, "int32")], [result])]
@@ -73,7 +73,7 @@ def _global_pool(op: Operator, _: Observations) -> list[Operator] | None:
     image, window = op.operand(0), (op.options.get("filter_height"), op.options.get("filter_width"))
     if image.shape[1:3] != window or op.outputs[0].shape[1:3] != (1, 1) or op.activation != "NONE":
         return None
-    if -1 in (image.shape_signature or ())[1:]:
+    if -1 in image.declared_shape[1:]:
         return None
     return [Operator("MEAN", [image, constant(f"{op.name}/axes", [1, 2], "int32")], op.outputs, {"keep_dims": True})]
 

@@ -32,7 +32,7 @@ def rotate(graph: Graph, wanted: Callable[[Operator], bool]) -> list[Operator]:
         if op.kind == "FULLY_CONNECTED" and layers.is_layer(op) and layers.reads_channels(op) and wanted(op):
             source, weights = op.operand(0), op.operand(1)
             block = math.gcd(weights.shape[1], _MAX_BLOCK)
-            if block >= _MIN_BLOCK and uses[weights.data] == 1 and (source.shape_signature or ()).count(-1) <= 1:
+            if block >= _MIN_BLOCK and uses[weights.data] == 1 and source.declared_shape.count(-1) <= 1:
                 matrix = matrices.setdefault(block, constant(f"hadamard{block}", hadamard(block)))
                 if source not in turned:
                     steps = _turn(source, matrix)
@@ -48,7 +48,7 @@ def rotate(graph: Graph, wanted: Callable[[Operator], bool]) -> list[Operator]:
 
 
 def _turn(source: Tensor, matrix: Tensor) -> list[Operator]:
-    block, shape = matrix.shape[0], source.shape_signature or source.shape
+    block, shape = matrix.shape[0], source.declared_shape
     signature = (-1, block) if -1 in shape else None
     blocks, product = (
         Tensor(f"{source.name}/{name}", (source.size // block, block), shape_signature=signature)

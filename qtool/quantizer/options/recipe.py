@@ -41,7 +41,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     ranges = {"ranges": given.pop("ranges")} if "ranges" in given else {}  # these may be documents in memory
     plain: dict[str, Any] = _as_json(given)
-    if fault := first_fault(plain | {"version": VERSIONS["recipe"]}, "recipe"):
+    if plain and (fault := first_fault(plain | {"version": VERSIONS["recipe"]}, "recipe")):
         raise UsageError(f"An option is wrong: {fault}. The options are the flags, with underscores for hyphens.")
     return plain | ranges
 

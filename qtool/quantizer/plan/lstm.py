@@ -29,7 +29,7 @@ def misfit(op: Operator) -> str | None:
 def cell_scale(op: Operator, last_peak: float) -> float:
     """A run shows only the last step's cell. But each step adds less than 1, which bounds all the others."""
     steps = op.operand(0).shape[0 if op.options.get("time_major") else 1]
-    dynamic = -1 in (op.operand(0).shape_signature or ())[1:]
+    dynamic = -1 in op.operand(0).declared_shape[1:]
     reach = _MAX_CELL if dynamic else min(max(steps, 2 * last_peak, 8), _MAX_CELL)
     return float(2.0 ** (math.ceil(math.log2(reach)) - 15))
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtool.model import Array, Graph, Tensor
+from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.numerics.statistics import add_histogram
 from qtool.operators import RECORDS
 from qtool.quantizer.draft import Draft, Progress
@@ -19,7 +20,6 @@ from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on,
 
 _CLIPPING_WEIGHT = 3.0  # its errors all have one sign, so later averages do not cancel them as they do rounding
 _BINS = 2048
-_LEVELS = 255
 _SHRINKS = np.linspace(1, 0.2, 81)
 # These pass an error on in proportion. Ahead of others, such as a softmax, the extremes matter most.
 _PROPORTIONAL = (*LAYER_KINDS, "ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL", "SHAPE")
@@ -89,7 +89,7 @@ def least_error_range(counts: Array, span: Range, weight: float = _CLIPPING_WEIG
         tail = [moment[-1] - moment[above] for moment in sums]
         over = tail[2] - 2 * highs * tail[1] + highs**2 * tail[0]
         return np.asarray(
-            weight * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / _LEVELS) ** 2 / 12
+            weight * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / STEPS_OF_8_BITS) ** 2 / 12
         )
 
     lows, highs = span[0] * _SHRINKS, span[1] * _SHRINKS

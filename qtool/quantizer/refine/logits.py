@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtool.model import Array, Model, Operator
+from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.quantizer.calibrate import values_of
 from qtool.quantizer.draft import Draft
 from qtool.quantizer.selection import Pick, sample_ids
@@ -22,7 +23,6 @@ _MAX_VALUES = 1 << 19  # of all samples together
 _MIN_ROWS = 32
 _DRIFT = 0.5  # standard deviations by which each row is also moved up and down, to stand in for other data
 _SHRINKS = np.linspace(1, 0, 41)
-_LEVELS = 255
 
 
 def narrow_logits(draft: Draft, picks: Sequence[Pick]) -> None:
@@ -52,7 +52,7 @@ def least_error_window(rows: Array, beta: float, extremes: Range) -> Range:
 
     def error(low: float, high: float) -> float:
         saturation = np.square(_softmax(beta * moved.clip(low, high)) - exact).sum()
-        return float(saturation + sensitivity * ((high - low) / _LEVELS) ** 2 / 12)
+        return float(saturation + sensitivity * ((high - low) / STEPS_OF_8_BITS) ** 2 / 12)
 
     lows, highs = (min(extremes[0], 0) * _SHRINKS).tolist(), (max(extremes[1], 0) * _SHRINKS).tolist()
     low, high = lows[0], highs[0]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtool.model import Array, Model, Tensor
+from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.quantizer.calibrate import LEADERS, Calibration, calibrate, watched_tensors
 from qtool.quantizer.draft import Draft
 from qtool.quantizer.plan.forms import Form
@@ -20,7 +21,6 @@ _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay un
 _TAIL = 6  # how many of the largest peaks show how they thin out
 _MAX_MARGIN = 0.5
 _SEQUENCE_GROWTH = 1.3
-_LEVELS = 255
 
 
 def find_margins(model: Model, picks: Sequence[Pick], calibration: Calibration) -> list[SampleId]:
@@ -99,14 +99,14 @@ def snap_to_input_grids(draft: Draft, picks: Sequence[Pick]) -> None:
 
 def _grid_range(arrays: list[Array], extremes: Range) -> Range | None:
     levels = np.unique(np.concatenate([array.reshape(-1)[:: array.size // 4096 | 1] for array in arrays]))
-    if not 16 <= len(levels) <= _LEVELS + 1:
+    if not 16 <= len(levels) <= STEPS_OF_8_BITS + 1:
         return None
     levels = levels.astype(np.float64)
     span = levels[-1] - levels[0]
     step = span / round(span / np.diff(levels).min())
     step /= max(int(step / Form.covering(extremes, "int8").scale + 1e-3), 1)
     low, high = (round(end / step) for end in hull(extremes, (0.0, 0.0)))
-    if high - low > _LEVELS or np.abs(levels / step - np.rint(levels / step)).max() > 0.02:
+    if high - low > STEPS_OF_8_BITS or np.abs(levels / step - np.rint(levels / step)).max() > 0.02:
         return None
-    low -= (_LEVELS - high + low) // 2 if low else 0
-    return low * step, (low + _LEVELS) * step
+    low -= (STEPS_OF_8_BITS - high + low) // 2 if low else 0
+    return low * step, (low + STEPS_OF_8_BITS) * step

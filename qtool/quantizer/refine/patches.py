@@ -13,8 +13,7 @@ PADDING = -1
 
 
 def group_count(op: Operator) -> int:
-    channels = layers.input_of(op).shape[-1] if op.kind != "FULLY_CONNECTED" else 1
-    return channels // layers.weights_of(op).shape[-1] if op.kind == "CONV_2D" else channels if _is_depthwise(op) else 1
+    return layers.input_channels(op) if _is_depthwise(op) else layers.conv_groups(op)
 
 
 def grouped(op: Operator, weights: Array) -> Array:

@@ -18,7 +18,6 @@ from qtool.quantizer.selection import at_most
 from qtool.runtime import RunError
 from qtool.runtime.parts import output_parts
 from qtool.transforms.fuse import as_affine
-from qtool.transforms.layouts import sizes_of
 from qtool.transforms.observations import Observations, Range
 from qtool.transforms.useful_ranges import EVERYTHING
 
@@ -111,7 +110,7 @@ def widen_where_destroyed(workshop: Workshop, techniques: Set[str]) -> Widening:
 
 def _is_small(operators: list[Operator]) -> bool:
     working = [op for op in operators if op.outputs]
-    if any(-1 in sizes_of(op.outputs[0])[1:-1] for op in working):
+    if any(-1 in op.outputs[0].declared_shape[1:-1] for op in working):
         return False  # only the data tells
     return sum(products(op) + op.outputs[0].size for op in working) <= _SMALL_MODEL_PRODUCTS
 
