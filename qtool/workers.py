@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -58,3 +59,10 @@ def map_in_order(function: Callable[[Item], Outcome], items: Sequence[Item], thr
     shares = share_out(lambda mine: {i: function(items[i]) for i in mine}, range(len(items)), threads)
     outcomes = {index: outcome for share in shares for index, outcome in share.items()}
     return [outcomes[index] for index in range(len(items))]
+
+
+def side_by_side(streams: Sequence[Iterator[Item]], batch: int, threads: int) -> Iterator[tuple[Item, ...]]:
+    """As a strict `zip`, but each stream works `batch` items ahead on a thread of its own."""
+    while any(batches := map_in_order(lambda stream: list(itertools.islice(stream, batch)), streams, threads)):
+        yield from zip(*batches, strict=True)
+        batches.clear()

@@ -1,6 +1,6 @@
 import pytest
 
-from qtool.workers import map_in_order, share_out
+from qtool.workers import map_in_order, share_out, side_by_side
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -13,3 +13,13 @@ def test_each_item_is_handled_once(threads):
 def test_the_earliest_failure_is_raised(threads):
     with pytest.raises(ValueError, match="first"):
         map_in_order(int, ["1"] * 20 + ["first"] + ["later"] * 20, threads)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_streams_stay_in_step_and_at_most_a_batch_ahead(threads):
+    numbers = iter(range(10))
+    pairs = side_by_side([iter("abcdefghij"), numbers], 4, threads)
+    assert [next(pairs) for _ in range(5)] == list(zip("abcde", range(5), strict=True))
+    assert list(numbers) == [8, 9]
+    with pytest.raises(ValueError, match="shorter"):
+        list(pairs)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import qtool
+from qtool import kernels
 from qtool.analysis import gates
 from qtool.analysis.accuracy import Accuracy
 from qtool.analysis.blame import Inquiry
@@ -26,9 +27,12 @@ from qtool.model import Array
 from qtool.runtime import RunError
 from qtool.runtime.litert import Program
 from qtool.runtime.steps import run_samples
+from qtool.workers import side_by_side
 
 Metric = Callable[[list[Array], list[Array]], float]
 
+# Running ahead by many samples spreads the cost of starting a thread, but their outputs must be held.
+_SAMPLES_AHEAD, _VALUES_AHEAD = 32, 1 << 18
 _SUSPECTS = 3
 # A tensor this far behind the worst adds under 1% to the noise.
 _SUSPECT_MARGIN_DB = 20
@@ -49,6 +53,7 @@ def compare(
     baseline: str | os.PathLike[str] | Report | None = None,
     baseline_tolerance: float = 0.5,
     tensor_samples: int | None = None,
+    threads: int | None = None,
     progress: Progress | None = None,
     **data_options: Any,
 ) -> Report:
@@ -65,10 +70,12 @@ def compare(
         raise UsageError("min_metric needs a metric function.")
     if tensor_samples is not None and tensor_samples < 0:
         raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
+    if threads is not None and threads < 1:
+        raise UsageError(f"--threads must be 1 or more, not {threads}.")
     options, _ = split_data_options(data_options, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
 
-    with ExitStack() as stack:
+    with kernels.limit_threads(threads), ExitStack() as stack:
         original, quantized = Subject.open(float_model, stack), Subject.open(quantized_model, stack)
         comparison = _Comparison(original, quantized, runtime, stack, progress or (lambda step, done, total: None))
         findings = comparison.run(open_data(comparison.original.model, data, options), labels, metric, tensor_samples)
@@ -150,10 +157,11 @@ class _Comparison:
         self, pair: Pair, sets: list[SampleSet], accuracy: Accuracy | None, metric: Metric | None
     ) -> OutputMeters:
         meters = OutputMeters(pair)
+        ahead = min(1 + _VALUES_AHEAD // (1 + sum(tensor.size for tensor in pair.original.outputs)), _SAMPLES_AHEAD)
         for samples in sets:
             wanted = run_samples(self.original.session(pair.original_index), samples)
             got = run_samples(Reordered(start(self._run, pair.quantized_index, self._runtime), pair), samples)
-            for index, (expected, actual) in enumerate(zip(wanted, got, strict=True)):
+            for index, (expected, actual) in enumerate(side_by_side([wanted, got], ahead, kernels.thread_count())):
                 self._progress("Running both models", index, len(samples))
                 actual = shaped_like(expected, actual)
                 meters.add(expected, actual)

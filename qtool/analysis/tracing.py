@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from qtool.analysis.sqnr import energies
 from qtool.analysis.taps import Overwriting, Sessions, with_taps
 from qtool.analysis.tensor_meter import TensorMeter
 from qtool.data import SampleSet
+from qtool.kernels import thread_count
 from qtool.model import Array, Model
 from qtool.model.origins import stored_origins
 from qtool.runtime import RunError
 from qtool.runtime.litert import Program, to_real
 from qtool.runtime.parts import output_parts
 from qtool.runtime.steps import is_ordered, run_samples
+from qtool.workers import share_out
 
 Progress = Callable[[str, int, int], None]
 Steps = list[list[Array]]  # for each step, a value for each tensor or output
@@ -28,6 +31,7 @@ Steps = list[list[Array]]  # for each step, a value for each tensor or output
 _WORK = 1_000_000_000
 _WORK_OF_AN_OPERATOR = 4000
 _SAMPLES = (4, 128)
+_MOST_THREADS = 4  # each holds every tensor three times
 
 
 class Episode(NamedTuple):
@@ -60,10 +64,12 @@ class Trace:
         self.meters = [TensorMeter(match, self.wiring, self.twin_wiring) for match in matches]
         self._parts = output_parts(pair.original)
         self._episodes: list[Episode] = []
+        self._arithmetic = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in pair.original.tensors)
+        self._overhead = _WORK_OF_AN_OPERATOR * len(pair.original.operators)
 
         tapped, self._ahead = with_taps(original.model, pair.original_index, [match.original for match in matches])
         self.tapped = Program(tapped)  # for the caller to close
-        self._tapped_sessions = Sessions(self.tapped, pair.original_index)
+        self._tapped_sessions = [Sessions(self.tapped, pair.original_index) for _ in range(_MOST_THREADS)]
         self._float_sessions = Sessions(original, pair.original_index)
         self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
         running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))
@@ -71,9 +77,7 @@ class Trace:
 
     def affordable_samples(self) -> int:
         """Decided by the graph and not by a clock, so that a report is the same from run to run."""
-        graph = self._pair.original
-        run = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in graph.tensors)
-        run += _WORK_OF_AN_OPERATOR * len(graph.operators)
+        run = self._arithmetic + self._overhead
         return int(np.clip(_WORK // (1 + run * (len(self.meters) + 20)), *_SAMPLES))
 
     @np.errstate(all="ignore")
@@ -98,7 +102,7 @@ class Trace:
             expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
             for values in exact:
                 values[tap] = meter.kept(values[tap])
-            totals += episode.weight * self._probe(episode, list(map(self._unscaled, exact)), tap, expected)
+            totals += episode.weight * self._probe(episode, list(map(self._unscaled, exact)), [tap], expected)[tap]
         return _worst(totals)
 
     def _follow(self, episode: Episode) -> Array:
@@ -113,18 +117,27 @@ class Trace:
             alone.append(self._unscaled(values))
 
         totals = np.repeat(self._energies(expected, expected)[None], len(self.meters), axis=0)
-        for tap in disturbed:
-            probed = self._probe(episode, alone, tap, expected)
+        for tap, probed in self._probe(episode, alone, sorted(disturbed), expected).items():
             # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
             totals[tap] = probed if np.isfinite(probed).all() else self._energies(expected, result)
         return totals
 
-    def _probe(self, episode: Episode, values: Steps, tap: int, expected: Steps) -> Array:
-        runner = Overwriting(self._tapped_sessions.fresh(), values, [tap])
-        try:
-            return self._energies(expected, list(run_samples(runner, episode.samples, episode.indices)))
-        except RunError:
-            return np.full((len(self._parts), 2), np.inf)
+    def _probe(self, episode: Episode, values: Steps, taps: list[int], expected: Steps) -> dict[int, Array]:
+        """The signal and noise in each part of the outputs, with each of these taps open in turn."""
+        figures = {tap: np.full((len(self._parts), 2), np.inf) for tap in taps}
+        idle = self._tapped_sessions[::-1]
+
+        @np.errstate(all="ignore")
+        def work(mine: Iterator[int]) -> None:
+            sessions = idle.pop()
+            for tap in mine:
+                runner = Overwriting(sessions.fresh(), values, [tap])
+                with suppress(RunError):
+                    figures[tap] = self._energies(expected, list(run_samples(runner, episode.samples, episode.indices)))
+
+        # The overhead is Python's, and threads would only take turns at it.
+        share_out(work, taps, min(thread_count(), _MOST_THREADS) if self._arithmetic > self._overhead else 1)
+        return figures
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
         steps = [(wanted, shaped_like(wanted, got)) for wanted, got in zip(expected, actual, strict=True)]
@@ -147,7 +160,7 @@ class Trace:
             yield outputs, shaped_like(wanted, values)
 
     def _ideal_steps(self, episode: Episode, actual: Steps) -> Iterator[list[Array]]:
-        session = self._tapped_sessions.fresh()
+        session = self._tapped_sessions[0].fresh()
         runner = Overwriting(session, [self._unscaled(values) for values in actual], range(len(self.meters)))
         for _ in run_samples(runner, episode.samples, episode.indices):
             yield [meter.scaled(session.read(tensor)) for meter, tensor in zip(self.meters, self._ahead, strict=True)]

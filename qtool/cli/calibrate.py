@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from qtool.cli.options import data_options, report_options, require_outputs
+from qtool.cli.options import data_options, report_options, require_outputs, threads_option
 from qtool.cli.output import Report, finish, printable, progress_bar
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.argument("model")
 @click.argument("data", nargs=-1, required=True)
 @click.option("-o", "--output", required=True, metavar="RANGES.json", help="The file to write.")
-@click.option("--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]")
+@threads_option
 @data_options
 @report_options
 def command(

@@ -46,6 +46,7 @@ _TENSOR_ROWS = 12
 @click.option("--html", metavar="FILE", help="Write a self-contained page with charts.")
 @click.option("--markdown", metavar="FILE", help="Write a summary for a pull request.")
 @click.option("--junit", metavar="FILE", help="Write the gates as JUnit test cases.")
+@options.threads_option
 @options.data_options
 @options.report_options
 def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags: Any) -> None:

@@ -16,6 +16,10 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 RUNTIMES = click.Choice(["litert", "litert-reference", "tflite-micro", "onert"], case_sensitive=False)
 
+threads_option = click.option(
+    "--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]"
+)
+
 
 def report_options(command: Command) -> Command:
     """Adds --json, passed as `as_json`, and --debug."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli.options import data_options, report_options
+from qtool.cli.options import data_options, report_options, threads_option
 from qtool.cli.output import Report, finish, printable, progress_bar
 from qtool.quantizer.options.choices import CHOICES
 
@@ -79,7 +79,7 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @click.option("--keep-outliers", is_flag=True, help="Keep samples that look corrupt.")
 @click.option("--recipe", metavar="FILE", help="Read options and rules from JSON, or from ONE's qconf.")
 @click.option("--save-recipe", metavar="FILE", help="Write the options, and the precisions that were found.")
-@click.option("--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]")
+@threads_option
 @data_options
 @report_options
 def command(

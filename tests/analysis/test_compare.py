@@ -23,6 +23,18 @@ def test_a_model_equals_itself_and_nothing_is_blamed(case):
     assert (report["sqnr_db"], report["outputs"][0]["cosine"], report["blame"]) == (200, 1, [])
 
 
+def test_the_report_is_the_same_on_any_number_of_threads(tmp_path):
+    b = Builder()
+    case = quantized_case(tmp_path, b.model(b.conv(b.conv(b.conv(b.input((1, 32, 32, 3)), 8), 8), 8)), b.samples(40))
+
+    one, three = (qtool.compare(case.original, case.quantized, case.data, threads=count) for count in (1, 3))
+
+    assert one == three
+    assert one["blame"]
+    with pytest.raises(qtool.UsageError, match="--threads"):
+        qtool.compare(case.original, case.quantized, case.data, threads=0)
+
+
 def test_a_model_without_real_values_has_only_outputs():
     b = Builder()
     model = b.model(b.op("ADD", [b.input((1, 4), "int32"), [1]], dtype="int32"))
