@@ -81,7 +81,7 @@ def values_of(model: Model, tensors: Sequence[Tensor], picks: Sequence[Pick], th
         found[sample] = [session.read(tensor) for tensor in tensors]
 
     with Program(model) as program:
-        run_picks(picks, lambda index: program.session(index, keep_tensors=True), record, threads)
+        run_picks(picks, program.observing_session, record, threads)
     return [found[sample] for sample in sample_ids(picks)]
 
 
@@ -108,7 +108,7 @@ class _Observer:
     def __init__(self, program: Program, graph_index: int, detailed: bool) -> None:
         self._program, self._detailed = program, detailed
         self._graph = graph = program.model.graphs[graph_index]
-        self._session = program.session(graph_index, keep_tensors=True)
+        self._session = program.observing_session(graph_index)
         # These hold the values of their inputs in another order, so only their channels need a look of their own.
         self._copies = {op.outputs[0]: op.operand(0) for op in graph.operators if _only_reorders(op) and not detailed}
         self._tensors = [tensor for tensor in watched_tensors(graph) if tensor not in self._copies]

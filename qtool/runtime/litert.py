@@ -20,6 +20,7 @@ from qtool.transforms.replace_custom import is_replaceable, replace_custom_opera
 
 _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 _LOWERED_KINDS = frozenset({"RMS_NORM", "INSTANCE_NORM", "ROPE", "GRU"})
+_LONG_GRAPH = 1000  # operators
 
 # Guards the process-wide warning filters, which each new interpreter must change for a moment.
 _creation = threading.Lock()
@@ -61,6 +62,17 @@ class Program:
             if graph_index not in self._files:
                 self._files[graph_index] = self._write(graph_index)
         return Session(self._files[graph_index], self.model.graphs[graph_index], kernels, keep_tensors, self.model.path)
+
+    def observing_session(self, graph_index: int) -> Session:
+        """Keeps every tensor of a float model, on whichever kernels are the quicker.
+
+        XNNPACK then needs a start-up time that grows as the square of the operators, which very many small ones never
+        win back.
+        """
+        graph = self.model.graphs[graph_index]
+        count = len(graph.operators)
+        is_long = count > _LONG_GRAPH and sum(tensor.size for tensor in graph.tensors) < count**2
+        return self.session(graph_index, "builtin" if is_long else "default", keep_tensors=True)
 
     def _write(self, graph_index: int) -> Path:
         """LiteRT's public interface shows only a file's first graph, so the wanted one moves there."""

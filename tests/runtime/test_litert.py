@@ -94,3 +94,16 @@ def test_a_tensor_of_another_type_than_it_declares_is_refused():
     model = b.model(b.op("LESS", [b.input((1, 4)), 0.0], dtype="float32"))
     with Program(model) as program, pytest.raises(RunError, match="is float32, but LiteRT computes bool"):
         program.session().run([np.ones((1, 4), np.float32)])
+
+
+def test_a_long_graph_of_small_operators_shows_its_tensors_too():
+    b = Builder()
+    y = b.input((1, 4))
+    for _ in range(1500):
+        y = b.op("ADD", [y, [0.25]])
+    model = b.model(y)
+    with Program(model) as program:
+        session = program.observing_session(0)
+        session.run([np.zeros((1, 4), np.float32)])
+        sums = [session.read(op.outputs[0]).max() for op in model.operators()]
+    assert sums == [0.25 * count for count in range(1, 1501)]

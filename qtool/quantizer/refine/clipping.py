@@ -37,7 +37,7 @@ def clip_ranges(draft: Draft, picks: Sequence[Pick], progress: Progress) -> None
         with Program(model) as program:
             counters = run_picks(
                 picks,
-                lambda index: _Counter(program.session(index, keep_tensors=True), spans[index]),
+                lambda index: _Counter(program.observing_session(index), spans[index]),
                 lambda *_: None,
                 draft.settings.threads,
                 progress,
