@@ -27,7 +27,8 @@ _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if h
 _FINISHED = 100
 _ABANDONED = 99
 _SECONDS_TO_LEAVE_NATIVE_CODE = 0.5
-_SECONDS_OF_A_SHORT_RUN = 0.5
+# Imports and graphs are many objects and hardly any garbage. Collecting as often as usual takes up to a sixth of a run.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 class _Supervisor:
@@ -122,9 +123,7 @@ def _work(run: Run, arguments: list[str], scratch: Scratch, await_parent: Callab
         scratch.adopt()
         _hide_chatter(scratch, "--debug" in arguments)
         threading.Thread(target=follow_parent, daemon=True).start()
-        # Imports make many objects and no garbage: collecting would take 5% of a short run.
-        gc.disable()
-        threading.Timer(_SECONDS_OF_A_SHORT_RUN, gc.enable).start()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         exit_code = run(arguments)
     finally:
         os._exit(_FINISHED + exit_code)  # unloading NumPy and LiteRT in good order would only cost time
