@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from qtool.workers import map_in_order, share_out, side_by_side
@@ -23,3 +25,12 @@ def test_streams_stay_in_step_and_at_most_a_batch_ahead(threads):
     assert list(numbers) == [8, 9]
     with pytest.raises(ValueError, match="shorter"):
         list(pairs)
+
+
+def test_all_the_threads_work_at_once():
+    together = threading.Barrier(4, timeout=30)
+    assert sorted(map_in_order(lambda _: together.wait(), range(4), 4)) == [0, 1, 2, 3]
+
+
+def test_no_thread_starts_once_the_items_are_taken():
+    assert share_out(list, ["only"], 8) == [["only"]]
