@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from qtool import kernels
+from qtool import numerics as qn
 from qtool.kernels import launch
 from tests.kernels.battery import CASES, SIGNATURES, calls
 from tests.support.kernel_paths import assert_same
@@ -42,6 +43,23 @@ def test_threads_change_nothing(case, monkeypatch):
     with kernels.limit_threads(3):
         for label, call in calls(case, ROUNDS // 6, SEED + 1):
             compare_paths(label, call, monkeypatch)
+
+
+@pytest.mark.parametrize("rounding", ["wide", "float64"])
+@pytest.mark.parametrize(("source", "dtype"), [("int64", "int16"), ("int64", "int8"), ("int32", "int16")])
+def test_long_outputs_that_start_anywhere(rounding, source, dtype, monkeypatch):
+    """These go past the cache, in stores that must be aligned."""
+    random = np.random.default_rng(SEED)
+    acc = random.integers(-(2**20), 2**20, (75_001, 7), source)
+    scale, bias = random.uniform(1e-5, 1e-4, 7), random.integers(-9999, 9999, 7)
+
+    def call():
+        padded = np.full(acc.size + 2 * start, 77, dtype)
+        qn.requantize(acc, scale, 3, dtype, rounding, bias, out=padded[start:-start].reshape(acc.shape))
+        return padded
+
+    for start in (1, 6):
+        compare_paths(f"start {start}", call, monkeypatch)
 
 
 def test_the_battery_reaches_every_kernel(monkeypatch):

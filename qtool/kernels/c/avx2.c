@@ -29,6 +29,8 @@ INLINE vec load_u8(const void *from) { return _mm256_cvtepu8_epi32(_mm_loadl_epi
 INLINE vec load_i16(const void *from) { return _mm256_cvtepi16_epi32(_mm_loadu_si128(from)); }
 INLINE vec load_f16(const void *from) { return bits(_mm256_cvtph_ps(_mm_loadu_si128(from))); }
 INLINE void store(void *to, vec x) { _mm256_storeu_si256(to, x); }
+INLINE void store_past_cache(void *to, vec x) { _mm256_stream_si256(to, x); }
+INLINE void finish_stores(void) { _mm_sfence(); }
 INLINE void store_f16(void *to, vec x) { _mm_storeu_si128(to, _mm256_cvtps_ph(floats(x), _MM_FROUND_TO_NEAREST_INT)); }
 
 INLINE void store_8(void *to, vec x) {

@@ -25,6 +25,8 @@ INLINE vec load_u8(const void *from) { return vandq_s32(load_i8(from), splat(0xF
 INLINE vec load_i16(const void *from) { return vmovl_s16(vreinterpret_s16_u8(vld1_u8(from))); }
 INLINE vec load_f16(const void *from) { return bits(vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from)))); }
 INLINE void store(void *to, vec x) { vst1q_u8(to, vreinterpretq_u8_s32(x)); }
+INLINE void store_past_cache(void *to, vec x) { store(to, x); }
+INLINE void finish_stores(void) {}
 INLINE void store_16(void *to, vec x) { vst1_u8(to, vreinterpret_u8_s16(vmovn_s32(x))); }
 INLINE void store_f16(void *to, vec x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(floats(x)))); }
 

@@ -4,6 +4,8 @@
  */
 
 enum { REAL_BIAS = SHARED, DOUBLED_FACTOR };
+/* Bytes of input. The output of so many outgrows the nearer caches, and an ordinary store would first read it. */
+enum { LONG_RUN = 1 << 21 };
 
 typedef vec (*halving_rule)(real_vec doubled);
 
@@ -14,38 +16,57 @@ INLINE vec halve_ties_away(real_vec doubled) {
 
 INLINE vec halve_ties_up(real_vec doubled) { return shift_floor(add_i32(round_f64(doubled), splat(1)), splat(1)); }
 
+typedef struct {
+    halving_rule rule;
+    format from, to;
+    const double *bias, *factor;
+    vec ends[SHARED];
+} scaler;
+
 /* A block may run past the last channel, since the parameters start again there. */
-INLINE void scale_block(halving_rule rule, const double *bias, const double *factor, const vec *ends, format from,
-                        const char *x, format to, char *y) {
+INLINE void scale_block(const scaler *s, size_t channel, const char *x, void *y) {
     vec results[UNROLL];
-    prefetch_block(from, x, READ_AHEAD);
-    for (size_t v = 0; v < UNROLL; v++, x += LANES * size_of(from), bias += LANES, factor += LANES) {
-        real_vec total = add_f64(from == LONG ? load_i64_as_f64(x) : load_i32_as_f64(x), load_f64(bias));
-        results[v] = finished(rule(mul_f64(total, load_f64(factor))), ends);
+    prefetch_block(s->from, x, READ_AHEAD);
+    for (size_t v = 0; v < UNROLL; v++, x += LANES * size_of(s->from), channel += LANES) {
+        real_vec given = s->from == LONG ? load_i64_as_f64(x) : load_i32_as_f64(x);
+        real_vec total = add_f64(given, load_f64(s->bias + channel));
+        results[v] = finished(s->rule(mul_f64(total, load_f64(s->factor + channel))), s->ends);
     }
-    store_block(to, y, results);
+    store_block(s->to, y, results);
+}
+
+INLINE void scale_less_than_a_block(const scaler *s, size_t channel, const char *x, char *y, size_t count) {
+    int64_t given[BLOCK] = {0};
+    int16_t codes[BLOCK];
+    memcpy(given, x, count * size_of(s->from));
+    scale_block(s, channel, (char *)given, codes);
+    memcpy(y, codes, count * size_of(s->to));
 }
 
 INLINE void scale_all(const kernel_call *call, halving_rule rule, format from, format to) {
     const kernel_array *p = call->arrays + 2;
+    scaler s = {.rule = rule, .from = from, .to = to, .bias = p[REAL_BIAS].data, .factor = p[DOUBLED_FACTOR].data};
+    for (size_t k = 0; k < SHARED; k++) s.ends[k] = splat(*(const int32_t *)p[k].data);
     const char *x = call->arrays[0].data;
     char *y = call->arrays[1].data;
-    const double *bias = p[REAL_BIAS].data, *factor = p[DOUBLED_FACTOR].data;
-    vec ends[SHARED];
-    for (size_t k = 0; k < SHARED; k++) ends[k] = splat(*(const int32_t *)p[k].data);
+    size_t count = call->arrays[0].count, channels = channel_count(call), step = BLOCK % channels;
+    bool is_long = count * size_of(from) >= LONG_RUN;
 
-    size_t count = call->arrays[0].count, channels = channel_count(call);
-    size_t channel = call->first % channels, step = BLOCK % channels;
-    for (; count >= BLOCK; count -= BLOCK, x += BLOCK * size_of(from), y += BLOCK * size_of(to)) {
-        scale_block(rule, bias + channel, factor + channel, ends, from, x, to, y);
+    size_t done = smaller((0 - (uintptr_t)y) % sizeof(vec) / size_of(to), count); /* Until the output is aligned. */
+    scale_less_than_a_block(&s, call->first % channels, x, y, done);
+    size_t channel = (call->first + done) % channels;
+    for (; count - done >= BLOCK; done += BLOCK) {
+        vec codes[2];
+        scale_block(&s, channel, x + done * size_of(from), codes);
+        for (size_t v = 0; v < size_of(to); v++) {
+            if (is_long) store_past_cache(y + done * size_of(to) + v * sizeof(vec), codes[v]);
+            else store(y + done * size_of(to) + v * sizeof(vec), codes[v]);
+        }
         channel += step;
         if (channel >= channels) channel -= channels;
     }
-    int64_t rest[BLOCK] = {0};
-    int16_t codes[BLOCK];
-    memcpy(rest, x, count * size_of(from));
-    scale_block(rule, bias + channel, factor + channel, ends, from, (char *)rest, to, (char *)codes);
-    memcpy(y, codes, count * size_of(to));
+    finish_stores();
+    scale_less_than_a_block(&s, channel, x + done * size_of(from), y + done * size_of(to), count - done);
 }
 
 INLINE void scale_to_codes(const kernel_call *call, halving_rule rule) {

@@ -18,6 +18,9 @@ INLINE vec load_i8(const void *from) { return *(const int8_t *)from; }
 INLINE vec load_u8(const void *from) { return *(const uint8_t *)from; }
 INLINE vec load_i16(const void *from) { int16_t x; memcpy(&x, from, sizeof x); return x; }
 INLINE void store(void *to, vec x) { memcpy(to, &x, sizeof x); }
+/* To an address aligned as a `vec`. Other threads may see it only after `finish_stores`. */
+INLINE void store_past_cache(void *to, vec x) { store(to, x); }
+INLINE void finish_stores(void) {}
 /* The narrow stores keep each lane's low bits. */
 INLINE void store_8(void *to, vec x) { *(uint8_t *)to = (uint8_t)x; }
 INLINE void store_8_of_four(void *to, const vec *x) { for (int v = 0; v < 4; v++) store_8((char *)to + v, x[v]); }
