@@ -1,14 +1,17 @@
-"""Spreads work over threads. LiteRT, NumPy and the kernels all release the GIL."""
+"""Spreads work over threads. LiteRT, NumPy and the kernels all release the GIL for long work."""
 
 from __future__ import annotations
 
 import _thread
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+
+_SECONDS_WORTH_A_THREAD = 0.002
 
 
 def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], threads: int) -> list[Outcome]:
@@ -72,8 +75,13 @@ def map_in_order(function: Callable[[Item], Outcome], items: Sequence[Item], thr
     return [outcomes[index] for index in range(len(items))]
 
 
-def side_by_side(streams: Sequence[Iterator[Item]], batch: int, threads: int) -> Iterator[tuple[Item, ...]]:
-    """As a strict `zip`, but each stream works `batch` items ahead on a thread of its own."""
-    while any(batches := map_in_order(lambda stream: list(itertools.islice(stream, batch)), streams, threads)):
-        yield from zip(*batches, strict=True)
-        batches.clear()
+def side_by_side(streams: Sequence[Iterator[Item]], threads: int) -> Iterator[tuple[Item, ...]]:
+    """As a strict `zip`, but while items are slow to come, each stream makes its next on a thread of its own."""
+    seconds = 0.0
+    while True:
+        start, worth = time.perf_counter(), threads if seconds > _SECONDS_WORTH_A_THREAD else 1
+        step = map_in_order(lambda stream: list(itertools.islice(stream, 1)), streams, worth)
+        seconds = time.perf_counter() - start
+        if not any(step):
+            return
+        yield from zip(*step, strict=True)

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from qtool import workers
 from qtool.workers import map_in_order, share_out, side_by_side
 
 
@@ -18,11 +19,12 @@ def test_the_earliest_failure_is_raised(threads):
 
 
 @pytest.mark.parametrize("threads", [1, 4])
-def test_streams_stay_in_step_and_at_most_a_batch_ahead(threads):
+def test_streams_stay_in_step(threads, monkeypatch):
+    monkeypatch.setattr(workers, "_SECONDS_WORTH_A_THREAD", -1)
     numbers = iter(range(10))
-    pairs = side_by_side([iter("abcdefghij"), numbers], 4, threads)
+    pairs = side_by_side([iter("abcdefghij"), numbers], threads)
     assert [next(pairs) for _ in range(5)] == list(zip("abcde", range(5), strict=True))
-    assert list(numbers) == [8, 9]
+    assert list(numbers) == [5, 6, 7, 8, 9]
     with pytest.raises(ValueError, match="shorter"):
         list(pairs)
 

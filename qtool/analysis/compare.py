@@ -26,13 +26,11 @@ from qtool.errors import UsageError
 from qtool.model import Array
 from qtool.runtime import RunError
 from qtool.runtime.litert import Program
-from qtool.runtime.steps import run_samples
+from qtool.runtime.steps import run_samples, usable_threads
 from qtool.workers import side_by_side
 
 Metric = Callable[[list[Array], list[Array]], float]
 
-# Running ahead by many samples spreads the cost of starting a thread, but their outputs must be held.
-_SAMPLES_AHEAD, _VALUES_AHEAD = 32, 1 << 18
 _SUSPECTS = 3
 # A tensor this far behind the worst adds under 1% to the noise.
 _SUSPECT_MARGIN_DB = 20
@@ -75,8 +73,9 @@ def compare(
     options, _ = split_data_options(data_options, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
 
-    with kernels.limit_threads(threads), ExitStack() as stack:
+    with ExitStack() as stack:
         original, quantized = Subject.open(float_model, stack), Subject.open(quantized_model, stack)
+        stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
         comparison = _Comparison(original, quantized, runtime, stack, progress or (lambda step, done, total: None))
         findings = comparison.run(open_data(comparison.original.model, data, options), labels, metric, tensor_samples)
         report = {
@@ -157,11 +156,10 @@ class _Comparison:
         self, pair: Pair, sets: list[SampleSet], accuracy: Accuracy | None, metric: Metric | None
     ) -> OutputMeters:
         meters = OutputMeters(pair)
-        ahead = min(1 + _VALUES_AHEAD // (1 + sum(tensor.size for tensor in pair.original.outputs)), _SAMPLES_AHEAD)
         for samples in sets:
             wanted = run_samples(self.original.session(pair.original_index), samples)
             got = run_samples(Reordered(start(self._run, pair.quantized_index, self._runtime), pair), samples)
-            for index, (expected, actual) in enumerate(side_by_side([wanted, got], ahead, kernels.thread_count())):
+            for index, (expected, actual) in enumerate(side_by_side([wanted, got], kernels.thread_count())):
                 self._progress("Running both models", index, len(samples))
                 actual = shaped_like(expected, actual)
                 meters.add(expected, actual)

@@ -23,7 +23,7 @@ LARGEST_BLOCK = 32
 
 
 def run_each(kernel: str, calls: list[tuple[Array, ...]], inner: int = 1, first: int = 0) -> None:
-    """Runs the kernel once for each tuple of arrays, on this thread, releasing the GIL once."""
+    """Runs the kernel once for each tuple of arrays, on this thread, releasing the GIL at most once."""
     native = kernels.extension()
     assert native, "callers check kernels.enabled()"
     native.run(kernels.active(), kernel, calls, inner, first)

@@ -15,7 +15,6 @@ import numpy as np
 from qtool import formats
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import FileError
-from qtool.kernels import usable_cores
 from qtool.model import Array, Model, Tensor
 from qtool.quantizer import calibrate as calibration
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
@@ -24,6 +23,7 @@ from qtool.quantizer.options.recipe import checked_options
 from qtool.quantizer.options.request import as_model
 from qtool.quantizer.prepare import plain_float, require_something_to_quantize
 from qtool.quantizer.selection import Feedback, everything, feedback_of, open_samples
+from qtool.runtime.steps import usable_threads
 from qtool.transforms.observations import Observations
 
 Key = tuple[int, int, int]  # graph, tensor, and which call of a composite
@@ -47,7 +47,7 @@ def record_ranges(
     require_something_to_quantize(model, static=True)
     plain = plain_float(model)
     sets, notes = open_samples(plain, data, options)
-    threads = threads or usable_cores()
+    threads = usable_threads(model, threads)
     seen = calibration.calibrate(plain, everything(sets), threads, detailed=True, progress=progress).seen
     tensors = []
     for (graph, index, call), tensor in _by_key(plain).items():

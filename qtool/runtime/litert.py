@@ -66,8 +66,8 @@ class Program:
     def observing_session(self, graph_index: int) -> Session:
         """Keeps every tensor of a float model, on whichever kernels are the quicker.
 
-        XNNPACK then needs a start-up time that grows as the square of the operators, which very many small ones never
-        win back.
+        With every tensor kept, XNNPACK's start-up grows as the square of the operators, and very many small ones never
+        win that back.
         """
         graph = self.model.graphs[graph_index]
         count = len(graph.operators)

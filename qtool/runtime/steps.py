@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from qtool.model import Array
+from qtool.kernels import usable_cores
+from qtool.model import Array, Model
 
 if TYPE_CHECKING:
     from qtool.data import SampleSet
+
+_RANDOM_KINDS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 
 
 class Runner(Protocol):
@@ -20,6 +23,11 @@ class Runner(Protocol):
 def is_ordered(samples: SampleSet) -> bool:
     """Whether a sample's result depends on those before it."""
     return samples.sequence or bool(samples.feedback)
+
+
+def usable_threads(model: Model, wanted: int | None) -> int:
+    """One if the model draws random numbers, since each session has a generator of its own."""
+    return 1 if any(op.kind in _RANDOM_KINDS for op in model.operators()) else wanted or usable_cores()
 
 
 def run_samples(session: Runner, samples: SampleSet, indices: Iterable[int] | None = None) -> Iterator[list[Array]]:

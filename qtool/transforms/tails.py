@@ -12,9 +12,10 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.model import Array, Tensor
+from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.transforms.observations import Observations
 
-_ROUNDING = 1 / (12 * 255**2)
+_ROUNDING = 1 / (12 * STEPS_OF_8_BITS**2)
 _THINNER = 0.6  # real peaks thin out faster than exponentially; chosen by cross-validation
 _NEIGHBOURS = 6  # in a feature map, a peak takes a few neighbouring values with it
 

@@ -35,6 +35,19 @@ def test_the_report_is_the_same_on_any_number_of_threads(tmp_path):
         qtool.compare(case.original, case.quantized, case.data, threads=0)
 
 
+def test_seeded_random_numbers_do_not_make_results_depend_on_threads():
+    b = Builder()
+    y = b.conv(b.conv(b.input((1, 32, 32, 3)), 8), 8)
+    model = b.model(b.op("ADD", [y, b.op("RANDOM_UNIFORM", [list(y.shape)], y.shape, seed=1, seed2=2)]))
+    data = b.samples(40)
+
+    one, four = (
+        qtool.compare(model, qtool.quantize(model, data, threads=count).model, data, threads=count) for count in (1, 4)
+    )
+
+    assert one == four
+
+
 def test_a_model_without_real_values_has_only_outputs():
     b = Builder()
     model = b.model(b.op("ADD", [b.input((1, 4), "int32"), [1]], dtype="int32"))

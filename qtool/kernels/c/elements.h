@@ -136,7 +136,7 @@ INLINE void map(const kernel_call *call, element_rule rule, format from, format 
     map_sharing(call, rule, from, to, 0);
 }
 
-/* For rules that give codes already within the output's type, signed or not. */
+/* For rules that give codes already within the output's type: int8, uint8 or int16. */
 INLINE void map_to_codes(const kernel_call *call, element_rule rule, format from, size_t shared) {
     if (call->arrays[1].item_size == 1) map_sharing(call, rule, from, INT8, shared);
     else map_sharing(call, rule, from, INT16, shared);

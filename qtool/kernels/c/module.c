@@ -1,4 +1,4 @@
-/* The Python binding: takes buffers through the stable ABI, and releases the GIL around the kernels. */
+/* The Python binding: takes buffers through the stable ABI, and releases the GIL around long work. */
 #include <Python.h>
 
 #include "call.h"

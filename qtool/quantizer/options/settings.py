@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool.errors import UsageError
-from qtool.kernels import usable_cores
 from qtool.model import Model
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Rule, rules_from
+from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, Target
 
 
@@ -66,7 +66,7 @@ def resolve(
         rules=rules_from(
             options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {})
         ),
-        threads=options.get("threads", usable_cores()),
+        threads=usable_threads(model, options.get("threads")),
         format=file_format,
     )
     _validate(settings, has_data, has_ranges)

@@ -73,7 +73,7 @@ def _growth(peaks: Array, sizes: Array) -> Array:
     count = len(peaks)
     top = min(_TAIL, count - 1)
     tail = (peaks[count - top :] - peaks[count - top - 1]).sum(axis=0) / top
-    margin = tail * np.log(tail * 12 * 255**2 / (count * sizes * peaks[-1].sum(axis=0)))
+    margin = tail * np.log(tail * 12 * STEPS_OF_8_BITS**2 / (count * sizes * peaks[-1].sum(axis=0)))
     return np.asarray(1 + np.clip(np.nan_to_num(margin / peaks[-1]), 0, _MAX_MARGIN))
 
 
