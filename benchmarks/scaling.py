@@ -11,7 +11,7 @@ from benchmarks.processes import QUIET, megabytes, seconds
 from qtool.model import Graph, LazyBuffer, Model, Operator, Tensor, constant
 
 LARGE_WIDTH, LARGE_LAYERS = 8192, 12  # 3.2 GB of float weights
-CHAIN_LAYERS = {"fast": 500, "normal": 100}  # enough to outweigh start-up
+CHAIN_LAYERS = {"fast": 1000, "normal": 200}  # enough to outweigh start-up
 
 _RUN_BOTH = """
 import sys, numpy as np
