@@ -37,6 +37,14 @@ _PARAMETERS = {
     "SPLIT": (0,),
     "STRIDED_SLICE": (1, 2, 3),
 }
+# The input whose values enlarge the output. Runtimes go by these, whatever shape the file gives the output.
+_SIZED_BY = {
+    **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD", "TILE", "BROADCAST_TO"), 1),
+    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), 1),
+    "FILL": 0,
+    "SPACE_TO_BATCH_ND": 2,
+}
+_HARMLESS_SIZE = 1 << 16  # Some files have placeholders for shapes, so a small excess says nothing.
 # The input whose type the output has, for kernels that would run with any other.
 _TYPED_BY = {"EMBEDDING_LOOKUP": 1, "UNIDIRECTIONAL_SEQUENCE_LSTM": 0}
 _POSITIVE_OPTIONS = frozenset(
@@ -173,6 +181,14 @@ def _along_features(op: Operator) -> None:
     _require_shapes(op, op.kind != "ROPE" or x.shape[-1] % 2 == 0)
 
 
+def _enlarging(op: Operator) -> None:
+    sizes, result = op.operand(_SIZED_BY[op.kind]), op.outputs[0]
+    if sizes.is_constant and sizes.dtype in ("int32", "int64") and not sizes.sparsity and result.shape:
+        largest = int(sizes.array().max(initial=0))
+        if largest > max(result.size, _HARMLESS_SIZE) and result.size and -1 not in result.declared_shape:
+            raise _misfit(op, f"asks for a size of {largest:,}, but has an output of shape {list(result.shape)}")
+
+
 def _gru(op: Operator) -> None:
     x, input_weights, state = op.operand(0), op.operand(1), op.inputs[-1]
     state_weights = op.inputs[len(op.inputs) // 2]  # a draft of the operator had no biases
@@ -191,6 +207,7 @@ _SHAPE_RULES: dict[str, Callable[[Operator], None]] = {
     **dict.fromkeys(("CALL_ONCE", "IF", "STABLEHLO_COMPOSITE", "WHILE"), _calling),
     **dict.fromkeys(("BATCH_MATMUL", "EMBEDDING_LOOKUP"), _matrices),
     **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _along_one_axis),
+    **dict.fromkeys(_SIZED_BY, _enlarging),
     "GRU": _gru,
     "INSTANCE_NORM": _instance_norm,
     "RMS_NORM": _along_features,

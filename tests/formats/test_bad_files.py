@@ -231,3 +231,15 @@ def test_a_mutated_model_is_refused_or_can_be_rewritten(saved, tmp_path):
                 path.write_bytes(copy.getvalue())
                 assert qtool.load(path).graphs
     assert 200 < refusals < 580
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("PAD", [[0, 10**7], [0, 0]]), ("TILE", [10**7, 1])])
+def test_sizes_far_beyond_a_fixed_output_are_refused_before_memory_is_taken(tmp_path, kind, sizes):
+    b = Builder()
+    model = b.model(y := b.op(kind, [b.input((1, 8)), sizes], (2, 8)))
+    qtool.save(model, path := tmp_path / "model.tflite")
+    assert_refused(path, "asks for a size of 10,000,000")
+
+    y.shape_signature = (-1, 8)
+    qtool.save(model, path)
+    assert [op.kind for op in qtool.load(path).operators()] == [kind]

@@ -49,6 +49,13 @@ def test_an_operator_without_a_kernel_is_listed_or_refused(tmp_path):
     assert qtool.quantize(with_sine(), DATA, strict=True, keep_float="SIN").report["ok"]
 
 
+def test_a_layer_whose_input_is_mislabelled_as_integers_is_an_error_of_the_file():
+    b = Builder()
+    model = b.model(b.dense(b.op("GATHER", [b.weights(16, 8), b.input((1, 4), "int32")], (1, 4, 8), "int32"), 8))
+    with pytest.raises(qtool.FileError, match="does not work"):
+        qtool.quantize(model, np.arange(64).reshape(16, 4) % 16, effort="fast")
+
+
 def test_cut_at_makes_tensors_the_outputs():
     result = qtool.quantize(perceptron(), DATA, cut_at=["middle", "hidden"]).model
     assert [tensor.name for tensor in result.graphs[0].outputs] == ["middle", "hidden"]
