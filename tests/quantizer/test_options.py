@@ -56,6 +56,13 @@ def test_a_layer_whose_input_is_mislabelled_as_integers_is_an_error_of_the_file(
         qtool.quantize(model, np.arange(64).reshape(16, 4) % 16, effort="fast")
 
 
+def test_a_layer_whose_output_is_mislabelled_is_an_error_of_the_file():
+    b = Builder()
+    model = b.model(b.op("NEG", [b.dense(b.input((1, 8)), 4)], dtype="bool"))
+    with pytest.raises(qtool.FileError):
+        qtool.quantize(model, b.samples())
+
+
 def test_cut_at_makes_tensors_the_outputs():
     result = qtool.quantize(perceptron(), DATA, cut_at=["middle", "hidden"]).model
     assert [tensor.name for tensor in result.graphs[0].outputs] == ["middle", "hidden"]

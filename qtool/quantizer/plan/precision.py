@@ -158,8 +158,8 @@ def _misfit(op: Operator) -> str | None:
         operands = [op.input(role.position), op.input(role.bias)]
         if not all(tensor is None or is_float_constant(tensor) for tensor in operands):
             return "its weights or bias are computed at run time"
-    if role and op.kind != "EMBEDDING_LOOKUP" and not data_positions(op):
-        return "its input is not float"
+    if role and op.kind != "EMBEDDING_LOOKUP" and not (data_positions(op) and is_float(op.outputs[0])):
+        return "its input or output is not float"
     if op.kind == "PRELU" and not is_float_constant(op.input(1)):
         return "its slopes are computed at run time"
     return lstm.misfit(op) if op.kind == lstm.KIND else None
