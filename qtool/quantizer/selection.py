@@ -96,11 +96,12 @@ def run_picks(
         for run in ([indices] if is_ordered(samples) else ([index] for index in indices))
     ]
     total, done = sum(len(job.indices) for job in jobs), itertools.count(1)
-    usual = [job for job in jobs[:1] if not is_ordered(job.samples)]
 
     def work(mine: Iterator[Pick]) -> list[AnyRunner]:
+        latest: dict[int, AnyRunner] = {}
         # Ahead of the first item, so that no other thread starts until this one is ready.
-        latest = {job.samples.graph_index: open_runner(job.samples.graph_index) for job in usual}
+        if jobs and not is_ordered(first := jobs[0].samples):
+            latest[first.graph_index] = open_runner(first.graph_index)
         opened = list(latest.values())
         for samples, indices in mine:
             if is_ordered(samples) or samples.graph_index not in latest:

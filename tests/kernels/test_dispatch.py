@@ -78,7 +78,7 @@ def test_large_work_is_shared_out_and_failures_come_back():
     with kernels.limit_threads(3):
         assert launch.in_parts(lambda part: part, 10, launch.ELEMENTS_PER_THREAD) == [slice(0, 10)]
         parts = launch.in_parts(lambda part: list(range(100)[part]), 100, three)
-        assert len(parts) > 3
+        assert list(map(len, parts)) == [16, 14, 11, 9, 8, 8, 8, 8, 8, 8, 2]
         assert [item for part in parts for item in part] == list(range(100))
         with pytest.raises(ZeroDivisionError):
             launch.in_parts(lambda part: 1 / (part.start - 3), 10, three)
