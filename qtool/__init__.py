@@ -9,7 +9,7 @@ from qtool.lazy import on_first_use
 
 if TYPE_CHECKING:
     from qtool.analysis.check import check
-    from qtool.analysis.compare import compare
+    from qtool.analysis.comparison.compare import compare
     from qtool.formats import load, save
     from qtool.model import Model
     from qtool.quantizer.pipeline import Result, quantize
@@ -36,7 +36,7 @@ __getattr__, __dir__ = on_first_use(
     __name__,
     {
         "qtool.analysis.check": ("check",),
-        "qtool.analysis.compare": ("compare",),
+        "qtool.analysis.comparison.compare": ("compare",),
         "qtool.formats": ("load", "save"),
         "qtool.model": ("Model",),
         "qtool.quantizer.pipeline": ("Result", "quantize"),

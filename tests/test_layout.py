@@ -10,8 +10,9 @@ import pytest
 
 from tests.support.paths import ROOT
 
-LAYERS = "cli quantizer analysis runtime data transforms formats targets operators model numerics kernels"
-ORDER = [*LAYERS.split(), "workers", "errors", "text", "lazy"]
+LAYERS = """cli quantizer analysis evaluation calibration runtime data transforms formats targets operators model
+    numerics kernels"""
+ORDER = [*LAYERS.split(), "workers", "progress", "errors", "text", "lazy"]
 PACKAGE = ROOT / "qtool"
 MODULE_OF = {"circle-schema": "circle_schema", "markdown-it-py": "markdown_it", "pillow": "PIL"}
 

@@ -200,7 +200,7 @@ def _with_values(report: Report, pieces: Pieces, is_float: bool, shape: tuple[in
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    from qtool.transforms.densify import densify
+    from qtool.transforms.canonicalize.densify import densify
 
     twin = tensor.replace()
     densify(Model([Graph("", [], [], [], [twin])]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from qtool import numerics
 from qtool.analysis.accumulators import accumulate, centred
-from qtool.analysis.subject import start
+from qtool.analysis.model_file import start
 from qtool.data import SampleSet
 from qtool.errors import UsageError
 from qtool.model import Array, Graph, Model, Operator, Quantization, Tensor

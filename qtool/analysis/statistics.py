@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtool import numerics
-from qtool.analysis.sqnr import decibels
+from qtool.evaluation.sqnr import decibels
 from qtool.model import Array, Tensor
 from qtool.model.dtypes import BITS, code_range, decode, stored_bytes
 

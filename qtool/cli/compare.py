@@ -54,7 +54,7 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
 
     QUANTIZED may come from any quantizer. The exit code is 1 if a gate fails; the reports are still written.
     """
-    from qtool.analysis.compare import compare
+    from qtool.analysis.comparison.compare import compare
     from qtool.analysis.reports import junit, markdown, page
     from qtool.formats.output import atomic_output
 

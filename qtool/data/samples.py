@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qtool.data.doubts import Survey
 from qtool.data.options import DataOptions, per_channel
+from qtool.data.plausibility import Survey
 from qtool.data.ports import MAX_SAMPLE_ELEMENTS, Entry, Port
 from qtool.data.sources import Source
 from qtool.errors import FileError

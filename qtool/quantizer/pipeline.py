@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats, kernels
+from qtool.calibration.collect import Calibration, calibrate, merge_recorded_ranges
 from qtool.errors import GateError
+from qtool.evaluation.evaluator import Evaluator
 from qtool.formats.output import atomic_output, require_writable
 from qtool.model import Model, Operator
-from qtool.quantizer.calibrate import Calibration, calibrate, merge_recorded_ranges
+from qtool.progress import Progress, no_progress
 from qtool.quantizer.documents import PathLike
-from qtool.quantizer.draft import Draft, Progress, no_progress
-from qtool.quantizer.judge import Judge, outputs_of
 from qtool.quantizer.options.recipe import checked_options, recipe_of
 from qtool.quantizer.options.request import Request, make_request
 from qtool.quantizer.options.rules import match_rules
@@ -23,16 +23,26 @@ from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan, Planner
 from qtool.quantizer.plan.precision import Decision, decide
 from qtool.quantizer.prepare import is_unchanged, plain_float, prepare
-from qtool.quantizer.prove import prove
+from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.report import build_report
 from qtool.quantizer.rewrite import rewrite
-from qtool.quantizer.selection import Pick, at_most, everything, feedback_of, hold_back, open_samples, sample_ids
+from qtool.quantizer.verify import verify
+from qtool.runtime.subsets import (
+    Subset,
+    at_most,
+    everything,
+    feedback_of,
+    hold_back,
+    open_samples,
+    outputs_of,
+    sample_ids,
+)
 from qtool.transforms.cut import before_opaque_operators
-from qtool.transforms.observations import Observations
+from qtool.transforms.statistics import Statistics
 
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
-_JUDGED_AT_FAST = 8
-_JUDGED_FOR_A_GATE = 128
+_EVALUATED_AT_FAST = 8
+_EVALUATED_FOR_A_GATE = 128
 
 
 class Result(NamedTuple):
@@ -42,9 +52,9 @@ class Result(NamedTuple):
 
 
 class _Samples(NamedTuple):
-    picks: list[Pick]
-    fitting: list[Pick]
-    judging: list[Pick]
+    subsets: list[Subset]
+    fitting: list[Subset]
+    validation: list[Subset]
 
 
 def quantize(
@@ -81,24 +91,28 @@ def _carry_out(request: Request, progress: Progress) -> Result:
     if request.ranges:
         from qtool.quantizer.ranges_file import merge_ranges
 
-        feedback += merge_ranges(original, model, request.ranges, calibration.seen)
+        feedback += merge_ranges(original, model, request.ranges, calibration.stats)
     elif settings.is_static and not sets:
-        merge_recorded_ranges(model, calibration.seen)
+        merge_recorded_ranges(model, calibration.stats)
     # `prepare` edits the model, and a tamed mask no longer evens out a row that is masked whole.
     reference = model.copy() if sets and _refines(settings) else model
-    judge = Judge(reference, samples.judging, settings, calibration.outputs) if sets else None
-    draft = prepare(model, settings, calibration.seen, matches)
+    evaluator = (
+        Evaluator(reference, samples.validation, settings.target, settings.threads, calibration.outputs)
+        if sets
+        else None
+    )
+    prepared = prepare(model, settings, calibration.stats, matches)
     if settings.strict:
-        _require_all_quantized(draft, decide(draft))
+        _require_all_quantized(prepared, decide(prepared))
     planner = Planner(sorted(set(feedback)))
-    plan, quantized, steps = _choose(draft, planner, samples, judge, progress)
+    plan, quantized, steps = _choose(prepared, planner, samples, evaluator, progress)
     if settings.strict:  # again, since some kernels turn out not to suit the scales
-        _require_all_quantized(draft, plan.decisions)
+        _require_all_quantized(prepared, plan.decisions)
     progress("Writing", 0, 1)
     with _destination(request.output) as path:
         with path.open("wb") as stream:
             size = formats.write(quantized, stream, settings.format)
-        report = build_report(original, quantized, size, settings, plan, prove(quantized, path, settings, judge))
+        report = build_report(original, quantized, size, settings, plan, verify(quantized, path, settings, evaluator))
     report["output"]["path"] = request.output and str(request.output)
     report |= {"steps": steps, "samples": _count(samples)}
     if request.output and request.output.suffix.lower() in _FOREIGN_EXTENSIONS:
@@ -112,63 +126,70 @@ def _refines(settings: Settings) -> bool:
     return settings.effort != "fast" or settings.min_sqnr is not None
 
 
-def _split(picks: list[Pick], settings: Settings) -> _Samples:
+def _split(subsets: list[Subset], settings: Settings) -> _Samples:
     if settings.effort == "fast":
         return _Samples(
-            picks, picks, at_most(picks, _JUDGED_AT_FAST if settings.min_sqnr is None else _JUDGED_FOR_A_GATE)
+            subsets,
+            subsets,
+            at_most(subsets, _EVALUATED_AT_FAST if settings.min_sqnr is None else _EVALUATED_FOR_A_GATE),
         )
-    return _Samples(picks, *hold_back(picks))
+    return _Samples(subsets, *hold_back(subsets))
 
 
 def _observe(
-    model: Model, file: Path | None, picks: list[Pick], settings: Settings, progress: Progress
+    model: Model, file: Path | None, subsets: list[Subset], settings: Settings, progress: Progress
 ) -> tuple[_Samples, Calibration, list[str]]:
     """Runs the float model, which `file` holds if there is one."""
-    samples, threads, detailed = _split(picks, settings), settings.threads, settings.effort != "fast"
-    if not picks or not settings.is_static:
-        outputs = dict(outputs_of(model, samples.judging, threads, file)) if picks else {}
-        return samples, Calibration(Observations(), outputs, {}, {}), []
-    calibration = calibrate(model, picks, threads, detailed, sample_ids(samples.judging), progress, file)
+    samples, threads, detailed = _split(subsets, settings), settings.threads, settings.effort != "fast"
+    if not subsets or not settings.is_static:
+        outputs = dict(outputs_of(model, samples.validation, threads, file)) if subsets else {}
+        return samples, Calibration(Statistics(), outputs, {}, {}), []
+    calibration = calibrate(model, subsets, threads, detailed, sample_ids(samples.validation), progress, file)
     if not detailed:
         return samples, calibration, []
 
-    from qtool.quantizer.outliers import set_aside
-    from qtool.quantizer.refine.margins import find_margins
+    from qtool.calibration.outliers import set_aside
+    from qtool.quantizer.margins import find_margins
 
     runnable = before_opaque_operators(model)
-    picks, warnings = (picks, []) if settings.keep_outliers else set_aside(runnable, picks, calibration)
+    subsets, warnings = (subsets, []) if settings.keep_outliers else set_aside(runnable, subsets, calibration)
     if warnings:
-        samples = _split(picks, settings)
-        calibration = calibrate(model, picks, threads, detailed, sample_ids(samples.judging), progress, file)
-    if events := find_margins(runnable, picks, calibration):  # without them, a detector is judged on silence
-        samples = _Samples(picks, *hold_back(picks, events))
-        calibration.outputs.update(outputs_of(model, samples.judging, threads, file))
+        samples = _split(subsets, settings)
+        calibration = calibrate(model, subsets, threads, detailed, sample_ids(samples.validation), progress, file)
+    if events := find_margins(runnable, subsets, calibration):  # without them, a detector is judged on silence
+        samples = _Samples(subsets, *hold_back(subsets, events))
+        calibration.outputs.update(outputs_of(model, samples.validation, threads, file))
     return samples, calibration, warnings
 
 
-def _require_all_quantized(draft: Draft, decisions: Mapping[Operator, Decision]) -> None:
+def _require_all_quantized(prepared: Prepared, decisions: Mapping[Operator, Decision]) -> None:
     forced = [(op, decision) for op, decision in decisions.items() if decision.forced]
     if forced:
         listed = "".join(f"\n  {op.label} {op.name}: {decision.reason}" for op, decision in forced[:20])
+        path, mode = prepared.model.path, prepared.settings.mode
         raise GateError(
-            f"--strict: {len(forced)} of the operators in {draft.model.path} cannot be {draft.settings.mode}.{listed}\n"
+            f"--strict: {len(forced)} of the operators in {path} cannot be {mode}.{listed}\n"
             "Leave out --strict, allow them with --keep-float, or end the model before them with --cut-at."
         )
 
 
 def _choose(
-    draft: Draft, planner: Planner, samples: _Samples, judge: Judge | None, progress: Progress
+    prepared: Prepared, planner: Planner, samples: _Samples, evaluator: Evaluator | None, progress: Progress
 ) -> tuple[Plan, Model, list[dict[str, Any]]]:
-    settings = draft.settings
-    if judge is None or not _refines(settings):
-        plan = planner.plan(draft)
-        return plan, rewrite(draft.model, plan, settings.target, settings.format).model, []
+    settings = prepared.settings
+    if evaluator is None or not _refines(settings):
+        plan = planner.plan(prepared)
+        return plan, rewrite(prepared.model, plan, settings.target, settings.format).model, []
 
-    from qtool.quantizer.refine.candidates import Workshop
-    from qtool.quantizer.refine.techniques import refine
+    from qtool.quantizer.candidates import CandidateBuilder
+    from qtool.quantizer.refine import refine
 
-    second_judge = None if settings.min_sqnr is None else judge.on(at_most(samples.picks, _JUDGED_FOR_A_GATE))
-    candidate, steps = refine(Workshop(draft, planner, judge, samples.fitting, samples.picks, progress), second_judge)
+    second_evaluator = (
+        None if settings.min_sqnr is None else evaluator.on(at_most(samples.subsets, _EVALUATED_FOR_A_GATE))
+    )
+    candidate, steps = refine(
+        CandidateBuilder(prepared, planner, evaluator, samples.fitting, samples.subsets, progress), second_evaluator
+    )
     return candidate.plan, candidate.model, steps
 
 
@@ -183,8 +204,8 @@ def _destination(output: Path | None) -> Iterator[Path]:
 
 
 def _count(samples: _Samples) -> dict[str, Any]:
-    def total(picks: Sequence[Pick]) -> int:
-        return sum(len(pick.indices) for pick in picks)
+    def total(subsets: Sequence[Subset]) -> int:
+        return sum(len(subset.indices) for subset in subsets)
 
-    used, judged = total(samples.picks), total(samples.judging)
+    used, judged = total(samples.subsets), total(samples.validation)
     return {"used": used, "judged": judged, "held_back": total(samples.fitting) < used}

@@ -6,20 +6,20 @@ from qtool.errors import FileError
 from qtool.model import Model, Operator
 from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import RECORDS
-from qtool.quantizer.draft import Draft
 from qtool.quantizer.options.rules import Matches, match_rules
 from qtool.quantizer.options.settings import Settings
+from qtool.quantizer.prepared import Prepared
 from qtool.targets import TARGETS
+from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
+from qtool.transforms.canonicalize.fuse import fuse
+from qtool.transforms.canonicalize.inline_composites import inline_composites
+from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
+from qtool.transforms.canonicalize.tame_masks import tame_masks
 from qtool.transforms.cut import cut_at
-from qtool.transforms.fold_constants import fold_constants, is_hybrid
-from qtool.transforms.fuse import fuse
-from qtool.transforms.gather_as_lookup import gather_as_lookup
-from qtool.transforms.inline_composites import inline_composites
 from qtool.transforms.layers import LAYER_KINDS
-from qtool.transforms.observations import Observations
-from qtool.transforms.replace_custom import replace_custom_operators
-from qtool.transforms.respell import flatten_dense, respell
-from qtool.transforms.tame_masks import tame_masks
+from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
+from qtool.transforms.respell.spellings import flatten_dense, respell
+from qtool.transforms.statistics import Statistics
 
 
 def plain_float(model: Model, settings: Settings | None = None) -> Model:
@@ -28,7 +28,7 @@ def plain_float(model: Model, settings: Settings | None = None) -> Model:
     mark_origins(plain)
     plain.metadata.pop(METADATA_KEY, None)
     if any(tensor.sparsity for tensor in plain.tensors()):
-        from qtool.transforms.densify import densify
+        from qtool.transforms.canonicalize.densify import densify
 
         densify(plain)
     fold_constants(plain)
@@ -36,7 +36,7 @@ def plain_float(model: Model, settings: Settings | None = None) -> Model:
     if settings is None or settings.is_static:
         inline_composites(plain)
     if settings and model.format == "circle" and any(_lacks_kernel(op, settings) for op in plain.operators()):
-        from qtool.transforms.lower_circle import lower_circle_operators
+        from qtool.transforms.respell.lower_circle import lower_circle_operators
 
         lower_circle_operators(plain)
     if settings and settings.cut_at:
@@ -80,7 +80,7 @@ def _unpacks_integers(op: Operator) -> bool:
     return op.kind == "DEQUANTIZE" and op.operand(0).is_constant and op.operand(0).quantization is not None
 
 
-def prepare(model: Model, settings: Settings, seen: Observations, matches: Matches) -> Draft:
+def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matches) -> Prepared:
     """Applies, in place, the transforms that need nothing but the ranges."""
     target = settings.target
     precision = settings.mode if settings.is_static else "float32"
@@ -90,15 +90,15 @@ def prepare(model: Model, settings: Settings, seen: Observations, matches: Match
 
     for graph in model.graphs:
         if settings.is_static or target.name != "litert":
-            respell(graph, seen, accepts, improve=settings.is_static)
+            respell(graph, stats, accepts, improve=settings.is_static)
         if settings.is_static:
-            fuse(graph, seen, matches.keep)
-            tame_masks(graph, seen, matches.keep)
+            fuse(graph, stats, matches.keep)
+            tame_masks(graph, stats, matches.keep)
         elif settings.mode != "float16" and target.name == "litert":
             gather_as_lookup(graph, matches.keep)
         if target.name == "onert":
-            flatten_dense(graph, seen)
+            flatten_dense(graph, stats)
     choices = dict(matches.choices)
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
-    return Draft(model, settings, seen, choices, matches.ranges)
+    return Prepared(model, settings, stats, choices, matches.ranges)

@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 
 from qtool import formats
+from qtool.calibration import collect
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import FileError
 from qtool.model import Array, Model, Tensor
-from qtool.quantizer import calibrate as calibration
+from qtool.progress import Progress, no_progress
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
-from qtool.quantizer.draft import Progress, no_progress
 from qtool.quantizer.options.recipe import checked_options
 from qtool.quantizer.options.request import as_model
 from qtool.quantizer.prepare import plain_float, require_something_to_quantize
-from qtool.quantizer.selection import Feedback, everything, feedback_of, open_samples
 from qtool.runtime.steps import usable_threads
-from qtool.transforms.observations import Observations
+from qtool.runtime.subsets import Feedback, everything, feedback_of, open_samples
+from qtool.transforms.statistics import Statistics
 
 Key = tuple[int, int, int]  # graph, tensor, and which call of a composite
 
@@ -48,14 +48,14 @@ def record_ranges(
     plain = plain_float(model)
     sets, notes = open_samples(plain, data, options)
     threads = usable_threads(model, threads)
-    seen = calibration.calibrate(plain, everything(sets), threads, detailed=True, progress=progress).seen
+    stats = collect.calibrate(plain, everything(sets), threads, detailed=True, progress=progress).stats
     tensors = []
     for (graph, index, call), tensor in _by_key(plain).items():
-        if tensor in seen.ranges:
-            lows, highs = seen.channels.get(tensor) or np.array(seen.ranges[tensor])[:, None]
+        if tensor in stats.ranges:
+            lows, highs = stats.channels.get(tensor) or np.array(stats.ranges[tensor])[:, None]
             entry = {"graph": graph, "index": index, "name": tensor.name, "min": _spelled(lows), "max": _spelled(highs)}
             entry |= {"call": call} if call else {}
-            tensors.append(entry | ({"lowest_row_max": seen.floors[tensor]} if tensor in seen.floors else {}))
+            tensors.append(entry | ({"lowest_row_max": stats.floors[tensor]} if tensor in stats.floors else {}))
     return {
         "schema": "ranges",
         "version": VERSIONS["ranges"],
@@ -68,7 +68,7 @@ def record_ranges(
 
 
 def merge_ranges(
-    original: Model, plain: Model, sources: Sequence[PathLike | Mapping[str, Any]], seen: Observations
+    original: Model, plain: Model, sources: Sequence[PathLike | Mapping[str, Any]], stats: Statistics
 ) -> list[Feedback]:
     """Widens `seen` by each file, and returns the outputs that they say are fed back."""
     tensors, digest = _by_key(plain), _digest(original)
@@ -81,8 +81,8 @@ def merge_ranges(
         try:
             for entry in document["tensors"]:
                 if tensor := tensors.get((entry["graph"], entry["index"], entry.get("call", 0))):
-                    calibration.merge_extremes(seen, tensor, *_extremes(entry, tensor))
-                    calibration.merge_floor(seen, tensor, entry.get("lowest_row_max", math.inf))
+                    collect.merge_extremes(stats, tensor, *_extremes(entry, tensor))
+                    collect.merge_floor(stats, tensor, entry.get("lowest_row_max", math.inf))
             feedback += [kept for link in document.get("state", ()) for kept in _after_cut(original, plain, *link)]
         except (ValueError, IndexError, TypeError, OverflowError) as error:
             raise FileError(label, f"it does not fit the model: {error}", _CALIBRATE_AGAIN) from None
@@ -102,7 +102,7 @@ def _by_key(plain: Model) -> dict[Key, Tensor]:
     calls: Counter[tuple[int, int]] = Counter()
     tensors = {}
     for graph in plain.graphs:
-        for tensor in calibration.watched_tensors(graph):
+        for tensor in collect.watched_tensors(graph):
             if tensor.origin:
                 place = tensor.origin.graph, tensor.origin.tensor
                 tensors[*place, calls[place]] = tensor

@@ -11,7 +11,7 @@ from qtool.model import Model
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 from qtool.quantizer.plan.precision import UNSEEN
-from qtool.quantizer.prove import Proof
+from qtool.quantizer.verify import Proof
 from qtool.targets import Finding, findings
 
 POOR_DB = 20.0
@@ -35,7 +35,7 @@ def build_report(
     warnings = [
         *plan.notes,
         *_unseen(model, plan),
-        *_doubts(original, model, settings),
+        *_lesser_findings(original, model, settings),
         *_poor_result(model, settings, proof),
     ]
     return {
@@ -91,7 +91,7 @@ def _require_runnable(original: Model, model: Model, settings: Settings) -> list
     return found
 
 
-def _doubts(original: Model, model: Model, settings: Settings) -> list[str]:
+def _lesser_findings(original: Model, model: Model, settings: Settings) -> list[str]:
     warnings = _grouped(_require_runnable(original, model, settings))
     ports = [[tensor.dtype for tensor in m.graphs[0].inputs + m.graphs[0].outputs] for m in (original, model)]
     if "TFLITE_METADATA" in model.metadata and ports[0] != ports[1]:

@@ -12,7 +12,7 @@ from qtool.model.origins import store_origins
 from qtool.operators import required_version
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.plan import lstm, weights
-from qtool.quantizer.plan.forms import FLOAT, Form
+from qtool.quantizer.plan.encodings import FLOAT, Encoding
 from qtool.quantizer.plan.planner import Plan
 from qtool.targets import Target
 
@@ -31,8 +31,8 @@ def rewrite(model: Model, plan: Plan, target: Target, file_format: str) -> Rewri
     operators = dict(zip(model.operators(), result.operators(), strict=True))
     for tensor, twin in twins.items():
         twin.recorded_range = None
-        if (form := plan.forms.get(tensor, FLOAT)) != FLOAT:
-            twin.dtype, twin.quantization = form.dtype, form.quantization
+        if (encoding := plan.encodings.get(tensor, FLOAT)) != FLOAT:
+            twin.dtype, twin.quantization = encoding.dtype, encoding.quantization
     for graph, twin_graph in zip(model.graphs, result.graphs, strict=True):
         before = list(twin_graph.outputs)
         _GraphRewriter(plan, target).rewrite(graph, twin_graph)
@@ -48,7 +48,7 @@ class _GraphRewriter:
     def __init__(self, plan: Plan, target: Target) -> None:
         self._plan, self._target = plan, target
         self._operators: list[Operator] = []
-        self._converted: dict[tuple[object, Form], Tensor] = {}
+        self._converted: dict[tuple[object, Encoding], Tensor] = {}
         self._own_constants: dict[Tensor, Tensor] = {}
         self._names: Counter[str] = Counter()
 
@@ -56,8 +56,8 @@ class _GraphRewriter:
         for op, twin_op in zip(graph.operators, twin.operators, strict=True):
             self._rewrite_operator(op, twin_op)
         for position, (tensor, written) in enumerate(zip(graph.outputs, list(twin.outputs), strict=True)):
-            port = twin.outputs[position] = self._in_form(
-                written, self._plan.reads.get((graph, position), Form.of(tensor))
+            port = twin.outputs[position] = self._in_encoding(
+                written, self._plan.reads.get((graph, position), Encoding.of(tensor))
             )
             if port is not written and written not in twin.inputs and written.name == tensor.name:
                 # Callers know outputs by name.
@@ -71,7 +71,7 @@ class _GraphRewriter:
             if (op, position) in plan.constants:
                 twin.inputs[position] = self._constant(plan.constants[op, position], precision)
             elif tensor and current and tensor.dtype == "float32":
-                current = self._in_form(current, plan.reads.get((op, position), FLOAT))
+                current = self._in_encoding(current, plan.reads.get((op, position), FLOAT))
                 lowest = plan.lowest_codes.get((op, position))
                 twin.inputs[position] = current if lowest is None else self._at_least(current, lowest)
         if precision in STATIC:
@@ -93,28 +93,28 @@ class _GraphRewriter:
             self._converted[stored, FLOAT] = self._convert(stored, FLOAT)
         return self._converted[stored, FLOAT]
 
-    def _in_form(self, tensor: Tensor, form: Form) -> Tensor:
-        if Form.of(tensor) == form:
+    def _in_encoding(self, tensor: Tensor, encoding: Encoding) -> Tensor:
+        if Encoding.of(tensor) == encoding:
             return tensor
-        if (tensor, form) not in self._converted:
-            if tensor.is_constant and form.quantization:
-                converted = weights.quantized_constant(tensor, form.dtype, form.quantization, is_weights=False)
-            elif tensor.dtype == "int16" and 0 < form.scale < Form.of(tensor).scale / _MAX_RESCALING:
-                finer = Form("int16", 2 * Form.of(tensor).scale / _MAX_RESCALING)
-                converted = self._in_form(self._in_form(tensor, finer), form)
-            elif FLOAT in (form, Form.of(tensor)) or self._target.can_convert(tensor.dtype, form.dtype):
-                converted = self._convert(tensor, form)
+        if (tensor, encoding) not in self._converted:
+            if tensor.is_constant and encoding.quantization:
+                converted = weights.quantized_constant(tensor, encoding.dtype, encoding.quantization, is_weights=False)
+            elif tensor.dtype == "int16" and 0 < encoding.scale < Encoding.of(tensor).scale / _MAX_RESCALING:
+                finer = Encoding("int16", 2 * Encoding.of(tensor).scale / _MAX_RESCALING)
+                converted = self._in_encoding(self._in_encoding(tensor, finer), encoding)
+            elif FLOAT in (encoding, Encoding.of(tensor)) or self._target.can_convert(tensor.dtype, encoding.dtype):
+                converted = self._convert(tensor, encoding)
             else:
-                converted = self._convert(self._in_form(tensor, FLOAT), form)
-            self._converted[tensor, form] = converted
-        return self._converted[tensor, form]
+                converted = self._convert(self._in_encoding(tensor, FLOAT), encoding)
+            self._converted[tensor, encoding] = converted
+        return self._converted[tensor, encoding]
 
-    def _convert(self, tensor: Tensor, form: Form) -> Tensor:
-        name = self._unused_name(f"{tensor.name}/{form.dtype}")
+    def _convert(self, tensor: Tensor, encoding: Encoding) -> Tensor:
+        name = self._unused_name(f"{tensor.name}/{encoding.dtype}")
         output = tensor.replace(
-            name=name, dtype=form.dtype, quantization=form.quantization, data=None, is_variable=False
+            name=name, dtype=encoding.dtype, quantization=encoding.quantization, data=None, is_variable=False
         )
-        self._emit(Operator("DEQUANTIZE" if form == FLOAT else "QUANTIZE", [tensor], [output]))
+        self._emit(Operator("DEQUANTIZE" if encoding == FLOAT else "QUANTIZE", [tensor], [output]))
         return output
 
     def _unused_name(self, name: str) -> str:

@@ -16,7 +16,7 @@ from qtool import formats
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.model.dtypes import code_range
 from qtool.runtime import RunError
-from qtool.transforms.replace_custom import is_replaceable, replace_custom_operators
+from qtool.transforms.canonicalize.replace_custom import is_replaceable, replace_custom_operators
 
 _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 _LOWERED_KINDS = frozenset({"RMS_NORM", "INSTANCE_NORM", "ROPE", "GRU"})
@@ -79,7 +79,7 @@ class Program:
         graphs = list(self.model.graphs)
         bare = Model([graphs.pop(graph_index), *graphs], path=self.model.path)
         if self._needs_lowering:
-            from qtool.transforms.lower_circle import lower_circle_operators
+            from qtool.transforms.respell.lower_circle import lower_circle_operators
 
             bare = bare.copy()
             lower_circle_operators(bare)

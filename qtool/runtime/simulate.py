@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qtool.model import Graph, Model, Operator, Tensor, constant
-from qtool.transforms.fold_constants import dequantized
+from qtool.transforms.canonicalize.fold_constants import dequantized
 
 _ROUNDED_TYPES = ("int8", "uint8", "int16")
 

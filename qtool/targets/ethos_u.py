@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from qtool.model import Array, Operator
 from qtool.operators import RECORDS, ScaleRule
-from qtool.targets.forms import FormTable
 from qtool.targets.micro import TFLiteMicro
 from qtool.targets.target import STATIC, Bounds, Target
+from qtool.targets.weight_forms import FormTable
 
 _CPU = TFLiteMicro()
 _NPU_OPERATOR = "ethos-u"  # what Vela makes of everything that it placed

@@ -9,8 +9,8 @@ from qtool.errors import UsageError
 from qtool.model import Operator
 from qtool.model.dtypes import BITS
 from qtool.operators import COMPARISONS, ScaleRule
-from qtool.targets.forms import FormTable
 from qtool.targets.target import Bounds, Target
+from qtool.targets.weight_forms import FormTable
 
 
 class TFLiteKernels(Target):

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from qtool.model import Operator
 from qtool.operators import ScaleRule
-from qtool.targets.forms import FormTable
 from qtool.targets.litert import TFLiteKernels
 from qtool.targets.target import Bounds
+from qtool.targets.weight_forms import FormTable
 
 _OTHER_KINDS = """
     BROADCAST_ARGS CALL_ONCE CAST CEIL CUMSUM DEQUANTIZE FLOOR FLOOR_DIV FLOOR_MOD IF L2_POOL_2D LOGICAL_AND

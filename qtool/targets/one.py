@@ -8,8 +8,8 @@ from typing import ClassVar
 from qtool.errors import UsageError
 from qtool.model import Operator
 from qtool.operators import COMPARISONS
-from qtool.targets.forms import FormTable
 from qtool.targets.target import Target
+from qtool.targets.weight_forms import FormTable
 
 # ONE's own quantizer ties the scales of these alone; its other kernels rescale.
 _COPYING_KINDS = ("RESHAPE", "TRANSPOSE", "GATHER", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK")

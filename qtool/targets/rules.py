@@ -9,8 +9,8 @@ from qtool.model.dtypes import code_range
 from qtool.operators import required_version
 from qtool.targets import activation_rules, weight_rules
 from qtool.targets.finding import Finding
-from qtool.targets.site import Site, same_parameters, scale, zero_point
 from qtool.targets.target import STATIC, Target
+from qtool.targets.view import OperatorView, same_parameters, scale, zero_point
 
 _FLOAT_ONLY = ("FLOOR", "CEIL", "ROUND", "SIGN", "L2_POOL_2D", "CONV_3D")
 _INTEGER_ON_MICRO_ONLY = ("CUMSUM", "ZEROS_LIKE")
@@ -21,7 +21,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
     found = [finding for tensor in model.tensors() for finding in _parameters(tensor)]
     if not found:  # the other rules compute with the parameters
         for op in model.operators():
-            found += _operator(Site(op, target))
+            found += _operator(OperatorView(op, target))
         found += _variables(model, target)
     return sorted(dict.fromkeys(found), key=lambda finding: finding.severity != "error")
 
@@ -40,66 +40,66 @@ def _parameters(tensor: Tensor) -> Iterator[Finding]:
     yield Finding("error", tensor.name, "invalid-parameters", message, "Quantize the float model again.", "read")
 
 
-def _operator(site: Site) -> Iterator[Finding]:
-    op, target, precision = site.op, site.target, site.precision
+def _operator(view: OperatorView) -> Iterator[Finding]:
+    op, target, precision = view.op, view.target, view.precision
     if fault := target.kernel_fault(op, precision):
         runs_in_float = not target.kernel_fault(op, "float32")
         missing = "Register one in your application." if op.custom_code else "Export the model without this operator."
-        remedy = site.requantize if runs_in_float else missing
-        yield site.finding("error", "kernel", fault, remedy)
+        remedy = view.requantize if runs_in_float else missing
+        yield view.finding("error", "kernel", fault, remedy)
         return
     if fault := target.operand_fault(op, precision):
         runs_in_float = not target.operand_fault(op, "float32")
-        yield site.finding("error", "operands", fault, site.requantize if runs_in_float else "Export it differently.")
+        yield view.finding("error", "operands", fault, view.requantize if runs_in_float else "Export it differently.")
     if obstacle := target.fallback(op, precision):
         remedy = "Accept the cost, or quantize fully and export the model without this operator."
-        yield site.finding("warning", "cpu-fallback", f"{op.label} runs on the CPU, because {obstacle}", remedy)
+        yield view.finding("warning", "cpu-fallback", f"{op.label} runs on the CPU, because {obstacle}", remedy)
     if target.name == "litert" and (needed := required_version(op)) > op.version:
         message = f"{op.kind} declares version {op.version} and needs {needed}, so an old runtime may miscompute it"
-        yield site.finding("warning", "operator-version", message, site.requantize, read=True)
+        yield view.finding("warning", "operator-version", message, view.requantize, read=True)
     if target.name == "onert" and op.kind == "FULLY_CONNECTED" and len(op.outputs[0].shape) > 2:
         message = "onert ignores keep_num_dims, so later operators get this tensor with two axes"
-        yield site.finding("warning", "operands", message, "Try the model with `qtool compare --runtime onert`.")
-    yield from _recorded(site) if site.record else _unrecorded(site)
+        yield view.finding("warning", "operands", message, "Try the model with `qtool compare --runtime onert`.")
+    yield from _recorded(view) if view.record else _unrecorded(view)
 
 
-def _recorded(site: Site) -> Iterator[Finding]:
-    if site.precision == "float32":
+def _recorded(view: OperatorView) -> Iterator[Finding]:
+    if view.precision == "float32":
         return
-    faults = [fault for weights in site.weights for fault in weight_rules.stored_form(site, weights, site.precision)]
-    if site.precision in STATIC:
-        faults += activation_rules.operand_types(site)
+    faults = [fault for weights in view.weights for fault in weight_rules.stored_form(view, weights, view.precision)]
+    if view.precision in STATIC:
+        faults += activation_rules.operand_types(view)
     yield from faults
-    if site.precision in STATIC and not faults:
+    if view.precision in STATIC and not faults:
         for rule in (*activation_rules.RULES, *weight_rules.RULES):
-            yield from rule(site)
+            yield from rule(view)
 
 
-def _unrecorded(site: Site) -> Iterator[Finding]:
-    op, target = site.op, site.target
+def _unrecorded(view: OperatorView) -> Iterator[Finding]:
+    op, target = view.op, view.target
     if op.kind == "DEQUANTIZE" and op.operand(0).is_constant:
-        yield from weight_rules.stored_form(site, op.operand(0), "weight-only")
+        yield from weight_rules.stored_form(view, op.operand(0), "weight-only")
     elif op.kind in ("QUANTIZE", "DEQUANTIZE"):
         source, result = op.operand(0).dtype, op.outputs[0].dtype
         if not target.can_convert(source, result):
             message = f"{target.title} refuses or miscomputes {op.kind} from {source} to {result}"
-            yield site.finding("error", "conversion", message, site.requantize)
+            yield view.finding("error", "conversion", message, view.requantize)
     elif op.subgraphs:
-        yield from _calls(site)
+        yield from _calls(view)
     elif target.name != "one" and any(t.quantization and t.dtype in STATIC for t in op.outputs):
         remedy = f"Keep it float, with --keep-float {op.kind}."
         if op.kind in _FLOAT_ONLY or (op.kind in _INTEGER_ON_MICRO_ONLY and target.name == "litert"):
-            yield site.finding("error", "kernel", f"{target.title} has no integer kernel for {op.kind}", remedy)
+            yield view.finding("error", "kernel", f"{target.title} has no integer kernel for {op.kind}", remedy)
         elif op.kind == "SCATTER_ND" and (params := op.outputs[0].quantization) and params.zero_point.any():
-            yield site.finding("error", "kernel", "SCATTER_ND is wrong unless its zero point is 0", remedy)
+            yield view.finding("error", "kernel", "SCATTER_ND is wrong unless its zero point is 0", remedy)
 
 
-def _calls(site: Site) -> Iterator[Finding]:
+def _calls(view: OperatorView) -> Iterator[Finding]:
     """Values cross into and out of a subgraph as raw codes."""
-    for outer, inner in _crossings(site.op):
+    for outer, inner in _crossings(view.op):
         if not same_parameters(outer, inner):
-            message = f"{site.op.kind} hands over raw codes, but {inner.name!r} has another type, scale or zero point"
-            yield site.finding("error", "subgraph-scale", message, site.requantize, outer, read=True)
+            message = f"{view.op.kind} hands over raw codes, but {inner.name!r} has another type, scale or zero point"
+            yield view.finding("error", "subgraph-scale", message, view.requantize, outer, read=True)
 
 
 def _crossings(op: Operator) -> Iterator[tuple[Tensor, Tensor]]:
@@ -122,6 +122,6 @@ def _variables(model: Model, target: Target) -> Iterator[Finding]:
             value = op.outputs[0] if op.outputs else op.operand(1)
             first = first_values.setdefault(names[op.operand(0)], value)
             if not same_parameters(first, value):
-                site = Site(op, target)
+                view = OperatorView(op, target)
                 message = f"a variable holds raw codes, but {first.name!r} has another type, scale or zero point"
-                yield site.finding("error", "variable-scale", message, site.requantize, value)
+                yield view.finding("error", "variable-scale", message, view.requantize, value)

@@ -8,7 +8,7 @@ from typing import ClassVar
 from qtool.errors import UsageError
 from qtool.model import Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
-from qtool.targets.forms import FormTable, WeightForm
+from qtool.targets.weight_forms import FormTable, WeightForm
 
 # The lowest and highest real value that a tensor takes.
 Bounds = Callable[[Tensor], tuple[float, float]]

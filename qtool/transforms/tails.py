@@ -13,7 +13,7 @@ import numpy as np
 
 from qtool.model import Array, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
-from qtool.transforms.observations import Observations
+from qtool.transforms.statistics import Statistics
 
 _ROUNDING = 1 / (12 * STEPS_OF_8_BITS**2)
 _THINNER = 0.6  # real peaks thin out faster than exponentially; chosen by cross-validation
@@ -35,22 +35,22 @@ def fit_tails(leaders: Array) -> Array:
     return np.asarray(_THINNER * tails)
 
 
-def channel_reach(tensor: Tensor, seen: Observations) -> Array:
+def channel_reach(tensor: Tensor, stats: Statistics) -> Array:
     """The range that would serve each channel best if it had one of its own."""
-    lows, highs = seen.channels[tensor]
+    lows, highs = stats.channels[tensor]
     peaks: Array = np.maximum(np.stack([-lows, highs]), 0).astype(np.float64)
-    if tensor not in seen.tails:
+    if tensor not in stats.tails:
         return peaks
-    tails, values = seen.tails[tensor], max(tensor.size // tensor.shape[-1], 1)
+    tails, values = stats.tails[tensor], max(tensor.size // tensor.shape[-1], 1)
     clipped = min(values, _NEIGHBOURS)
     with np.errstate(all="ignore"):
-        margins = tails * np.log(tails * clipped / (seen.samples * values * _ROUNDING * (peaks + tails).sum(axis=0)))
+        margins = tails * np.log(tails * clipped / (stats.samples * values * _ROUNDING * (peaks + tails).sum(axis=0)))
     return np.asarray(peaks + np.maximum(np.nan_to_num(margins), -tails))
 
 
-def relative_tails(tensor: Tensor, seen: Observations) -> Array:
+def relative_tails(tensor: Tensor, stats: Statistics) -> Array:
     """Each channel's tails as a share of its range, at most 1. Zero where they are not known."""
-    lows, highs = seen.channels[tensor]
+    lows, highs = stats.channels[tensor]
     spans = np.maximum(highs, 0) - np.minimum(lows, 0)
-    tails = seen.tails[tensor].sum(axis=0) if tensor in seen.tails else 0
+    tails = stats.tails[tensor].sum(axis=0) if tensor in stats.tails else 0
     return np.asarray(np.minimum(tails / np.maximum(spans, 1e-30), 1))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import RECORDS
-from qtool.transforms.observations import Observations, Range
+from qtool.transforms.statistics import Range, Statistics
 
 EVERYTHING = (-math.inf, math.inf)
 
@@ -45,11 +45,11 @@ def keeps_values(op: Operator) -> bool:
     return op.kind in RECORDS and RECORDS[op.kind].scale_rule == "same" and bool(RECORDS[op.kind].data_inputs(op))
 
 
-def passed_on(op: Operator, seen: Observations) -> Range:
+def passed_on(op: Operator, stats: Statistics) -> Range:
     """An operator that keeps values cannot reach further than its inputs."""
     if not keeps_values(op):
         return EVERYTHING
-    sources = [seen.range_of(op.operand(position)) or EVERYTHING for position in RECORDS[op.kind].data_inputs(op)]
+    sources = [stats.range_of(op.operand(position)) or EVERYTHING for position in RECORDS[op.kind].data_inputs(op)]
     return functools.reduce(hull, sources, (0.0, 0.0))
 
 
@@ -59,13 +59,13 @@ def possible_outputs(op: Operator) -> Range:
     return _FLAT_OUTSIDE.get(op.kind if op.kind.startswith("RELU") else op.activation, EVERYTHING)
 
 
-def useful_ranges(graph: Graph, seen: Observations, precision_of: Callable[[Operator], str]) -> dict[Tensor, Range]:
+def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Operator], str]) -> dict[Tensor, Range]:
     """For each float tensor that has a range, weights aside."""
     limits: dict[Tensor, Range] = dict.fromkeys(graph.outputs, EVERYTHING)
     useful: dict[Tensor, Range] = {}
 
     def settle(tensor: Tensor) -> None:
-        if tensor.dtype == "float32" and (extremes := seen.range_of(tensor)):
+        if tensor.dtype == "float32" and (extremes := stats.range_of(tensor)):
             useful[tensor] = clamp(extremes, limits.get(tensor, EVERYTHING))
 
     for op in reversed(graph.operators):
@@ -77,7 +77,7 @@ def useful_ranges(graph: Graph, seen: Observations, precision_of: Callable[[Oper
         for position, operand in enumerate(op.inputs):
             if operand and operand.dtype == "float32" and not (position in weights and operand.is_constant):
                 if wanted is None or op.kind in _BINARY:  # any other has the same for all its inputs, however many
-                    wanted = _limits_of_input(op, position, seen, limits, useful, depth)
+                    wanted = _limits_of_input(op, position, stats, limits, useful, depth)
                 limits[operand] = hull(limits.get(operand, wanted), wanted)
     for tensor in [*limits, *graph.inputs]:
         if tensor not in useful:
@@ -88,7 +88,7 @@ def useful_ranges(graph: Graph, seen: Observations, precision_of: Callable[[Oper
 def _limits_of_input(
     op: Operator,
     position: int,
-    seen: Observations,
+    stats: Statistics,
     limits: dict[Tensor, Range],
     useful: dict[Tensor, Range],
     depth: float,
@@ -98,18 +98,18 @@ def _limits_of_input(
         return _FLAT_OUTSIDE[op.kind]
     if op.kind in ("LOGISTIC", "TANH"):
         return (-depth, depth) if op.kind == "LOGISTIC" else (-depth / 2, depth / 2)
-    if op.kind == "EXP" and (exponents := seen.range_of(op.operand(0))) and depth < _FLOAT_DEPTH:
+    if op.kind == "EXP" and (exponents := stats.range_of(op.operand(0))) and depth < _FLOAT_DEPTH:
         return min(exponents[1], 0) - depth, math.inf
-    if op.kind == "SOFTMAX" and op.outputs[0] in seen.floors and (beta := op.options.get("beta", 1.0)) > 0:
+    if op.kind == "SOFTMAX" and op.outputs[0] in stats.floors and (beta := op.options.get("beta", 1.0)) > 0:
         # Many values at the limit must not add up to a visible probability.
         margin = depth + math.log(max(op.outputs[0].shape[-1:] or (1,)) or 1)
-        return seen.floors[op.outputs[0]] - margin / beta, math.inf
+        return stats.floors[op.outputs[0]] - margin / beta, math.inf
     if keeps_values(op) and op.kind not in _MIXING and all(tensor in useful for tensor in op.outputs):
         if all(op.operand(data).is_constant for data in RECORDS[op.kind].data_inputs(op)):
             return limits.get(op.outputs[0], EVERYTHING)  # a table: other data will pick other rows
         lows, highs = zip(*(useful[tensor] for tensor in op.outputs), strict=True)
         return min(lows), max(highs)
-    if op.kind in _BINARY and (other := seen.range_of(op.operand(1 - position))):
+    if op.kind in _BINARY and (other := stats.range_of(op.operand(1 - position))):
         result = clamp(limits.get(op.outputs[0], EVERYTHING), _FLAT_OUTSIDE.get(op.activation, EVERYTHING))
         return _limits_of_term(op, position, result, other)
     return EVERYTHING

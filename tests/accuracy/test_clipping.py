@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qtool.quantizer.refine.clipping import least_error_range
+from qtool.quantizer.techniques.clipping import least_error_range
 
 COUNT = 400_000
 BELL_SHAPED = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.quantizer.refine import patches
+from qtool.quantizer.techniques.gptq import patches
 from tests.support import litert
 from tests.support.builder import Builder
 

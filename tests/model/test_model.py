@@ -5,7 +5,7 @@ import qtool
 from qtool.model import LazyBuffer, Quantization, Tensor, constant
 from qtool.model.dtypes import code_range, decode, pack_int4
 from qtool.model.origins import METADATA_KEY, stored_origins
-from qtool.transforms.fold_constants import real_slabs
+from qtool.transforms.canonicalize.fold_constants import real_slabs
 from tests.support.flow_models import nested_loops, perceptron, two_signatures
 from tests.support.quantizing import noise_for
 

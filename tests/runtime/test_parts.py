@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from qtool.evaluation.parts import output_parts
 from qtool.runtime.litert import Program
-from qtool.runtime.parts import output_parts
 from tests.support.builder import Builder
 
 

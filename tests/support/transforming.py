@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from qtool.calibration.collect import calibrate
 from qtool.data import open_data
-from qtool.quantizer.calibrate import calibrate
-from qtool.quantizer.selection import everything
+from qtool.runtime.subsets import everything
 from tests.support import devices, litert
 from tests.support.quantizing import noise_for
 
 
 def observe(model, arrays):
-    return calibrate(model, everything(open_data(model, arrays)), threads=1, detailed=True).seen
+    return calibrate(model, everything(open_data(model, arrays)), threads=1, detailed=True).stats
 
 
 def transformed(model, transform, arrays=None):
@@ -19,14 +19,14 @@ def transformed(model, transform, arrays=None):
     Returns the copy and what is known about it.
     """
     arrays, result = arrays or noise_for(model), model.copy()
-    seen = observe(result, arrays)
-    transform(result.graphs[0], seen)
+    stats = observe(result, arrays)
+    transform(result.graphs[0], stats)
     assert_same_outputs(model, result, arrays)
     for tensor, (low, high) in observe(result, arrays).ranges.items():
-        if tensor in seen.ranges:
+        if tensor in stats.ranges:
             slack = 1e-3 * (high - low)
-            assert seen.ranges[tensor][0] - slack <= low <= high <= seen.ranges[tensor][1] + slack, tensor
-    return result, seen
+            assert stats.ranges[tensor][0] - slack <= low <= high <= stats.ranges[tensor][1] + slack, tensor
+    return result, stats
 
 
 def assert_same_outputs(model, result, arrays=None):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from qtool.transforms.equalize import equalize
-from qtool.transforms.rotate import rotate
-from qtool.transforms.smooth import smooth
+from qtool.transforms.channels.equalize import equalize
+from qtool.transforms.channels.rotate import rotate
+from qtool.transforms.channels.smooth import smooth
 from tests.accuracy.blocks import reshape, transpose
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds
@@ -15,8 +15,8 @@ UNEVEN = np.geomspace(0.02, 1, 8)
 POOL = {"padding": "SAME", "stride_w": 1, "stride_h": 1, "filter_width": 2, "filter_height": 2}
 
 
-def unevenness(seen, tensor):
-    lows, highs = seen.channels[tensor]
+def unevenness(stats, tensor):
+    lows, highs = stats.channels[tensor]
     peaks = np.maximum(-lows, highs)
     return peaks.max() / np.median(peaks)
 
@@ -109,9 +109,9 @@ def test_equalize(between, per_tensor):
     x = b.input((1, 4, 4, 4))
     y = uneven_conv(b, x)
     model = b.model(b.conv(between(b, x, y), 4))
-    result, seen = transformed(model, lambda graph, seen: equalize(graph, seen, frozenset(), per_tensor))
+    result, stats = transformed(model, lambda graph, stats: equalize(graph, stats, frozenset(), per_tensor))
     before = unevenness(observe(model, b.samples()), y)
-    assert unevenness(seen, result.graphs[0].operators[0].outputs[0]) < 0.7 * before
+    assert unevenness(stats, result.graphs[0].operators[0].outputs[0]) < 0.7 * before
 
 
 def test_equalize_grows_channels_less_after_few_samples():
@@ -120,8 +120,8 @@ def test_equalize_grows_channels_less_after_few_samples():
     (few,) = b.samples(16)
     peaks = []
     for samples in (few, np.tile(few, (4, 1, 1, 1))):
-        result, seen = transformed(model, equalize, [samples])
-        peaks.append(seen.channels[result.graphs[0].operators[0].outputs[0]][1][0])
+        result, stats = transformed(model, equalize, [samples])
+        peaks.append(stats.channels[result.graphs[0].operators[0].outputs[0]][1][0])
     assert peaks[0] == pytest.approx(peaks[1] / 2**0.5, rel=0.01)
 
 
@@ -140,7 +140,7 @@ OBSTACLES = {
 def test_equalize_stops_at_what_does_not_commute(obstacle):
     b = Builder()
     model = b.model(b.conv(obstacle(b, uneven_conv(b, b.input((1, 4, 4, 4)))), 4))
-    result, _ = transformed(model, lambda graph, seen: equalize(graph, seen))
+    result, _ = transformed(model, lambda graph, stats: equalize(graph, stats))
     assert [tensor.data for tensor in result.tensors()] == [tensor.data for tensor in model.tensors()]
 
 
@@ -148,11 +148,13 @@ def test_smooth_evens_out_both_sides_of_a_layer():
     b = Builder()
     x = b.op("MUL", [b.input((1, 64, 8)), UNEVEN**2])
     model = b.model(b.op("SIN", [b.dense(x, 8, weights=b.weights(8, 8) * UNEVEN[:, None] ** 2, bias=np.zeros(8))]))
-    result, seen = transformed(model, lambda graph, seen: smooth(graph, seen, lambda op: op.kind != "FULLY_CONNECTED"))
+    result, stats = transformed(
+        model, lambda graph, stats: smooth(graph, stats, lambda op: op.kind != "FULLY_CONNECTED")
+    )
     assert kinds(result) == ["MUL", "MUL", "FULLY_CONNECTED", "MUL", "SIN"]
     source, smoothed, written, restored, _ = (op.outputs[0] for op in result.operators())
-    assert unevenness(seen, smoothed) < unevenness(seen, source) / 2
-    assert unevenness(seen, written) < unevenness(seen, restored) / 2
+    assert unevenness(stats, smoothed) < unevenness(stats, source) / 2
+    assert unevenness(stats, written) < unevenness(stats, restored) / 2
 
 
 def test_rotate_spreads_an_outlier_channel():

@@ -4,7 +4,7 @@ import pytest
 import qtool
 from qtool.model import ArrayBuffer
 from qtool.model.dtypes import pack_int4
-from qtool.transforms.densify import densify
+from qtool.transforms.canonicalize.densify import densify
 from tests.support import format_models, litert
 
 

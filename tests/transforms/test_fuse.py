@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qtool.transforms.fuse import fuse
+from qtool.transforms.canonicalize.fuse import fuse
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds
 from tests.support.transforming import transformed
@@ -43,7 +43,7 @@ def test_a_tensor_that_is_needed_stays():
     x = b.input((1, 4))
     output, shared, kept = (b.dense(x, 4) for _ in range(3))
     model = b.model(output, b.op("TANH", [shared]), *(b.op("RELU", [tensor]) for tensor in (output, shared, kept)))
-    result, _ = transformed(model, lambda graph, seen: fuse(graph, seen, {graph.operators[2].outputs[0]}))
+    result, _ = transformed(model, lambda graph, stats: fuse(graph, stats, {graph.operators[2].outputs[0]}))
     assert kinds(result) == kinds(model)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qtool.transforms.tame_masks import tame_masks
+from qtool.transforms.canonicalize.tame_masks import tame_masks
 from qtool.transforms.useful_ranges import useful_ranges
 from tests.support.builder import Builder
 from tests.support.quantizing import noise_for, trial
@@ -44,9 +44,9 @@ def test_padding_saturates_behind_a_factor_for_each_channel():
     b = Builder()
     padded = b.op("PADV2", [b.input((1, 4, 2)), [[0, 0], [1, 1], [0, 0]], -1e30], (1, 6, 2))
     model = b.model(b.op("REDUCE_MAX", [b.op("MUL", [padded, [0.5, 2.0]]), [1]], (1, 2)))
-    seen = observe(model, noise_for(model))
-    lowest_result = seen.ranges[model.graphs[0].outputs[0]][0]
-    assert useful_ranges(model.graphs[0], seen, lambda _: "int8")[padded][0] == min(
+    stats = observe(model, noise_for(model))
+    lowest_result = stats.ranges[model.graphs[0].outputs[0]][0]
+    assert useful_ranges(model.graphs[0], stats, lambda _: "int8")[padded][0] == min(
         lowest_result * 2, lowest_result / 2
     )
 
@@ -63,7 +63,7 @@ def test_a_range_ends_where_its_reader_saturates(kind, low, high):
     b = Builder()
     x = b.input((1, 8))
     model = b.model(b.op(kind, [b.op("RESHAPE", [x, [8]], (8,))]))
-    seen = observe(model, [noise_for(model)[0] * 20])
-    assert useful_ranges(model.graphs[0], seen, lambda _: "int8")[x] == (low, high)
+    stats = observe(model, [noise_for(model)[0] * 20])
+    assert useful_ranges(model.graphs[0], stats, lambda _: "int8")[x] == (low, high)
     model.graphs[0].outputs.append(x)
-    assert useful_ranges(model.graphs[0], seen, lambda _: "int8")[x] == seen.ranges[x]
+    assert useful_ranges(model.graphs[0], stats, lambda _: "int8")[x] == stats.ranges[x]

@@ -1,7 +1,7 @@
 import pytest
 
-from qtool.transforms.gather_as_lookup import gather_as_lookup
-from qtool.transforms.respell import flatten_dense, respell
+from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
+from qtool.transforms.respell.spellings import flatten_dense, respell
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds
 from tests.support.transforming import transformed
@@ -30,20 +30,20 @@ SPELLINGS = {
 
 @pytest.mark.parametrize(("build", "expected"), SPELLINGS.values(), ids=SPELLINGS)
 def test_spellings(build, expected):
-    def refusing_the_last(graph, seen):
+    def refusing_the_last(graph, stats):
         last = graph.operators[-1]
-        respell(graph, seen, lambda op: op is not last)
+        respell(graph, stats, lambda op: op is not last)
 
     b = Builder()
-    result, seen = transformed(b.model(build(b, b.input(IMAGE))), refusing_the_last)
+    result, stats = transformed(b.model(build(b, b.input(IMAGE))), refusing_the_last)
     assert kinds(result) == expected.split()
-    assert all(op.outputs[0] in seen.ranges for op in result.operators())
+    assert all(op.outputs[0] in stats.ranges for op in result.operators())
 
 
 def test_a_spelling_that_the_target_refuses_is_not_used():
     b = Builder()
     model = b.model(b.op("SQUARE", [b.input(IMAGE)]))
-    assert kinds(transformed(model, lambda graph, seen: respell(graph, seen, lambda _: False))[0]) == ["SQUARE"]
+    assert kinds(transformed(model, lambda graph, stats: respell(graph, stats, lambda _: False))[0]) == ["SQUARE"]
 
 
 def test_flatten_dense():

@@ -7,10 +7,10 @@ import pytest
 
 import qtool
 from qtool.model import Quantization
+from qtool.transforms.canonicalize.fold_constants import fold_constants
+from qtool.transforms.canonicalize.inline_composites import inline_composites
+from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.cut import before_opaque_operators, cut_at
-from qtool.transforms.fold_constants import fold_constants
-from qtool.transforms.inline_composites import inline_composites
-from qtool.transforms.replace_custom import replace_custom_operators
 from tests.support import devices
 from tests.support.builder import Builder
 from tests.support.flow_models import composite_called_twice, perceptron, two_signatures

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import Any, NamedTuple
 
-from qtool.analysis.sqnr import BEST_DB
+from qtool.evaluation.sqnr import BEST_DB
 from qtool.text import printable
 
 Report = dict[str, Any]

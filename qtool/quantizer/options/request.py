@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats
+from qtool.calibration.collect import has_recorded_ranges
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.model import Model
-from qtool.quantizer.calibrate import has_recorded_ranges
 from qtool.quantizer.documents import PathLike
 from qtool.quantizer.options.recipe import read_recipe
 from qtool.quantizer.options.settings import OPTION_NAMES, Settings, resolve

@@ -10,11 +10,10 @@ import numpy as np
 from qtool.errors import FileError
 from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.operators import COMPARISONS, RECORDS
-from qtool.quantizer.draft import Draft
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan import lstm, weights
-from qtool.quantizer.plan.forms import FLOAT, Form, FormChooser, Reader
+from qtool.quantizer.plan.encodings import FLOAT, Encoding, EncodingChooser, Reader
 from qtool.quantizer.plan.precision import (
     WHOLE_NUMBERS,
     Decision,
@@ -25,8 +24,9 @@ from qtool.quantizer.plan.precision import (
     stored_positions,
     weight_positions,
 )
+from qtool.quantizer.prepared import Prepared
 from qtool.targets import WeightForm
-from qtool.transforms.observations import Range
+from qtool.transforms.statistics import Range
 from qtool.transforms.useful_ranges import useful_ranges
 
 Slot = tuple[Operator, int]
@@ -37,8 +37,8 @@ class Plan:
     """The type and parameters of every tensor, with the reasons."""
 
     decisions: dict[Operator, Decision]
-    forms: dict[Tensor, Form] = field(default_factory=dict)  # as written; a missing tensor stays as it is
-    reads: dict[Reader, Form] = field(default_factory=dict)  # as read; a missing reader takes the original type
+    encodings: dict[Tensor, Encoding] = field(default_factory=dict)  # as written; a missing tensor stays as it is
+    reads: dict[Reader, Encoding] = field(default_factory=dict)  # as read; a missing reader takes the original type
     constants: dict[Slot, Tensor] = field(default_factory=dict)  # finished weights and biases
     weight_forms: dict[Slot, WeightForm] = field(default_factory=dict)
     lowest_codes: dict[Slot, int] = field(default_factory=dict)  # the kernel stops on a lower one
@@ -56,14 +56,16 @@ class Planner:
         self._params: dict[object, Quantization] = {}
         self._constants: dict[object, Tensor] = {}
 
-    def plan(self, draft: Draft) -> Plan:
-        plan = Plan(decide(draft))
-        params = {slot: self._weight_params(draft, slot, form) for slot, form in _weight_forms(draft, plan).items()}
-        if draft.settings.is_static:
-            self._plan_activations(draft, plan, params)
-            if misfits := _unfit_for_their_scales(draft, plan):
+    def plan(self, prepared: Prepared) -> Plan:
+        plan = Plan(decide(prepared))
+        params = {
+            slot: self._weight_params(prepared, slot, form) for slot, form in _weight_forms(prepared, plan).items()
+        }
+        if prepared.settings.is_static:
+            self._plan_activations(prepared, plan, params)
+            if misfits := _unfit_for_their_scales(prepared, plan):
                 choices = {op.outputs[0]: Choice("float32", reason) for op, reason in misfits.items()}
-                plan = self.plan(replace(draft, choices=draft.choices | choices))
+                plan = self.plan(replace(prepared, choices=prepared.choices | choices))
                 plan.decisions |= {op: forced_float(reason) for op, reason in misfits.items()}
                 return plan
         for op, decision in plan.decisions.items():
@@ -76,16 +78,18 @@ class Planner:
             self._plan_weights(plan, slot, chosen)
         return plan
 
-    def _weight_params(self, draft: Draft, slot: Slot, form: WeightForm) -> Quantization:
+    def _weight_params(self, prepared: Prepared, slot: Slot, form: WeightForm) -> Quantization:
         op, position = slot
         tensor, role = op.operand(position), RECORDS[op.kind].weights
         axis = role.axis(op) if role else 0
         key = (tensor.data, tensor.shape, form, axis)
         if key not in self._params:
-            params = weights.weight_params(tensor, form, axis, form.dtype == "int4" and draft.settings.effort != "fast")
+            params = weights.weight_params(
+                tensor, form, axis, form.dtype == "int4" and prepared.settings.effort != "fast"
+            )
             if params is None:
                 remedy = "Export the model again from weights that are finite."
-                raise FileError(draft.model.path, f"the weights {tensor.name} hold NaN or infinity", remedy)
+                raise FileError(prepared.model.path, f"the weights {tensor.name} hold NaN or infinity", remedy)
             self._params[key] = params
         return self._params[key]
 
@@ -93,7 +97,7 @@ class Planner:
         op, position = slot
         tensor, precision = op.operand(position), plan.precision_of(op)
         if precision in STATIC and op.kind == "EMBEDDING_LOOKUP":
-            params = plan.forms[op.outputs[0]].quantization or params
+            params = plan.encodings[op.outputs[0]].quantization or params
         elif precision in STATIC and (bias_position := _bias_position(slot)) and (bias := op.input(bias_position)):
             input_scale = plan.reads[op, data_positions(op)[0]].scale
             params = weights.with_room_for_bias(params, bias.real(), input_scale, precision)
@@ -106,30 +110,30 @@ class Planner:
             self._constants[key] = weights.quantized_constant(tensor, dtype, params)
         plan.constants[slot] = self._constants[key]
 
-    def _plan_activations(self, draft: Draft, plan: Plan, params: dict[Slot, Quantization]) -> None:
-        model = draft.model
+    def _plan_activations(self, prepared: Prepared, plan: Plan, params: dict[Slot, Quantization]) -> None:
+        model = prepared.model
         dtypes = {op: decision.precision for op, decision in plan.decisions.items() if decision.precision in STATIC}
         ranges: dict[Tensor, Range] = {}
         for graph in model.graphs:
-            ranges |= useful_ranges(graph, draft.seen, plan.precision_of)
+            ranges |= useful_ranges(graph, prepared.stats, plan.precision_of)
         ranges = {tensor: extremes for tensor, extremes in ranges.items() if np.isfinite(extremes).all()}
         scales = {op: float(chosen.scale.max()) for (op, _), chosen in params.items() if RECORDS[op.kind].weights}
         feedback = [(model.graphs[graph], output, position) for graph, output, position in self._feedback]
-        chooser = FormChooser(draft, dtypes, ranges, scales, feedback)
-        plan.forms |= {tensor: chooser.form(tensor, dtype) for tensor, dtype in chooser.results.items()}
-        plan.reads |= {reader: chooser.junction_form(reader) or FLOAT for reader in chooser.junction_readers()}
+        chooser = EncodingChooser(prepared, dtypes, ranges, scales, feedback)
+        plan.encodings |= {tensor: chooser.encoding(tensor, dtype) for tensor, dtype in chooser.results.items()}
+        plan.reads |= {reader: chooser.junction_encoding(reader) or FLOAT for reader in chooser.junction_readers()}
         for op, dtype in dtypes.items():
-            plan.forms |= {tensor: chooser.form(tensor, dtype) for tensor in filter(is_float, op.outputs)}
-            plan.reads |= {(op, position): chooser.form_read_by(op, position) for position in data_positions(op)}
-            _plan_special_inputs(draft, plan, op, dtype)
+            plan.encodings |= {tensor: chooser.encoding(tensor, dtype) for tensor in filter(is_float, op.outputs)}
+            plan.reads |= {(op, position): chooser.encoding_read_by(op, position) for position in data_positions(op)}
+            _plan_special_inputs(prepared, plan, op, dtype)
         for graph in model.entry_graphs():
-            _plan_ports(draft, plan, graph, chooser, ranges)
+            _plan_ports(prepared, plan, graph, chooser, ranges)
 
 
-def _weight_forms(draft: Draft, plan: Plan) -> dict[Slot, WeightForm]:
-    settings = draft.settings
+def _weight_forms(prepared: Prepared, plan: Plan) -> dict[Slot, WeightForm]:
+    settings = prepared.settings
     for op, decision in plan.decisions.items():
-        precision, choice = decision.precision, draft.choice_for(op)
+        precision, choice = decision.precision, prepared.choice_for(op)
         if precision in ("float32", "float16"):
             continue
         if not (positions := weight_positions(op) if precision in STATIC else stored_positions(op, precision)):
@@ -148,7 +152,7 @@ def _weight_forms(draft: Draft, plan: Plan) -> dict[Slot, WeightForm]:
     return plan.weight_forms
 
 
-def _unfit_for_their_scales(draft: Draft, plan: Plan) -> dict[Operator, str]:
+def _unfit_for_their_scales(prepared: Prepared, plan: Plan) -> dict[Operator, str]:
     """A kernel that suits an input's own range may not suit the one that it shares with other tensors."""
     misfits = {}
     for op, decision in plan.decisions.items():
@@ -156,7 +160,7 @@ def _unfit_for_their_scales(draft: Draft, plan: Plan) -> dict[Operator, str]:
             if op.kind == "DIV" and plan.reads[op, 0].range[0] >= 0:
                 continue  # only the sign of its numerator can have changed
             ranges = {op.operand(position): plan.reads[op, position].range for position in data_positions(op)}
-            if reason := draft.settings.target.value_fault(op, decision.precision, ranges.__getitem__):
+            if reason := prepared.settings.target.value_fault(op, decision.precision, ranges.__getitem__):
                 misfits[op] = reason
     return misfits
 
@@ -169,11 +173,11 @@ def _bias_position(slot: Slot) -> int | None:
     return role.bias if role else None
 
 
-def _plan_special_inputs(draft: Draft, plan: Plan, op: Operator, dtype: str) -> None:
+def _plan_special_inputs(prepared: Prepared, plan: Plan, op: Operator, dtype: str) -> None:
     if op.kind == "PRELU":
-        narrow = dtype == "int16" and draft.settings.target.scheme == "tflite"
-        plan.reads[op, 1] = Form.covering(
-            draft.seen.range_of(op.operand(1)) or (0, 0), "int8" if narrow else dtype, narrow
+        narrow = dtype == "int16" and prepared.settings.target.scheme == "tflite"
+        plan.reads[op, 1] = Encoding.covering(
+            prepared.stats.range_of(op.operand(1)) or (0, 0), "int8" if narrow else dtype, narrow
         )
     elif op.kind == "DIV":
         plan.lowest_codes[op, 1] = plan.reads[op, 1].zero_point + 1
@@ -182,30 +186,37 @@ def _plan_special_inputs(draft: Draft, plan: Plan, op: Operator, dtype: str) -> 
             plan.lowest_codes[op, 0] = plan.reads[op, 0].zero_point
     elif op.kind == lstm.KIND:
         cell = op.operand(lstm.CELL_STATE)
-        cell_form = Form("int16", lstm.cell_scale(op, max(map(abs, draft.seen.range_of(cell) or (0.0,)))))
-        for position, form in ((lstm.OUTPUT_STATE, plan.forms[op.outputs[0]]), (lstm.CELL_STATE, cell_form)):
-            plan.forms[op.operand(position)] = plan.reads[op, position] = form
+        cell_encoding = Encoding("int16", lstm.cell_scale(op, max(map(abs, prepared.stats.range_of(cell) or (0.0,)))))
+        for position, encoding in (
+            (lstm.OUTPUT_STATE, plan.encodings[op.outputs[0]]),
+            (lstm.CELL_STATE, cell_encoding),
+        ):
+            plan.encodings[op.operand(position)] = plan.reads[op, position] = encoding
 
 
-def _plan_ports(draft: Draft, plan: Plan, graph: Graph, chooser: FormChooser, ranges: dict[Tensor, Range]) -> None:
-    settings, readers = draft.settings, graph.consumers()
+def _plan_ports(
+    prepared: Prepared, plan: Plan, graph: Graph, chooser: EncodingChooser, ranges: dict[Tensor, Range]
+) -> None:
+    settings, readers = prepared.settings, graph.consumers()
 
-    def port_form(tensor: Tensor, dtype: str, inner: Form | None) -> Form:
+    def port_encoding(tensor: Tensor, dtype: str, inner: Encoding | None) -> Encoding:
         if dtype == "float32":
             return FLOAT
-        if tensor not in ranges and tensor not in draft.given_ranges:
+        if tensor not in ranges and tensor not in prepared.given_ranges:
             plan.notes.append(f"{tensor.name} stays float32, because calibration found no finite range for it.")
             return FLOAT
-        inner = inner or chooser.form(tensor, settings.mode)
+        inner = inner or chooser.encoding(tensor, settings.mode)
         if {dtype, inner.dtype} == {"int8", "uint8"}:  # the same grid, so converting loses nothing
-            return Form(dtype, inner.scale, inner.zero_point + (128 if dtype == "uint8" else -128))
-        return inner if dtype == inner.dtype else chooser.form(tensor, dtype)
+            return Encoding(dtype, inner.scale, inner.zero_point + (128 if dtype == "uint8" else -128))
+        return inner if dtype == inner.dtype else chooser.encoding(tensor, dtype)
 
     for tensor in filter(is_float, graph.inputs):
         exact = any(plan.decisions[op].reason == WHOLE_NUMBERS or op.kind == "CAST" for op in readers[tensor])
         if exact and settings.input_type != "float32":
             plan.notes.append(f"The input {tensor.name} stays float32, because it holds whole numbers.")
-        plan.forms[tensor] = FLOAT if exact else port_form(tensor, settings.input_type, plan.forms.get(tensor))
+        plan.encodings[tensor] = (
+            FLOAT if exact else port_encoding(tensor, settings.input_type, plan.encodings.get(tensor))
+        )
     for position, tensor in enumerate(graph.outputs):
         if is_float(tensor):
-            plan.reads[graph, position] = port_form(tensor, settings.output_type, plan.reads.get((graph, position)))
+            plan.reads[graph, position] = port_encoding(tensor, settings.output_type, plan.reads.get((graph, position)))

@@ -10,11 +10,11 @@ import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import RECORDS
-from qtool.quantizer.draft import Draft
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.plan import lstm
+from qtool.quantizer.prepared import Prepared
 from qtool.transforms.layers import REORDERING, is_float_constant
-from qtool.transforms.observations import Range
+from qtool.transforms.statistics import Range
 from qtool.transforms.useful_ranges import EVERYTHING, keeps_values, useful_ranges
 
 CONTROL_FLOW = ("IF", "WHILE")
@@ -68,29 +68,29 @@ def stored_positions(op: Operator, mode: str) -> list[int]:
     return [position for position in weight_positions(op) if op.operand(position).size]
 
 
-def decide(draft: Draft) -> dict[Operator, Decision]:
+def decide(prepared: Prepared) -> dict[Operator, Decision]:
     """Operators that touch no float tensor have no precision, and are left out."""
     decisions: dict[Operator, Decision] = {}
-    for graph in draft.model.graphs:
+    for graph in prepared.model.graphs:
         operators = [op for op in graph.operators if any(map(is_float, op.operands + op.outputs))]
-        if draft.settings.is_static:
-            decisions |= _decide_static(draft, graph, operators)
+        if prepared.settings.is_static:
+            decisions |= _decide_static(prepared, graph, operators)
         else:
-            decisions |= {op: _decide_weights(draft, op) for op in operators}
-    _keep_loop_conditions(draft.model, decisions)
-    _align_variables(draft.model, decisions)
+            decisions |= {op: _decide_weights(prepared, op) for op in operators}
+    _keep_loop_conditions(prepared.model, decisions)
+    _align_variables(prepared.model, decisions)
     return decisions
 
 
-def _decide_weights(draft: Draft, op: Operator) -> Decision:
-    settings, choice = draft.settings, draft.choice_for(op)
+def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
+    settings, choice = prepared.settings, prepared.choice_for(op)
     constants = [op.operand(position) for position in stored_positions(op, settings.mode)]
     if not constants:
         return Decision("float32")
     if choice.precision:
         return Decision("float32", choice.reason, measured=choice.measured)
     for tensor in constants:
-        peak = max(map(abs, draft.seen.range_of(tensor) or (0,))) if settings.mode == "float16" else 0
+        peak = max(map(abs, prepared.stats.range_of(tensor) or (0,))) if settings.mode == "float16" else 0
         if peak and not _FLOAT16_RANGE[0] <= peak <= _FLOAT16_RANGE[1]:
             return forced_float(f"{tensor.name} reaches {peak:.3g}, which float16 cannot hold")
     if settings.mode == "dynamic" and (reason := settings.target.refusal(op, "dynamic")):
@@ -98,31 +98,31 @@ def _decide_weights(draft: Draft, op: Operator) -> Decision:
     return Decision(settings.mode)
 
 
-def _decide_static(draft: Draft, graph: Graph, operators: list[Operator]) -> dict[Operator, Decision]:
-    mode, target = draft.settings.mode, draft.settings.target
-    ranges = useful_ranges(graph, draft.seen, lambda _: mode) | draft.given_ranges
+def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) -> dict[Operator, Decision]:
+    mode, target = prepared.settings.mode, prepared.settings.target
+    ranges = useful_ranges(graph, prepared.stats, lambda _: mode) | prepared.given_ranges
     exact = _whole_numbers(graph)
     decisions = {}
     for op in operators:
-        choice = draft.choice_for(op)
+        choice = prepared.choice_for(op)
         precision = choice.precision or mode
         decision = Decision(precision, choice.reason if precision != mode else "", measured=choice.measured)
-        if precision in STATIC and (obstacle := _obstacle(draft, op, precision, ranges, exact)):
+        if precision in STATIC and (obstacle := _obstacle(prepared, op, precision, ranges, exact)):
             decision = forced_float(obstacle)
             if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and not target.refusal(op, "dynamic"):
                 decision = decision._replace(precision="dynamic")  # at least the table shrinks
         elif precision == "dynamic" and (not weight_positions(op) or target.refusal(op, precision)):
             decision = forced_float(f"{target.title} cannot run it in dynamic range")
         decisions[op] = decision
-    if not draft.settings.strict:
+    if not prepared.settings.strict:
         _keep_epsilons(graph, decisions)
-        _spare_shrinking_loops(draft, graph, decisions)
+        _spare_shrinking_loops(prepared, graph, decisions)
         _spare_round_trips(graph, decisions)
     return decisions
 
 
 def _obstacle(
-    draft: Draft, op: Operator, precision: str, ranges: dict[Tensor, Range], exact: set[Tensor]
+    prepared: Prepared, op: Operator, precision: str, ranges: dict[Tensor, Range], exact: set[Tensor]
 ) -> str | None:
     def bounds(tensor: Tensor) -> Range:
         return ranges.get(tensor, EVERYTHING)
@@ -133,9 +133,9 @@ def _obstacle(
             return f"it converts {codes.dtype}"
     elif op.kind in CONTROL_FLOW:
         ports = (tensor for graph in op.subgraphs.values() for tensor in graph.inputs if is_float(tensor))
-        if not all(tensor in draft.seen.ranges or tensor in draft.given_ranges for tensor in ports):
+        if not all(tensor in prepared.stats.ranges or tensor in prepared.given_ranges for tensor in ports):
             return UNSEEN  # its scales would have to suit a graph that never ran
-    elif reason := draft.settings.target.refusal(op, precision, bounds) or _misfit(op):
+    elif reason := prepared.settings.target.refusal(op, precision, bounds) or _misfit(op):
         return reason
     read = [op.operand(position) for position in data_positions(op)]
     reads_exactly = op.kind in ("EQUAL", "NOT_EQUAL") or keeps_values(op)  # or it would inherit the numbers' range
@@ -199,14 +199,14 @@ def _steps_from_epsilon(tensor: Tensor, producers: dict[Tensor, Operator]) -> li
     return []
 
 
-def _spare_shrinking_loops(draft: Draft, graph: Graph, decisions: dict[Operator, Decision]) -> None:
+def _spare_shrinking_loops(prepared: Prepared, graph: Graph, decisions: dict[Operator, Decision]) -> None:
     """An integer loop has one scale for what it starts with and what it ends with. Its body is integer either way."""
 
     def span(tensor: Tensor) -> float:
-        low, high = draft.seen.range_of(tensor) or (0, 0)
+        low, high = prepared.stats.range_of(tensor) or (0, 0)
         return high - low
 
-    if draft.settings.effort != "fast" and "float32" in draft.settings.target.wider_types:
+    if prepared.settings.effort != "fast" and "float32" in prepared.settings.target.wider_types:
         for op in graph.operators:
             if op.kind == "WHILE" and op in decisions and decisions[op].precision in STATIC:
                 pairs = zip(op.operands, op.outputs, strict=True)

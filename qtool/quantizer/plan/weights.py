@@ -13,7 +13,7 @@ from qtool.model.dtypes import code_range, pack_int4, stored_bytes
 from qtool.numerics import QuantParams, quantize
 from qtool.numerics.statistics import row_min_max
 from qtool.targets import WeightForm
-from qtool.transforms.fold_constants import real_slabs
+from qtool.transforms.canonicalize.fold_constants import real_slabs
 
 _MIN_SCALE = 1e-12
 _MIN_BLOCK_SCALE = 2.0**-17  # float16 holds eight significant bits down to here

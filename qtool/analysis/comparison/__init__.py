@@ -1,0 +1,1 @@
+"""`compare`: errors of the outputs, the tensors to blame, and the gates."""

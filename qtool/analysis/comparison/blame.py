@@ -1,0 +1,283 @@
+"""Names the tensors whose error costs the outputs most, with the cause and the flags that should mend it.
+
+The ranking rests on measured effects alone. The rules here only explain it.
+"""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.analysis.comparison.tensor_meter import TensorMeter, has_weights
+from qtool.analysis.comparison.tracing import Trace
+from qtool.evaluation.sqnr import BEST_DB
+from qtool.model import Operator, Tensor
+from qtool.operators import RECORDS
+
+# A range this many times wider than its values wastes two bits.
+_WASTEFUL = 4
+_UNEVEN = 8
+# A softmax ignores whatever is this far below zero, so a range needs to go no further for a mask.
+_MASK_DEPTH = 30.0
+_JOINS = ("CONCATENATION", "PACK")
+_STEEP_AT_ZERO = ("LOG", "RSQRT", "SQRT", "DIV")
+_IGNORE_LOW_VALUES = ("SOFTMAX", "LOG_SOFTMAX", "MAX_POOL_2D", "REDUCE_MAX")
+_MAX_PATH = 5
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    explanation: str
+    flags: list[str]
+
+
+class Diagnoser:
+    """For one signature."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._wiring = trace, trace.wiring
+        self._is_ours = trace.matching == "origins"
+        self._meters = {meter.match.original: meter for meter in trace.meters}
+
+    def suspects(self) -> list[TensorMeter]:
+        """The tensors that have an effect. Harm that one tensor forces on another is charged to the first."""
+        charged = {meter: self._range_setter(meter) or self._uneven_input(meter) for meter in self._meters.values()}
+        effects = {meter: meter.effect_db for meter in charged}
+        for meter, culprit in charged.items():
+            if culprit:
+                culprit.effect_db = min(culprit.effect_db, effects[meter])
+        culprits = set(charged.values())
+        return [m for m in charged if m.effect_db < BEST_DB and (m in culprits or not charged[m])]
+
+    def diagnose(self, meter: TensorMeter) -> Diagnosis:
+        by_place = (self._mask, self._join, self._steep, self._fixed)
+        by_values = (self._clipping, self._kernel, self._uneven, self._wide, self._outliers)
+        return next(filter(None, (rule(meter) for rule in (*by_place, *by_values))), None) or self._rounding(meter)
+
+    def _range_setter(self, meter: TensorMeter) -> TensorMeter | None:
+        """A later tensor with the same range that, unlike this one, needs it."""
+        if not _is_wasteful(meter):
+            return None
+
+        def has_same_step(op: Operator) -> bool:
+            other = self._meter_of(op)
+            return other is None or 0.8 < other.step / meter.step < 1.25
+
+        def needs_it(op: Operator, _: Tensor) -> bool:
+            other = self._meter_of(op)
+            return other is not None and has_same_step(op) and other.span > meter.span * _WASTEFUL
+
+        path = self._path(meter.match.original, needs_it, has_same_step)
+        return self._meter_of(path[-1]) if path else None
+
+    def _uneven_input(self, meter: TensorMeter) -> TensorMeter | None:
+        """An input whose uneven channels this layer's weights undo, which makes the weights as uneven."""
+        op = meter.operator
+        if not (op and op.kind in ("CONV_2D", "FULLY_CONNECTED") and _exceeds_rounding(meter)):
+            return None
+        source, weights = self._meters.get(op.operand(0)), self._wiring.source(op.operand(1))
+        if not (source and self._uneven(source) and weights.is_constant and not weights.sparsity):
+            return None
+        lows, highs = source.channel_ranges
+        if weights.shape[-1:] != lows.shape or source.match.factors is not None:
+            return None
+        reach = np.abs(weights.real()).reshape(-1, lows.size).max(axis=0)
+        live = (highs > lows) & (reach > 0)
+        spans = (highs - lows)[live]
+        return source if spans.size and np.log(spans * reach[live]).std() < np.log(spans).std() / 2 else None
+
+    def _mask(self, meter: TensorMeter) -> Diagnosis | None:
+        low, high = meter.range
+        if not meter.clip_range or low > -max(_MASK_DEPTH, _WASTEFUL * high):
+            return None
+        if not (path := self._path(meter.match.original, lambda op, _: op.kind in _IGNORE_LOW_VALUES)):
+            return None
+        if meter.clip_range[0] > -2 * (_MASK_DEPTH + max(high, 0)) and meter.clipped_percent:
+            return self._rounding(meter)  # the mask is clipped, as it should be
+        return Diagnosis(
+            "mask",
+            f"A mask of {low:.3g} stretches its range, so the values that matter are rounded in steps of "
+            f"{meter.step:.3g}.",
+            self._keep_float_through(meter, path) if self._is_ours else self._more_effort([]),
+        )
+
+    def _join(self, meter: TensorMeter) -> Diagnosis | None:
+        if not (meter.operator and meter.operator.kind in _JOINS and meter.clip_range):
+            return None
+        spans = [self._meters[t].span for t in meter.operator.operands if t in self._meters and self._meters[t].span]
+        if not spans or min(spans) * _WASTEFUL > meter.span:
+            return None
+        return Diagnosis(
+            "concatenation",
+            f"It joins values that span {min(spans):.3g} with values that span {meter.span:.3g}, and all must share "
+            f"a step of {meter.step:.3g}.",
+            _keep_float([meter.name]),
+        )
+
+    def _steep(self, meter: TensorMeter) -> Diagnosis | None:
+        def is_steep(op: Operator, tensor: Tensor) -> bool:
+            # Every tensor of a residual stream leads to a normalization's root, but only a magnitude suffers there.
+            is_magnitude = meter.range[0] >= 0 and op.kind in _STEEP_AT_ZERO and tensor is op.inputs[-1]
+            return op.kind == "LOG" or is_magnitude
+
+        def keeps_scale(op: Operator) -> bool:
+            """A filter bank, unlike a learned layer, sums energies and needs no ReLU to keep them positive."""
+            result = self._meter_of(op)
+            return not has_weights(op) or (op.activation == "NONE" and result is not None and result.range[0] >= 0)
+
+        path = self._path(meter.match.original, is_steep, keeps_scale) if meter.clip_range else []
+        if not path:
+            return None
+        return Diagnosis(
+            "small-values",
+            f"Its values go on to {path[-1].kind}, which magnifies the error of those near zero, and its step of "
+            f"{meter.step:.3g} is too coarse for them.",
+            self._keep_float_through(meter, path),
+        )
+
+    def _fixed(self, meter: TensorMeter) -> Diagnosis | None:
+        op = meter.quantized_operator
+        if not (op and meter.clip_range and op.kind in RECORDS and RECORDS[op.kind].scale_rule == "fixed"):
+            return None
+        if self._suffers_from_clipping(meter):
+            loss = f"span {_interval(meter.clip_range)}, but the float values span {_interval(meter.range)}"
+        else:
+            loss = f"have a fixed step of 1/{1 / meter.step:.0f}, so values under half of that become 0"
+        explanation = f"The results of {meter.match.quantized.dtype} {op.kind} {loss}."
+        return Diagnosis("fixed-range", explanation, _keep_float([meter.name]))
+
+    def _clipping(self, meter: TensorMeter) -> Diagnosis | None:
+        if not (meter.clip_range and self._suffers_from_clipping(meter)):
+            return None
+        return Diagnosis(
+            "clipping",
+            f"Its values span {_interval(meter.range)}, but its range is {_interval(meter.clip_range)}, so "
+            f"{meter.clipped_percent:.3g}% are clipped. The calibration data may be unlike this data.",
+            _set_range(meter),
+        )
+
+    def _kernel(self, meter: TensorMeter) -> Diagnosis | None:
+        op = meter.quantized_operator
+        if not op or not _exceeds_rounding(meter):
+            return None
+        role = RECORDS[op.kind].weights if op.kind in RECORDS else None
+        weights = self._trace.twin_wiring.source(op.operand(role.position)) if role else None
+        if not (weights and weights.is_constant):
+            explanation = "Its error comes from inside the operator, not from rounding its result."
+            return Diagnosis("operator", explanation, _keep_float([meter.name]))
+        if weights.quantization and weights.quantization.scale.size == 1 and op.kind != "BATCH_MATMUL":
+            explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
+            return Diagnosis("weights", explanation, ["--granularity", "per-channel"])
+        is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization
+        explanation = f"Its error comes from rounding its {weights.dtype} weights{' and its inputs' * is_dynamic}."
+        return Diagnosis("weights", explanation, self._more_effort([]))
+
+    def _uneven(self, meter: TensorMeter) -> Diagnosis | None:
+        lows, highs = (meter.kept(ends) for ends in meter.channel_ranges)
+        spans = (highs - lows)[highs > lows]
+        narrow = float(np.quantile(spans, 0.25)) if spans.size > 1 else np.inf
+        if not meter.clip_range or narrow * _UNEVEN > meter.span:
+            return None
+        return Diagnosis(
+            "uneven-channels",
+            f"Its channels differ in range by {meter.span / narrow:.0f} to 1 or more and share one step, so a quarter "
+            f"of them get at most {narrow / meter.step + 1:.0f} codes.",
+            self._more_effort([] if meter.match.factors is None else _more_bits(meter)),
+        )
+
+    def _wide(self, meter: TensorMeter) -> Diagnosis | None:
+        if not (meter.clip_range and meter.span and _is_wasteful(meter)):
+            return None
+        waste = f"Its range is {_interval(meter.clip_range)}, but its values span only {_interval(meter.range)}."
+        if meter.inherits_range:
+            reason, flags = "The operator passes on the range of its input.", _keep_float([meter.name])
+        else:
+            reason, flags = "The calibration data may hold an outlier.", _set_range(meter)
+        return Diagnosis("wide-range", f"{waste} {reason}", self._more_effort(flags))
+
+    def _outliers(self, meter: TensorMeter) -> Diagnosis | None:
+        if meter.tiny_percent < 50:
+            return None
+        return Diagnosis(
+            "outliers",
+            f"Rare values stretch it to {_interval(meter.range)}, while {meter.tiny_percent:.0f}% of those that are "
+            f"not zero lie within two steps of zero.",
+            self._more_effort(self._keep_float_through(meter, self._wiring.readers(meter.match.original))),
+        )
+
+    def _rounding(self, meter: TensorMeter) -> Diagnosis:
+        step = f" to steps of {meter.step:.3g}" if meter.clip_range else ""
+        return Diagnosis("rounding", f"Nothing is amiss but ordinary rounding{step}.", _more_bits(meter))
+
+    def _suffers_from_clipping(self, meter: TensorMeter) -> bool:
+        """Whether clipping causes at least half of the tensor's effect."""
+        if not meter.clipping_noise or meter.inherits_range:
+            return False
+        return self._trace.effect_of_clipping(meter) < meter.effect_db + 3
+
+    def _more_effort(self, flags: list[str]) -> list[str]:
+        """For a fault that qtool mends by default. A file does not say what effort made it, so ours get the most."""
+        return ["--effort", "best", *flags] if self._is_ours else ["--effort", "normal"]
+
+    def _keep_float_through(self, meter: TensorMeter, path: list[Operator]) -> list[str]:
+        """A tensor is rounded unless its producer and its readers all stay float."""
+        return _keep_float(op.name for op in [meter.operator, *path] if op)
+
+    def _meter_of(self, op: Operator) -> TensorMeter | None:
+        return self._meters.get(op.outputs[0]) if op.outputs else None
+
+    def _path(
+        self,
+        start: Tensor,
+        is_goal: Callable[[Operator, Tensor], bool],
+        may_pass: Callable[[Operator], bool] = lambda op: not has_weights(op),
+    ) -> list[Operator]:
+        """The shortest run of operators from a tensor to a goal, which is given an operator and the tensor it reads."""
+        paths: dict[Tensor, list[Operator]] = {start: []}
+        queue = [start]
+        for tensor in queue:
+            for op in self._wiring.readers(tensor):
+                path = [*paths[tensor], op]
+                if is_goal(op, tensor):
+                    return path
+                if len(path) < _MAX_PATH and may_pass(op):
+                    new = [output for output in op.outputs if output not in paths]
+                    paths |= dict.fromkeys(new, path)
+                    queue += new
+        return []
+
+
+def _is_wasteful(meter: TensorMeter) -> bool:
+    return meter.clip_range is not None and meter.span * _WASTEFUL < meter.clip_range[1] - meter.clip_range[0]
+
+
+def _exceeds_rounding(meter: TensorMeter) -> bool:
+    """Whether the operator adds far more error than rounding and clipping its result can explain."""
+    return meter.own_noise - meter.clipping_noise > max(3 * meter.rounding_noise, meter.own_noise / 2)
+
+
+def _interval(ends: tuple[float, float]) -> str:
+    return f"{ends[0]:.3g} to {ends[1]:.3g}"
+
+
+def _pattern(name: str) -> str:
+    """A glob for the name that can be typed."""
+    return "".join(c if c.isprintable() else "?" for c in glob.escape(name))
+
+
+def _keep_float(names: Iterable[str]) -> list[str]:
+    return [word for name in names for word in ("--keep-float", _pattern(name))]
+
+
+def _set_range(meter: TensorMeter) -> list[str]:
+    if meter.match.factors is not None:
+        return _keep_float([meter.name])  # its range is in other units than the flag's
+    low, high = meter.range
+    return ["--set-range", f"{_pattern(meter.name)}={min(low, 0):.4g}:{max(high, 0):.4g}"]
+
+
+def _more_bits(meter: TensorMeter) -> list[str]:
+    return ["--mode", "int16"] if meter.match.quantized.dtype in ("int8", "uint8") else _keep_float([meter.name])

@@ -1,0 +1,1 @@
+"""Runs the float model on samples, and collects statistics."""

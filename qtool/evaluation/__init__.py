@@ -1,0 +1,1 @@
+"""Measures a quantized model against its float original."""

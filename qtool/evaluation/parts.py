@@ -1,0 +1,122 @@
+"""The pieces of a model's result that are judged separately."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qtool.model import Array, Graph, Operator, Tensor
+
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_CUTS, _PADDINGS = ("SLICE", "STRIDED_SLICE", "GATHER"), ("PAD", "PADV2")
+_JOINS = ("CONCATENATION", "PACK")
+
+
+class Step(NamedTuple):
+    """From an operator's output to one of its inputs."""
+
+    op: Operator
+    where: tuple[Any, ...]  # a window, or the order of axes that undoes a transposition
+
+
+class Part(NamedTuple):
+    """An output, or what one input of a concatenation puts into it. A small part can die unnoticed in the whole."""
+
+    name: str
+    output: int
+    steps: tuple[Step, ...] = ()  # from the output inwards
+
+    def of(self, outputs: list[Array]) -> Array:
+        values = outputs[self.output]
+        for op, where in self.steps:
+            shape = op.outputs[0].shape
+            if values.shape != shape:
+                # Only the batch axis may have grown; with other dynamic shapes the parts cannot be told apart.
+                if not shape or not math.prod(shape[1:]) or values.size % math.prod(shape[1:]):
+                    return values
+                values = values.reshape(-1, *shape[1:])
+            if op.kind == "TRANSPOSE":
+                values = values.transpose(where)
+            elif op.kind in _JOINS:
+                values = values[where]
+            elif values.shape == shape:
+                values = _as_input(op, where, values)
+            else:
+                return values
+        return values
+
+
+def output_parts(graph: Graph) -> list[Part]:
+    """Each output, followed by its parts if it is a concatenation, however nested, reshaped, cut or padded."""
+    producers = graph.producers()
+
+    def parts_within(tensor: Tensor, whole: Part, depth: int) -> list[Part]:
+        op = producers.get(tensor)
+        while op and op.kind in _RESHAPES + _CONVERSIONS:
+            op = producers.get(op.operand(0))
+        if op and (where := _inverse_order(op) if op.kind == "TRANSPOSE" else _window(op)):
+            return parts_within(op.operand(0), whole._replace(steps=(*whole.steps, Step(op, where))), depth)
+        if not op or op.kind not in _JOINS or len(op.inputs) < 2 or not depth:
+            return []
+        shape = op.outputs[0].shape
+        if not shape or any(len(t.shape) != len(shape) - (op.kind == "PACK") for t in op.operands):
+            return []
+        found, axis, end = [], op.options.get("axis", 0) % len(shape), 0
+        for source in op.operands:
+            start, end = end, end + (1 if op.kind == "PACK" else source.shape[axis])
+            if source.size and not source.is_constant:
+                step = Step(op, (slice(None),) * axis + (slice(start, end),))
+                part = Part(source.name, whole.output, (*whole.steps, step))
+                found += [part, *parts_within(source, part, depth - 1)]
+        return found
+
+    parts = []
+    for position, tensor in enumerate(graph.outputs):
+        whole = Part(tensor.name, position)
+        parts += [whole, *parts_within(tensor, whole, depth=3)]
+    return parts
+
+
+def _inverse_order(transpose: Operator) -> tuple[int, ...] | None:
+    order, rank = transpose.operand(1), len(transpose.outputs[0].shape)
+    is_known = rank and order.is_constant and order.shape == (rank,)
+    return tuple((order.array() % rank).argsort().tolist()) if is_known else None
+
+
+def _as_input(op: Operator, window: tuple[Any, ...], values: Array) -> Array:
+    """Undoes a cut or a padding. What was cut away comes back as zeros, which add neither signal nor error."""
+    if op.kind in _PADDINGS:
+        return np.asarray(values[window])
+    whole = np.zeros(op.operand(0).shape, values.dtype)
+    whole[window] = values.reshape(whole[window].shape)
+    return whole
+
+
+def _window(op: Operator) -> tuple[Any, ...] | None:
+    """Where the output of a cut lies in its input, or the input of a padding in its output. None if that can vary."""
+    if op.kind not in _CUTS + _PADDINGS or op.options.get("batch_dims") or op.options.get("offset"):
+        return None
+    inner, outer = op.outputs[0], op.operand(0)
+    if op.kind in _PADDINGS:
+        inner, outer = outer, inner
+    if not (inner.size and outer.shape and all(tensor.is_constant for tensor in op.operands[1:])):
+        return None
+    first = op.operand(1).array().reshape(-1).tolist()
+    window: list[Any]
+    if op.kind == "GATHER":
+        window = [slice(None)] * (op.options.get("axis", 0) % len(outer.shape)) + [first]
+    elif op.kind == "STRIDED_SLICE":
+        from qtool.transforms.channels.layouts import strided_indices
+
+        window = strided_indices(op, len(outer.shape))
+    else:
+        starts = first if op.kind == "SLICE" else first[::2]
+        window = [slice(start, start + size) for start, size in zip(starts, inner.shape, strict=False)]
+    try:
+        fits = np.broadcast_to(False, outer.shape)[tuple(window)].size == inner.size
+    except (IndexError, TypeError, ValueError):  # the model is damaged, which LiteRT will say
+        return None
+    return tuple(window) if fits else None

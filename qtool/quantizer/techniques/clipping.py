@@ -1,0 +1,107 @@
+"""Narrows activation ranges to where clipping and rounding together do the least harm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.model import Array, Graph, Tensor
+from qtool.model.dtypes import STEPS_OF_8_BITS
+from qtool.numerics.statistics import add_histogram
+from qtool.operators import RECORDS
+from qtool.progress import Progress
+from qtool.quantizer.prepared import Prepared
+from qtool.runtime.litert import Program, Session
+from qtool.runtime.subsets import Subset, run_subsets
+from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.layers import LAYER_KINDS
+from qtool.transforms.statistics import Range, Statistics
+from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on, useful_ranges
+
+_CLIPPING_WEIGHT = 3.0  # its errors all have one sign, so later averages do not cancel them as they do rounding
+_BINS = 2048
+_SHRINKS = np.linspace(1, 0.2, 81)
+# These pass an error on in proportion. Ahead of others, such as a softmax, the extremes matter most.
+_PROPORTIONAL = (*LAYER_KINDS, "ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL", "SHAPE")
+_RECTIFIERS = ("RELU", "RELU6", "LEAKY_RELU", "PRELU", "HARD_SWISH", "GELU", "ELU", "LOGISTIC", "TANH")
+
+
+def clip_ranges(prepared: Prepared, subsets: Sequence[Subset], progress: Progress) -> None:
+    model, stats = before_opaque_operators(prepared.model), prepared.stats
+    spans: dict[int, dict[Tensor, Range]] = {}
+    for index in dict.fromkeys(subset.samples.graph_index for subset in subsets):
+        useful = useful_ranges(model.graphs[index], stats, lambda _: prepared.settings.mode)
+        chosen = [t for t in _clippable(model.graphs[index], prepared) if np.isfinite(useful.get(t, np.nan)).all()]
+        spans[index] = {t: hull(useful[t], (0.0, 0.0)) for t in chosen if any(useful[t])}
+    if any(spans.values()):
+        with Program(model) as program:
+            counters = run_subsets(
+                subsets,
+                lambda index: _Counter(program.observing_session(index), spans[index]),
+                lambda *_: None,
+                prepared.settings.threads,
+                progress,
+                "Choosing ranges",
+            )
+        for tensor, span in (item for tensors in spans.values() for item in tensors.items()):
+            counts = np.sum([counter.counts[tensor] for counter in counters if tensor in counter.counts], axis=0)
+            stats.ranges[tensor] = clamp(stats.ranges[tensor], least_error_range(counts, span))
+    for graph in model.graphs:
+        _carry_forward(graph, stats)
+
+
+class _Counter:
+    def __init__(self, session: Session, spans: dict[Tensor, Range]) -> None:
+        self._session, self._spans = session, spans
+        self.counts = {tensor: np.zeros(_BINS, np.int64) for tensor in spans}
+
+    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
+        outputs = self._session.run(sample, reset)
+        for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
+            add_histogram(values, *self._spans[tensor], self.counts[tensor])
+        return outputs
+
+
+def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
+    protected = {*graph.outputs, *prepared.stats.margins}
+    for op in reversed(graph.operators):
+        decides_output = op.kind in _RECTIFIERS or keeps_values(op)
+        if protected.intersection(op.outputs) if decides_output else op.kind not in _PROPORTIONAL:
+            protected.update(op.operands)
+    wide = {tensor for tensor, choice in prepared.choices.items() if choice.precision == "float32"}
+    readers = graph.consumers()
+    return [
+        op.outputs[0]
+        for op in graph.operators
+        if op.kind in RECORDS and RECORDS[op.kind].scale_rule == "free" and op.outputs[0] not in protected
+        if not wide.issuperset(t for user in (op, *readers[op.outputs[0]]) for t in user.outputs)
+    ]
+
+
+def least_error_range(counts: Array, span: Range, weight: float = _CLIPPING_WEIGHT) -> Range:
+    """Shrinks each end in turn. `counts` leaves out exact zeros, which every range represents without error."""
+    centres = np.linspace(*span, 2 * len(counts) + 1)[1::2]
+    sums = [np.concatenate([[0], np.cumsum(counts * centres**power)]) for power in range(3)]
+
+    def error(lows: Array, highs: Array) -> Array:
+        below, above = np.searchsorted(centres, lows), np.searchsorted(centres, highs)
+        under = sums[2][below] - 2 * lows * sums[1][below] + lows**2 * sums[0][below]
+        tail = [moment[-1] - moment[above] for moment in sums]
+        over = tail[2] - 2 * highs * tail[1] + highs**2 * tail[0]
+        return np.asarray(
+            weight * (under + over) + (sums[0][above] - sums[0][below]) * ((highs - lows) / STEPS_OF_8_BITS) ** 2 / 12
+        )
+
+    lows, highs = span[0] * _SHRINKS, span[1] * _SHRINKS
+    low, high = lows[0], highs[0]
+    for _ in range(2):
+        high = highs[np.argmin(error(np.full_like(highs, low), highs))]
+        low = lows[np.argmin(error(lows, np.full_like(lows, high)))]
+    return float(low), float(high)
+
+
+def _carry_forward(graph: Graph, stats: Statistics) -> None:
+    for op in filter(keeps_values, graph.operators):
+        for tensor in filter(stats.ranges.__contains__, op.outputs):
+            stats.ranges[tensor] = clamp(stats.ranges[tensor], passed_on(op, stats))

@@ -1,0 +1,97 @@
+"""Runs a graph a stretch at a time for many samples, keeping only the tensors that are still needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from qtool.calibration.collect import holds_state
+from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.quantizer.plan.precision import weight_positions
+from qtool.runtime.excerpt import excerpt
+from qtool.runtime.litert import Program, to_real, to_stored
+from qtool.runtime.simulate import simulated
+from qtool.transforms.statistics import Range
+from qtool.workers import share_out
+
+
+def seed_tensors(graph: Graph) -> list[Tensor]:
+    """What a walker must be given: the inputs, and whatever comes out of state that outlives a run."""
+    recalled = [tensor for op in graph.operators if holds_state(op) for tensor in op.outputs]
+    return [*graph.inputs, *(tensor for tensor in recalled if tensor.dtype not in ("resource", "variant"))]
+
+
+def live_bytes(graph: Graph) -> int:
+    """The most that one sample's float tensors take at any point."""
+    last_use = {tensor: position for position, op in enumerate(graph.operators) for tensor in op.operands}
+    live = peak = sum(4 * tensor.size for tensor in graph.inputs)
+    for position, op in enumerate(graph.operators):
+        live += sum(4 * tensor.size for tensor in op.outputs if tensor in last_use)
+        peak = max(peak, live)
+        live -= sum(4 * t.size for t in set(op.operands) if last_use[t] == position and not t.is_constant)
+    return max(peak, 1)
+
+
+def products(op: Operator) -> int:
+    """About how many multiplications by weights one run takes."""
+    weights, result = sum(op.operand(position).size for position in weight_positions(op)), op.outputs[0]
+    return weights * result.size // max(result.shape[-1:] or (1,)) if result.size else 0
+
+
+class Walker:
+    def __init__(
+        self,
+        model: Model,
+        graph: Graph,
+        seeds: dict[Tensor, list[Array]],
+        threads: int,
+        simulate: bool = False,
+        limits: Mapping[Tensor, Range] = {},
+    ) -> None:
+        self._model, self._values, self._threads, self._simulate = model, dict(seeds), threads, simulate
+        self._limits = limits
+        self._count = len(next(iter(seeds.values())))
+        # XNNPACK folds these away and never writes their outputs, so they join each stretch that needs them.
+        self._unpacking = {
+            op.outputs[0]: op for op in graph.operators if op.kind == "DEQUANTIZE" and op.operand(0).is_constant
+        }
+        unpackers = set(self._unpacking.values())
+        self._operators = [op for op in graph.operators if not holds_state(op) and op not in unpackers]
+        self._positions = {op: position for position, op in enumerate(self._operators)}
+        self._last_use = {tensor: position for op, position in self._positions.items() for tensor in op.operands}
+        self._done = 0
+
+    def input_of(self, op: Operator, position: int) -> list[Array]:
+        """Each sample's stored values. Ask about operators in order; each may be edited until it has run."""
+        tensor = op.operand(position)
+        if tensor not in self._values:
+            split = self._positions[op]
+            stretch, self._done = self._operators[self._done : split], split
+            self._run(stretch, [result for earlier in stretch for result in earlier.outputs if self._is_needed(result)])
+            self._values = {kept: values for kept, values in self._values.items() if self._is_needed(kept)}
+        return self._values[tensor]
+
+    def _is_needed(self, tensor: Tensor) -> bool:
+        return self._last_use.get(tensor, -1) >= self._done
+
+    def _run(self, operators: list[Operator], results: list[Tensor]) -> None:
+        unpackers = dict.fromkeys(self._unpacking[t] for op in operators for t in op.operands if t in self._unpacking)
+        stretch = excerpt(self._model, [*unpackers, *operators], results)
+        inputs = stretch.graphs[0].inputs
+        found: list[list[Array]] = [[]] * self._count
+
+        def work(indices: Iterator[int]) -> None:
+            session = program.session()
+            for index in indices:
+                sample = [self._values[tensor][index] for tensor in inputs]
+                if self._simulate:
+                    found[index] = list(map(to_stored, results, session.run(list(map(to_real, inputs, sample)))))
+                else:
+                    session.invoke(sample)
+                    found[index] = [session.read(tensor) for tensor in results]
+                for tensor, values in zip(results, found[index], strict=True):
+                    if tensor in self._limits:
+                        values.clip(*self._limits[tensor], out=values)
+
+        with Program(simulated(stretch) if self._simulate else stretch) as program:
+            share_out(work, range(self._count), self._threads)
+        self._values |= {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(results)}

@@ -1,0 +1,1 @@
+"""Searches for the operators that need more than 8 bits."""

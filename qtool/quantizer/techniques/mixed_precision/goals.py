@@ -1,0 +1,123 @@
+"""--min-sqnr: widens the fewest operators that reach the figure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from qtool.errors import GateError
+from qtool.evaluation.evaluator import Evaluator
+from qtool.evaluation.sqnr import WORST_DB
+from qtool.quantizer.candidates import RANGES, Candidate, CandidateBuilder
+from qtool.quantizer.plan.precision import weight_positions
+from qtool.quantizer.techniques.gptq.fit import BUDGETS, Budget
+from qtool.quantizer.techniques.gptq.walker import products
+from qtool.quantizer.techniques.mixed_precision.hazards import may_widen, widened, wider_types
+
+Region = tuple[int, ...]  # neighbouring operators, by position
+
+_MAX_REGIONS = 32
+_MAX_TAIL = 3  # a longer run of operators without weights is a region of its own
+_MAX_FAILURES = 3
+_MOSTLY_WIDE = 0.8
+_QUICK = Budget(16, 3000, 8, 1536, 1)
+
+
+def reach(builder: CandidateBuilder, start: Candidate, figure: float, second_evaluator: Evaluator) -> Candidate:
+    search, settings = _Search(builder, start, figure, second_evaluator), builder.prepared.settings
+    if search.passes(start):
+        return start
+    types = [] if settings.strict else wider_types(builder) if settings.is_static else ["float32"]
+    regions = _regions(builder, start)
+    if types and regions and (found := search.fewest(regions, types[-1])):
+        wide, candidate = found
+        # The search used the widest type and a short sweep. Cheaper types and the full sweep get their turn now.
+        last_tries = types if settings.effort == "best" else types[:-1]
+        return next(filter(search.passes, (search.build(wide, dtype, None) for dtype in last_tries)), candidate)
+    advice = "Leave out --strict" if settings.strict else "Lower the figure, or try --mode float16"
+    raise GateError(f"--min-sqnr {figure:g} is out of reach: the best found is {search.best:.1f} dB. {advice}.")
+
+
+class _Search:
+    def __init__(self, builder: CandidateBuilder, start: Candidate, figure: float, second_evaluator: Evaluator) -> None:
+        self._builder, self._start, self._figure, self._second_evaluator = builder, start, figure, second_evaluator
+        self.best = WORST_DB
+
+    def passes(self, candidate: Candidate) -> bool:
+        """Both judges must agree: the held-back samples are too few to rule out luck, and the others were fitted."""
+        if not _quantizes_something(candidate) and candidate is not self._start:
+            return False
+        sqnr = candidate.score.sqnr
+        if sqnr >= min(self._figure, self.best):
+            sqnr = min(sqnr, self._second_evaluator.score(candidate.model).sqnr)
+        self.best = max(self.best, sqnr)
+        return sqnr >= self._figure
+
+    def build(self, wide: Collection[Region], precision: str, budget: Budget | None = BUDGETS["normal"]) -> Candidate:
+        builder, start = self._builder, self._start
+        positions = [position for region in wide for position in region]
+        added = widened(builder, positions, precision, f"needed for --min-sqnr {self._figure:g}")
+        techniques = start.techniques - {RANGES} if budget is _QUICK else start.techniques
+        return builder.build({**start.widening, **added}, techniques, budget)
+
+    def fewest(self, regions: list[Region], precision: str) -> tuple[list[Region], Candidate] | None:
+        """Bisects the regions, ranked by the harm that each does alone, then tries to do without the mildest."""
+        harm = {}
+        for done, region in enumerate(regions):
+            self._builder.progress("Ranking regions", done, len(regions))
+            alone = self.build([other for other in regions if other != region], precision, _QUICK)
+            harm[region] = 10 ** (-alone.score.sqnr / 10)
+        costs = _costs(self._builder, regions)
+        ranked = sorted(regions, key=lambda region: -harm[region] / costs[region])
+        found, failing, passing = None, 0, len(ranked) + 1
+        while passing - failing > 1:
+            middle = (failing + passing) // 2
+            if self.passes(candidate := self.build(ranked[:middle], precision)):
+                found, passing = candidate, middle
+            else:
+                failing = middle
+        if found is None:
+            return None
+        wide, failures = ranked[:passing], 0
+        for region in sorted(wide[:-1], key=harm.__getitem__):
+            if self.passes(candidate := self.build([other for other in wide if other != region], precision)):
+                found = candidate
+                wide.remove(region)
+            elif (failures := failures + 1) == _MAX_FAILURES:
+                break
+        # Scraps of integers between wide regions save little, and their few ranges are what other data upsets.
+        front = regions[: max(map(regions.index, wide)) + 1]
+        if _MOSTLY_WIDE * sum(map(len, front)) <= sum(map(len, wide)) and len(front) > len(wide):
+            whole = self.build(front, precision)
+            return (front, whole) if self.passes(whole) else (wide, found)
+        return wide, found
+
+
+def _quantizes_something(candidate: Candidate) -> bool:
+    """A float model reaches any figure, but it is not what was asked for."""
+    precisions = {decision.precision for decision in candidate.plan.decisions.values()}
+    return precisions != {"float32"}
+
+
+def _regions(builder: CandidateBuilder, start: Candidate) -> list[Region]:
+    """Each layer, with the few operators after it."""
+    runs: list[list[int]] = []
+    for position, op in enumerate(builder.operators):
+        if may_widen(builder, op) and position not in start.widening:
+            if not runs or weight_positions(op):
+                runs.append([])
+            runs[-1].append(position)
+    parts = (part for run in runs for part in ([run[:1], run[1:]] if len(run) > _MAX_TAIL + 1 else [run]))
+    regions = list(map(tuple, parts))
+    costs = list(_costs(builder, regions).values())
+    while len(regions) > _MAX_REGIONS:  # the cheapest neighbours merge, so a large layer is never widened by the way
+        first = min(range(len(regions) - 1), key=lambda index: costs[index] + costs[index + 1])
+        regions[first : first + 2] = [regions[first] + regions[first + 1]]
+        costs[first : first + 2] = [costs[first] + costs[first + 1]]
+    return regions
+
+
+def _costs(builder: CandidateBuilder, regions: list[Region]) -> dict[Region, float]:
+    """What widening gives up: the region's share of the operators, plus its share of the multiplications."""
+    work = {region: sum(products(builder.operators[position]) for position in region) for region in regions}
+    operators, total = sum(map(len, regions)), sum(work.values()) or 1
+    return {region: len(region) / operators + work[region] / total for region in regions}

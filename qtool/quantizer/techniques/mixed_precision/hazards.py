@@ -1,0 +1,188 @@
+"""Widens operators without weights where 8 bits are measured to destroy the result.
+
+Kinds with a history of trouble only nominate the regions to try. Whether any is widened depends on the measurement.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Set
+
+from qtool.evaluation.parts import output_parts
+from qtool.model import Array, Graph, Operator, Tensor
+from qtool.quantizer.candidates import CandidateBuilder, Widening
+from qtool.quantizer.options.rules import Choice
+from qtool.quantizer.plan.encodings import Encoding
+from qtool.quantizer.plan.precision import weight_positions
+from qtool.quantizer.techniques.gptq.walker import products
+from qtool.runtime import RunError
+from qtool.runtime.subsets import at_most
+from qtool.transforms.canonicalize.fuse import as_affine
+from qtool.transforms.statistics import Range, Statistics
+from qtool.transforms.useful_ranges import EVERYTHING
+
+_SOUND_DB = 36.0  # a result this good is not destroyed
+_WEAK_DB = 24.0
+_TOLERANCES_DB = {"normal": 0.75, "best": 0.2}  # what may be given up for widening less
+_MAX_TRIMMED = 24  # larger regions are kept or dropped whole
+_TRIMMING_PRODUCTS = 2e10  # and so are those of large models
+_SMALL_MODEL_PRODUCTS = 1e5  # a sample; up to here, judging on many costs next to nothing
+_MANY_SAMPLES = 256
+_UNLIKE = 8  # a feature that spans an eighth of its tensor's range has lost three bits
+
+_HAZARDS = {
+    **dict.fromkeys(("LOG", "LOG_SOFTMAX"), "a logarithm"),
+    **dict.fromkeys(("RSQRT", "SQRT", "DIV", "L2_NORMALIZATION", "RMS_NORM", "INSTANCE_NORM"), "a normalization"),
+    **dict.fromkeys(("SOFTMAX", "EXP"), "a softmax"),
+    "GELU": "an activation with outlier channels",
+}
+
+
+def widened(builder: CandidateBuilder, positions: Iterable[int], precision: str, reason: str) -> dict[int, Choice]:
+    """Those of the operators that the target runs at this precision. A table stays narrow, with float rows out."""
+    target, stats = builder.prepared.settings.target, builder.prepared.stats
+
+    def bounds(tensor: Tensor) -> Range:
+        return stats.range_of(tensor) or EVERYTHING
+
+    choices = {}
+    for position in positions:
+        op = builder.operators[position]
+        reads_table = op.kind == "EMBEDDING_LOOKUP" and weight_positions(op)
+        own = "dynamic" if reads_table and builder.prepared.settings.is_static else precision
+        if not target.refusal(op, own, bounds):
+            choices[position] = Choice(own, reason, measured=True)
+    return choices
+
+
+def may_widen(builder: CandidateBuilder, op: Operator) -> bool:
+    decision = builder.decisions.get(op)
+    free = bool(op.outputs) and builder.prepared.choice_for(op).precision is None
+    return decision is not None and decision.precision == builder.prepared.settings.mode and free
+
+
+def wider_types(builder: CandidateBuilder) -> list[str]:
+    """The cheapest first."""
+    settings = builder.prepared.settings
+    return [dtype for dtype in settings.target.wider_types if dtype != settings.mode]
+
+
+def widen_where_destroyed(builder: CandidateBuilder, techniques: Set[str]) -> Widening:
+    regions, types = _regions(builder), wider_types(builder)
+    if not regions or not types:
+        return {}
+    # Near a pole, one sample in a hundred can hold all the error. Nothing is fitted yet, so any sample may judge.
+    evaluator = builder.evaluator.on(at_most(builder.subsets, _MANY_SAMPLES)) if _is_small(builder.operators) else None
+
+    def widening(positions: Collection[int], precision: str = types[-1], reason: str = "") -> Widening:
+        return widened(builder, positions, precision, reason)
+
+    def sqnr(positions: Collection[int], precision: str = types[-1]) -> float:
+        builder.progress("Testing precisions", 0, 1)
+        try:
+            candidate = builder.build(widening(positions, precision), techniques)
+            return (evaluator.score(candidate.model) if evaluator else candidate.score).sqnr
+        except RunError:
+            return -float("inf")
+
+    narrow = sqnr(())
+    kept = {position for members in regions.values() for position in members}
+    needed = _needed_gain(narrow, any(_overflows(builder, builder.operators[position]) for position in kept))
+    if needed is None or (wide := sqnr(kept)) < narrow + needed:
+        return {}
+    enough = wide - min(_TOLERANCES_DB[builder.prepared.settings.effort], needed / 2)
+    for members in regions.values() if len(regions) > 1 else ():
+        if sqnr(kept - set(members)) >= enough:
+            kept -= set(members)
+    work = sum(products(op) for op in builder.operators if op.outputs) * len(builder.evaluator.samples)
+    for members in regions.values():
+        affordable = len(members) <= _MAX_TRIMMED and len(members) * work <= _TRIMMING_PRODUCTS
+        for position in members if affordable and kept.issuperset(members) else ():
+            if _is_on_edge(builder, position, kept) and sqnr(kept - {position}) >= enough:
+                kept.discard(position)
+    precision = next((dtype for dtype in types[:-1] if sqnr(kept, dtype) >= enough), types[-1])
+    result: dict[int, Choice] = {}
+    for hazard, members in regions.items():
+        reason = f"part of {hazard}: {narrow:.1f} dB in {builder.prepared.settings.mode}, {wide:.1f} dB widened"
+        result |= widening(kept.intersection(members), precision, reason)
+    return result
+
+
+def _is_small(operators: list[Operator]) -> bool:
+    working = [op for op in operators if op.outputs]
+    if any(-1 in op.outputs[0].declared_shape[1:-1] for op in working):
+        return False  # only the data tells
+    return sum(products(op) + op.outputs[0].size for op in working) <= _SMALL_MODEL_PRODUCTS
+
+
+def _needed_gain(narrow: float, overflows: bool) -> float | None:
+    """How many decibels widening must bring; None if it is not worth trying."""
+    if overflows:  # the few judged samples may show little of what calibration saw
+        return 1.0
+    if narrow >= _SOUND_DB:
+        return None
+    return 6.0 if narrow >= _WEAK_DB else 4.0
+
+
+def _overflows(builder: CandidateBuilder, op: Operator) -> bool:
+    """Whether calibration saw outputs far below the range that the integer kernel dictates."""
+    settings, stats = builder.prepared.settings, builder.prepared.stats.range_of(op.outputs[0])
+    fixed = settings.target.fixed_output(op, settings.mode)
+    return bool(fixed and stats and stats[0] < Encoding(settings.mode, *fixed).range[0] - 2 * fixed[0])
+
+
+def _is_on_edge(builder: CandidateBuilder, position: int, kept: set[int]) -> bool:
+    op, others = builder.operators[position], [builder.operators[other] for other in kept]
+    fed = any(tensor in op.operands for other in others for tensor in other.outputs)
+    feeds = any(tensor in op.outputs for other in others for tensor in other.operands)
+    return not (fed and feeds)
+
+
+def _regions(builder: CandidateBuilder) -> dict[str, list[int]]:
+    """Connected operators without weights around each hazard, joined by the kind of hazard."""
+    positions = {op: position for position, op in enumerate(builder.operators)}
+    regions: defaultdict[str, list[int]] = defaultdict(list)
+    for graph in builder.prepared.model.graphs:
+        hazards = {op: _HAZARDS[op.kind] for op in graph.operators if op.kind in _HAZARDS}
+        hazards |= dict.fromkeys(_input_scalers(graph, builder.prepared.stats), "the scaling of unlike input features")
+        joins = (op for part in output_parts(graph) for op, _ in part.steps)
+        hazards |= dict.fromkeys(joins, "an output that concatenates unlike ranges")
+        weightless = {op for op in graph.operators if op in builder.decisions and not _multiplies_matrices(op)}
+        for component in _components(graph, weightless):
+            if names := sorted({hazards[op] for op in component if op in hazards}):
+                regions[" and ".join(names)] += [positions[op] for op in component if may_widen(builder, op)]
+    return {hazard: sorted(members) for hazard, members in regions.items() if members}
+
+
+def _input_scalers(graph: Graph, stats: Statistics) -> list[Operator]:
+    """Arithmetic with a constant for each feature of an input, where one scale cannot serve all of them."""
+    uneven = {t for t in graph.inputs if t in stats.channels and _has_unlike_channels(*stats.channels[t])}
+    return [op for op in graph.operators if any(as_affine(op, t, len(t.shape) - 1) for t in uneven & {*op.operands})]
+
+
+def _has_unlike_channels(lows: Array, highs: Array) -> bool:
+    varying = highs > lows
+    span = max(float(highs.max()), 0) - min(float(lows.min()), 0)
+    return bool((highs[varying].astype(float) - lows[varying] < span / _UNLIKE).any())
+
+
+def _multiplies_matrices(op: Operator) -> bool:
+    if op.kind == "EMBEDDING_LOOKUP":  # its table stays as narrow, and gets a scale for each row
+        return False
+    return bool(weight_positions(op) or op.subgraphs) or op.kind in ("BATCH_MATMUL", "GATHER")
+
+
+def _components(graph: Graph, members: set[Operator]) -> list[list[Operator]]:
+    producers, readers = graph.producers(), graph.consumers()
+    components, unvisited = [], set(members)
+    for start in graph.operators:
+        component = [start] if start in unvisited else []
+        unvisited.discard(start)
+        for op in component:
+            sources = [producers.get(tensor) for tensor in op.operands if tensor.dtype == "float32"]
+            users = [user for tensor in op.outputs if tensor.dtype == "float32" for user in readers[tensor]]
+            found = [other for other in dict.fromkeys([*sources, *users]) if other in unvisited and other]
+            unvisited.difference_update(found)
+            component += found
+        components += [component] if component else []
+    return components

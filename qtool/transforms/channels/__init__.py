@@ -1,0 +1,1 @@
+"""Rescales or mixes channels, in ways that the layers around them undo."""

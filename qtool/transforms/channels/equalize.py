@@ -1,0 +1,92 @@
+"""Lets every channel of a tensor use more of the one range that they all share."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+import numpy as np
+
+from qtool.model import Array, Graph, Operator, Tensor
+from qtool.transforms import layers
+from qtool.transforms.channels.groups import ChannelGroups, apply_factors, channel_groups, storable
+from qtool.transforms.statistics import Statistics
+from qtool.transforms.tails import channel_reach
+
+MAX_FACTOR = 1024.0
+# Growing a channel shrinks the weights that read it. An exponent of 0.5 would make the sum of both errors least, but
+# compensated rounding removes most of the weights' share.
+_BALANCE = 0.3
+_DWARFING = 4.0  # from this ratio on, channels shrink for the sake of those that cannot grow
+_ENOUGH_SAMPLES = 64
+
+
+def equalize(
+    graph: Graph, stats: Statistics, keep: Set[Tensor] = frozenset(), per_tensor: bool = False
+) -> list[Tensor]:
+    """The tensors in `keep` stay as they are. `per_tensor` says that each layer's weights will share one scale.
+
+    Returns the tensors whose ranges are now only loose bounds, because their channels were not measured.
+    """
+    channels = channel_groups(graph, stats, keep)
+    ceilings = {op.outputs[0]: 6.0 for op in graph.operators if "RELU6" in (op.kind, op.activation)}
+    loose = apply_factors(graph, stats, channels, _shrinks(stats, channels, ceilings.keys()))
+    grown = apply_factors(graph, stats, channels, _growths(graph, stats, channels, ceilings, per_tensor))
+    return list(dict.fromkeys(loose + grown))
+
+
+def _shrinks(stats: Statistics, channels: ChannelGroups, capped: Set[Tensor]) -> Array:
+    """Small channels that cannot grow, such as an input's, may be concatenated with large ones. Those shrink instead.
+
+    A whole family shrinks by one power of two, which leaves its other tensors as even as they were.
+    """
+    factors = np.ones(channels.total, np.float32)
+    for family in channels.families():
+        ratios = []
+        for tensor in (tensor for tensor in family if not channels.numbers[tensor].all()):
+            reach, free = channel_reach(tensor, stats).max(axis=0), channels.numbers[tensor] > 0
+            ratios += [reach[free].max() / reach[~free].max()] if reach[~free].any() else []
+        if min(ratios, default=0) >= _DWARFING and capped.isdisjoint(family):
+            for tensor in family:
+                factors[channels.numbers[tensor]] = 2.0 ** -np.floor(np.log2(min(*ratios, MAX_FACTOR)))
+    factors[0] = 1
+    return factors
+
+
+def _growths(
+    graph: Graph, stats: Statistics, channels: ChannelGroups, ceilings: dict[Tensor, float], per_tensor: bool
+) -> Array:
+    groups, room = channels.numbers, np.full(channels.total, MAX_FACTOR)
+    for tensor, numbers in groups.items():
+        np.minimum.at(room, numbers, _room(channel_reach(tensor, stats), ceilings.get(tensor, np.inf)))
+    all_layers = list(filter(layers.is_layer, graph.operators))
+    for op in all_layers if per_tensor else ():
+        if op.outputs[0] in groups:
+            peaks = np.abs(layers.by_output_channel(op)).max(axis=1)
+            np.minimum.at(room, groups[op.outputs[0]], _room(peaks[None], np.inf))
+    room[0] = 1
+    factors = room.copy()
+    for op in all_layers:
+        if (read := channels.read_by(op)) is not None and (per_tensor or op.kind != "DEPTHWISE_CONV_2D"):
+            np.minimum.at(factors, read, _balanced(op, room[read]))
+    # In a few samples a channel may look small by chance, and would be clipped on other data.
+    doubt = np.clip(_ENOUGH_SAMPLES / stats.samples, 1, 4) ** 0.25
+    return storable(np.maximum(factors / doubt, 1))
+
+
+def _room(reach: Array, ceiling: float) -> Array:
+    """How far each channel can grow within the range of them all. So a RELU6 clips nothing that is expected."""
+    limits = np.minimum(reach.max(axis=1, keepdims=True), ceiling)
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        room = np.where(reach > 0, limits / reach, np.inf).min(axis=0)
+    return np.asarray(np.clip(room, 1, MAX_FACTOR))
+
+
+def _balanced(reader: Operator, room: Array) -> Array:
+    """The factors that this reader would like: all the room where its weights are large, less where they are small."""
+    weights = layers.weights_of(reader).real()
+    axis = layers.role_of(reader).axis(reader)
+    if reader.kind != "DEPTHWISE_CONV_2D":  # each row has a scale of its own, so only proportions within it count
+        peaks = np.abs(weights).max(axis=tuple(range(axis + 1, weights.ndim)), keepdims=True)
+        weights = weights / np.maximum(peaks, 1e-30)
+    strength = np.sqrt(layers.by_input_channel(reader, np.square(weights)).mean(axis=(1, 3))).reshape(-1)
+    return np.asarray(room * (strength / room / max((strength / room).max(), 1e-30)) ** _BALANCE)

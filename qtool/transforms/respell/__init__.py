@@ -1,0 +1,1 @@
+"""Replaces operators by others that compute the same."""

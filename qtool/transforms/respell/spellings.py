@@ -1,0 +1,168 @@
+"""Spells an operator with others that the target has kernels for, or that quantize better."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from qtool.model import Graph, Operator, Tensor, constant
+from qtool.transforms.layers import is_float_constant, with_values
+from qtool.transforms.statistics import Statistics
+
+Spelling = Callable[[Operator, Statistics], list[Operator] | None]
+
+
+def respell(graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool], improve: bool = True) -> None:
+    """A spelling is used only if the target `accepts` all of it. Unless `improve`, only refused operators change."""
+
+    def spelled(op: Operator) -> list[Operator]:
+        spelling = _BETTER.get(op.kind) if improve else None
+        spelling = spelling or (_FALLBACKS[op.kind] if op.kind in _FALLBACKS and not accepts(op) else None)
+        steps = spelling(op, stats) if spelling and op.outputs[0].dtype == "float32" else None
+        return steps if steps and all(map(accepts, steps)) else [op]
+
+    graph.operators = [step for op in graph.operators for step in spelled(op)]
+    graph.tidy()
+
+
+def flatten_dense(graph: Graph, stats: Statistics) -> None:
+    """For runtimes that ignore `keep_num_dims`: a RESHAPE puts the leading axes back."""
+
+    def spelled(op: Operator) -> list[Operator]:
+        if op.kind != "FULLY_CONNECTED" or len(shape := op.outputs[0].shape) <= 2:
+            return [op]
+        return _then_reshaped(op, (math.prod(shape[:-1]), shape[-1]), {"keep_num_dims": False}, stats) or [op]
+
+    graph.operators = [step for op in graph.operators for step in spelled(op)]
+    graph.tidy()
+
+
+def _reshape(source: Tensor, result: Tensor) -> list[Operator] | None:
+    shape = result.declared_shape
+    if shape.count(-1) > 1:
+        return None
+    return [Operator("RESHAPE", [source, constant(f"{result.name}/shape", shape, "int32")], [result])]
+
+
+def _then_reshaped(
+    op: Operator, shape: tuple[int, ...], options: dict[str, bool], stats: Statistics
+) -> list[Operator] | None:
+    result = _scratch(op, "unshaped").replace(shape=shape, shape_signature=None)
+    stats.set_range(result, stats.range_of(op.outputs[0]))
+    last = _reshape(result, op.outputs[0])
+    return last and [op.replace(outputs=[result], options=op.options | options), *last]
+
+
+def _as_reshape(op: Operator, _: Statistics) -> list[Operator] | None:
+    return _reshape(op.operand(0), op.outputs[0])
+
+
+def _mean_with_all_axes(op: Operator, stats: Statistics) -> list[Operator] | None:
+    if not op.operand(1).is_constant or not (shape := op.operand(0).shape):
+        return None
+    axes = op.operand(1).array().reshape(-1) % len(shape)
+    return _then_reshaped(
+        op, tuple(1 if axis in axes else size for axis, size in enumerate(shape)), {"keep_dims": True}, stats
+    )
+
+
+def _global_pool(op: Operator, _: Statistics) -> list[Operator] | None:
+    """A pool must keep its input's scale, though averages are far smaller. MEAN has a scale of its own."""
+    image, window = op.operand(0), (op.options.get("filter_height"), op.options.get("filter_width"))
+    if image.shape[1:3] != window or op.outputs[0].shape[1:3] != (1, 1) or op.activation != "NONE":
+        return None
+    if -1 in image.declared_shape[1:]:
+        return None
+    return [Operator("MEAN", [image, constant(f"{op.name}/axes", [1, 2], "int32")], op.outputs, {"keep_dims": True})]
+
+
+def _constant_matmul(op: Operator, _: Statistics) -> list[Operator] | None:
+    """FULLY_CONNECTED has a scale for each channel, and a bias."""
+    rows, weights = op.operand(0), op.operand(1)
+    if rows.is_constant or not is_float_constant(weights) or op.options.get("adj_x"):
+        return None
+    if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
+        return None
+    matrix = weights.real().reshape(weights.shape[-2:])
+    transposed = with_values(weights, matrix if op.options.get("adj_y") else matrix.T)
+    transposed.shape_signature = None
+    return [Operator("FULLY_CONNECTED", [rows, transposed, None], op.outputs, {"keep_num_dims": True}, version=6)]
+
+
+def _constant_divisor(op: Operator, _: Statistics) -> list[Operator] | None:
+    divisor = op.operand(1)
+    if not is_float_constant(divisor) or not (np.abs(divisor.real()) > 1e-30).all():
+        return None
+    return [Operator("MUL", [op.operand(0), with_values(divisor, 1 / divisor.real())], op.outputs, _activation(op))]
+
+
+def _lookup_as_gather(op: Operator, _: Statistics) -> list[Operator] | None:
+    return [Operator("GATHER", op.inputs[::-1], op.outputs)] if len(op.operand(0).shape) == 1 else None
+
+
+def _square(op: Operator, _: Statistics) -> list[Operator]:
+    return [Operator("MUL", [op.operand(0)] * 2, op.outputs)]
+
+
+def _power(op: Operator, stats: Statistics) -> list[Operator] | None:
+    exponent = op.operand(1)
+    if not is_float_constant(exponent) or exponent.size != 1 or op.operand(0).shape != op.outputs[0].shape:
+        return None
+    if (power := exponent.real().item()) in (0.5, -0.5):
+        return [Operator("SQRT" if power > 0 else "RSQRT", [op.operand(0)], op.outputs)]
+    if power == 1:  # as in PyTorch's L1 norm
+        return _as_reshape(op, stats)
+    return _square(op, stats) if power == 2 else None
+
+
+def _negation(op: Operator, _: Statistics) -> list[Operator]:
+    return [Operator("MUL", [op.operand(0), constant(f"{op.name}/minus_one", -1)], op.outputs)]
+
+
+def _squared_difference(op: Operator, stats: Statistics) -> list[Operator]:
+    difference = _scratch(op, "difference")
+    if squares := stats.range_of(op.outputs[0]):
+        stats.set_range(difference, (-math.sqrt(squares[1]), math.sqrt(squares[1])))
+    return [Operator("SUB", op.inputs, [difference]), Operator("MUL", [difference] * 2, op.outputs)]
+
+
+def _sum_of_many(op: Operator, stats: Statistics) -> list[Operator]:
+    total, *terms = op.operands
+    steps = []
+    for index, term in enumerate(terms, 1):
+        partial = op.outputs[0] if index == len(terms) else _scratch(op, f"sum{index}")
+        left, right = stats.range_of(total), stats.range_of(term)
+        if index < len(terms) and left and right:
+            stats.set_range(partial, (left[0] + right[0], left[1] + right[1]))
+        steps.append(Operator("ADD", [total, term], [partial]))
+        total = partial
+    return steps
+
+
+def _scratch(op: Operator, name: str) -> Tensor:
+    return op.outputs[0].replace(name=f"{op.name}/{name}", origin=None)
+
+
+def _activation(op: Operator) -> dict[str, str]:
+    return {"fused_activation_function": op.activation}
+
+
+_BETTER: dict[str, Spelling] = {
+    "AVERAGE_POOL_2D": _global_pool,
+    "BATCH_MATMUL": _constant_matmul,
+    "DIV": _constant_divisor,
+}
+_FALLBACKS: dict[str, Spelling] = {
+    "ADD_N": _sum_of_many,
+    "EMBEDDING_LOOKUP": _lookup_as_gather,
+    "EXPAND_DIMS": _as_reshape,
+    "MEAN": _mean_with_all_axes,
+    "RESHAPE": _as_reshape,
+    "SQUEEZE": _as_reshape,
+    "NEG": _negation,
+    "POW": _power,
+    "SQUARE": _square,
+    "SQUARED_DIFFERENCE": _squared_difference,
+}

@@ -1,0 +1,69 @@
+"""What calibration saw in a float model. Transforms that change a tensor's values keep this true."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from qtool.model import Array, Tensor
+from qtool.numerics.statistics import min_max
+from qtool.transforms.canonicalize.fold_constants import real_slabs
+
+Range = tuple[float, float]
+
+
+@dataclass(eq=False, repr=False)
+class Statistics:
+    """What calibration saw."""
+
+    ranges: dict[Tensor, Range] = field(default_factory=dict)  # a tensor that never held a value is missing
+    channels: dict[Tensor, tuple[Array, Array]] = field(default_factory=dict)  # extremes along the last axis
+    floors: dict[Tensor, float] = field(default_factory=dict)  # for a softmax's output: its input's lowest row maximum
+    margins: dict[Tensor, Range] = field(default_factory=dict)  # never to be clipped: factors to grow each end by
+    tails: dict[Tensor, Array] = field(default_factory=dict)  # [2, channels]: see tails.py
+    samples: int = 0
+
+    def range_of(self, tensor: Tensor) -> Range | None:
+        if tensor not in self.ranges and tensor.is_constant and tensor.size:
+            lows, highs = zip(*(min_max(slab) for _, slab in real_slabs(tensor)), strict=True)
+            self.ranges[tensor] = min(lows), max(highs)
+        return self.ranges.get(tensor)
+
+    def set_range(self, tensor: Tensor, extremes: Range | None) -> None:
+        self.channels.pop(tensor, None)
+        self.tails.pop(tensor, None)
+        if extremes:
+            self.ranges[tensor] = extremes
+
+    def set_like(self, source: Tensor, target: Tensor, same_channels: bool) -> None:
+        """Notes that `target` now holds the values of `source`, in another shape."""
+        self.set_range(target, self.range_of(source))
+        facts: list[dict[Tensor, Any]] = [self.margins, self.channels, self.tails] if same_channels else [self.margins]
+        for fact in facts:
+            fact.pop(target, None)
+            if source in fact:
+                fact[target] = fact[source]
+
+    def adopt(self, tensor: Tensor, other: Statistics) -> None:
+        """Replaces a tensor's extremes by those of another calibration."""
+        self.set_range(tensor, other.ranges[tensor])
+        if tensor in other.channels:
+            self.channels[tensor] = other.channels[tensor]
+        if tensor in other.tails:
+            self.tails[tensor] = other.tails[tensor]
+
+    def set_channels(self, tensor: Tensor, lows: Array, highs: Array) -> None:
+        self.channels[tensor] = lows, highs
+        self.ranges[tensor] = float(lows.min()), float(highs.max())
+
+    def for_twins(self, twins: dict[Tensor, Tensor]) -> Statistics:
+        """The same facts about a copy of the model."""
+        ranges, channels, floors, margins, tails = (
+            _renamed(fact, twins) for fact in (self.ranges, self.channels, self.floors, self.margins, self.tails)
+        )
+        return Statistics(ranges, channels, floors, margins, tails, self.samples)
+
+
+def _renamed(fact: Mapping[Tensor, object], twins: dict[Tensor, Tensor]) -> dict[Tensor, Any]:
+    return {twins[tensor]: value for tensor, value in fact.items() if tensor in twins}
