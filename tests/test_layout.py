@@ -10,9 +10,9 @@ import pytest
 
 from tests.support.paths import ROOT
 
-LAYERS = """cli quantizer analysis evaluation calibration runtime data transforms formats targets operators model
+LAYERS = """cli quantizer analysis evaluation calibration targets runtime data transforms formats operators model
     numerics kernels"""
-ORDER = [*LAYERS.split(), "workers", "progress", "errors", "text", "lazy"]
+ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "errors", "text"]
 PACKAGE = ROOT / "qtool"
 MODULE_OF = {"circle-schema": "circle_schema", "markdown-it-py": "markdown_it", "pillow": "PIL"}
 

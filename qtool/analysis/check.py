@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from qtool import formats
-from qtool.analysis import arena, file_rules
-from qtool.errors import MissingExtraError, UsageError
+from qtool.analysis import second_reader
+from qtool.errors import MissingExtraError
 from qtool.model import Model
 from qtool.runtime import RunError
-from qtool.runtime.litert import Session
-from qtool.targets import TARGETS, Finding, Target, findings
+from qtool.targets import file_rules, target_for
+from qtool.targets.finding import Finding
+from qtool.targets.rules import findings
 
 
 def check(model: Model | str | os.PathLike[str], target: str | None = None, strict: bool = False) -> dict[str, Any]:
@@ -23,18 +21,20 @@ def check(model: Model | str | os.PathLike[str], target: str | None = None, stri
     The target is `litert` for a TFLite model and `one` for a Circle model unless given. The report is ok if no
     finding is an error; with `strict`, if there is no finding at all.
     """
-    if target is not None and target not in TARGETS:
-        raise UsageError(f"--target must be one of {', '.join(TARGETS)}, not {target!r}.")
     path = None if isinstance(model, Model) else os.fspath(model)
     loaded = model if isinstance(model, Model) else formats.load(model)
-    chosen = TARGETS[target or ("one" if loaded.format == "circle" else "litert")]
+    chosen = target_for(target, loaded.format)
 
-    found = [*file_rules.findings(loaded, chosen, path), *findings(loaded, chosen)]
+    found = [
+        *file_rules.findings(loaded, chosen, is_file=bool(path)),
+        *(second_reader.findings(loaded, path) if path else ()),
+        *findings(loaded, chosen),
+    ]
     loaded_on: list[str] = []
     warnings: list[str] = []
     if not _errors(found):  # a runtime may abort the process on what the rules have found already
         try:
-            loaded_on.extend(_load(loaded, chosen, path))
+            loaded_on.extend(chosen.load(loaded, path))
         except RunError as error:
             remedy = "Export the model without what the runtime refuses. --debug shows all that it printed."
             found.append(Finding("error", None, "load", f"{error.cause.rstrip('.')}.", remedy, "run"))
@@ -52,41 +52,9 @@ def check(model: Model | str | os.PathLike[str], target: str | None = None, stri
         "counts": {"error": _errors(found), "warning": len(found) - _errors(found)},
         "findings": [finding._asdict() for finding in found],
         "loaded_on": loaded_on,
-        "arena": _arena(loaded) if chosen.name == "tflite-micro" else None,
+        "arena": chosen.arena(loaded),
     }
 
 
 def _errors(found: list[Finding]) -> int:
     return sum(finding.severity == "error" for finding in found)
-
-
-def _load(model: Model, target: Target, path: str | None) -> Iterator[str]:
-    """Yields the name of each runtime that has loaded the model and allocated its tensors."""
-    if target.name == "litert":
-        yield from _load_on_litert(model, path)
-    elif target.name == "tflite-micro":
-        from qtool.runtime.micro import MicroSession
-
-        MicroSession(model)
-        yield target.title
-    elif target.name == "onert":
-        from qtool.runtime.onert import OnertSession
-
-        OnertSession(model)
-        yield target.title
-
-
-def _load_on_litert(model: Model, path: str | None) -> Iterator[str]:
-    """Not through `Program`, which would first replace the operators that LiteRT lacks."""
-    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
-        file = Path(path) if path else Path(scratch, "model.tflite")
-        if not path:
-            formats.save(model, file)
-        for kernels, name in (("builtin", "LiteRT"), ("default", "LiteRT with XNNPACK")):
-            Session(file, model.graphs[0], kernels, False, model.path)
-            yield name
-
-
-def _arena(model: Model) -> dict[str, Any]:
-    estimate = arena.estimate_arena(model)
-    return {"bytes": estimate.total_bytes, **estimate._asdict(), "method": arena.METHOD}

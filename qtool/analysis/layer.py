@@ -10,7 +10,6 @@ import numpy as np
 
 from qtool import numerics
 from qtool.analysis.accumulators import accumulate, centred
-from qtool.analysis.model_file import start
 from qtool.data import SampleSet
 from qtool.errors import UsageError
 from qtool.model import Array, Graph, Model, Operator, Quantization, Tensor
@@ -18,12 +17,14 @@ from qtool.model.dtypes import code_range
 from qtool.numerics.reciprocal_root import RUNTIMES as RSQRT_RULES
 from qtool.numerics.requantization import ROUNDINGS
 from qtool.numerics.rounding import round_away
+from qtool.operators import EVERYTHING, Trait, has_trait, record_of
+from qtool.runtime import RUNTIMES
 from qtool.runtime.litert import Program, to_stored
+from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import Runner, is_ordered, run_samples
 
 KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "RSQRT")
 _LAYERS_LISTED = 20
-_ACTIVATION_LIMITS = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 
 
 class Stage(NamedTuple):
@@ -59,7 +60,8 @@ def refusal(op: Operator) -> str | None:
         weights.quantization and all(t.is_constant and not t.sparsity and "int" in t.dtype for t in op.operands[1:])
     ):
         return "has weights or a bias that are not dense integer constants"
-    if weights.quantization.block_size or op.options.get("weights_format") or op.activation not in _ACTIVATION_LIMITS:
+    clamps = op.activation == "NONE" or has_trait(op.activation, Trait.FUSIBLE)
+    if weights.quantization.block_size or op.options.get("weights_format") or not clamps:
         return "has weights in blocks, shuffled weights or an activation that no output stage applies"
     return None
 
@@ -80,15 +82,15 @@ def _params(tensor: Tensor) -> numerics.QuantParams:
     return numerics.QuantParams(scale[0], int(zero_point[0]), tensor.dtype)
 
 
-def rule_of(op: Operator, runtime: str) -> str:
+def rule_of(op: Operator, runtime: Runtime) -> str:
     """The rounding, or the kind of rsqrt, that the runtime was seen to use; docs/arithmetic.md has the table."""
     if op.kind == "RSQRT":
-        return "tflite-micro" if runtime == "tflite-micro" else "litert"
+        return runtime.rsqrt
     dtype, bias, is_dense = op.outputs[0].dtype, op.input(2), op.kind == "FULLY_CONNECTED"
-    if runtime == "litert" and dtype != "int16":
+    if runtime.kernels == "default" and dtype != "int16":
         is_delegated = is_dense or op.operand(1).dtype != "int4"
         return "fp32" if is_delegated else "up-up"
-    if runtime.startswith("litert") and is_dense:
+    if runtime.is_litert and is_dense:
         return "float64"
     return "wide" if dtype == "int16" and (bias is None or bias.dtype == "int64") else "double"
 
@@ -99,7 +101,7 @@ def output_stage(op: Operator, rounding: str) -> Stage:
     # XNNPACK forms the scale in float32 throughout, and TFLite's uint8 kernels only its product.
     product = source.scale * (weights.scale if rounding == "fp32" or dtype == "uint8" else weights.scale.astype(float))
     scale = product / (result.scale if rounding == "fp32" else result.scale.astype(float))
-    limits = np.array(_ACTIVATION_LIMITS[op.activation], np.float32) / result.scale
+    limits = np.array(record_of(op.activation).flat_outside or EVERYTHING, np.float32) / result.scale
     low, high = np.clip(round_away(limits.clip(-1e6, 1e6)) + zero_point, *code_range(dtype)).astype(int).tolist()
     return Stage(scale.astype(float), zero_point, dtype, rounding, (low, high))
 
@@ -123,8 +125,8 @@ def find_layer(model: Model, wanted: str) -> tuple[Graph, Operator]:
 
 class Replay:
     def __init__(self, model: Model, graph: Graph, op: Operator, runtime: str) -> None:
-        self._model, self._graph, self._op, self._runtime = model, graph, op, runtime
-        self.rule = rule_of(op, runtime)
+        self._model, self._graph, self._op, self._runtime = model, graph, op, RUNTIMES[runtime]
+        self.rule = rule_of(op, self._runtime)
         bias = op.input(2)
         self._bias = bias.array().reshape(-1).astype(np.int64) if bias else np.zeros(1, np.int64)
         self._weights = centred(op.operand(1), op.operand(1).array()) if op.kind != "RSQRT" else None
@@ -134,7 +136,7 @@ class Replay:
         source, result = self._op.operand(0), self._op.outputs[0]
         model, outputs = self._with_layer_exposed(is_ordered(samples))
         with Program(model) as program:
-            runner = _KeepingInputs(start(program, 0, self._runtime))
+            runner = _KeepingInputs(self._runtime.open(program))
             for values in run_samples(runner, samples):
                 # Where a tensor is listed twice, the later one wins.
                 seen = dict(zip([*self._graph.inputs, *outputs], [*runner.sample, *values], strict=True))

@@ -1,4 +1,4 @@
-"""A model under examination: its file, and a way to run it on each runtime."""
+"""A model with the file that holds it."""
 
 from __future__ import annotations
 
@@ -10,17 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats
-from qtool.errors import FileError, UsageError
-from qtool.model import Model, Operator
-from qtool.operators import RECORDS
+from qtool.errors import FileError
+from qtool.model import Model
 from qtool.runtime.litert import Program
 from qtool.runtime.simulate import simulated
-from qtool.runtime.steps import Runner
+from qtool.targets.litert import is_foreign_to_litert
 
 ModelSource = Model | str | os.PathLike[str]
-
-# The LiteRT kernels that show the tensors inside a model. The other runtimes show only outputs.
-KERNELS = {"litert": "default", "litert-reference": "reference", "tflite-micro": "reference", "onert": "builtin"}
 
 
 class ModelFile(NamedTuple):
@@ -50,29 +46,8 @@ class ModelFile(NamedTuple):
         return program
 
 
-def require_runtime(runtime: str) -> None:
-    if runtime not in KERNELS:
-        raise UsageError(f"--runtime must be one of {', '.join(KERNELS)}, not {runtime!r}.")
-
-
-def start(program: Program, graph_index: int, runtime: str) -> Runner:
-    """A new session on the real runtime."""
-    if runtime.startswith("litert"):
-        return program.session(graph_index, KERNELS[runtime])
-    model = program.model
-    if graph_index:
-        model = Model(model.graphs[graph_index].with_callees(), format=model.format, path=model.path)
-    if runtime == "onert":
-        from qtool.runtime.onert import OnertSession
-
-        return OnertSession(model)
-    from qtool.runtime.micro import MicroSession
-
-    return MicroSession(model)
-
-
 def _is_computable(program: Program) -> bool:
-    if any(map(_is_foreign_to_litert, program.model.operators())):
+    if is_foreign_to_litert(program.model):
         return False
     try:
         for graph in program.model.entry_graphs():
@@ -80,16 +55,3 @@ def _is_computable(program: Program) -> bool:
     except FileError:
         return False
     return True
-
-
-def _is_foreign_to_litert(op: Operator) -> bool:
-    """LiteRT would run some of these without complaint, and wrongly."""
-    record = RECORDS.get(op.kind)
-    if not record or not any(tensor.quantization for tensor in op.operands):
-        return False
-    weights = op.input(record.weights.position) if record.weights else None
-    if weights and weights.is_constant and weights.quantization:
-        unsigned = weights.dtype.startswith("u")
-        is_hybrid = not op.outputs[0].quantization
-        return weights.dtype == "int16" or (unsigned and (weights.quantization.per_channel or is_hybrid))
-    return not record.kernels.litert

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from qtool.model import Graph, Model
-from qtool.targets import Finding
+from qtool.targets.finding import Finding
 
 _CLASSES = ("Model", "TensorType", "BuiltinOperator", "QuantizationDetails")
 

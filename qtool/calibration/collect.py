@@ -12,17 +12,16 @@ import numpy as np
 
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.numerics.statistics import no_extremes, row_min_max, update_extremes
+from qtool.operators import Trait, has_trait
 from qtool.progress import Progress, no_progress
 from qtool.runtime.litert import Program, Session, to_real
 from qtool.runtime.subsets import SampleId, Subset, run_subsets, sample_ids
 from qtool.transforms.cut import before_opaque_operators
-from qtool.transforms.layers import REORDERING
 from qtool.transforms.statistics import Statistics
 
 LEADERS = 9
 _MAX_CHANNELS = 8192
 _MASKED_ROW = -900.0  # a softmax row whose maximum is lower has no entry left unmasked
-_RESOURCE_KINDS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
 
 
 class Calibration(NamedTuple):
@@ -41,7 +40,7 @@ def holds_state(op: Operator) -> bool:
     """Whether it touches state that outlives a run, so that it cannot be repeated out of context."""
     called = (inner for callee in op.subgraphs.values() for graph in callee.with_callees() for inner in graph.operators)
     opaque_operands = any(tensor.dtype in ("resource", "variant") for tensor in op.operands + op.outputs)
-    return opaque_operands or any(each.kind in _RESOURCE_KINDS for each in (op, *called))
+    return opaque_operands or any(has_trait(each, Trait.STATEFUL) for each in (op, *called))
 
 
 def calibrate(
@@ -117,7 +116,7 @@ class _Observer:
         self._total, self._current = no_extremes(self._starts[-1]), no_extremes(self._starts[-1])
         self._lows, self._highs = map(self._by_tensor, self._current if detailed else self._total)
         self._floors = {op: math.inf for op in graph.operators if op.kind == "SOFTMAX" and _is_float_activation(op)}
-        self._callers = [op for op in graph.operators if op.kind in ("IF", "WHILE") and not holds_state(op)]
+        self._callers = [op for op in graph.operators if has_trait(op, Trait.CONTROL_FLOW) and not holds_state(op)]
         self._leaders = np.zeros((LEADERS, 2, self._starts[-1] if detailed else 0), np.float32)
         self._callees: dict[Graph, _Observer] = {}
         self.peaks: Array = np.empty((2, 0), np.float32)
@@ -197,7 +196,7 @@ class _Observer:
 
 
 def _only_reorders(op: Operator) -> bool:
-    return op.kind in REORDERING and _is_float_activation(op)
+    return has_trait(op, Trait.REORDERS) and _is_float_activation(op)
 
 
 def _channel_count(tensor: Tensor) -> int:

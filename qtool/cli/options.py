@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import click
 
+from qtool import runtime
 from qtool.errors import UsageError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-RUNTIMES = click.Choice(["litert", "litert-reference", "tflite-micro", "onert"], case_sensitive=False)
+RUNTIMES = click.Choice(list(runtime.RUNTIMES), case_sensitive=False)
 
 threads_option = click.option(
     "--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]"

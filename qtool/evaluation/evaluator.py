@@ -12,10 +12,8 @@ import numpy as np
 from qtool.evaluation.parts import output_parts
 from qtool.evaluation.sqnr import BEST_DB, decibels, energies
 from qtool.model import Array, Model
-from qtool.operators import RECORDS
 from qtool.runtime.subsets import Outputs, Subset, outputs_of, sample_ids
-from qtool.targets import TARGETS, Target
-from qtool.targets.target import STATIC
+from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
 
 _SAME_DB = 0.2
@@ -37,19 +35,6 @@ class Score(NamedTuple):
         floor = 1e-3 * min(self.noise.mean(), other.noise.mean()) + 1e-30
         ratios = np.log((np.minimum(self.noise, 1e30) + floor) / (np.minimum(other.noise, 1e30) + floor))
         return bool(ratios.mean() > _STANDARD_ERRORS * ratios.std() / math.sqrt(len(ratios)))
-
-
-def needs_simulation(model: Model, target: Target) -> bool:
-    """LiteRT has no kernels for ONE's schemes, nor for a few that microcontrollers have."""
-    if target.name == "litert":
-        return False
-    kinds = ((op, op.outputs[0].dtype) for op in model.operators() if op.kind in RECORDS and op.outputs)
-    missing = (
-        op.outputs[0].quantization and TARGETS["litert"].kernel_fault(op, dtype)
-        for op, dtype in kinds
-        if dtype in STATIC
-    )
-    return target.scheme == "one" or any(missing)
 
 
 class Evaluator:
@@ -74,7 +59,7 @@ class Evaluator:
 
     def score(self, model: Model, path: Path | None = None) -> Score:
         """`path` names a file that already holds the model."""
-        if needs_simulation(model, self._target):
+        if self._target.needs_simulation(model):
             from qtool.runtime.simulate import simulated
 
             model, path = simulated(model), None

@@ -8,11 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtool.model import Array, Graph, Operator, Tensor
-
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
-_CUTS, _PADDINGS = ("SLICE", "STRIDED_SLICE", "GATHER"), ("PAD", "PADV2")
-_JOINS = ("CONCATENATION", "PACK")
+from qtool.operators import Trait, has_trait
 
 
 class Step(NamedTuple):
@@ -40,7 +36,7 @@ class Part(NamedTuple):
                 values = values.reshape(-1, *shape[1:])
             if op.kind == "TRANSPOSE":
                 values = values.transpose(where)
-            elif op.kind in _JOINS:
+            elif has_trait(op, Trait.JOINS):
                 values = values[where]
             elif values.shape == shape:
                 values = _as_input(op, where, values)
@@ -55,11 +51,11 @@ def output_parts(graph: Graph) -> list[Part]:
 
     def parts_within(tensor: Tensor, whole: Part, depth: int) -> list[Part]:
         op = producers.get(tensor)
-        while op and op.kind in _RESHAPES + _CONVERSIONS:
+        while op and has_trait(op, Trait.RESHAPES | Trait.CONVERTS):
             op = producers.get(op.operand(0))
         if op and (where := _inverse_order(op) if op.kind == "TRANSPOSE" else _window(op)):
             return parts_within(op.operand(0), whole._replace(steps=(*whole.steps, Step(op, where))), depth)
-        if not op or op.kind not in _JOINS or len(op.inputs) < 2 or not depth:
+        if not op or not has_trait(op, Trait.JOINS) or len(op.inputs) < 2 or not depth:
             return []
         shape = op.outputs[0].shape
         if not shape or any(len(t.shape) != len(shape) - (op.kind == "PACK") for t in op.operands):
@@ -88,7 +84,7 @@ def _inverse_order(transpose: Operator) -> tuple[int, ...] | None:
 
 def _as_input(op: Operator, window: tuple[Any, ...], values: Array) -> Array:
     """Undoes a cut or a padding. What was cut away comes back as zeros, which add neither signal nor error."""
-    if op.kind in _PADDINGS:
+    if has_trait(op, Trait.PADS):
         return np.asarray(values[window])
     whole = np.zeros(op.operand(0).shape, values.dtype)
     whole[window] = values.reshape(whole[window].shape)
@@ -97,10 +93,10 @@ def _as_input(op: Operator, window: tuple[Any, ...], values: Array) -> Array:
 
 def _window(op: Operator) -> tuple[Any, ...] | None:
     """Where the output of a cut lies in its input, or the input of a padding in its output. None if that can vary."""
-    if op.kind not in _CUTS + _PADDINGS or op.options.get("batch_dims") or op.options.get("offset"):
+    if not has_trait(op, Trait.CUTS | Trait.PADS) or op.options.get("batch_dims") or op.options.get("offset"):
         return None
     inner, outer = op.outputs[0], op.operand(0)
-    if op.kind in _PADDINGS:
+    if has_trait(op, Trait.PADS):
         inner, outer = outer, inner
     if not (inner.size and outer.shape and all(tensor.is_constant for tensor in op.operands[1:])):
         return None

@@ -1,7 +1,18 @@
-"""One record an operator: operand roles, scale rule, versions, and the runtimes that compute it."""
+"""One record an operator: its operands' roles, scale rule, versions and traits."""
 
-from qtool.operators.record import OperatorRecord, ScaleRule, WeightRole
-from qtool.operators.table import COMPARISONS, RECORDS
+from qtool.operators.record import EVERYTHING, OperatorRecord, Range, ScaleRule, Trait, WeightRole
+from qtool.operators.table import RECORDS, has_trait, record_of
 from qtool.operators.versions import required_version
 
-__all__ = ["COMPARISONS", "RECORDS", "OperatorRecord", "ScaleRule", "WeightRole", "required_version"]
+__all__ = [
+    "EVERYTHING",
+    "RECORDS",
+    "OperatorRecord",
+    "Range",
+    "ScaleRule",
+    "Trait",
+    "WeightRole",
+    "has_trait",
+    "record_of",
+    "required_version",
+]

@@ -1,7 +1,9 @@
-"""What is known about one kind of operator."""
+"""What is known about one kind of operator, whichever runtime computes it."""
 
 from __future__ import annotations
 
+import math
+from enum import Flag, auto
 from typing import Literal, NamedTuple
 
 from qtool.model import Operator
@@ -9,6 +11,51 @@ from qtool.model import Operator
 # free: the output has a range of its own. same: data inputs and outputs share their parameters.
 # fixed: the kernel dictates the output's parameters. none: no output is quantized.
 ScaleRule = Literal["free", "same", "fixed", "none"]
+Range = tuple[float, float]
+
+EVERYTHING = (-math.inf, math.inf)
+
+
+class Trait(Flag):
+    NONE = 0
+
+    # What it does to values
+    LINEAR = auto()  # an error in an input reaches the output in proportion
+    ARITHMETIC = auto()  # a sum, difference or product of two inputs that broadcast
+    ACTIVATION = auto()  # a function of each value alone that does not magnify its error
+    CLAMPS = auto()  # it only limits values to `flat_outside`
+    SCALE_COMMUTES = auto()  # f(s * x) = s * f(x) for each value and any s > 0, within `flat_outside`
+    PER_CHANNEL = auto()  # it works on each channel of an image alone, and commutes with a factor for each
+    AVERAGES = auto()  # its scale rule is "same", but its outputs are not a plain selection of its inputs
+    IGNORES_LOW_VALUES = auto()  # those far below the largest do not matter
+    KEEPS_WHOLE_NUMBERS = auto()  # it can be part of computing an index in float
+    COMPARES = auto()
+
+    # Where it puts them
+    RESHAPES = auto()  # the same values in the same order
+    PERMUTES = auto()  # each value once, in another order
+    CUTS = auto()  # some of its first input's values
+    PADS = auto()
+    JOINS = auto()
+    VALUE_SHAPED = auto()  # the output's shape depends on the input's values
+
+    # Its kernels
+    FUSES_ACTIVATION = auto()  # integer kernels apply `fused_activation_function`
+    FUSIBLE = auto()  # it can be another operator's fused activation
+    RESCALES = auto()  # integer kernels limit the ratio of input scale to output scale
+    HYBRID = auto()  # given quantized weights and float inputs, it computes as if the weights were dequantized
+    ASYMMETRIC_INPUTS = auto()  # it has the option `asymmetric_quantize_inputs`
+    NONNEGATIVE_INPUT = auto()  # integer kernels fail on a code below the zero point
+
+    # Its part in the graph
+    CONVERTS = auto()  # between float and integers, or between two encodings
+    CONTROL_FLOW = auto()
+    STATEFUL = auto()  # it touches a resource variable
+    RANDOM = auto()
+    CIRCLE_ONLY = auto()  # LiteRT lacks it, but can run its decomposition
+    OPAQUE = auto()  # qtool cannot run it
+
+    REORDERS = RESHAPES | PERMUTES
 
 
 class WeightRole(NamedTuple):
@@ -22,30 +69,24 @@ class WeightRole(NamedTuple):
         return axis % len(op.operand(self.position).shape)
 
 
-class Kernels(NamedTuple):
-    """The precisions that each runtime computes correctly, separated by spaces.
-
-    f is float32, d is dynamic range, and 8, 16 and u8 are int8, int16 and uint8 activations.
-    A trailing ! marks one that runs without an error and gives wrong values.
-    """
-
-    litert: str
-    micro: str = ""
-    vela: str = ""
-    onert: str = ""
-    onert_micro: str = ""
-    one: str = "f u8 16"
-
-
 class OperatorRecord(NamedTuple):
-    scale_rule: ScaleRule
-    versions: tuple[int, int]  # with int8 and with int16 activations
-    kernels: Kernels
-    data: tuple[int, ...] | None = (0,)  # None stands for every input
+    scale_rule: ScaleRule = "none"
+    versions: tuple[int, int] = (1, 1)  # with int8 and with int16 activations
+    traits: Trait = Trait.NONE
+    data: tuple[int, ...] | None = (0,)  # the inputs that are quantized like activations; None stands for all
     weights: WeightRole | None = None
     matrices: tuple[int, ...] = ()  # a recurrent operator's weights, which dynamic range quantizes per tensor
     fixed: tuple[float, int] | None = None  # the scale and zero point of a fixed int8 output
-    nonnegative_input: bool = False  # the kernel fails on a code below the zero point
+    flat_outside: Range | None = None  # inputs beyond this give the same output as its ends
+    decay: float | None = None  # it nears its two limits as exp(-decay * |x|)
+    bounded: bool = False  # its outputs lie within -1..1
+    pole: int | None = None  # the input at whose zero it is infinite
+    hazard: str | None = None  # what it is part of, if 8 bits often destroy that: mixed precision tests those parts
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it multiplies by weights and adds a bias."""
+        return self.weights is not None and self.weights.bias is not None
 
     @property
     def weight_positions(self) -> tuple[int, ...]:

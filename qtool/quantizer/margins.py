@@ -9,13 +9,13 @@ import numpy as np
 from qtool.calibration.collect import LEADERS, Calibration, calibrate, watched_tensors
 from qtool.model import Array, Model, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
+from qtool.operators import EVERYTHING, Range
 from qtool.quantizer.plan.encodings import Encoding
 from qtool.quantizer.prepared import Prepared
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import SampleId, Subset, at_most, sample_ids
-from qtool.transforms.statistics import Range
 from qtool.transforms.tails import fit_tails
-from qtool.transforms.useful_ranges import EVERYTHING, clamp, hull, possible_outputs
+from qtool.transforms.useful_ranges import clamp, hull, possible_outputs
 
 _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
 _TAIL = 6  # how many of the largest peaks show how they thin out

@@ -5,20 +5,17 @@ from __future__ import annotations
 from qtool.errors import FileError
 from qtool.model import Model, Operator
 from qtool.model.origins import METADATA_KEY, mark_origins
-from qtool.operators import RECORDS
+from qtool.operators import Trait, has_trait, record_of
 from qtool.quantizer.options.rules import Matches, match_rules
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.prepared import Prepared
-from qtool.targets import TARGETS
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fuse import fuse
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.canonicalize.tame_masks import tame_masks
 from qtool.transforms.cut import cut_at
-from qtool.transforms.layers import LAYER_KINDS
-from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
-from qtool.transforms.respell.spellings import flatten_dense, respell
+from qtool.transforms.respell.spellings import respell
 from qtool.transforms.statistics import Statistics
 
 
@@ -57,8 +54,7 @@ def is_unchanged(plain: Model, original: Model) -> bool:
 
 def _lacks_kernel(op: Operator, settings: Settings) -> bool:
     """Circle's own operators stay whole wherever the target can run them."""
-    is_circle_only = op.kind in RECORDS and TARGETS["litert"].kernel_fault(op, "float32")
-    return bool(is_circle_only and settings.target.refusal(op, "float32"))
+    return has_trait(op, Trait.CIRCLE_ONLY) and settings.target.refusal(op, "float32") is not None
 
 
 def require_something_to_quantize(model: Model, static: bool) -> None:
@@ -66,7 +62,7 @@ def require_something_to_quantize(model: Model, static: bool) -> None:
     if not any(tensor.quantization for tensor in model.tensors()):
         return
     working = [op for op in model.operators() if op.kind not in ("QUANTIZE", "DEQUANTIZE")]
-    weighted = [op for op in working if op.kind in LAYER_KINDS]
+    weighted = [op for op in working if record_of(op).is_layer]
     floating = [op for op in weighted or working if any(tensor.dtype == "float32" for tensor in op.outputs)]
     unpacked = {op.outputs[0] for op in model.operators() if _unpacks_integers(op)}
     if not floating:
@@ -89,15 +85,11 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         return op.outputs[0] not in matches.choices and target.refusal(op, precision) is None
 
     for graph in model.graphs:
-        if settings.is_static or target.name != "litert":
-            respell(graph, stats, accepts, improve=settings.is_static)
+        respell(graph, stats, accepts, improve=settings.is_static)
         if settings.is_static:
             fuse(graph, stats, matches.keep)
             tame_masks(graph, stats, matches.keep)
-        elif settings.mode != "float16" and target.name == "litert":
-            gather_as_lookup(graph, matches.keep)
-        if target.name == "onert":
-            flatten_dense(graph, stats)
+        target.lower(graph, settings.mode, stats, matches.keep)
     choices = dict(matches.choices)
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qtool.model import Model, Operator, Tensor
+from qtool.operators import Range
 from qtool.quantizer.options.rules import Choice, anchor
 from qtool.quantizer.options.settings import Settings
-from qtool.transforms.statistics import Range, Statistics
+from qtool.transforms.statistics import Statistics
 
 
 @dataclass(eq=False, repr=False)

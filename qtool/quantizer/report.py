@@ -12,7 +12,8 @@ from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 from qtool.quantizer.plan.precision import UNSEEN
 from qtool.quantizer.verify import Proof
-from qtool.targets import Finding, findings
+from qtool.targets.finding import Finding
+from qtool.targets.rules import findings
 
 POOR_DB = 20.0
 

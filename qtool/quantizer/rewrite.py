@@ -9,14 +9,13 @@ import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.model.origins import store_origins
-from qtool.operators import required_version
+from qtool.operators import Trait, has_trait, required_version
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.plan import lstm, weights
 from qtool.quantizer.plan.encodings import FLOAT, Encoding
 from qtool.quantizer.plan.planner import Plan
-from qtool.targets import Target
+from qtool.targets.target import Target
 
-_QUANTIZE_THEIR_INPUTS = ("FULLY_CONNECTED", "BATCH_MATMUL", "SVDF", "LSTM", "RNN", lstm.KIND)
 _MAX_RESCALING = 1 << 14  # beyond it, QUANTIZE of int16 overflows 32 bits before it saturates
 
 
@@ -76,7 +75,7 @@ class _GraphRewriter:
                 twin.inputs[position] = current if lowest is None else self._at_least(current, lowest)
         if precision in STATIC:
             _adapt_to_integers(twin, precision)
-        elif precision == "dynamic" and op.kind in _QUANTIZE_THEIR_INPUTS:
+        elif precision == "dynamic" and has_trait(op, Trait.ASYMMETRIC_INPUTS):
             twin.options["asymmetric_quantize_inputs"] = True
         self._emit(twin)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qtool import formats
-from qtool.evaluation.evaluator import Evaluator, Score, needs_simulation
+from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.model import Model
 from qtool.quantizer.options.settings import Settings
 from qtool.runtime import RunError
@@ -25,7 +25,7 @@ class Proof(NamedTuple):
 def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | None) -> Proof:
     """`path` holds `model`. Raises if LiteRT should run it and does not."""
     opaque = [op for op in model.operators() if is_opaque(op)]
-    simulate = needs_simulation(model, settings.target)
+    simulate = settings.target.needs_simulation(model)
     loadable = not simulate and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
     try:
         if not loadable or model.format != "tflite":

@@ -15,11 +15,11 @@ import numpy as np
 from qtool import formats
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.model.dtypes import code_range
+from qtool.operators import Trait, has_trait
 from qtool.runtime import RunError
 from qtool.transforms.canonicalize.replace_custom import is_replaceable, replace_custom_operators
 
 _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
-_LOWERED_KINDS = frozenset({"RMS_NORM", "INSTANCE_NORM", "ROPE", "GRU"})
 _LONG_GRAPH = 1000  # operators
 
 # Guards the process-wide warning filters, which each new interpreter must change for a moment.
@@ -43,7 +43,7 @@ class Program:
 
     def __init__(self, model: Model, path: str | os.PathLike[str] | None = None) -> None:
         self.model = model
-        self._needs_lowering = any(op.kind in _LOWERED_KINDS or is_replaceable(op) for op in model.operators())
+        self._needs_lowering = any(has_trait(op, Trait.CIRCLE_ONLY) or is_replaceable(op) for op in model.operators())
         usable = path and model.format == "tflite" and not self._needs_lowering
         self._files = {0: Path(path)} if path and usable else {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None

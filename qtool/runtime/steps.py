@@ -9,11 +9,10 @@ import numpy as np
 
 from qtool.kernels import usable_cores
 from qtool.model import Array, Model
+from qtool.operators import Trait, has_trait
 
 if TYPE_CHECKING:
     from qtool.data import SampleSet
-
-_RANDOM_KINDS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 
 
 class Runner(Protocol):
@@ -27,7 +26,7 @@ def is_ordered(samples: SampleSet) -> bool:
 
 def usable_threads(model: Model, wanted: int | None) -> int:
     """One if the model draws random numbers, since each session has a generator of its own."""
-    return 1 if any(op.kind in _RANDOM_KINDS for op in model.operators()) else wanted or usable_cores()
+    return 1 if any(has_trait(op, Trait.RANDOM) for op in model.operators()) else wanted or usable_cores()
 
 
 def run_samples(session: Runner, samples: SampleSet, indices: Iterable[int] | None = None) -> Iterator[list[Array]]:

@@ -1,14 +1,30 @@
-"""One record a target: its defaults, and what it refuses or silently gets wrong."""
+"""One class a target: its defaults, kernels, rules, lowering passes and runtime.
 
-from qtool.targets.ethos_u import EthosU
-from qtool.targets.finding import Finding
-from qtool.targets.litert import LiteRT
-from qtool.targets.micro import TFLiteMicro
-from qtool.targets.one import One, Onert, OnertMicro
-from qtool.targets.rules import findings
-from qtool.targets.target import Bounds, Target
-from qtool.targets.weight_forms import WeightForm
+Importing this costs nothing, since the command line needs the names for its help.
+"""
 
-TARGETS: dict[str, Target] = {kind.name: kind() for kind in (LiteRT, TFLiteMicro, EthosU, One, Onert, OnertMicro)}
+from __future__ import annotations
 
-__all__ = ["TARGETS", "Bounds", "Finding", "Target", "WeightForm", "findings"]
+from typing import TYPE_CHECKING
+
+from qtool.lazy import Registry
+
+if TYPE_CHECKING:
+    from qtool.targets.target import Target
+
+TARGETS: Registry[Target] = Registry(
+    "--target",
+    {
+        "litert": "qtool.targets.litert:LITERT",
+        "tflite-micro": "qtool.targets.micro:TFLITE_MICRO",
+        "ethos-u": "qtool.targets.ethos_u:ETHOS_U",
+        "one": "qtool.targets.one:ONE",
+        "onert": "qtool.targets.onert:ONERT",
+        "onert-micro": "qtool.targets.onert_micro:ONERT_MICRO",
+    },
+)
+
+
+def target_for(name: str | None, file_format: str) -> Target:
+    """The one that is named, or else the format's own."""
+    return TARGETS[name or ("one" if file_format == "circle" else "litert")]

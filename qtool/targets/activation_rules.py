@@ -7,26 +7,27 @@ from collections.abc import Iterator
 
 from qtool.model import Tensor
 from qtool.model.dtypes import code_range
+from qtool.operators import Trait, has_trait
 from qtool.targets.finding import Finding, Severity
 from qtool.targets.view import OperatorView, params, same_parameters, scale, zero_point
 
 # ADD and SUB shift their inputs left by 20 bits, and abort unless what remains to multiply by is under 1.
 _ABORTING_SUM_RATIO = 1 << 19
-XNNPACK_RATIO = 256
+WIDEN_OUTPUT = "Widen the output's range, with --set-range."
 
 
 def operand_types(view: OperatorView) -> Iterator[Finding]:
     """The other rules presume that this one found nothing."""
     op, dtype = view.op, view.precision
     # Only TFLite's kernels are known to need one type throughout; FULLY_CONNECTED may also widen its output.
-    may_differ = view.outputs if op.kind == "FULLY_CONNECTED" or view.target.name == "one" else []
+    may_differ = view.outputs if op.kind == "FULLY_CONNECTED" or view.target.mixes_types else []
     for tensor in view.activations:
         if tensor.dtype != dtype and tensor not in may_differ:
             message = f"{op.kind} mixes {tensor.dtype} with {dtype}"
             yield view.finding("error", "mixed-types", message, "Put a QUANTIZE or DEQUANTIZE between them.", tensor)
         elif not tensor.quantization:
             yield view.finding("error", "missing-scale", f"this {dtype} operand has no scale", view.requantize, tensor)
-        elif tensor.quantization.scale.size > 1 and not (tensor.is_constant and view.target.name == "one"):
+        elif tensor.quantization.scale.size > 1 and not (tensor.is_constant and view.target.mixes_types):
             message = f"{op.kind} takes one scale for this operand, and it has {tensor.quantization.scale.size}"
             yield view.finding("error", "per-channel-activation", message, "Quantize it per tensor.", tensor)
 
@@ -43,8 +44,7 @@ def scale_rule(view: OperatorView) -> Iterator[Finding]:
             yield view.finding(severity, "same-scale", message, "Tie them, or put a QUANTIZE between them.", odd)
     elif rule == "fixed" and (fixed := target.fixed_output(op, dtype)):
         output = op.outputs[0]
-        # Wide enough for ONE's 1/255 and TFLite's 1/256, where a runtime takes both.
-        tolerance = 0.005 if target.name == "onert" else 0.001
+        tolerance = target.fixed_scale_tolerance
         if not math.isclose(scale(output), fixed[0], rel_tol=tolerance) or zero_point(output) != fixed[1]:
             message = f"{outcome} scale 1/{1 / fixed[0]:.0f} and zero point {fixed[1]} after {dtype} {op.kind}"
             yield view.finding(severity, "fixed-scale", message, "Give it those, and requantize after it if need be.")
@@ -64,7 +64,7 @@ def values(view: OperatorView) -> Iterator[Finding]:
         # An int16 range is symmetric whatever the values are, so it proves nothing about their sign.
         severity: Severity = "warning" if view.precision == "int16" else "error"
         yield view.finding(severity, "value-range", fault, f"Keep it float, with --keep-float {view.op.kind}.")
-    if view.record and view.record.nonnegative_input and view.precision != "int16":
+    if has_trait(view.op, Trait.NONNEGATIVE_INPUT) and view.precision != "int16":
         source = view.inputs[0]
         if _representable(source)[0] < 0:
             message = f"{view.op.kind} fails during inference on a negative value, which this range allows"
@@ -77,12 +77,11 @@ def _representable(tensor: Tensor) -> tuple[float, float]:
 
 
 def sums(view: OperatorView) -> Iterator[Finding]:
+    """For the targets that use TFLite's kernels."""
     op = view.op
-    if op.kind not in ("ADD", "SUB", "MUL") or view.target.name not in ("litert", "tflite-micro"):
+    if not has_trait(op, Trait.ARITHMETIC):
         return
     left, right, output = map(scale, view.activations)
-    ratio = left * right / output if op.kind == "MUL" else max(left, right) / output
-    remedy = "Widen the output's range, with --set-range."
     if view.precision == "int16":
         exponents = [math.log2(value / output) for value in (left, right)]
         powers_of_two = all(abs(math.log2(s) - round(math.log2(s))) < 1e-3 for s in (left, right, output))
@@ -90,21 +89,18 @@ def sums(view: OperatorView) -> Iterator[Finding]:
         if shifts_only and round(max(exponents)) != 0:
             message = f"with pot_scale_int16, {op.kind} needs its larger input scale to equal the output's"
             yield view.finding("error", "power-of-two-scales", message, "Set that option to false.")
-    elif op.kind != "MUL" and ratio >= _ABORTING_SUM_RATIO:
+    elif op.kind != "MUL" and max(left, right) / output >= _ABORTING_SUM_RATIO:
         yield view.finding(
-            "error", "scale-ratio", f"{op.kind} aborts on an input scale 2^19 times the output's", remedy
+            "error", "scale-ratio", f"{op.kind} aborts on an input scale 2^19 times the output's", WIDEN_OUTPUT
         )
-    elif ratio >= XNNPACK_RATIO and view.target.name == "litert":
-        message = f"XNNPACK does not take {op.kind} where one step of input is 256 steps of output or more"
-        yield view.finding("warning", "scale-ratio", message, remedy, read=True)
 
 
 def prelu_slope(view: OperatorView) -> Iterator[Finding]:
-    if view.op.kind == "PRELU" and view.target.scheme == "tflite":
+    if view.op.kind == "PRELU" and view.target.narrow_slopes:
         slope, wanted = view.op.operand(1), "uint8" if view.precision == "uint8" else "int8"
         if slope.dtype != wanted or not slope.quantization or slope.quantization.per_channel:
             message = f"{view.precision} PRELU misreads a slope that is not {wanted} per tensor"
             yield view.finding("error", "prelu-slope", message, view.requantize, slope)
 
 
-RULES = (scale_rule, int16_zero_points, values, sums, prelu_slope)
+RULES = (scale_rule, int16_zero_points, values, prelu_slope)

@@ -3,30 +3,58 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import ClassVar
 
 from qtool.model import Array, Operator
-from qtool.operators import RECORDS, ScaleRule
-from qtool.targets.micro import TFLiteMicro
+from qtool.operators import RECORDS, ScaleRule, record_of
+from qtool.targets.finding import Finding
+from qtool.targets.kernels import kernel_table
+from qtool.targets.micro import TFLITE_MICRO
 from qtool.targets.target import STATIC, Bounds, Target
+from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
 
-_CPU = TFLiteMicro()
-_NPU_OPERATOR = "ethos-u"  # what Vela makes of everything that it placed
+# What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
+_KERNELS = kernel_table(
+    {
+        "int8 int16 uint8": """
+            ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXP EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU
+            LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RELU RELU6
+            RELU_0_TO_1 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX SPLIT SPLIT_V
+            SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE TRANSPOSE_CONV UNPACK
+        """,
+        "int8 int16": "LOG RSQRT UNIDIRECTIONAL_SEQUENCE_LSTM",
+        "int8 uint8": "ARG_MAX GELU HARD_SWISH",
+        "float32": "QUANTIZE ethos-u",
+        "int16": "NEG",
+        "int8": "BATCH_MATMUL ELU PRELU",
+    }
+)
+_BIAS_LIMIT = 1 << 40
 _WITH_CONSTANT_PARAMETERS = ("MEAN", "PAD", "PADV2", "MIRROR_PAD", "SLICE", "STRIDED_SLICE", "TRANSPOSE")
+
+
+def _wide_bias(view: OperatorView) -> Iterator[Finding]:
+    role = record_of(view.op).weights
+    bias = view.op.input(role.bias) if role and view.weights else None
+    if bias and bias.is_constant and abs(bias.array()).max() >= _BIAS_LIMIT:
+        message = "the operator runs on the CPU, because the NPU holds a bias in 40 bits"
+        yield view.finding("warning", "cpu-fallback", message, view.requantize, bias, read=True)
 
 
 class EthosU(Target):
     name = "ethos-u"
     title = "Ethos-U"
-    column = "vela"
+    static_memory = True
     integer_io = True
     wider_types = ("int16",)
     modes = ("int8", "int16")
-    other_kinds = frozenset({"QUANTIZE", _NPU_OPERATOR})
-    conversions: ClassVar = {**_CPU.conversions, **dict.fromkeys(STATIC, ("float32", *STATIC))}
+    kernels = _KERNELS
+    integer_rules = (_wide_bias,)
+    conversions: ClassVar = {**TFLITE_MICRO.conversions, **dict.fromkeys(STATIC, ("float32", *STATIC))}
     weight_forms: ClassVar[FormTable] = {
-        **_CPU.weight_forms,
+        **TFLITE_MICRO.weight_forms,
         "int8": {
             **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), "8c 8t"),
             "*": "8t",
@@ -39,14 +67,14 @@ class EthosU(Target):
             return "the NPU reads no float32"
         if super().kernel_fault(op, precision):
             form = precision if precision in STATIC else "unquantized"
-            return f"the NPU lacks {f'{form} ' if self.kernels(op) else ''}{op.label}"
+            return f"the NPU lacks {f'{form} ' if self.precisions(op) else ''}{op.label}"
         return _obstacle(op, precision)
 
     def kernel_fault(self, op: Operator, precision: str) -> str | None:
         if precision == "int16" and op.kind in ("HARD_SWISH", "PRELU"):
             return f"Vela fails on {op.kind} in int16"
         obstacle = self.fallback(op, precision)
-        on_cpu = obstacle and _CPU.kernel_fault(op, precision)
+        on_cpu = obstacle and TFLITE_MICRO.kernel_fault(op, precision)
         return on_cpu and f"{obstacle}, and {on_cpu}"
 
     def operand_fault(self, op: Operator, precision: str) -> str | None:
@@ -57,13 +85,19 @@ class EthosU(Target):
 
     def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
         # The CPU's rules hold on the NPU too, so that the model can be tried on TFLite Micro before Vela compiles it.
-        return _CPU.scale_rule(op, dtype)
+        return TFLITE_MICRO.scale_rule(op, dtype)
 
     def tolerates(self, op: Operator, dtype: str) -> bool:
-        return op.kind == "RELU6" or _CPU.tolerates(op, dtype)
+        return op.kind == "RELU6" or TFLITE_MICRO.tolerates(op, dtype)
+
+    def misreads_int32_bias(self, op: Operator) -> bool:
+        return False
 
     def _executor(self, op: Operator, precision: str) -> Target:
-        return _CPU if self.fallback(op, precision) else Target()
+        return TFLITE_MICRO if self.fallback(op, precision) else Target()
+
+
+ETHOS_U = EthosU()
 
 
 def _obstacle(op: Operator, precision: str) -> str | None:

@@ -1,65 +1,60 @@
-"""LiteRT, with and without XNNPACK, and what it shares with the runtimes that borrowed its kernels."""
+"""LiteRT, with and without XNNPACK."""
 
 from __future__ import annotations
 
 import math
+import tempfile
+from collections.abc import Iterator, Set
+from pathlib import Path
 from typing import ClassVar
 
+from qtool import formats
 from qtool.errors import UsageError
-from qtool.model import Operator
-from qtool.model.dtypes import BITS
-from qtool.operators import COMPARISONS, ScaleRule
-from qtool.targets.target import Bounds, Target
+from qtool.model import Graph, Model, Operator, Tensor
+from qtool.operators import RECORDS, record_of
+from qtool.runtime import runtimes
+from qtool.runtime.litert import Session
+from qtool.targets import litert_rules
+from qtool.targets.finding import Finding
+from qtool.targets.kernels import kernel_table
+from qtool.targets.target import STATIC
+from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
+from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
+from qtool.transforms.statistics import Statistics
 
-
-class TFLiteKernels(Target):
-    def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
-        # int16 comparisons ignore the scales, and equal values on two different grids are no longer equal.
-        if op.kind in (COMPARISONS if dtype == "int16" else ("EQUAL", "NOT_EQUAL")):
-            return "same"
-        return "same" if op.kind == "NEG" else super().scale_rule(op, dtype)  # it negates the codes
-
-    def tolerates(self, op: Operator, dtype: str) -> bool:
-        return (op.kind in COMPARISONS and dtype != "int16") or (op.kind == "CONCATENATION" and dtype == "uint8")
-
-    def value_fault(self, op: Operator, dtype: str, bounds: Bounds | None) -> str | None:
-        if op.kind == "DIV":
-            return _division_fault(op, dtype, bounds)
-        if op.kind in COMPARISONS and dtype != "int16" and bounds:
-            # The kernel rounds both sides to multiples of 1/256, with a multiplier that must stay under 1.
-            widest = max(_step(*bounds(tensor), dtype) for tensor in op.operands)
-            if not 1 / 1024 <= widest < 1:
-                return f"{dtype} {op.kind} is wrong for a range under 0.25 or from 255 up"
-        return None
-
-
-def _division_fault(op: Operator, dtype: str, bounds: Bounds | None) -> str | None:
-    numerator, divisor = op.operands
-    if divisor.is_constant and divisor.size == 1 and divisor.real().item() > 0:
-        return None
-    if bounds is None or bounds(numerator)[0] < 0:
-        return f"{dtype} DIV saturates on a numerator that is one step below zero"
-    low, high = bounds(divisor)
-    # A finished model does not tell whether its divisor reaches zero, because every quantized range contains zero.
-    if divisor.quantization:
-        return None
-    if max(low, -high) < _step(low, high, dtype):
-        return f"{dtype} DIV fails on a divisor that rounds to zero"
-    smallest = max(bounds(numerator)[0], _step(*bounds(numerator), dtype))
-    if smallest < max(high, -low) * _step(*bounds(op.outputs[0]), dtype) / 4:  # its final shift would pass 31 bits
-        return f"{dtype} DIV saturates on a quotient under a quarter of a step"
-    return None
-
-
-def _step(low: float, high: float, dtype: str) -> float:
-    span = 2 * max(-low, high) if dtype == "int16" else max(high, 0) - min(low, 0)
-    return span / ((1 << BITS[dtype]) - 1)
+_KERNELS = kernel_table(
+    {
+        "float32 int8 int16 uint8 dynamic": "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV",
+        "float32 int8 int16 dynamic": "BATCH_MATMUL",
+        "float32 int8 int16 uint8": """
+            ADD ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DIV DYNAMIC_UPDATE_SLICE
+            EQUAL EXPAND_DIMS FILL GATHER GATHER_ND GELU GREATER GREATER_EQUAL LEAKY_RELU LESS LESS_EQUAL LOGISTIC
+            MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NOT_EQUAL PACK PAD PADV2 PRELU READ_VARIABLE REDUCE_MAX
+            REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SHAPE
+            SLICE SOFTMAX SPACE_TO_BATCH_ND SPLIT SPLIT_V SQUEEZE STRIDED_SLICE SUB SUM TANH TILE TOPK_V2 TRANSPOSE
+            UNPACK
+        """,
+        "float32 int8 uint8 dynamic": "EMBEDDING_LOOKUP LSTM",
+        "float32 int8 dynamic": "SVDF UNIDIRECTIONAL_SEQUENCE_LSTM",
+        "float32 int8 int16": "ABS EXP LOG REDUCE_PROD RSQRT SQRT",
+        "float32 int8 uint8": """
+            ARG_MAX ARG_MIN DEPTH_TO_SPACE HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX RELU_0_TO_1 RELU_N1_TO_1
+            SPACE_TO_DEPTH
+        """,
+        "float32 dynamic": "BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN RNN UNIDIRECTIONAL_SEQUENCE_RNN",
+        "float32 int16": "NEG",
+        "float32 int8": "ELU SQUARED_DIFFERENCE",
+        "float32": "ADD_N COS POW SIN SQUARE WHERE",
+    }
+)
 
 
 class LiteRT(TFLiteKernels):
-    name = column = "litert"
+    name = "litert"
     title = "LiteRT"
+    runtime = runtimes.LITERT
+    reads_sparse_weights = True
     mode_without_data = "dynamic"
     wider_types: tuple[str, ...] = ("float32",)  # XNNPACK takes no int16, so float is the faster of the two
     modes = ("int8", "int16", "uint8", "dynamic", "weight-only", "float16")
@@ -102,6 +97,16 @@ class LiteRT(TFLiteKernels):
         "int32": ("int8", "int16"),
     }
 
+    kernels = _KERNELS
+    miscomputed: ClassVar = {"EMBEDDING_LOOKUP": ("int16",), "NEG": ("int8",), "WHERE": ("int8", "uint8")}
+    float_only = TFLiteKernels.float_only | {"CUMSUM", "ZEROS_LIKE"}
+    operator_rules = (litert_rules.version, litert_rules.scatter)
+    integer_rules = (*TFLiteKernels.integer_rules, litert_rules.xnnpack_sums, litert_rules.xnnpack_output_stage)
+
+    def precisions(self, op: Operator) -> tuple[str, ...]:
+        """LiteRT defines the format, so it runs any other kind in float. Each result is loaded on it to make sure."""
+        return super().precisions(op) if op.kind in RECORDS else ("float32",)
+
     def validate(
         self, mode: str, weights: str, block_size: int, granularity: str, input_type: str, output_type: str
     ) -> None:
@@ -117,3 +122,46 @@ class LiteRT(TFLiteKernels):
 
     def tolerates(self, op: Operator, dtype: str) -> bool:
         return (op.kind == "TANH" and dtype != "int16") or super().tolerates(op, dtype)
+
+    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        if mode in ("dynamic", "weight-only"):
+            gather_as_lookup(graph, keep)
+
+    def needs_simulation(self, model: Model) -> bool:
+        return False
+
+    def load(self, model: Model, path: str | None) -> Iterator[str]:
+        """Not through `Program`, which would first replace the operators that LiteRT lacks."""
+        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
+            file = Path(path) if path else Path(scratch, "model.tflite")
+            if not path:
+                formats.save(model, file)
+            for kernels, name in (("builtin", "LiteRT"), ("default", "LiteRT with XNNPACK")):
+                Session(file, model.graphs[0], kernels, False, model.path)
+                yield name
+
+    def weight_findings(self, model: Model) -> Iterator[Finding]:
+        return litert_rules.lowest_weight_codes(model)
+
+
+LITERT = LiteRT()
+
+
+def is_foreign_to_litert(model: Model) -> bool:
+    """Whether it has quantized operators that LiteRT lacks, or would run without complaint and wrongly."""
+    return any(_lacks_kernel(op) or (model.format == "circle" and _has_foreign_weights(op)) for op in model.operators())
+
+
+def _lacks_kernel(op: Operator) -> bool:
+    result = op.outputs[0] if op.kind in RECORDS and op.outputs else None
+    return bool(result and result.quantization and result.dtype in STATIC and LITERT.kernel_fault(op, result.dtype))
+
+
+def _has_foreign_weights(op: Operator) -> bool:
+    """ONE's schemes have int16 weights, and unsigned ones with a zero point for each channel."""
+    role = record_of(op).weights
+    weights = op.input(role.position) if role else None
+    if not (weights and weights.is_constant and weights.quantization):
+        return False
+    unsigned, is_hybrid = weights.dtype.startswith("u"), not op.outputs[0].quantization
+    return weights.dtype == "int16" or (unsigned and (weights.quantization.per_channel or is_hybrid))

@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from qtool.model import Operator
+from qtool.model import Model, Operator
 from qtool.operators import ScaleRule
-from qtool.targets.litert import TFLiteKernels
+from qtool.runtime import runtimes
+from qtool.targets.arena import METHOD, estimate_arena
+from qtool.targets.kernels import kernel_table
 from qtool.targets.target import Bounds
+from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
 
-_OTHER_KINDS = """
-    BROADCAST_ARGS CALL_ONCE CAST CEIL CUMSUM DEQUANTIZE FLOOR FLOOR_DIV FLOOR_MOD IF L2_POOL_2D LOGICAL_AND
-    LOGICAL_NOT LOGICAL_OR QUANTIZE REDUCE_ALL ROUND VAR_HANDLE WHILE ZEROS_LIKE
-    BasicClassifier CIRCULAR_BUFFER TFLM_DECODE TFLite_Detection_PostProcess SignalDelay SignalEnergy
-    SignalFftAutoScale SignalFilterBank SignalFilterBankLog SignalFilterBankSpectralSubtraction
-    SignalFilterBankSquareRoot SignalFramer SignalIrfft SignalOverlapAdd SignalPCAN SignalRfft SignalStacker
-    SignalWindow
-"""
+_KERNELS = kernel_table(
+    {
+        "float32 int8 int16 uint8": "BROADCAST_TO RESHAPE REVERSE_V2 SHAPE SQUEEZE",
+        "float32 int8 dynamic": "EMBEDDING_LOOKUP",
+        "float32 int8 int16": """
+            ABS ADD ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D DEPTHWISE_CONV_2D
+            DYNAMIC_UPDATE_SLICE EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL
+            PACK PAD PADV2 PRELU READ_VARIABLE RELU RELU6 RESIZE_NEAREST_NEIGHBOR RSQRT SELECT_V2 SLICE SOFTMAX SPLIT
+            SPLIT_V SQUARED_DIFFERENCE STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM
+            UNPACK
+        """,
+        "float32 int8": """
+            ARG_MAX ARG_MIN BATCH_TO_SPACE_ND DEPTH_TO_SPACE DIV ELU EQUAL FILL GATHER GATHER_ND GREATER GREATER_EQUAL
+            HARD_SWISH L2_NORMALIZATION LESS LESS_EQUAL LOG_SOFTMAX MIRROR_PAD NOT_EQUAL REDUCE_MAX REDUCE_MIN
+            RESIZE_BILINEAR SPACE_TO_BATCH_ND SPACE_TO_DEPTH SVDF
+        """,
+        "float32": """
+            ADD_N BROADCAST_ARGS CALL_ONCE CAST CEIL CIRCULAR_BUFFER COS CUMSUM DEQUANTIZE EXP FLOOR FLOOR_DIV FLOOR_MOD
+            IF L2_POOL_2D LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR NEG QUANTIZE REDUCE_ALL ROUND SIN SQRT SQUARE
+            TFLM_DECODE VAR_HANDLE WHILE ZEROS_LIKE BasicClassifier SignalDelay SignalEnergy SignalFftAutoScale
+            SignalFilterBank SignalFilterBankLog SignalFilterBankSpectralSubtraction SignalFilterBankSquareRoot
+            SignalFramer SignalIrfft SignalOverlapAdd SignalPCAN SignalRfft SignalStacker SignalWindow
+            TFLite_Detection_PostProcess
+        """,
+    }
+)
 _MOST_CONCATENATED = 10
 _HIGHEST_TRANSPOSED_RANK = 5
 
@@ -25,11 +46,14 @@ _HIGHEST_TRANSPOSED_RANK = 5
 class TFLiteMicro(TFLiteKernels):
     name = "tflite-micro"
     title = "TFLite Micro"
-    column = "micro"
+    runtime = runtimes.TFLITE_MICRO
+    reads_offset_buffers = False
+    static_memory = True
     integer_io = True
     modes: tuple[str, ...] = ("int8", "int16")
     int4_modes: tuple[str, ...] = ("int8",)
-    other_kinds = frozenset(_OTHER_KINDS.split())
+    kernels = _KERNELS
+    miscomputed: ClassVar = {"GREATER": ("int16",), "UNIDIRECTIONAL_SEQUENCE_LSTM": ("dynamic",)}
     weight_forms: ClassVar[FormTable] = {
         "int8": {
             "CONV_2D": "8c 8t 4c 4t",
@@ -74,6 +98,16 @@ class TFLiteMicro(TFLiteKernels):
             if (max(high, 0) - min(low, 0)) / 255 * op.options.get("beta", 0.0) <= 2**-26:
                 return "TFLite Micro aborts on an int8 SOFTMAX whose input scale times beta is under 2^-26"
         return super().value_fault(op, dtype, bounds)
+
+    def misreads_int32_bias(self, op: Operator) -> bool:
+        return op.kind == "TRANSPOSE_CONV" or super().misreads_int32_bias(op)
+
+    def arena(self, model: Model) -> dict[str, Any]:
+        estimate = estimate_arena(model)
+        return {"bytes": estimate.total_bytes, **estimate._asdict(), "method": METHOD}
+
+
+TFLITE_MICRO = TFLiteMicro()
 
 
 def _pads(op: Operator) -> bool:

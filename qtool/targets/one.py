@@ -1,32 +1,44 @@
-"""Samsung's ONE compiler, and its runtimes onert and onert-micro."""
+"""Samsung's ONE compiler."""
 
 from __future__ import annotations
 
-import math
 from typing import ClassVar
 
-from qtool.errors import UsageError
 from qtool.model import Operator
-from qtool.operators import COMPARISONS
+from qtool.targets.kernels import kernel_table
 from qtool.targets.target import Target
 from qtool.targets.weight_forms import FormTable
 
+# What its importer reads.
+_KERNELS = kernel_table(
+    {
+        "float32 int16 uint8": """
+            ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION
+            CONV_2D COS DEPTHWISE_CONV_2D DEPTH_TO_SPACE DIV ELU EQUAL EXP EXPAND_DIMS FILL FULLY_CONNECTED GATHER
+            GATHER_ND GELU GREATER GREATER_EQUAL HARD_SWISH INSTANCE_NORM L2_NORMALIZATION LEAKY_RELU LESS LESS_EQUAL
+            LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 POW PRELU
+            REDUCE_MAX REDUCE_MIN REDUCE_PROD RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR
+            RESIZE_NEAREST_NEIGHBOR REVERSE_V2 RMS_NORM ROPE RSQRT SELECT SELECT_V2 SHAPE SLICE SOFTMAX
+            SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM
+            TANH TILE TOPK_V2 TRANSPOSE TRANSPOSE_CONV UNPACK
+        """,
+        "float32": """
+            BCQ_FULLY_CONNECTED BCQ_GATHER BIDIRECTIONAL_SEQUENCE_LSTM CAST CEIL CUMSUM DENSIFY DEQUANTIZE FAKE_QUANT
+            FLOOR FLOOR_DIV FLOOR_MOD GRU IF L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION LOG LOGICAL_AND LOGICAL_NOT
+            LOGICAL_OR MATRIX_DIAG MATRIX_SET_DIAG NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 ONE_HOT QUANTIZE RANGE
+            RANK REDUCE_ANY REVERSE_SEQUENCE ROUND SCATTER_ND SEGMENT_SUM SIGN SIN SPARSE_TO_DENSE SVDF
+            UNIDIRECTIONAL_SEQUENCE_LSTM UNIQUE WHERE WHILE ZEROS_LIKE
+        """,
+    }
+)
 # ONE's own quantizer ties the scales of these alone; its other kernels rescale.
 _COPYING_KINDS = ("RESHAPE", "TRANSPOSE", "GATHER", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK")
-
-_ONERT_OTHER_KINDS = """
-    CAST DEQUANTIZE FLOOR FLOOR_DIV FLOOR_MOD IF L2_POOL_2D LOGICAL_AND LOGICAL_NOT LOGICAL_OR ONE_HOT QUANTIZE RANGE
-    RANK REDUCE_ALL REDUCE_ANY ROUND WHILE ZEROS_LIKE TFLite_Detection_PostProcess
-"""
-_ONERT_MICRO_OTHER_KINDS = """
-    CAST CEIL CUMSUM DEQUANTIZE FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOGICAL_AND LOGICAL_NOT LOGICAL_OR QUANTIZE ROUND
-    WHILE ZEROS_LIKE
-"""
 
 
 class OneScheme(Target):
     format = "circle"
-    scheme = "one"
+    simulated = True
+    narrow_slopes = False
     mode_with_data = "uint8"
     mode_without_data = "weight-only"
     granularity = "per-tensor"
@@ -38,9 +50,13 @@ class OneScheme(Target):
 
 
 class One(OneScheme):
-    name = column = "one"
+    name = "one"
     title = "ONE"
     evidence = "read"
+    imports = ("tflite",)
+    kernels = _KERNELS
+    float_only: frozenset[str] = frozenset()
+    mixes_types = True
     modes = ("uint8", "int16", "weight-only", "float16")
     int4_modes = ("weight-only",)
     # The unsigned forms beside int16 activations are those that TICO writes.
@@ -56,76 +72,11 @@ class One(OneScheme):
         "int16": ("float32", "uint8", "int16"),
     }
 
+    def precisions(self, op: Operator) -> tuple[str, ...]:
+        return ("float32",) if op.kind == "CUSTOM" else super().precisions(op)  # it passes those on as they are
+
     def tolerates(self, op: Operator, dtype: str) -> bool:
         return op.kind not in (*_COPYING_KINDS, "SOFTMAX", "LOGISTIC", "TANH")
 
 
-class Onert(OneScheme):
-    name = column = title = "onert"
-    modes = ("uint8", "weight-only")
-    wider_types = ("float32",)
-    other_kinds = frozenset(_ONERT_OTHER_KINDS.split())
-    weight_forms: ClassVar[FormTable] = {
-        "uint8": {"CONV_2D": "u8c u8t", "DEPTHWISE_CONV_2D": "u8c u8t", "*": "u8t"},
-        "int8": {"*": "8c 8t"},
-        "dynamic": {"FULLY_CONNECTED": "8t", "*": "8c"},
-        "weight-only": {"*": "8t u8t"},
-    }
-    conversions: ClassVar = {"float32": ("uint8",), "uint8": ("float32", "int8"), "int8": ("float32", "uint8")}
-
-    def validate(
-        self, mode: str, weights: str, block_size: int, granularity: str, input_type: str, output_type: str
-    ) -> None:
-        super().validate(mode, weights, block_size, granularity, input_type, output_type)
-        if granularity == "per-channel":
-            raise UsageError(
-                "onert computes FULLY_CONNECTED and DEQUANTIZE wrongly per channel. Use --granularity per-tensor."
-            )
-
-    def tolerates(self, op: Operator, dtype: str) -> bool:
-        return op.kind in ("CONCATENATION", "LOGISTIC", "TANH") and dtype == "uint8"
-
-    def operand_fault(self, op: Operator, precision: str) -> str | None:
-        shape = op.operands[0].shape if op.operands else ()
-        match op.kind:
-            case "CONV_2D" if shape[-1:] != op.operand(1).shape[-1:]:
-                return "onert computes a grouped CONV_2D wrongly"
-            case "MEAN" if len(shape) == 4 and not op.options.get("keep_dims") and not _over_image(op):
-                return "onert needs keep_dims for a MEAN of four axes, unless it is over height and width"
-            case "RESIZE_BILINEAR" if precision == "int8" and op.options.get("half_pixel_centers"):
-                return "onert computes RESIZE_BILINEAR with half_pixel_centers wrongly in int8"
-            case "RMS_NORM" if len(shape) not in (3, 4) or len(op.operand(1).shape) != 1:
-                return "onert runs RMS_NORM only on three or four axes, with a gamma of one axis"
-            case "ROPE" if math.prod(op.operand(1).shape[:-1]) > 1:
-                return "onert applies the first row of ROPE's tables to every position"
-            case "RESHAPE" if op.input(1) is None:
-                return "onert needs the new shape of a RESHAPE as an operand"
-            case "PAD" | "PADV2" if len(shape) > 4:
-                return "onert pads at most four axes"
-        if op.kind in COMPARISONS and len(op.outputs[0].shape) > 4 and shape != op.operand(1).shape:
-            return f"onert broadcasts {op.kind} wrongly over more than four axes"
-        if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and op.activation in ("TANH", "SIGN_BIT"):
-            return f"onert has no fused {op.activation}"
-        return None
-
-
-def _over_image(op: Operator) -> bool:
-    axes = op.operand(1)
-    return not axes.is_constant or set(axes.array().ravel() % 4) == {1, 2}
-
-
-class OnertMicro(Target):
-    name = title = "onert-micro"
-    column = "onert_micro"
-    evidence = "read"
-    format = "circle"
-    integer_io = True
-    wider_types = ("float32",)
-    modes = ("int8",)
-    other_kinds = frozenset(_ONERT_MICRO_OTHER_KINDS.split())
-    weight_forms: ClassVar[FormTable] = {
-        "int8": {"CONV_2D": "8c", "DEPTHWISE_CONV_2D": "8c", "*": "8t"},
-        "dynamic": {"*": "8t"},
-        "weight-only": {"*": "8t"},
-    }
-    conversions: ClassVar = {"float32": ("int8",), "int8": ("float32",)}
+ONE = One()

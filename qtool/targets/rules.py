@@ -6,14 +6,10 @@ from collections.abc import Iterator
 
 from qtool.model import Model, Operator, Tensor
 from qtool.model.dtypes import code_range
-from qtool.operators import required_version
 from qtool.targets import activation_rules, weight_rules
 from qtool.targets.finding import Finding
 from qtool.targets.target import STATIC, Target
 from qtool.targets.view import OperatorView, same_parameters, scale, zero_point
-
-_FLOAT_ONLY = ("FLOOR", "CEIL", "ROUND", "SIGN", "L2_POOL_2D", "CONV_3D")
-_INTEGER_ON_MICRO_ONLY = ("CUMSUM", "ZEROS_LIKE")
 
 
 def findings(model: Model, target: Target) -> list[Finding]:
@@ -54,12 +50,8 @@ def _operator(view: OperatorView) -> Iterator[Finding]:
     if obstacle := target.fallback(op, precision):
         remedy = "Accept the cost, or quantize fully and export the model without this operator."
         yield view.finding("warning", "cpu-fallback", f"{op.label} runs on the CPU, because {obstacle}", remedy)
-    if target.name == "litert" and (needed := required_version(op)) > op.version:
-        message = f"{op.kind} declares version {op.version} and needs {needed}, so an old runtime may miscompute it"
-        yield view.finding("warning", "operator-version", message, view.requantize, read=True)
-    if target.name == "onert" and op.kind == "FULLY_CONNECTED" and len(op.outputs[0].shape) > 2:
-        message = "onert ignores keep_num_dims, so later operators get this tensor with two axes"
-        yield view.finding("warning", "operands", message, "Try the model with `qtool compare --runtime onert`.")
+    for rule in target.operator_rules:
+        yield from rule(view)
     yield from _recorded(view) if view.record else _unrecorded(view)
 
 
@@ -71,7 +63,7 @@ def _recorded(view: OperatorView) -> Iterator[Finding]:
         faults += activation_rules.operand_types(view)
     yield from faults
     if view.precision in STATIC and not faults:
-        for rule in (*activation_rules.RULES, *weight_rules.RULES):
+        for rule in (*activation_rules.RULES, weight_rules.bias_rules, *view.target.integer_rules):
             yield from rule(view)
 
 
@@ -86,12 +78,9 @@ def _unrecorded(view: OperatorView) -> Iterator[Finding]:
             yield view.finding("error", "conversion", message, view.requantize)
     elif op.subgraphs:
         yield from _calls(view)
-    elif target.name != "one" and any(t.quantization and t.dtype in STATIC for t in op.outputs):
+    elif op.kind in target.float_only and any(t.quantization and t.dtype in STATIC for t in op.outputs):
         remedy = f"Keep it float, with --keep-float {op.kind}."
-        if op.kind in _FLOAT_ONLY or (op.kind in _INTEGER_ON_MICRO_ONLY and target.name == "litert"):
-            yield view.finding("error", "kernel", f"{target.title} has no integer kernel for {op.kind}", remedy)
-        elif op.kind == "SCATTER_ND" and (params := op.outputs[0].quantization) and params.zero_point.any():
-            yield view.finding("error", "kernel", "SCATTER_ND is wrong unless its zero point is 0", remedy)
+        yield view.finding("error", "kernel", f"{target.title} has no integer kernel for {op.kind}", remedy)
 
 
 def _calls(view: OperatorView) -> Iterator[Finding]:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from qtool.errors import UsageError
-from qtool.model import Operator, Tensor
+from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
+from qtool.runtime.litert import Program
+from qtool.targets.finding import Finding
+from qtool.targets.kernels import KernelTable
 from qtool.targets.weight_forms import FormTable, WeightForm
+from qtool.transforms.statistics import Statistics
+
+if TYPE_CHECKING:
+    from qtool.runtime.runtimes import Runtime
+    from qtool.targets.view import OperatorView
 
 # The lowest and highest real value that a tensor takes.
 Bounds = Callable[[Tensor], tuple[float, float]]
 
+Rule = Callable[["OperatorView"], Iterator[Finding]]
+
 STATIC = ("int8", "int16", "uint8")
-_TOKENS = {"float32": "f", "dynamic": "d", "int8": "8", "int16": "16", "uint8": "u8"}
 
 
 class Target:
@@ -22,10 +31,16 @@ class Target:
 
     name: ClassVar[str]
     title: ClassVar[str]
-    column: ClassVar[str]  # its field of `Kernels`
+    runtime: Runtime | None = None  # if it can be installed here
+    simulated = False  # LiteRT has no kernels for its quantization scheme, so results are measured in float
     evidence = "run"  # or "read", where its rules come from source code alone
+
     format = "tflite"
-    scheme = "tflite"
+    also_reads: tuple[str, ...] = ()  # other formats that it runs as they are
+    imports: tuple[str, ...] = ()  # other formats that its own tools convert
+    reads_offset_buffers = True  # weights that are stored after the flatbuffer
+    reads_sparse_weights = False
+    static_memory = False  # it runs one signature, at the stored shapes
 
     mode_with_data = "int8"
     mode_without_data: str | None = None
@@ -38,7 +53,16 @@ class Target:
     block_modes: tuple[str, ...] = ()
     weight_forms: ClassVar[FormTable]  # at precision "weight-only", a DEQUANTIZE reads the weights
     conversions: ClassVar[dict[str, tuple[str, ...]]]  # what QUANTIZE or DEQUANTIZE makes of each type
-    other_kinds: frozenset[str] | None = None  # the kinds without a record that it runs; None for all
+    kernels: ClassVar[KernelTable] = {}  # a kernel that is not listed is not claimed
+    miscomputed: ClassVar[KernelTable] = {}  # kernels that run without an error, and give wrong values
+    float_only = frozenset({"FLOOR", "CEIL", "ROUND", "SIGN", "L2_POOL_2D", "CONV_3D"})  # of the kinds without a record
+    mixes_types = False  # an operator's output may have another type than its input, and its constants several scales
+    narrow_slopes = True  # PRELU's slopes have 8 bits, even beside int16 activations
+    fixed_scale_tolerance = 0.001
+
+    # Its own rules, beside those that hold everywhere.
+    operator_rules: tuple[Rule, ...] = ()  # for every operator that it has a kernel for
+    integer_rules: tuple[Rule, ...] = ()  # for full-integer operators whose types and weights are in order
 
     def validate(
         self, mode: str, weights: str, block_size: int, granularity: str, input_type: str, output_type: str
@@ -82,18 +106,16 @@ class Target:
 
     def kernel_fault(self, op: Operator, precision: str) -> str | None:
         """Why no operator of this kind runs correctly at this precision."""
-        tokens = self.kernels(op)
-        token, words = _TOKENS[precision], "dynamic range" if precision == "dynamic" else precision
-        if token in tokens:
+        precisions, words = self.precisions(op), "dynamic range" if precision == "dynamic" else precision
+        if precision in precisions:
             return None
-        if f"{token}!" in tokens:
+        if precision in self.miscomputed.get(op.kind, ()):
             return f"{self.title} computes {op.label} wrongly in {words}"
-        return f"{self.title} has no {f'{words} ' if tokens else ''}kernel for {op.label}"
+        has_others = precisions or op.kind in self.miscomputed
+        return f"{self.title} has no {f'{words} ' if has_others else ''}kernel for {op.label}"
 
-    def kernels(self, op: Operator) -> list[str]:
-        if op.kind in RECORDS:
-            return str(getattr(RECORDS[op.kind].kernels, self.column)).split()
-        return ["f"] if self.other_kinds is None or op.label in self.other_kinds else []
+    def precisions(self, op: Operator) -> tuple[str, ...]:
+        return self.kernels.get(op.label, ())
 
     def operand_fault(self, op: Operator, precision: str) -> str | None:
         """Why this operator's shapes, constants or options rule out a kernel that exists."""
@@ -149,6 +171,34 @@ class Target:
 
     def can_convert(self, source_dtype: str, dtype: str) -> bool:
         return dtype in self.conversions.get(source_dtype, ())
+
+    def misreads_int32_bias(self, op: Operator) -> bool:
+        """Of a layer with int16 activations, whose usual bias is int64."""
+        return op.kind == "DEPTHWISE_CONV_2D"
+
+    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        """Applies its own passes to a float graph, after those that every target gets. The tensors in `keep` stay."""
+
+    def needs_simulation(self, model: Model) -> bool:
+        """Whether LiteRT cannot stand in for it on this quantized model."""
+        from qtool.targets.litert import is_foreign_to_litert
+
+        return self.simulated or is_foreign_to_litert(model)
+
+    def load(self, model: Model, path: str | None) -> Iterator[str]:
+        """Loads the model on each runtime that it has here, and yields their titles. `path` holds it, if given."""
+        if self.runtime:
+            with Program(model, path) as program:
+                self.runtime.open(program)
+            yield self.title
+
+    def weight_findings(self, model: Model) -> Iterator[Finding]:
+        """Its rules that must read the weights, which only `check` takes the time for."""
+        yield from ()
+
+    def arena(self, model: Model) -> dict[str, Any] | None:
+        """An estimate of the memory that an application must set aside."""
+        return None
 
 
 def either(choices: Sequence[str]) -> str:

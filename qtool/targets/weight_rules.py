@@ -7,13 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from qtool.model import Tensor
-from qtool.targets.activation_rules import XNNPACK_RATIO
 from qtool.targets.finding import Finding
 from qtool.targets.target import either
 from qtool.targets.view import OperatorView, params, scale
 from qtool.targets.weight_forms import WeightForm, in_words
-
-_VELA_BIAS_LIMIT = 1 << 40
 
 
 def stored_form(view: OperatorView, weights: Tensor, precision: str) -> Iterator[Finding]:
@@ -57,9 +54,6 @@ def bias_rules(view: OperatorView) -> Iterator[Finding]:
     elif bias.quantization and not _has_product_scale(view, bias):
         message = "the kernel takes the bias's scale to be input scale times weight scale, and it is not"
         yield view.finding("error", "bias-scale", message, view.requantize, bias)
-    elif view.target.name == "ethos-u" and bias.is_constant and np.abs(bias.array()).max() >= _VELA_BIAS_LIMIT:
-        message = "the operator runs on the CPU, because the NPU holds a bias in 40 bits"
-        yield view.finding("warning", "cpu-fallback", message, view.requantize, bias, read=True)
 
 
 def _bias_type(view: OperatorView, bias: Tensor) -> Iterator[Finding]:
@@ -68,8 +62,7 @@ def _bias_type(view: OperatorView, bias: Tensor) -> Iterator[Finding]:
     if bias.dtype == wanted:
         return
     message, remedy = f"{view.precision} {op.kind} needs an {wanted} bias, not {bias.dtype}", f"Store it as {wanted}."
-    misread = op.kind == "DEPTHWISE_CONV_2D" or (op.kind == "TRANSPOSE_CONV" and view.target.name == "tflite-micro")
-    if bias.dtype != "int32" or (misread and view.target.name != "ethos-u"):
+    if bias.dtype != "int32" or view.target.misreads_int32_bias(op):
         yield view.finding("error", "bias-type", message, remedy, bias)
     elif op.options.get("quantized_bias_type") != "int32":
         message = f"an int32 bias of int16 {op.kind} can be misread unless quantized_bias_type says so"
@@ -77,22 +70,11 @@ def _bias_type(view: OperatorView, bias: Tensor) -> Iterator[Finding]:
 
 
 def _has_product_scale(view: OperatorView, bias: Tensor) -> bool:
-    stored, expected = params(bias).scale.ravel(), _product_scale(view)
+    stored, expected = params(bias).scale.ravel(), product_scale(view)
     if stored.size not in (1, expected.size) and expected.size != 1:
         return False
     return bool((np.abs(stored - expected) <= 0.02 * expected + np.finfo(np.float32).tiny).all())
 
 
-def _product_scale(view: OperatorView) -> np.typing.NDArray[np.float64]:
+def product_scale(view: OperatorView) -> np.typing.NDArray[np.float64]:
     return params(view.weights[0]).scale.ravel().astype(np.float64) * scale(view.inputs[0])
-
-
-def output_stage(view: OperatorView) -> Iterator[Finding]:
-    delegated = view.target.name == "litert" and view.precision != "int16"
-    has_stage = view.record and view.record.weights and view.record.weights.bias and view.weights
-    if delegated and has_stage and _product_scale(view).max() >= XNNPACK_RATIO * scale(view.outputs[0]):
-        message = f"XNNPACK refuses {view.op.kind} once input scale times weight scale is 256 times the output's"
-        yield view.finding("error", "scale-ratio", message, "Widen the output's range, with --set-range.")
-
-
-RULES = (bias_rules, output_stage)

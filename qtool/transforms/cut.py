@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
-
-# Besides custom operators, these Circle ones have no form that LiteRT runs.
-_OPAQUE_KINDS = ("CUSTOM", "ATTENTION", "BCQ_FULLY_CONNECTED", "BCQ_GATHER", "RUN_MODEL")
+from qtool.operators import Trait, has_trait
 
 
 def cut_at(model: Model, names: Sequence[str]) -> None:
@@ -41,7 +39,7 @@ def _needed_for(graph: Graph, outputs: list[Tensor]) -> list[Operator]:
 
 def is_opaque(op: Operator) -> bool:
     callees = (graph for callee in op.subgraphs.values() for graph in callee.with_callees())
-    return op.kind in _OPAQUE_KINDS or any(inner.kind in _OPAQUE_KINDS for g in callees for inner in g.operators)
+    return has_trait(op, Trait.OPAQUE) or any(has_trait(inner, Trait.OPAQUE) for g in callees for inner in g.operators)
 
 
 def before_opaque_operators(model: Model) -> Model:

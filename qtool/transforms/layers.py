@@ -5,10 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.model import Array, ArrayBuffer, Model, Operator, Tensor, constant
-from qtool.operators import RECORDS, WeightRole
-
-LAYER_KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
-REORDERING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")  # each value of the input once, in another place
+from qtool.operators import RECORDS, Trait, WeightRole, has_trait, record_of
 
 
 def is_float_constant(tensor: Tensor | None) -> bool:
@@ -21,7 +18,7 @@ def with_values(tensor: Tensor, values: Array) -> Tensor:
 
 
 def is_layer(op: Operator) -> bool:
-    if op.kind not in LAYER_KINDS or op.options.get("weights_format"):
+    if not record_of(op).is_layer or op.options.get("weights_format"):
         return False
     bias = bias_of(op)
     takes_floats = input_of(op).dtype == "float32" and not input_of(op).is_constant
@@ -114,3 +111,8 @@ def add_missing_biases(model: Model) -> None:
     for op in model.operators():
         if is_layer(op) and bias_of(op) is None:
             add_to_bias(op, np.zeros(1))
+
+
+def activation_commutes(op: Operator) -> bool:
+    """Whether a positive factor passes through its fused activation, short of any upper limit."""
+    return op.activation == "NONE" or has_trait(op.activation, Trait.SCALE_COMMUTES)

@@ -8,9 +8,8 @@ from typing import Any
 
 from qtool.model import Array, Tensor
 from qtool.numerics.statistics import min_max
+from qtool.operators import Range
 from qtool.transforms.canonicalize.fold_constants import real_slabs
-
-Range = tuple[float, float]
 
 
 @dataclass(eq=False, repr=False)

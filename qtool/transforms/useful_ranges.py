@@ -11,22 +11,9 @@ import math
 from collections.abc import Callable
 
 from qtool.model import Graph, Operator, Tensor
-from qtool.operators import RECORDS
-from qtool.transforms.statistics import Range, Statistics
+from qtool.operators import EVERYTHING, RECORDS, Range, Trait, has_trait, record_of
+from qtool.transforms.statistics import Statistics
 
-EVERYTHING = (-math.inf, math.inf)
-
-# Their scale rule is "same", but their outputs are not a selection of their input values.
-_MIXING = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "TOPK_V2", "ASSIGN_VARIABLE")
-_BINARY = ("ADD", "SUB", "MUL")
-_FLAT_OUTSIDE = {
-    "RELU": (0.0, math.inf),
-    "RELU6": (0.0, 6.0),
-    "RELU_N1_TO_1": (-1.0, 1.0),
-    "RELU_0_TO_1": (0.0, 1.0),
-    "HARD_SWISH": (-3.0, math.inf),
-    "GELU": (-5.5, math.inf),
-}
 # An output of e^-depth rounds to zero at this precision. Anything wider gets the depth of float32.
 _DEPTHS = {"int8": 6.5, "uint8": 6.5, "int16": 11.5}
 _FLOAT_DEPTH = 25.0
@@ -54,9 +41,9 @@ def passed_on(op: Operator, stats: Statistics) -> Range:
 
 
 def possible_outputs(op: Operator) -> Range:
-    if op.kind in ("SOFTMAX", "LOGISTIC", "TANH"):
+    if record_of(op).bounded:
         return -1.0, 1.0
-    return _FLAT_OUTSIDE.get(op.kind if op.kind.startswith("RELU") else op.activation, EVERYTHING)
+    return record_of(op if has_trait(op, Trait.CLAMPS) else op.activation).flat_outside or EVERYTHING
 
 
 def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Operator], str]) -> dict[Tensor, Range]:
@@ -76,7 +63,9 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
         wanted = None
         for position, operand in enumerate(op.inputs):
             if operand and operand.dtype == "float32" and not (position in weights and operand.is_constant):
-                if wanted is None or op.kind in _BINARY:  # any other has the same for all its inputs, however many
+                if wanted is None or has_trait(
+                    op, Trait.ARITHMETIC
+                ):  # any other has the same for all its inputs, however many
                     wanted = _limits_of_input(op, position, stats, limits, useful, depth)
                 limits[operand] = hull(limits.get(operand, wanted), wanted)
     for tensor in [*limits, *graph.inputs]:
@@ -94,23 +83,24 @@ def _limits_of_input(
     depth: float,
 ) -> Range:
     """The input's values beyond these can be replaced by them."""
-    if op.kind in _FLAT_OUTSIDE:
-        return _FLAT_OUTSIDE[op.kind]
-    if op.kind in ("LOGISTIC", "TANH"):
-        return (-depth, depth) if op.kind == "LOGISTIC" else (-depth / 2, depth / 2)
+    record = record_of(op)
+    if record.flat_outside:
+        return record.flat_outside
+    if record.decay:
+        return -depth / record.decay, depth / record.decay
     if op.kind == "EXP" and (exponents := stats.range_of(op.operand(0))) and depth < _FLOAT_DEPTH:
         return min(exponents[1], 0) - depth, math.inf
     if op.kind == "SOFTMAX" and op.outputs[0] in stats.floors and (beta := op.options.get("beta", 1.0)) > 0:
         # Many values at the limit must not add up to a visible probability.
         margin = depth + math.log(max(op.outputs[0].shape[-1:] or (1,)) or 1)
         return stats.floors[op.outputs[0]] - margin / beta, math.inf
-    if keeps_values(op) and op.kind not in _MIXING and all(tensor in useful for tensor in op.outputs):
+    if keeps_values(op) and not has_trait(op, Trait.AVERAGES) and all(tensor in useful for tensor in op.outputs):
         if all(op.operand(data).is_constant for data in RECORDS[op.kind].data_inputs(op)):
             return limits.get(op.outputs[0], EVERYTHING)  # a table: other data will pick other rows
         lows, highs = zip(*(useful[tensor] for tensor in op.outputs), strict=True)
         return min(lows), max(highs)
-    if op.kind in _BINARY and (other := stats.range_of(op.operand(1 - position))):
-        result = clamp(limits.get(op.outputs[0], EVERYTHING), _FLAT_OUTSIDE.get(op.activation, EVERYTHING))
+    if has_trait(op, Trait.ARITHMETIC) and (other := stats.range_of(op.operand(1 - position))):
+        result = clamp(limits.get(op.outputs[0], EVERYTHING), record_of(op.activation).flat_outside or EVERYTHING)
         return _limits_of_term(op, position, result, other)
     return EVERYTHING
 

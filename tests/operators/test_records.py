@@ -1,4 +1,4 @@
-"""Holds each claim of each record against the real runtime, so that the two cannot drift apart."""
+"""Holds each kernel that a target claims against the real runtime, so that the two cannot drift apart."""
 
 import functools
 
@@ -6,24 +6,25 @@ import pytest
 
 import qtool
 from qtool.operators import RECORDS
-from qtool.targets import TARGETS, findings
+from qtool.targets import TARGETS
+from qtool.targets.rules import findings
 from tests.support.devices import left_on_cpu, outputs
 from tests.support.litert import IS_LITERT_2_3, sqnr
 from tests.support.operator_cases import CASES, build
 
-MODES = {"8": "int8", "16": "int16", "u8": "uint8"}
+STATIC = ("int8", "int16", "uint8")
 RUNTIMES = {"litert": ("litert", "builtin"), "tflite-micro": ("tflite-micro",), "onert": ("onert",), "one": ("float",)}
 
 # Other tools' models have these forms; qtool writes none of them.
-ONLY_CHECKED = {("LSTM", "8"), ("LSTM", "u8"), ("SVDF", "8"), ("UNIDIRECTIONAL_SEQUENCE_LSTM", "16")}
+ONLY_CHECKED = {("LSTM", "int8"), ("LSTM", "uint8"), ("SVDF", "int8"), ("UNIDIRECTIONAL_SEQUENCE_LSTM", "int16")}
 
 
-def claims(target, tokens=MODES):
+def claims(target, precisions=STATIC):
     return [
-        (target, kind, token)
-        for kind, record in RECORDS.items()
-        for token in getattr(record.kernels, TARGETS[target].column).split()
-        if token in tokens and (kind, token) not in ONLY_CHECKED
+        (target, kind, precision)
+        for kind in RECORDS
+        for precision in TARGETS[target].kernels.get(kind, ())
+        if precision in precisions and (kind, precision) not in ONLY_CHECKED
     ]
 
 
@@ -63,29 +64,33 @@ def test_every_record_has_a_case():
     assert CASES.keys() == RECORDS.keys()
 
 
-@pytest.mark.parametrize(("target", "kind", "token"), [claim for target in RUNTIMES for claim in claims(target)])
-def test_integer_kernel_matches_float(target, kind, token):
-    model = quantized(kind, target, MODES[token])
-    assert_integer(operator(model, kind), MODES[token])
+@pytest.mark.parametrize(("target", "kind", "precision"), [claim for target in RUNTIMES for claim in claims(target)])
+def test_integer_kernel_matches_float(target, kind, precision):
+    model = quantized(kind, target, precision)
+    assert_integer(operator(model, kind), precision)
     record = RECORDS[kind]
-    limited_by_8_bits = token != "16" or record.weights or record.matrices or kind == "PRELU"
+    limited_by_8_bits = precision != "int16" or record.weights or record.matrices or kind == "PRELU"
     assert_runs(model, kind, target, 30 if limited_by_8_bits else 60)
 
 
-@pytest.mark.parametrize(("target", "kind", "token"), claims("ethos-u"))
-def test_vela_places_it_on_the_npu(target, kind, token, tmp_path):
-    model = quantized(kind, target, MODES[token])
-    assert_integer(operator(model, kind), MODES[token])
+@pytest.mark.parametrize(("target", "kind", "precision"), claims("ethos-u"))
+def test_vela_places_it_on_the_npu(target, kind, precision, tmp_path):
+    model = quantized(kind, target, precision)
+    assert_integer(operator(model, kind), precision)
     assert left_on_cpu(model, tmp_path) == []
 
 
-@pytest.mark.parametrize(("target", "kind", "token"), claims("tflite-micro", "f") + claims("onert", "f"))
-def test_float_kernel_matches_litert(target, kind, token):
+@pytest.mark.parametrize(
+    ("target", "kind", "precision"), claims("tflite-micro", ["float32"]) + claims("onert", ["float32"])
+)
+def test_float_kernel_matches_litert(target, kind, precision):
     assert_runs(case(kind)[0], kind, target, 80)
 
 
-@pytest.mark.parametrize(("target", "kind", "token"), [claim for target in RUNTIMES for claim in claims(target, "d")])
-def test_dynamic_range(target, kind, token):
+@pytest.mark.parametrize(
+    ("target", "kind", "precision"), [claim for target in RUNTIMES for claim in claims(target, ["dynamic"])]
+)
+def test_dynamic_range(target, kind, precision):
     per_channel = kind not in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") or target == "litert"
     model = quantized(kind, target, "dynamic", granularity="per-channel" if per_channel else "per-tensor")
     op = operator(model, kind)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.analysis.arena import estimate_arena
 from qtool.model import ArrayBuffer, Quantization, constant
 from qtool.runtime import RunError
-from qtool.targets import TARGETS, findings
+from qtool.targets import TARGETS
+from qtool.targets.arena import estimate_arena
+from qtool.targets.rules import findings
 from tests.support.devices import left_on_cpu, outputs
 from tests.support.litert import sqnr
 from tests.support.operator_cases import IMAGE, build

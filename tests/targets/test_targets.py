@@ -6,7 +6,8 @@ import pytest
 from qtool.errors import UsageError
 from qtool.model import Quantization
 from qtool.model.dtypes import code_range
-from qtool.targets import TARGETS, WeightForm
+from qtool.targets import TARGETS
+from qtool.targets.weight_forms import WeightForm
 from tests.support.devices import outputs
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build

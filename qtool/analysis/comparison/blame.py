@@ -15,16 +15,13 @@ from qtool.analysis.comparison.tensor_meter import TensorMeter, has_weights
 from qtool.analysis.comparison.tracing import Trace
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.model import Operator, Tensor
-from qtool.operators import RECORDS
+from qtool.operators import RECORDS, Trait, has_trait, record_of
 
 # A range this many times wider than its values wastes two bits.
 _WASTEFUL = 4
 _UNEVEN = 8
 # A softmax ignores whatever is this far below zero, so a range needs to go no further for a mask.
 _MASK_DEPTH = 30.0
-_JOINS = ("CONCATENATION", "PACK")
-_STEEP_AT_ZERO = ("LOG", "RSQRT", "SQRT", "DIV")
-_IGNORE_LOW_VALUES = ("SOFTMAX", "LOG_SOFTMAX", "MAX_POOL_2D", "REDUCE_MAX")
 _MAX_PATH = 5
 
 
@@ -93,7 +90,7 @@ class Diagnoser:
         low, high = meter.range
         if not meter.clip_range or low > -max(_MASK_DEPTH, _WASTEFUL * high):
             return None
-        if not (path := self._path(meter.match.original, lambda op, _: op.kind in _IGNORE_LOW_VALUES)):
+        if not (path := self._path(meter.match.original, lambda op, _: has_trait(op, Trait.IGNORES_LOW_VALUES))):
             return None
         if meter.clip_range[0] > -2 * (_MASK_DEPTH + max(high, 0)) and meter.clipped_percent:
             return self._rounding(meter)  # the mask is clipped, as it should be
@@ -105,7 +102,7 @@ class Diagnoser:
         )
 
     def _join(self, meter: TensorMeter) -> Diagnosis | None:
-        if not (meter.operator and meter.operator.kind in _JOINS and meter.clip_range):
+        if not (meter.operator and has_trait(meter.operator, Trait.JOINS) and meter.clip_range):
             return None
         spans = [self._meters[t].span for t in meter.operator.operands if t in self._meters and self._meters[t].span]
         if not spans or min(spans) * _WASTEFUL > meter.span:
@@ -120,7 +117,8 @@ class Diagnoser:
     def _steep(self, meter: TensorMeter) -> Diagnosis | None:
         def is_steep(op: Operator, tensor: Tensor) -> bool:
             # Every tensor of a residual stream leads to a normalization's root, but only a magnitude suffers there.
-            is_magnitude = meter.range[0] >= 0 and op.kind in _STEEP_AT_ZERO and tensor is op.inputs[-1]
+            steep_at_zero = record_of(op).pole is not None or has_trait(op, Trait.NONNEGATIVE_INPUT)
+            is_magnitude = meter.range[0] >= 0 and steep_at_zero and tensor is op.inputs[-1]
             return op.kind == "LOG" or is_magnitude
 
         def keeps_scale(op: Operator) -> bool:

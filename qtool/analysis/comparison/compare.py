@@ -17,16 +17,17 @@ from qtool.analysis.comparison.blame import Diagnoser
 from qtool.analysis.comparison.outputs import OutputMeters, shaped_like
 from qtool.analysis.comparison.pairing import Pair, Reordered, cut_alike, pair_up, require_order
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
-from qtool.analysis.model_file import KERNELS, ModelFile, ModelSource, require_runtime, start
+from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.analysis.reports.content import Report
 from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.top1 import Accuracy
 from qtool.model import Array
-from qtool.progress import Progress
-from qtool.runtime import RunError
+from qtool.progress import Progress, no_progress
+from qtool.runtime import RUNTIMES, RunError
 from qtool.runtime.litert import Program
+from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import run_samples, usable_threads
 from qtool.workers import side_by_side
 
@@ -61,7 +62,7 @@ def compare(
     `metric` is given the float and the quantized outputs of each sample, as two lists, and its results are averaged.
     The other options are the flags of the command, the DATA flags included.
     """
-    require_runtime(runtime)
+    device = RUNTIMES[runtime]
     limits = gates.Limits(min_sqnr, max_top1_drop, max_bytes, min_metric, baseline_tolerance)
     if max_top1_drop is not None and labels is None:
         raise UsageError("--max-top1-drop needs --labels. Without labels, gate on --min-sqnr.")
@@ -77,7 +78,7 @@ def compare(
     with ExitStack() as stack:
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
         stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
-        comparison = _Comparison(original, quantized, runtime, stack, progress or (lambda step, done, total: None))
+        comparison = _Comparison(original, quantized, device, stack, progress or no_progress)
         findings = comparison.run(open_data(comparison.original.model, data, options), labels, metric, tensor_samples)
         report = {
             "schema": "compare",
@@ -102,14 +103,14 @@ def _plain(options: DataOptions) -> Report:
 
 class _Comparison:
     def __init__(
-        self, original: ModelFile, quantized: ModelFile, runtime: str, stack: ExitStack, progress: Progress
+        self, original: ModelFile, quantized: ModelFile, runtime: Runtime, stack: ExitStack, progress: Progress
     ) -> None:
         require_order(original.model, quantized.model)
         self._runtime, self._stack, self._progress, self._model = runtime, stack, progress, quantized.model
         cut = cut_alike(original.model, quantized.model)
         self.original = stack.enter_context(Program(cut, original.file if cut is original.model else None))
         self._traced = quantized.program(stack)
-        self._run = self._traced if runtime.startswith("litert") else Program(quantized.model)
+        self._run = self._traced if runtime.is_litert else Program(quantized.model)
         self._is_simulated = self._run.model is not quantized.model
         self._metric_total = 0.0
         self._tensors: list[Report] = []
@@ -159,7 +160,7 @@ class _Comparison:
         meters = OutputMeters(pair)
         for samples in sets:
             wanted = run_samples(self.original.session(pair.original_index), samples)
-            got = run_samples(Reordered(start(self._run, pair.quantized_index, self._runtime), pair), samples)
+            got = run_samples(Reordered(self._runtime.open(self._run, pair.quantized_index), pair), samples)
             for index, (expected, actual) in enumerate(side_by_side([wanted, got], kernels.thread_count())):
                 self._progress("Running both models", index, len(samples))
                 actual = shaped_like(expected, actual)
@@ -173,7 +174,7 @@ class _Comparison:
         return meters
 
     def _trace(self, pair: Pair, sets: list[SampleSet], outputs: OutputMeters, count: int | None) -> Report | None:
-        trace = Trace(pair, self.original, self._traced, self._model, KERNELS[self._runtime])
+        trace = Trace(pair, self.original, self._traced, self._model, self._runtime.kernels)
         self._stack.enter_context(trace.tapped)
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
         try:
@@ -194,7 +195,7 @@ class _Comparison:
         return {
             "signature": pair.signature,
             "matching": trace.matching,
-            "kernels": KERNELS[self._runtime] if self._traced.model is self._model else "simulated",
+            "kernels": self._runtime.kernels if self._traced.model is self._model else "simulated",
             "samples": sum(len(episode.indices) for episode in episodes),
         }
 

@@ -6,10 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from qtool.model import Array, Graph, Operator, Origin, Tensor
-
-CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
-# After these, shapes depend on values, so the two models' tensors cannot be laid over each other.
-_VALUE_SHAPED = ("WHERE", "UNIQUE")
+from qtool.operators import Trait, has_trait
 
 
 class Match(NamedTuple):
@@ -30,7 +27,7 @@ class Wiring:
         self._sources: dict[Tensor, Tensor] = {}
         self._readers: dict[Tensor, list[Operator]] = {}
         for op in graph.operators:
-            if op.kind in CONVERSIONS:
+            if has_trait(op, Trait.CONVERTS):
                 self._sources[op.outputs[0]] = self.source(op.operand(0))
             else:
                 for tensor in dict.fromkeys(map(self.source, op.operands)):
@@ -53,7 +50,7 @@ class Wiring:
     def coarsest(self, tensor: Tensor) -> Tensor:
         """Of the forms that every reader's copy passes through, the one with the largest step."""
         chain = [self.source(tensor)]
-        while len(ops := self.consumers[chain[-1]]) == 1 and ops[0].kind in CONVERSIONS:
+        while len(ops := self.consumers[chain[-1]]) == 1 and has_trait(ops[0], Trait.CONVERTS):
             if chain[-1] in self.graph.outputs:
                 break
             chain.append(ops[0].outputs[0])
@@ -85,7 +82,7 @@ def _comparable(graph: Graph) -> list[Tensor]:
     live = dict.fromkeys(graph.inputs)
     unsteady: set[Tensor] = set()
     for op in graph.operators:
-        if op.kind in _VALUE_SHAPED or unsteady.intersection(op.operands):
+        if has_trait(op, Trait.VALUE_SHAPED) or unsteady.intersection(op.operands):
             unsteady.update(op.outputs)
         elif op.kind == "READ_VARIABLE" or any(tensor in live for tensor in op.operands):
             live.update(dict.fromkeys(op.outputs))

@@ -1,9 +1,11 @@
-"""The values that options can take. Kept free of imports, since the command line needs them for its help."""
+"""The values that options can take. It imports nothing heavy, since the command line needs them for its help."""
+
+from qtool.targets import TARGETS
 
 STATIC = ("int8", "int16", "uint8")
 
 CHOICES = {
-    "target": ("litert", "tflite-micro", "ethos-u", "one", "onert", "onert-micro"),
+    "target": tuple(TARGETS),
     "mode": (*STATIC, "dynamic", "weight-only", "float16"),
     "weights": ("int8", "int4"),
     "granularity": ("per-channel", "per-tensor"),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from qtool.errors import UsageError
 from qtool.model import Model, Operator, Tensor
-from qtool.transforms.statistics import Range
+from qtool.operators import Range
 
 
 class Rule(NamedTuple):

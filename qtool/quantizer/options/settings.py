@@ -13,7 +13,8 @@ from qtool.model import Model
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Rule, rules_from
 from qtool.runtime.steps import usable_threads
-from qtool.targets import TARGETS, Target
+from qtool.targets import TARGETS, target_for
+from qtool.targets.target import Target
 
 
 class Settings(NamedTuple):
@@ -47,7 +48,7 @@ def resolve(
 ) -> Settings:
     """`options` holds only what was given, in a recipe's types. `has_ranges` covers those stored in the model."""
     file_format = _format(options.get("target"), model, output)
-    target = TARGETS[options.get("target") or ("one" if file_format == "circle" else "litert")]
+    target = target_for(options.get("target"), file_format)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
     port_type = mode if target.integer_io and mode in STATIC else "float32"
     settings = Settings(

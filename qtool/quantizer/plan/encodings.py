@@ -15,10 +15,9 @@ import numpy as np
 from qtool.errors import UsageError
 from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.model.dtypes import code_range
-from qtool.operators import RECORDS
-from qtool.quantizer.plan.precision import CONVERSIONS, data_positions, is_float, variable_users
+from qtool.operators import RECORDS, Range, Trait, has_trait
+from qtool.quantizer.plan.precision import data_positions, is_float, variable_users
 from qtool.quantizer.prepared import Prepared
-from qtool.transforms.statistics import Range
 from qtool.transforms.useful_ranges import hull
 
 Reader = tuple[Operator | Graph, int]  # an operator's input, or a graph's output
@@ -27,7 +26,6 @@ _SILENT_RANGE = (0.0, 1 / 16)  # for a tensor that was always zero
 _MIN_SCALE = 1e-12
 _CHEAP_GROWTH = 1.4  # joining a wider group costs about as much as being rounded twice
 _MAX_RATIO = 127  # kernels and XNNPACK refuse an output scale 128 times finer than their inputs'
-_RESCALING = ("ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "BATCH_MATMUL", "MEAN", "SUM", "LEAKY_RELU", "HARD_SWISH")
 
 
 class Encoding(NamedTuple):
@@ -164,7 +162,7 @@ class EncodingChooser:
             sources: list[tuple[Reader, Tensor]] = [((op, p), op.operand(p)) for p in data_positions(op)]
             if op.subgraphs:
                 yield from _call_junctions(op, dtype)
-            elif op.kind in CONVERSIONS or op.kind == "ASSIGN_VARIABLE" or not sources:
+            elif has_trait(op, Trait.CONVERTS) or op.kind == "ASSIGN_VARIABLE" or not sources:
                 continue
             elif not any(map(is_float, op.outputs)):
                 if len(sources) > 1:  # equal numbers must compare as equal
@@ -228,7 +226,7 @@ class EncodingChooser:
 
     def _bound_scale_ratio(self, op: Operator, dtype: str, weight_scale: float) -> None:
         """A nearly constant output would otherwise get a scale so fine that its multiplier overflows."""
-        if not (weight_scale or op.kind in _RESCALING):
+        if not (weight_scale or has_trait(op, Trait.RESCALES)):
             return
         scales = [self.encoding_read_by(op, position).scale for position in data_positions(op)]
         if scales and is_float(op.outputs[0]):

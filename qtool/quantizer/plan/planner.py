@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.errors import FileError
 from qtool.model import Graph, Operator, Quantization, Tensor
-from qtool.operators import COMPARISONS, RECORDS
+from qtool.operators import RECORDS, Range, Trait, has_trait
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan import lstm, weights
@@ -25,8 +25,7 @@ from qtool.quantizer.plan.precision import (
     weight_positions,
 )
 from qtool.quantizer.prepared import Prepared
-from qtool.targets import WeightForm
-from qtool.transforms.statistics import Range
+from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.useful_ranges import useful_ranges
 
 Slot = tuple[Operator, int]
@@ -156,7 +155,7 @@ def _unfit_for_their_scales(prepared: Prepared, plan: Plan) -> dict[Operator, st
     """A kernel that suits an input's own range may not suit the one that it shares with other tensors."""
     misfits = {}
     for op, decision in plan.decisions.items():
-        if decision.precision in ("int8", "uint8") and op.kind in (*COMPARISONS, "DIV"):
+        if decision.precision in ("int8", "uint8") and (has_trait(op, Trait.COMPARES) or op.kind == "DIV"):
             if op.kind == "DIV" and plan.reads[op, 0].range[0] >= 0:
                 continue  # only the sign of its numerator can have changed
             ranges = {op.operand(position): plan.reads[op, position].range for position in data_positions(op)}
@@ -175,13 +174,13 @@ def _bias_position(slot: Slot) -> int | None:
 
 def _plan_special_inputs(prepared: Prepared, plan: Plan, op: Operator, dtype: str) -> None:
     if op.kind == "PRELU":
-        narrow = dtype == "int16" and prepared.settings.target.scheme == "tflite"
+        narrow = dtype == "int16" and prepared.settings.target.narrow_slopes
         plan.reads[op, 1] = Encoding.covering(
             prepared.stats.range_of(op.operand(1)) or (0, 0), "int8" if narrow else dtype, narrow
         )
     elif op.kind == "DIV":
         plan.lowest_codes[op, 1] = plan.reads[op, 1].zero_point + 1
-    elif op.kind in RECORDS and RECORDS[op.kind].nonnegative_input:
+    elif has_trait(op, Trait.NONNEGATIVE_INPUT):
         if plan.reads[op, 0].range[0] < 0:
             plan.lowest_codes[op, 0] = plan.reads[op, 0].zero_point
     elif op.kind == lstm.KIND:

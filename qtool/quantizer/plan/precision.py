@@ -9,20 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor
-from qtool.operators import RECORDS
+from qtool.operators import EVERYTHING, RECORDS, Range, Trait, has_trait, record_of
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.plan import lstm
 from qtool.quantizer.prepared import Prepared
-from qtool.transforms.layers import REORDERING, is_float_constant
-from qtool.transforms.statistics import Range
-from qtool.transforms.useful_ranges import EVERYTHING, keeps_values, useful_ranges
+from qtool.transforms.layers import is_float_constant
+from qtool.transforms.useful_ranges import keeps_values, useful_ranges
 
-CONTROL_FLOW = ("IF", "WHILE")
-CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
 UNSEEN = "calibration never saw its values"
-_INDEX_ARITHMETIC = ("ADD", "SUB", "MUL", "ROUND", "FLOOR", "CEIL", "CAST")
-_POLES = {"DIV": 1, "LOG": 0, "RSQRT": 0}  # the input that must not be zero
 _LOOP_SHRINKAGE = 2.0
 _FLOAT16_RANGE = (1e-4, float(np.finfo(np.float16).max))
 
@@ -44,7 +39,7 @@ def is_float(tensor: Tensor) -> bool:
 
 def data_positions(op: Operator) -> list[int]:
     """The float inputs that a full-integer operator reads as activations."""
-    if op.kind in CONTROL_FLOW or op.kind in CONVERSIONS:
+    if has_trait(op, Trait.CONTROL_FLOW | Trait.CONVERTS):
         positions: list[int] = list(range(len(op.inputs)))
     else:
         positions = [p for p in RECORDS[op.kind].data_inputs(op) if p not in weight_positions(op)]
@@ -127,11 +122,11 @@ def _obstacle(
     def bounds(tensor: Tensor) -> Range:
         return ranges.get(tensor, EVERYTHING)
 
-    if op.kind in CONVERSIONS:
+    if has_trait(op, Trait.CONVERTS):
         codes = op.operand(0) if op.kind == "DEQUANTIZE" else op.outputs[0]
         if codes.dtype != precision or codes.is_constant or not codes.quantization:
             return f"it converts {codes.dtype}"
-    elif op.kind in CONTROL_FLOW:
+    elif has_trait(op, Trait.CONTROL_FLOW):
         ports = (tensor for graph in op.subgraphs.values() for tensor in graph.inputs if is_float(tensor))
         if not all(tensor in prepared.stats.ranges or tensor in prepared.given_ranges for tensor in ports):
             return UNSEEN  # its scales would have to suit a graph that never ran
@@ -154,11 +149,11 @@ def _obstacle(
 def _misfit(op: Operator) -> str | None:
     """What the planner cannot express, on any target."""
     role = RECORDS[op.kind].weights
-    if role and op.kind != "BATCH_MATMUL":
+    if role and role.position not in RECORDS[op.kind].data_inputs(op):
         operands = [op.input(role.position), op.input(role.bias)]
         if not all(tensor is None or is_float_constant(tensor) for tensor in operands):
             return "its weights or bias are computed at run time"
-    if role and op.kind != "EMBEDDING_LOOKUP" and not (data_positions(op) and is_float(op.outputs[0])):
+    if role and RECORDS[op.kind].data and not (data_positions(op) and is_float(op.outputs[0])):
         return "its input or output is not float"
     if op.kind == "PRELU" and not is_float_constant(op.input(1)):
         return "its slopes are computed at run time"
@@ -170,7 +165,9 @@ def _whole_numbers(graph: Graph) -> set[Tensor]:
     exact: set[Tensor] = set()
     for op in reversed(graph.operators):
         to_index = op.kind == "CAST" and op.outputs[0].dtype in ("int32", "int64", "uint32")
-        if to_index or (exact.intersection(op.outputs) and (op.kind in _INDEX_ARITHMETIC or keeps_values(op))):
+        if to_index or (
+            exact.intersection(op.outputs) and (has_trait(op, Trait.KEEPS_WHOLE_NUMBERS) or keeps_values(op))
+        ):
             exact.update(filter(is_float, op.operands))
     layer_outputs = {op.outputs[0] for op in graph.operators if weight_positions(op)}
     return {tensor for tensor in exact if tensor not in layer_outputs and not tensor.is_constant}
@@ -180,8 +177,8 @@ def _keep_epsilons(graph: Graph, decisions: dict[Operator, Decision]) -> None:
     """The small constant that keeps a float division finite would round to zero in an integer sum."""
     producers = graph.producers()
     for op in graph.operators:
-        if op.kind in _POLES and op in decisions and decisions[op].precision == "float32":
-            for step in _steps_from_epsilon(op.operand(_POLES[op.kind]), producers):
+        if (pole := record_of(op).pole) is not None and op in decisions and decisions[op].precision == "float32":
+            for step in _steps_from_epsilon(op.operand(pole), producers):
                 if decisions[step].precision in STATIC:
                     decisions[step] = Decision("float32", f"it keeps the input of a float {op.kind} away from zero")
 
@@ -193,7 +190,7 @@ def _steps_from_epsilon(tensor: Tensor, producers: dict[Tensor, Operator]) -> li
         steps.append(step)
         if step.kind in ("ADD", "MAXIMUM") and any(operand.is_constant for operand in step.operands):
             return steps
-        if step.kind not in (*REORDERING, "SQRT", "TILE", "BROADCAST_TO"):
+        if not (has_trait(step, Trait.REORDERS) or step.kind in ("SQRT", "TILE", "BROADCAST_TO")):
             break
         tensor = step.operand(0)
     return []
@@ -222,7 +219,7 @@ def _spare_round_trips(graph: Graph, decisions: dict[Operator, Decision]) -> Non
         return op in decisions and decisions[op].precision not in STATIC
 
     def only_moves(op: Operator) -> bool:
-        return op in decisions and op.kind in (*REORDERING, "SHAPE")
+        return op in decisions and (has_trait(op, Trait.REORDERS) or op.kind == "SHAPE")
 
     ends_wide: set[Operator] = set()
     for op in reversed(graph.operators):

@@ -12,7 +12,7 @@ from qtool.model.buffers import PIECE_BYTES
 from qtool.model.dtypes import code_range, pack_int4, stored_bytes
 from qtool.numerics import QuantParams, quantize
 from qtool.numerics.statistics import row_min_max
-from qtool.targets import WeightForm
+from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.canonicalize.fold_constants import real_slabs
 
 _MIN_SCALE = 1e-12

@@ -9,22 +9,18 @@ import numpy as np
 from qtool.model import Array, Graph, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.numerics.statistics import add_histogram
-from qtool.operators import RECORDS
+from qtool.operators import RECORDS, Range, Trait, has_trait
 from qtool.progress import Progress
 from qtool.quantizer.prepared import Prepared
 from qtool.runtime.litert import Program, Session
 from qtool.runtime.subsets import Subset, run_subsets
 from qtool.transforms.cut import before_opaque_operators
-from qtool.transforms.layers import LAYER_KINDS
-from qtool.transforms.statistics import Range, Statistics
+from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on, useful_ranges
 
 _CLIPPING_WEIGHT = 3.0  # its errors all have one sign, so later averages do not cancel them as they do rounding
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
-# These pass an error on in proportion. Ahead of others, such as a softmax, the extremes matter most.
-_PROPORTIONAL = (*LAYER_KINDS, "ADD", "SUB", "MUL", "MEAN", "SUM", "BATCH_MATMUL", "SHAPE")
-_RECTIFIERS = ("RELU", "RELU6", "LEAKY_RELU", "PRELU", "HARD_SWISH", "GELU", "ELU", "LOGISTIC", "TANH")
 
 
 def clip_ranges(prepared: Prepared, subsets: Sequence[Subset], progress: Progress) -> None:
@@ -66,8 +62,9 @@ class _Counter:
 def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
     protected = {*graph.outputs, *prepared.stats.margins}
     for op in reversed(graph.operators):
-        decides_output = op.kind in _RECTIFIERS or keeps_values(op)
-        if protected.intersection(op.outputs) if decides_output else op.kind not in _PROPORTIONAL:
+        # Ahead of an operator that is not linear, such as a softmax, the extremes matter most.
+        decides_output = has_trait(op, Trait.ACTIVATION) or keeps_values(op)
+        if protected.intersection(op.outputs) if decides_output else not has_trait(op, Trait.LINEAR):
             protected.update(op.operands)
     wide = {tensor for tensor, choice in prepared.choices.items() if choice.precision == "float32"}
     readers = graph.consumers()

@@ -13,10 +13,10 @@ import numpy as np
 from qtool.calibration.collect import values_of
 from qtool.model import Array, Model, Operator
 from qtool.model.dtypes import STEPS_OF_8_BITS
+from qtool.operators import Range
 from qtool.quantizer.prepared import Prepared
 from qtool.runtime.subsets import Subset, sample_ids
 from qtool.transforms.cut import before_opaque_operators
-from qtool.transforms.statistics import Range
 from qtool.transforms.useful_ranges import clamp
 
 _MAX_VALUES = 1 << 19  # of all samples together

@@ -7,20 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qtool.model import Array, Graph, LazyBuffer, Model, Operator, Tensor
-
-# A float operator that is given quantized weights in one of these roles computes as if they were dequantized.
-_HYBRID_KINDS = frozenset(
-    {
-        "BATCH_MATMUL",
-        "CONV_2D",
-        "DEPTHWISE_CONV_2D",
-        "EMBEDDING_LOOKUP",
-        "FULLY_CONNECTED",
-        "LSTM",
-        "TRANSPOSE_CONV",
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-    }
-)
+from qtool.operators import Trait, has_trait
 
 
 def real_slabs(tensor: Tensor) -> Iterator[tuple[int, Array]]:
@@ -40,7 +27,7 @@ def dequantized(tensor: Tensor) -> Tensor:
 
 
 def is_hybrid(op: Operator) -> bool:
-    floats_out = op.kind in _HYBRID_KINDS and op.outputs[0].dtype == "float32"
+    floats_out = has_trait(op, Trait.HYBRID) and op.outputs[0].dtype == "float32"
     return floats_out and any(_is_packed(tensor) for tensor in op.operands)
 
 

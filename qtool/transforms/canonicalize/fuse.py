@@ -11,11 +11,9 @@ from collections.abc import Set
 import numpy as np
 
 from qtool.model import Array, Graph, Operator, Tensor
+from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
 from qtool.transforms.statistics import Statistics
-
-_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
-_TAKE_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
 
 
 def fuse(graph: Graph, stats: Statistics, keep: Set[Tensor] = frozenset()) -> None:
@@ -30,7 +28,7 @@ def fuse(graph: Graph, stats: Statistics, keep: Set[Tensor] = frozenset()) -> No
     for op in graph.operators:
         if (
             op in absorbed
-            or op.kind not in (*_TAKE_ACTIVATION, *layers.LAYER_KINDS)
+            or not (has_trait(op, Trait.FUSES_ACTIVATION) or record_of(op).is_layer)
             or op.outputs[0].dtype != "float32"
         ):
             continue
@@ -55,7 +53,7 @@ def fuse(graph: Graph, stats: Statistics, keep: Set[Tensor] = frozenset()) -> No
 
 def _axis_after(op: Operator, axis: int) -> int | None:
     """Where an operator that only moves values puts an axis, if it keeps it whole."""
-    if axis < 0 or op.kind not in layers.REORDERING:
+    if axis < 0 or not has_trait(op, Trait.REORDERS):
         return None
     if op.kind == "TRANSPOSE":
         order = op.operand(1)
@@ -68,10 +66,10 @@ def _axis_after(op: Operator, axis: int) -> int | None:
 
 
 def _absorb(op: Operator, follower: Operator, tensor: Tensor, channel_axis: int) -> bool:
-    activation = follower.kind if follower.kind in _ACTIVATIONS else follower.activation
-    if activation != "NONE" and (activation not in _ACTIVATIONS or op.kind not in _TAKE_ACTIVATION):
+    activation = follower.kind if has_trait(follower, Trait.FUSIBLE) else follower.activation
+    if activation != "NONE" and (not has_trait(activation, Trait.FUSIBLE) or not has_trait(op, Trait.FUSES_ACTIVATION)):
         return False
-    if follower.kind not in _ACTIVATIONS:
+    if not has_trait(follower, Trait.FUSIBLE):
         affine = as_affine(follower, tensor, channel_axis) if layers.is_layer(op) else None
         if affine is None:
             return False

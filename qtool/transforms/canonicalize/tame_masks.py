@@ -13,9 +13,10 @@ from collections.abc import Set
 import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
+from qtool.operators import Range
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fuse import as_affine
-from qtool.transforms.statistics import Range, Statistics
+from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import useful_ranges
 
 _MASKING_BIAS = -1e3
@@ -31,7 +32,7 @@ def tame_masks(graph: Graph, stats: Statistics, keep: Set[Tensor] = frozenset())
 
 
 def _has_masking_bias(op: Operator) -> bool:
-    bias = layers.bias_of(op) if layers.is_layer(op) and op.activation in ("NONE", "RELU", "RELU6") else None
+    bias = layers.bias_of(op) if layers.is_layer(op) and layers.activation_commutes(op) else None
     return bias is not None and bool(bias.real().min(initial=0) < _MASKING_BIAS)
 
 

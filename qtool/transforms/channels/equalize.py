@@ -9,6 +9,7 @@ import numpy as np
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import ChannelGroups, apply_factors, channel_groups, storable
+from qtool.transforms.channels.tracer import ceiling
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.tails import channel_reach
 
@@ -28,7 +29,7 @@ def equalize(
     Returns the tensors whose ranges are now only loose bounds, because their channels were not measured.
     """
     channels = channel_groups(graph, stats, keep)
-    ceilings = {op.outputs[0]: 6.0 for op in graph.operators if "RELU6" in (op.kind, op.activation)}
+    ceilings = {op.outputs[0]: limit for op in graph.operators if (limit := ceiling(op)) < np.inf}
     loose = apply_factors(graph, stats, channels, _shrinks(stats, channels, ceilings.keys()))
     grown = apply_factors(graph, stats, channels, _growths(graph, stats, channels, ceilings, per_tensor))
     return list(dict.fromkeys(loose + grown))

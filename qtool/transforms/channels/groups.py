@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.model import Array, Graph, Operator, Tensor
+from qtool.operators import EVERYTHING
 from qtool.transforms import layers
 from qtool.transforms.channels import layouts
 from qtool.transforms.channels.tracer import Term, Tracer
 from qtool.transforms.statistics import Statistics
-from qtool.transforms.useful_ranges import EVERYTHING, clamp, hull, keeps_values, passed_on
+from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on
 
 
 class ChannelGroups(NamedTuple):

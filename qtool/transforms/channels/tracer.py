@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool.model import Array, Graph, Operator, Tensor
+from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
 from qtool.transforms.channels import layouts
 from qtool.transforms.statistics import Statistics
 
-_COMMUTING_ACTIVATIONS = ("NONE", "RELU", "RELU6")
-_VALUEWISE = ("RELU", "RELU6", "LEAKY_RELU", "PRELU", "ABS", "NEG")
-_SPATIAL = (
-    "AVERAGE_POOL_2D",
-    "MAX_POOL_2D",
-    "RESIZE_BILINEAR",
-    "RESIZE_NEAREST_NEIGHBOR",
-    "SPACE_TO_BATCH_ND",
-    "BATCH_TO_SPACE_ND",
-)
 _ENDLESS = 1e9  # a padding this far below zero stands for minus infinity, which no factor changes
 
 
@@ -32,8 +24,14 @@ class Term(NamedTuple):
     axis: int
 
 
+def ceiling(op: Operator) -> float:
+    """Where its result stops growing with its input, as RELU6 does at 6."""
+    clamps = (record_of(kind) for kind in (op.kind, op.activation) if has_trait(kind, Trait.SCALE_COMMUTES))
+    return min((record.flat_outside[1] for record in clamps if record.flat_outside), default=math.inf)
+
+
 def _channel_constant(op: Operator) -> Term | None:
-    if op.kind in ("ADD", "SUB", "MUL") and op.activation in _COMMUTING_ACTIVATIONS:
+    if has_trait(op, Trait.ARITHMETIC) and layers.activation_commutes(op):
         for position, (fixed, other) in enumerate((op.operands, op.operands[::-1])):
             axes = [axis for axis in range(-len(fixed.shape), 0) if fixed.shape[axis] > 1]
             if layers.is_float_constant(fixed) and not other.is_constant and axes:
@@ -56,12 +54,12 @@ class Tracer:
         results = self._results(op)
         if results is None:
             self.freeze(*op.operands)
-        elif op.activation in _COMMUTING_ACTIVATIONS:
+        elif layers.activation_commutes(op):
             self.layouts.update(zip(op.outputs, results, strict=False))
         else:
             self._unite(results[0], np.zeros(1, int))
-        if "RELU6" in (op.kind, op.activation) and not self.is_measured(op.outputs[0]):
-            self.freeze(*op.outputs)  # nothing tells how far its channels are from 6
+        if ceiling(op) < math.inf and not self.is_measured(op.outputs[0]):
+            self.freeze(*op.outputs)  # nothing tells how far its channels are from the limit
 
     def freeze(self, *tensors: Tensor) -> None:
         for tensor in tensors:
@@ -122,10 +120,10 @@ class Tracer:
     def _computed(self, op: Operator) -> Array | None:
         """The layout of the result, for an operator that does more than move the values of one input."""
         source, rank = op.operand(0), len(op.outputs[0].shape)
-        if op.kind in _VALUEWISE:
+        if has_trait(op, Trait.SCALE_COMMUTES):
             self.freeze(*op.operands[1:])
             return self._layout(source)
-        if op.kind in _SPATIAL:
+        if has_trait(op, Trait.PER_CHANNEL):
             return layouts.along(self._confined_to(source, -1), -1, rank)
         if op.kind in ("ADD", "SUB", "MAXIMUM", "MINIMUM"):
             scaled = (tensor for tensor in op.operands if not tensor.is_constant or tensor.real().any())
@@ -144,7 +142,7 @@ class Tracer:
             axes = tuple({int(axis) % len(source.shape) for axis in op.operand(1).array().flat})
             layout = self._shared_along(self._layout(source), axes)
             return layout if rank == layout.ndim else layout.squeeze(axes)
-        if op.kind in ("PAD", "PADV2") and all(tensor.is_constant for tensor in op.operands[1:]):
+        if has_trait(op, Trait.PADS) and all(tensor.is_constant for tensor in op.operands[1:]):
             fill = op.operand(2).real().item() if op.input(2) else 0
             return self._padded(source, op.operand(1).array()) if fill == 0 or fill <= -_ENDLESS else None
         return None

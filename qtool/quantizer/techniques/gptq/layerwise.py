@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtool.calibration.collect import values_of
-from qtool.evaluation.evaluator import needs_simulation
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.progress import Progress
 from qtool.quantizer.plan.planner import Plan
@@ -40,7 +39,7 @@ def fit_layers(
     settings, model = prepared.settings, before_opaque_operators(prepared.model)
     rewritten = rewrite(prepared.model, plan, settings.target, "tflite")
     quantized = before_opaque_operators(rewritten.model)
-    simulate = needs_simulation(quantized, settings.target)
+    simulate = settings.target.needs_simulation(quantized)
     uses = Counter(op.operand(position).data for op, position in plan.weight_forms)
     for index in dict.fromkeys(subset.samples.graph_index for subset in subsets):
         graph, twin = model.graphs[index], quantized.graphs[index]

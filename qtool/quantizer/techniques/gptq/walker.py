@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from qtool.calibration.collect import holds_state
 from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.operators import Range
 from qtool.quantizer.plan.precision import weight_positions
 from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program, to_real, to_stored
 from qtool.runtime.simulate import simulated
-from qtool.transforms.statistics import Range
 from qtool.workers import share_out
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Set
 
 from qtool.evaluation.parts import output_parts
 from qtool.model import Array, Graph, Operator, Tensor
+from qtool.operators import EVERYTHING, Range, record_of
 from qtool.quantizer.candidates import CandidateBuilder, Widening
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.encodings import Encoding
@@ -18,8 +19,7 @@ from qtool.quantizer.techniques.gptq.walker import products
 from qtool.runtime import RunError
 from qtool.runtime.subsets import at_most
 from qtool.transforms.canonicalize.fuse import as_affine
-from qtool.transforms.statistics import Range, Statistics
-from qtool.transforms.useful_ranges import EVERYTHING
+from qtool.transforms.statistics import Statistics
 
 _SOUND_DB = 36.0  # a result this good is not destroyed
 _WEAK_DB = 24.0
@@ -29,13 +29,6 @@ _TRIMMING_PRODUCTS = 2e10  # and so are those of large models
 _SMALL_MODEL_PRODUCTS = 1e5  # a sample; up to here, judging on many costs next to nothing
 _MANY_SAMPLES = 256
 _UNLIKE = 8  # a feature that spans an eighth of its tensor's range has lost three bits
-
-_HAZARDS = {
-    **dict.fromkeys(("LOG", "LOG_SOFTMAX"), "a logarithm"),
-    **dict.fromkeys(("RSQRT", "SQRT", "DIV", "L2_NORMALIZATION", "RMS_NORM", "INSTANCE_NORM"), "a normalization"),
-    **dict.fromkeys(("SOFTMAX", "EXP"), "a softmax"),
-    "GELU": "an activation with outlier channels",
-}
 
 
 def widened(builder: CandidateBuilder, positions: Iterable[int], precision: str, reason: str) -> dict[int, Choice]:
@@ -143,7 +136,7 @@ def _regions(builder: CandidateBuilder) -> dict[str, list[int]]:
     positions = {op: position for position, op in enumerate(builder.operators)}
     regions: defaultdict[str, list[int]] = defaultdict(list)
     for graph in builder.prepared.model.graphs:
-        hazards = {op: _HAZARDS[op.kind] for op in graph.operators if op.kind in _HAZARDS}
+        hazards = {op: hazard for op in graph.operators if (hazard := record_of(op).hazard)}
         hazards |= dict.fromkeys(_input_scalers(graph, builder.prepared.stats), "the scaling of unlike input features")
         joins = (op for part in output_parts(graph) for op, _ in part.steps)
         hazards |= dict.fromkeys(joins, "an output that concatenates unlike ranges")

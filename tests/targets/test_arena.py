@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.analysis.arena import estimate_arena
 from qtool.model import Graph, Model
 from qtool.operators import RECORDS
 from qtool.runtime import RunError
 from qtool.runtime.micro import MicroSession
+from qtool.targets import TARGETS
+from qtool.targets.arena import estimate_arena
 from tests.support.operator_cases import build
 from tests.support.paths import SAMPLES
 
@@ -48,7 +49,7 @@ def side_by_side(model, copies=12):
     return Model([merged])
 
 
-@pytest.mark.parametrize("kind", [kind for kind, record in RECORDS.items() if record.kernels.micro])
+@pytest.mark.parametrize("kind", [kind for kind in RECORDS if kind in TARGETS["tflite-micro"].kernels])
 def test_enough_for_each_operator(kind):
     model, arrays = build(kind)
     for variant in (model, for_micro(model, arrays, weights="int4"), for_micro(model, arrays, "int16")):

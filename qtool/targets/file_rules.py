@@ -4,34 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from qtool.analysis import second_reader
-from qtool.model import Model, Tensor
-from qtool.targets import Finding, Target
+from qtool.model import Model
+from qtool.targets.finding import Finding, Severity
+from qtool.targets.target import Target
 
-_ON_MICRO = ("tflite-micro", "ethos-u")
 _EXPORT_STATIC = "Fix it with `qtool quantize --input-shape`, or export the model with static shapes."
 
 
-def findings(model: Model, target: Target, path: str | None) -> Iterator[Finding]:
-    """`path` is the file that holds exactly this model, if there is one."""
-    if path:
+def findings(model: Model, target: Target, is_file: bool) -> Iterator[Finding]:
+    """Unless `is_file`, the model is in memory, and could yet be saved in any format."""
+    if is_file:
         yield from _container(model, target)
-        yield from second_reader.findings(model, path)
-    if target.name in (*_ON_MICRO, "onert-micro"):
+    if target.static_memory:
         yield from _static_memory(model, target)
-    if target.name == "litert":
-        yield from _lowest_weight_codes(model)
-    else:
+    if not target.reads_sparse_weights:
         yield from _sparse_tensors(model, target)
+    yield from target.weight_findings(model)
 
 
 def _container(model: Model, target: Target) -> Iterator[Finding]:
     convert = f"Convert it, with `qtool convert -o MODEL.{target.format}`."
-    if model.format != target.format and target.name != "onert":  # onert reads both
+    if model.format not in (target.format, *target.also_reads):
         message = f"{target.title} runs .{target.format} files, and this is a .{model.format} file."
-        # ONE has an importer for TFLite.
-        yield Finding("warning" if target.name == "one" else "error", None, "format", message, convert, target.evidence)
-    if model.extras.get("offset_buffers") and target.name in ("tflite-micro", "onert", "onert-micro"):
+        severity: Severity = "warning" if model.format in target.imports else "error"
+        yield Finding(severity, None, "format", message, convert, target.evidence)
+    if model.extras.get("offset_buffers") and not target.reads_offset_buffers:
         message = f"{target.title} crashes or computes garbage on weights that are stored after the flatbuffer."
         yield Finding("error", None, "offset-buffers", message, convert, target.evidence)
 
@@ -51,17 +48,3 @@ def _sparse_tensors(model: Model, target: Target) -> Iterator[Finding]:
         if tensor.sparsity:
             message, remedy = f"{target.title} reads no sparse weights.", "`qtool quantize` stores them dense."
             yield Finding("error", tensor.name, "sparse-weights", message, remedy, "read")
-
-
-def _lowest_weight_codes(model: Model) -> Iterator[Finding]:
-    for op in model.operators():
-        weights = op.input(1) if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") else None
-        if weights and _holds_lowest_int8(weights):
-            message = "Weights hold -128, which can overflow LiteRT's kernels for Arm."
-            yield Finding("warning", weights.name, "weight-range", message, "Quantize them to -127..127.", "read")
-
-
-def _holds_lowest_int8(weights: Tensor) -> bool:
-    if weights.dtype != "int8" or not weights.is_constant or weights.sparsity:
-        return False
-    return any(codes.min(initial=0) == -128 for _, codes in weights.slabs())

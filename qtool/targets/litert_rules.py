@@ -1,0 +1,58 @@
+"""The rules that hold on LiteRT alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qtool.model import Model, Tensor
+from qtool.operators import Trait, has_trait, record_of, required_version
+from qtool.targets.activation_rules import WIDEN_OUTPUT
+from qtool.targets.finding import Finding
+from qtool.targets.target import STATIC
+from qtool.targets.view import OperatorView, scale
+from qtool.targets.weight_rules import product_scale
+
+_XNNPACK_RATIO = 256
+
+
+def version(view: OperatorView) -> Iterator[Finding]:
+    op = view.op
+    if (needed := required_version(op)) > op.version:
+        message = f"{op.kind} declares version {op.version} and needs {needed}, so an old runtime may miscompute it"
+        yield view.finding("warning", "operator-version", message, view.requantize, read=True)
+
+
+def scatter(view: OperatorView) -> Iterator[Finding]:
+    result = view.op.outputs[0] if view.op.kind == "SCATTER_ND" else None
+    if result and result.dtype in STATIC and result.quantization and result.quantization.zero_point.any():
+        remedy = "Keep it float, with --keep-float SCATTER_ND."
+        yield view.finding("error", "kernel", "SCATTER_ND is wrong unless its zero point is 0", remedy)
+
+
+def xnnpack_sums(view: OperatorView) -> Iterator[Finding]:
+    if has_trait(view.op, Trait.ARITHMETIC) and view.precision != "int16":
+        left, right, output = map(scale, view.activations)
+        if (left * right if view.op.kind == "MUL" else max(left, right)) >= _XNNPACK_RATIO * output:
+            message = f"XNNPACK does not take {view.op.kind} where one step of input is 256 steps of output or more"
+            yield view.finding("warning", "scale-ratio", message, WIDEN_OUTPUT, read=True)
+
+
+def xnnpack_output_stage(view: OperatorView) -> Iterator[Finding]:
+    has_stage = record_of(view.op).is_layer and view.weights and view.precision != "int16"
+    if has_stage and product_scale(view).max() >= _XNNPACK_RATIO * scale(view.outputs[0]):
+        message = f"XNNPACK refuses {view.op.kind} once input scale times weight scale is 256 times the output's"
+        yield view.finding("error", "scale-ratio", message, WIDEN_OUTPUT)
+
+
+def lowest_weight_codes(model: Model) -> Iterator[Finding]:
+    for op in model.operators():
+        weights = op.input(1) if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") else None
+        if weights and _holds_lowest_int8(weights):
+            message = "Weights hold -128, which can overflow LiteRT's kernels for Arm."
+            yield Finding("warning", weights.name, "weight-range", message, "Quantize them to -127..127.", "read")
+
+
+def _holds_lowest_int8(weights: Tensor) -> bool:
+    if weights.dtype != "int8" or not weights.is_constant or weights.sparsity:
+        return False
+    return any(codes.min(initial=0) == -128 for _, codes in weights.slabs())

@@ -1,0 +1,119 @@
+"""onert, the runtime of Samsung's ONE for phones and televisions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Set
+from typing import ClassVar
+
+from qtool.errors import UsageError
+from qtool.model import Graph, Operator, Tensor
+from qtool.operators import Trait, has_trait
+from qtool.runtime import runtimes
+from qtool.targets.finding import Finding
+from qtool.targets.kernels import kernel_table
+from qtool.targets.one import OneScheme
+from qtool.targets.view import OperatorView
+from qtool.targets.weight_forms import FormTable
+from qtool.transforms.respell.spellings import flatten_dense
+from qtool.transforms.statistics import Statistics
+
+_KERNELS = kernel_table(
+    {
+        "float32 int8 uint8 dynamic": "CONV_2D DEPTHWISE_CONV_2D",
+        "float32 int8 uint8": """
+            ADD AVERAGE_POOL_2D CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS MUL PAD PADV2 RESHAPE RESIZE_BILINEAR SHAPE
+            SOFTMAX SQUEEZE SUB
+        """,
+        "float32 uint8 dynamic": "FULLY_CONNECTED",
+        "float32 uint8": """
+            ARG_MAX ARG_MIN BATCH_TO_SPACE_ND EQUAL GATHER GREATER GREATER_EQUAL L2_NORMALIZATION LESS LESS_EQUAL
+            LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM NOT_EQUAL SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT
+            TANH TRANSPOSE
+        """,
+        "float32": """
+            ABS ADD_N BATCH_MATMUL BROADCAST_TO CAST COS DEQUANTIZE DIV ELU EXP FILL FLOOR FLOOR_DIV FLOOR_MOD GELU IF
+            L2_POOL_2D LEAKY_RELU LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR NEG ONE_HOT PACK POW QUANTIZE RANGE RANK
+            REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_PROD RELU RELU6 REVERSE_V2 RMS_NORM ROPE ROUND RSQRT SELECT
+            SELECT_V2 SIN SQRT SQUARE SQUARED_DIFFERENCE STRIDED_SLICE SUM TILE UNPACK WHILE ZEROS_LIKE
+            TFLite_Detection_PostProcess
+        """,
+    }
+)
+
+
+def _dropped_axes(view: OperatorView) -> Iterator[Finding]:
+    if view.op.kind == "FULLY_CONNECTED" and len(view.op.outputs[0].shape) > 2:
+        message = "onert ignores keep_num_dims, so later operators get this tensor with two axes"
+        yield view.finding("warning", "operands", message, "Try the model with `qtool compare --runtime onert`.")
+
+
+class Onert(OneScheme):
+    name = title = "onert"
+    runtime = runtimes.ONERT
+    also_reads = ("tflite",)
+    reads_offset_buffers = False
+    modes = ("uint8", "weight-only")
+    wider_types = ("float32",)
+    kernels = _KERNELS
+    miscomputed: ClassVar = {
+        "SUM": ("uint8",),
+        "SPLIT_V": ("float32", "uint8"),
+        "ARG_MAX": ("int8",),
+        "ARG_MIN": ("int8",),
+    }
+    fixed_scale_tolerance = 0.005  # it takes both ONE's 1/255 and TFLite's 1/256
+    operator_rules = (_dropped_axes,)
+    weight_forms: ClassVar[FormTable] = {
+        "uint8": {"CONV_2D": "u8c u8t", "DEPTHWISE_CONV_2D": "u8c u8t", "*": "u8t"},
+        "int8": {"*": "8c 8t"},
+        "dynamic": {"FULLY_CONNECTED": "8t", "*": "8c"},
+        "weight-only": {"*": "8t u8t"},
+    }
+    conversions: ClassVar = {"float32": ("uint8",), "uint8": ("float32", "int8"), "int8": ("float32", "uint8")}
+
+    def validate(
+        self, mode: str, weights: str, block_size: int, granularity: str, input_type: str, output_type: str
+    ) -> None:
+        super().validate(mode, weights, block_size, granularity, input_type, output_type)
+        if granularity == "per-channel":
+            raise UsageError(
+                "onert computes FULLY_CONNECTED and DEQUANTIZE wrongly per channel. Use --granularity per-tensor."
+            )
+
+    def tolerates(self, op: Operator, dtype: str) -> bool:
+        return op.kind in ("CONCATENATION", "LOGISTIC", "TANH") and dtype == "uint8"
+
+    def operand_fault(self, op: Operator, precision: str) -> str | None:
+        shape = op.operands[0].shape if op.operands else ()
+        match op.kind:
+            case "CONV_2D" if shape[-1:] != op.operand(1).shape[-1:]:
+                return "onert computes a grouped CONV_2D wrongly"
+            case "MEAN" if len(shape) == 4 and not op.options.get("keep_dims") and not _over_image(op):
+                return "onert needs keep_dims for a MEAN of four axes, unless it is over height and width"
+            case "RESIZE_BILINEAR" if precision == "int8" and op.options.get("half_pixel_centers"):
+                return "onert computes RESIZE_BILINEAR with half_pixel_centers wrongly in int8"
+            case "RMS_NORM" if len(shape) not in (3, 4) or len(op.operand(1).shape) != 1:
+                return "onert runs RMS_NORM only on three or four axes, with a gamma of one axis"
+            case "ROPE" if math.prod(op.operand(1).shape[:-1]) > 1:
+                return "onert applies the first row of ROPE's tables to every position"
+            case "RESHAPE" if op.input(1) is None:
+                return "onert needs the new shape of a RESHAPE as an operand"
+            case "PAD" | "PADV2" if len(shape) > 4:
+                return "onert pads at most four axes"
+        if has_trait(op, Trait.COMPARES) and len(op.outputs[0].shape) > 4 and shape != op.operand(1).shape:
+            return f"onert broadcasts {op.kind} wrongly over more than four axes"
+        if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and op.activation in ("TANH", "SIGN_BIT"):
+            return f"onert has no fused {op.activation}"
+        return None
+
+    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        flatten_dense(graph, stats)
+
+
+ONERT = Onert()
+
+
+def _over_image(op: Operator) -> bool:
+    axes = op.operand(1)
+    return not axes.is_constant or set(axes.array().ravel() % 4) == {1, 2}
