@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import flatbuffers
 import numpy as np
 import pytest
 from PIL import Image
 
+from qtool.data.metadata import described_inputs
 from qtool.errors import FileError, UsageError
 from tests.support.samples import opened, taking
 
@@ -16,8 +19,8 @@ def read(tmp_path, image, shape=(1, 4, 6, 3), name="a.png", exif=b"", **options)
     return opened(taking(shape), tmp_path, **(options or {"std": 1}))[0][0][0]
 
 
-def with_normalization(model, mean, std):
-    """Writes TFLITE_METADATA with nothing but the first input's NormalizationOptions."""
+def with_normalization(model, mean, std, units=1, stats=None):
+    """Writes TFLITE_METADATA with nothing but the first input's NormalizationOptions, and perhaps its max and min."""
     builder = flatbuffers.Builder()
 
     def table(fields, kind=None):
@@ -27,13 +30,17 @@ def with_normalization(model, mean, std):
         builder.PrependUint8Slot(0, kind or 0, 0)
         return builder.EndObject()
 
-    def single(offset):
-        builder.StartVector(4, 1, 4)
-        builder.PrependUOffsetTRelative(offset)
+    def listed(offset, times=1):
+        builder.StartVector(4, times, 4)
+        for _ in range(times):
+            builder.PrependUOffsetTRelative(offset)
         return builder.EndVector()
 
-    options = table({number: builder.CreateNumpyVector(np.float32([v])) for number, v in enumerate((mean, std))})
-    builder.Finish(table({3: single(table({2: single(table({4: single(table({1: options}, kind=1))}))}))}), b"M001")
+    def floats(*lists):
+        return table({number: builder.CreateNumpyVector(np.float32([v]).ravel()) for number, v in enumerate(lists)})
+
+    tensor = {4: listed(table({1: floats(mean, std)}, kind=1), units)} | ({5: floats(*stats)} if stats else {})
+    builder.Finish(table({3: listed(table({2: listed(table(tensor))}))}), b"M001")
     model.metadata["TFLITE_METADATA"] = bytes(builder.Output())
     return model
 
@@ -102,6 +109,31 @@ def test_damaged_metadata_describes_nothing():
     for size in range(len(whole)):
         model.metadata["TFLITE_METADATA"] = whole[:size]
         assert not any("metadata" in warning for warning in opened(model, PIXELS).warnings)
+
+
+def described(model):
+    return described_inputs(SimpleNamespace(model=model, graph_index=0, ports=[SimpleNamespace(is_quantized=False)]))
+
+
+@pytest.mark.parametrize("std", [0, np.nan])
+def test_statistics_stand_in_for_a_useless_normalization(std):
+    model = with_normalization(taking((1, 4, 6, 3)), 0, std, stats=([1, 3], [-2, 0]))
+    assert described(model) == {0: (None, None, (-2, 3))}
+
+
+def test_no_damaged_byte_of_metadata_raises():
+    model = with_normalization(taking((1, 4, 6, 3)), 127.5, 127.5, stats=(1, -1))
+    whole = model.metadata["TFLITE_METADATA"]
+    assert described(model) == {0: ((127.5,), (127.5,), (-1, 1))}
+    for position in range(len(whole)):
+        for byte in b"\0", b"\1", b"\x7f", b"\xff":
+            model.metadata["TFLITE_METADATA"] = whole[:position] + byte + whole[position + 1 :]
+            assert described(model).keys() <= {0}
+
+
+def test_metadata_that_repeats_one_long_list_describes_nothing():
+    model = with_normalization(taking((1, 4, 6, 3)), np.zeros(20_000), 0, units=20_000, stats=(1, -1))
+    assert described(model) == {}
 
 
 @pytest.mark.parametrize(("std", "doubted"), [((0.229, 0.224, 0.225), True), (1, False)])
