@@ -1,11 +1,12 @@
-"""Describes a FlatBuffers table in one line, for the decoder and the encoder to follow.
+"""Describes a FlatBuffers table, for the decoder and the encoder to follow.
 
-The generated bindings take longer to import, and to walk, than a small model takes to quantize.
-The tests hold every layout equal to those bindings.
+The bindings take longer to import, and to walk, than a small model takes to quantize.
+So a script copies what they know into `generated_schema.py`, and layouts are built from that.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 # The struct code of each type that a table holds in place. Any other type is an offset to its value:
@@ -47,17 +48,19 @@ class Field(NamedTuple):
 
 
 class Layout:
-    """Built from the table's name and its fields in the schema's order, as `name:type=default`; `-` is not read."""
+    """Built from each slot's `name:type=default`, or `-` for a deprecated one, which is not read.
 
-    def __init__(self, description: str) -> None:
-        self.name, *slots = description.split()
-        self.slots = len(slots)
+    `read_as` gives another type to the fields that it lists as `name:type`.
+    """
+
+    def __init__(self, name: str, slots: Mapping[int, str], read_as: Mapping[str, str] | None = None) -> None:
+        self.name, self.slots = name, len(slots)
         self.fields: dict[str, Field] = {}
         self.defaults: dict[str, Any] = {}  # None for what is not a scalar
-        for slot, text in enumerate(slots):
+        for slot, text in slots.items():
             if text != "-":
                 declaration, _, default = text.partition("=")
-                name, type_name = declaration.split(":")
-                field = self.fields[name] = Field(name, type_name, slot)
+                key, type_name = declaration.split(":")
+                field = self.fields[key] = Field(key, (read_as or {}).get(declaration, type_name), slot)
                 convert = {"bool": bool, "float32": float}.get(type_name, int)
-                self.defaults[name] = convert(int(default or 0)) if field.is_scalar else None
+                self.defaults[key] = convert(int(default or 0)) if field.is_scalar else None

@@ -9,10 +9,10 @@ import numpy as np
 
 from qtool.formats import schema
 from qtool.formats.blocks import attach_block_scales
-from qtool.formats.builtins import BUILTINS, SECOND_UNION, builtin_of, kind_of
+from qtool.formats.builtins import BUILTINS, builtin_of, kind_of
 from qtool.formats.decoder import Decoder, Fields
 from qtool.formats.faults import Damaged, Unsupported
-from qtool.formats.option_tables import ENUMS, options_layout
+from qtool.formats.option_tables import ENUMS, SECOND_UNION, options_layout
 from qtool.model import Array, ArrayBuffer, Graph, MappedBuffer, Model, Operator, Quantization, Signature, Tensor
 
 Item = TypeVar("Item")

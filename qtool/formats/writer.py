@@ -8,11 +8,11 @@ import numpy as np
 
 from qtool.formats import schema
 from qtool.formats.blocks import block_tensors
-from qtool.formats.builtins import SECOND_UNION, builtin_of
+from qtool.formats.builtins import builtin_of
 from qtool.formats.encoder import ALIGNMENT, Encoder
 from qtool.formats.faults import Unsupported
 from qtool.formats.layout import Field, Layout
-from qtool.formats.option_tables import ENUMS, options_layout
+from qtool.formats.option_tables import ENUMS, SECOND_UNION, options_layout
 from qtool.formats.staleness import current_metadata
 from qtool.model import ArrayBuffer, Buffer, Graph, Model, Operator, Signature, Tensor
 

@@ -7,13 +7,29 @@ import pytest
 from ai_edge_litert import schema_py_generated as tflite
 from circle_schema import circle
 
-from qtool.formats import schema
-from qtool.formats.builtins import BUILTINS, SECOND_UNION
+from qtool.formats import builtins, generated_schema, schema
+from qtool.formats.builtins import BUILTINS
 from qtool.formats.layout import SCALARS, Layout
-from qtool.formats.option_tables import ENUMS, options_layout
+from qtool.formats.option_tables import ENUMS, OPTION_TABLES, SECOND_UNION, options_layout
+from scripts import generate_schema
 
 RENAMED = {"adjointlhs": "adjx", "adjointrhs": "adjy"}
 NOT_IN_CIRCLE = {"quantspec", "blockshape", "externalbuffers", "externalbuffergroups"}
+
+
+@pytest.fixture(scope="module")
+def installed():
+    return generate_schema.read_bindings()
+
+
+@pytest.fixture
+def same_schema(installed):
+    if has_older_bindings() and any(getattr(generated_schema, name) != installed[name] for name in installed):
+        pytest.skip("the installed bindings have an older schema")
+
+
+def has_older_bindings():
+    return generate_schema.is_older(generate_schema.installed_versions(), generated_schema.GENERATED_FROM)
 
 
 def members(enum):
@@ -49,6 +65,42 @@ def layouts_of(dialect):
     return [*shared, *schema.SPARSE_INDICES.values(), dialect.tensor, *dialect.quantization_details.values()]
 
 
+def test_the_generated_module_is_current(installed):
+    """If this fails, run: python -m scripts.generate_schema"""
+    for constant, definitions in installed.items():
+        for name, entries in definitions.items():
+            assert entries.items() <= getattr(generated_schema, constant)[name].items(), name
+    # A schema only grows, so older bindings can vouch for no more than their part.
+    if not has_older_bindings():
+        text = generate_schema.render(installed, generated_schema.GENERATED_FROM)
+        assert text == generate_schema.OUTPUT.read_text("utf-8")
+
+
+def test_older_bindings_never_overwrite_the_generated_module(tmp_path, monkeypatch):
+    monkeypatch.setattr(generate_schema, "OUTPUT", path := tmp_path / "generated.py")
+    path.write_text(newer := generate_schema.render({}, {"ai-edge-litert": "100.0.0"}))
+    with pytest.raises(SystemExit, match="newer bindings"):
+        generate_schema.main()
+    assert path.read_text() == newer
+    path.write_text(generate_schema.render({}, {"ai-edge-litert": "2.0.0"}))
+    generate_schema.main()
+    assert '3: "CONV_2D"' in path.read_text()
+
+
+def test_what_is_written_by_hand_keeps_up_with_the_schema():
+    """Else a new operator would lose its options, or a subgraph index would go stale, without a word."""
+    layouts = {tag: options_layout(tag) for tag in OPTION_TABLES}
+    used = {builtin.options_tag for builtin in BUILTINS.values()}
+    assert [layout.name for tag, layout in layouts.items() if layout.fields and tag not in used] == []
+    fields = [field for layout in layouts.values() for field in layout.fields.values()]
+    assert [field.name for field in fields if "subgraph" in field.name and "subgraph" not in field.type] == []
+    assert set(builtins._USERS_OF_OPTIONS) <= set(OPTION_TABLES.values())
+    for listing in builtins._USERS_OF_OPTIONS, builtins._OPERAND_COUNTS:
+        kinds = " ".join(listing.values()).split()
+        assert sorted(kinds) == sorted(BUILTINS.keys() & kinds)
+
+
+@pytest.mark.usefixtures("same_schema")
 def test_tflite_tables():
     tables = {layout.name: layout for layout in [*layouts_of(schema.TFLITE), schema.TFLITE.subgraph]}
     options = option_tables(tflite.BuiltinOptions, tflite.BuiltinOptions2)
@@ -56,6 +108,7 @@ def test_tflite_tables():
         assert our_fields(layout) == generated_fields(tflite, name), name
 
 
+@pytest.mark.usefixtures("same_schema")
 def test_circle_tables():
     tables = {layout.name: layout for layout in layouts_of(schema.CIRCLE)}
     options = option_tables(circle.BuiltinOptions.BuiltinOptions, circle.BuiltinOptions2.BuiltinOptions2)
@@ -64,6 +117,7 @@ def test_circle_tables():
     assert our_fields(schema.CIRCLE.subgraph, {"dataformat"}) == generated_fields(circle.SubGraph, "SubGraph")
 
 
+@pytest.mark.usefixtures("same_schema")
 def test_operator_codes():
     theirs = members(tflite.BuiltinOperator) | members(circle.BuiltinOperator.BuiltinOperator)
     del theirs[schema.CODE_PLACEHOLDER]
@@ -85,11 +139,13 @@ def test_an_operator_has_the_options_table_of_its_own_name():
         (schema.CIRCLE, circle.TensorType.TensorType, circle.QuantizationDetails.QuantizationDetails),
     ],
 )
+@pytest.mark.usefixtures("same_schema")
 def test_dialect_enums(dialect, types, details):
     assert dialect.dtypes == {number: name.lower() for number, name in members(types).items()}
     assert {0: "NONE"} | {tag: layout.name for tag, layout in dialect.quantization_details.items()} == members(details)
 
 
+@pytest.mark.usefixtures("same_schema")
 def test_option_enums():
     assert ENUMS["padding"] == members(tflite.Padding)
     assert ENUMS["activation"] == members(tflite.ActivationFunctionType)

@@ -1,0 +1,1 @@
+"""Tools for those who work on qtool. They are not installed."""
