@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 
 from qtool.formats.builtins import BUILTINS, builtin_of
+from qtool.formats.custom_options import custom_options
 from qtool.formats.faults import Damaged, Unsupported
 from qtool.formats.limits import MAX_GRU_STEPS
 from qtool.model import Operator, Tensor
@@ -65,6 +66,9 @@ def validate_operator(op: Operator) -> None:
     for name in sorted(_POSITIVE_OPTIONS.intersection(op.options)):
         if op.options[name] < 1:
             raise _misfit(op, f"has a {name} of {op.options[name]}")
+    # Its kernels follow the offsets in these options without a check.
+    if op.custom_code == "TFLite_Detection_PostProcess" and not custom_options(op):
+        raise _misfit(op, "has no readable options")
     _validate_types(op)
     if op.kind in _SHAPE_RULES:
         _SHAPE_RULES[op.kind](op)
