@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import os
-import sys
+import shutil
+import tempfile
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
-# How qtool.formats.output names an output until it is whole.
-_UNFINISHED_PREFIX = ".qtool-"
+from qtool.formats import output
 
 
 class Scratch:
     """Where no folder can be made, the command runs without one."""
 
     def __init__(self) -> None:
-        parent = next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
-        self._folder = os.path.abspath(os.path.join(parent, f"qtool-{os.urandom(6).hex()}"))
         try:
-            os.mkdir(self._folder, 0o700)
+            self._folder = os.path.abspath(tempfile.mkdtemp(prefix="qtool-"))
         except OSError:
             self._folder = ""
         self.native_log, self._unfinished = (
@@ -28,18 +26,12 @@ class Scratch:
     def adopt(self) -> None:
         """From now on this process keeps its temporary files here, and notes each output that it begins."""
         if self._folder:
-            os.environ["TMPDIR"] = self._folder
-            if tempfile := sys.modules.get("tempfile"):
-                vars(tempfile)["tempdir"] = None  # it may have chosen a folder already
+            tempfile.tempdir = os.environ["TMPDIR"] = self._folder
+            output.watchers.append(self._note_unfinished)
 
-        def note(event: str, arguments: tuple[Any, ...]) -> None:
-            if event == "open" and os.path.basename(str(arguments[0])).startswith(_UNFINISHED_PREFIX):
-                path, _, flags = arguments
-                if flags & os.O_EXCL:
-                    with suppress(OSError), open(self._unfinished, "ab") as notes:
-                        notes.write(os.fsencode(os.path.abspath(path)) + b"\0")
-
-        sys.addaudithook(note)
+    def _note_unfinished(self, path: Path) -> None:
+        with suppress(OSError), open(self._unfinished, "ab") as notes:
+            notes.write(os.fsencode(path) + b"\0")
 
     def last_native_line(self) -> str:
         with suppress(OSError), open(self.native_log, "rb") as log:
@@ -53,9 +45,5 @@ class Scratch:
             for path in notes.read().split(b"\0")[:-1]:
                 with suppress(OSError):
                     os.unlink(path)
-        # shutil.rmtree would do, but importing it takes longer than all the rest of this module's work.
-        for folder, _, files in os.walk(self._folder, topdown=False):
-            with suppress(OSError):
-                for name in files:
-                    os.unlink(os.path.join(folder, name))
-                os.rmdir(folder)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)

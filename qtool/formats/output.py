@@ -5,13 +5,16 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qtool.errors import FileError
 
 PathLike = str | os.PathLike[str]
+
+# Each is told the absolute path of an unfinished output before it exists, to remove it should this process die.
+watchers: list[Callable[[Path], None]] = []
 
 _ANOTHER_PATH = "Choose another output path."
 _REMEDIES = {
@@ -50,6 +53,8 @@ def _temporary_beside(path: PathLike) -> Iterator[tuple[Path, Path]]:
     temporary = target.parent / f".qtool-{os.urandom(6).hex()}{Path(path).suffix[:16]}"
     try:
         _require_replaceable(path)
+        for watcher in watchers:
+            watcher(temporary)
         temporary.touch(exist_ok=False)
         yield temporary, target
     except OSError as error:

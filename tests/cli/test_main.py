@@ -100,3 +100,9 @@ print(*(name.partition(".")[0] for name in sys.modules))
 """
     out = subprocess.check_output([sys.executable, "-c", script, *arguments], cwd=tmp_path, text=True)
     assert set(out.splitlines()[-1].split()) & LIBRARIES <= allowed
+
+
+def test_supervising_a_command_needs_no_heavy_library():
+    script = "import sys, qtool.cli.child; print(*(name.partition('.')[0] for name in sys.modules))"
+    out = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert set(out.split()) & LIBRARIES == {"click"}

@@ -22,6 +22,14 @@ def test_an_interrupted_write_leaves_the_earlier_output(tmp_path):
     assert path.read_text() == "earlier"
 
 
+def test_watchers_hear_of_an_unfinished_output_before_it_exists(tmp_path, monkeypatch):
+    heard = []
+    monkeypatch.setattr("qtool.formats.output.watchers", [lambda path: heard.append((path, path.exists()))])
+    monkeypatch.chdir(tmp_path)
+    with atomic_output("out.txt") as temporary:
+        assert heard == [(tmp_path.resolve() / temporary.name, False)]
+
+
 @posix_only
 def test_a_write_that_runs_out_of_room(tmp_path):
     import resource
