@@ -233,7 +233,8 @@ def test_a_full_disk(place, full):
         assert code == 0  # another temporary folder serves
 
 
-def test_a_file_size_limit(place):
+def test_a_file_size_limit(place, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would cache cut-off bytecode, and fail on it later
     code, _, err = place.run(
         ["convert", "model.tflite", "-o", "out.tflite"], wrapper=("sh", "-c", 'ulimit -f 4; exec "$@"', "sh")
     )
