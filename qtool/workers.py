@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import _thread
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -23,50 +23,38 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
     Which thread gets which item varies, so only merge the outcomes in ways that ignore order.
     Of several failures, that of the earliest item is raised, as it would be on one thread.
     """
-    crew = _Crew(work, items, threads)
-    crew.serve(lambda: None)
-    for busy in crew.helpers:  # the list grows only while a thread on it is busy
-        busy.acquire()
-    if crew.failures:
-        raise min(crew.failures, key=lambda failure: failure[0])[1]
-    return crew.outcomes
+    positions, lock = itertools.count(), threading.Lock()
+    helpers: list[threading.Thread] = []  # not a pool, since none survives a fork
+    outcomes: list[Outcome] = []
+    failures: dict[int, BaseException] = {}  # by the position of the item
 
-
-class _Crew(Generic[Item, Outcome]):
-    def __init__(self, work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], threads: int) -> None:
-        self._work, self._items, self._threads = work, items, threads
-        self._positions, self._lock = itertools.count(), _thread.allocate_lock()
-        self.helpers: list[_thread.LockType] = []  # each is held until its thread ends
-        self.outcomes: list[Outcome] = []
-        self.failures: list[tuple[int, BaseException]] = []
-
-    def serve(self, finish: Callable[[], None]) -> None:
+    def serve() -> None:
         position = -1
 
         def next_items() -> Iterator[Item]:
             nonlocal position
-            while not self.failures:
-                with self._lock:
-                    is_first, position = position < 0, next(self._positions)
-                    if position >= len(self._items):
+            while not failures:
+                with lock:
+                    is_first, position = position < 0, next(positions)
+                    if position >= len(items):
                         return
-                    if is_first and position + 1 < len(self._items) and len(self.helpers) + 1 < self._threads:
-                        self._start_helper()
-                yield self._items[position]
+                    if is_first and position + 1 < len(items) and len(helpers) + 1 < threads:
+                        helper = threading.Thread(target=serve, daemon=True)
+                        helper.start()
+                        helpers.append(helper)
+                yield items[position]
 
         try:
-            self.outcomes.append(self._work(next_items()))
+            outcomes.append(work(next_items()))
         except BaseException as error:
-            self.failures.append((position, error))
-        finally:
-            finish()
+            failures.setdefault(position, error)
 
-    def _start_helper(self) -> None:
-        # No pool, since none survives a fork. No Thread.start, which idles for half a millisecond until it runs.
-        busy = _thread.allocate_lock()
-        busy.acquire()
-        _thread.start_new_thread(self.serve, (busy.release,))
-        self.helpers.append(busy)
+    serve()
+    for helper in helpers:  # the list grows only while a thread on it is running
+        helper.join()
+    if failures:
+        raise failures[min(failures)]
+    return outcomes
 
 
 def map_in_order(function: Callable[[Item], Outcome], items: Sequence[Item], threads: int) -> list[Outcome]:

@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 
 import pytest
@@ -36,3 +37,28 @@ def test_all_the_threads_work_at_once():
 
 def test_no_thread_starts_once_the_items_are_taken():
     assert share_out(list, ["only"], 8) == [["only"]]
+
+
+def test_the_earliest_failure_is_raised_even_if_it_comes_last():
+    later_failed = threading.Event()
+
+    def fail(item):
+        if item == "first":
+            assert later_failed.wait(30)
+        later_failed.set()
+        raise ValueError(item)
+
+    before = threading.active_count()
+    with pytest.raises(ValueError, match="first"):
+        map_in_order(fail, ["first", "later"], 2)
+    assert threading.active_count() <= before
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")  # other tests' libraries have threads
+def test_threads_work_after_a_fork():
+    test_all_the_threads_work_at_once()
+    child = multiprocessing.get_context("fork").Process(target=test_all_the_threads_work_at_once, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
