@@ -57,6 +57,7 @@ class _Contents:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.block_tensors: dict[Tensor, list[Tensor]] = {}
+        self._block_buffers: dict[tuple[Buffer | Tensor, bytes], Buffer] = {}
         self.indices = {graph: self._number_tensors(graph) for graph in model.graphs}
         self.metadata = {name: _bytes_buffer(content) for name, content in current_metadata(model).items()}
         self.unnamed_metadata = [_bytes_buffer(content) for content in model.extras.get("metadata_buffer", ())]
@@ -80,9 +81,17 @@ class _Contents:
         tensors = list(dict.fromkeys([*graph.tensors, *graph.used_tensors()]))
         for tensor in tensors.copy():
             if tensor.quantization and tensor.quantization.block_size:
-                self.block_tensors[tensor] = block_tensors(tensor, tensor.quantization)
+                if tensor not in self.block_tensors:  # one tensor may stand in several graphs
+                    holders = block_tensors(tensor, tensor.quantization)
+                    self.block_tensors[tensor] = [self._stored_once(tensor, holder) for holder in holders]
                 tensors += self.block_tensors[tensor]
         return {tensor: index for index, tensor in enumerate(tensors)}
+
+    def _stored_once(self, weights: Tensor, holder: Tensor) -> Tensor:
+        """Tensors that share their weights also share the buffers of their block parameters, where those are equal."""
+        content = holder.array().tobytes()
+        key = weights.data or weights, content
+        return holder.replace(data=self._block_buffers.setdefault(key, _bytes_buffer(content)))
 
 
 class _Tables:
