@@ -29,7 +29,7 @@ def imports_in(path):
 
 
 def libraries_in(path):
-    own = {"benchmarks", "qtool", "setup", "tests"}
+    own = {"benchmarks", "qtool", "scripts", "setup", "tests"}
     return {name.partition(".")[0] for name in imports_in(path)} - sys.stdlib_module_names - own
 
 
