@@ -23,6 +23,8 @@ _TENSOR_ROWS = 12
 @click.argument("quantized_model", metavar="QUANTIZED")
 @click.option("--data", multiple=True, required=True, metavar="[SIGNATURE=]DATA", help="Samples to run; repeatable.")
 @click.option("--labels", metavar="FILE", help="The true class of each sample, for top-1 accuracy.")
+@options.task_options
+@options.goal_option
 @click.option("--runtime", type=RUNTIMES, default="litert", show_default=True, help="What runs the quantized model.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Fail if any output, or any part of one, is below this.")
 @click.option("--max-top1-drop", type=float, metavar="POINTS", help="Fail if top-1 accuracy falls by more.")

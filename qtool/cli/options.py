@@ -12,6 +12,7 @@ import click
 
 from qtool import runtime
 from qtool.errors import UsageError
+from qtool.evaluation.tasks import TASKS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -113,3 +114,21 @@ def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*arguments, data_options=options, **flags)
 
     return functools.reduce(lambda decorated, flag: flag(decorated), reversed(_DATA_FLAGS), gathered)
+
+
+def _goals(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
+    try:
+        return {name.strip(): float(value) for name, value in _pairs(ctx, param, values)}
+    except ValueError:
+        raise click.BadParameter("a goal is a figure's name and a number, as in agreement=99.") from None
+
+
+def task_options(command: Command) -> Command:
+    """Adds the flags that say what the model is for."""
+    kind = click.Choice(list(TASKS), case_sensitive=False)
+    return click.option("--task", type=kind, help="What the model does, to measure it by that.")(command)
+
+
+goal_option = click.option(
+    "--goal", multiple=True, metavar="NAME=VALUE", callback=_goals, help="A figure of the task to reach, or exit 1."
+)

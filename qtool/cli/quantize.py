@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli.options import data_options, report_options, threads_option
+from qtool.cli.options import data_options, goal_option, report_options, task_options, threads_option
 from qtool.cli.output import Report, finish, printable, progress_bar
 from qtool.quantizer.options.choices import CHOICES
 
@@ -72,6 +72,8 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @_choice("output_type", "[default: float32; integer on microcontrollers]")
 @_choice("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Widen the fewest operators that reach this, or exit 1.")
+@task_options
+@goal_option
 @click.option("--strict", is_flag=True, help="Widen nothing; exit 1 if an operator has no integer kernel.")
 @click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these tensors or operator types float.")
 @click.option("--set-range", multiple=True, metavar="GLOB=LO:HI", callback=_ranges, help="Replace calibrated ranges.")
@@ -118,6 +120,7 @@ def _show(report: Report) -> None:
         f"Wrote {report['output']['path']} ({settings['mode']}{weights}, for {settings['target']})",
         f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
         f"  Operators  {counts or 'none on float tensors'}",
+        *_task(report["task"]),
         f"  {_accuracy(report)}",
     ]
     for step in report["steps"]:
@@ -131,6 +134,12 @@ def _show(report: Report) -> None:
     if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only"):
         lines.append("Activations are still float. For full integer, add --calibration DATA.")
     click.echo("\n".join(map(printable, lines)))
+
+
+def _task(task: Report | None) -> list[str]:
+    if not task:
+        return []
+    return [f"  Task       {task['name']}: {', '.join(f'{name} {value:g}' for name, value in task['figures'].items())}"]
 
 
 def _accuracy(report: Report) -> str:

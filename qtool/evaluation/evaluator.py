@@ -1,4 +1,4 @@
-"""Measures a candidate against the float model, by running both."""
+"""Measures candidates against the float model, on samples whose float outputs it keeps."""
 
 from __future__ import annotations
 
@@ -9,24 +9,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.evaluation.parts import output_parts
-from qtool.evaluation.sqnr import BEST_DB, decibels, energies
+from qtool.evaluation.goals import SQNR
+from qtool.evaluation.metric import Metric
+from qtool.evaluation.output_error import OutputError, PartError
+from qtool.evaluation.sqnr import BEST_DB
+from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
-from qtool.runtime.subsets import Outputs, Subset, outputs_of, sample_ids
+from qtool.runtime.subsets import OutputsBySample, Subset, outputs_of, sample_ids
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
 
+# Any change to the scales moves a score by about this much, so a smaller loss is no evidence.
 _SAME_DB = 0.2
+# A sound technique is dropped by chance about once in 15 times that it seems to lose.
 _STANDARD_ERRORS = 1.5
 
 
 class Score(NamedTuple):
-    parts: list[tuple[str, float]]  # the SQNR of each output, and of each part of a concatenated one
+    errors: list[PartError]  # of each output, and of each part of one
     noise: Array  # of each sample, relative to the signal
+    task: Task | None
 
     @property
     def sqnr(self) -> float:
-        return min((figure for _, figure in self.parts), default=BEST_DB)
+        return min((error.sqnr for error in self.errors), default=BEST_DB)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {**(self.task.result() if self.task else {}), SQNR: self.sqnr}
 
     def is_worse_than(self, other: Score) -> bool:
         """A classifier's error comes from a few doubtful samples, so a lower total must also hold sample by sample."""
@@ -39,23 +49,32 @@ class Score(NamedTuple):
 
 class Evaluator:
     def __init__(
-        self, reference: Model, subsets: Sequence[Subset], target: Target, threads: int, expected: Outputs | None = None
+        self,
+        reference: Model,
+        subsets: Sequence[Subset],
+        target: Target,
+        task: TaskOptions,
+        threads: int,
+        known: OutputsBySample | None = None,
+        file: Path | None = None,
     ) -> None:
-        """`expected` holds the float model's outputs for these samples, if they are known already."""
+        """`known` holds float outputs that need not be computed again. `file` holds `reference`, if given."""
         self.samples = sample_ids(subsets)
-        self._reference, self._subsets, self._target, self._threads = reference, subsets, target, threads
-        self._expected = expected or outputs_of(reference, subsets, threads)
-        graphs = before_opaque_operators(reference).graphs
-        self._parts = [
-            (index, part)
-            for index in dict.fromkeys(subset.samples.graph_index for subset in subsets)
-            for part in output_parts(graphs[index])
-            if graphs[index].outputs[part.output].dtype not in ("string", "resource", "variant")
-        ]
+        self._reference, self._subsets, self._target, self._task, self._threads = (
+            reference,
+            subsets,
+            target,
+            task,
+            threads,
+        )
+        if known is None or not all(sample in known for sample in self.samples):
+            known = outputs_of(reference, subsets, threads, file)
+        self._expected = known
+        self._graphs = before_opaque_operators(reference).graphs
 
     def on(self, subsets: Sequence[Subset]) -> Evaluator:
-        """A judge of other samples. The reference must not have been edited since."""
-        return Evaluator(self._reference, subsets, self._target, self._threads)
+        """An evaluator for other samples."""
+        return Evaluator(self._reference, subsets, self._target, self._task, self._threads, self._expected)
 
     def score(self, model: Model, path: Path | None = None) -> Score:
         """`path` names a file that already holds the model."""
@@ -63,14 +82,22 @@ class Evaluator:
             from qtool.runtime.simulate import simulated
 
             model, path = simulated(model), None
-        actual = outputs_of(model, self._subsets, self._threads, path)
-        figures, noise = [], np.zeros(len(self.samples))
-        for graph_index, part in self._parts:
-            rows = [row for row, sample in enumerate(self.samples) if sample[0].graph_index == graph_index]
-            pairs = [(part.of(self._expected[self.samples[row]]), part.of(actual[self.samples[row]])) for row in rows]
-            signals, noises = np.array([energies(*pair) for pair in pairs]).T
-            if signals.any() or not part.steps:
-                figures.append((part.name, decibels(signals.sum(), noises.sum())))
-                with np.errstate(all="ignore"):
-                    noise[rows] += np.nan_to_num(noises / signals.sum(), nan=0)
-        return Score(figures, noise)
+        return self.score_outputs(outputs_of(model, self._subsets, self._threads, path))
+
+    def score_outputs(self, actual: OutputsBySample) -> Score:
+        """The task is measured on the first signature that has samples."""
+        indices = list(dict.fromkeys(samples.graph_index for samples, _ in self.samples))
+        task, errors, noise = self._task.start(self._graphs[indices[0]]), [], np.zeros(len(self.samples))
+        for index in indices:
+            rows = [row for row, (samples, _) in enumerate(self.samples) if samples.graph_index == index]
+            output_error = OutputError(self._graphs[index])
+            metrics: list[Metric] = [output_error, task] if task and index == indices[0] else [output_error]
+            for row in rows:
+                for metric in metrics:
+                    metric.update(self._expected[self.samples[row]], actual[self.samples[row]])
+            for error in output_error.errors:
+                if any(error.signals) or not error.part.steps:
+                    errors.append(error)
+                    with np.errstate(all="ignore"):
+                        noise[rows] += np.nan_to_num(np.divide(error.noises, sum(error.signals)), nan=0)
+        return Score(errors, noise, task)

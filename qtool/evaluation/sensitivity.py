@@ -1,42 +1,67 @@
-"""A float model in which any tensor can be overwritten as it runs.
+"""Measures what a change to a tensor does to the outputs, by overwriting it as the float model runs.
 
-With every tap open, each operator works on the quantized model's inputs, which sets its own error apart.
-With one open, the outputs show what that one error does to them.
+Overwrite one tensor, and the outputs show the effect of that one error. Overwrite all with the quantized model's
+values, and each operator's result shows its own error apart from those before it.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Container, Sequence
+from typing import Self
 
 import numpy as np
 
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.runtime.litert import Program, Session
 
-_OPEN, _SHUT = np.array(True), np.array(False)
+_ON, _OFF = np.array(True), np.array(False)
 
 
-def with_taps(model: Model, graph_index: int, tensors: list[Tensor]) -> tuple[Model, list[Tensor]]:
-    """The model with two more inputs for each tensor, a switch and a value, and what each held before its tap."""
-    tapped, twins = model.copy_with_twins()
-    graph = tapped.graphs[graph_index]
-    ahead = [twins[tensor] for tensor in tensors]
-    behind = {tensor: tensor.replace() for tensor in ahead}
-    # Given a scalar condition, SELECT is a plain copy. Arithmetic would lose small values beside a huge mask.
-    taps = {
-        tensor: Operator("SELECT", [Tensor("open", (), "bool"), tensor.replace(), tensor], [behind[tensor]])
-        for tensor in ahead
-    }
-    operators = [taps[tensor] for tensor in graph.inputs if tensor in taps]
-    for op in graph.operators:
-        op.inputs = [tensor and behind.get(tensor, tensor) for tensor in op.inputs]
-        operators += [op, *(taps[tensor] for tensor in op.outputs if tensor in taps)]
-    graph.operators = operators
-    graph.inputs += [tensor for tap in taps.values() for tensor in tap.operands[:2]]
-    graph.outputs = [behind.get(tensor, tensor) for tensor in graph.outputs]
-    graph.list_new_tensors()
-    return tapped, ahead
+class SensitivityProbe:
+    """A copy of the model with two more inputs for each of the tensors: a switch, and a value to overwrite it with."""
+
+    def __init__(self, model: Model, graph_index: int, tensors: Sequence[Tensor]) -> None:
+        copy, twins = model.copy_with_twins()
+        graph = copy.graphs[graph_index]
+        self.computed = [twins[tensor] for tensor in tensors]  # what each holds before it is overwritten
+        used = {tensor: tensor.replace() for tensor in self.computed}
+        # Given a scalar condition, SELECT is a plain copy. Arithmetic would lose small values beside a huge mask.
+        switches = {
+            tensor: Operator("SELECT", [Tensor("switch", (), "bool"), tensor.replace(), tensor], [used[tensor]])
+            for tensor in self.computed
+        }
+        operators = [switches[tensor] for tensor in graph.inputs if tensor in switches]
+        for op in graph.operators:
+            op.inputs = [tensor and used.get(tensor, tensor) for tensor in op.inputs]
+            operators += [op, *(switches[tensor] for tensor in op.outputs if tensor in switches)]
+        graph.operators = operators
+        graph.inputs += [tensor for switch in switches.values() for tensor in switch.operands[:2]]
+        graph.outputs = [used.get(tensor, tensor) for tensor in graph.outputs]
+        graph.list_new_tensors()
+        self.program = Program(copy)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.program.__exit__()
+
+
+class Overwriting:
+    """Runs a session of a probe's program, and overwrites the tensors at the `chosen` positions.
+
+    `steps` gives each run a value for every one of the probe's tensors, which sets its shape even if it is not chosen.
+    """
+
+    def __init__(self, session: Session, steps: Sequence[Sequence[Array]], chosen: Container[int]) -> None:
+        self._session, self._steps, self._chosen = session, iter(steps), chosen
+
+    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
+        inputs = list(sample)
+        for position, values in enumerate(next(self._steps)):
+            inputs += [_ON if position in self._chosen else _OFF, values]
+        return self._session.run(inputs, reset)
 
 
 class Sessions:
@@ -51,16 +76,3 @@ class Sessions:
         if self._session is None or self._has_resources:
             self._session = self._start()
         return self._session
-
-
-class Overwriting:
-    """Runs a tapped model. `steps` gives each step's value for every tap, which sets the shape even if it is shut."""
-
-    def __init__(self, session: Session, steps: Sequence[Sequence[Array]], open_taps: Container[int]) -> None:
-        self._session, self._steps, self._open = session, iter(steps), open_taps
-
-    def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
-        inputs = list(sample)
-        for tap, values in enumerate(next(self._steps)):
-            inputs += [_OPEN if tap in self._open else _SHUT, values]
-        return self._session.run(inputs, reset)

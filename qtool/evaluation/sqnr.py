@@ -30,3 +30,7 @@ def energies(expected: Array, actual: Array) -> tuple[float, float]:
         wanted, got = wanted[differ], got[differ]
     with np.errstate(invalid="ignore"):
         return float(np.square(wanted).sum()), float(np.square(wanted - got).sum())
+
+
+def rounded_decibels(signal: float, noise: float) -> float:
+    return round(decibels(signal, noise), 2) + 0.0  # never -0.0

@@ -11,13 +11,10 @@ import numpy as np
 
 from qtool.data import SampleSet, read_labels
 from qtool.errors import FileError, UsageError
+from qtool.evaluation.metric import Outputs, percent
 from qtool.model import Array, Graph, Tensor
 
 _Z_95 = 1.959964
-
-
-def percent(part: float, whole: float) -> float:
-    return round(100 * part / whole, 3) if whole else 0.0
 
 
 def paired_interval(lost: int, gained: int, count: int) -> tuple[float, float]:
@@ -52,21 +49,18 @@ class Accuracy:
         producer = graph.producers().get(self._output)
         self._threshold = 0.5 if producer and producer.kind == "LOGISTIC" else 0.0
         self._name = os.fspath(labels) if isinstance(labels, str | os.PathLike) else "<labels>"
-        self._truth = self._read(labels, sets)
+        self.truth = self._read(labels, sets)
         self._require_known_classes()
-        self._seen = 0
         self._cells = np.zeros((2, 2), np.int64)  # by whether the float model is right, then the quantized one
 
-    def add(self, expected: list[Array], actual: list[Array]) -> None:
-        truth = self._truth[self._seen]
-        self._seen += 1
-        hits = tuple((self._classes(outputs[self._position]) == truth).astype(int) for outputs in (expected, actual))
+    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+        hits = tuple((self._classes(outputs[self._position]) == truth).astype(int) for outputs in (reference, actual))
         np.add.at(self._cells, hits, 1)
 
     def digest(self) -> str:
-        return hashlib.sha256(self._truth.astype("<i8").tobytes()).hexdigest()
+        return hashlib.sha256(self.truth.astype("<i8").tobytes()).hexdigest()
 
-    def report(self) -> dict[str, Any]:
+    def result(self) -> dict[str, Any]:
         """Figures are in percent, and drops in percentage points."""
         (_, gained), (lost, both) = self._cells.tolist()
         count = int(self._cells.sum())
@@ -117,6 +111,6 @@ class Accuracy:
     def _require_known_classes(self) -> None:
         classes = max(self._width(self._output), 2)
         holds_scores = self._output.dtype.startswith("float") or self._width(self._output) > 1
-        if holds_scores and self._truth.max() >= classes:
-            cause = f"holds the label {self._truth.max()}, but the output {self._output.name!r} has {classes} classes"
+        if holds_scores and self.truth.max() >= classes:
+            cause = f"holds the label {self.truth.max()}, but the output {self._output.name!r} has {classes} classes"
             raise FileError(self._name, cause, "Give this model's labels, counted from 0.")

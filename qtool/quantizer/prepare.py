@@ -77,8 +77,8 @@ def _unpacks_integers(op: Operator) -> bool:
 
 
 def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matches) -> Prepared:
-    """Applies, in place, the transforms that need nothing but the ranges."""
-    target = settings.target
+    """Applies the transforms that need nothing but the ranges, to `model` itself."""
+    target, stats = settings.target, stats.copy()
     precision = settings.mode if settings.is_static else "float32"
 
     def accepts(op: Operator) -> bool:

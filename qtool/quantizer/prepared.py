@@ -1,9 +1,9 @@
-"""A float model on its way to a plan, with everything known about it."""
+"""A float model on its way to a plan: what is known about it, and what has been chosen for it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from qtool.model import Model, Operator, Tensor
 from qtool.operators import Range
@@ -11,32 +11,44 @@ from qtool.quantizer.options.rules import Choice, anchor
 from qtool.quantizer.options.settings import Settings
 from qtool.transforms.statistics import Statistics
 
+Widening = Mapping[int, Choice]  # other precisions, by the operator's position among all of the model's
+
 
 @dataclass(eq=False, repr=False)
 class Prepared:
-    """The prepared model, what calibration saw, and the user's wishes for single tensors."""
-
     model: Model
     settings: Settings
     stats: Statistics
-    choices: dict[Tensor, Choice]
-    given_ranges: dict[Tensor, Range]
+    choices: dict[Tensor, Choice]  # by the operator's anchor
+    given_ranges: dict[Tensor, Range]  # the user's, which nothing may change
+    chosen_ranges: dict[Tensor, Range] = field(default_factory=dict)  # by techniques, in place of the observed ones
+    clips_harmlessly: bool = (
+        False  # the chosen ranges clip far into some channels, where that was measured not to matter
+    )
 
     def choice_for(self, op: Operator) -> Choice:
         key = anchor(op)
         return self.choices.get(key, Choice()) if key else Choice()
 
-    def variant(self, widened: Mapping[int, Choice]) -> Prepared:
-        """A copy to edit, in which the operators at these positions get another precision."""
+    def range_of(self, tensor: Tensor) -> Range | None:
+        return self.chosen_ranges.get(tensor) or self.stats.range_of(tensor)
+
+    def as_chosen(self) -> Statistics:
+        """The statistics, as if the chosen ranges had been observed."""
+        return replace(self.stats, ranges=self.stats.ranges | self.chosen_ranges)
+
+    def variant(self, widening: Widening) -> Prepared:
+        """A copy to edit, in which some operators get another precision."""
         choices, operators = dict(self.choices), list(self.model.operators())
-        for position, choice in widened.items():
+        for position, choice in widening.items():
             own = self.choice_for(operators[position])
             choices[operators[position].outputs[0]] = choice._replace(weights=own.weights, granularity=own.granularity)
         model, twins = self.model.copy_with_twins()
+        given, chosen = (
+            {twins[tensor]: extremes for tensor, extremes in ranges.items() if tensor in twins}
+            for ranges in (self.given_ranges, self.chosen_ranges)
+        )
+        choices = {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins}
         return Prepared(
-            model,
-            self.settings,
-            self.stats.for_twins(twins),
-            {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins},
-            {twins[tensor]: extremes for tensor, extremes in self.given_ranges.items() if tensor in twins},
+            model, self.settings, self.stats.for_twins(twins), choices, given, chosen, self.clips_harmlessly
         )

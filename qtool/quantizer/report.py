@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
-from qtool.errors import GateError
 from qtool.model import Model
+from qtool.quantizer.observe import Observed, Samples
+from qtool.quantizer.options.efforts import EFFORTS
+from qtool.quantizer.options.request import Request
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 from qtool.quantizer.plan.precision import UNSEEN
 from qtool.quantizer.verify import Proof
-from qtool.targets.finding import Finding
-from qtool.targets.rules import findings
+from qtool.runtime.subsets import sample_ids
 
 POOR_DB = 20.0
 
-_SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "effort", "min_sqnr")
+_FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
+_SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr")
 
 
 def wide_operators(plan: Plan) -> list[dict[str, Any]]:
@@ -30,13 +33,18 @@ def wide_operators(plan: Plan) -> list[dict[str, Any]]:
 
 
 def build_report(
-    original: Model, model: Model, size: int, settings: Settings, plan: Plan, proof: Proof
+    request: Request, observed: Observed, plan: Plan, steps: list[dict[str, Any]], model: Model, proof: Proof
 ) -> dict[str, Any]:
-    score = proof.score
+    original, settings, score = request.model, request.settings, proof.score
+    sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     warnings = [
+        *_misleading_name(request.output, model),
+        *(warning for samples in sets for warning in samples.warnings),
+        *observed.warnings,
         *plan.notes,
         *_unseen(model, plan),
-        *_lesser_findings(original, model, settings),
+        *proof.warnings,
+        *_stale_metadata(original, model),
         *_poor_result(model, settings, proof),
     ]
     return {
@@ -47,13 +55,20 @@ def build_report(
             "path": original.path,
             "bytes": os.path.getsize(original.path) if os.path.isfile(original.path) else None,
         },
-        "output": {"path": None, "bytes": size, "format": model.format},
-        "settings": {"target": settings.target.name, **{name: getattr(settings, name) for name in _SHOWN_SETTINGS}},
+        "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": model.format},
+        "settings": {
+            "target": settings.target.name,
+            "effort": settings.effort.name,
+            **{name: getattr(settings, name) for name in _SHOWN_SETTINGS},
+        },
         "operators": dict(Counter(decision.precision for decision in plan.decisions.values()).most_common()),
         "wide_operators": wide_operators(plan),
         "proof": proof.method,
         "sqnr_db": round(score.sqnr, 2) if score else None,
-        "outputs": [{"name": name, "sqnr_db": round(figure, 2)} for name, figure in score.parts] if score else [],
+        "task": score.task.report() if score and score.task else None,
+        "outputs": [{"name": e.part.name, "sqnr_db": round(e.sqnr, 2)} for e in score.errors] if score else [],
+        "steps": steps,
+        "samples": _sample_counts(observed.samples),
         "warnings": warnings,
     }
 
@@ -70,44 +85,33 @@ def _unseen(model: Model, plan: Plan) -> list[str]:
     ]
 
 
-def _grouped(found: list[Finding]) -> list[str]:
-    """One line for each kind of finding."""
-    counts = Counter((finding.message, finding.remedy) for finding in found)
-    first = {(finding.message, finding.remedy): finding.tensor for finding in reversed(found)}
-    return [f"{first[key]}{f' and {n - 1} more' if n > 1 else ''}: {' '.join(key)}" for key, n in counts.items()]
-
-
-def _require_runnable(original: Model, model: Model, settings: Settings) -> list[Finding]:
-    """Returns the lesser findings. A custom operator is one, since applications register their own."""
-    custom = {op.name for op in model.operators() if op.kind == "CUSTOM"}
-    found = findings(model, settings.target)
-    if errors := [finding for finding in found if finding.severity == "error" and finding.tensor not in custom]:
-        listed = "".join(f"\n  {line}" for line in _grouped(errors))
-        dynamic = any(-1 in tensor.declared_shape for tensor in model.graphs[0].inputs)
-        hint = "An export with fixed input shapes needs fewer kinds of operator. " if dynamic else ""
-        raise GateError(
-            f"{settings.target.title} would not run {original.path} correctly, so nothing was written.{listed}\n"
-            f"{hint}You can also end the model before such an operator with --cut-at, or choose another --target."
-        )
-    return found
-
-
-def _lesser_findings(original: Model, model: Model, settings: Settings) -> list[str]:
-    warnings = _grouped(_require_runnable(original, model, settings))
+def _stale_metadata(original: Model, model: Model) -> list[str]:
     ports = [[tensor.dtype for tensor in m.graphs[0].inputs + m.graphs[0].outputs] for m in (original, model)]
     if "TFLITE_METADATA" in model.metadata and ports[0] != ports[1]:
-        warnings.append("The model's metadata still describes the original inputs and outputs, which have changed.")
-    return warnings
+        return ["The model's metadata still describes the original inputs and outputs, which have changed."]
+    return []
+
+
+def _misleading_name(output: Path | None, model: Model) -> list[str]:
+    if output and output.suffix.lower() in _FOREIGN_EXTENSIONS:
+        return [f"{output} is a .{model.format} model despite its name. Give it that extension."]
+    return []
+
+
+def _sample_counts(samples: Samples) -> dict[str, Any]:
+    used, fitted, validated = (len(sample_ids(subsets)) for subsets in samples)
+    return {"used": used, "judged": validated, "held_back": fitted < used}
 
 
 def _poor_result(model: Model, settings: Settings, proof: Proof) -> list[str]:
     if proof.score is None or proof.score.sqnr >= POOR_DB:
         return []
     outputs = {tensor.name for graph in model.entry_graphs() for tensor in graph.outputs}
-    name, figure = min(proof.score.parts, key=lambda part: part[1])
+    worst = min(proof.score.errors, key=lambda error: error.sqnr)
+    name, figure = worst.part.name, worst.sqnr
     remedies = []
-    if settings.effort != "best":
-        remedies.append("--effort normal" if settings.effort == "fast" else "--effort best")
+    if more := next((effort for effort in EFFORTS.values() if effort.level > settings.effort.level), None):
+        remedies.append(f"--effort {more.name}")
     if settings.output_type in ("int8", "uint8") and name not in outputs:  # one part of a concatenation
         remedies.append("--output-type int16 or float32")
     if settings.weights == "int4":

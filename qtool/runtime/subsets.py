@@ -119,10 +119,10 @@ def run_subsets(
     return [runner for opened in share_out(work, jobs, threads) for runner in opened]
 
 
-Outputs = Mapping[SampleId, list[Array]]
+OutputsBySample = Mapping[SampleId, list[Array]]
 
 
-def outputs_of(model: Model, subsets: Sequence[Subset], threads: int, path: Path | None = None) -> Outputs:
+def outputs_of(model: Model, subsets: Sequence[Subset], threads: int, path: Path | None = None) -> OutputsBySample:
     outputs: dict[SampleId, list[Array]] = {}
     runnable = before_opaque_operators(model)
     with Program(runnable, path if runnable is model else None) as program:

@@ -1,9 +1,10 @@
-"""What calibration saw in a float model. Transforms that change a tensor's values keep this true."""
+"""Statistics of a float model's activations."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 from qtool.model import Array, Tensor
@@ -14,7 +15,7 @@ from qtool.transforms.canonicalize.fold_constants import real_slabs
 
 @dataclass(eq=False, repr=False)
 class Statistics:
-    """What calibration saw."""
+    """Facts, never choices. Calibration's own are read-only; a transform keeps its copy true of the new graph."""
 
     ranges: dict[Tensor, Range] = field(default_factory=dict)  # a tensor that never held a value is missing
     channels: dict[Tensor, tuple[Array, Array]] = field(default_factory=dict)  # extremes along the last axis
@@ -22,12 +23,15 @@ class Statistics:
     margins: dict[Tensor, Range] = field(default_factory=dict)  # never to be clipped: factors to grow each end by
     tails: dict[Tensor, Array] = field(default_factory=dict)  # [2, channels]: see tails.py
     samples: int = 0
+    _constants: dict[Tensor, Range] = field(default_factory=dict)  # a cache
 
     def range_of(self, tensor: Tensor) -> Range | None:
-        if tensor not in self.ranges and tensor.is_constant and tensor.size:
+        if not (tensor.is_constant and tensor.size):
+            return self.ranges.get(tensor)
+        if tensor not in self._constants:
             lows, highs = zip(*(min_max(slab) for _, slab in real_slabs(tensor)), strict=True)
-            self.ranges[tensor] = min(lows), max(highs)
-        return self.ranges.get(tensor)
+            self._constants[tensor] = min(lows), max(highs)
+        return self._constants[tensor]
 
     def set_range(self, tensor: Tensor, extremes: Range | None) -> None:
         self.channels.pop(tensor, None)
@@ -56,13 +60,20 @@ class Statistics:
         self.channels[tensor] = lows, highs
         self.ranges[tensor] = float(lows.min()), float(highs.max())
 
+    def read_only(self) -> Statistics:
+        return self._with_each(MappingProxyType)
+
+    def copy(self) -> Statistics:
+        return self._with_each(dict)
+
     def for_twins(self, twins: dict[Tensor, Tensor]) -> Statistics:
         """The same facts about a copy of the model."""
-        ranges, channels, floors, margins, tails = (
-            _renamed(fact, twins) for fact in (self.ranges, self.channels, self.floors, self.margins, self.tails)
-        )
-        return Statistics(ranges, channels, floors, margins, tails, self.samples)
 
+        def renamed(facts: Mapping[Tensor, Any]) -> dict[Tensor, Any]:
+            return {twins[tensor]: value for tensor, value in facts.items() if tensor in twins}
 
-def _renamed(fact: Mapping[Tensor, object], twins: dict[Tensor, Tensor]) -> dict[Tensor, Any]:
-    return {twins[tensor]: value for tensor, value in fact.items() if tensor in twins}
+        return replace(self._with_each(renamed), _constants=renamed(self._constants))
+
+    def _with_each(self, convert: Callable[[Mapping[Tensor, Any]], Any]) -> Statistics:
+        names = ("ranges", "channels", "floors", "margins", "tails")
+        return replace(self, **{name: convert(getattr(self, name)) for name in names})

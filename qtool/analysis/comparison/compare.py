@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +13,6 @@ import qtool
 from qtool import kernels
 from qtool.analysis.comparison import gates
 from qtool.analysis.comparison.blame import Diagnoser
-from qtool.analysis.comparison.outputs import OutputMeters, shaped_like
 from qtool.analysis.comparison.pairing import Pair, Reordered, cut_alike, pair_up, require_order
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
@@ -22,6 +20,10 @@ from qtool.analysis.reports.content import Report
 from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
+from qtool.evaluation.goals import goals_from
+from qtool.evaluation.metric import MeanOf, Metric, shaped_like
+from qtool.evaluation.output_error import OutputError
+from qtool.evaluation.tasks.task import TaskOptions
 from qtool.evaluation.top1 import Accuracy
 from qtool.model import Array
 from qtool.progress import Progress, no_progress
@@ -31,7 +33,7 @@ from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import run_samples, usable_threads
 from qtool.workers import side_by_side
 
-Metric = Callable[[list[Array], list[Array]], float]
+MetricFunction = Callable[[list[Array], list[Array]], float]
 
 _SUSPECTS = 3
 # A tensor this far behind the worst adds under 1% to the noise.
@@ -42,9 +44,11 @@ def compare(
     float_model: ModelSource,
     quantized_model: ModelSource,
     data: Any,
-    metric: Metric | None = None,
+    metric: MetricFunction | None = None,
     *,
     labels: Any = None,
+    task: str | None = None,
+    goal: Mapping[str, float] | None = None,
     runtime: str = "litert",
     min_sqnr: float | None = None,
     max_top1_drop: float | None = None,
@@ -72,6 +76,8 @@ def compare(
         raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be 1 or more, not {threads}.")
+    task_options = TaskOptions(task)
+    goals = goals_from(goal or {}, None, task_options)
     options, _ = split_data_options(data_options, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
 
@@ -79,7 +85,9 @@ def compare(
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
         stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
         comparison = _Comparison(original, quantized, device, stack, progress or no_progress)
-        findings = comparison.run(open_data(comparison.original.model, data, options), labels, metric, tensor_samples)
+        findings = comparison.run(
+            open_data(comparison.original.model, data, options), labels, metric, task_options, tensor_samples
+        )
         report = {
             "schema": "compare",
             "version": 1,
@@ -89,7 +97,7 @@ def compare(
             "settings": {"runtime": runtime, **vars(limits), "tensor_samples": tensor_samples, **_plain(options)},
             **findings,
         }
-    report["gates"] = gates.judge(report, limits, earlier)
+    report["gates"] = gates.judge(report, limits, goals, earlier)
     report["ok"] = all(gate["ok"] for gate in report["gates"])
     report["warnings"] = comparison.warnings + (gates.baseline_warnings(report, earlier) if earlier else [])
     return report
@@ -112,7 +120,6 @@ class _Comparison:
         self._traced = quantized.program(stack)
         self._run = self._traced if runtime.is_litert else Program(quantized.model)
         self._is_simulated = self._run.model is not quantized.model
-        self._metric_total = 0.0
         self._tensors: list[Report] = []
         self._suspects: list[Report] = []
         self.warnings: list[str] = []
@@ -122,17 +129,27 @@ class _Comparison:
                 "The device's codes may differ slightly."
             )
 
-    def run(self, sets: list[SampleSet], labels: Any, metric: Metric | None, tensor_samples: int | None) -> Report:
+    def run(
+        self,
+        sets: list[SampleSet],
+        labels: Any,
+        metric: MetricFunction | None,
+        task_options: TaskOptions,
+        tensor_samples: int | None,
+    ) -> Report:
         """Labels are those of the first signature that has data."""
         groups = {s.graph_index: [t for t in sets if t.graph_index == s.graph_index] for s in sets}
         pairs = [pair_up(self.original.model, self._model, index) for index in groups]
         accuracy = None if labels is None else Accuracy(pairs[0].original, groups[pairs[0].original_index], labels)
+        task, mean = task_options.start(pairs[0].original), MeanOf(metric) if metric else None
         outputs, data, traces = [], [], []
         for pair, group in zip(pairs, groups.values(), strict=True):
-            meters = self._measure_outputs(pair, group, accuracy if pair is pairs[0] else None, metric)
-            outputs += meters.report()
+            errors, is_first = OutputError(pair.original), pair is pairs[0]
+            metrics: list[Metric | None] = [errors, mean, accuracy, task] if is_first else [errors, mean]
+            self._measure(pair, group, list(filter(None, metrics)), accuracy.truth if accuracy and is_first else ())
+            outputs += [{"signature": pair.signature, **output} for output in errors.result()["outputs"]]
             data += [{"signature": pair.signature, "samples": len(s), "sha256": s.digest()} for s in group]
-            if tensor_samples != 0 and (trace := self._trace(pair, group, meters, tensor_samples)):
+            if tensor_samples != 0 and (trace := self._trace(pair, group, errors, tensor_samples)):
                 traces.append(trace)
         self.warnings += [warning for samples in sets for warning in samples.warnings]
         self.warnings += accuracy.warnings() if accuracy else []
@@ -147,35 +164,28 @@ class _Comparison:
             "simulated": self._is_simulated,
             "sqnr_db": min(entry["sqnr_db"] for output in outputs for entry in (output, *output["parts"])),
             "outputs": outputs,
-            "accuracy": accuracy.report() if accuracy else None,
-            "metric": self._metric_total / sum(map(len, sets)) if metric else None,
+            "accuracy": accuracy.result() if accuracy else None,
+            "metric": mean.result()["metric"] if mean else None,
+            "task": task.report() if task else None,
             "traces": traces,
             "tensors": self._tensors,
             "blame": self._most_to_blame(),
         }
 
-    def _measure_outputs(
-        self, pair: Pair, sets: list[SampleSet], accuracy: Accuracy | None, metric: Metric | None
-    ) -> OutputMeters:
-        meters = OutputMeters(pair)
+    def _measure(self, pair: Pair, sets: list[SampleSet], metrics: list[Metric], truths: Iterable[Any]) -> None:
+        labels = iter(truths)
         for samples in sets:
             wanted = run_samples(self.original.session(pair.original_index), samples)
             got = run_samples(Reordered(self._runtime.open(self._run, pair.quantized_index), pair), samples)
             for index, (expected, actual) in enumerate(side_by_side([wanted, got], kernels.thread_count())):
                 self._progress("Running both models", index, len(samples))
-                actual = shaped_like(expected, actual)
-                meters.add(expected, actual)
-                if accuracy:
-                    accuracy.add(expected, actual)
-                if metric:
-                    self._metric_total += float(metric(expected, actual))
-                    if not math.isfinite(self._metric_total):
-                        raise UsageError(f"The metric is {self._metric_total} on {samples.name(index)}.")
-        return meters
+                truth = next(labels, None)
+                for metric in metrics:
+                    metric.update(expected, shaped_like(expected, actual), truth)
 
-    def _trace(self, pair: Pair, sets: list[SampleSet], outputs: OutputMeters, count: int | None) -> Report | None:
+    def _trace(self, pair: Pair, sets: list[SampleSet], outputs: OutputError, count: int | None) -> Report | None:
         trace = Trace(pair, self.original, self._traced, self._model, self._runtime.kernels)
-        self._stack.enter_context(trace.tapped)
+        self._stack.enter_context(trace.probe)
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
         try:
             trace.measure(episodes, self._progress)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
 from qtool.analysis.reports.content import Report, in_decibels, significance, title_of
 from qtool.errors import FileError, UsageError
+from qtool.evaluation.goals import SQNR, Goal
 
 # A file grows by a few bytes whenever a name or a version changes.
 _BASELINE_GROWTH = 1.01
@@ -31,8 +32,17 @@ class Limits:
                 raise UsageError(f"--{name.replace('_', '-')} must be a finite number, not {limit}.")
 
 
-def judge(report: Report, limits: Limits, baseline: Report | None) -> list[Report]:
-    return [*_absolute(report, limits), *(_relative(report, baseline, limits.baseline_tolerance) if baseline else ())]
+def judge(report: Report, limits: Limits, goals: Sequence[Goal], baseline: Report | None) -> list[Report]:
+    relative = _relative(report, baseline, limits.baseline_tolerance) if baseline else ()
+    return [*_absolute(report, limits), *_goals(report, goals), *relative]
+
+
+def _goals(report: Report, goals: Sequence[Goal]) -> Iterator[Report]:
+    figures = {**(report["task"]["figures"] if report["task"] else {}), SQNR: report["sqnr_db"]}
+    for goal in goals:
+        ok, bound = goal.margin(figures) >= 0, "minimum" if goal.figure.higher_is_better else "maximum"
+        message = f"{goal.name} is {figures[goal.name]:g}; the {bound} is {goal.value:g}."
+        yield _gate(f"goal-{goal.name}", figures[goal.name], goal.value, ok, message)
 
 
 def _gate(name: str, value: float, limit: float, ok: bool, message: str) -> Report:

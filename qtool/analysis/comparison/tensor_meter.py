@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from qtool.analysis.comparison.matching import Match, Wiring
-from qtool.analysis.comparison.outputs import rounded_decibels
-from qtool.evaluation.sqnr import BEST_DB
-from qtool.evaluation.top1 import percent
+from qtool.evaluation.metric import percent
+from qtool.evaluation.sqnr import BEST_DB, rounded_decibels
 from qtool.model import Array, Operator
 from qtool.model.dtypes import BITS, code_range
 from qtool.operators import RECORDS

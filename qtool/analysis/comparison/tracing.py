@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.analysis.comparison.matching import Wiring, match_tensors
-from qtool.analysis.comparison.outputs import rounded_decibels, shaped_like
 from qtool.analysis.comparison.pairing import Pair, Reordered
 from qtool.analysis.comparison.tensor_meter import TensorMeter
 from qtool.data import SampleSet
+from qtool.evaluation.metric import shaped_like
 from qtool.evaluation.parts import output_parts
-from qtool.evaluation.sensitivity import Overwriting, Sessions, with_taps
-from qtool.evaluation.sqnr import energies
+from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe, Sessions
+from qtool.evaluation.sqnr import energies, rounded_decibels
 from qtool.kernels import thread_count
 from qtool.model import Array, Model
 from qtool.model.origins import stored_origins
@@ -31,6 +31,7 @@ Steps = list[list[Array]]  # for each step, a value for each tensor or output
 _WORK = 1_000_000_000
 _WORK_OF_AN_OPERATOR = 4000
 _SAMPLES = (4, 128)
+_MOST_WORST = 32
 _MOST_THREADS = 4  # each holds every tensor three times
 
 
@@ -48,7 +49,7 @@ def choose_episodes(sets: list[SampleSet], worst: list[int], count: int) -> list
         sets = sets[:count]
         return [Episode(samples, range(min(count // len(sets), len(samples))), 1) for samples in sets]
     (samples,) = sets
-    worst = worst[: count // 4]
+    worst = worst[: min(count // 4, _MOST_WORST)]
     rest = np.delete(np.arange(len(samples)), worst)
     spread = rest[np.linspace(0, rest.size - 1, min(count - len(worst), rest.size)).round().astype(int)].tolist()
     return [Episode(samples, [i], 1) for i in worst] + [Episode(samples, [i], rest.size / len(spread)) for i in spread]
@@ -67,9 +68,9 @@ class Trace:
         self._arithmetic = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in pair.original.tensors)
         self._overhead = _WORK_OF_AN_OPERATOR * len(pair.original.operators)
 
-        tapped, self._ahead = with_taps(original.model, pair.original_index, [match.original for match in matches])
-        self.tapped = Program(tapped)  # for the caller to close
-        self._tapped_sessions = [Sessions(self.tapped, pair.original_index) for _ in range(_MOST_THREADS)]
+        # The caller closes it.
+        self.probe = SensitivityProbe(original.model, pair.original_index, [match.original for match in matches])
+        self._probe_sessions = [Sessions(self.probe.program, pair.original_index) for _ in range(_MOST_THREADS)]
         self._float_sessions = Sessions(original, pair.original_index)
         self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
         running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))
@@ -97,12 +98,14 @@ class Trace:
     @np.errstate(all="ignore")
     def effect_of_clipping(self, meter: TensorMeter) -> float:
         """The outputs' SQNR if nothing happens but that one tensor is clipped. Ahead of a ReLU that is harmless."""
-        tap, totals = self.meters.index(meter), np.zeros((len(self._parts), 2))
+        position, totals = self.meters.index(meter), np.zeros((len(self._parts), 2))
         for episode in self._episodes:
             expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
             for values in exact:
-                values[tap] = meter.kept(values[tap])
-            totals += episode.weight * self._probe(episode, list(map(self._unscaled, exact)), [tap], expected)[tap]
+                values[position] = meter.kept(values[position])
+            totals += (
+                episode.weight * self._probe(episode, list(map(self._unscaled, exact)), [position], expected)[position]
+            )
         return _worst(totals)
 
     def _follow(self, episode: Episode) -> Array:
@@ -113,30 +116,34 @@ class Trace:
         disturbed: set[int] = set()
         for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
             values = [meter.add(wanted[i], got[i], ideal[i], episode.weight) for i, meter in enumerate(self.meters)]
-            disturbed |= {tap for tap, each in enumerate(values) if not np.array_equal(each, wanted[tap])}
+            disturbed |= {
+                position for position, each in enumerate(values) if not np.array_equal(each, wanted[position])
+            }
             alone.append(self._unscaled(values))
 
         totals = np.repeat(self._energies(expected, expected)[None], len(self.meters), axis=0)
-        for tap, probed in self._probe(episode, alone, sorted(disturbed), expected).items():
+        for position, probed in self._probe(episode, alone, sorted(disturbed), expected).items():
             # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
-            totals[tap] = probed if np.isfinite(probed).all() else self._energies(expected, result)
+            totals[position] = probed if np.isfinite(probed).all() else self._energies(expected, result)
         return totals
 
-    def _probe(self, episode: Episode, values: Steps, taps: list[int], expected: Steps) -> dict[int, Array]:
-        """The signal and noise in each part of the outputs, with each of these taps open in turn."""
-        figures = {tap: np.full((len(self._parts), 2), np.inf) for tap in taps}
-        idle = self._tapped_sessions[::-1]
+    def _probe(self, episode: Episode, values: Steps, positions: list[int], expected: Steps) -> dict[int, Array]:
+        """The signal and noise in each part of the outputs, with each of these tensors overwritten in turn."""
+        figures = {position: np.full((len(self._parts), 2), np.inf) for position in positions}
+        idle = self._probe_sessions[::-1]
 
         @np.errstate(all="ignore")
         def work(mine: Iterator[int]) -> None:
             sessions = idle.pop()
-            for tap in mine:
-                runner = Overwriting(sessions.fresh(), values, [tap])
+            for position in mine:
+                runner = Overwriting(sessions.fresh(), values, [position])
                 with suppress(RunError):
-                    figures[tap] = self._energies(expected, list(run_samples(runner, episode.samples, episode.indices)))
+                    figures[position] = self._energies(
+                        expected, list(run_samples(runner, episode.samples, episode.indices))
+                    )
 
         # The overhead is Python's, and threads would only take turns at it.
-        share_out(work, taps, min(thread_count(), _MOST_THREADS) if self._arithmetic > self._overhead else 1)
+        share_out(work, positions, min(thread_count(), _MOST_THREADS) if self._arithmetic > self._overhead else 1)
         return figures
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
@@ -160,10 +167,13 @@ class Trace:
             yield outputs, shaped_like(wanted, values)
 
     def _ideal_steps(self, episode: Episode, actual: Steps) -> Iterator[list[Array]]:
-        session = self._tapped_sessions[0].fresh()
+        session = self._probe_sessions[0].fresh()
         runner = Overwriting(session, [self._unscaled(values) for values in actual], range(len(self.meters)))
         for _ in run_samples(runner, episode.samples, episode.indices):
-            yield [meter.scaled(session.read(tensor)) for meter, tensor in zip(self.meters, self._ahead, strict=True)]
+            yield [
+                meter.scaled(session.read(tensor))
+                for meter, tensor in zip(self.meters, self.probe.computed, strict=True)
+            ]
 
     def _unscaled(self, values: list[Array]) -> list[Array]:
         return [meter.unscaled(each) for meter, each in zip(self.meters, values, strict=True)]

@@ -1,5 +1,7 @@
 """The values that options can take. It imports nothing heavy, since the command line needs them for its help."""
 
+from qtool.evaluation.tasks import TASKS
+from qtool.quantizer.options.efforts import EFFORTS
 from qtool.targets import TARGETS
 
 STATIC = ("int8", "int16", "uint8")
@@ -11,5 +13,6 @@ CHOICES = {
     "granularity": ("per-channel", "per-tensor"),
     "input_type": ("float32", *STATIC),
     "output_type": ("float32", *STATIC),
-    "effort": ("fast", "normal", "best"),
+    "effort": tuple(EFFORTS),
+    "task": tuple(TASKS),
 }

@@ -14,7 +14,7 @@ from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
-_NOT_SAVED = ("calibration", "ranges", "output", "threads", "min_sqnr")
+_NOT_SAVED = ("calibration", "ranges", "output", "threads", "min_sqnr", "goal")
 
 
 def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:

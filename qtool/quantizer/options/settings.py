@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool.errors import UsageError
+from qtool.evaluation.goals import Goal, goals_from
+from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Model
 from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.efforts import EFFORTS, Effort
 from qtool.quantizer.options.rules import Rule, rules_from
 from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, target_for
@@ -25,7 +27,9 @@ class Settings(NamedTuple):
     granularity: str
     input_type: str
     output_type: str
-    effort: str
+    effort: Effort
+    task: TaskOptions
+    goals: tuple[Goal, ...]
     min_sqnr: float | None
     strict: bool
     keep_outliers: bool
@@ -40,7 +44,7 @@ class Settings(NamedTuple):
         return self.mode in STATIC
 
 
-OPTION_NAMES = frozenset(Settings._fields) - {"format"} | {"keep_float", "set_range"}
+OPTION_NAMES = frozenset(Settings._fields) - {"format", "goals"} | {"goal", "keep_float", "set_range"}
 
 
 def resolve(
@@ -51,6 +55,7 @@ def resolve(
     target = target_for(options.get("target"), file_format)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
     port_type = mode if target.integer_io and mode in STATIC else "float32"
+    task = TaskOptions(options.get("task"))
     settings = Settings(
         target=target,
         mode=mode,
@@ -59,7 +64,9 @@ def resolve(
         granularity=options.get("granularity", "per-tensor" if mode == "uint8" else target.granularity),
         input_type=options.get("input_type", port_type),
         output_type=options.get("output_type", port_type),
-        effort=options.get("effort", "fast" if mode in STATIC and not has_data else "normal"),
+        effort=EFFORTS[options.get("effort", "fast" if mode in STATIC and not has_data else "normal")],
+        task=task,
+        goals=goals_from(options.get("goal", {}), options.get("min_sqnr"), task),
         min_sqnr=options.get("min_sqnr"),
         strict=options.get("strict", False),
         keep_outliers=options.get("keep_outliers", False),
@@ -113,10 +120,10 @@ def _validate(settings: Settings, has_data: bool, has_ranges: bool) -> None:
             raise UsageError(f"{rule.source}: {settings.target.title} cannot run {rule.precision} operators.")
     if settings.is_static and not (has_data or has_ranges):
         raise UsageError(f"--mode {mode} needs real samples. Add --calibration DATA or --ranges FILE.")
-    if settings.is_static and not has_data and settings.effort != "fast":
-        raise UsageError(f"--effort {settings.effort} needs the samples themselves. Add --calibration DATA.")
-    if settings.min_sqnr is not None and not (has_data and math.isfinite(settings.min_sqnr)):
-        raise UsageError("--min-sqnr needs a finite figure, and samples to measure it on: add --calibration DATA.")
+    if settings.is_static and not has_data and settings.effort.refines:
+        raise UsageError(f"--effort {settings.effort.name} needs the samples themselves. Add --calibration DATA.")
+    if settings.goals and not has_data:
+        raise UsageError(f"{settings.goals[0]} needs samples to measure it on: add --calibration DATA.")
 
 
 def _flag(name: str) -> str:

@@ -84,7 +84,7 @@ class Planner:
         key = (tensor.data, tensor.shape, form, axis)
         if key not in self._params:
             params = weights.weight_params(
-                tensor, form, axis, form.dtype == "int4" and prepared.settings.effort != "fast"
+                tensor, form, axis, form.dtype == "int4" and prepared.settings.effort.refines
             )
             if params is None:
                 remedy = "Export the model again from weights that are finite."
@@ -113,8 +113,9 @@ class Planner:
         model = prepared.model
         dtypes = {op: decision.precision for op, decision in plan.decisions.items() if decision.precision in STATIC}
         ranges: dict[Tensor, Range] = {}
+        stats = prepared.as_chosen()
         for graph in model.graphs:
-            ranges |= useful_ranges(graph, prepared.stats, plan.precision_of)
+            ranges |= useful_ranges(graph, stats, plan.precision_of)
         ranges = {tensor: extremes for tensor, extremes in ranges.items() if np.isfinite(extremes).all()}
         scales = {op: float(chosen.scale.max()) for (op, _), chosen in params.items() if RECORDS[op.kind].weights}
         feedback = [(model.graphs[graph], output, position) for graph, output, position in self._feedback]
@@ -185,7 +186,7 @@ def _plan_special_inputs(prepared: Prepared, plan: Plan, op: Operator, dtype: st
             plan.lowest_codes[op, 0] = plan.reads[op, 0].zero_point
     elif op.kind == lstm.KIND:
         cell = op.operand(lstm.CELL_STATE)
-        cell_encoding = Encoding("int16", lstm.cell_scale(op, max(map(abs, prepared.stats.range_of(cell) or (0.0,)))))
+        cell_encoding = Encoding("int16", lstm.cell_scale(op, max(map(abs, prepared.range_of(cell) or (0.0,)))))
         for position, encoding in (
             (lstm.OUTPUT_STATE, plan.encodings[op.outputs[0]]),
             (lstm.CELL_STATE, cell_encoding),

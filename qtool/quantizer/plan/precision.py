@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from qtool.errors import GateError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import EVERYTHING, RECORDS, Range, Trait, has_trait, record_of
 from qtool.quantizer.options.choices import STATIC
@@ -95,7 +97,7 @@ def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
 
 def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) -> dict[Operator, Decision]:
     mode, target = prepared.settings.mode, prepared.settings.target
-    ranges = useful_ranges(graph, prepared.stats, lambda _: mode) | prepared.given_ranges
+    ranges = useful_ranges(graph, prepared.as_chosen(), lambda _: mode) | prepared.given_ranges
     exact = _whole_numbers(graph)
     decisions = {}
     for op in operators:
@@ -200,10 +202,10 @@ def _spare_shrinking_loops(prepared: Prepared, graph: Graph, decisions: dict[Ope
     """An integer loop has one scale for what it starts with and what it ends with. Its body is integer either way."""
 
     def span(tensor: Tensor) -> float:
-        low, high = prepared.stats.range_of(tensor) or (0, 0)
+        low, high = prepared.range_of(tensor) or (0, 0)
         return high - low
 
-    if prepared.settings.effort != "fast" and "float32" in prepared.settings.target.wider_types:
+    if prepared.settings.effort.refines and "float32" in prepared.settings.target.wider_types:
         for op in graph.operators:
             if op.kind == "WHILE" and op in decisions and decisions[op].precision in STATIC:
                 pairs = zip(op.operands, op.outputs, strict=True)
@@ -275,3 +277,14 @@ def _align_variables(model: Model, decisions: dict[Operator, Decision]) -> None:
         floating = [op for op in users if op in decisions]
         if len({decisions[op].precision for op in floating}) > 1:
             decisions |= dict.fromkeys(floating, forced_float("another use of its variable is not quantized"))
+
+
+def require_all_quantized(prepared: Prepared, decisions: Mapping[Operator, Decision]) -> None:
+    forced = [(op, decision) for op, decision in decisions.items() if decision.forced]
+    if forced:
+        listed = "".join(f"\n  {op.label} {op.name}: {decision.reason}" for op, decision in forced[:20])
+        path, mode = prepared.model.path, prepared.settings.mode
+        raise GateError(
+            f"--strict: {len(forced)} of the operators in {path} cannot be {mode}.{listed}\n"
+            "Leave out --strict, allow them with --keep-float, or end the model before them with --cut-at."
+        )

@@ -1,1 +1,25 @@
-"""The accuracy techniques."""
+"""The accuracy techniques, in the order in which they are applied."""
+
+from qtool.quantizer.techniques.clipping import CLIPPING
+from qtool.quantizer.techniques.equalization import EQUALIZATION
+from qtool.quantizer.techniques.gptq.layerwise import GPTQ
+from qtool.quantizer.techniques.headroom import HEADROOM
+from qtool.quantizer.techniques.input_grids import INPUT_GRIDS
+from qtool.quantizer.techniques.logits import LOGIT_RANGES
+from qtool.quantizer.techniques.mixed_precision.hazards import MIXED_PRECISION
+from qtool.quantizer.techniques.rotation import ROTATION
+from qtool.quantizer.techniques.smoothing import SMOOTHING
+from qtool.quantizer.techniques.tuning import CHANNEL_TUNING
+
+TECHNIQUES = [
+    EQUALIZATION,
+    INPUT_GRIDS,
+    MIXED_PRECISION,
+    SMOOTHING,
+    ROTATION,
+    HEADROOM,
+    CLIPPING,
+    LOGIT_RANGES,
+    CHANNEL_TUNING,
+    GPTQ,
+]

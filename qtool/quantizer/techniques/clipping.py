@@ -10,21 +10,23 @@ from qtool.model import Array, Graph, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.numerics.statistics import add_histogram
 from qtool.operators import RECORDS, Range, Trait, has_trait
-from qtool.progress import Progress
 from qtool.quantizer.prepared import Prepared
+from qtool.quantizer.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.runtime.litert import Program, Session
-from qtool.runtime.subsets import Subset, run_subsets
+from qtool.runtime.subsets import run_subsets
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on, useful_ranges
 
-_CLIPPING_WEIGHT = 3.0  # its errors all have one sign, so later averages do not cancel them as they do rounding
+# Clipping errors all have one sign, so later averages do not cancel them as they do rounding errors. A higher weight
+# clips less. This one was chosen by cross-validation on the calibration sets of the models in docs/accuracy.md.
+_CLIPPING_WEIGHT = 3.0
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
 
 
-def clip_ranges(prepared: Prepared, subsets: Sequence[Subset], progress: Progress) -> None:
-    model, stats = before_opaque_operators(prepared.model), prepared.stats
+def clip_ranges(prepared: Prepared, context: Context) -> bool:
+    model, stats, subsets = before_opaque_operators(prepared.model), prepared.as_chosen(), context.calibration
     spans: dict[int, dict[Tensor, Range]] = {}
     for index in dict.fromkeys(subset.samples.graph_index for subset in subsets):
         useful = useful_ranges(model.graphs[index], stats, lambda _: prepared.settings.mode)
@@ -37,7 +39,7 @@ def clip_ranges(prepared: Prepared, subsets: Sequence[Subset], progress: Progres
                 lambda index: _Counter(program.observing_session(index), spans[index]),
                 lambda *_: None,
                 prepared.settings.threads,
-                progress,
+                context.progress,
                 "Choosing ranges",
             )
         for tensor, span in (item for tensors in spans.values() for item in tensors.items()):
@@ -45,6 +47,8 @@ def clip_ranges(prepared: Prepared, subsets: Sequence[Subset], progress: Progres
             stats.ranges[tensor] = clamp(stats.ranges[tensor], least_error_range(counts, span))
     for graph in model.graphs:
         _carry_forward(graph, stats)
+    prepared.chosen_ranges = stats.ranges
+    return True
 
 
 class _Counter:
@@ -102,3 +106,6 @@ def _carry_forward(graph: Graph, stats: Statistics) -> None:
     for op in filter(keeps_values, graph.operators):
         for tensor in filter(stats.ranges.__contains__, op.outputs):
             stats.ranges[tensor] = clamp(stats.ranges[tensor], passed_on(op, stats))
+
+
+CLIPPING = Technique("ranges", has_8_bit_activations, edit=clip_ranges)

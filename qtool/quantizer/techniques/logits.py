@@ -14,7 +14,9 @@ from qtool.calibration.collect import values_of
 from qtool.model import Array, Model, Operator
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.operators import Range
+from qtool.quantizer.options.efforts import BEST
 from qtool.quantizer.prepared import Prepared
+from qtool.quantizer.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.runtime.subsets import Subset, sample_ids
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.useful_ranges import clamp
@@ -25,8 +27,8 @@ _DRIFT = 0.5  # standard deviations by which each row is also moved up and down,
 _SHRINKS = np.linspace(1, 0, 41)
 
 
-def narrow_logits(prepared: Prepared, subsets: Sequence[Subset]) -> None:
-    model = before_opaque_operators(prepared.model)
+def narrow_logits(prepared: Prepared, context: Context) -> bool:
+    model, subsets, windows = before_opaque_operators(prepared.model), context.calibration, {}
     for index in dict.fromkeys(subset.samples.graph_index for subset in subsets):
         graph, own = model.graphs[index], [subset for subset in subsets if subset.samples.graph_index == index]
         readers = graph.consumers()
@@ -34,12 +36,13 @@ def narrow_logits(prepared: Prepared, subsets: Sequence[Subset]) -> None:
             if op.kind != "SOFTMAX" or op.outputs[0] not in graph.outputs or prepared.choice_for(op).precision:
                 continue
             logits = op.operand(0)
-            if logits in prepared.stats.ranges and logits not in graph.outputs and len(readers[logits]) == 1:
+            if (extremes := prepared.range_of(logits)) and logits not in graph.outputs and len(readers[logits]) == 1:
                 rows = _rows(model, op, own, prepared.settings.threads)
                 if len(rows) >= _MIN_ROWS and rows.shape[1] > 1 and np.isfinite(rows).all():
-                    extremes = prepared.stats.ranges[logits]
                     window = least_error_window(rows, op.options.get("beta", 1.0), extremes)
-                    prepared.stats.ranges[logits] = clamp(extremes, window)
+                    windows[logits] = clamp(extremes, window)
+    prepared.chosen_ranges |= windows
+    return bool(windows)
 
 
 def least_error_window(rows: Array, beta: float, extremes: Range) -> Range:
@@ -75,3 +78,6 @@ def _rows(model: Model, softmax: Operator, subsets: Sequence[Subset], threads: i
     if len({values.shape[-1:] for values in found}) != 1 or not found[0].ndim:
         return np.empty((0, 0))
     return np.concatenate([values.reshape(-1, values.shape[-1]) for values in found], dtype=np.float64)
+
+
+LOGIT_RANGES = Technique("logit-ranges", has_8_bit_activations, edit=narrow_logits, effort=BEST)

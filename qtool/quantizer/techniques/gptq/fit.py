@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from qtool.model import Array, Operator, Quantization, Tensor
 from qtool.numerics.statistics import row_min_max
 from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.efforts import FitBudget
 from qtool.quantizer.plan import weights
 from qtool.quantizer.plan.encodings import FLOAT
 from qtool.quantizer.plan.planner import Plan
@@ -22,19 +21,8 @@ _STRETCHES = {"int4": (0.85, 1.2), "int8": (1.0, 1.2)}
 _SEARCH_PRODUCTS = 2e5  # for each layer, times the square of the budget's scales
 
 
-class Budget(NamedTuple):
-    samples: int
-    rows: int  # the most that a layer's statistics use
-    rows_per_column: int
-    columns: int  # a wider layer only has its bias corrected
-    scales: int  # the most that are tried for each channel
-
-
-BUDGETS = {"normal": Budget(84, 12_000, 24, 3072, 12), "best": Budget(512, 60_000, 200, 6144, 64)}
-
-
 def fit_layer(
-    op: Operator, plan: Plan, inputs: LayerInputs, budget: Budget, shared: bool, threads: int
+    op: Operator, plan: Plan, inputs: LayerInputs, budget: FitBudget, shared: bool, threads: int
 ) -> dict[int, Tensor]:
     """The new constants, by position."""
     role, bias, precision = layers.role_of(op), layers.bias_of(op), plan.precision_of(op)
@@ -62,7 +50,7 @@ def fit_layer(
 
 
 def _fitted_weights(
-    op: Operator, plan: Plan, original: Array, moments: Moments, budget: Budget, threads: int
+    op: Operator, plan: Plan, original: Array, moments: Moments, budget: FitBudget, threads: int
 ) -> Tensor:
     covariance = np.sum([half.covariance for half in moments.halves], axis=0)
     tensor, form = layers.weights_of(op), plan.weight_forms[op, layers.role_of(op).position]

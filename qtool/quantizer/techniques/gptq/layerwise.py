@@ -9,13 +9,14 @@ import numpy as np
 
 from qtool.calibration.collect import values_of
 from qtool.model import Array, Graph, Model, Tensor
-from qtool.progress import Progress
-from qtool.quantizer.plan.planner import Plan
+from qtool.quantizer.options.efforts import FitBudget
+from qtool.quantizer.plan.planner import Plan, Slot
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.rewrite import rewrite
-from qtool.quantizer.techniques.gptq.fit import Budget, fit_layer
+from qtool.quantizer.techniques.gptq.fit import fit_layer
 from qtool.quantizer.techniques.gptq.moments import LayerInputs
 from qtool.quantizer.techniques.gptq.walker import Walker, live_bytes, seed_tensors
+from qtool.quantizer.techniques.technique import Context, Technique
 from qtool.runtime.litert import to_stored
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import Subset, at_most, sample_ids
@@ -27,14 +28,23 @@ MEMORY_CAP = 1 << 30  # for the activations of all samples in the sweep, float a
 _FREE_MEMORY = 1 << 22  # small models take more samples, up to this
 
 
-def fit_layers(
-    prepared: Prepared, plan: Plan, subsets: Sequence[Subset], budget: Budget, progress: Progress, saturate: bool
-) -> None:
-    """Replaces the plan's weights and biases. Layers in loops and branches keep theirs.
+def _applies(prepared: Prepared) -> bool:
+    return prepared.settings.mode != "float16" and any(map(layers.is_layer, prepared.model.operators()))
 
-    With `saturate`, the float model clips where the quantized one does. Clipping that was measured to be harmless
+
+def _add_biases(prepared: Prepared, _: Context) -> bool:
+    layers.add_missing_biases(prepared.model)
+    return True
+
+
+def fit_layers(prepared: Prepared, plan: Plan, context: Context) -> dict[Slot, Tensor]:
+    """New weights and biases. Layers in loops and branches keep theirs.
+
+    After channel tuning, the float model clips where the quantized one does. Clipping that was measured to be harmless
     causes large errors in a few rows, and a fit that tried to mend those would spoil all the others.
     """
+    subsets, budget, progress, fitted = context.fitting, context.budget, context.progress, {}
+    saturate = prepared.clips_harmlessly
     limits = {tensor: encoding.range for tensor, encoding in plan.encodings.items() if encoding.scale and saturate}
     settings, model = prepared.settings, before_opaque_operators(prepared.model)
     rewritten = rewrite(prepared.model, plan, settings.target, "tflite")
@@ -62,13 +72,14 @@ def fit_layers(
             inputs = LayerInputs(*values, counterpart.operand(position).quantization, live)
             shared = uses[layers.weights_of(op).data] > 1  # new codes for each user would multiply its size
             for slot, tensor in fit_layer(op, plan, inputs, budget, shared, settings.threads).items():
-                plan.constants[op, slot] = tensor
+                fitted[op, slot] = tensor
                 counterpart.inputs[slot] = dequantized(tensor) if plan.precision_of(op) == "weight-only" else tensor
             del values, inputs
             progress("Refining weights", done, len(todo))
+    return fitted
 
 
-def _seeds(model: Model, index: int, subsets: list[Subset], budget: Budget) -> dict[Tensor, list[Array]]:
+def _seeds(model: Model, index: int, subsets: list[Subset], budget: FitBudget) -> dict[Tensor, list[Array]]:
     graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
     first = sum(array.size for array in subsets[0].samples[0])
     each = 2 * live_bytes(graph) * max(first // max(sum(tensor.size for tensor in graph.inputs), 1), 1)
@@ -93,3 +104,6 @@ def _live_tokens(graph: Graph, seeds: dict[Tensor, list[Array]]) -> list[Array] 
         if one_run and anchored and not all(mask.all() for mask in masks) and not per_token_output:
             return [mask.reshape(-1) != 0 for mask in masks]
     return None
+
+
+GPTQ = Technique("sweep", _applies, edit=_add_biases, fit=fit_layers)

@@ -1,17 +1,19 @@
-"""--min-sqnr: widens the fewest operators that reach the figure."""
+"""--goal and --min-sqnr: widens the fewest operators that reach the figures."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from qtool.errors import GateError
-from qtool.evaluation.evaluator import Evaluator
-from qtool.evaluation.sqnr import WORST_DB
-from qtool.quantizer.candidates import RANGES, Candidate, CandidateBuilder
+from qtool.quantizer.candidates import Candidate, CandidateBuilder
+from qtool.quantizer.options.efforts import FAST, NORMAL, FitBudget
 from qtool.quantizer.plan.precision import weight_positions
-from qtool.quantizer.techniques.gptq.fit import BUDGETS, Budget
+from qtool.quantizer.techniques.clipping import CLIPPING
 from qtool.quantizer.techniques.gptq.walker import products
+from qtool.quantizer.techniques.logits import LOGIT_RANGES
 from qtool.quantizer.techniques.mixed_precision.hazards import may_widen, widened, wider_types
+from qtool.runtime.subsets import at_most
 
 Region = tuple[int, ...]  # neighbouring operators, by position
 
@@ -19,52 +21,58 @@ _MAX_REGIONS = 32
 _MAX_TAIL = 3  # a longer run of operators without weights is a region of its own
 _MAX_FAILURES = 3
 _MOSTLY_WIDE = 0.8
-_QUICK = Budget(16, 3000, 8, 1536, 1)
+_CONFIRMING_SAMPLES = 128
 
 
-def reach(builder: CandidateBuilder, start: Candidate, figure: float, second_evaluator: Evaluator) -> Candidate:
-    search, settings = _Search(builder, start, figure, second_evaluator), builder.prepared.settings
+def reach_goals(builder: CandidateBuilder, start: Candidate) -> Candidate:
+    search, settings = _Search(builder, start), builder.prepared.settings
     if search.passes(start):
         return start
     types = [] if settings.strict else wider_types(builder) if settings.is_static else ["float32"]
     regions = _regions(builder, start)
     if types and regions and (found := search.fewest(regions, types[-1])):
         wide, candidate = found
-        # The search used the widest type and a short sweep. Cheaper types and the full sweep get their turn now.
-        last_tries = types if settings.effort == "best" else types[:-1]
+        # The search used the widest type and a short fit. Cheaper types and the full fit get their turn now.
+        last_tries = types if settings.effort.refits_for_goals else types[:-1]
         return next(filter(search.passes, (search.build(wide, dtype, None) for dtype in last_tries)), candidate)
-    advice = "Leave out --strict" if settings.strict else "Lower the figure, or try --mode float16"
-    raise GateError(f"--min-sqnr {figure:g} is out of reach: the best found is {search.best:.1f} dB. {advice}.")
+    goal = min(settings.goals, key=search.best_margins.__getitem__)
+    best = goal.value + search.best_margins[goal] * (1 if goal.figure.higher_is_better else -1)
+    advice = "Leave out --strict" if settings.strict else "Ask for less"
+    if not settings.strict and "float16" in settings.target.modes:
+        advice += ", or try --mode float16"
+    raise GateError(f"{goal} is out of reach: the best found is {f'{best:.4g} {goal.figure.unit}'.strip()}. {advice}.")
 
 
 class _Search:
-    def __init__(self, builder: CandidateBuilder, start: Candidate, figure: float, second_evaluator: Evaluator) -> None:
-        self._builder, self._start, self._figure, self._second_evaluator = builder, start, figure, second_evaluator
-        self.best = WORST_DB
+    def __init__(self, builder: CandidateBuilder, start: Candidate) -> None:
+        self._builder, self._start, self._goals = builder, start, builder.prepared.settings.goals
+        self._confirming = builder.evaluator.on(at_most(builder.context.calibration, _CONFIRMING_SAMPLES))
+        self.best_margins = dict.fromkeys(self._goals, -math.inf)
 
     def passes(self, candidate: Candidate) -> bool:
-        """Both judges must agree: the held-back samples are too few to rule out luck, and the others were fitted."""
+        """Two sets must agree: the held-back samples are too few to rule out luck, and the others were fitted."""
         if not _quantizes_something(candidate) and candidate is not self._start:
             return False
-        sqnr = candidate.score.sqnr
-        if sqnr >= min(self._figure, self.best):
-            sqnr = min(sqnr, self._second_evaluator.score(candidate.model).sqnr)
-        self.best = max(self.best, sqnr)
-        return sqnr >= self._figure
+        figures = [candidate.score.figures]
+        if any(goal.margin(figures[0]) >= min(best, 0) for goal, best in self.best_margins.items()):
+            figures.append(self._confirming.score(candidate.model).figures)
+        margins = {goal: min(map(goal.margin, figures)) for goal in self._goals}
+        self.best_margins = {goal: max(best, margins[goal]) for goal, best in self.best_margins.items()}
+        return min(margins.values()) >= 0
 
-    def build(self, wide: Collection[Region], precision: str, budget: Budget | None = BUDGETS["normal"]) -> Candidate:
+    def build(self, wide: Collection[Region], precision: str, budget: FitBudget | None = NORMAL.fit) -> Candidate:
         builder, start = self._builder, self._start
         positions = [position for region in wide for position in region]
-        added = widened(builder, positions, precision, f"needed for --min-sqnr {self._figure:g}")
-        techniques = start.techniques - {RANGES} if budget is _QUICK else start.techniques
+        added = widened(builder, positions, precision, f"needed for {' '.join(map(str, self._goals))}")
+        techniques = start.techniques - {CLIPPING.name, LOGIT_RANGES.name} if budget is FAST.fit else start.techniques
         return builder.build({**start.widening, **added}, techniques, budget)
 
     def fewest(self, regions: list[Region], precision: str) -> tuple[list[Region], Candidate] | None:
         """Bisects the regions, ranked by the harm that each does alone, then tries to do without the mildest."""
         harm = {}
         for done, region in enumerate(regions):
-            self._builder.progress("Ranking regions", done, len(regions))
-            alone = self.build([other for other in regions if other != region], precision, _QUICK)
+            self._builder.context.progress("Ranking regions", done, len(regions))
+            alone = self.build([other for other in regions if other != region], precision, FAST.fit)
             harm[region] = 10 ** (-alone.score.sqnr / 10)
         costs = _costs(self._builder, regions)
         ranked = sorted(regions, key=lambda region: -harm[region] / costs[region])

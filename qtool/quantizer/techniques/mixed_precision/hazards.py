@@ -6,16 +6,18 @@ Kinds with a history of trouble only nominate the regions to try. Whether any is
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable
 
 from qtool.evaluation.parts import output_parts
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import EVERYTHING, Range, record_of
-from qtool.quantizer.candidates import CandidateBuilder, Widening
+from qtool.quantizer.candidates import CandidateBuilder
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.encodings import Encoding
 from qtool.quantizer.plan.precision import weight_positions
+from qtool.quantizer.prepared import Widening
 from qtool.quantizer.techniques.gptq.walker import products
+from qtool.quantizer.techniques.technique import Technique, may_widen_activations
 from qtool.runtime import RunError
 from qtool.runtime.subsets import at_most
 from qtool.transforms.canonicalize.fuse import as_affine
@@ -23,7 +25,6 @@ from qtool.transforms.statistics import Statistics
 
 _SOUND_DB = 36.0  # a result this good is not destroyed
 _WEAK_DB = 24.0
-_TOLERANCES_DB = {"normal": 0.75, "best": 0.2}  # what may be given up for widening less
 _MAX_TRIMMED = 24  # larger regions are kept or dropped whole
 _TRIMMING_PRODUCTS = 2e10  # and so are those of large models
 _SMALL_MODEL_PRODUCTS = 1e5  # a sample; up to here, judging on many costs next to nothing
@@ -60,20 +61,24 @@ def wider_types(builder: CandidateBuilder) -> list[str]:
     return [dtype for dtype in settings.target.wider_types if dtype != settings.mode]
 
 
-def widen_where_destroyed(builder: CandidateBuilder, techniques: Set[str]) -> Widening:
+def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widening:
     regions, types = _regions(builder), wider_types(builder)
     if not regions or not types:
         return {}
     # Near a pole, one sample in a hundred can hold all the error. Nothing is fitted yet, so any sample may judge.
-    evaluator = builder.evaluator.on(at_most(builder.subsets, _MANY_SAMPLES)) if _is_small(builder.operators) else None
+    evaluator = (
+        builder.evaluator.on(at_most(builder.context.calibration, _MANY_SAMPLES))
+        if _is_small(builder.operators)
+        else None
+    )
 
     def widening(positions: Collection[int], precision: str = types[-1], reason: str = "") -> Widening:
         return widened(builder, positions, precision, reason)
 
     def sqnr(positions: Collection[int], precision: str = types[-1]) -> float:
-        builder.progress("Testing precisions", 0, 1)
+        builder.context.progress("Testing precisions", 0, 1)
         try:
-            candidate = builder.build(widening(positions, precision), techniques)
+            candidate = builder.build({**earlier, **widening(positions, precision)}, builder.cheap)
             return (evaluator.score(candidate.model) if evaluator else candidate.score).sqnr
         except RunError:
             return -float("inf")
@@ -83,7 +88,7 @@ def widen_where_destroyed(builder: CandidateBuilder, techniques: Set[str]) -> Wi
     needed = _needed_gain(narrow, any(_overflows(builder, builder.operators[position]) for position in kept))
     if needed is None or (wide := sqnr(kept)) < narrow + needed:
         return {}
-    enough = wide - min(_TOLERANCES_DB[builder.prepared.settings.effort], needed / 2)
+    enough = wide - min(builder.prepared.settings.effort.widening_tolerance_db, needed / 2)
     for members in regions.values() if len(regions) > 1 else ():
         if sqnr(kept - set(members)) >= enough:
             kept -= set(members)
@@ -179,3 +184,6 @@ def _components(graph: Graph, members: set[Operator]) -> list[list[Operator]]:
             component += found
         components += [component] if component else []
     return components
+
+
+MIXED_PRECISION = Technique("mixed-precision", may_widen_activations, widen=widen_where_destroyed)

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from qtool.calibration.collect import values_of
+from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.quantizer.techniques.gptq.walker import products
 from qtool.runtime.excerpt import excerpt
-from qtool.runtime.litert import Program, Session
+from qtool.runtime.litert import Session
 from qtool.runtime.subsets import Subset, sample_ids
 from qtool.workers import share_out
 
@@ -20,10 +21,10 @@ Outcome = TypeVar("Outcome")
 _RUN_COST = 2e6  # what starting one run costs, in products
 
 
-class Probe(NamedTuple):
+class Downstream(NamedTuple):
     """What comes after the tensor, for one thread to run."""
 
-    run: Callable[[Sequence[Array]], list[Array]]
+    run: Callable[[Sequence[Array], Array], list[Array]]  # takes the inputs, and what overwrites the tensor
     starts: list[list[Array]]  # each sample's inputs
     position: int  # of the tensor among them
     exact: list[list[Array]]  # each sample's outputs
@@ -37,10 +38,9 @@ class Probe(NamedTuple):
             before = start[self.position][..., channels]
             if np.array_equal(after := change(before), before):
                 continue
-            inputs = list(start)
-            inputs[self.position] = start[self.position].copy()
-            inputs[self.position][..., channels] = after
-            for output, (got, wanted, total) in enumerate(zip(self.run(inputs), exact, sums, strict=True)):
+            changed = start[self.position].copy()
+            changed[..., channels] = after
+            for output, (got, wanted, total) in enumerate(zip(self.run(start, changed), exact, sums, strict=True)):
                 if len(got) >= len(total):
                     noise = got[: len(total)] - wanted[: len(total)]
                     squares[output] += noise @ noise
@@ -49,7 +49,7 @@ class Probe(NamedTuple):
         return float(((squares - means) / self.energies).sum())
 
 
-class Prober:
+class ChannelErrors:
     def __init__(self, model: Model, subsets: Sequence[Subset], threads: int) -> None:
         self._model, self._subsets, self._threads = model, subsets, threads
         self.count, graph = len(sample_ids(subsets)), model.graphs[0]
@@ -65,7 +65,7 @@ class Prober:
         return any(result in self._outputs for op in self._after(tensor) for result in op.outputs)
 
     def try_each(
-        self, tensor: Tensor, channel_sets: Sequence[Array], measure: Callable[[Probe, Array], Outcome]
+        self, tensor: Tensor, channel_sets: Sequence[Array], measure: Callable[[Downstream, Array], Outcome]
     ) -> list[Outcome]:
         operators = self._after(tensor)
         outputs = [result for op in operators for result in op.outputs if result in self._outputs]
@@ -74,15 +74,17 @@ class Prober:
         starts = values_of(self._model, rest.graphs[0].inputs, self._subsets, self._threads)
         outcomes: dict[int, Outcome] = {}
 
-        def runner(session: Session) -> Callable[[Sequence[Array]], list[Array]]:
-            return lambda inputs: list(map(self._as_row, outputs, session.run(inputs)))
+        def runner(session: Session) -> Callable[[Sequence[Array], Array], list[Array]]:
+            return lambda inputs, values: list(
+                map(self._as_row, outputs, Overwriting(session, [[values]], [0]).run(inputs))
+            )
 
         def work(indices: Iterator[int]) -> None:
-            probe = Probe(runner(program.session()), starts, position, exact, energies)
-            outcomes.update((index, measure(probe, channel_sets[index])) for index in indices)
+            downstream = Downstream(runner(probe.program.session()), starts, position, exact, energies)
+            outcomes.update((index, measure(downstream, channel_sets[index])) for index in indices)
 
-        with Program(rest) as program:
-            exact = list(map(runner(program.session()), starts))
+        with SensitivityProbe(rest, 0, [tensor]) as probe:
+            exact = list(map(runner(probe.program.session()), starts, (start[position] for start in starts)))
             energies = np.sum([[row @ row for row in rows] for rows in exact], axis=0) + 1e-30
             share_out(work, range(len(channel_sets)), self._threads)
         return [outcomes[index] for index in range(len(channel_sets))]

@@ -1,0 +1,42 @@
+"""Figures that a model must reach. `compare` gates on them, and `quantize` searches for them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qtool.errors import UsageError
+from qtool.evaluation.tasks import TASKS
+from qtool.evaluation.tasks.task import Figure, TaskOptions
+
+SQNR = "sqnr_db"  # the one figure that needs no task
+
+
+class Goal(NamedTuple):
+    name: str
+    value: float
+    figure: Figure
+
+    def __str__(self) -> str:
+        return f"--min-sqnr {self.value:g}" if self.name == SQNR else f"--goal {self.name}={self.value:g}"
+
+    def margin(self, figures: Mapping[str, float]) -> float:
+        """By how much the figure is better than this; negative where it falls short."""
+        if self.name not in figures:
+            raise UsageError(f"{self} cannot be measured on this data. Add --labels, or choose another figure.")
+        difference = figures[self.name] - self.value
+        return difference if self.figure.higher_is_better else -difference
+
+
+def goals_from(values: Mapping[str, float], min_sqnr: float | None, task: TaskOptions) -> tuple[Goal, ...]:
+    known = {**(TASKS[task.name].figures if task.name else {}), SQNR: Figure("dB")}
+    goals = []
+    for name, value in [*([] if min_sqnr is None else [(SQNR, min_sqnr)]), *values.items()]:
+        if name.lower() not in known:
+            remedy = f"--task {task.name} has {', '.join(known)}" if task.name else "Add the --task that has it"
+            raise UsageError(f"--goal: there is no figure {name!r}. {remedy}.")
+        goals.append(Goal(name.lower(), value, known[name.lower()]))
+        if not math.isfinite(value):
+            raise UsageError(f"{goals[-1]} needs a finite figure.")
+    return tuple(goals)

@@ -1,0 +1,82 @@
+"""How far a quantized model's outputs are from the float model's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.parts import Part, output_parts
+from qtool.evaluation.sqnr import decibels, energies, rounded_decibels
+from qtool.model import Array, Graph
+
+_NOT_NUMBERS = ("string", "resource", "variant")
+
+
+class PartError:
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.signals: list[float] = []  # of each sample
+        self.noises: list[float] = []
+        self._actual_energy = self._largest = 0.0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        signal, noise = energies(expected, actual)
+        self.signals.append(signal)
+        self.noises.append(math.inf if math.isnan(noise) else noise)
+        if math.isfinite(noise):
+            finite = np.isfinite(expected)
+            got = actual[finite].astype(np.float64)
+            self._actual_energy += float(np.square(got).sum())
+            self._largest = max(self._largest, float(np.abs(expected[finite] - got).max(initial=0)))
+
+    @property
+    def sqnr(self) -> float:
+        return decibels(sum(self.signals), sum(self.noises))
+
+    def report(self) -> dict[str, Any]:
+        """Cosine and largest error are None where the quantized output is not finite or has another shape."""
+        signal, noise = sum(self.signals), sum(self.noises)
+        entry = {"name": self.part.name, "sqnr_db": rounded_decibels(signal, noise)}
+        if not math.isfinite(signal + noise):
+            return entry | {"cosine": None, "max_error": None}
+        lengths = math.sqrt(signal * self._actual_energy)
+        cosine = (signal + self._actual_energy - noise) / (2 * lengths) if lengths else float(not noise)
+        return entry | {"cosine": round(min(max(cosine, -1.0), 1.0), 8), "max_error": self._largest}
+
+
+class OutputError:
+    """The metric that always applies: SQNR, for each output of a float graph and each part of one."""
+
+    def __init__(self, graph: Graph) -> None:
+        parts = (part for part in output_parts(graph) if graph.outputs[part.output].dtype not in _NOT_NUMBERS)
+        self.errors = list(map(PartError, parts))
+        self._rows = [0] * len(graph.outputs)
+        self._agreeing = [0] * len(graph.outputs)
+
+    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+        for error in self.errors:
+            error.add(error.part.of(reference), error.part.of(actual))
+        for position, (wanted, got) in enumerate(zip(reference, actual, strict=True)):
+            if wanted.dtype.kind == "f" and wanted.ndim and wanted.shape[-1] > 1 and wanted.shape == got.shape:
+                same = wanted.argmax(-1) == got.argmax(-1)
+                self._rows[position] += same.size
+                self._agreeing[position] += int(same.sum())
+
+    def result(self) -> dict[str, Any]:
+        outputs: list[dict[str, Any]] = []
+        for error in self.errors:
+            if error.part.steps:
+                outputs[-1]["parts"].append(error.report())
+            else:
+                rows = self._rows[error.part.output]
+                agreement = percent(self._agreeing[error.part.output], rows) if rows else None
+                outputs.append({**error.report(), "top1_agreement": agreement, "parts": []})
+        return {"outputs": outputs}
+
+    def worst_samples(self) -> list[int]:
+        """By their error in the worst part, the worst first."""
+        noises = min(self.errors, key=lambda error: error.sqnr).noises
+        return sorted(range(len(noises)), key=lambda sample: (noises[sample], sample), reverse=True)

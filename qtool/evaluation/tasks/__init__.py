@@ -1,0 +1,12 @@
+"""One metric for each kind of job that a model does. Importing this costs nothing, as for the targets."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qtool.lazy import Registry
+
+if TYPE_CHECKING:
+    from qtool.evaluation.tasks.task import Task
+
+TASKS: Registry[type[Task]] = Registry("--task", {"classify": "qtool.evaluation.tasks.classify:Classify"})

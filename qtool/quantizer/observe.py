@@ -1,0 +1,102 @@
+"""Runs the float model on the user's samples, and decides which of them serve for what."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from qtool.calibration.collect import Calibration, calibrate, merge_recorded_ranges
+from qtool.evaluation.evaluator import Evaluator
+from qtool.model import Model
+from qtool.progress import Progress
+from qtool.quantizer.options.request import Request
+from qtool.quantizer.options.settings import Settings
+from qtool.quantizer.prepare import is_unchanged
+from qtool.runtime.subsets import (
+    Feedback,
+    SampleId,
+    Subset,
+    at_most,
+    everything,
+    feedback_of,
+    hold_back,
+    open_samples,
+    sample_ids,
+)
+from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.statistics import Statistics
+
+# Where no samples are held back: enough to show a broken result, and enough to search for a goal by.
+_EVALUATED_FOR_THE_SUMMARY, _EVALUATED_FOR_A_GOAL = 8, 128
+
+
+class Samples(NamedTuple):
+    all: list[Subset]
+    fitting: list[Subset]
+    validation: list[Subset]
+
+
+class Observed(NamedTuple):
+    """Nothing changes this after calibration."""
+
+    stats: Statistics
+    feedback: list[Feedback]
+    samples: Samples
+    evaluator: Evaluator | None  # on the validation samples, if there is data
+    warnings: list[str]
+
+
+def observe(request: Request, model: Model, progress: Progress) -> Observed:
+    """`model` is the plain float copy of the request's."""
+    settings, has_data = request.settings, request.calibration is not None
+    sets, warnings = open_samples(model, request.calibration, request.data_options) if has_data else ([], [])
+    file = request.file if sets and is_unchanged(model, request.model) else None
+    samples, calibration = _split(everything(sets), settings), Calibration(Statistics(), {}, {}, {})
+    if sets and settings.is_static:
+        samples, calibration = _calibrate(model, file, samples, settings, progress, warnings)
+    feedback = feedback_of(sets)
+    if request.ranges:
+        from qtool.quantizer.ranges_file import merge_ranges
+
+        feedback += merge_ranges(request.model, model, request.ranges, calibration.stats)
+    elif settings.is_static and not sets:
+        merge_recorded_ranges(model, calibration.stats)
+    evaluator = None
+    if sets:  # it gets a copy, since later steps edit the model
+        target, task, threads = settings.target, settings.task, settings.threads
+        evaluator = Evaluator(model.copy(), samples.validation, target, task, threads, calibration.outputs, file)
+    return Observed(calibration.stats.read_only(), sorted(set(feedback)), samples, evaluator, warnings)
+
+
+def _split(subsets: list[Subset], settings: Settings, events: Sequence[SampleId] = ()) -> Samples:
+    if settings.effort.refines:
+        return Samples(subsets, *hold_back(subsets, events))
+    return Samples(
+        subsets, subsets, at_most(subsets, _EVALUATED_FOR_A_GOAL if settings.goals else _EVALUATED_FOR_THE_SUMMARY)
+    )
+
+
+def _calibrate(
+    model: Model, file: Path | None, samples: Samples, settings: Settings, progress: Progress, warnings: list[str]
+) -> tuple[Samples, Calibration]:
+    """Returns the samples without any that are corrupt, and adds a warning for each of those."""
+
+    def run(chosen: Samples) -> Calibration:
+        keep = sample_ids(chosen.validation)
+        return calibrate(model, chosen.all, settings.threads, settings.effort.refines, keep, progress, file)
+
+    calibration = run(samples)
+    if not settings.effort.refines:
+        return samples, calibration
+
+    from qtool.calibration.margins import find_margins
+    from qtool.calibration.outliers import set_aside
+
+    runnable = before_opaque_operators(model)
+    sound, notes = (samples.all, []) if settings.keep_outliers else set_aside(runnable, samples.all, calibration)
+    if notes:
+        calibration = run(_split(sound, settings))
+        warnings += notes
+    # The samples on which a rare output fires are validated too, or a detector would be judged on background alone.
+    return _split(sound, settings, find_margins(runnable, sound, calibration)), calibration

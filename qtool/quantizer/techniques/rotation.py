@@ -1,0 +1,28 @@
+"""Hadamard rotation, which spreads a layer's outlier channels over their neighbours."""
+
+from __future__ import annotations
+
+from qtool.quantizer.options.efforts import BEST
+from qtool.quantizer.options.rules import Choice
+from qtool.quantizer.prepared import Prepared
+from qtool.quantizer.techniques.technique import (
+    Context,
+    Technique,
+)
+from qtool.transforms.channels.rotate import rotate
+
+
+def _applies(prepared: Prepared) -> bool:
+    return prepared.settings.mode in ("dynamic", "weight-only") and not prepared.settings.strict
+
+
+def rotate_layers(prepared: Prepared, _: Context) -> bool:
+    graphs = prepared.model.graphs
+    added = [op for graph in graphs for op in rotate(graph, lambda layer: prepared.choice_for(layer).precision is None)]
+    for op in added:
+        prepared.choices[op.outputs[0]] = Choice("float32", "it turns a layer's input to spread outlier channels")
+    return bool(added)
+
+
+# Half a decibel is the least that stands out from the noise of a score.
+ROTATION = Technique("rotation", _applies, edit=rotate_layers, effort=BEST, on_trial=True, min_gain_db=0.5)

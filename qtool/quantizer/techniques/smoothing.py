@@ -1,0 +1,31 @@
+"""SmoothQuant: a MUL among wider operators evens out the channels of the integer layer beside them."""
+
+from __future__ import annotations
+
+from qtool.model import Operator
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.rules import Choice
+from qtool.quantizer.plan.precision import decide
+from qtool.quantizer.prepared import Prepared
+from qtool.quantizer.techniques.technique import (
+    Context,
+    Technique,
+    may_widen_activations,
+)
+from qtool.transforms.channels.smooth import smooth
+
+
+def smooth_layers(prepared: Prepared, _: Context) -> bool:
+    decisions = decide(prepared)
+    wide = {op for op, decision in decisions.items() if decision.precision != prepared.settings.mode}
+    added: dict[Operator, Operator] = {}
+    for graph in prepared.model.graphs if wide else ():
+        added |= smooth(graph, prepared.stats, wide.__contains__)
+    for op, neighbour in added.items():
+        precision = decisions[neighbour].precision
+        reason = "it evens out the channels of an integer layer"
+        prepared.choices[op.outputs[0]] = Choice(precision if precision in STATIC else "float32", reason)
+    return bool(added)
+
+
+SMOOTHING = Technique("smoothing", may_widen_activations, edit=smooth_layers, cheap=True)
