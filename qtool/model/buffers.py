@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,8 @@ Bytes = NDArray[np.uint8]
 
 # Small enough to stay in the CPU's cache between two passes, large enough to hide the cost of a call.
 PIECE_BYTES = 1 << 21
+
+_edited: WeakValueDictionary[Hashable, Buffer] = WeakValueDictionary()
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:
@@ -24,6 +28,22 @@ class Buffer(ABC):
     """Immutable bytes. Tensors that hold the same object share one buffer in the file."""
 
     nbytes: int
+
+    @cached_property
+    def _history(self) -> tuple[Hashable, ...]:
+        """A token for the buffer that it was made from, then each edit since."""
+        return (object(),)
+
+    def edited(self, edit: Hashable, make: Callable[[], Buffer]) -> Buffer:
+        """The result of `make`, which `edit` must describe in full.
+
+        The same edits of the same buffer give the same object, so what was stored once still is.
+        """
+        history = (*self._history, edit)
+        if (buffer := _edited.get(history)) is None:
+            buffer = _edited[history] = make()
+            buffer._history = history
+        return buffer
 
     @abstractmethod
     def read(self) -> Bytes:

@@ -37,6 +37,11 @@ class Quantization(NamedTuple):
     def per_channel(self) -> bool:
         return self.scale.size > 1 and not self.block_size
 
+    @property
+    def key(self) -> tuple[bytes, bytes, int, int]:
+        """Equal for equal parameters, and hashable."""
+        return self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.block_size
+
     def equals(self, other: Quantization | None) -> bool:
         if other is None:
             return False

@@ -86,8 +86,10 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
 
     for graph in model.graphs:
         respell(graph, stats, accepts, improve=settings.is_static)
+    if settings.is_static:
+        fuse(model, stats, matches.keep)
+    for graph in model.graphs:
         if settings.is_static:
-            fuse(graph, stats, matches.keep)
             tame_masks(graph, stats, matches.keep)
         target.lower(graph, settings.mode, stats, matches.keep)
     choices = dict(matches.choices)

@@ -8,12 +8,12 @@ from threadpoolctl import threadpool_limits
 
 from qtool.evaluation.latency import time_in_turns
 from qtool.progress import Progress
-from qtool.quantizer.candidates import Candidate, CandidateBuilder
 from qtool.quantizer.observe import Observed
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.planner import Planner
 from qtool.quantizer.prepared import Prepared, Widening
 from qtool.quantizer.techniques import TECHNIQUES
+from qtool.quantizer.techniques.candidates import Candidate, CandidateBuilder
 from qtool.quantizer.techniques.mixed_precision.goals import reach_goals
 from qtool.quantizer.techniques.technique import Context, Technique
 

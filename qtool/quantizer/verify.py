@@ -30,7 +30,6 @@ class Proof(NamedTuple):
 
 def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | None) -> Proof:
     """`path` holds `model`. Raises if it breaks a rule of the target, or if LiteRT should run it and does not."""
-    warnings = _require_runnable(model, settings)
     opaque = [op for op in model.operators() if is_opaque(op)]
     simulate = settings.target.needs_simulation(model)
     loadable = not simulate and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
@@ -43,7 +42,7 @@ def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | 
     except RunError as error:
         raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
     method = ("simulated" if simulate else "run") if score else "loaded" if loadable else "validated"
-    return Proof(method, score, path.stat().st_size, warnings)
+    return Proof(method, score, path.stat().st_size, _require_runnable(model, settings))
 
 
 _REMEDY = "Nothing was written. If `qtool check` passes the float model, name that operator with --keep-float."

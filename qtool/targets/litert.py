@@ -21,6 +21,7 @@ from qtool.targets.target import STATIC
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
 from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
+from qtool.transforms.respell.spellings import matmuls_as_dense
 from qtool.transforms.statistics import Statistics
 
 _KERNELS = kernel_table(
@@ -126,6 +127,7 @@ class LiteRT(TFLiteKernels):
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         if mode in ("dynamic", "weight-only"):
             gather_as_lookup(graph, keep)
+            matmuls_as_dense(graph, stats, keep)
 
     def needs_simulation(self, model: Model) -> bool:
         return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
+
 import numpy as np
 
 from qtool.model import Array, ArrayBuffer, Model, Operator, Tensor, constant
@@ -15,6 +17,22 @@ def is_float_constant(tensor: Tensor | None) -> bool:
 def with_values(tensor: Tensor, values: Array) -> Tensor:
     """A new float constant of the same name; the old one may have other readers."""
     return tensor.replace(shape=values.shape, data=ArrayBuffer(values.astype(np.float32, copy=False)), origin=None)
+
+
+def edited(
+    tensor: Tensor, edit: Hashable, change: Callable[[Array], Array], shape: tuple[int, ...] | None = None
+) -> Tensor:
+    """As `with_values`, but all that make the same `edit` to one buffer get one buffer. The shape stays by default."""
+    assert tensor.data is not None
+    data = tensor.data.edited(
+        (tensor.shape, edit), lambda: ArrayBuffer(change(tensor.real()).astype(np.float32, copy=False))
+    )
+    return tensor.replace(shape=tensor.shape if shape is None else shape, data=data, origin=None)
+
+
+def multiplied(tensor: Tensor, factors: Array) -> Tensor:
+    shape = np.broadcast_shapes(tensor.shape, factors.shape)
+    return edited(tensor, ("multiplied", factors.shape, factors.tobytes()), lambda values: values * factors, shape)
 
 
 def is_layer(op: Operator) -> bool:
@@ -55,8 +73,8 @@ def output_channels(op: Operator) -> int:
     return weights_of(op).shape[role_of(op).axis(op)]
 
 
-def set_weights(op: Operator, values: Array) -> None:
-    op.inputs[role_of(op).position] = with_values(weights_of(op), values)
+def set_weights(op: Operator, weights: Tensor) -> None:
+    op.inputs[role_of(op).position] = weights
 
 
 def set_bias(op: Operator, bias: Tensor) -> None:
@@ -73,17 +91,19 @@ def add_to_bias(op: Operator, offsets: Array) -> None:
 
 def scale_outputs(op: Operator, factors: Array) -> None:
     """Multiplies each output channel, ahead of the fused activation."""
-    weights = weights_of(op).real()
-    axis = role_of(op).axis(op)
-    set_weights(op, weights * factors.reshape([-1 if index == axis else 1 for index in range(weights.ndim)]))
+    weights, axis = weights_of(op), role_of(op).axis(op)
+    set_weights(op, multiplied(weights, factors.reshape([-1 if i == axis else 1 for i in range(len(weights.shape))])))
     if bias := bias_of(op):
-        set_bias(op, with_values(bias, bias.real() * factors))
+        set_bias(op, multiplied(bias, factors))
 
 
 def scale_inputs(op: Operator, factors: Array) -> None:
     """Multiplies the weights that read each input channel."""
-    weights = weights_of(op).real()
-    set_weights(op, (by_input_channel(op, weights) * factors.reshape(conv_groups(op), 1, -1, 1)).reshape(weights.shape))
+
+    def scaled(weights: Array) -> Array:
+        return (by_input_channel(op, weights) * factors.reshape(conv_groups(op), 1, -1, 1)).reshape(weights.shape)
+
+    set_weights(op, edited(weights_of(op), ("inputs scaled", op.kind, factors.tobytes()), scaled))
 
 
 def by_output_channel(op: Operator) -> Array:

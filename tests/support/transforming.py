@@ -13,14 +13,14 @@ def observe(model, arrays):
     return calibrate(model, everything(open_data(model, arrays)), threads=1, detailed=True).stats
 
 
-def transformed(model, transform, arrays=None):
-    """Calls `transform(graph, seen)` on a copy, whose outputs must be the same and whose ranges must still be true.
+def transformed(model, transform, arrays=None, whole=False):
+    """Calls `transform(graph, stats)` on a copy, whose outputs must be the same and whose ranges must still be true.
 
-    Returns the copy and what is known about it.
+    With `whole`, it is given the model in place of its graph. Returns the copy and what is known about it.
     """
     arrays, result = arrays or noise_for(model), model.copy()
     stats = observe(result, arrays)
-    transform(result.graphs[0], stats)
+    transform(result if whole else result.graphs[0], stats)
     assert_same_outputs(model, result, arrays)
     for tensor, (low, high) in observe(result, arrays).ranges.items():
         if tensor in stats.ranges:

@@ -109,7 +109,7 @@ def test_equalize(between, per_tensor):
     x = b.input((1, 4, 4, 4))
     y = uneven_conv(b, x)
     model = b.model(b.conv(between(b, x, y), 4))
-    result, stats = transformed(model, lambda graph, stats: equalize(graph, stats, frozenset(), per_tensor))
+    result, stats = transformed(model, lambda each, stats: equalize(each, stats, frozenset(), per_tensor), whole=True)
     before = unevenness(observe(model, b.samples()), y)
     assert unevenness(stats, result.graphs[0].operators[0].outputs[0]) < 0.7 * before
 
@@ -120,7 +120,7 @@ def test_equalize_grows_channels_less_after_few_samples():
     (few,) = b.samples(16)
     peaks = []
     for samples in (few, np.tile(few, (4, 1, 1, 1))):
-        result, stats = transformed(model, equalize, [samples])
+        result, stats = transformed(model, equalize, [samples], whole=True)
         peaks.append(stats.channels[result.graphs[0].operators[0].outputs[0]][1][0])
     assert peaks[0] == pytest.approx(peaks[1] / 2**0.5, rel=0.01)
 
@@ -140,7 +140,7 @@ OBSTACLES = {
 def test_equalize_stops_at_what_does_not_commute(obstacle):
     b = Builder()
     model = b.model(b.conv(obstacle(b, uneven_conv(b, b.input((1, 4, 4, 4)))), 4))
-    result, _ = transformed(model, lambda graph, stats: equalize(graph, stats))
+    result, _ = transformed(model, equalize, whole=True)
     assert [tensor.data for tensor in result.tensors()] == [tensor.data for tensor in model.tensors()]
 
 
@@ -149,7 +149,7 @@ def test_smooth_evens_out_both_sides_of_a_layer():
     x = b.op("MUL", [b.input((1, 64, 8)), UNEVEN**2])
     model = b.model(b.op("SIN", [b.dense(x, 8, weights=b.weights(8, 8) * UNEVEN[:, None] ** 2, bias=np.zeros(8))]))
     result, stats = transformed(
-        model, lambda graph, stats: smooth(graph, stats, lambda op: op.kind != "FULLY_CONNECTED")
+        model, lambda each, stats: smooth(each, stats, lambda op: op.kind != "FULLY_CONNECTED"), whole=True
     )
     assert kinds(result) == ["MUL", "MUL", "FULLY_CONNECTED", "MUL", "SIN"]
     source, smoothed, written, restored, _ = (op.outputs[0] for op in result.operators())
@@ -161,7 +161,7 @@ def test_rotate_spreads_an_outlier_channel():
     b = Builder()
     x = b.op("MUL", [b.input((1, 4, 64)), np.r_[100.0, np.ones(63)]])
     model = b.model(b.dense(x, 8), b.dense(x, 4))
-    result, _ = transformed(model, lambda graph, _: rotate(graph, lambda _: True))
+    result, _ = transformed(model, lambda each, _: rotate(each, lambda _: True), whole=True)
     first, second = (op.inputs[0] for op in result.graphs[0].operators[-2:])
     assert first is second
     assert unevenness(observe(result, b.samples()), first) < 1.5

@@ -15,7 +15,7 @@ def normalized(b, x, *shape):
 @pytest.mark.parametrize("layer", [lambda b, x: b.conv(x, 4), Builder.depthwise, lambda b, x: b.dense(x, 4)])
 def test_normalization_and_activation_fold_into_the_layer(layer):
     b = Builder()
-    result, _ = transformed(b.model(normalized(b, layer(b, b.input((1, 4, 4, 4))), 4)), fuse)
+    result, _ = transformed(b.model(normalized(b, layer(b, b.input((1, 4, 4, 4))), 4)), fuse, whole=True)
     (op,) = result.operators()
     assert op.activation == "RELU"
 
@@ -34,7 +34,7 @@ def test_normalization_and_activation_fold_into_the_layer(layer):
 def test_it_folds_through_moves_that_keep_the_channels(kind, argument, shape, per_channel, folds):
     b = Builder()
     moved = b.op(kind, [b.conv(b.input((1, 4, 4, 2)), 4), argument], shape)
-    result, _ = transformed(b.model(normalized(b, moved, *per_channel)), fuse)
+    result, _ = transformed(b.model(normalized(b, moved, *per_channel)), fuse, whole=True)
     assert (kinds(result) == ["CONV_2D", kind]) == folds
 
 
@@ -43,7 +43,9 @@ def test_a_tensor_that_is_needed_stays():
     x = b.input((1, 4))
     output, shared, kept = (b.dense(x, 4) for _ in range(3))
     model = b.model(output, b.op("TANH", [shared]), *(b.op("RELU", [tensor]) for tensor in (output, shared, kept)))
-    result, _ = transformed(model, lambda graph, stats: fuse(graph, stats, {graph.operators[2].outputs[0]}))
+    result, _ = transformed(
+        model, lambda each, stats: fuse(each, stats, {each.graphs[0].operators[2].outputs[0]}), whole=True
+    )
     assert kinds(result) == kinds(model)
 
 
@@ -51,4 +53,4 @@ def test_shared_weights_are_not_changed_for_their_other_reader():
     b = Builder()
     x, weights = b.input((1, 4)), b.constant(b.weights(4, 4))
     model = b.model(b.op("MUL", [b.dense(x, 4, weights=weights), np.arange(4.0)]), b.dense(x, 4, weights=weights))
-    assert kinds(transformed(model, fuse)[0]) == ["FULLY_CONNECTED"] * 2
+    assert kinds(transformed(model, fuse, whole=True)[0]) == ["FULLY_CONNECTED", "MUL", "FULLY_CONNECTED"]

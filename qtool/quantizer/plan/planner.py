@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from qtool.errors import FileError
 from qtool.model import Graph, Operator, Quantization, Tensor
-from qtool.operators import RECORDS, Range, Trait, has_trait
+from qtool.operators import RECORDS, Range, Trait, has_trait, record_of
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan import lstm, weights
@@ -46,6 +47,10 @@ class Plan:
     def precision_of(self, op: Operator) -> str:
         return self.decisions[op].precision if op in self.decisions else "float32"
 
+    def input_scale(self, op: Operator) -> float:
+        """Of a full-integer operator's first data input."""
+        return self.reads[op, data_positions(op)[0]].scale
+
 
 class Planner:
     """Remembers the weights that it has quantized, so that shared ones stay shared and a second plan is cheap."""
@@ -73,8 +78,13 @@ class Planner:
                     tensor = op.operand(position)
                     key = (tensor.data, tensor.shape)
                     plan.constants[op, position] = self._constants.setdefault(key, weights.float16_constant(tensor))
+        users: defaultdict[int, list[Slot]] = defaultdict(list)  # shared weights have one object for their parameters
         for slot, chosen in params.items():
-            self._plan_weights(plan, slot, chosen)
+            users[id(chosen)].append(slot)
+        for slots in users.values():
+            shared = with_room_for_biases(plan, slots, params[slots[0]])
+            for slot in slots:
+                self._plan_weights(plan, slot, shared)
         return plan
 
     def _weight_params(self, prepared: Prepared, slot: Slot, form: WeightForm) -> Quantization:
@@ -97,11 +107,10 @@ class Planner:
         tensor, precision = op.operand(position), plan.precision_of(op)
         if precision in STATIC and op.kind == "EMBEDDING_LOOKUP":
             params = plan.encodings[op.outputs[0]].quantization or params
-        elif precision in STATIC and (bias_position := _bias_position(slot)) and (bias := op.input(bias_position)):
-            input_scale = plan.reads[op, data_positions(op)[0]].scale
-            params = weights.with_room_for_bias(params, bias.real(), input_scale, precision)
-            plan.constants[op, bias_position] = weights.quantized_bias(
-                bias, bias.real(), input_scale, params, precision
+        elif bias_slot := _integer_bias(plan, slot):
+            bias = op.operand(bias_slot[1])
+            plan.constants[bias_slot] = weights.quantized_bias(
+                bias, bias.real(), plan.input_scale(op), params, precision
             )
         dtype = plan.weight_forms[slot].dtype
         key = (tensor.data, tensor.shape, dtype, params.axis, params.block_size, hash(params.scale.tobytes()))
@@ -165,12 +174,24 @@ def _unfit_for_their_scales(prepared: Prepared, plan: Plan) -> dict[Operator, st
     return misfits
 
 
-def _bias_position(slot: Slot) -> int | None:
+def with_room_for_biases(plan: Plan, users: Sequence[Slot], params: Quantization) -> Quantization:
+    """Scales for shared weights that are coarse enough for the bias of every user."""
+    for slot in users:
+        if bias_slot := _integer_bias(plan, slot):
+            op, position = bias_slot
+            params = weights.with_room_for_bias(
+                params, op.operand(position).real(), plan.input_scale(op), plan.precision_of(op)
+            )
+    return params
+
+
+def _integer_bias(plan: Plan, slot: Slot) -> Slot | None:
+    """The bias that is added to the products of these weights, if its scale follows from theirs."""
     op, position = slot
-    if op.kind == lstm.KIND:
-        return next((bias for bias, matrix in lstm.GATE_BIASES.items() if matrix == position), None)
-    role = RECORDS[op.kind].weights
-    return role.bias if role else None
+    role = record_of(op).weights
+    gates = (bias for bias, matrix in lstm.GATE_BIASES.items() if matrix == position and op.kind == lstm.KIND)
+    bias = role.bias if role else next(gates, None)
+    return (op, bias) if plan.precision_of(op) in STATIC and bias and op.input(bias) else None
 
 
 def _plan_special_inputs(prepared: Prepared, plan: Plan, op: Operator, dtype: str) -> None:

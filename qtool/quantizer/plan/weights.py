@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -93,7 +93,7 @@ def quantized_constant(tensor: Tensor, dtype: str, params: Quantization, is_weig
             codes = quantize(values, QuantParams(scale.reshape(-1), zero_point.reshape(-1), dtype, axis), bounds=bounds)
             yield pack_int4(codes) if dtype == "int4" else codes
 
-    return _stored(tensor, dtype, params, LazyBuffer(stored_bytes(dtype, tensor.size), slabs))
+    return _stored(tensor, dtype, params, LazyBuffer(stored_bytes(dtype, tensor.size), slabs), bounds)
 
 
 def with_codes(tensor: Tensor, codes: Array, dtype: str, params: Quantization) -> Tensor:
@@ -106,8 +106,12 @@ def float16_constant(tensor: Tensor) -> Tensor:
     return _stored(tensor, "float16", None, data)
 
 
-def _stored(tensor: Tensor, dtype: str, params: Quantization | None, lazy: LazyBuffer) -> Tensor:
-    data = lazy if lazy.nbytes > PIECE_BYTES // 32 else ArrayBuffer(lazy.read())
+def _stored(
+    tensor: Tensor, dtype: str, params: Quantization | None, lazy: LazyBuffer, bounds: Hashable = None
+) -> Tensor:
+    assert tensor.data is not None
+    edit = (dtype, tensor.shape, params and params.key, bounds)
+    data = tensor.data.edited(edit, lambda: lazy if lazy.nbytes > PIECE_BYTES // 32 else ArrayBuffer(lazy.read()))
     return tensor.replace(dtype=dtype, data=data, quantization=params, recorded_range=None, origin=None)
 
 

@@ -21,7 +21,7 @@ from qtool.transforms.layers import is_layer
 def equalize_channels(prepared: Prepared, context: Context) -> bool:
     per_tensor, keep = prepared.settings.granularity == "per-tensor", prepared.given_ranges.keys()
     _measure_again(prepared, _fused_across_moves(prepared), context.calibration)
-    loose = [t for graph in prepared.model.graphs for t in equalize(graph, prepared.stats, keep, per_tensor)]
+    loose = equalize(prepared.model, prepared.stats, keep, per_tensor)
     _measure_again(prepared, loose, context.calibration)
     return True
 

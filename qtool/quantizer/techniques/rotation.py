@@ -17,8 +17,7 @@ def _applies(prepared: Prepared) -> bool:
 
 
 def rotate_layers(prepared: Prepared, _: Context) -> bool:
-    graphs = prepared.model.graphs
-    added = [op for graph in graphs for op in rotate(graph, lambda layer: prepared.choice_for(layer).precision is None)]
+    added = rotate(prepared.model, lambda layer: prepared.choice_for(layer).precision is None)
     for op in added:
         prepared.choices[op.outputs[0]] = Choice("float32", "it turns a layer's input to spread outlier channels")
     return bool(added)

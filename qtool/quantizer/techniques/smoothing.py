@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from qtool.model import Operator
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.precision import decide
@@ -18,9 +17,7 @@ from qtool.transforms.channels.smooth import smooth
 def smooth_layers(prepared: Prepared, _: Context) -> bool:
     decisions = decide(prepared)
     wide = {op for op, decision in decisions.items() if decision.precision != prepared.settings.mode}
-    added: dict[Operator, Operator] = {}
-    for graph in prepared.model.graphs if wide else ():
-        added |= smooth(graph, prepared.stats, wide.__contains__)
+    added = smooth(prepared.model, prepared.stats, wide.__contains__) if wide else {}
     for op, neighbour in added.items():
         precision = decisions[neighbour].precision
         reason = "it evens out the channels of an integer layer"

@@ -13,7 +13,7 @@ from qtool.quantizer.prepared import Prepared, Widening
 from qtool.runtime.subsets import Subset
 
 if TYPE_CHECKING:
-    from qtool.quantizer.candidates import CandidateBuilder
+    from qtool.quantizer.techniques.candidates import CandidateBuilder
 
 
 class Context(NamedTuple):

@@ -18,7 +18,7 @@ from qtool.quantizer.options.efforts import BEST
 from qtool.quantizer.plan.encodings import Encoding
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.techniques.channel_errors import ChannelErrors, Downstream
-from qtool.quantizer.techniques.gptq.layerwise import MEMORY_CAP
+from qtool.quantizer.techniques.gptq.inputs import MEMORY_CAP
 from qtool.quantizer.techniques.gptq.walker import live_bytes
 from qtool.quantizer.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.runtime.steps import is_ordered
@@ -59,7 +59,7 @@ def tune_channels(prepared: Prepared, context: Context) -> bool:
     encodings, progress = context.planner.plan(prepared).encodings, context.progress
     count = max(min(_SAMPLES, MEMORY_CAP // live_bytes(graph)), 1)
     channel_errors = ChannelErrors(model, at_most(subsets, count), prepared.settings.threads)
-    channels = channel_groups(graph, prepared.stats, prepared.given_ranges.keys())
+    channels = channel_groups(prepared.model, prepared.stats, prepared.given_ranges.keys())
     factors = np.ones(channels.total, np.float32)
     chosen = _worth_tuning(graph, channels, encodings, channel_errors, progress)
     for done, tensors in enumerate(chosen):
@@ -72,11 +72,11 @@ def tune_channels(prepared: Prepared, context: Context) -> bool:
             measure = partial(_errors_by_shrink, encodings[tensor], 1 + _TAILS * relative_tails(tensor, prepared.stats))
             errors[groups] += channel_errors.try_each(tensor, members, measure)
         measured = errors.all(axis=1)
-        if any(ceiling(op) < np.inf and op.activation != "NONE" and op.outputs[0] in tensors for op in graph.operators):
-            errors[:, _SHRINKS > 1] = np.inf  # its limit of 6 cannot move
+        if any(ceiling(op) < np.inf and op.outputs[0] in tensors for op in graph.operators):
+            errors[:, _SHRINKS > 1] = np.inf  # its upper limit cannot move
         factors[measured] /= _SHRINKS[errors[measured].argmin(axis=1)]
     prepared.chosen_ranges = prepared.as_chosen().ranges
-    apply_factors(graph, prepared.stats, channels, storable(factors))
+    apply_factors(prepared.model, prepared.stats, channels, storable(factors))
     prepared.clips_harmlessly = bool((factors != 1).any())
     return prepared.clips_harmlessly
 

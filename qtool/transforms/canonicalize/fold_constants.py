@@ -21,8 +21,14 @@ def real_slabs(tensor: Tensor) -> Iterator[tuple[int, Array]]:
 
 def dequantized(tensor: Tensor) -> Tensor:
     """A float32 constant that is computed when it is read."""
-    source = tensor.replace()
-    data = LazyBuffer(4 * tensor.size, lambda: (slab for _, slab in real_slabs(source)))
+    assert tensor.data is not None
+    source, edit = (
+        tensor.replace(),
+        ("dequantized", tensor.dtype, tensor.shape, tensor.quantization and tensor.quantization.key),
+    )
+    data = tensor.data.edited(
+        edit, lambda: LazyBuffer(4 * source.size, lambda: (slab for _, slab in real_slabs(source)))
+    )
     return tensor.replace(dtype="float32", quantization=None, data=data)
 
 

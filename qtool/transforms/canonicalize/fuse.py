@@ -7,48 +7,98 @@ from __future__ import annotations
 
 import math
 from collections.abc import Set
+from typing import NamedTuple
 
 import numpy as np
 
-from qtool.model import Array, Graph, Operator, Tensor
+from qtool.model import Array, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
 from qtool.transforms.statistics import Statistics
+from qtool.transforms.weight_groups import weight_groups
+
+_IDENTITY: tuple[Array, Array] | None = (np.ones(1), np.zeros(1))
 
 
-def fuse(graph: Graph, stats: Statistics, keep: Set[Tensor] = frozenset()) -> None:
-    """The tensors in `keep` stay as they are."""
-    readers, visible = graph.consumers(), {*keep, *graph.outputs}
-    absorbed: set[Operator] = set()
+class _Fusion(NamedTuple):
+    """An operator to fold into an earlier one."""
 
-    def sole_reader(op: Operator) -> Operator | None:
-        tensor = op.outputs[0]
-        return readers[tensor][0] if len(readers[tensor]) == 1 and tensor not in visible else None
+    follower: Operator
+    between: list[Operator]  # these only move values
+    factors: Array
+    offsets: Array
+    activation: str
 
-    for op in graph.operators:
-        if (
-            op in absorbed
-            or not (has_trait(op, Trait.FUSES_ACTIVATION) or record_of(op).is_layer)
-            or op.outputs[0].dtype != "float32"
-        ):
-            continue
-        # Exporters put transposes and reshapes between a convolution and its normalization.
-        chain, channel_axis = [op], len(op.outputs[0].shape) - 1
-        while op.activation == "NONE" and (follower := sole_reader(chain[-1])):
-            if (moved := _axis_after(follower, channel_axis)) is not None:
-                chain, channel_axis = [*chain, follower], moved
-            elif _absorb(op, follower, chain[-1].outputs[0], channel_axis):
-                absorbed.add(follower)
-                chain[-1].outputs = follower.outputs
-                same_channels = all(link.outputs[0].shape[-1:] == op.outputs[0].shape[-1:] for link in chain)
-                same_channels &= all(link.kind != "TRANSPOSE" for link in chain)
-                for link in chain[:-1]:
-                    link.outputs[0].origin = None
-                    stats.set_like(follower.outputs[0], link.outputs[0], same_channels)
+
+def fuse(model: Model, stats: Statistics, keep: Set[Tensor] = frozenset()) -> None:
+    """The tensors in `keep` stay as they are. Shared weights take a factor only if all their users have the same."""
+    readers = {tensor: ops for graph in model.graphs for tensor, ops in graph.consumers().items()}
+    visible = {*keep, *(tensor for graph in model.graphs for tensor in graph.outputs)}
+    sole_readers = {tensor: ops[0] for tensor, ops in readers.items() if len(ops) == 1 and tensor not in visible}
+    fixed: set[Operator] = set()
+    for group in weight_groups(model):
+        wanted = {tuple(f.factors.tobytes() for f in _fusions(op, sole_readers) if _scales(f)) for op in group.layers}
+        if len(wanted) > 1 or not group.is_editable:
+            fixed.update(group.layers)
+    for graph in model.graphs:
+        absorbed: set[Operator] = set()
+        for op in graph.operators:
+            for fusion in [] if op in absorbed else _fusions(op, sole_readers):
+                if op in fixed and _scales(fusion):
+                    break
+                _absorb(op, fusion, stats)
+                absorbed.add(fusion.follower)
+        graph.operators = [op for op in graph.operators if op not in absorbed]
+        graph.tidy()
+
+
+def _scales(fusion: _Fusion) -> bool:
+    return bool((fusion.factors != 1).any())
+
+
+def _fusions(op: Operator, sole_readers: dict[Tensor, Operator]) -> list[_Fusion]:
+    """What can be folded into it, in order."""
+    can_fuse = has_trait(op, Trait.FUSES_ACTIVATION) or record_of(op).is_layer
+    if not can_fuse or op.outputs[0].dtype != "float32":
+        return []
+    tensor, activation = op.outputs[0], op.activation
+    # Exporters put transposes and reshapes between a convolution and its normalization.
+    between, channel_axis, fusions = list[Operator](), len(tensor.shape) - 1, []
+    while activation == "NONE" and (follower := sole_readers.get(tensor)):
+        if (moved := _axis_after(follower, channel_axis)) is not None:
+            between, channel_axis = [*between, follower], moved
+        else:
+            if has_trait(follower, Trait.FUSIBLE):
+                activation, affine = follower.kind, _IDENTITY
             else:
+                activation, affine = (
+                    follower.activation,
+                    as_affine(follower, tensor, channel_axis) if layers.is_layer(op) else None,
+                )
+            takes_it = activation == "NONE" or (
+                has_trait(activation, Trait.FUSIBLE) and has_trait(op, Trait.FUSES_ACTIVATION)
+            )
+            if affine is None or not takes_it:
                 break
-    graph.operators = [op for op in graph.operators if op not in absorbed]
-    graph.tidy()
+            fusions.append(_Fusion(follower, between, *affine, activation))
+        tensor = follower.outputs[0]
+    return fusions
+
+
+def _absorb(op: Operator, fusion: _Fusion, stats: Statistics) -> None:
+    if _scales(fusion):
+        layers.scale_outputs(op, fusion.factors.astype(np.float32))
+    if fusion.offsets.any():
+        layers.add_to_bias(op, fusion.offsets)
+    if fusion.activation != "NONE":
+        op.options["fused_activation_function"] = fusion.activation
+    chain = [op, *fusion.between]
+    chain[-1].outputs = fusion.follower.outputs
+    same_channels = all(link.outputs[0].shape[-1:] == op.outputs[0].shape[-1:] for link in chain)
+    same_channels &= all(link.kind != "TRANSPOSE" for link in chain)
+    for link in chain[:-1]:
+        link.outputs[0].origin = None
+        stats.set_like(fusion.follower.outputs[0], link.outputs[0], same_channels)
 
 
 def _axis_after(op: Operator, axis: int) -> int | None:
@@ -63,23 +113,6 @@ def _axis_after(op: Operator, axis: int) -> int | None:
     wanted = before[axis], math.prod(before[axis + 1 :])
     fitting = (i for i in reversed(range(len(after))) if (after[i], math.prod(after[i + 1 :])) == wanted)
     return next(fitting, None) if min(before[axis:]) > 0 else None
-
-
-def _absorb(op: Operator, follower: Operator, tensor: Tensor, channel_axis: int) -> bool:
-    activation = follower.kind if has_trait(follower, Trait.FUSIBLE) else follower.activation
-    if activation != "NONE" and (not has_trait(activation, Trait.FUSIBLE) or not has_trait(op, Trait.FUSES_ACTIVATION)):
-        return False
-    if not has_trait(follower, Trait.FUSIBLE):
-        affine = as_affine(follower, tensor, channel_axis) if layers.is_layer(op) else None
-        if affine is None:
-            return False
-        if (affine[0] != 1).any():
-            layers.scale_outputs(op, affine[0].astype(np.float32))
-        if affine[1].any():
-            layers.add_to_bias(op, affine[1])
-    if activation != "NONE":
-        op.options["fused_activation_function"] = activation
-    return True
 
 
 def as_affine(op: Operator, tensor: Tensor, axis: int) -> tuple[Array, Array] | None:

@@ -6,7 +6,7 @@ from collections.abc import Set
 
 import numpy as np
 
-from qtool.model import Array, Graph, Operator, Tensor
+from qtool.model import Array, Model, Operator, Tensor
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import ChannelGroups, apply_factors, channel_groups, storable
 from qtool.transforms.channels.tracer import ceiling
@@ -22,16 +22,16 @@ _ENOUGH_SAMPLES = 64
 
 
 def equalize(
-    graph: Graph, stats: Statistics, keep: Set[Tensor] = frozenset(), per_tensor: bool = False
+    model: Model, stats: Statistics, keep: Set[Tensor] = frozenset(), per_tensor: bool = False
 ) -> list[Tensor]:
     """The tensors in `keep` stay as they are. `per_tensor` says that each layer's weights will share one scale.
 
     Returns the tensors whose ranges are now only loose bounds, because their channels were not measured.
     """
-    channels = channel_groups(graph, stats, keep)
-    ceilings = {op.outputs[0]: limit for op in graph.operators if (limit := ceiling(op)) < np.inf}
-    loose = apply_factors(graph, stats, channels, _shrinks(stats, channels, ceilings.keys()))
-    grown = apply_factors(graph, stats, channels, _growths(graph, stats, channels, ceilings, per_tensor))
+    channels = channel_groups(model, stats, keep)
+    ceilings = {op.outputs[0]: limit for op in model.operators() if (limit := ceiling(op)) < np.inf}
+    loose = apply_factors(model, stats, channels, _shrinks(stats, channels, ceilings.keys()))
+    grown = apply_factors(model, stats, channels, _growths(model, stats, channels, ceilings, per_tensor))
     return list(dict.fromkeys(loose + grown))
 
 
@@ -54,12 +54,12 @@ def _shrinks(stats: Statistics, channels: ChannelGroups, capped: Set[Tensor]) ->
 
 
 def _growths(
-    graph: Graph, stats: Statistics, channels: ChannelGroups, ceilings: dict[Tensor, float], per_tensor: bool
+    model: Model, stats: Statistics, channels: ChannelGroups, ceilings: dict[Tensor, float], per_tensor: bool
 ) -> Array:
     groups, room = channels.numbers, np.full(channels.total, MAX_FACTOR)
     for tensor, numbers in groups.items():
         np.minimum.at(room, numbers, _room(channel_reach(tensor, stats), ceilings.get(tensor, np.inf)))
-    all_layers = list(filter(layers.is_layer, graph.operators))
+    all_layers = list(filter(layers.is_layer, model.operators()))
     for op in all_layers if per_tensor else ():
         if op.outputs[0] in groups:
             peaks = np.abs(layers.by_output_channel(op)).max(axis=1)

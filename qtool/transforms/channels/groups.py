@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.model import Array, Graph, Operator, Tensor
+from qtool.model import Array, Model, Operator, Tensor
 from qtool.operators import EVERYTHING
 from qtool.transforms import layers
 from qtool.transforms.channels import layouts
 from qtool.transforms.channels.tracer import Term, Tracer
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on
+from qtool.transforms.weight_groups import weight_groups
 
 
 class ChannelGroups(NamedTuple):
@@ -45,12 +46,14 @@ class ChannelGroups(NamedTuple):
         return None if layout is None else layouts.last_axis(layout, layers.input_channels(layer))
 
 
-def channel_groups(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> ChannelGroups:
+def channel_groups(model: Model, stats: Statistics, keep: Set[Tensor]) -> ChannelGroups:
     """The tensors in `keep` may not be scaled, nor may a group that was nowhere measured."""
-    tracer = Tracer(graph, stats)
-    for op in graph.operators:
+    tracer = Tracer(model, stats)
+    for op in model.operators():
         tracer.follow(op)
-    tracer.freeze(*graph.outputs, *keep)
+    for group in weight_groups(model):
+        tracer.tie(group)
+    tracer.freeze(*(tensor for graph in model.graphs for tensor in graph.outputs), *keep)
     measured = {t: layouts.last_axis(own, t.shape[-1]) for t, own in tracer.layouts.items() if tracer.is_measured(t)}
     roots = tracer.roots()
     is_known = np.zeros(len(roots), bool)
@@ -64,10 +67,10 @@ def channel_groups(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> Channe
     return ChannelGroups(grouped(tracer.layouts), grouped(measured), tracer.terms, len(groups))
 
 
-def apply_factors(graph: Graph, stats: Statistics, channels: ChannelGroups, factors: Array) -> list[Tensor]:
+def apply_factors(model: Model, stats: Statistics, channels: ChannelGroups, factors: Array) -> list[Tensor]:
     """`factors` has an entry for each group. Returns the tensors whose ranges are now only loose bounds."""
     changed = {tensor: factors[layout] for tensor, layout in channels.layouts.items() if (factors[layout] != 1).any()}
-    for op in graph.operators:
+    for op in model.operators():
         if layers.is_layer(op):
             if layers.input_of(op) in changed:
                 layers.scale_inputs(op, 1 / factors[channels.read_by(op)])
@@ -75,8 +78,9 @@ def apply_factors(graph: Graph, stats: Statistics, channels: ChannelGroups, fact
                 layers.scale_outputs(op, changed[op.outputs[0]].reshape(-1))
         elif op in channels.terms:
             _scale_constant(op, channels.terms[op], changed)
-    graph.tidy()
-    producers, loose = graph.producers(), list[Tensor]()
+    for graph in model.graphs:
+        graph.tidy()
+    producers, loose = {tensor: op for op in model.operators() for tensor in op.outputs}, list[Tensor]()
     for tensor, own in changed.items():  # in the order of execution
         if tensor in channels.numbers:
             rescale(tensor, factors[channels.numbers[tensor]], stats)
@@ -118,6 +122,5 @@ def _scale_constant(op: Operator, term: Term, changed: dict[Tensor, Array]) -> N
 
     fixed = op.operand(term.position)
     if term.variable in changed or op.outputs[0] in changed:
-        values = fixed.real() * factors_of(op.outputs[0])
-        values = values / factors_of(term.variable) if op.kind == "MUL" else values
-        op.inputs[term.position] = layers.with_values(fixed, values)
+        factors = factors_of(op.outputs[0]) / (factors_of(term.variable) if op.kind == "MUL" else 1)
+        op.inputs[term.position] = layers.multiplied(fixed, factors)

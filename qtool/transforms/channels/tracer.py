@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.model import Array, Graph, Operator, Tensor
+from qtool.model import Array, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
 from qtool.transforms.channels import layouts
 from qtool.transforms.statistics import Statistics
+from qtool.transforms.weight_groups import WeightGroup
 
 _ENDLESS = 1e9  # a padding this far below zero stands for minus infinity, which no factor changes
 
@@ -44,8 +45,10 @@ def _channel_constant(op: Operator) -> Term | None:
 class Tracer:
     """Numbers each layer's output channels, and unites the numbers that meet. A tensor without a layout is all 0."""
 
-    def __init__(self, graph: Graph, stats: Statistics) -> None:
-        self._stats, self._readers = stats, graph.consumers()
+    def __init__(self, model: Model, stats: Statistics) -> None:
+        self._stats = stats
+        self._readers = {tensor: ops for graph in model.graphs for tensor, ops in graph.consumers().items()}
+        self._sides: dict[Operator, tuple[Array, Array]] = {}  # the numbers that each layer reads and writes
         self.layouts: dict[Tensor, Array] = {}
         self.terms: dict[Operator, Term] = {}
         self._parent = [0]
@@ -60,6 +63,14 @@ class Tracer:
             self._unite(results[0], np.zeros(1, int))
         if ceiling(op) < math.inf and not self.is_measured(op.outputs[0]):
             self.freeze(*op.outputs)  # nothing tells how far its channels are from the limit
+
+    def tie(self, group: WeightGroup) -> None:
+        """Layers that share weights get the same factors on each side, or none if those weights may not change."""
+        frozen = (np.zeros(1, int),) * 2
+        sides = [self._sides.get(op, frozen) for op in group.layers]
+        for numbers in sides:
+            for side, first in zip(numbers, sides[0] if group.is_editable else frozen, strict=True):
+                self._unite(side, first)
 
     def freeze(self, *tensors: Tensor) -> None:
         for tensor in tensors:
@@ -97,10 +108,13 @@ class Tracer:
     def _through_layer(self, op: Operator) -> Array:
         source = layers.input_of(op)
         if source in self.layouts and layers.input_channels(op) in (source.shape[-1], self._layout(source).shape[-1]):
-            self._confined_to(source, -1)
+            read = self._confined_to(source, -1)
         else:
             self.freeze(source)
-        return layouts.along(self._new_numbers(layers.output_channels(op)), -1, len(op.outputs[0].shape))
+            read = np.zeros(1, int)
+        written = self._new_numbers(layers.output_channels(op))
+        self._sides[op] = read, written
+        return layouts.along(written, -1, len(op.outputs[0].shape))
 
     def _through_term(self, op: Operator, term: Term) -> Array:
         self.terms[op] = term
@@ -113,7 +127,7 @@ class Tracer:
         """With a dynamic batch, Keras reshapes a dense layer's input to two sizes that the file does not state."""
         if op.kind != "RESHAPE" or op.outputs[0].declared_shape != (-1, -1) or layout.size != layout.shape[-1]:
             return None
-        readers = self._readers[op.outputs[0]]
+        readers = self._readers.get(op.outputs[0], [])
         whole_rows = all(r.kind == "FULLY_CONNECTED" and layers.input_channels(r) == layout.size for r in readers)
         return [layout.reshape(1, -1)] if whole_rows else None
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
-from qtool.transforms.layers import is_float_constant, with_values
+from qtool.transforms.layers import edited, is_float_constant
 from qtool.transforms.statistics import Statistics
 
 Spelling = Callable[[Operator, Statistics], list[Operator] | None]
@@ -22,6 +22,17 @@ def respell(graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool]
         spelling = spelling or (_FALLBACKS[op.kind] if op.kind in _FALLBACKS and not accepts(op) else None)
         steps = spelling(op, stats) if spelling and op.outputs[0].dtype == "float32" else None
         return steps if steps and all(map(accepts, steps)) else [op]
+
+    graph.operators = [step for op in graph.operators for step in spelled(op)]
+    graph.tidy()
+
+
+def matmuls_as_dense(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None:
+    """For modes with float activations too: only FULLY_CONNECTED takes int4 weights, and has a bias to correct."""
+
+    def spelled(op: Operator) -> list[Operator]:
+        changes = op.kind == "BATCH_MATMUL" and op.outputs[0].dtype == "float32" and op.outputs[0] not in keep
+        return (_constant_matmul(op, stats) if changes else None) or [op]
 
     graph.operators = [step for op in graph.operators for step in spelled(op)]
     graph.tidy()
@@ -85,17 +96,17 @@ def _constant_matmul(op: Operator, _: Statistics) -> list[Operator] | None:
         return None
     if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
         return None
-    matrix = weights.real().reshape(weights.shape[-2:])
-    transposed = with_values(weights, matrix if op.options.get("adj_y") else matrix.T)
-    transposed.shape_signature = None
-    return [Operator("FULLY_CONNECTED", [rows, transposed, None], op.outputs, {"keep_num_dims": True}, version=6)]
+    matrix = weights.replace(shape=weights.shape[-2:], shape_signature=None, origin=None)
+    if not op.options.get("adj_y"):
+        matrix = edited(matrix, "transposed", np.transpose, matrix.shape[::-1])
+    return [Operator("FULLY_CONNECTED", [rows, matrix, None], op.outputs, {"keep_num_dims": True}, version=6)]
 
 
 def _constant_divisor(op: Operator, _: Statistics) -> list[Operator] | None:
     divisor = op.operand(1)
     if not is_float_constant(divisor) or not (np.abs(divisor.real()) > 1e-30).all():
         return None
-    return [Operator("MUL", [op.operand(0), with_values(divisor, 1 / divisor.real())], op.outputs, _activation(op))]
+    return [Operator("MUL", [op.operand(0), edited(divisor, "inverted", np.reciprocal)], op.outputs, _activation(op))]
 
 
 def _lookup_as_gather(op: Operator, _: Statistics) -> list[Operator] | None:

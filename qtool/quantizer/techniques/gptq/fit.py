@@ -1,6 +1,8 @@
-"""Finds one layer's new weights and bias, from what is known about its input."""
+"""Finds new weights and biases, from what is known about the layers' inputs."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,55 +12,63 @@ from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.efforts import FitBudget
 from qtool.quantizer.plan import weights
 from qtool.quantizer.plan.encodings import FLOAT
-from qtool.quantizer.plan.planner import Plan
+from qtool.quantizer.plan.planner import Plan, Slot, with_room_for_biases
 from qtool.quantizer.techniques.gptq import patches, rounding
 from qtool.quantizer.techniques.gptq.moments import LayerInputs, Moments, measure
 from qtool.transforms import layers
 
+_FEWEST_COLUMNS = (256, 96)  # short filters get as many rows as these would: without groups, and with
+_TIED_DAMPING = 0.5  # of the median variance; more favours the lookup, and less the layer
 _MIN_SPREAD = 4  # codes, as a standard deviation
 _MAX_MULTIPLIER = 200  # XNNPACK refuses 256, and a scale may yet be stretched
 _STRETCHES = {"int4": (0.85, 1.2), "int8": (1.0, 1.2)}
 _SEARCH_PRODUCTS = 2e5  # for each layer, times the square of the budget's scales
 
 
-def fit_layer(
-    op: Operator, plan: Plan, inputs: LayerInputs, budget: FitBudget, shared: bool, threads: int
-) -> dict[int, Tensor]:
-    """The new constants, by position."""
-    role, bias, precision = layers.role_of(op), layers.bias_of(op), plan.precision_of(op)
-    assert bias is not None
-    assert role.bias is not None
+def can_refit(plan: Plan, users: Sequence[Slot], budget: FitBudget) -> bool:
+    """Whether these shared weights may get new codes and scales. If not, only the biases are corrected."""
+    shapes = {patches.grouped_shape(op) for op, _ in users if layers.is_layer(op)}
+    # Such as an LSTM, whose other constants follow from these scales.
+    is_tied_to_scales = any(plan.precision_of(op) in STATIC and not layers.is_layer(op) for op, _ in users)
+    return len(shapes) == 1 and shapes.pop()[2] <= budget.columns and not is_tied_to_scales
+
+
+def measure_layer(op: Operator, inputs: LayerInputs, budget: FitBudget, full: bool, threads: int) -> Moments | None:
     original = patches.grouped(op, layers.weights_of(op).real())
     groups, _, columns = original.shape
-    full = columns <= budget.columns and not shared
-    rows = min(budget.rows_per_column * max(columns, 96 if groups > 1 else 256), budget.rows)
-    moments = measure(op, original, inputs, rows, full, threads)
-    if moments is None:
-        return {}
-    stored = (
-        _fitted_weights(op, plan, original, moments, budget, threads) if full else plan.constants[op, role.position]
-    )
-    shift = ((original - patches.grouped(op, stored.real())) @ moments.mean[:, :, None])[:, :, 0] + moments.error_mean
-    # From a few rows, the mean is mostly their own noise.
-    corrected = bias.real() + shift.reshape(-1) * moments.rows / (moments.rows + 1)
+    rows = min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
+    return measure(op, original, inputs, rows, full, threads)
+
+
+def corrected_bias(op: Operator, plan: Plan, stored: Tensor, moments: Moments | None) -> Tensor:
+    """The bias to go with the `stored` weights, less the mean error if that was measured."""
+    bias, precision = layers.bias_of(op), plan.precision_of(op)
+    assert bias is not None
+    values = bias.real()
+    if moments:
+        missed = patches.grouped(op, layers.weights_of(op).real() - stored.real())
+        shift = (missed @ moments.mean[:, :, None])[:, :, 0] + moments.error_mean
+        values = values + shift.reshape(-1) * moments.rows / (moments.rows + 1)  # from a few rows, it is mostly noise
     if precision in STATIC and stored.quantization:
-        input_scale = plan.reads[op, layers.input_position(op)].scale
-        new_bias = weights.quantized_bias(bias, corrected, input_scale, stored.quantization, precision)
-    else:
-        new_bias = layers.with_values(bias, corrected)
-    return {role.position: stored, role.bias: new_bias}
+        return weights.quantized_bias(bias, values, plan.input_scale(op), stored.quantization, precision)
+    return layers.with_values(bias, values)
 
 
-def _fitted_weights(
-    op: Operator, plan: Plan, original: Array, moments: Moments, budget: FitBudget, threads: int
-) -> Tensor:
-    covariance = np.sum([half.covariance for half in moments.halves], axis=0)
+def fit_weights(plan: Plan, users: Sequence[Slot], moments: Moments, budget: FitBudget, threads: int) -> Tensor:
+    """New codes and scales for the weights that these operators share."""
+    ops = [op for op, _ in users if layers.is_layer(op)]
+    op = ops[0]
     tensor, form = layers.weights_of(op), plan.weight_forms[op, layers.role_of(op).position]
-    # An input that spans only a few codes has its range from a rare event, which a fit to the rest would shrink.
-    step = plan.reads.get((op, layers.input_position(op)), FLOAT).scale
-    buried = np.einsum("gii->gi", covariance).max() < (_MIN_SPREAD * step) ** 2
-    fitted = original if buried else rounding.refit(original, moments.halves, moments.rows, threads)
-    params = _params(op, plan, fitted, np.einsum("gii->gi", covariance))
+    fitted = patches.grouped(op, tensor.real())
+    covariance = np.sum([half.covariance for half in moments.halves], axis=0)
+    variances = np.einsum("gii->gi", covariance)
+    step = min(plan.reads.get((each, layers.input_position(each)), FLOAT).scale for each in ops)
+    if len(ops) < len(users):  # a lookup in a tied table needs every weight close to its own value
+        variances += _TIED_DAMPING * np.median(variances)
+    elif variances.max() >= (_MIN_SPREAD * step) ** 2:
+        # Otherwise the input has its range from a rare event, which a fit to the rest would shrink.
+        fitted = rounding.refit(fitted, moments.halves, moments.rows, threads)
+    params = with_room_for_biases(plan, users, _params(ops, plan, fitted, variances))
     tries = int(min(budget.scales, budget.scales**2 * _SEARCH_PRODUCTS // (fitted.size * fitted.shape[2])))
     if tries > 1 and form.per_channel and form.dtype in _STRETCHES:
         stretches = np.linspace(*_STRETCHES[form.dtype], tries, dtype=np.float32)
@@ -70,7 +80,7 @@ def _fitted_weights(
         scales, zero_points = patches.grouped(op, params.spread(tensor.shape)[0]), np.zeros((1, 1), np.float32)
     else:
         per_output = (np.broadcast_to(part, layers.output_channels(op)) for part in params[:2])
-        scales, zero_points = (part.astype(np.float32).reshape(*original.shape[:2]) for part in per_output)
+        scales, zero_points = (part.astype(np.float32).reshape(*fitted.shape[:2]) for part in per_output)
         scales = scales[:, :, None]
     first, last = weights.weight_bounds(form.dtype)
     bounds = first - zero_points, last - zero_points
@@ -78,8 +88,8 @@ def _fitted_weights(
     return weights.with_codes(tensor, patches.ungrouped(op, codes + zero_points[:, :, None]), form.dtype, params)
 
 
-def _params(op: Operator, plan: Plan, fitted: Array, variances: Array) -> Quantization:
-    role, bias, precision = layers.role_of(op), layers.bias_of(op), plan.precision_of(op)
+def _params(ops: list[Operator], plan: Plan, fitted: Array, variances: Array) -> Quantization:
+    op, role = ops[0], layers.role_of(ops[0])
     form = plan.weight_forms[op, role.position]
     length = form.block_size or (fitted.shape[2] if form.per_channel else fitted.size)
     rows = np.ascontiguousarray(fitted).reshape(-1, length)
@@ -87,9 +97,7 @@ def _params(op: Operator, plan: Plan, fitted: Array, variances: Array) -> Quanti
     if form.dtype == "int4":
         importance = np.broadcast_to(variances[:, None, :].astype(np.float32), fitted.shape).reshape(rows.shape)
         scale = scale * weights.best_shrinks(rows, scale, form, importance)
-    if precision not in STATIC or bias is None:
-        return weights.as_params(scale, zero_point, form, role.axis(op), layers.weights_of(op).shape)
-    input_scale = plan.reads[op, layers.input_position(op)].scale
-    scale = np.minimum(scale, _MAX_MULTIPLIER * plan.encodings[op.outputs[0]].scale / input_scale)
-    params = weights.as_params(scale, zero_point, form, role.axis(op), layers.weights_of(op).shape)
-    return weights.with_room_for_bias(params, bias.real(), input_scale, precision)
+    for user in ops:
+        if plan.precision_of(user) in STATIC:
+            scale = np.minimum(scale, _MAX_MULTIPLIER * plan.encodings[user.outputs[0]].scale / plan.input_scale(user))
+    return weights.as_params(scale, zero_point, form, role.axis(op), layers.weights_of(op).shape)

@@ -1,31 +1,24 @@
-"""Goes through the layers in order, and fits each to the input that the quantized layers before it produce."""
+"""Goes through the layers in order, and fits each to the input that the quantized layers before it produce.
+
+Layers that share weights are fitted together, on the sum of their statistics, and all get the same codes.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from qtool.calibration.collect import values_of
-from qtool.model import Array, Graph, Model, Tensor
-from qtool.quantizer.options.efforts import FitBudget
+from qtool.model import Operator, Tensor
 from qtool.quantizer.plan.planner import Plan, Slot
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.rewrite import rewrite
-from qtool.quantizer.techniques.gptq.fit import fit_layer
-from qtool.quantizer.techniques.gptq.moments import LayerInputs
-from qtool.quantizer.techniques.gptq.walker import Walker, live_bytes, seed_tensors
+from qtool.quantizer.techniques.gptq import fit
+from qtool.quantizer.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_seeds
+from qtool.quantizer.techniques.gptq.moments import Moments, pooled
 from qtool.quantizer.techniques.technique import Context, Technique
-from qtool.runtime.litert import to_stored
-from qtool.runtime.steps import is_ordered
-from qtool.runtime.subsets import Subset, at_most, sample_ids
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
 from qtool.transforms.cut import before_opaque_operators
-
-MEMORY_CAP = 1 << 30  # for the activations of all samples in the sweep, float and quantized together
-_FREE_MEMORY = 1 << 22  # small models take more samples, up to this
 
 
 def _applies(prepared: Prepared) -> bool:
@@ -38,72 +31,97 @@ def _add_biases(prepared: Prepared, _: Context) -> bool:
 
 
 def fit_layers(prepared: Prepared, plan: Plan, context: Context) -> dict[Slot, Tensor]:
-    """New weights and biases. Layers in loops and branches keep theirs.
-
-    After channel tuning, the float model clips where the quantized one does. Clipping that was measured to be harmless
-    causes large errors in a few rows, and a fit that tried to mend those would spoil all the others.
-    """
-    subsets, budget, progress, fitted = context.fitting, context.budget, context.progress, {}
-    saturate = prepared.clips_harmlessly
-    limits = {tensor: encoding.range for tensor, encoding in plan.encodings.items() if encoding.scale and saturate}
-    settings, model = prepared.settings, before_opaque_operators(prepared.model)
-    rewritten = rewrite(prepared.model, plan, settings.target, "tflite")
-    quantized = before_opaque_operators(rewritten.model)
-    simulate = settings.target.needs_simulation(quantized)
-    uses = Counter(op.operand(position).data for op, position in plan.weight_forms)
-    for index in dict.fromkeys(subset.samples.graph_index for subset in subsets):
-        graph, twin = model.graphs[index], quantized.graphs[index]
-        todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_forms]
-        if not todo or not graph.inputs:
-            continue
-        seeds = _seeds(model, index, [subset for subset in subsets if subset.samples.graph_index == index], budget)
-        twin_seeds = {
-            t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)
-        }
-        live = _live_tokens(graph, seeds)
-        exact, actual = (
-            Walker(model, graph, seeds, settings.threads, limits=limits),
-            Walker(quantized, twin, twin_seeds, settings.threads, simulate),
-        )
-        del seeds, twin_seeds
-        for done, op in enumerate(todo, 1):
-            counterpart, position = rewritten.operators[op], layers.input_position(op)
-            values = exact.input_of(op, position), actual.input_of(counterpart, position)
-            inputs = LayerInputs(*values, counterpart.operand(position).quantization, live)
-            shared = uses[layers.weights_of(op).data] > 1  # new codes for each user would multiply its size
-            for slot, tensor in fit_layer(op, plan, inputs, budget, shared, settings.threads).items():
-                fitted[op, slot] = tensor
-                counterpart.inputs[slot] = dequantized(tensor) if plan.precision_of(op) == "weight-only" else tensor
-            del values, inputs
-            progress("Refining weights", done, len(todo))
-    return fitted
+    """New weights and biases. Layers in loops and branches keep theirs, unless they share them with others."""
+    return _Pass(prepared, plan, context).run()
 
 
-def _seeds(model: Model, index: int, subsets: list[Subset], budget: FitBudget) -> dict[Tensor, list[Array]]:
-    graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
-    first = sum(array.size for array in subsets[0].samples[0])
-    each = 2 * live_bytes(graph) * max(first // max(sum(tensor.size for tensor in graph.inputs), 1), 1)
-    subsets = at_most(subsets, max(min(max(budget.samples, min(_FREE_MEMORY // each, 512)), MEMORY_CAP // each), 1))
-    found: Sequence[Sequence[Array]]
-    if tensors == graph.inputs and not any(is_ordered(subset.samples) for subset in subsets):
-        found = [samples[number] for samples, number in sample_ids(subsets)]
-    else:  # state comes from the float model, so that the steps can be taken in any order
-        found = values_of(model, tensors, subsets, threads=1)
-    return {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(tensors)}
+class _Pass:
+    def __init__(self, prepared: Prepared, plan: Plan, context: Context) -> None:
+        self._plan, self._context, self._threads = plan, context, prepared.settings.threads
+        self._fitted: dict[Slot, Tensor] = {}
+        self._users: defaultdict[Tensor, list[Slot]] = defaultdict(list)  # by the plan's weights
+        for slot in plan.weight_forms:
+            self._users[plan.constants[slot]].append(slot)
+
+        target, model = prepared.settings.target, before_opaque_operators(prepared.model)
+        rewritten = rewrite(prepared.model, plan, target, "tflite")
+        quantized, self._counterparts = before_opaque_operators(rewritten.model), rewritten.operators
+        # Clipping that was measured to be harmless causes large errors in a few rows, and a fit that tried to mend
+        # those would spoil all the others. So the float model clips too.
+        encodings = plan.encodings.items() if prepared.clips_harmlessly else ()
+        limits = {tensor: encoding.range for tensor, encoding in encodings if encoding.scale}
+        indices = dict.fromkeys(subset.samples.graph_index for subset in context.fitting)
+        self._queues: dict[GraphInputs, list[Operator]] = {}
+        for index in indices:
+            graph = model.graphs[index]
+            todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_forms]
+            if todo and graph.inputs:
+                subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
+                seeds = choose_seeds(model, index, subsets, context.budget, MEMORY_CAP // len(indices))
+                simulate = target.needs_simulation(quantized)
+                self._queues[GraphInputs((model, quantized), index, seeds, limits, simulate, self._threads)] = todo
+
+    def run(self) -> dict[Slot, Tensor]:
+        weights = {op: self._plan.constants[op, 1] for todo in self._queues.values() for op in todo}
+        inputs = {op: graph for graph, todo in self._queues.items() for op in todo}
+        rounds = _in_rounds(list(self._queues.values()), weights)
+        first_rounds = {weights[ops[0]]: ops for ops in reversed(rounds)}
+        ahead = self._preview({op for op in weights if op not in first_rounds[weights[op]]})
+        for done, ops in enumerate(rounds, 1):
+            planned, is_first = weights[ops[0]], ops is first_rounds[weights[ops[0]]]
+            refits = is_first and fit.can_refit(self._plan, self._users[planned], self._context.budget)
+            measured: dict[Operator, Moments] = {}
+            for op in ops:
+                found = inputs[op].of(op, self._counterparts[op])
+                if moments := fit.measure_layer(op, found, self._context.budget, refits, self._threads):
+                    measured[op] = moments
+            if refits and measured:
+                self._fit_weights(self._users[planned], pooled([*measured.values(), *ahead.pop(planned, [])]))
+            for op, moments in measured.items():
+                self._set_bias(op, moments)
+            self._context.progress("Refining weights", done, len(rounds))
+        return self._fitted
+
+    def _preview(self, late: set[Operator]) -> dict[Tensor, list[Moments]]:
+        """A later user's input depends on the very weights that are to be fitted, so the float model's stands in."""
+        ahead: dict[Tensor, list[Moments]] = {}
+        for graph, todo in self._queues.items():
+            ops = [op for op in todo if op in late and fit.can_refit(self._plan, [(op, 1)], self._context.budget)]
+            for op, found in zip(ops, graph.float_preview(ops), strict=True):
+                if moments := fit.measure_layer(op, found, self._context.budget, True, self._threads):
+                    planned = self._plan.constants[op, 1]
+                    ahead[planned] = [pooled([*ahead.get(planned, []), moments])]
+        return ahead
+
+    def _fit_weights(self, users: list[Slot], moments: Moments) -> None:
+        stored = fit.fit_weights(self._plan, users, moments, self._context.budget, self._threads)
+        for slot in users:
+            self._set(slot, stored)
+            if layers.is_layer(slot[0]):  # the scale of an integer bias follows that of the weights
+                self._set_bias(slot[0], None)
+
+    def _set_bias(self, op: Operator, moments: Moments | None) -> None:
+        stored = self._fitted.get((op, 1), self._plan.constants[op, 1])
+        position = layers.role_of(op).bias
+        assert position is not None
+        self._set((op, position), fit.corrected_bias(op, self._plan, stored, moments))
+
+    def _set(self, slot: Slot, tensor: Tensor) -> None:
+        op, position = slot
+        self._fitted[slot] = tensor
+        is_unpacked = self._plan.precision_of(op) == "weight-only"
+        self._counterparts[op].inputs[position] = dequantized(tensor) if is_unpacked else tensor.replace()
 
 
-def _live_tokens(graph: Graph, seeds: dict[Tensor, list[Array]]) -> list[Array] | None:
-    """Finds an attention mask: ones for the text, then zeros for the padding, or the other way round on the left."""
-    for tensor in graph.inputs:
-        masks = [values.reshape(-1, values.shape[-1]) for values in seeds[tensor] if values.ndim and values.size]
-        if len(masks) < len(seeds[tensor]) or not all(((mask == 0) | (mask == 1)).all() for mask in masks):
-            continue
-        one_run = all(np.count_nonzero(np.diff(mask != 0)) <= len(mask) for mask in masks)
-        anchored = all(mask[:, 0].all() for mask in masks) or all(mask[:, -1].all() for mask in masks)
-        per_token_output = any(tensor.shape[-1] in output.shape[:-1] for output in graph.outputs)
-        if one_run and anchored and not all(mask.all() for mask in masks) and not per_token_output:
-            return [mask.reshape(-1) != 0 for mask in masks]
-    return None
+def _in_rounds(graphs: Sequence[Sequence[Operator]], weights: Mapping[Operator, Tensor]) -> list[list[Operator]]:
+    """Merges the graphs' orders. Each round takes the next layer of every graph that has the same weights next."""
+    queues, pending, rounds = list(map(deque, graphs)), Counter(weights.values()), []
+    while queues := [queue for queue in queues if queue]:
+        ready = Counter(weights[queue[0]] for queue in queues)
+        chosen = next((each for each in ready if ready[each] == pending[each]), next(iter(ready)))
+        rounds.append([queue.popleft() for queue in queues if weights[queue[0]] is chosen])
+        pending[chosen] -= ready[chosen]
+    return rounds
 
 
 GPTQ = Technique("sweep", _applies, edit=_add_biases, fit=fit_layers)

@@ -1,4 +1,4 @@
-"""What the sweep needs to know about a layer's input, in the float model and in the quantized one."""
+"""What GPTQ needs to know about a layer's input, in the float model and in the quantized one."""
 
 from __future__ import annotations
 
@@ -72,6 +72,17 @@ def measure(
         return None
     mean, error_mean = (sum(half[part].astype(np.float64) for half in totals) / rows for part in (1, 2))
     return Moments(rows, np.asarray(mean), np.asarray(error_mean), [_centred(half, rows) for half in totals if full])
+
+
+def pooled(parts: Sequence[Moments]) -> Moments:
+    """Of several layers that share weights. Each has a bias of its own, so only the covariances mean anything."""
+    if len(parts) == 1:
+        return parts[0]
+    rows, halves = sum(part.rows for part in parts), []
+    for half in range(max(len(part.halves) for part in parts)):
+        shares = [(part.rows / rows, part.halves[half]) for part in parts if half < len(part.halves)]
+        halves.append(Products(*(np.asarray(sum(share * each[field] for share, each in shares)) for field in range(2))))
+    return parts[0]._replace(rows=rows, halves=halves)
 
 
 def _centred(sums: list[Array], rows: int) -> Products:

@@ -22,6 +22,11 @@ def grouped(op: Operator, weights: Array) -> Array:
     return rows.reshape(group_count(op), -1, rows.shape[1])
 
 
+def grouped_shape(op: Operator) -> tuple[int, int, int]:
+    groups, outputs = group_count(op), layers.output_channels(op)
+    return groups, outputs // groups, layers.weights_of(op).size // outputs
+
+
 def ungrouped(op: Operator, matrices: Array) -> Array:
     rows = matrices.reshape(-1, matrices.shape[-1])
     return (rows.T if _is_depthwise(op) else rows).reshape(layers.weights_of(op).shape)

@@ -32,6 +32,8 @@ def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 
     """
     if len(halves) < 2:
         return weights
+    # A larger ridge corrects less, and overfits less. The noise in a regression grows as its columns over its rows, and
+    # each half has half of the rows, which gives 2; cross-validation chose 2.5. The floor covers float32's rounding.
     share = 0.001 + 2.5 * weights.shape[2] / rows
     changes = map_in_order(lambda half: np.linalg.solve(_damped(half.covariance, share), half.cross), halves, threads)
     pairs = list(zip(changes, halves[::-1], strict=True))
@@ -91,4 +93,5 @@ def round_on_best_scales(
 
 
 def _for_rounding(covariance: Array, rows: int) -> Array:
+    """GPTQ's published damping of 1%, plus a share for sampling noise. Feedback suffers less from that than a refit."""
     return _damped(covariance, 0.01 + 0.2 * covariance.shape[1] / rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 
 from qtool.calibration.collect import holds_state
@@ -69,6 +70,12 @@ class Walker:
             self._run(stretch, [result for earlier in stretch for result in earlier.outputs if self._is_needed(result)])
             self._values = {kept: values for kept, values in self._values.items() if self._is_needed(kept)}
         return self._values[tensor]
+
+    def fork(self) -> Walker:
+        """Another that goes on from here."""
+        other = copy.copy(self)
+        other._values = dict(self._values)
+        return other
 
     def _is_needed(self, tensor: Tensor) -> bool:
         return self._last_use.get(tensor, -1) >= self._done

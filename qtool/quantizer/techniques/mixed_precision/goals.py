@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 
 from qtool.errors import GateError
-from qtool.quantizer.candidates import Candidate, CandidateBuilder
 from qtool.quantizer.options.efforts import FAST, NORMAL, FitBudget
 from qtool.quantizer.plan.precision import weight_positions
+from qtool.quantizer.techniques.candidates import Candidate, CandidateBuilder
 from qtool.quantizer.techniques.clipping import CLIPPING
 from qtool.quantizer.techniques.gptq.walker import products
 from qtool.quantizer.techniques.logits import LOGIT_RANGES

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable
 from qtool.evaluation.parts import output_parts
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import EVERYTHING, Range, record_of
-from qtool.quantizer.candidates import CandidateBuilder
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.encodings import Encoding
 from qtool.quantizer.plan.precision import weight_positions
 from qtool.quantizer.prepared import Widening
+from qtool.quantizer.techniques.candidates import CandidateBuilder
 from qtool.quantizer.techniques.gptq.walker import products
 from qtool.quantizer.techniques.technique import Technique, may_widen_activations
 from qtool.runtime import RunError

@@ -1,0 +1,71 @@
+"""What each layer of a graph gets as its input, in the float model and in the quantized one, for many samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from qtool.calibration.collect import values_of
+from qtool.model import Array, Model, Operator, Tensor
+from qtool.operators import Range
+from qtool.quantizer.options.efforts import FitBudget
+from qtool.quantizer.techniques.gptq.moments import LayerInputs
+from qtool.quantizer.techniques.gptq.padding import live_tokens
+from qtool.quantizer.techniques.gptq.walker import Walker, live_bytes, seed_tensors
+from qtool.runtime.litert import to_stored
+from qtool.runtime.steps import is_ordered
+from qtool.runtime.subsets import Subset, at_most, sample_ids
+from qtool.transforms import layers
+
+MEMORY_CAP = 1 << 30  # for the activations of all samples and graphs, float and quantized together
+_FREE_MEMORY, _FREE_SAMPLES = 1 << 22, 512  # small models take more samples than the budget says, up to these
+
+
+class GraphInputs:
+    """Ask about the layers in their order."""
+
+    def __init__(
+        self,
+        models: tuple[Model, Model],
+        index: int,
+        seeds: dict[Tensor, list[Array]],
+        limits: Mapping[Tensor, Range],
+        simulate: bool,
+        threads: int,
+    ) -> None:
+        """`models` are the float and the quantized one. The float one clips each tensor in `limits`."""
+        model, quantized = models
+        graph, twin = model.graphs[index], quantized.graphs[index]
+        stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
+        self._live = live_tokens(model, index, seeds)
+        self._exact = Walker(model, graph, seeds, threads, limits=limits)
+        self._actual = Walker(quantized, twin, stored, threads, simulate)
+
+    def of(self, op: Operator, counterpart: Operator) -> LayerInputs:
+        position = layers.input_position(op)
+        exact, actual = self._exact.input_of(op, position), self._actual.input_of(counterpart, position)
+        return LayerInputs(exact, actual, counterpart.operand(position).quantization, self._live)
+
+    def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
+        """The float model's inputs to later layers, without moving on."""
+        walker = self._exact.fork()
+        for op in ops:
+            values = walker.input_of(op, layers.input_position(op))
+            yield LayerInputs(values, values, None, self._live)
+
+
+def choose_seeds(
+    model: Model, index: int, subsets: list[Subset], budget: FitBudget, memory: int
+) -> dict[Tensor, list[Array]]:
+    """The values that a walk starts from, for as many samples as the budget and the memory allow."""
+    graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
+    first = sum(array.size for array in subsets[0].samples[0])
+    each = 2 * live_bytes(graph) * max(first // max(sum(tensor.size for tensor in graph.inputs), 1), 1)
+    subsets = at_most(
+        subsets, max(min(max(budget.samples, min(_FREE_MEMORY // each, _FREE_SAMPLES)), memory // each), 1)
+    )
+    found: Sequence[Sequence[Array]]
+    if tensors == graph.inputs and not any(is_ordered(subset.samples) for subset in subsets):
+        found = [samples[number] for samples, number in sample_ids(subsets)]
+    else:  # state comes from the float model, so that the steps can be taken in any order
+        found = values_of(model, tensors, subsets, threads=1)
+    return {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(tensors)}
