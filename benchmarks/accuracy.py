@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.cases import PEERS, Corpus, output_of, parse_arguments, print_table, write_json
+from qtool.quantizer.techniques import TECHNIQUES
 
 INT4 = ("--weights", "int4")
 DYNAMIC = ("--mode", "dynamic")
@@ -22,6 +24,16 @@ HARD_CASES = (
     ("mobilenet_v1", ("--min-sqnr", "19")),
     ("basic_pitch", ("--min-sqnr", "28")),
 )
+ABLATED_MODELS = ("kws", "resnet8", "mobilenet_v1", "face_fp16")
+ABLATIONS = {
+    "float-loops": (("loop",), ()),
+    "mixed-precision": (("layer_norm", "log_spectrum", "boxes_and_scores"), ()),
+    "smoothing": (("minilm",), ()),
+    "rotation": (("minilm",), DYNAMIC),
+    "headroom": (("kws", "resnet8", "internal_state", "streaming_state"), ()),
+    "logit-ranges": (("kws", "resnet8"), ()),
+    "tuning": (("kws", "resnet8"), ()),
+}
 
 
 def scored(case, command):
@@ -90,10 +102,30 @@ def traps(corpus):
         yield row | {"qtool": score["sqnr_db"], "wide": " ".join(sorted(wide)), "passes": "yes" if passes else "no"}
 
 
+def ablation(corpus):
+    """What each technique gains, on the cases that it is meant for. A new one is tried on the int8 models."""
+    trap_folder, whole = corpus.folder and Corpus(corpus.folder.parent / "traps", None, corpus.scratch), {}
+    for technique in TECHNIQUES:
+        names, flags = ABLATIONS.get(technique.name, (ABLATED_MODELS, ()))
+        flags, gains = ("--effort", technique.effort.name, *flags), {}
+        for name in names if corpus.folder else ["digits"]:
+            is_trap = trap_folder and (trap_folder.folder / name).is_dir()
+            for case in (trap_folder if is_trap else corpus).cases(name):
+                about = json.loads((case.source / "case.json").read_text()) if is_trap else {}
+                command = case.quantize(*flags, *about.get("flags", ()))
+                if (name, flags) not in whole:
+                    whole[name, flags] = sqnr(case, command)
+                without = sqnr(case, [sys.executable, "-m", "benchmarks.without", technique.name, *command[1:]])
+                gains[name] = whole[name, flags] - without
+        listed = ", ".join(f"{name} {gain:+.1f}" for name, gain in gains.items())
+        yield {"technique": technique.name, "effort": technique.effort.name, "gain in dB": listed}
+
+
 PARTS = {
     "int8": ("All int8, SQNR in dB", int8),
     "hard": ("Transformers, int4 and mixed precision, at effort best", hard),
     "traps": ("Known traps at default settings, SQNR in dB", traps),
+    "ablation": ("What each technique gains, against all the others without it", ablation),
 }
 
 

@@ -28,7 +28,8 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
     outcomes: list[Outcome] = []
     failures: dict[int, BaseException] = {}  # by the position of the item
 
-    def serve() -> None:
+    def serve(itself: Callable[..., None]) -> None:
+        """Naming itself instead would make a cycle that keeps every session alive."""
         position = -1
 
         def next_items() -> Iterator[Item]:
@@ -39,7 +40,7 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
                     if position >= len(items):
                         return
                     if is_first and position + 1 < len(items) and len(helpers) + 1 < threads:
-                        helper = threading.Thread(target=serve, daemon=True)
+                        helper = threading.Thread(target=itself, args=(itself,), daemon=True)
                         helper.start()
                         helpers.append(helper)
                 yield items[position]
@@ -49,7 +50,7 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
         except BaseException as error:
             failures.setdefault(position, error)
 
-    serve()
+    serve(serve)
     for helper in helpers:  # the list grows only while a thread on it is running
         helper.join()
     if failures:

@@ -8,6 +8,8 @@ import tomllib
 
 import pytest
 
+from qtool.formats.builtins import BUILTINS
+from qtool.targets import TARGETS
 from tests.support.paths import ROOT
 
 LAYERS = """cli quantizer analysis evaluation calibration targets runtime data transforms formats operators model
@@ -52,6 +54,56 @@ def test_a_layer_imports_only_from_those_below_it(layer):
 def test_the_architecture_page_lists_the_layers_in_this_order():
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     assert re.findall(r"(?m)^\| `(\w+)(?:/|\.py)` \|", page) == ORDER
+
+
+def modules_outside(*packages):
+    for file in PACKAGE.rglob("*.py"):
+        if not file.relative_to(PACKAGE).as_posix().startswith(packages):
+            yield file.relative_to(PACKAGE).as_posix(), ast.parse(file.read_text("utf-8"))
+
+
+def words_in(node):
+    texts = (each.value for each in ast.walk(node) if isinstance(each, ast.Constant) and isinstance(each.value, str))
+    return {word for text in texts for word in text.split()}
+
+
+def branches_on_targets(tree):
+    """The lines that compare anything with a target's name, or pick a target by a name in the code."""
+    for node in ast.walk(tree):
+        tests = (
+            isinstance(node, ast.Compare | ast.MatchValue)
+            or getattr(getattr(node, "func", None), "attr", "") == "startswith"
+        )
+        picks = isinstance(node, ast.Subscript) and getattr(node.value, "id", "") == "TARGETS"
+        asks_name = isinstance(node, ast.Compare) and "target.name" in ast.unparse(node)
+        literals = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)} if tests or picks else ()
+        if asks_name or TARGETS.keys() & literals:
+            yield node.lineno
+
+
+@pytest.mark.parametrize(
+    "code",
+    ['if name == "onert": pass', "x = target.name in SOME", 'TARGETS["litert"].rules', 'name.startswith("litert")'],
+)
+def test_a_branch_on_a_target_is_noticed(code):
+    assert set(branches_on_targets(ast.parse(code))) == {1}
+
+
+def test_only_targets_branch_on_a_target():
+    """`numerics` has no targets: its variants of the arithmetic are named after the programs that use them."""
+    modules = modules_outside("targets/", "numerics/")
+    assert [f"{name}:{line}" for name, tree in modules for line in branches_on_targets(tree)] == []
+
+
+def test_few_lists_of_operators_stand_outside_their_records():
+    """Those that remain map an operator to the code that handles its pattern."""
+    lists = [
+        f"{name}:{node.lineno}"
+        for name, tree in modules_outside("operators/", "targets/", "formats/")
+        for node in tree.body
+        if isinstance(node, ast.Assign | ast.AnnAssign) and len(words_in(node) & BUILTINS.keys()) > 1
+    ]
+    assert 0 < len(lists) <= 8, lists
 
 
 def test_numerics_imports_nothing_but_numpy():

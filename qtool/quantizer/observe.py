@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,12 @@ from qtool.evaluation.evaluator import Evaluator
 from qtool.model import Model
 from qtool.progress import Progress
 from qtool.quantizer.options.request import Request
+from qtool.quantizer.options.rules import match_rules
 from qtool.quantizer.options.settings import Settings
-from qtool.quantizer.prepare import is_unchanged
+from qtool.quantizer.plan.planner import Planner
+from qtool.quantizer.prepare import is_unchanged, prepare
+from qtool.quantizer.rewrite import rewrite
+from qtool.runtime import RunError
 from qtool.runtime.subsets import (
     Feedback,
     SampleId,
@@ -29,6 +34,10 @@ from qtool.transforms.statistics import Statistics
 
 # Where no samples are held back: enough to show a broken result, and enough to search for a goal by.
 _EVALUATED_FOR_THE_SUMMARY, _EVALUATED_FOR_A_GOAL = 8, 128
+# A large sample may be a detector's only example, and losing that is far worse than a few decibels. So it stays
+# unless the others fall below the first figure with it, and gain the second, half a bit, without it.
+_UNHARMED_DB, _MIN_GAIN_DB = 30.0, 3.0
+_OUTLIER_TEST_SAMPLES = 32
 
 
 class Samples(NamedTuple):
@@ -91,12 +100,34 @@ def _calibrate(
         return samples, calibration
 
     from qtool.calibration.margins import find_margins
-    from qtool.calibration.outliers import set_aside
+    from qtool.calibration.outliers import without_outliers
 
     runnable = before_opaque_operators(model)
-    sound, notes = (samples.all, []) if settings.keep_outliers else set_aside(runnable, samples.all, calibration)
-    if notes:
-        calibration = run(_split(sound, settings))
+    sound, notes = (samples.all, []) if settings.keep_outliers else without_outliers(runnable, samples.all, calibration)
+    if notes and _ruins_the_others(model, sound, calibration, without := run(_split(sound, settings)), settings):
+        calibration = without
         warnings += notes
+    else:
+        sound = samples.all
     # The samples on which a rare output fires are validated too, or a detector would be judged on background alone.
     return _split(sound, settings, find_margins(runnable, sound, calibration)), calibration
+
+
+def _ruins_the_others(
+    model: Model, others: list[Subset], whole: Calibration, without: Calibration, settings: Settings
+) -> bool:
+    """Measured on plain min/max ranges from all samples, and from the others alone."""
+    subsets = at_most(others, _OUTLIER_TEST_SAMPLES)
+    evaluator = Evaluator(model, subsets, settings.target, settings.task, settings.threads)
+
+    def sqnr(calibration: Calibration) -> float:
+        copy, twins = model.copy_with_twins()
+        plain = settings._replace(rules=())
+        prepared = prepare(copy, plain, calibration.stats.for_twins(twins), match_rules(copy, ()))
+        try:
+            return evaluator.score(rewrite(copy, Planner().plan(prepared), settings.target, settings.format).model).sqnr
+        except RunError:
+            return -math.inf
+
+    stretched = sqnr(whole)
+    return stretched < _UNHARMED_DB and stretched + _MIN_GAIN_DB <= sqnr(without)

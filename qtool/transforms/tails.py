@@ -1,6 +1,6 @@
-"""How far beyond its calibrated extremes a channel will reach on other data, and how much room that is worth.
+"""How far beyond its calibrated extremes a tensor or a channel will reach, and how much room that is worth.
 
-The model: a channel's highest peaks in single samples thin out exponentially, with a scale called its tail. New data
+The model: the highest peaks in single samples thin out exponentially, with a scale called its tail. New data
 passes the highest of n peaks once in n samples, so a margin m leaves a squared clipping error of
 2 tail^2 exp(-m / tail) / n in each sample. Rounding costs (span / 255)^2 / 12 for each value.
 
@@ -21,9 +21,13 @@ _NEIGHBOURS = 6  # in a feature map, a peak takes a few neighbouring values with
 
 
 def fit_tails(leaders: Array) -> Array:
-    """`leaders` holds each channel's highest peaks, falling along axis 0."""
-    tails = (leaders[:-1] - leaders[-1]).mean(axis=0, dtype=np.float64)
-    silent = (leaders <= 0).mean(axis=0)
+    """`leaders` holds the highest peaks, falling along axis 0. The tail is their mean excess over the last."""
+    return np.asarray(_THINNER * (leaders[:-1] - leaders[-1]).mean(axis=0, dtype=np.float64))
+
+
+def fit_channel_tails(leaders: Array) -> Array:
+    """As `fit_tails`, but the channels of one tensor learn from each other."""
+    tails, silent = fit_tails(leaders), (leaders <= 0).mean(axis=0)
     for side, peaks, share in zip(tails, leaders[0], silent, strict=True):
         if (busy := share == 0).any():
             # A few peaks give a rough estimate, so each channel moves halfway to the typical shape. One that hardly
@@ -32,7 +36,18 @@ def fit_tails(leaders: Array) -> Array:
             side[:] = np.where(
                 busy, (side + typical_shape * peaks) / 2, np.maximum(side, np.sqrt(share) * typical_size)
             )
-    return np.asarray(_THINNER * tails)
+    return tails
+
+
+def best_margins(peaks: Array, tails: Array, samples: int, values: Array | int) -> Array:
+    """The room beyond the peaks that makes clipping plus rounding least, for so many `values` in each sample.
+
+    It is negative where so many values share the range that clipping pays.
+    """
+    clipped = np.minimum(values, _NEIGHBOURS)
+    with np.errstate(all="ignore"):
+        margins = tails * np.log(tails * clipped / (samples * values * _ROUNDING * (peaks + tails).sum(axis=0)))
+    return np.asarray(np.nan_to_num(margins))
 
 
 def channel_reach(tensor: Tensor, stats: Statistics) -> Array:
@@ -42,10 +57,7 @@ def channel_reach(tensor: Tensor, stats: Statistics) -> Array:
     if tensor not in stats.tails:
         return peaks
     tails, values = stats.tails[tensor], max(tensor.size // tensor.shape[-1], 1)
-    clipped = min(values, _NEIGHBOURS)
-    with np.errstate(all="ignore"):
-        margins = tails * np.log(tails * clipped / (stats.samples * values * _ROUNDING * (peaks + tails).sum(axis=0)))
-    return np.asarray(peaks + np.maximum(np.nan_to_num(margins), -tails))
+    return np.asarray(peaks + np.maximum(best_margins(peaks, tails, stats.samples, values), -tails))
 
 
 def relative_tails(tensor: Tensor, stats: Statistics) -> Array:

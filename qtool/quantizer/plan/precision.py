@@ -20,7 +20,6 @@ from qtool.transforms.useful_ranges import keeps_values, useful_ranges
 
 WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
 UNSEEN = "calibration never saw its values"
-_LOOP_SHRINKAGE = 2.0
 _FLOAT16_RANGE = (1e-4, float(np.finfo(np.float16).max))
 
 
@@ -113,7 +112,6 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
         decisions[op] = decision
     if not prepared.settings.strict:
         _keep_epsilons(graph, decisions)
-        _spare_shrinking_loops(prepared, graph, decisions)
         _spare_round_trips(graph, decisions)
     return decisions
 
@@ -196,21 +194,6 @@ def _steps_from_epsilon(tensor: Tensor, producers: dict[Tensor, Operator]) -> li
             break
         tensor = step.operand(0)
     return []
-
-
-def _spare_shrinking_loops(prepared: Prepared, graph: Graph, decisions: dict[Operator, Decision]) -> None:
-    """An integer loop has one scale for what it starts with and what it ends with. Its body is integer either way."""
-
-    def span(tensor: Tensor) -> float:
-        low, high = prepared.range_of(tensor) or (0, 0)
-        return high - low
-
-    if prepared.settings.effort.refines and "float32" in prepared.settings.target.wider_types:
-        for op in graph.operators:
-            if op.kind == "WHILE" and op in decisions and decisions[op].precision in STATIC:
-                pairs = zip(op.operands, op.outputs, strict=True)
-                if any(is_float(start) and span(start) > _LOOP_SHRINKAGE * span(end) for start, end in pairs):
-                    decisions[op] = Decision("float32", "its values end far smaller than they start")
 
 
 def _spare_round_trips(graph: Graph, decisions: dict[Operator, Decision]) -> None:

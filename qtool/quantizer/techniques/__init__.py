@@ -7,6 +7,7 @@ from qtool.quantizer.techniques.headroom import HEADROOM
 from qtool.quantizer.techniques.input_grids import INPUT_GRIDS
 from qtool.quantizer.techniques.logits import LOGIT_RANGES
 from qtool.quantizer.techniques.mixed_precision.hazards import MIXED_PRECISION
+from qtool.quantizer.techniques.mixed_precision.loops import FLOAT_LOOPS
 from qtool.quantizer.techniques.rotation import ROTATION
 from qtool.quantizer.techniques.smoothing import SMOOTHING
 from qtool.quantizer.techniques.tuning import CHANNEL_TUNING
@@ -14,6 +15,7 @@ from qtool.quantizer.techniques.tuning import CHANNEL_TUNING
 TECHNIQUES = [
     EQUALIZATION,
     INPUT_GRIDS,
+    FLOAT_LOOPS,
     MIXED_PRECISION,
     SMOOTHING,
     ROTATION,
