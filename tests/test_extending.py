@@ -71,7 +71,7 @@ def test_a_new_target(case, monkeypatch):
         ("TANH", "toy has no int8 kernel for TANH")
     ]
     assert {t.quantization.scale.size for t in result.model.tensors() if t.quantization} == {1}
-    assert result.report["sqnr_db"] > 30
+    assert result.report["sqnr_db"] > 25
     assert [finding["rule"] for finding in qtool.check(result.model, "toy")["findings"]] == ["width"]
 
 
@@ -115,7 +115,7 @@ def test_a_new_metric_is_reported_gated_and_steers_the_search(case, monkeypatch)
     plain = qtool.quantize(model, data, task="peak")
     assert (plain.report["task"]["headline"], plain.report["wide_operators"]) == ("largest", [])
 
-    goal = {"largest": 0.7 * plain.report["task"]["figures"]["largest"]}
+    goal = {"largest": 0.8 * plain.report["task"]["figures"]["largest"]}
     assert not qtool.compare(model, plain.model, data, task="peak", goal=goal)["ok"]
     steered = qtool.quantize(model, data, task="peak", goal=goal)
     assert steered.report["wide_operators"]

@@ -70,6 +70,7 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @_choice("granularity", "Of the weights' scales.  [default: per-channel]")
 @_choice("input_type", "[default: float32; integer on microcontrollers]")
 @_choice("output_type", "[default: float32; integer on microcontrollers]")
+@_choice("prefer", "Leave operators float where that is faster, or never.  [default: speed on litert]")
 @_choice("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Widen the fewest operators that reach this, or exit 1.")
 @task_options
@@ -122,6 +123,7 @@ def _show(report: Report) -> None:
         f"  Operators  {counts or 'none on float tensors'}",
         *_task(report["task"]),
         f"  {_accuracy(report)}",
+        *_latency(report["latency"]),
     ]
     for step in report["steps"]:
         if "latency_ratio" in step:
@@ -131,6 +133,10 @@ def _show(report: Report) -> None:
         elif not step["kept"]:
             lines.append(f"  Dropped    {step['name']}, which did not help on the held-back samples")
     lines += _wide_operators(report["wide_operators"])
+    if any(op["for_speed"] for op in report["wide_operators"]):
+        lines.append(
+            "Some operators compute in float because that is faster on a CPU. For an NPU, add --prefer integer."
+        )
     if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only"):
         lines.append("Activations are still float. For full integer, add --calibration DATA.")
     click.echo("\n".join(map(printable, lines)))
@@ -140,6 +146,13 @@ def _task(task: Report | None) -> list[str]:
     if not task:
         return []
     return [f"  Task       {task['name']}: {', '.join(f'{name} {value:g}' for name, value in task['figures'].items())}"]
+
+
+def _latency(latency: Report) -> list[str]:
+    if latency["ratio"] is None:
+        return []
+    times = f"{latency['float_ms']:.3g} -> {latency['quantized_ms']:.3g} ms"
+    return [f"  Latency    {times} ({latency['ratio']:.2f} times float), on one thread of this machine"]
 
 
 def _accuracy(report: Report) -> str:

@@ -60,7 +60,7 @@ class Evaluator:
     ) -> None:
         """`known` holds float outputs that need not be computed again. `file` holds `reference`, if given."""
         self.samples = sample_ids(subsets)
-        self._reference, self._subsets, self._target, self._task, self._threads = (
+        self.reference, self._subsets, self._target, self._task, self._threads = (
             reference,
             subsets,
             target,
@@ -74,7 +74,7 @@ class Evaluator:
 
     def on(self, subsets: Sequence[Subset]) -> Evaluator:
         """An evaluator for other samples."""
-        return Evaluator(self._reference, subsets, self._target, self._task, self._threads, self._expected)
+        return Evaluator(self.reference, subsets, self._target, self._task, self._threads, self._expected)
 
     def score(self, model: Model, path: Path | None = None) -> Score:
         """`path` names a file that already holds the model."""

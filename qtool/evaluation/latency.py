@@ -2,26 +2,73 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from qtool.model import Array, Model
 from qtool.runtime.litert import Program
+from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
 
-_ROUNDS = 8
+# The best of so many rounds is within a few percent of the best of thousands. A model that takes seconds gets two.
+_ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.02, 1.0
+# Timing varies by less than this ratio, and no application notices this many milliseconds.
+_SLOWER, _NOTICEABLE_MS = 1.1, 0.02
 
 
-def time_in_turns(models: Sequence[Model], graph_index: int, sample: Sequence[Array]) -> list[float]:
-    """Each model's best time in seconds. They take turns, so that a busy moment slows them all."""
-    best = [float("inf")] * len(models)
+class Timed(NamedTuple):
+    model: Model
+    graph_index: int = 0
+    file: Path | None = None  # that holds exactly this model
+
+
+def measure_latency(
+    original: Timed, quantized: Timed, target: Target, sample: Sequence[Array] | None
+) -> dict[str, Any]:
+    """A report's `latency`. Times are None without a sample, and for a target that is not LiteRT on a CPU."""
+    graph = quantized.model.graphs[quantized.graph_index]
+    left = (
+        [kernel.op.label for each in graph.with_callees() for kernel in target.costs.undelegated(each)]
+        if target.costs
+        else []
+    )
+    times: dict[str, float | None] = dict.fromkeys(("ratio", "float_ms", "quantized_ms"))
+    if sample is not None and target.costs:
+        before, after = time_in_turns([original, quantized], sample)
+        times = {
+            "ratio": round(after / before, 2),
+            "float_ms": round(1e3 * before, 4),
+            "quantized_ms": round(1e3 * after, 4),
+        }
+    return {**times, "undelegated": dict(Counter(left).most_common())}
+
+
+def is_slower(latency: dict[str, Any]) -> bool:
+    """Whether the quantized model was measured to be slower than the float one, beyond doubt."""
+    ratio = latency["ratio"]
+    return ratio is not None and ratio > _SLOWER and latency["quantized_ms"] - latency["float_ms"] > _NOTICEABLE_MS
+
+
+def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[float]:
+    """Each model's best time in seconds, on one thread. They take turns, so that a busy moment slows them all."""
+    best = [math.inf] * len(models)
     with ExitStack() as stack:
-        programs = [stack.enter_context(Program(before_opaque_operators(model))) for model in models]
-        sessions = [program.session(graph_index) for program in programs]
-        for _ in range(_ROUNDS):
+        sessions = []
+        for model, index, file in models:
+            runnable = before_opaque_operators(model)
+            sessions.append(stack.enter_context(Program(runnable, file if runnable is model else None)).session(index))
+            sessions[-1].invoke(sample)
+        rounds, spent = 0, 0.0
+        while rounds < 2 or spent < (_LONG_SECONDS if rounds < _ROUNDS else _SECONDS):
             for position, session in enumerate(sessions):
                 start = time.perf_counter()
-                session.invoke(sample)
-                best[position] = min(best[position], time.perf_counter() - start)
+                session.repeat()
+                seconds = time.perf_counter() - start
+                best[position], spent = min(best[position], seconds), spent + seconds
+            rounds += 1
     return best

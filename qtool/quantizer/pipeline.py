@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats, kernels
+from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.output import atomic_output, require_writable
 from qtool.model import Model
 from qtool.progress import Progress, no_progress
@@ -62,7 +63,8 @@ def carry_out(request: Request, progress: Progress) -> Result:
             with path.open("wb") as stream:
                 formats.write(quantized, stream, settings.format)
             proof = verify(quantized, path, settings, observed.evaluator)
-            report = build_report(request, observed, plan, steps, quantized, proof)
+            latency = _latency(request, observed, quantized, path)
+            report = build_report(request, observed, plan, steps, quantized, proof, latency)
     return Result(quantized, report, recipe_of(request.options, settings, plan))
 
 
@@ -83,6 +85,17 @@ def _plan_and_rewrite(
     if settings.strict:  # again, since some kernels turn out not to suit the scales
         require_all_quantized(prepared, plan.decisions)
     return plan, model, steps
+
+
+def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> dict[str, Any]:
+    """Against the user's own file, unless the result ends earlier than that."""
+    settings, evaluator = request.settings, observed.evaluator
+    if not (evaluator and settings.effort.refines):
+        return measure_latency(Timed(request.model), Timed(quantized), settings.target, None)
+    samples, index = evaluator.samples[0]
+    original, file = (evaluator.reference, None) if settings.cut_at else (request.model, request.file)
+    models = Timed(original, samples.graph_index, file), Timed(quantized, samples.graph_index, path)
+    return measure_latency(*models, settings.target, samples[index])
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from qtool.evaluation.latency import time_in_turns
+from qtool.evaluation.latency import Timed, time_in_turns
 from qtool.progress import Progress
 from qtool.quantizer.observe import Observed
 from qtool.quantizer.options.rules import Choice
@@ -68,7 +68,7 @@ def _try_on_top(builder: CandidateBuilder, best: Candidate, technique: Technique
         step["kept"] = tried.score.sqnr >= best.score.sqnr + technique.min_gain_db
         if step["kept"]:
             samples, index = builder.evaluator.samples[0]
-            after, before = time_in_turns([tried.model, best.model], samples.graph_index, samples[index])
+            after, before = time_in_turns([Timed(c.model, samples.graph_index) for c in (tried, best)], samples[index])
             step["latency_ratio"] = round(after / before, 2)
     steps.append(step)
     return tried if step["kept"] else best

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from qtool.evaluation.latency import is_slower
 from qtool.model import Model
 from qtool.quantizer.observe import Observed, Samples
 from qtool.quantizer.options.efforts import EFFORTS
@@ -20,20 +21,34 @@ from qtool.runtime.subsets import sample_ids
 POOR_DB = 20.0
 
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
-_SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr")
+# Where nothing was timed. The target's costs can be off by a third.
+_LIKELY_SLOWER, _NOTICEABLE_NANOSECONDS = 1.3, 20_000
+_SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr", "prefer")
 
 
 def wide_operators(plan: Plan) -> list[dict[str, Any]]:
     """Every operator that did not get what was asked for."""
     return [
-        {"name": op.name, "type": op.label, "precision": decision.precision, "reason": decision.reason}
+        {
+            "name": op.name,
+            "type": op.label,
+            "precision": decision.precision,
+            "reason": decision.reason,
+            "for_speed": decision.for_speed,
+        }
         for op, decision in plan.decisions.items()
         if decision.reason
     ]
 
 
 def build_report(
-    request: Request, observed: Observed, plan: Plan, steps: list[dict[str, Any]], model: Model, proof: Proof
+    request: Request,
+    observed: Observed,
+    plan: Plan,
+    steps: list[dict[str, Any]],
+    model: Model,
+    proof: Proof,
+    latency: dict[str, Any],
 ) -> dict[str, Any]:
     original, settings, score = request.model, request.settings, proof.score
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
@@ -45,6 +60,7 @@ def build_report(
         *_unseen(model, plan),
         *proof.warnings,
         *_stale_metadata(original, model),
+        *_slow_result(original, model, settings, latency),
         *_poor_result(model, settings, proof),
     ]
     return {
@@ -67,6 +83,7 @@ def build_report(
         "sqnr_db": round(score.sqnr, 2) if score else None,
         "task": score.task.report() if score and score.task else None,
         "outputs": [{"name": e.part.name, "sqnr_db": round(e.sqnr, 2)} for e in score.errors] if score else [],
+        "latency": latency,
         "steps": steps,
         "samples": _sample_counts(observed.samples),
         "warnings": warnings,
@@ -101,6 +118,38 @@ def _misleading_name(output: Path | None, model: Model) -> list[str]:
 def _sample_counts(samples: Samples) -> dict[str, Any]:
     used, fitted, validated = (len(sample_ids(subsets)) for subsets in samples)
     return {"used": used, "judged": validated, "held_back": fitted < used}
+
+
+def _slow_result(original: Model, model: Model, settings: Settings, latency: dict[str, Any]) -> list[str]:
+    costs = settings.target.costs
+    if costs is None:
+        return []
+    if latency["ratio"] is None:
+        before, after = (costs.total(each.graphs[0]) for each in (original, model))
+        if after < _LIKELY_SLOWER * before or after - before < _NOTICEABLE_NANOSECONDS:
+            return []
+        finding = "The result is likely to be slower than the float model on a CPU"
+    elif is_slower(latency):
+        finding = (
+            f"The result is slower than the float model: it takes {latency['ratio']:.1f} times as long on this CPU"
+        )
+    else:
+        return []
+    left = ", ".join(f"{count} {kind}" for kind, count in list(latency["undelegated"].items())[:3])
+    cause = f" {costs.delegate} does not take {left}." if left else ""
+    return [f"{finding}.{cause} {_faster_flags(settings)}"]
+
+
+def _faster_flags(settings: Settings) -> str:
+    if settings.mode == "int16":
+        return "For a CPU, use --mode int8."
+    if settings.weights == "int4":
+        return "For speed, use --weights int8."
+    if settings.prefer != "speed":
+        return f"For a CPU, {'leave out --strict and ' if settings.strict else ''}use --prefer speed."
+    if settings.keeps_layers and settings.is_static:
+        return "Leave out --mode, so that layers too can be chosen for speed."
+    return "--mode weight-only runs as fast as float, and is as small."
 
 
 def _poor_result(model: Model, settings: Settings, proof: Proof) -> list[str]:

@@ -127,6 +127,13 @@ class Session:
         except (RuntimeError, ValueError) as error:
             raise self._failure("run", error) from None
 
+    def repeat(self) -> None:
+        """Runs the last sample again, and nothing else, for timing."""
+        try:
+            self._interpreter.invoke()
+        except (RuntimeError, ValueError) as error:
+            raise self._failure("run", error) from None
+
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         """The outputs, as real values."""
         self.invoke(sample, reset)

@@ -20,6 +20,7 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.target import STATIC
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
+from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
 from qtool.transforms.respell.spellings import matmuls_as_dense
 from qtool.transforms.statistics import Statistics
@@ -55,6 +56,7 @@ class LiteRT(TFLiteKernels):
     name = "litert"
     title = "LiteRT"
     runtime = runtimes.LITERT
+    costs = XNNPACK
     reads_sparse_weights = True
     mode_without_data = "dynamic"
     wider_types: tuple[str, ...] = ("float32",)  # XNNPACK takes no int16, so float is the faster of the two
@@ -143,7 +145,8 @@ class LiteRT(TFLiteKernels):
                 yield name
 
     def weight_findings(self, model: Model) -> Iterator[Finding]:
-        return litert_rules.lowest_weight_codes(model)
+        yield from litert_rules.lowest_weight_codes(model)
+        yield from litert_rules.slow_kernels(model)
 
 
 LITERT = LiteRT()

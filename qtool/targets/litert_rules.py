@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from qtool.model import Model, Tensor
 from qtool.operators import Trait, has_trait, record_of, required_version
 from qtool.targets.activation_rules import WIDEN_OUTPUT
+from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.finding import Finding
 from qtool.targets.target import STATIC
 from qtool.targets.view import OperatorView, scale
 from qtool.targets.weight_rules import product_scale
+from qtool.targets.xnnpack import XNNPACK
 
 _XNNPACK_RATIO = 256
 
@@ -56,3 +58,20 @@ def _holds_lowest_int8(weights: Tensor) -> bool:
     if weights.dtype != "int8" or not weights.is_constant or weights.sparsity:
         return False
     return any(codes.min(initial=0) == -128 for _, codes in weights.slabs())
+
+
+def slow_kernels(model: Model) -> Iterator[Finding]:
+    """Quantized operators that XNNPACK leaves out, where together they slow the model noticeably."""
+    for graph in model.graphs:
+        losses = {
+            kernel: XNNPACK.nanoseconds(kernel) - XNNPACK.nanoseconds(Kernel(kernel.op, "float32"))
+            for kernel in XNNPACK.undelegated(graph)
+        }
+        slow = {kernel: loss for kernel, loss in losses.items() if loss > 0}
+        for op, precision, weights in slow if is_noticeable(sum(slow.values()), XNNPACK.total(graph), graph) else ():
+            is_narrow = weights is not None and weights.dtype in ("int4", "int2")
+            form = f"{precision} {op.label}{f' with {weights.dtype} weights' if weights and is_narrow else ''}"
+            message = f"XNNPACK does not take {form}, so it runs on a kernel that is slower than the float one."
+            flag = "--weights int8" if is_narrow else "--mode int8" if precision == "int16" else "--prefer speed"
+            remedy = f"For a CPU, quantize the float model with `qtool quantize {flag}`. An NPU may not mind."
+            yield Finding("warning", op.name, "not-delegated", message, remedy, "run")

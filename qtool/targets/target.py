@@ -16,6 +16,7 @@ from qtool.transforms.statistics import Statistics
 
 if TYPE_CHECKING:
     from qtool.runtime.runtimes import Runtime
+    from qtool.targets.costs import Costs
     from qtool.targets.view import OperatorView
 
 # The lowest and highest real value that a tensor takes.
@@ -32,6 +33,7 @@ class Target:
     name: ClassVar[str]
     title: ClassVar[str]
     runtime: Runtime | None = None  # if it can be installed here
+    costs: Costs | None = None  # without them, nothing is planned for speed
     simulated = False  # LiteRT has no kernels for its quantization scheme, so results are measured in float
     evidence = "run"  # or "read", where its rules come from source code alone
 

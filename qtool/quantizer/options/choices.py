@@ -13,6 +13,7 @@ CHOICES = {
     "granularity": ("per-channel", "per-tensor"),
     "input_type": ("float32", *STATIC),
     "output_type": ("float32", *STATIC),
+    "prefer": ("speed", "integer"),
     "effort": tuple(EFFORTS),
     "task": tuple(TASKS),
 }

@@ -84,7 +84,9 @@ def _from_qconf(qconf: Document, source: PathLike) -> Document:
 
 def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan) -> Document:
     """The options that were given, with a rule for each operator that a search widened."""
-    recipe: Document = {"schema": "recipe", "version": VERSIONS["recipe"], "mode": settings.mode}
+    recipe: Document = {"schema": "recipe", "version": VERSIONS["recipe"]}
+    if not (settings.is_static and settings.costs):  # there, naming the mode would keep every layer in it
+        recipe["mode"] = settings.mode
     recipe |= {name: value for name, value in options.items() if name not in _NOT_SAVED}
     found = [
         {"tensor": glob.escape(op.name), "precision": decision.precision, "found": True}

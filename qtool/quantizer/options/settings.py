@@ -16,6 +16,7 @@ from qtool.quantizer.options.efforts import EFFORTS, Effort
 from qtool.quantizer.options.rules import Rule, rules_from
 from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, target_for
+from qtool.targets.costs import Costs
 from qtool.targets.target import Target
 
 
@@ -27,6 +28,8 @@ class Settings(NamedTuple):
     granularity: str
     input_type: str
     output_type: str
+    prefer: str
+    keeps_layers: bool  # --mode was given, so no layer with weights leaves it for speed
     effort: Effort
     task: TaskOptions
     goals: tuple[Goal, ...]
@@ -43,8 +46,13 @@ class Settings(NamedTuple):
         """Whether activations are quantized too."""
         return self.mode in STATIC
 
+    @property
+    def costs(self) -> Costs | None:
+        """The target's, if precisions are to be chosen for speed."""
+        return self.target.costs if self.prefer == "speed" else None
 
-OPTION_NAMES = frozenset(Settings._fields) - {"format", "goals"} | {"goal", "keep_float", "set_range"}
+
+OPTION_NAMES = frozenset(Settings._fields) - {"format", "goals", "keeps_layers"} | {"goal", "keep_float", "set_range"}
 
 
 def resolve(
@@ -64,6 +72,8 @@ def resolve(
         granularity=options.get("granularity", "per-tensor" if mode == "uint8" else target.granularity),
         input_type=options.get("input_type", port_type),
         output_type=options.get("output_type", port_type),
+        prefer=_preference(options, target, mode),
+        keeps_layers="mode" in options,
         effort=EFFORTS[options.get("effort", "fast" if mode in STATIC and not has_data else "normal")],
         task=task,
         goals=goals_from(options.get("goal", {}), options.get("min_sqnr"), task),
@@ -95,6 +105,14 @@ def _format(target: str | None, model: Model, output: Path | None) -> str:
     if extension in (".tflite", ".circle"):
         return extension[1:]
     return "circle" if target and TARGETS[target].format == "circle" else model.format
+
+
+def _preference(options: Mapping[str, Any], target: Target, mode: str) -> str:
+    """Integer ports suggest an NPU, and no choice of operators makes int16 fast."""
+    if options.get("strict") or target.costs is None:
+        return "integer"
+    has_integer_ports = any(options.get(name, "float32") != "float32" for name in ("input_type", "output_type"))
+    return str(options.get("prefer", "integer" if has_integer_ports or mode == "int16" else "speed"))
 
 
 def _default_mode(target: Target, calibrated: bool) -> str:

@@ -14,13 +14,12 @@ from qtool.operators import RECORDS, Range, Trait, has_trait, record_of
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan import lstm, weights
+from qtool.quantizer.plan.decision import Decision, forced_float
 from qtool.quantizer.plan.encodings import FLOAT, Encoding, EncodingChooser, Reader
 from qtool.quantizer.plan.precision import (
     WHOLE_NUMBERS,
-    Decision,
     data_positions,
     decide,
-    forced_float,
     is_float,
     stored_positions,
     weight_positions,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,8 @@ from qtool.errors import GateError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import EVERYTHING, RECORDS, Range, Trait, has_trait, record_of
 from qtool.quantizer.options.choices import STATIC
-from qtool.quantizer.plan import lstm
+from qtool.quantizer.plan import lstm, speed
+from qtool.quantizer.plan.decision import Decision, forced_float
 from qtool.quantizer.prepared import Prepared
 from qtool.transforms.layers import is_float_constant
 from qtool.transforms.useful_ranges import keeps_values, useful_ranges
@@ -21,17 +21,6 @@ from qtool.transforms.useful_ranges import keeps_values, useful_ranges
 WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
 UNSEEN = "calibration never saw its values"
 _FLOAT16_RANGE = (1e-4, float(np.finfo(np.float16).max))
-
-
-class Decision(NamedTuple):
-    precision: str  # a mode, or "float32"
-    reason: str = ""
-    forced: bool = False  # it could not have had the precision asked for
-    measured: bool = False  # a search chose the precision
-
-
-def forced_float(reason: str) -> Decision:
-    return Decision("float32", reason, forced=True)
 
 
 def is_float(tensor: Tensor) -> bool:
@@ -91,6 +80,10 @@ def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
             return forced_float(f"{tensor.name} reaches {peak:.3g}, which float16 cannot hold")
     if settings.mode == "dynamic" and (reason := settings.target.refusal(op, "dynamic")):
         return Decision("weight-only", reason)
+    if settings.mode == "dynamic" and settings.costs and speed.with_float_activations(prepared, op) == "weight-only":
+        return Decision(
+            "weight-only", f"{settings.target.title} runs it faster in float than in dynamic range", for_speed=True
+        )
     return Decision(settings.mode)
 
 
@@ -110,6 +103,8 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
         elif precision == "dynamic" and (not weight_positions(op) or target.refusal(op, precision)):
             decision = forced_float(f"{target.title} cannot run it in dynamic range")
         decisions[op] = decision
+    if prepared.settings.costs:
+        decisions |= speed.faster_precisions(prepared, graph, decisions)
     if not prepared.settings.strict:
         _keep_epsilons(graph, decisions)
         _spare_round_trips(graph, decisions)

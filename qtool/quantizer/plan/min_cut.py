@@ -1,0 +1,46 @@
+"""Splits items into two sides, at the least cost."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence, Set
+from typing import TypeVar
+
+Item = TypeVar("Item", bound=Hashable)
+
+_TOTAL = 1 << 28  # SciPy's flows are 32-bit integers, so all costs together are scaled to this
+_SOURCE, _SINK = 0, 1
+
+
+def cheapest_split(
+    gains: Mapping[Item, float], links: Sequence[tuple[float, Sequence[Hashable]]], moved: Set[Hashable]
+) -> tuple[list[Item], float]:
+    """Which of the items in `gains` to move to the other side, and what that saves. In a tie, an item stays.
+
+    Moving an item saves its gain. A link has a cost, which is paid if it has members on both sides. Members that are
+    not in `gains` are fixed: on the other side if they are in `moved`, else on this one.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+    nodes: dict[Hashable, int] = {item: number for number, item in enumerate(gains, 2)}
+    unit = _TOTAL / (sum(map(abs, gains.values())) + sum(cost for cost, _ in links) or 1)
+    edges = [(_SOURCE, nodes[item], gain) if gain > 0 else (nodes[item], _SINK, -gain) for item, gain in gains.items()]
+    count = len(nodes) + 2
+    for cost, members in links:
+        # Every path between two members leads through one edge of the link's own, so it is paid for once.
+        edges.append((count, count + 1, cost))
+        for node in dict.fromkeys(nodes.get(member, _SOURCE if member in moved else _SINK) for member in members):
+            edges += [(node, count, _TOTAL / unit), (count + 1, node, _TOTAL / unit)]
+        count += 2
+    starts, ends, costs = zip(*edges, strict=True)
+    capacity = coo_array(
+        ([round(cost * unit) for cost in costs], (starts, ends)), (count, count), dtype="int32"
+    ).tocsr()
+    residual = capacity - maximum_flow(capacity, _SOURCE, _SINK).flow
+    reached = set(breadth_first_order(residual > 0, _SOURCE, return_predecessors=False).tolist())
+    chosen = [item for item in gains if nodes[item] in reached]
+
+    def paid(other_side: Set[Hashable]) -> float:
+        return sum(cost for cost, members in links if len({member in other_side for member in members}) > 1)
+
+    return chosen, sum(gains[item] for item in chosen) + paid(moved) - paid({*moved, *chosen})

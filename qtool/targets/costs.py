@@ -1,0 +1,78 @@
+"""What a target can say about speed. It is a stated model, never a clock, so the same inputs give the same bytes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qtool.model import Graph, Operator, Tensor
+from qtool.operators import record_of
+from qtool.targets.weight_forms import WeightForm
+
+# A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and a
+# call from an application costs more than 2 microseconds.
+_MIN_SHARE, _MIN_NANOSECONDS = 0.03, 2000.0
+
+
+class Kernel(NamedTuple):
+    """An operator at a precision. It may belong to the float graph, or to a quantized one."""
+
+    op: Operator
+    precision: str  # "float32", "dynamic", "weight-only", or the type of quantized activations
+    weights: WeightForm | None = None
+
+
+class Costs(ABC):
+    delegate: str  # the name of what runs the fast kernels
+
+    @abstractmethod
+    def is_delegated(self, kernel: Kernel) -> bool: ...
+
+    @abstractmethod
+    def nanoseconds(self, kernel: Kernel) -> float:
+        """Only ratios mean anything on another machine."""
+
+    @abstractmethod
+    def conversion(self, tensor: Tensor, dtype: str) -> float:
+        """The nanoseconds between float32 and this type, either way."""
+
+    def total(self, graph: Graph) -> float:
+        return sum(map(self.nanoseconds, kernels_of(graph)))
+
+    def undelegated(self, graph: Graph) -> list[Kernel]:
+        return [kernel for kernel in kernels_of(graph) if not self.is_delegated(kernel)]
+
+
+def is_noticeable(gain: float, total: float, graph: Graph) -> bool:
+    """Where only the data tells how large a graph's tensors are, nanoseconds are not known."""
+    has_sizes = all(-1 not in tensor.declared_shape[1:] for tensor in graph.inputs)
+    return gain > max(_MIN_SHARE * total, _MIN_NANOSECONDS if has_sizes else 0)
+
+
+def kernels_of(graph: Graph) -> Iterator[Kernel]:
+    """Of a finished graph. Constants are unpacked once, as it loads, so that is left out."""
+    unpacked = {op.outputs[0]: op.operand(0) for op in graph.operators if _unpacks(op)}
+    for op in graph.operators:
+        if not _unpacks(op):
+            role = record_of(op).weights
+            weights = op.input(role.position) if role else None
+            if weights in unpacked:
+                yield Kernel(op, "weight-only", WeightForm.of(unpacked[weights]))
+            else:
+                yield Kernel(op, _precision(op), WeightForm.of(weights) if weights and weights.is_constant else None)
+
+
+def _unpacks(op: Operator) -> bool:
+    return op.kind == "DENSIFY" or (
+        op.kind == "DEQUANTIZE" and (op.operand(0).is_constant or op.operand(0).dtype == "float16")
+    )
+
+
+def _precision(op: Operator) -> str:
+    record = record_of(op)
+    weights = [tensor for tensor in map(op.input, record.weight_positions) if tensor and tensor.is_constant]
+    for tensor in (*(op.operand(position) for position in record.data_inputs(op)), *op.outputs):
+        if tensor.quantization and tensor not in weights:
+            return tensor.dtype
+    return "dynamic" if any(tensor.quantization for tensor in weights) else "float32"
