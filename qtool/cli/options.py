@@ -126,7 +126,17 @@ def _goals(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
 def task_options(command: Command) -> Command:
     """Adds the flags that say what the model is for."""
     kind = click.Choice(list(TASKS), case_sensitive=False)
-    return click.option("--task", type=kind, help="What the model does, to measure it by that.")(command)
+    flags = (
+        click.option("--task", type=kind, help="What the model does, to measure it by that."),
+        click.option(
+            "--logits",
+            multiple=True,
+            metavar="OUTPUT[=sigmoid|softmax]",
+            help="You read this output (a name or an index) through that function.",
+        ),
+        click.option("--ignore-output", multiple=True, metavar="GLOB", help="Do not judge these outputs."),
+    )
+    return functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
 goal_option = click.option(

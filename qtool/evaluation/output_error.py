@@ -9,6 +9,7 @@ import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.parts import Part, output_parts
+from qtool.evaluation.reading import Reading
 from qtool.evaluation.sqnr import decibels, energies, rounded_decibels
 from qtool.model import Array, Graph
 
@@ -50,13 +51,19 @@ class PartError:
 class OutputError:
     """The metric that always applies: SQNR, for each output of a float graph and each part of one."""
 
-    def __init__(self, graph: Graph) -> None:
-        parts = (part for part in output_parts(graph) if graph.outputs[part.output].dtype not in _NOT_NUMBERS)
+    def __init__(self, graph: Graph, reading: Reading | None = None) -> None:
+        self._reading = reading or Reading.of(graph)
+        parts = (
+            part
+            for part in output_parts(graph)
+            if graph.outputs[part.output].dtype not in _NOT_NUMBERS and part.output not in self._reading.ignored
+        )
         self.errors = list(map(PartError, parts))
         self._rows = [0] * len(graph.outputs)
         self._agreeing = [0] * len(graph.outputs)
 
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+        reference, actual = self._reading.apply(reference), self._reading.apply(actual)
         for error in self.errors:
             error.add(error.part.of(reference), error.part.of(actual))
         for position, (wanted, got) in enumerate(zip(reference, actual, strict=True)):

@@ -48,6 +48,8 @@ def compare(
     *,
     labels: Any = None,
     task: str | None = None,
+    logits: Any = None,
+    ignore_output: Any = None,
     goal: Mapping[str, float] | None = None,
     runtime: str = "litert",
     min_sqnr: float | None = None,
@@ -76,8 +78,6 @@ def compare(
         raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be 1 or more, not {threads}.")
-    task_options = TaskOptions(task)
-    goals = goals_from(goal or {}, None, task_options)
     options, _ = split_data_options(data_options, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
 
@@ -85,6 +85,9 @@ def compare(
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
         stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
         comparison = _Comparison(original, quantized, device, stack, progress or no_progress)
+        given = TaskOptions.from_options({"task": task, "logits": logits, "ignore_output": ignore_output})
+        task_options = given.resolved(comparison.original.model)
+        goals = goals_from(goal or {}, None, task_options)
         findings = comparison.run(
             open_data(comparison.original.model, data, options), labels, metric, task_options, tensor_samples
         )
@@ -144,7 +147,7 @@ class _Comparison:
         task, mean = task_options.start(pairs[0].original), MeanOf(metric) if metric else None
         outputs, data, traces = [], [], []
         for pair, group in zip(pairs, groups.values(), strict=True):
-            errors, is_first = OutputError(pair.original), pair is pairs[0]
+            errors, is_first = OutputError(pair.original, task_options.reading(pair.original)), pair is pairs[0]
             metrics: list[Metric | None] = [errors, mean, accuracy, task] if is_first else [errors, mean]
             self._measure(pair, group, list(filter(None, metrics)), accuracy.truth if accuracy and is_first else ())
             outputs += [{"signature": pair.signature, **output} for output in errors.result()["outputs"]]

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from qtool.evaluation.metric import Outputs, percent
-from qtool.evaluation.tasks.task import Figure, Task, TaskOptions
-from qtool.model import Graph
+from qtool.evaluation.tasks.task import Figure, Task
 
 
 class Classify(Task):
     """The first output holds a score for each class, along its last axis."""
 
-    figures: ClassVar = {"agreement": Figure("%")}
+    figures: ClassVar = {"agreement": Figure("%", poor=90)}
 
-    def __init__(self, graph: Graph, options: TaskOptions) -> None:
-        super().__init__(graph, options)
-        self._rows = self._agreeing = 0
-
-    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> tuple[int, int]:
         same = reference[0].argmax(-1) == actual[0].argmax(-1)
-        self._rows += same.size
-        self._agreeing += int(same.sum())
+        return int(same.sum()), same.size
 
-    def result(self) -> dict[str, float]:
-        return {"agreement": percent(self._agreeing, self._rows)}
+    def summarize(self, records: Sequence[Any]) -> dict[str, float]:
+        return {"agreement": percent(*np.sum(records, 0).tolist())}
