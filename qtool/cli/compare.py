@@ -21,8 +21,10 @@ _TENSOR_ROWS = 12
 @click.command("compare")
 @click.argument("float_model", metavar="FLOAT")
 @click.argument("quantized_model", metavar="QUANTIZED")
-@click.option("--data", multiple=True, required=True, metavar="[SIGNATURE=]DATA", help="Samples to run; repeatable.")
-@click.option("--labels", metavar="FILE", help="The true class of each sample, for top-1 accuracy.")
+@click.option(
+    "--data", multiple=True, required=True, metavar="[NAME=]DATA", help="Samples; NAME is a signature or an input."
+)
+@options.labels_option
 @options.task_options
 @options.goal_option
 @click.option("--runtime", type=RUNTIMES, default="litert", show_default=True, help="What runs the quantized model.")
@@ -45,7 +47,7 @@ _TENSOR_ROWS = 12
     help="Trace the error through the tensors on N samples; 0 skips it.  [default: 4 to 128, by the model's size]",
 )
 @click.option("--all-tensors", is_flag=True, help=f"List every tensor, not the {_TENSOR_ROWS} that do most harm.")
-@click.option("--html", metavar="FILE", help="Write a self-contained page with charts.")
+@click.option("--html", metavar="FILE", help="Write a self-contained page with charts and pictures.")
 @click.option("--markdown", metavar="FILE", help="Write a summary for a pull request.")
 @click.option("--junit", metavar="FILE", help="Write the gates as JUnit test cases.")
 @options.threads_option
@@ -60,15 +62,18 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
     from qtool.analysis.reports import junit, markdown, page
     from qtool.formats.output import atomic_output
 
+    has_page = flags["html"] is not None
     renderers = {"html": page.render, "markdown": markdown.render, "junit": junit.render}
     documents = [(path, render) for flag, render in renderers.items() if (path := flags.pop(flag)) is not None]
     inputs = [flags[name] for name in ("float_model", "quantized_model", "labels", "baseline") if flags[name]]
     require_outputs([path for path, _ in documents], inputs, flags["data"])
     with output.progress_bar() as progress:
-        report = compare(**flags, **data_options._asdict(), progress=progress)
+        report = compare(**flags, **data_options._asdict(), pictures=has_page, progress=progress)
     for path, render in documents:
         with atomic_output(path) as temporary:
             temporary.write_text(render(report), "utf-8")
+    for sample in report["changed"]:
+        sample.pop("pictures", None)
     output.finish(report, as_json, lambda report: _show(report, all_tensors))
 
 

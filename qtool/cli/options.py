@@ -139,6 +139,10 @@ def task_options(command: Command) -> Command:
     return functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
+labels_option = click.option(
+    "--labels", metavar="PATH", help="The truth: classes, their folders, COCO JSON, YOLO text files, or masks."
+)
+
 goal_option = click.option(
     "--goal", multiple=True, metavar="NAME=VALUE", callback=_goals, help="A figure of the task to reach, or exit 1."
 )

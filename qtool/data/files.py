@@ -6,14 +6,17 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qtool.data import sound
 from qtool.data.arrays import open_array, open_npz
 from qtool.data.kinds import file_kind, kind_by_name
 from qtool.data.mapping import map_file
+from qtool.data.numbers import to_number
 from qtool.data.options import DataOptions
 from qtool.data.ports import Entry, Port, Shape
 from qtool.data.sources import Row, Source, by_name, by_position, numbered
@@ -21,20 +24,21 @@ from qtool.data.text import excerpt, read_lines, reading
 from qtool.errors import FileError
 from qtool.model import Array
 
+if TYPE_CHECKING:
+    from qtool.data.images import ImageReader
+
 MAX_FILES = 1_000_000
 _CLUTTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r")
-_LINES_TO_TELL_A_LIST = 20
+_LINES_TO_TELL_A_LIST = _CLIPS_TO_SURVEY = 20
 
 
 def open_folder(entry: Entry, folder: str, options: DataOptions) -> Source:
     """Subfolders count too, as where each class has its own."""
-    paths = list(itertools.islice(_walk(folder, {os.path.realpath(folder)}), MAX_FILES + 1))
-    if len(paths) > MAX_FILES:
-        raise FileError(folder, f"holds over {MAX_FILES:,} files", "Give a smaller folder, or a list of files.")
+    paths = files_under(folder)
     samples, others = [p for p in paths if kind_by_name(p)], [p for p in paths if not kind_by_name(p)]
     if not samples:
         found = f" (it has {os.path.basename(others[0])})" if others else ""
-        raise FileError(folder, f"holds no .npy, .npz, .bin or image files{found}", "Give a folder of samples.")
+        raise FileError(folder, f"holds no .npy, .npz, .bin, .wav or image files{found}", "Give a folder of samples.")
     examples = {kind_by_name(path): os.path.relpath(path, folder) for path in reversed(samples)}
     if len(examples) > 1 and examples.keys() != {"npy", "npz"}:
         cause = f"mixes kinds of file, such as {' and '.join(sorted(examples.values()))}"
@@ -42,8 +46,19 @@ def open_folder(entry: Entry, folder: str, options: DataOptions) -> Source:
     source = open_files(entry, [[path] for path in samples], folder, options)
     if others:
         note = f"{folder}: skipped {len(others)} of {len(paths)} files that are not samples, such as {others[0]}."
-        return source._replace(warnings=[note])
+        return source._replace(warnings=[*source.warnings, note])
     return source
+
+
+def files_under(folder: str) -> list[str]:
+    paths = list(itertools.islice(_walk(folder, {os.path.realpath(folder)}), MAX_FILES + 1))
+    if len(paths) > MAX_FILES:
+        raise FileError(folder, f"holds over {MAX_FILES:,} files", "Give a smaller folder, or a list of files.")
+    return paths
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def _walk(folder: str, visited: set[str]) -> Iterator[str]:
@@ -51,7 +66,7 @@ def _walk(folder: str, visited: set[str]) -> Iterator[str]:
         names = sorted(os.listdir(folder), key=_natural)
     for name in names:
         path = os.path.join(folder, name)
-        if name.startswith(".") or name.lower() in _CLUTTER:
+        if is_clutter(name):
             continue
         if not os.path.isdir(path):
             yield path
@@ -68,8 +83,14 @@ def _natural(name: str) -> tuple[list[str | int], str]:
 def is_list(path: str) -> bool:
     """Whether a text file names files, rather than holding numbers. A title may mention a file too."""
     lines = itertools.islice(filter(str.strip, read_lines(path)), _LINES_TO_TELL_A_LIST)
-    names = [any(map(kind_by_name, _fields(line))) for line in lines if len(line) < 10_000]
+    names = [_names_samples(_fields(line)) for line in lines if len(line) < 10_000]
     return 2 * sum(names) >= len(names) > 0
+
+
+def _names_samples(fields: list[str]) -> bool:
+    """A clip's name beside several numbers heads the features that were computed from it."""
+    kinds = set(filter(None, map(kind_by_name, fields)))
+    return bool(kinds) and (kinds != {"sound"} or sum(to_number(field) is not None for field in fields) < 2)
 
 
 def _fields(line: str, separators: str = r"[,;\s]+") -> list[str]:
@@ -85,7 +106,7 @@ def open_list(entry: Entry, path: str, options: DataOptions) -> Source:
         if group := _listed_files(line, os.path.dirname(path)):
             groups.append(group)
         elif groups or any(map(kind_by_name, _fields(line))):
-            cause = f"line {number}: {excerpt(line)} names no .npy, .npz, .bin or image file that exists"
+            cause = f"line {number}: {excerpt(line)} names no .npy, .npz, .bin, .wav or image file that exists"
             raise FileError(path, cause, "Give paths that are absolute, or relative to the list's folder.")
     return open_files(entry, groups, path, options)
 
@@ -108,17 +129,19 @@ def open_files(entry: Entry, groups: list[list[str]], label: str, options: DataO
     """Each group is the file of one sample, or its files in the order of the inputs."""
 
     @cache
-    def image_reader(port: Port) -> Callable[[str], Array]:
+    def image_reader(port: Port) -> ImageReader:
         from qtool.data.images import ImageReader
 
-        return ImageReader(entry, port, options).read
+        return ImageReader(entry, port, options)
 
     def read_one(port: Port, path: str) -> Array:
         kind = file_kind(path)
         if kind == "image":
-            return image_reader(port)(path)
+            return image_reader(port).read(path)
+        if kind == "sound":
+            return sound.read_waveform(port, path)
         if kind == "raw":
-            return _only_row(open_raw(entry._replace(ports=(port,)), path))[port]
+            return _only_row(open_raw(entry.only(port), path))[port]
         return open_array(path).view()
 
     def read(index: int) -> Row:
@@ -129,8 +152,17 @@ def open_files(entry: Entry, groups: list[list[str]], label: str, options: DataO
             return _only_row(open_raw(entry, path))
         return {port: read_one(port, each) for port, each in by_position(entry, groups[index], path).items()}
 
-    has_images = any(kind_by_name(path) == "image" for group in groups for path in group)
-    return Source(label, len(groups), read, lambda index: groups[index][0], has_images=has_images)
+    source = Source(label, len(groups), read, lambda index: groups[index][0], has_files=True)
+    if not groups or not entry.ports_for(len(groups[0])):
+        return source
+    read(0)  # so that a file's own fault is the one reported
+    for column, (port, path) in reversed(list(enumerate(by_position(entry, groups[0], label).items()))):
+        if file_kind(path) == "image":
+            source = source._replace(frame=image_reader(port).frame)
+        elif file_kind(path) == "sound":
+            clips = [group[column] for group in groups[:_CLIPS_TO_SURVEY] if kind_by_name(group[column]) == "sound"]
+            source = source._replace(warnings=sound.doubts_about(port, clips or [path]))
+    return source
 
 
 def _only_row(source: Source) -> Row:
@@ -160,7 +192,7 @@ def open_raw(entry: Entry, path: str) -> Source:
 
 
 def _repeated_layout(entry: Entry, size: int) -> dict[Port, Shape] | None:
-    step = sum(math.prod(port.single) * _item_bytes(port) for port in entry.ports)
+    step = sum(math.prod(port.single) * _item_bytes(port) for port in entry.fed or entry.ports)
     return entry.layout(step, _item_bytes) if step > 0 and size % step == 0 else None
 
 

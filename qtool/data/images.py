@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from qtool.data.frames import Frame, image_layout
 from qtool.data.metadata import described_inputs
 from qtool.data.options import DataOptions, per_channel
 from qtool.data.ports import Entry, Port
@@ -12,51 +16,75 @@ from qtool.errors import FileError, UsageError
 from qtool.model import Array
 
 MAX_PIXELS = 1 << 27
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # none that runs another program to decode
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")  # none that runs another program to decode
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 class ImageReader:
     def __init__(self, entry: Entry, port: Port, options: DataOptions) -> None:
-        self._height, self._width, self._channels, self._channels_first = _layout(port, entry.model.path)
-        self._resize = options.resize or "crop"
-        self._order = [2, 1, 0, 3][: self._channels] if options.bgr and self._channels > 1 else slice(None)
-        self._normalization = _normalization(entry, port, options, self._channels)
+        layout = image_layout(port.single)
+        if not layout:
+            cause = f"{port} has shape {list(port.shape)}, which is not that of an image with 1, 3 or 4 channels"
+            remedy = "Give the samples as arrays, or fix a dynamic shape with --input-shape."
+            raise FileError(entry.model.path, cause, remedy)
+        self.frame = Frame(layout, options.resize or "crop", options.bgr)
+        self._order = [2, 1, 0, 3][: layout.channels] if options.bgr and layout.channels > 1 else slice(None)
+        self._normalization = _normalization(entry, port, options, layout.channels)
 
     def read(self, path: str) -> Array:
-        image = self._resized(_decode(path, _MODES[self._channels]))
-        pixels: Array = np.atleast_3d(np.asarray(image))[..., self._order]
+        channels = self.frame.layout.channels
+        pixels: Array = np.atleast_3d(np.asarray(framed(_decode(path, _MODES[channels]), self.frame)))
+        if pixels.shape[2] < channels:  # measurements, which have no colours
+            pixels = pixels.repeat(channels, 2)
+        pixels = pixels[..., self._order]
         if self._normalization:
             mean, std = self._normalization
             pixels = (pixels - mean) / std
-        return pixels.transpose(2, 0, 1) if self._channels_first else pixels
+        return pixels.transpose(2, 0, 1) if self.frame.layout.channels_first else pixels
 
-    def _resized(self, image: Image.Image) -> Image.Image:
-        size = (image.width if self._width < 0 else self._width, image.height if self._height < 0 else self._height)
-        if size == image.size:
-            return image
-        if self._resize == "crop":
-            return ImageOps.fit(image, size, Image.Resampling.BICUBIC)
-        if self._resize == "stretch":
-            return image.resize(size, Image.Resampling.BICUBIC)
-        scale = min(size[0] / image.width, size[1] / image.height)
-        width, height = (max(round(length * scale), 1) for length in image.size)
-        boxed = Image.new(image.mode, size)
-        corner = ((size[0] - width) // 2, (size[1] - height) // 2)
-        boxed.paste(image.resize((width, height), Image.Resampling.BICUBIC), corner)
-        return boxed
+
+def framed(image: Image.Image, frame: Frame) -> Image.Image:
+    size = frame.size_for(image.size)
+    if size == image.size:
+        return image
+    if frame.resize == "crop":
+        return ImageOps.fit(image, size, Image.Resampling.BICUBIC)
+    left, top, width, height = map(int, frame.place(image.size))
+    boxed = Image.new(image.mode, size)
+    boxed.paste(image.resize((width, height), Image.Resampling.BICUBIC), (left, top))
+    return boxed
+
+
+def photo_size(path: str) -> tuple[int, int]:
+    """Width and height when upright, without decoding it."""
+    with opened(path, upright=False) as image:
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        # Pillow turns a TIFF as it opens it.
+        return (image.height, image.width) if is_turned and image.format != "TIFF" else image.size
 
 
 def _decode(path: str, mode: str) -> Image.Image:
+    with opened(path) as image:
+        # Float and 32-bit TIFFs hold measurements on no agreed scale, so they stay as they are.
+        if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+            return image.convert("F")
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scaling
+            return Image.fromarray(((np.asarray(image, np.int32) + 128) // 257).clip(0, 255).astype(np.uint8)).convert(
+                mode
+            )
+        return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+
+
+@contextmanager
+def opened(path: str, upright: bool = True) -> Iterator[Image.Image]:
+    """Whatever fails within is put down to the file."""
     try:
-        with Image.open(path, formats=_FORMATS) as file:
-            if file.width * file.height > MAX_PIXELS:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image: Image.Image = file
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scaling
-                image = Image.fromarray(((np.asarray(image, np.int32) + 128) // 257).clip(0, 255).astype(np.uint8))
-            return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+            if upright:
+                ImageOps.exif_transpose(image, in_place=True)
+            yield image
     except Image.DecompressionBombError:
         raise FileError(path, f"is over the limit of {MAX_PIXELS:,} pixels", "Scale it down.") from None
     except UnidentifiedImageError:
@@ -65,21 +93,6 @@ def _decode(path: str, mode: str) -> Image.Image:
         raise
     except Exception as error:  # each decoder fails in its own ways
         raise FileError(path, f"is a damaged image ({error})", "Replace or remove it.") from error
-
-
-def _layout(port: Port, model_path: str) -> tuple[int, int, int, bool]:
-    """Height, width, channels, and whether the channels come first."""
-    shape = port.single
-    if len(shape) == 4 or (len(shape) == 3 and shape[0] == 1):
-        shape = shape[1:]
-    if len(shape) == 2 and 1 not in shape:
-        return shape[0], shape[1], 1, False
-    if len(shape) == 3 and shape[2] in _MODES:
-        return shape[0], shape[1], shape[2], False
-    if len(shape) == 3 and shape[0] in _MODES:
-        return shape[1], shape[2], shape[0], True
-    cause = f"{port} has shape {list(port.shape)}, which is not that of an image with 1, 3 or 4 channels"
-    raise FileError(model_path, cause, "Give the samples as arrays, or fix a dynamic shape with --input-shape.")
 
 
 def _normalization(entry: Entry, port: Port, options: DataOptions, channels: int) -> tuple[Array, Array] | None:

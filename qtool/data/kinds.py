@@ -8,18 +8,25 @@ import stat
 from qtool.data.text import StrPath, reading
 from qtool.errors import FileError
 
-_IMAGES = ("bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp")
-_BY_EXTENSION = {"npy": "npy", "npz": "npz", "bin": "raw", "raw": "raw", **dict.fromkeys(_IMAGES, "image")}
+_IMAGES = ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp")
+_BY_EXTENSION = {
+    "npy": "npy",
+    "npz": "npz",
+    "bin": "raw",
+    "raw": "raw",
+    "wav": "sound",
+    **dict.fromkeys(_IMAGES, "image"),
+}
 _BY_START = {b"\x93NUMPY": "npy", b"PK\3\4": "npz", b"PK\5\6": "npz", b"\x89HDF\r\n": "HDF5"}
 
 
 def kind_by_name(name: str) -> str | None:
-    """For the files that hold one sample: npy, npz, raw or image."""
+    """For the files that hold one sample: npy, npz, raw, image or sound."""
     return _BY_EXTENSION.get(os.path.splitext(name)[1][1:].lower())
 
 
 def file_kind(path: StrPath) -> str:
-    """npy, npz, HDF5, raw, image or text."""
+    """npy, npz, HDF5, raw, image, sound or text."""
     from qtool.formats.foreign import HEAD_BYTES, identify
 
     with reading(path):
@@ -35,6 +42,10 @@ def file_kind(path: StrPath) -> str:
     # Raw bytes can begin like anything by chance, so they are suspect only if they read as text.
     if named == "raw" and (b"\0" in head or not head.isascii()):
         return named
+    if head[:4] + head[8:12] == b"RIFFWAVE":
+        return "sound"
+    if head[4:12] in (b"ftypavif", b"ftypavis"):
+        return "image"
     foreign = identify(head)
     if foreign and foreign.what == "an image":
         return "image"

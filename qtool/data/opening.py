@@ -12,7 +12,7 @@ from qtool.data.kinds import file_kind
 from qtool.data.options import DataOptions
 from qtool.data.ports import Entry, entries
 from qtool.data.samples import SampleSet
-from qtool.data.sources import Source, by_name, by_position, from_python, is_array, iterated, spooled, stacked
+from qtool.data.sources import Source, by_name, by_position, from_python, is_array, iterated, joined, spooled, stacked
 from qtool.errors import FileError, UsageError
 from qtool.model import Model
 
@@ -22,14 +22,14 @@ _IN_MEMORY = "<data>"
 def open_data(model: Model, sources: Any, options: DataOptions | None = None) -> list[SampleSet]:
     """One sample set for each signature that has data; with `sequence` or `state`, one for each DATA.
 
-    `sources` is a path, "SIGNATURE=path", a list of those, an array, a list or dict of arrays with one for each
-    input, a dict of such data by signature, or an iterable of samples.
+    `sources` is a path, "SIGNATURE=path", "INPUT=path", a list of those, an array, a list or dict of arrays with
+    one for each input, a dict of such data by signature, or an iterable of samples.
     """
     options = options or DataOptions()
     options.validate()
     known = entries(model, options)
     opened: dict[int, list[Source]] = {entry.graph_index: [] for entry in known}
-    for key, data in _by_signature(sources, known):
+    for key, data in _by_signature(_gather_inputs(sources, known), known):
         candidates = [entry for entry in known if key is None or key in entry.keys]
         for entry, source in _open_for_each(candidates, data, options):
             opened[entry.graph_index].append(source)
@@ -45,15 +45,44 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def _gather_inputs(sources: Any, known: list[Entry]) -> Any:
+    """Turns the words "INPUT=path" into dicts by input. An input that comes again starts the next dict."""
+    words = [sources] if isinstance(sources, str) else sources
+    if not isinstance(words, list | tuple) or not words or not all(map(_is_path, words)):
+        return sources
+    inputs = {name for entry in known for port in entry.ports for name in port.names}
+    keys = {key for entry in known for key in entry.keys}
+    gathered: list[Any] = []
+    for word in words:
+        name, sign, path = os.fspath(word).partition("=")
+        is_index = len(known) == 1 and name.isdecimal() and int(name) < len(known[0].ports)
+        if not sign or name in keys or not (name in inputs or is_index) or os.path.exists(word):
+            gathered.append(word)
+            continue
+        name = name if name in inputs else known[0].ports[int(name)].names[0]
+        if (group := next((g for g in gathered if isinstance(g, dict) and name not in g), None)) is None:
+            gathered.append(group := {})
+        group[name] = os.path.expanduser(path)
+    return gathered
+
+
+def _has_paths(value: Any) -> bool:
+    return _is_path(value) or (isinstance(value, Mapping) and any(map(_is_path, value.values())))
+
+
 def _by_signature(sources: Any, known: list[Entry], key: str | None = None) -> Iterator[tuple[str | None, Any]]:
     keys = [key for entry in known for key in entry.keys]
     inputs = {name for entry in known for port in entry.ports for name in port.names}
     if isinstance(sources, str) and "=" in sources and not os.path.exists(sources):
         prefix, _, path = sources.partition("=")
         if prefix not in keys and os.path.exists(path):
-            raise UsageError(f"{sources}: the model has no signature {prefix!r}. It has: {', '.join(keys) or 'none'}.")
+            names = dict.fromkeys(port.names[0] for entry in known for port in entry.ports)
+            raise UsageError(
+                f"{sources}: the model has no signature {prefix!r}. It has: {', '.join(keys) or 'none'}. "
+                f"Nor is that one of its inputs: {', '.join(names)}."
+            )
         yield (prefix, os.path.expanduser(path)) if prefix in keys else (key, sources)
-    elif isinstance(sources, list | tuple) and sources and all(map(_is_path, sources)):
+    elif isinstance(sources, list | tuple) and sources and all(map(_has_paths, sources)):
         for path in sources:
             yield from _by_signature(path, known, key)
     elif key is None and isinstance(sources, Mapping) and sources.keys() & set(keys) - inputs:
@@ -93,6 +122,8 @@ def _open(entry: Entry, data: Any, options: DataOptions) -> Source:
     entry.require_feedable()
     if _is_path(data):
         return _open_path(entry, os.fspath(data), options)
+    if _has_paths(data):
+        return _open_by_input(entry, data, options)
     one_for_each_input = isinstance(data, list | tuple) and entry.ports_for(len(data)) and all(map(is_array, data))
     if is_array(data) or isinstance(data, Mapping) or one_for_each_input:
         return stacked(from_python(entry, data, _IN_MEMORY), _IN_MEMORY)
@@ -101,6 +132,15 @@ def _open(entry: Entry, data: Any, options: DataOptions) -> Source:
         raise UsageError(f"Data must be a path, arrays or an iterable of samples, not {type(data).__name__}.")
     most = options.samples and options.samples * max(port.batch for port in entry.ports)
     return spooled(itertools.islice(iterated(entry, items, _IN_MEMORY), most), _IN_MEMORY)
+
+
+def _open_by_input(entry: Entry, data: Mapping[str, Any], options: DataOptions) -> Source:
+    label = os.fspath(next(filter(_is_path, data.values())))
+    given = {port: data[name] for port in entry.ports for name in port.names if name in data}
+    if missing := [port for port in entry.needed if port not in given]:
+        cause = f"feeds one input, and nothing feeds {missing[0]}"
+        raise FileError(label, cause, f"Give each input its own, as in {missing[0].names[0]}=DATA.")
+    return joined({port: _open(entry.only(port), each, options) for port, each in given.items()})
 
 
 def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:
@@ -121,6 +161,6 @@ def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:
         return files.open_folder(entry, path, options)
     if kind == "raw":
         return files.open_raw(entry, path)
-    if kind == "image":
+    if kind in ("image", "sound"):
         return files.open_files(entry, [[path]], path, options)
     return files.open_list(entry, path, options) if files.is_list(path) else tables.open_table(entry, path)

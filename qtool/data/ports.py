@@ -104,19 +104,24 @@ class Entry(NamedTuple):
     keys: tuple[str, ...]  # of its signatures
     ports: tuple[Port, ...]
     feedback: tuple[tuple[int, int], ...]  # (output position, input position)
+    fed: tuple[Port, ...] = ()  # the inputs that one source is for, if not all
 
     @property
     def needed(self) -> list[Port]:
         """The inputs that data cannot leave out."""
-        return [port for port in self.ports if not port.is_state] or list(self.ports)
+        return list(self.fed) or [port for port in self.ports if not port.is_state] or list(self.ports)
+
+    def only(self, port: Port) -> Entry:
+        """For data that feeds just this input."""
+        return self._replace(fed=(port,))
 
     def ports_for(self, count: int) -> Sequence[Port] | None:
         """The inputs that so many arrays in model order stand for."""
-        return next((ports for ports in (self.ports, self.needed) if len(ports) == count), None)
+        return next((ports for ports in (self.fed or self.ports, self.needed) if len(ports) == count), None)
 
     def layout(self, size: int, item_size: Callable[[Port], int]) -> dict[Port, Shape] | None:
         """The shapes of the inputs that fill `size` when laid end to end: of a whole sample, else of one row."""
-        for ports in (self.ports, self.needed):
+        for ports in (self.fed or self.ports, self.needed):
             for shapes in ({port: port.single for port in ports}, {port: port.shape[1:] for port in ports}):
                 fixed = all(-1 not in shape and port.takes(shape) for port, shape in shapes.items())
                 if fixed and size == sum(math.prod(shape) * item_size(port) for port, shape in shapes.items()):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from qtool.data.frames import Frame
 from qtool.data.options import DataOptions, per_channel
 from qtool.data.plausibility import Survey
 from qtool.data.ports import MAX_SAMPLE_ELEMENTS, Entry, Port
@@ -27,7 +28,7 @@ class SampleSet:
         self._starts = [0, *itertools.accumulate(source.rows for source in sources)]
         self._label = sources[0].label + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
         self._notes = [warning for source in sources for warning in source.warnings]
-        if options.mentions_images and not any(source.has_images for source in sources):
+        if options.mentions_images and not any(source.frame for source in sources):
             self._notes.append(f"{self._label} holds no image files, so --mean, --std, --resize and --bgr do nothing.")
         elif max(per_channel(options.std, 1)) < 1:
             self._notes.append("--mean and --std apply to pixels of 0..255. If yours are for 0..1, multiply by 255.")
@@ -55,6 +56,16 @@ class SampleSet:
     def name(self, index: int) -> str:
         source, row = self._locate(index * self._batch)
         return source.name(row)
+
+    def files(self) -> list[str]:
+        """The file of each sample in use, or of each entry of a fixed batch. Empty for one that has none of its own."""
+        rows = map(self._locate, range(self._count * self._batch))
+        return [source.name(row) if source.has_files else "" for source, row in rows]
+
+    @property
+    def frame(self) -> Frame | None:
+        """None unless the samples are photos."""
+        return self._sources[0].frame
 
     @property
     def warnings(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from qtool.data.arrays import StoredArray, require_numeric
+from qtool.data.frames import Frame
 from qtool.data.mapping import spill
 from qtool.data.ports import Entry, Port
 from qtool.errors import FileError
@@ -26,7 +27,8 @@ class Source(NamedTuple):
     read: Callable[[int], Row]
     name: Callable[[int], str]
     warnings: Sequence[str] = ()
-    has_images: bool = False
+    frame: Frame | None = None  # how its photos become the input, if it has photos
+    has_files: bool = False  # whether each row's name is the path of its own file
 
 
 def numbered(label: str) -> Callable[[int], str]:
@@ -37,13 +39,14 @@ def by_position(entry: Entry, arrays: Sequence[Item], label: str) -> dict[Port, 
     ports = entry.ports_for(len(arrays))
     if ports is None:
         cause = f"holds {len(arrays)} array{'s' * (len(arrays) != 1)}, but the model takes {_listed(entry.ports)}"
-        raise FileError(label, cause, "Give one array for each input, as numpy.savez(path, first, second) does.")
+        remedy = "Give one array for each input, as numpy.savez(path, first, second) does, or each as INPUT=DATA."
+        raise FileError(label, cause, remedy)
     return dict(zip(ports, arrays, strict=True))
 
 
 def by_name(entry: Entry, arrays: Mapping[str, Shaped], label: str) -> dict[Port, Shaped]:
     """Keys are the inputs' names, or count them as arr_0... or x0... do. A model's only input takes the only fit."""
-    named = {port: arrays[name] for port in entry.ports for name in reversed(port.names) if name in arrays}
+    named = {port: arrays[name] for port in entry.fed or entry.ports for name in reversed(port.names) if name in arrays}
     if all(port in named for port in entry.needed):
         return named
     for prefix in () if named else ("arr_", "x"):
@@ -67,7 +70,7 @@ def from_python(entry: Entry, value: Any, label: str) -> dict[Port, Array]:
     """One array, or a list or dict of them with one for each input."""
     if isinstance(value, Mapping):
         return by_name(entry, {name: _as_array(item, label) for name, item in value.items()}, label)
-    if not isinstance(value, list | tuple) or (len(entry.ports) == 1 and not any(map(is_array, value))):
+    if not isinstance(value, list | tuple) or (len(entry.fed or entry.ports) == 1 and not any(map(is_array, value))):
         value = [value]
     return by_position(entry, [_as_array(item, label) for item in value], label)
 
@@ -104,6 +107,23 @@ def stacked(arrays: Mapping[Port, Array | StoredArray], label: str) -> Source:
         return {port: np.asarray(stack[index]) for port, stack in stacks.items()}
 
     return Source(label, counts[0], read, numbered(label))
+
+
+def joined(sources: Mapping[Port, Source]) -> Source:
+    """Each input has a source of its own, and they pair up by position. The one with photos names the samples."""
+    first = next((source for source in sources.values() if source.frame), next(iter(sources.values())))
+    rows = max(source.rows for source in sources.values())
+    if any(source.rows not in (1, rows) for source in sources.values()):
+        counts = ", ".join(f"{source.rows} for {port}" for port, source in sources.items())
+        remedy = "Give each input as many as the others, or just one that holds for all."
+        raise FileError(first.label, f"the inputs have different numbers of samples: {counts}", remedy)
+    if first.rows < rows:
+        first = next(source for source in sources.values() if source.rows == rows)._replace(frame=first.frame)
+
+    def read(index: int) -> Row:
+        return {port: source.read(index % source.rows)[port] for port, source in sources.items()}
+
+    return first._replace(read=read, warnings=[note for source in sources.values() for note in source.warnings])
 
 
 def spooled(rows: Iterable[Row], label: str) -> Source:

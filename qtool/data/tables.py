@@ -35,25 +35,55 @@ def open_table(entry: Entry, path: str) -> Source:
 
 def _data_rows(entry: Entry, path: str, warnings: list[str]) -> Iterator[numbers.Row]:
     """The rows below any title and header, without surplus columns of words, labels or row numbers."""
-    rows = numbers.split_rows(read_lines(path), path)
-    header: list[str] = []
+    rows = _rows(path)
+    heading = None
     for first in rows:
-        if _numbers_columns(entry, first) and not _layout(entry, len(header)):
+        if _numbers_columns(entry, first) and not _layout(entry, len(heading.cells) if heading else 0):
             warnings.append(f"{path}: line {first.line} only numbers the columns, so it is taken as a header.")
         elif not numbers.is_heading(first):
             break
-        header = [cell.lower() for cell in first.cells]
+        heading = first
     else:
         return
+    header = [cell.lower() for cell in heading.cells] if heading else []
+    # A header that ends where the row does, but starts before it, shows that the row's first cells are empty.
+    is_above = heading and heading.indent + len(header) == first.indent + len(first.cells)
+    indent = min(first.indent, heading.indent) if heading and is_above else first.indent
+    cells = [""] * (first.indent - indent) + first.cells
     # The header of a column of row numbers is often blank.
-    header = ["index"] * (len(first.cells) == len(header) + 1 > 1) + header
-    spare = {column for column, name in enumerate(header) if name in _NOT_INPUTS}
-    spare = spare if len(header) == len(first.cells) else set()
-    spare |= {column for column, cell in enumerate(first.cells) if numbers.to_number(cell) is None}
-    if _layout(entry, len(first.cells)) or not _layout(entry, len(first.cells) - len(spare)):
-        spare = set()
+    is_indexed = len(cells) == len(header) + 1 > 1 and (is_above or not _layout(entry, len(cells)))
+    spare = _spare_columns(entry, ["index"] * bool(is_indexed) + header, cells, path)
     for row in itertools.chain([first], rows):
-        yield row._replace(cells=[cell for i, cell in enumerate(row.cells) if i not in spare]) if spare else row
+        if row.indent < indent:
+            raise FileError(path, f"line {first.line}: the first value is missing", "Fill it in, or remove the line.")
+        kept = [cell for i, cell in enumerate([""] * (row.indent - indent) + row.cells) if i not in spare]
+        yield row._replace(cells=kept)
+
+
+def _rows(path: str) -> Iterator[numbers.Row]:
+    """Tabs at the start of a line are empty cells here, and not the indentation of pasted code."""
+    lines, copies = itertools.tee(read_lines(path))
+    tabs = enumerate((len(line) - len(line.lstrip("\t")) if "\t" in line.strip() else 0 for line in copies), 1)
+    for row in numbers.split_rows(lines, path):
+        yield row._replace(indent=row.indent + next(count for line, count in tabs if line == row.line))
+
+
+def _spare_columns(entry: Entry, header: list[str], cells: list[str], path: str) -> set[int]:
+    named = {column for column, name in enumerate(header) if name in _NOT_INPUTS and len(header) == len(cells)}
+    words = {column for column, cell in enumerate(cells) if cell and numbers.to_number(cell) is None}
+    # These can be inputs too: one axis of a sensor, and a category's number.
+    takes_integers = any(port.dtype.kind != "f" for port in entry.needed)
+    doubtful = {i for i in named if (header[i] == "y" and "x" in header) or (header[i] == "id" and takes_integers)}
+    for spare in (named - doubtful | words, named | words):
+        if _layout(entry, len(cells) - len(spare)):
+            return spare
+    if (surplus := sorted(named - doubtful)) and _layout(entry, len(cells)):
+        cause = (
+            f"without the column {header[surplus[0]]!r} it has {len(cells) - len(surplus):,} values a line, "
+            f"but the model takes {entry.describe_size('values')}"
+        )
+        raise FileError(path, cause, "Add the missing column. If that one is an input, give it another heading.")
+    return set()
 
 
 def _numbers_columns(entry: Entry, row: numbers.Row) -> bool:

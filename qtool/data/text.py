@@ -24,8 +24,8 @@ def reading(path: StrPath) -> Iterator[None]:
 
 
 def read_lines(path: StrPath) -> Iterator[str]:
-    """UTF-8, with or without a byte-order mark, and with any line ending."""
-    with reading(path), open(path, encoding="utf-8-sig", errors="replace") as file:
+    """UTF-8, with or without a byte-order mark, and with any line ending. Other bytes stay as in file names."""
+    with reading(path), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         while line := file.readline(MAX_CHARACTERS):
             if "\0" in line:
                 raise FileError(path, "is not UTF-8 text", _NOT_TEXT)

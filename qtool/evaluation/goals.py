@@ -24,7 +24,10 @@ class Goal(NamedTuple):
     def margin(self, figures: Mapping[str, float]) -> float:
         """By how much the figure is better than this; negative where it falls short."""
         if self.name not in figures:
-            raise UsageError(f"{self} cannot be measured on this data. Add --labels, or choose another figure.")
+            remedy = (
+                "Add --labels" if self.figure.needs_labels else "Use samples in which the float model finds something"
+            )
+            raise UsageError(f"{self} cannot be measured on this data. {remedy}, or choose another figure.")
         difference = figures[self.name] - self.value
         return difference if self.figure.higher_is_better else -difference
 

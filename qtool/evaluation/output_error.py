@@ -83,6 +83,12 @@ class OutputError:
                 outputs.append({**error.report(), "top1_agreement": agreement, "parts": []})
         return {"outputs": outputs}
 
+    def last_noise(self) -> float:
+        """Of the latest sample, relative to its signal, in the part where that is highest."""
+        return max(
+            (10 ** (-decibels(e.signals[-1], e.noises[-1]) / 10) for e in self.errors if e.noises[-1]), default=0
+        )
+
     def worst_samples(self) -> list[int]:
         """By their error in the worst part, the worst first."""
         noises = min(self.errors, key=lambda error: error.sqnr).noises

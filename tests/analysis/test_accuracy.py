@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.evaluation.top1 import paired_interval
+from qtool.evaluation.tasks.classify import paired_interval
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.other_tool import quantized_case

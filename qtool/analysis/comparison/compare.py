@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,8 @@ import qtool
 from qtool import kernels
 from qtool.analysis.comparison import gates
 from qtool.analysis.comparison.blame import Diagnoser
-from qtool.analysis.comparison.pairing import Pair, Reordered, cut_alike, pair_up, require_order
+from qtool.analysis.comparison.changes import Changes
+from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_processor, cut_alike, pair_up, require_order
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.analysis.reports.content import Report
@@ -21,11 +23,13 @@ from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.goals import goals_from
-from qtool.evaluation.metric import MeanOf, Metric, shaped_like
+from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
 from qtool.evaluation.output_error import OutputError
+from qtool.evaluation.tasks.classify import Classify
+from qtool.evaluation.tasks.detectors import post_processor
+from qtool.evaluation.tasks.guessing import suggest_flags
 from qtool.evaluation.tasks.task import TaskOptions
-from qtool.evaluation.top1 import Accuracy
-from qtool.model import Array
+from qtool.model import Array, Model
 from qtool.progress import Progress, no_progress
 from qtool.runtime import RUNTIMES, RunError
 from qtool.runtime.litert import Program
@@ -59,6 +63,7 @@ def compare(
     baseline: str | os.PathLike[str] | Report | None = None,
     baseline_tolerance: float = 0.5,
     tensor_samples: int | None = None,
+    pictures: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     **data_options: Any,
@@ -66,6 +71,7 @@ def compare(
     """Returns the report that `qtool compare --json` prints. A failed gate sets its `ok` to False.
 
     `metric` is given the float and the quantized outputs of each sample, as two lists, and its results are averaged.
+    `pictures` adds images of both answers to the samples that changed most, as the HTML page shows them.
     The other options are the flags of the command, the DATA flags included.
     """
     device = RUNTIMES[runtime]
@@ -86,18 +92,26 @@ def compare(
         stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
         comparison = _Comparison(original, quantized, device, stack, progress or no_progress)
         given = TaskOptions.from_options({"task": task, "logits": logits, "ignore_output": ignore_output})
-        task_options = given.resolved(comparison.original.model)
+        task_options = given.resolved(comparison.whole.original.model, has_labels=labels is not None)
+        if max_top1_drop is not None and task_options.name != "classify":
+            raise UsageError(f"--max-top1-drop is for classifiers. Gate --task {task_options.name} with --goal.")
         goals = goals_from(goal or {}, None, task_options)
-        findings = comparison.run(
-            open_data(comparison.original.model, data, options), labels, metric, task_options, tensor_samples
-        )
+        sets = open_data(comparison.whole.original.model, data, options)
+        findings = comparison.run(sets, labels, metric, task_options, tensor_samples, pictures)
         report = {
             "schema": "compare",
             "version": 1,
             "ok": True,
             "qtool": qtool.__version__,
             "models": {"float": original.identity(), "quantized": quantized.identity()},
-            "settings": {"runtime": runtime, **vars(limits), "tensor_samples": tensor_samples, **_plain(options)},
+            "settings": {
+                "runtime": runtime,
+                **vars(limits),
+                "tensor_samples": tensor_samples,
+                **_plain(options),
+                "logits": list(task_options.logits),
+                "ignore_output": list(task_options.ignore_output),
+            },
             **findings,
         }
     report["gates"] = gates.judge(report, limits, goals, earlier)
@@ -112,82 +126,118 @@ def _plain(options: DataOptions) -> Report:
     return {name: np.asarray(value).tolist() for name, value in options._asdict().items()} | {"input_shapes": shapes}
 
 
+class _Programs(NamedTuple):
+    original: Program
+    model: Model  # the quantized one
+    traced: Program  # on LiteRT, where it may be a simulation
+    run: Program  # for the runtime that was asked for
+
+
 class _Comparison:
     def __init__(
         self, original: ModelFile, quantized: ModelFile, runtime: Runtime, stack: ExitStack, progress: Progress
     ) -> None:
         require_order(original.model, quantized.model)
-        self._runtime, self._stack, self._progress, self._model = runtime, stack, progress, quantized.model
+        self._runtime, self._stack, self._progress = runtime, stack, progress
         cut = cut_alike(original.model, quantized.model)
-        self.original = stack.enter_context(Program(cut, original.file if cut is original.model else None))
-        self._traced = quantized.program(stack)
-        self._run = self._traced if runtime.is_litert else Program(quantized.model)
-        self._is_simulated = self._run.model is not quantized.model
+        # The task is measured on the whole models, and SQNR on as much of them as it makes sense for.
+        self.whole = self._bodies = self._programs(cut, original.file if cut is original.model else None, quantized)
+        if post_processor(cut.graphs[0]) and post_processor(quantized.model.graphs[0]):
+            body = ModelFile.open(before_post_processor(quantized.model), stack)
+            self._bodies = self._programs(before_post_processor(cut), None, body)
+        self.is_simulated = self.whole.run.model is not quantized.model
         self._tensors: list[Report] = []
         self._suspects: list[Report] = []
         self.warnings: list[str] = []
-        if self._is_simulated:
+        if self.is_simulated:
             self.warnings.append(
                 f"LiteRT has no kernels for the scheme of {quantized.model.path}, so it is simulated in float. "
                 "The device's codes may differ slightly."
             )
+
+    def _programs(self, original: Model, file: Path | None, quantized: ModelFile) -> _Programs:
+        traced = quantized.program(self._stack)
+        run = traced if self._runtime.is_litert else Program(quantized.model)
+        return _Programs(self._stack.enter_context(Program(original, file)), quantized.model, traced, run)
 
     def run(
         self,
         sets: list[SampleSet],
         labels: Any,
         metric: MetricFunction | None,
-        task_options: TaskOptions,
+        options: TaskOptions,
         tensor_samples: int | None,
+        pictures: bool,
     ) -> Report:
-        """Labels are those of the first signature that has data."""
+        """The task and the labels are those of the first signature that has data."""
+        model, first = self.whole.original.model, sets[0].graph_index
         groups = {s.graph_index: [t for t in sets if t.graph_index == s.graph_index] for s in sets}
-        pairs = [pair_up(self.original.model, self._model, index) for index in groups]
-        accuracy = None if labels is None else Accuracy(pairs[0].original, groups[pairs[0].original_index], labels)
-        task, mean = task_options.start(pairs[0].original), MeanOf(metric) if metric else None
-        outputs, data, traces = [], [], []
+        pairs = [pair_up(self._bodies.original.model, self._bodies.model, index) for index in groups]
+        task, mean = options.for_data(sets[0]).start(model.graphs[first]), MeanOf(metric) if metric else None
+        truths = task.read_labels(labels, model, groups[first]) if task and labels is not None else None
+        changes, outputs, data, traces = Changes(task), [], [], []
         for pair, group in zip(pairs, groups.values(), strict=True):
-            errors, is_first = OutputError(pair.original, task_options.reading(pair.original)), pair is pairs[0]
-            metrics: list[Metric | None] = [errors, mean, accuracy, task] if is_first else [errors, mean]
-            self._measure(pair, group, list(filter(None, metrics)), accuracy.truth if accuracy and is_first else ())
+            errors = OutputError(pair.original, options.reading(pair.original))
+            for samples, index, reference, actual in self._measure(pair, group, errors):
+                if mean:
+                    mean.update(reference, actual)
+                if pair is pairs[0]:
+                    if task:
+                        task.update(reference, actual, truths and truths.of(samples, index))
+                    changes.add(samples, index, reference, actual, errors.last_noise())
+                    if samples is sets[0] and index == 0:
+                        self.warnings += suggest_flags(model.graphs[first], options, [reference])
             outputs += [{"signature": pair.signature, **output} for output in errors.result()["outputs"]]
             data += [{"signature": pair.signature, "samples": len(s), "sha256": s.digest()} for s in group]
-            if tensor_samples != 0 and (trace := self._trace(pair, group, errors, tensor_samples)):
+            if tensor_samples != 0 and (trace := self._trace(pair, group, errors, options, tensor_samples)):
                 traces.append(trace)
         self.warnings += [warning for samples in sets for warning in samples.warnings]
-        self.warnings += accuracy.warnings() if accuracy else []
-        model = self.original.model
+        self.warnings += (truths.warnings if truths else []) + (task.warnings() if task else [])
         for signature in model.signatures:
             if model.graphs.index(signature.graph) not in groups:
                 self.warnings.append(f"The signature {signature.key!r} has no data, so it is not compared.")
         return {
             "data": data,
-            "labels_sha256": accuracy.digest() if accuracy else None,
+            "labels_sha256": truths.digest if truths else None,
             "samples": sum(map(len, sets)),
-            "simulated": self._is_simulated,
+            "simulated": self.is_simulated,
             "sqnr_db": min(entry["sqnr_db"] for output in outputs for entry in (output, *output["parts"])),
             "outputs": outputs,
-            "accuracy": accuracy.result() if accuracy else None,
+            "accuracy": task.accuracy() if truths and isinstance(task, Classify) else None,
             "metric": mean.result()["metric"] if mean else None,
             "task": task.report() if task else None,
+            "changed": changes.report(pictures),
             "traces": traces,
             "tensors": self._tensors,
             "blame": self._most_to_blame(),
         }
 
-    def _measure(self, pair: Pair, sets: list[SampleSet], metrics: list[Metric], truths: Iterable[Any]) -> None:
-        labels = iter(truths)
+    def _measure(
+        self, pair: Pair, sets: list[SampleSet], errors: OutputError
+    ) -> Iterator[tuple[SampleSet, int, Outputs, Outputs]]:
+        """Updates `errors`, and yields each sample with the outputs of both whole models."""
+        runs = [(self._bodies, pair)]
+        if self.whole is not self._bodies:
+            runs.append((self.whole, pair_up(self.whole.original.model, self.whole.model, pair.original_index)))
         for samples in sets:
-            wanted = run_samples(self.original.session(pair.original_index), samples)
-            got = run_samples(Reordered(self._runtime.open(self._run, pair.quantized_index), pair), samples)
-            for index, (expected, actual) in enumerate(side_by_side([wanted, got], kernels.thread_count())):
+            streams = [
+                run_samples(runner, samples)
+                for programs, each in runs
+                for runner in (
+                    programs.original.session(each.original_index),
+                    Reordered(self._runtime.open(programs.run, each.quantized_index), each),
+                )
+            ]
+            for index, results in enumerate(side_by_side(streams, kernels.thread_count())):
                 self._progress("Running both models", index, len(samples))
-                truth = next(labels, None)
-                for metric in metrics:
-                    metric.update(expected, shaped_like(expected, actual), truth)
+                errors.update(results[0], shaped_like(results[0], results[1]))
+                yield samples, index, results[-2], shaped_like(results[-2], results[-1])
 
-    def _trace(self, pair: Pair, sets: list[SampleSet], outputs: OutputError, count: int | None) -> Report | None:
-        trace = Trace(pair, self.original, self._traced, self._model, self._runtime.kernels)
+    def _trace(
+        self, pair: Pair, sets: list[SampleSet], outputs: OutputError, options: TaskOptions, count: int | None
+    ) -> Report | None:
+        original, model, traced, _ = self._bodies
+        trace = Trace(pair, original, traced, model, self._runtime.kernels, options.reading(pair.original))
         self._stack.enter_context(trace.probe)
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
         try:
@@ -208,7 +258,7 @@ class _Comparison:
         return {
             "signature": pair.signature,
             "matching": trace.matching,
-            "kernels": self._runtime.kernels if self._traced.model is self._model else "simulated",
+            "kernels": self._runtime.kernels if traced.model is model else "simulated",
             "samples": sum(len(episode.indices) for episode in episodes),
         }
 

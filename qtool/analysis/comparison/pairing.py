@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from qtool.analysis.comparison.matching import by_unique_name, could_be_same
 from qtool.errors import FileError, UsageError
+from qtool.evaluation.tasks.detectors import post_processor
 from qtool.model import Array, Graph, Model, Signature, Tensor
 from qtool.model.origins import stored_origins
 from qtool.runtime.steps import Runner
@@ -63,6 +64,25 @@ def cut_alike(original: Model, quantized: Model) -> Model:
     for signature in model.signatures:
         if signature.graph is model.graphs[0]:
             signature.outputs = {tensor.name: tensor for tensor in signature.graph.outputs}
+    return model
+
+
+def before_post_processor(model: Model) -> Model:
+    """An SSD up to its boxes and scores for each anchor; any other model itself.
+
+    What follows is sorted by score, so one swap of two detections would count as a gross error in every column.
+    """
+    if not post_processor(model.graphs[0]):
+        return model
+    model = model.copy()
+    graph = model.graphs[0]
+    op = post_processor(graph)
+    assert op is not None
+    graph.operators.remove(op)
+    graph.outputs = [tensor for tensor in graph.outputs if tensor not in op.outputs] + op.operands[:2]
+    for signature in model.signatures:
+        if signature.graph is graph:
+            signature.outputs = {f"output {position}": tensor for position, tensor in enumerate(graph.outputs)}
     return model
 
 

@@ -14,6 +14,7 @@ from qtool.analysis.comparison.tensor_meter import TensorMeter
 from qtool.data import SampleSet
 from qtool.evaluation.metric import shaped_like
 from qtool.evaluation.parts import output_parts
+from qtool.evaluation.reading import Reading
 from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe, Sessions
 from qtool.evaluation.sqnr import energies, rounded_decibels
 from qtool.kernels import thread_count
@@ -56,14 +57,17 @@ def choose_episodes(sets: list[SampleSet], worst: list[int], count: int) -> list
 
 
 class Trace:
-    def __init__(self, pair: Pair, original: Program, quantized: Program, model: Model, kernels: str) -> None:
+    def __init__(
+        self, pair: Pair, original: Program, quantized: Program, model: Model, kernels: str, reading: Reading
+    ) -> None:
         """`model` is the quantized one; its program may hold a simulation of it."""
         self._pair, self._path = pair, model.path
         self.wiring, self.twin_wiring = Wiring(pair.original), Wiring(pair.quantized)
         origins = {t: o for t, o in (stored_origins(model) or {}).items() if o.graph == pair.original_index}
         matches, self.matching = match_tensors(self.wiring, self.twin_wiring, origins)
         self.meters = [TensorMeter(match, self.wiring, self.twin_wiring) for match in matches]
-        self._parts = output_parts(pair.original)
+        self._reading = reading
+        self._parts = [part for part in output_parts(pair.original) if part.output not in reading.ignored]
         self._episodes: list[Episode] = []
         self._arithmetic = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in pair.original.tensors)
         self._overhead = _WORK_OF_AN_OPERATOR * len(pair.original.operators)
@@ -147,7 +151,8 @@ class Trace:
         return figures
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
-        steps = [(wanted, shaped_like(wanted, got)) for wanted, got in zip(expected, actual, strict=True)]
+        read = self._reading.apply
+        steps = [(read(wanted), read(shaped_like(wanted, got))) for wanted, got in zip(expected, actual, strict=True)]
         figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]
         return np.asarray(np.sum(figures, axis=0))
 

@@ -6,6 +6,7 @@ import shlex
 from typing import Any, NamedTuple
 
 from qtool.evaluation.sqnr import BEST_DB
+from qtool.evaluation.tasks import TASKS
 from qtool.text import printable
 
 Report = dict[str, Any]
@@ -48,8 +49,11 @@ def facts(report: Report) -> dict[str, str]:
         "Quantized": f"{printable(quantized['path'])}, {quantized['bytes']:,} bytes "
         f"({quantized['bytes'] / original['bytes']:.0%})",
         "Data": f"{report['samples']:,} sample{'s' * (report['samples'] != 1)}, run on {runtime}",
-        "SQNR": f"{in_decibels(report['sqnr_db'])} (worst output or part)",
     }
+    if task := report.get("task"):
+        truth = "the float model" if task["float_figures"] is None else "the labels"
+        found["Task"] = f"{task['name']}, against {truth}: {task_figures(task)}{'. That is poor' * bool(task['poor'])}"
+    found["SQNR"] = f"{in_decibels(report['sqnr_db'])} (worst output or part)"
     if accuracy := report["accuracy"]:
         low, high = accuracy["drop_interval"]
         found["Top-1"] = f"{accuracy['top1']:.2f}% quantized, {accuracy['float_top1']:.2f}% float"
@@ -59,6 +63,26 @@ def facts(report: Report) -> dict[str, str]:
     if report["metric"] is not None:
         found["Metric"] = f"{report['metric']:.6g}"
     return found
+
+
+def task_figures(task: Report) -> str:
+    def described(name: str, value: float) -> str:
+        figure, before = TASKS[task["name"]].figures[name], (task["float_figures"] or {}).get(name)
+        # A classifier's agreement is with the float model even where there are labels.
+        own = "" if before is None or name == "agreement" else f" (float {with_unit(before, figure.unit)})"
+        return f"{name} {with_unit(value, figure.unit)}{own}"
+
+    return ", ".join(described(*figure) for figure in task["figures"].items()) or "nothing to measure"
+
+
+def with_unit(value: float, unit: str) -> str:
+    return f"{value:.1f}%" if unit == "%" else in_decibels(value) if unit == "dB" else f"{value:.4g}"
+
+
+def change(sample: Report) -> str:
+    """Of one of the samples that changed most."""
+    differs = sample["float"] != sample["quantized"]
+    return printable(sample["name"] + f": {sample['float']} -> {sample['quantized']}" * differs)
 
 
 def significance(accuracy: Report) -> str:

@@ -23,6 +23,11 @@ def render(report: Report) -> str:
     ]
     if report["gates"]:
         blocks += ["### Gates", "\n".join(map(_gate, report["gates"]))]
+    if report["changed"]:
+        blocks += [
+            "### Samples that changed most",
+            "\n".join(f"- {_code(content.change(s))}" for s in report["changed"]),
+        ]
     if report["blame"]:
         blocks += ["### Most to blame", *(_suspect(*ranked) for ranked in enumerate(report["blame"], 1))]
     if shown := content.most_harmful(report, _TENSOR_ROWS):

@@ -10,12 +10,14 @@ from qtool.analysis.reports import charts, content
 from qtool.analysis.reports.content import Cell, Report, Table
 from qtool.text import printable
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
 def render(report: Report) -> str:
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     body = [_summary(report), _table(content.outputs_table(report), "outputs")]
+    if report["changed"]:
+        body += ["<h2>Samples that changed most</h2>", *map(_changed, report["changed"])]
     if report["tensors"]:
         body += [
             "<h2>Error along the graph</h2>",
@@ -63,6 +65,19 @@ def _state(ok: bool) -> str:
 def _legend(entries: dict[str, str]) -> str:
     keys = "".join(f'<span class="key {style}"></span>{label}' for style, label in entries.items())
     return f'<p class="note legend">{keys}</p>'
+
+
+def _changed(sample: Report) -> str:
+    if len(pictures := sample.get("pictures", [])) == 2:
+        captions = [": ".join(filter(None, (side.capitalize(), sample[side]))) for side in ("float", "quantized")]
+        title = sample["name"]
+    else:
+        captions, title = ["The input"] * len(pictures), content.change(sample)
+    figures = "".join(
+        f'<figure><img src="{picture}" alt="{_text(caption)}"><figcaption>{_text(caption)}</figcaption></figure>'
+        for picture, caption in zip(pictures, captions, strict=True)
+    )
+    return f'<p><code>{_text(title)}</code></p><div class="figures">{figures}</div>'
 
 
 def _suspect(report: Report, rank: int, suspect: Report) -> str:

@@ -9,4 +9,15 @@ from qtool.lazy import Registry
 if TYPE_CHECKING:
     from qtool.evaluation.tasks.task import Task
 
-TASKS: Registry[type[Task]] = Registry("--task", {"classify": "qtool.evaluation.tasks.classify:Classify"})
+TASKS: Registry[type[Task]] = Registry(
+    "--task",
+    {
+        "classify": "qtool.evaluation.tasks.classify:Classify",
+        "detect": "qtool.evaluation.tasks.detect:Detect",
+        "segment": "qtool.evaluation.tasks.segment:Segment",
+        "landmarks": "qtool.evaluation.tasks.landmarks:Landmarks",
+        "embed": "qtool.evaluation.tasks.embed:Embed",
+        "image": "qtool.evaluation.tasks.image:Picture",
+        "regress": "qtool.evaluation.tasks.regress:Regress",
+    },
+)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qtool.data.frames import image_layout
 from qtool.evaluation.metric import Outputs
+from qtool.evaluation.tasks.detectors import find_detector, post_processor
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model
 
@@ -16,8 +18,13 @@ _FEWEST_LOGITS = 256
 
 
 def infer_task(model: Model, options: TaskOptions) -> str | None:
-    """Only where there is no doubt: one row of probabilities, or of as many scores as the model has class names."""
+    """Only where there is no doubt.
+
+    That is an SSD's last operator, or one row of probabilities, or of as many scores as the model has class names.
+    """
     graph = model.graphs[0]
+    if len(model.entry_graphs()) == 1 and post_processor(graph):
+        return "detect"
     if len(model.entry_graphs()) > 1 or len(graph.outputs) != 1:
         return None
     output = graph.outputs[0]
@@ -34,11 +41,22 @@ def suggest_flags(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]
     reading = options.reading(graph)
     unread = [at for at in range(len(graph.outputs)) if at not in reading.ignored and at not in reading.functions]
     logits = [at for at in unread if samples and _looks_like_logits([outputs[at] for outputs in samples])]
+    flags = " ".join(f"--logits {at}" for at in logits)
+    if not options.name and samples and _looks_like_detector(graph, options, samples):
+        return [f"The outputs look like a detector's, which SQNR judges badly. Add {f'--task detect {flags}'.strip()}."]
     if not logits:
         return []
-    flags = " ".join(f"--logits {at}" for at in logits)
     subject = f"Output {logits[0]} looks" if len(logits) == 1 else f"Outputs {', '.join(map(str, logits))} look"
     return [f"{subject} like logits, mostly far below 0. If you read them through a sigmoid, add {flags}."]
+
+
+def _looks_like_detector(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]) -> bool:
+    """It takes a photo, has the shapes of one, and nearly all of its anchors find nothing."""
+    reading = options.reading(graph)
+    layouts = [layout for t in graph.inputs if len(t.shape) == 4 and (layout := image_layout(t.shape))]
+    answers = [at for at in range(len(graph.outputs)) if at not in reading.ignored]
+    detector = find_detector(graph, answers, reading, (layouts[0].width, layouts[0].height)) if layouts else None
+    return detector is not None and all(map(detector.is_plausible, samples))
 
 
 def _looks_like_logits(samples: list[Array]) -> bool:

@@ -1,0 +1,141 @@
+"""The true boxes of photos, from COCO JSON or YOLO text files, moved to where --resize puts them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from qtool.data.frames import Frame
+from qtool.data.naming import match_files, require_all
+from qtool.data.numbers import is_heading, row_numbers, split_rows
+from qtool.data.text import read_lines, reading
+from qtool.errors import FileError
+from qtool.model import Array
+
+if TYPE_CHECKING:
+    from qtool.model import Model
+
+# COCO's 80 classes have ids up to 90.
+_COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_YOLO_REMEDY = "Each line is a class index, then the box's centre x and y, width and height, as shares of the photo."
+
+Box = tuple[float, float, float, float, int, bool]  # corners as shares of the photo, the class, and whether a crowd
+
+
+class TrueBoxes(NamedTuple):
+    corners: Array  # left, top, right and bottom, as shares of the input's width and height
+    classes: Array
+    crowds: Array  # regions in which a detection is neither right nor wrong
+
+
+def read_boxes(
+    path: str, photos: Sequence[str], frame: Frame, model: Model, classes: int | None
+) -> tuple[list[TrueBoxes], list[str]]:
+    """Those of each photo, and warnings. `classes` is how many the model has, if that is known."""
+    from qtool.data.images import photo_size
+
+    boxes, warnings = _yolo(path, photos) if os.path.isdir(path) else (_coco(path, photos, model, classes), [])
+    highest = max((box[4] for photo in boxes for box in photo), default=0)
+    if classes and highest >= classes:
+        cause = f"has a box of class {highest}, but the model has {classes} classes"
+        raise FileError(path, cause, "Give this model's labels, counted from 0.")
+    return [_placed(each, photo_size(photo), frame) for photo, each in zip(photos, boxes, strict=True)], warnings
+
+
+def _placed(boxes: list[Box], size: tuple[int, int], frame: Frame) -> TrueBoxes:
+    """Where a crop takes most of an object, the model is not blamed for missing the rest, nor for finding it."""
+    table = np.array(boxes, np.float64).reshape(-1, 6)
+    left, top, width, height = frame.place(size)
+    whole = (table[:, :4] * ((width, height) * 2) + (left, top) * 2) / (frame.size_for(size) * 2)
+    seen = whole.clip(0, 1)
+    whole_area, seen_area = ((corners[:, 2:] - corners[:, :2]).prod(1) for corners in (whole, seen))
+    kept, crowds = seen_area > 0, (table[:, 5] > 0) | (seen_area < whole_area / 2)
+    return TrueBoxes(seen[kept], table[kept, 4].astype(np.int64), crowds[kept])
+
+
+def _yolo(folder: str, photos: Sequence[str]) -> tuple[list[list[Box]], list[str]]:
+    from qtool.data.files import files_under
+
+    files = [path for path in files_under(folder) if path.lower().endswith(".txt")]
+    positions = match_files(photos, (os.path.relpath(path, folder)[:-4] for path in files), folder)
+    if (missing := positions.count(None)) == len(photos):
+        example = os.path.splitext(os.path.basename(photos[0]))[0]
+        raise FileError(folder, f"holds no text file for any photo, such as {example}.txt", "Check the folder.")
+    note = f"{folder} has no text file for {missing} of {len(photos)} photos, so they count as showing no object."
+    return [[] if position is None else _yolo_file(files[position]) for position in positions], [note] * bool(missing)
+
+
+def _yolo_file(path: str) -> list[Box]:
+    boxes: list[Box] = []
+    lines = (line if ";" in line or "," in line else " ".join(line.split()) for line in read_lines(path))
+    for row in split_rows(lines, path):
+        if not boxes and is_heading(row):
+            continue
+        kind, *values = row_numbers(row, path)
+        if len(values) < 4 or kind < 0 or kind % 1 or not np.isfinite(values).all():
+            raise FileError(path, f"line {row.line} is not a class and a box", _YOLO_REMEDY)
+        if len(values) > 5 and len(values) % 2 == 0:  # an outline
+            corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+        else:
+            x, y, width, height = values[:4]
+            corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        if max(values[:4]) > 1.5 or min(values[:4]) < -0.5:
+            raise FileError(path, f"line {row.line} has a value far outside 0 to 1, as pixels would be", _YOLO_REMEDY)
+        boxes.append((*corners, int(kind), False))
+    return boxes
+
+
+def _coco(path: str, photos: Sequence[str], model: Model, classes: int | None) -> list[list[Box]]:
+    from qtool.data.images import photo_size
+
+    remedy = "Give COCO JSON, with images and annotations, or a folder of YOLO text files."
+    try:
+        with reading(path), open(path, "rb") as file:
+            document = json.load(file)
+        images, annotations = document["images"], defaultdict(list)
+        for annotation in document["annotations"]:
+            annotations[annotation["image_id"]].append(annotation)
+        names = {category["id"]: category.get("name", "") for category in document.get("categories", ())}
+        used = {annotation["category_id"] for annotation in document["annotations"]}
+        indices = _class_indices(dict.fromkeys(used, "") | names, used, model, classes)
+        positions = match_files(photos, (image["file_name"] for image in images), path)
+        boxes = []
+        for photo, position in zip(photos, require_all(photos, positions, path, "image"), strict=True):
+            image = images[position]
+            # The photos may have been scaled since they were labelled.
+            size = (
+                (image["width"], image["height"]) if image.get("width") and image.get("height") else photo_size(photo)
+            )
+            boxes.append([_coco_box(annotation, size, indices) for annotation in annotations[image["id"]]])
+        return boxes
+    except KeyError as error:
+        raise FileError(path, f"lacks the key {error}", remedy) from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise FileError(path, f"is not COCO JSON: {error}", remedy) from None
+
+
+def _coco_box(annotation: Any, size: tuple[int, int], indices: dict[int, int]) -> Box:
+    left, top, width, height = map(float, annotation["bbox"])
+    corners = left / size[0], top / size[1], (left + width) / size[0], (top + height) / size[1]
+    return *corners, indices[annotation["category_id"]], bool(annotation.get("iscrowd"))
+
+
+def _class_indices(names: dict[int, str], used: set[int], model: Model, classes: int | None) -> dict[int, int]:
+    """From category ids: by the names that are packed with the model, else as the usual training scripts count."""
+    from qtool.data.classes import class_key, class_lists
+
+    for listed in class_lists(model):
+        listed = listed[1:] if classes and len(listed) == classes + 1 else listed  # the background
+        if all(class_key(names[each]) in listed for each in used):
+            return {each: listed.index(class_key(names[each])) for each in used}
+    ids = sorted(names)
+    if classes == len(_COCO_IDS) != len(ids) and set(ids) <= set(_COCO_IDS):
+        ids = _COCO_IDS
+    elif classes and len(ids) != classes:
+        return {each: each - (0 not in used) for each in ids}
+    return {each: index for index, each in enumerate(ids)}

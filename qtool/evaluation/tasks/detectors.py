@@ -1,0 +1,227 @@
+"""The ways in which detectors lay out their outputs, each with its way to boxes."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.evaluation.metric import Outputs
+from qtool.evaluation.reading import Reading, sigmoid
+from qtool.evaluation.tasks.precision import Detections, suppress
+from qtool.evaluation.tasks.task import holds_logits
+from qtool.model import Array, Graph, Operator, Tensor
+from qtool.operators import Trait, has_trait
+
+# YOLOv5's defaults for suppression, which most applications copy.
+_MOST_OVERLAP = 0.45
+_MOST_CANDIDATES = 600
+_FEWEST_ANCHORS = 16
+_COCO_WITH_BACKGROUND = 91
+_SSD_SCALES = (10, 10, 5, 5)
+
+
+def post_processor(graph: Graph) -> Operator | None:
+    """The operator that ends an SSD: it decodes the boxes, suppresses them, and sorts them by score."""
+    found = (op for op in graph.operators if op.custom_code == "TFLite_Detection_PostProcess")
+    return next((op for op in found if len(op.outputs) == 4 and set(op.outputs[:3]) <= set(graph.outputs)), None)
+
+
+class Detector(ABC):
+    confident = 0.5  # the score from which this family's own examples show a box
+    classes: int | None = None  # how many, if the graph says
+    is_sorted = False  # whether a row is a rank and not an anchor, so that the two models' rows do not correspond
+
+    @abstractmethod
+    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
+        """For each photo of the batch. What the shapes leave open is decided by `reference`, the float outputs."""
+
+    def is_plausible(self, reference: Outputs) -> bool:
+        """Whether the values are a detector's too, as a table of features for each token has the same shape."""
+        return True
+
+
+def find_detector(graph: Graph, answers: Sequence[int], reading: Reading, size: tuple[int, int]) -> Detector | None:
+    if op := post_processor(graph):
+        return Finished([graph.outputs.index(tensor) for tensor in op.outputs[:3]], op)
+    shapes = {position: graph.outputs[position].shape for position in sorted(answers)}
+    lists = {position: shape for position, shape in shapes.items() if len(shape) == 3}
+    for boxes, shape in lists.items():
+        columns = [position for position, other in shapes.items() if other == shape[:2]]
+        if shape[2] == 4 and len(columns) == 2:
+            return Finished([boxes, *columns])
+    pairs = [
+        (boxes, scores)
+        for boxes, shape in lists.items()
+        for scores, other in shapes.items()
+        if scores != boxes and other[:2] == shape[:2] and len(other) <= 3 and shape[2] >= 4
+    ]
+    if pairs := [pair for pair in pairs if shapes[pair[0]][1] >= _FEWEST_ANCHORS and pair[0] not in reading.functions]:
+        boxes, scores = min(pairs, key=lambda pair: (shapes[pair[0]][2] != 4, math.prod(shapes[pair[1]])))
+        return Anchored(graph, boxes, scores, reading, size)
+    tables = [position for position, shape in lists.items() if min(shape[1:]) >= 5 and max(shape[1:]) > 6]
+    return Yolo(graph, tables[0], reading, size) if tables else None
+
+
+class Finished(Detector):
+    """Boxes (top, left, bottom, right), classes and scores, as TensorFlow's detectors return them."""
+
+    is_sorted = True
+
+    def __init__(self, positions: Sequence[int], op: Operator | None = None) -> None:
+        self._positions, self._is_known = positions, op is not None
+        if op:
+            from flatbuffers import flexbuffers
+
+            self.classes = flexbuffers.Loads(op.custom_options).get("num_classes")
+
+    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
+        boxes, classes, scores = self._positions
+        if not self._is_known and not _is_whole(reference[classes]):
+            classes, scores = scores, classes
+        photos = zip(outputs[boxes], outputs[scores], outputs[classes], strict=True)
+        return [_best(corners[:, [1, 0, 3, 2]], score, kind.round(), least) for corners, score, kind in photos]
+
+
+class Yolo(Detector):
+    """One table. YOLOv5's rows are centre, size, objectness and classes; YOLOv8's columns are centre, size, classes.
+
+    Versions that need no suppression return rows of corners, score and class.
+    """
+
+    confident = 0.25
+
+    def __init__(self, graph: Graph, position: int, reading: Reading, size: tuple[int, int]) -> None:
+        self._position, self._reading, self._size = position, reading, np.array(size * 2)
+        tensor = graph.outputs[position]
+        self._is_transposed = tensor.shape[1] < tensor.shape[2]
+        width, anchors = sorted(tensor.shape[1:])
+        cells = sum(math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in (8, 16, 32))
+        # One anchor for each cell marks YOLOv8 and later, unless the width is that of objectness and COCO's classes.
+        self._has_objectness = not self._is_transposed and width > 5 and (anchors != cells or width == 85)
+        self._first = 4 + self._has_objectness
+        self.classes = self._width_of_scores(graph, tensor) or width - self._first
+
+    def _width_of_scores(self, graph: Graph, tensor: Tensor) -> int | None:
+        """Models that also segment or find poses join more columns on behind the scores."""
+        op, axis = graph.producers().get(tensor), 1 if self._is_transposed else 2
+        if not op or op.kind != "CONCATENATION" or op.options.get("axis", 0) % 3 != axis:
+            return None
+        widths = [part.shape[axis] for part in op.operands]
+        return next((width for at, width in enumerate(widths) if sum(widths[:at]) == self._first), None)
+
+    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
+        tables, exact = (each[self._position] for each in (outputs, reference))
+        if self._is_transposed:
+            tables, exact = tables.swapaxes(1, 2), exact.swapaxes(1, 2)
+        unit = self._size if exact[..., :2].mean() > 2 else 1  # pixels, or shares of the input
+        if not self._is_transposed and exact.shape[2] > 5 and _is_whole(exact[..., 5]) and _is_falling(exact[..., 4]):
+            self.is_sorted = True
+            return [_best(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
+        found, end = [], self._first + (self.classes or 0)
+        is_raw = self._position in self._reading.functions or holds_logits(exact[..., 4])
+        for rows in tables:
+            if self._has_objectness:  # which no score exceeds, and which rules out nearly all rows
+                rows = rows[(sigmoid(rows[:, 4]) if is_raw else rows[:, 4]) > least]
+            chances = sigmoid(rows[:, 4:end]) if is_raw else rows[:, 4:end]
+            chances = chances[:, :1] * chances[:, 1:] if self._has_objectness else chances
+            found.append(_suppressed(rows[:, :4] / unit, chances, least))
+        return found
+
+    def is_plausible(self, reference: Outputs) -> bool:
+        table = reference[self._position]
+        scores = table[:, 4] if self._is_transposed else table[..., 4]
+        return not holds_logits(scores) and _is_mostly_background(scores)
+
+
+class Anchored(Detector):
+    """One output with a box for each anchor, and one with its scores."""
+
+    def __init__(self, graph: Graph, boxes: int, scores: int, reading: Reading, size: tuple[int, int]) -> None:
+        self._graph, self._boxes, self._scores, self._reading = graph, boxes, scores, reading
+        self._size, self._anchors = np.array(size * 2), _anchors(graph, graph.outputs[boxes])
+        width, producer = math.prod(graph.outputs[scores].shape[2:]), graph.producers().get(graph.outputs[scores])
+        is_softmax = reading.functions.get(scores) == "softmax" or (producer and producer.kind == "SOFTMAX")
+        self._first = int(bool(is_softmax) or width == _COCO_WITH_BACKGROUND)  # the background is no detection
+        self.classes = width - self._first
+
+    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
+        chances, exact = np.atleast_3d(outputs[self._scores]), reference[self._boxes][..., :4]
+        if self._scores in self._reading.functions:
+            chances = self._reading.read(self._scores, chances)
+        elif holds_logits(reference[self._scores]):
+            chances = sigmoid(chances)
+        photos = zip(self._decoded(outputs[self._boxes][..., :4], exact), chances[..., self._first :], strict=True)
+        return [_suppressed(boxes, scores, least) for boxes, scores in photos]
+
+    def is_plausible(self, reference: Outputs) -> bool:
+        scores = np.atleast_3d(reference[self._scores])[..., self._first :]
+        return _is_mostly_background(sigmoid(scores) if holds_logits(scores) else scores)
+
+    def _decoded(self, boxes: Array, exact: Array) -> Array:
+        """Centres and sizes, as shares of the input."""
+        positions, sizes = exact[..., :2], exact[..., 2:]
+        if (positions > 0).mean() > 0.9 and (sizes > 0).mean() > 0.99:  # the graph has decoded them
+            if (sizes > positions).mean() > 0.99:
+                boxes = np.concatenate([boxes[..., :2] + boxes[..., 2:], 2 * (boxes[..., 2:] - boxes[..., :2])], -1) / 2
+            return boxes / self._size if positions.mean() > 2 else boxes
+        centres, extents = self._anchors[:, :2], self._anchors[:, 2:]
+        if np.median(sizes) > 3:  # MediaPipe's: pixels from the anchor's centre
+            return np.asarray(boxes / self._size + np.pad(centres, ((0, 0), (0, 2))))
+        shifts = (boxes / _SSD_SCALES)[..., [1, 0, 3, 2]]
+        return np.concatenate([centres + shifts[..., :2] * extents, np.exp(shifts[..., 2:].clip(max=9)) * extents], -1)
+
+
+def _anchors(graph: Graph, boxes: Tensor) -> Array:
+    """Centre and size of each: those that the model stores, or else the cells of the maps that the boxes come from.
+
+    A size that is only estimated changes which neighbours suppress each other, but not the overlap of one anchor's
+    float and quantized box.
+    """
+    count, producers = boxes.shape[1], graph.producers()
+    unread = set(graph.tensors) - set(graph.used_tensors())  # as they are once the post-processor is cut off
+    if stored := [t for t in graph.tensors if t in unread and t.is_constant and t.shape == (count, 4)]:
+        return stored[0].real()[:, [1, 0, 3, 2]]
+
+    def maps(tensor: Tensor) -> list[Tensor]:
+        op = producers.get(tensor)
+        if op and has_trait(op, Trait.JOINS):
+            return [found for part in op.operands for found in maps(part)]
+        return maps(op.operand(0)) if op and has_trait(op, Trait.RESHAPES | Trait.CONVERTS) else [tensor]
+
+    levels = []
+    for tensor in maps(boxes):
+        height, width = tensor.shape[1:3] if len(tensor.shape) == 4 else (1, 1)
+        rows, columns = np.indices((height, width)).reshape(2, -1) + 0.5
+        cells = np.stack(np.broadcast_arrays(columns / width, rows / height, 3 / width, 3 / height), 1).clip(max=1)
+        levels.append(cells.repeat(math.prod(tensor.shape[1:]) // boxes.shape[2] // len(cells), 0))
+    anchors = np.concatenate(levels)
+    return anchors if len(anchors) == count else np.tile([0.5, 0.5, 1, 1], (count, 1))
+
+
+def _suppressed(boxes: Array, chances: Array, least: float) -> Detections:
+    """From each anchor's centre and size, and its chance for each class."""
+    scores = chances.max(1)
+    boxes, chances, scores = (values[scores > least] for values in (boxes, chances, scores))
+    corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+    return suppress(_best(corners, scores, chances.argmax(1), least), _MOST_OVERLAP)
+
+
+def _best(corners: Array, scores: Array, classes: Array, least: float) -> Detections:
+    usable = np.flatnonzero((scores > least) & np.isfinite(corners).all(1) & np.isfinite(classes))
+    order = usable[np.argsort(-scores[usable], kind="stable")[:_MOST_CANDIDATES]]
+    return Detections(corners[order].astype(np.float64), scores[order], classes[order].astype(np.int64))
+
+
+def _is_mostly_background(chances: Array) -> bool:
+    return bool((chances < 0.2).mean() > 0.8)
+
+
+def _is_whole(values: Array) -> bool:
+    return bool((values == values.round()).all())
+
+
+def _is_falling(scores: Array) -> bool:
+    return bool((np.diff(scores) <= 0).all())

@@ -1,0 +1,56 @@
+"""Models whose output is a vector to be compared with others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.tasks.task import Figure, Task
+from qtool.model import Array
+
+_NEIGHBOURS = 5
+# Neighbours take time by the square of the samples, and memory by the vectors' length, so both are thinned out.
+_MOST_VECTORS, _MOST_VALUES = 2000, 4096
+
+
+class Vectors(NamedTuple):
+    cosines: Array  # one for each row of the batch
+    pairs: Array | None  # the float and the quantized rows, of length 1
+
+
+class Embed(Task):
+    figures: ClassVar = {"cosine": Figure(poor=0.95), "neighbours": Figure("%")}
+
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Vectors:
+        wanted, got = (outputs[self.answers[0]] for outputs in (reference, actual))
+        batch = len(wanted) if wanted.ndim > 1 else 1
+        pairs = np.stack([wanted.reshape(batch, -1), got.reshape(batch, -1)]).astype(np.float64)
+        cosines = np.where((pairs[0] == pairs[1]).all(1), 1, _unit(pairs).prod(0).sum(1))
+        if len(self.records) * batch >= _MOST_VECTORS:
+            return Vectors(cosines, None)
+        return Vectors(cosines, _unit(pairs[..., :: math.ceil(pairs.shape[2] / _MOST_VALUES)]).astype(np.float32))
+
+    def summarize(self, records: Sequence[Any]) -> dict[str, float]:
+        figures = {"cosine": round(float(np.concatenate([record.cosines for record in records]).mean()), 6)}
+        # A sample that was drawn twice would be its own nearest neighbour.
+        pairs = list({id(record): record.pairs for record in records if record.pairs is not None}.values())
+        if len({each.shape[2] for each in pairs}) != 1 or (vectors := np.concatenate(pairs, 1)).shape[1] < 3:
+            return figures
+        count = min(_NEIGHBOURS, (vectors.shape[1] - 1) // 2)
+        before, after = (_nearest(side, count) for side in vectors)
+        return figures | {"neighbours": percent(int((before[:, :, None] == after[:, None]).sum()), before.size)}
+
+
+def _unit(vectors: Array) -> Array:
+    vectors = np.where(np.isfinite(vectors).all(-1, keepdims=True), vectors, 0)
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300))
+
+
+def _nearest(vectors: Array, count: int) -> Array:
+    distances = -(vectors.astype(np.float64) @ vectors.T)
+    np.fill_diagonal(distances, np.inf)
+    return np.argpartition(distances, count - 1, axis=1)[:, :count]

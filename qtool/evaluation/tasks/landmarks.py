@@ -1,0 +1,103 @@
+"""Models that find points: on a face, a hand or a body."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from qtool.evaluation.metric import Outputs
+from qtool.evaluation.tasks.task import Answer, Figure, Task
+from qtool.model import Array
+
+_STRIDES = (2, 3, 4, 5)  # x and y, then any of depth, visibility and presence
+# Face and pose benchmarks count a point as missed from 5 to 10% of the object's size.
+_POOR_SHARE = 0.05
+_LOST = 1e9  # the distance of a point that is not finite
+
+
+class Shift(NamedTuple):
+    distance: float
+    extent: float  # of the float model's points
+    is_present: bool
+
+
+class Landmarks(Task):
+    """The mean distance in x and y between the two models' points.
+
+    Where another output holds one score, samples in which the float model sees nothing are left out.
+    """
+
+    figures: ClassVar = {"error": Figure(higher_is_better=False)}
+
+    def choose_outputs(self) -> None:
+        shapes = {at: self.graph.outputs[at].shape for at in sorted(self.answers)}
+        maps = [at for at, shape in shapes.items() if len(shape) == 4 and min(shape[1:3]) > 1]
+        lists = [at for at, shape in shapes.items() if at not in maps and math.prod(shape[1:]) > 1]
+        if not lists and not maps:
+            raise self.misfit("an output of coordinates or of heat maps")
+        self._position, self._is_map = (lists or maps)[0], not lists
+        self._presence = next((at for at, shape in shapes.items() if math.prod(shape) == 1), None)
+        self._stride = 0
+
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Shift:
+        wanted, got = self._points(reference, reference), self._points(actual, reference)
+        distance = np.nan_to_num(np.linalg.norm(wanted - got, axis=1).mean(), nan=_LOST, posinf=_LOST)
+        return Shift(float(distance), float(np.ptp(wanted, axis=0).max()), self._is_present(reference))
+
+    def summarize(self, records: Sequence[Any]) -> dict[str, float]:
+        return {"error": float(f"{np.mean([record.distance for record in _counted(records)]):.4g}")}
+
+    def change(self, reference: Outputs, actual: Outputs) -> float:
+        shift = self.measure(reference, actual, None)
+        return shift.distance * shift.is_present
+
+    def is_poor(self) -> bool | None:
+        extent = float(np.mean([record.extent for record in _counted(self.records)])) if self.records else 0
+        return self.result()["error"] > _POOR_SHARE * extent if extent else None
+
+    def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
+        points, exact = self._points(outputs, reference), reference[self._position]
+        if self._is_map:
+            return Answer(points=(points + 0.5) / exact.shape[2:0:-1])
+        return Answer(points=points / self.image_size if np.abs(exact).max() > 2 else points)
+
+    def warnings(self) -> list[str]:
+        if self.records and not any(record.is_present for record in self.records):
+            return [
+                f"By output {self._presence} the float model sees nothing in any sample, so its points mean little."
+            ]
+        return []
+
+    def _points(self, outputs: Outputs, reference: Outputs) -> Array:
+        values = outputs[self._position].astype(np.float64)
+        if self._is_map:
+            batch, height, width, channels = values.shape
+            rows, columns = np.divmod(values.reshape(batch, height * width, channels).argmax(1).ravel(), width)
+            return np.stack([columns, rows], 1).astype(np.float64)
+        self._stride = self._stride or _stride(reference[self._position])
+        return values.reshape(-1, self._stride)[:, :2]
+
+    def _is_present(self, reference: Outputs) -> bool:
+        if self._presence is None:
+            return True
+        score = float(reference[self._presence].ravel()[0])
+        is_probability = 0 <= score <= 1 and self._presence not in self.reading.functions
+        return score > (0.5 if is_probability else 0)
+
+
+def _counted(records: Sequence[Shift]) -> Sequence[Shift]:
+    return [record for record in records if record.is_present] or records
+
+
+def _stride(values: Array) -> int:
+    """How many values a point has. In a flat list, the right number sorts like values into the same column."""
+    if values.ndim > 2 and values.shape[-1] in _STRIDES:
+        return int(values.shape[-1])
+    fitting = [stride for stride in _STRIDES if values.size % stride == 0 and values.size >= 3 * stride]
+    spreads = {stride: values.reshape(-1, stride).var(0, ddof=1).mean() for stride in fitting}
+    # Any stride explains a little by chance, so a longer one has to explain clearly more.
+    near_best = (stride for stride in fitting if spreads[stride] <= 1.25 * min(spreads.values()))
+    return next(near_best, 1 if values.size % 2 else 2)

@@ -1,0 +1,98 @@
+"""Models that give each pixel a class."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.tasks.task import Answer, Figure, Task, holds_logits
+from qtool.evaluation.tasks.truth import Labels, photos_of
+from qtool.model import Array, Model
+
+if TYPE_CHECKING:
+    from qtool.data import SampleSet
+
+_MOST_CLASSES = 1 << 16
+
+
+class Segment(Task):
+    """Scores the output with the most pixels. It holds a score for each class, one score, or the class itself."""
+
+    figures: ClassVar = {"iou": Figure(poor=0.8), "pixels": Figure("%")}
+
+    def choose_outputs(self) -> None:
+        maps = [at for at in self.answers if len(self.graph.outputs[at].shape) in (3, 4)]
+        if not maps:
+            raise self.misfit("an output with a height and a width")
+        declared = [at for at in maps if at in self.reading.functions]
+        self._position = max(declared or maps, key=lambda at: math.prod(self._axes(self.graph.outputs[at].shape)[:2]))
+
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Array:
+        """For each class: its true pixels, those that the model gives it, and those in both."""
+        got = self._classes(actual, reference)
+        if truth is None:
+            wanted = self._classes(reference, reference)
+        else:
+            wanted = np.stack([mask(got.shape[:0:-1], self._count(reference)) for mask in truth])
+            wanted, got = wanted[wanted >= 0], got[wanted >= 0]
+        count = self._count(reference) or int(max(wanted.max(initial=1), got.max(initial=1))) + 1
+        return np.stack([np.bincount(each.ravel(), minlength=count) for each in (wanted, got, got[wanted == got])])
+
+    def summarize(self, records: Sequence[Any]) -> dict[str, float]:
+        totals = np.zeros((3, max(record.shape[1] for record in records)), np.int64)
+        for record in records:
+            totals[:, : record.shape[1]] += record
+        wanted, got, both = totals
+        # Of two classes the first is the background, which is nearly always right and would flatter the figure.
+        counted = np.flatnonzero(wanted) if len(wanted) > 2 else np.flatnonzero((wanted + got) * (0, 1))
+        shares = both[counted] / (wanted + got - both)[counted]
+        figures = {"iou": round(float(shares.mean()), 4)} if shares.size else {}
+        return figures | {"pixels": percent(int(both.sum()), int(wanted.sum()))}
+
+    def change(self, reference: Outputs, actual: Outputs) -> float:
+        return float((self._classes(actual, reference) != self._classes(reference, reference)).mean())
+
+    def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
+        mask = self._classes(outputs, reference)[0]
+        return Answer(f"{(mask > 0).mean():.1%} of the pixels are not class 0", mask=mask)
+
+    def warnings(self) -> list[str]:
+        if self.records and "iou" not in self.result():
+            return ["Every mask of these samples is empty, so there is no IoU. Check --mean and --std, and the photos."]
+        return []
+
+    def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
+        from qtool.data.masks import find_masks
+
+        path, photos, frame, batch = photos_of(sets, labels, "a folder of masks")
+        masks = find_masks(path, photos, frame)
+        content = (Path(mask.path).read_bytes() for mask in masks)
+        return Labels(sets, lambda index: [mask.read for mask in masks[index * batch : (index + 1) * batch]], content)
+
+    def _axes(self, shape: tuple[int, ...]) -> tuple[int, int, int, bool]:
+        """Height, width and channels, and whether the channels come first. A mask has the input's proportions."""
+        if len(shape) == 3:
+            return shape[1], shape[2], 1, False
+        width, height = self.image_size
+        last, first = (abs(math.log(max(w, 1) * height / (max(h, 1) * width))) for h, w in (shape[1:3], shape[2:]))
+        return (shape[2], shape[3], shape[1], True) if first < last else (shape[1], shape[2], shape[3], False)
+
+    def _count(self, reference: Outputs) -> int | None:
+        """Of classes; None where the model returns their numbers."""
+        values = reference[self._position]
+        channels = self._axes(values.shape)[2]
+        return channels if channels > 1 else 2 if values.dtype.kind in "fb" else None
+
+    def _classes(self, outputs: Outputs, reference: Outputs) -> Array:
+        values, exact = outputs[self._position], reference[self._position]
+        height, width, channels, channels_first = self._axes(exact.shape)
+        if channels > 1:
+            return np.asarray(values.argmax(1 if channels_first else 3))
+        if exact.dtype.kind == "f":
+            values = values > (0 if self._position in self.reading.functions or holds_logits(exact) else 0.5)
+        return values.reshape(-1, height, width).astype(np.int64).clip(0, _MOST_CLASSES)
