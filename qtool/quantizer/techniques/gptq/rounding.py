@@ -5,7 +5,7 @@ Arrays hold one matrix for each group: weights are [groups, outputs, columns].
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +25,21 @@ def _damped(covariance: Array, share: float) -> Array:
     return damped
 
 
+def _despite_noise(decompose: Callable[[Array], Array], damped: Array) -> Array:
+    """An input that never varies leaves only rounding noise as its covariance, which need not be positive definite.
+
+    The lowest eigenvalue tells the size of that noise. Damping of ten times as much drowns it, so such a group keeps
+    its weights and is rounded to nearest.
+    """
+    try:
+        return decompose(damped)
+    except np.linalg.LinAlgError:
+        eigenvalues = np.linalg.eigvalsh(damped)
+        floor = np.finfo(damped.dtype).eps * damped.shape[1] * np.abs(eigenvalues).max(axis=1) + 1e-20
+        lifts = 10 * np.maximum(floor - eigenvalues[:, 0], 0) + floor
+        return decompose(damped + lifts[:, None, None] * np.eye(damped.shape[1]))
+
+
 def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 1) -> Array:
     """Ridge regression of the error that earlier layers left.
 
@@ -35,11 +50,15 @@ def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 
     # A larger ridge corrects less, and overfits less. The noise in a regression grows as its columns over its rows, and
     # each half has half of the rows, which gives 2; cross-validation chose 2.5. The floor covers float32's rounding.
     share = 0.001 + 2.5 * weights.shape[2] / rows
-    changes = map_in_order(lambda half: np.linalg.solve(_damped(half.covariance, share), half.cross), halves, threads)
+
+    def correction(half: Products) -> Array:
+        return _despite_noise(lambda damped: np.linalg.solve(damped, half.cross), _damped(half.covariance, share))
+
+    changes = map_in_order(correction, halves, threads)
     pairs = list(zip(changes, halves[::-1], strict=True))
     gain = sum(np.vdot(change, other.cross) for change, other in pairs)
     size = sum(map_in_order(lambda pair: np.vdot(pair[0], pair[1].covariance @ pair[0]), pairs, threads))
-    trust = min(max(gain / size, 0), 1) if size else 0
+    trust = min(max(gain / size, 0), 1) if size > 0 else 0
     # The mean of two corrections has half the noise of one.
     return np.asarray(weights + trust / (1 + trust) * (changes[0] + changes[1]).swapaxes(1, 2), np.float32)
 
@@ -57,7 +76,8 @@ def round_with_feedback(
     damped = _for_rounding(covariance, rows)
     order = np.argsort(-np.einsum("gii->gi", damped), axis=1, kind="stable")
     groups, backwards = np.arange(len(order))[:, None], order[:, ::-1]
-    upper = np.linalg.cholesky(damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]])[:, ::-1, ::-1]
+    reordered = damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]]
+    upper = _despite_noise(np.linalg.cholesky, reordered)[:, ::-1, ::-1]
     feedback = (upper / np.einsum("gii->gi", upper)[:, None, :]).swapaxes(1, 2).astype(np.float32, order="C")
     wanted = steps.swapaxes(1, 2)[groups, order]
     sizes = np.broadcast_to(scales, steps.shape).swapaxes(1, 2)[groups, order]
