@@ -128,7 +128,7 @@ def _show(report: Report) -> None:
     for step in report["steps"]:
         if "latency_ratio" in step:
             lines.append(
-                f"  Rotation   kept; the model takes {step['latency_ratio']:.2f} times as long on this machine"
+                f"  Added      {step['name']}, which makes the model take {step['latency_ratio']:.2f} times as long"
             )
         elif not step["kept"]:
             lines.append(f"  Dropped    {step['name']}, which did not help on the held-back samples")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from qtool.transforms.cut import before_opaque_operators
 _ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.02, 1.0
 # Timing varies by less than this ratio, and no application notices this many milliseconds.
 _SLOWER, _NOTICEABLE_MS = 1.1, 0.02
+# CPU time leaves out what other programs take, but Windows counts it in steps of 16 ms.
+_clock = time.perf_counter if os.name == "nt" else time.thread_time
 
 
 class Timed(NamedTuple):
@@ -66,9 +69,9 @@ def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[floa
         rounds, spent = 0, 0.0
         while rounds < 2 or spent < (_LONG_SECONDS if rounds < _ROUNDS else _SECONDS):
             for position, session in enumerate(sessions):
-                start = time.perf_counter()
+                start = _clock()
                 session.repeat()
-                seconds = time.perf_counter() - start
+                seconds = _clock() - start
                 best[position], spent = min(best[position], seconds), spent + seconds
             rounds += 1
     return best

@@ -8,6 +8,7 @@ from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import Trait, has_trait, record_of
 from qtool.quantizer.options.rules import Matches, match_rules
 from qtool.quantizer.options.settings import Settings
+from qtool.quantizer.plan.integer_forms import use_integer_forms
 from qtool.quantizer.prepared import Prepared
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fuse import fuse
@@ -88,6 +89,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         respell(graph, stats, accepts, improve=settings.is_static)
     if settings.is_static:
         fuse(model, stats, matches.keep)
+        use_integer_forms(model, settings, stats, matches)
     for graph in model.graphs:
         if settings.is_static:
             tame_masks(graph, stats, matches.keep)

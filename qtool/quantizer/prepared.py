@@ -26,6 +26,12 @@ class Prepared:
         False  # the chosen ranges clip far into some channels, where that was measured not to matter
     )
 
+    # Each operator's anchor, by the positions that a widening uses. It outlasts edits that add operators.
+    anchors: list[Tensor | None] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.anchors = self.anchors or list(map(anchor, self.model.operators()))
+
     def choice_for(self, op: Operator) -> Choice:
         key = anchor(op)
         return self.choices.get(key, Choice()) if key else Choice()
@@ -39,10 +45,11 @@ class Prepared:
 
     def variant(self, widening: Widening) -> Prepared:
         """A copy to edit, in which some operators get another precision."""
-        choices, operators = dict(self.choices), list(self.model.operators())
+        choices = dict(self.choices)
         for position, choice in widening.items():
-            own = self.choice_for(operators[position])
-            choices[operators[position].outputs[0]] = choice._replace(weights=own.weights, granularity=own.granularity)
+            if key := self.anchors[position]:
+                own = choices.get(key, Choice())
+                choices[key] = choice._replace(weights=choice.weights or own.weights, granularity=own.granularity)
         model, twins = self.model.copy_with_twins()
         given, chosen = (
             {twins[tensor]: extremes for tensor, extremes in ranges.items() if tensor in twins}
@@ -50,5 +57,12 @@ class Prepared:
         )
         choices = {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins}
         return Prepared(
-            model, self.settings, self.stats.for_twins(twins), choices, given, chosen, self.clips_harmlessly
+            model,
+            self.settings,
+            self.stats.for_twins(twins),
+            choices,
+            given,
+            chosen,
+            self.clips_harmlessly,
+            [key and twins.get(key) for key in self.anchors],
         )

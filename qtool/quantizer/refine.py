@@ -58,15 +58,18 @@ def _with_what_helps(builder: CandidateBuilder, widening: Widening) -> tuple[Can
 
 
 def _try_on_top(builder: CandidateBuilder, best: Candidate, technique: Technique, steps: list[Step]) -> Candidate:
-    if not (best.techniques >= set(technique.needs) and technique.applies(builder.prepared.variant(best.widening))):
+    variant = builder.prepared.variant(best.widening)
+    if not (best.techniques >= set(technique.needs) and technique.applies(variant)):
         return best
+    if technique.ignores_precisions and technique.edit and not technique.edit(variant, builder.context):
+        return best  # it comes first, so this shows that it has nothing to do
     tried = builder.build(best.widening, best.techniques | {technique.name})
     if technique.name not in tried.techniques:
         return best
     step: Step = {"name": technique.name, "kept": not tried.score.is_worse_than(best.score)}
     if technique.min_gain_db is not None:
         step["kept"] = tried.score.sqnr >= best.score.sqnr + technique.min_gain_db
-        if step["kept"]:
+        if step["kept"] and builder.prepared.settings.target.costs:
             samples, index = builder.evaluator.samples[0]
             after, before = time_in_turns([Timed(c.model, samples.graph_index) for c in (tried, best)], samples[index])
             step["latency_ratio"] = round(after / before, 2)

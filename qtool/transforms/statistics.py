@@ -22,6 +22,7 @@ class Statistics:
     floors: dict[Tensor, float] = field(default_factory=dict)  # for a softmax's output: its input's lowest row maximum
     margins: dict[Tensor, Range] = field(default_factory=dict)  # never to be clipped: factors to grow each end by
     tails: dict[Tensor, Array] = field(default_factory=dict)  # [2, channels]: see tails.py
+    flat_below: dict[Tensor, Array] = field(default_factory=dict)  # for each channel: lower values change no result
     samples: int = 0
     _constants: dict[Tensor, Range] = field(default_factory=dict)  # a cache
 
@@ -36,6 +37,7 @@ class Statistics:
     def set_range(self, tensor: Tensor, extremes: Range | None) -> None:
         self.channels.pop(tensor, None)
         self.tails.pop(tensor, None)
+        self.flat_below.pop(tensor, None)
         if extremes:
             self.ranges[tensor] = extremes
 
@@ -75,5 +77,5 @@ class Statistics:
         return replace(self._with_each(renamed), _constants=renamed(self._constants))
 
     def _with_each(self, convert: Callable[[Mapping[Tensor, Any]], Any]) -> Statistics:
-        names = ("ranges", "channels", "floors", "margins", "tails")
+        names = ("ranges", "channels", "floors", "margins", "tails", "flat_below")
         return replace(self, **{name: convert(getattr(self, name)) for name in names})

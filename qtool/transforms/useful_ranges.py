@@ -19,6 +19,10 @@ _DEPTHS = {"int8": 6.5, "uint8": 6.5, "int16": 11.5}
 _FLOAT_DEPTH = 25.0
 
 
+def depth_at(precision: str) -> float:
+    return _DEPTHS.get(precision, _FLOAT_DEPTH)
+
+
 def hull(first: Range, second: Range) -> Range:
     return min(first[0], second[0]), max(first[1], second[1])
 
@@ -53,12 +57,16 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
 
     def settle(tensor: Tensor) -> None:
         if tensor.dtype == "float32" and (extremes := stats.range_of(tensor)):
+            if tensor in stats.flat_below:
+                limits[tensor] = clamp(
+                    limits.get(tensor, EVERYTHING), (float(stats.flat_below[tensor].min()), math.inf)
+                )
             useful[tensor] = clamp(extremes, limits.get(tensor, EVERYTHING))
 
     for op in reversed(graph.operators):
         for tensor in op.outputs:
             settle(tensor)
-        depth = _DEPTHS.get(precision_of(op), _FLOAT_DEPTH)
+        depth = depth_at(precision_of(op))
         weights = (role.position, role.bias) if op.kind in RECORDS and (role := RECORDS[op.kind].weights) else ()
         wanted = None
         for position, operand in enumerate(op.inputs):

@@ -2,10 +2,12 @@
 
 from qtool.quantizer.techniques.clipping import CLIPPING
 from qtool.quantizer.techniques.equalization import EQUALIZATION
+from qtool.quantizer.techniques.gating import GATES
 from qtool.quantizer.techniques.gptq.layerwise import GPTQ
 from qtool.quantizer.techniques.headroom import HEADROOM
 from qtool.quantizer.techniques.input_grids import INPUT_GRIDS
 from qtool.quantizer.techniques.logits import LOGIT_RANGES
+from qtool.quantizer.techniques.mixed_precision.dynamic_layers import DYNAMIC_LAYERS
 from qtool.quantizer.techniques.mixed_precision.hazards import MIXED_PRECISION
 from qtool.quantizer.techniques.mixed_precision.loops import FLOAT_LOOPS
 from qtool.quantizer.techniques.rotation import ROTATION
@@ -13,10 +15,12 @@ from qtool.quantizer.techniques.smoothing import SMOOTHING
 from qtool.quantizer.techniques.tuning import CHANNEL_TUNING
 
 TECHNIQUES = [
+    GATES,
     EQUALIZATION,
     INPUT_GRIDS,
     FLOAT_LOOPS,
     MIXED_PRECISION,
+    DYNAMIC_LAYERS,
     SMOOTHING,
     ROTATION,
     HEADROOM,

@@ -39,7 +39,7 @@ class Technique(NamedTuple):
     fit: Callable[[Prepared, Plan, Context], Mapping[Slot, Tensor]] | None = None
     effort: Effort = NORMAL  # the lowest that uses it
     needs: tuple[str, ...] = ()  # it is left out where one of these techniques is
-    ignores_precisions: bool = False  # so one edit serves all candidates; it must add or remove no operator
+    ignores_precisions: bool = False  # so it comes first, and one edit serves all candidates
     cheap: bool = False  # enough to be part of each candidate of a search for precisions
 
     # How it is judged. By default it is used unless the held-back samples speak against it.

@@ -19,6 +19,8 @@ MAX_FACTOR = 1024.0
 _BALANCE = 0.3
 _DWARFING = 4.0  # from this ratio on, channels shrink for the sake of those that cannot grow
 _ENOUGH_SAMPLES = 64
+# Of the positive end. More lets small channels grow further, and takes codes from all: this costs a third of a bit.
+_NEGATIVE_SHARE = 0.25
 
 
 def equalize(
@@ -58,7 +60,7 @@ def _growths(
 ) -> Array:
     groups, room = channels.numbers, np.full(channels.total, MAX_FACTOR)
     for tensor, numbers in groups.items():
-        np.minimum.at(room, numbers, _room(channel_reach(tensor, stats), ceilings.get(tensor, np.inf)))
+        np.minimum.at(room, numbers, _tensor_room(tensor, stats, ceilings.get(tensor, np.inf)))
     all_layers = list(filter(layers.is_layer, model.operators()))
     for op in all_layers if per_tensor else ():
         if op.outputs[0] in groups:
@@ -74,9 +76,18 @@ def _growths(
     return storable(np.maximum(factors / doubt, 1))
 
 
-def _room(reach: Array, ceiling: float) -> Array:
+def _tensor_room(tensor: Tensor, stats: Statistics, ceiling: float) -> Array:
+    reach = channel_reach(tensor, stats)
+    if tensor not in stats.flat_below:
+        return _room(reach, ceiling)
+    # Every channel reaches the flat region, so none could grow unless the negative end of the range moves out.
+    reach[0] = np.minimum(reach[0], -stats.flat_below[tensor])
+    return _room(reach, ceiling, np.array([[_NEGATIVE_SHARE * reach[1].max()], [0]]))
+
+
+def _room(reach: Array, ceiling: float, least: Array | float = 0.0) -> Array:
     """How far each channel can grow within the range of them all. So a RELU6 clips nothing that is expected."""
-    limits = np.minimum(reach.max(axis=1, keepdims=True), ceiling)
+    limits = np.minimum(np.maximum(reach.max(axis=1, keepdims=True), least), ceiling)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         room = np.where(reach > 0, limits / reach, np.inf).min(axis=0)
     return np.asarray(np.clip(room, 1, MAX_FACTOR))

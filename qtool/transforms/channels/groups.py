@@ -99,6 +99,8 @@ def rescale(tensor: Tensor, factors: Array, stats: Statistics) -> None:
         stats.set_channels(tensor, lows * factors, highs * factors)
     if tensor in stats.tails:
         stats.tails[tensor] = stats.tails[tensor] * factors
+    if tensor in stats.flat_below:
+        stats.flat_below[tensor] = stats.flat_below[tensor] * factors
     if origin := tensor.origin:
         tensor.origin = origin._replace(factors=factors if origin.factors is None else origin.factors * factors)
 

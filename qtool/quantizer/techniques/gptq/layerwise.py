@@ -55,6 +55,8 @@ class _Pass:
         for index in indices:
             graph = model.graphs[index]
             todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_forms]
+            # A gate's input saturates on purpose, and its one weight for each channel is exact.
+            todo = [op for op in todo if layers.input_of(op) not in prepared.stats.flat_below]
             if todo and graph.inputs:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
                 seeds = choose_seeds(model, index, subsets, context.budget, MEMORY_CAP // len(indices))

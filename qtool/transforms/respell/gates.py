@@ -1,0 +1,107 @@
+"""Spells swish and hard-swish as a product with a gate that a layer computes.
+
+A factor on a channel does not pass through a curve. But it does pass through a product, and a depthwise layer with a
+1x1 filter can undo it ahead of the gate. So equalization reaches across these activations too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Set
+
+import numpy as np
+
+from qtool.model import Graph, Model, Operator, Tensor, constant
+from qtool.transforms import layers
+from qtool.transforms.channels.groups import rescale
+from qtool.transforms.statistics import Statistics
+from qtool.transforms.useful_ranges import clamp, depth_at
+from qtool.transforms.weight_groups import weight_groups
+
+
+def note_flat_swishes(model: Model, stats: Statistics, precision: str) -> None:
+    """x * sigmoid(x) is zero far below zero, which neither of its two operators shows alone."""
+    depth = depth_at(precision)
+    for graph in model.graphs:
+        for sigmoid in _swishes(graph):
+            stats.flat_below[sigmoid.operand(0)] = np.array([-depth - math.log(depth)], np.float32)
+
+
+def gate_swishes(model: Model, stats: Statistics, keep: Set[Tensor]) -> bool:
+    """Whether there were any."""
+    found = False
+    for graph in model.graphs:
+        producers, gates = graph.producers(), {}
+        for sigmoid in _swishes(graph):
+            x = sigmoid.operand(0)
+            if _can_gate(x, producers, stats, keep):
+                gates[sigmoid] = _gate(x, f"{sigmoid.name}/input", 1, 0, "NONE", stats)
+                sigmoid.inputs = [*gates[sigmoid].outputs]
+        graph.operators = [step for op in graph.operators for step in (gates.get(op), op) if step]
+        graph.tidy()
+        found |= bool(gates)
+    return found
+
+
+def gate_hard_swishes(model: Model, stats: Statistics, keep: Set[Tensor], wanted: Callable[[Operator], bool]) -> bool:
+    """hard_swish(x) = u * relu6(6u + 3) with u = x / 6, which the layer before computes. Whether there were any."""
+    followers: dict[Operator, Operator] = {}
+    for graph in model.graphs:
+        producers, readers = graph.producers(), graph.consumers()
+        for op in graph.operators:
+            x = op.operand(0) if op.kind == "HARD_SWISH" and wanted(op) else None
+            if x and readers[x] == [op] and x not in graph.outputs and _can_gate(x, producers, stats, keep):
+                followers[producers[x]] = op
+    groups = (
+        (g for g in weight_groups(model) if g.is_editable and followers.keys() >= set(g.layers)) if followers else ()
+    )
+    spelled: dict[Operator, list[Operator]] = {}
+    for layer in (layer for group in groups for layer in group.layers):
+        op, u = followers[layer], layer.outputs[0]
+        sixths, (low, high) = np.full(u.shape[-1], 1 / 6, np.float32), stats.ranges[u]
+        layers.scale_outputs(layer, sixths)
+        stats.ranges[u] = low / 6, high / 6
+        rescale(u, sixths, stats)
+        stats.flat_below[u] = -3 * sixths
+        gate = _gate(u, f"{op.name}/gate", 6, 3, "RELU6", stats)
+        spelled[op] = [gate, Operator("MUL", [u, *gate.outputs], op.outputs)]
+    for graph in model.graphs if spelled else ():
+        graph.operators = [step for op in graph.operators for step in spelled.get(op, [op])]
+        graph.tidy()
+    return bool(spelled)
+
+
+def _swishes(graph: Graph) -> list[Operator]:
+    """Each LOGISTIC whose input and output go only into their product."""
+    readers, found = graph.consumers(), []
+    for op in graph.operators:
+        if op.kind == "LOGISTIC" and len(products := readers[op.outputs[0]]) == 1 and products[0].kind == "MUL":
+            x = op.operand(0)
+            if readers[x] == [op, *products] and {x, *op.outputs}.isdisjoint(graph.outputs):
+                found.append(op)
+    return found
+
+
+def _can_gate(x: Tensor, producers: dict[Tensor, Operator], stats: Statistics, keep: Set[Tensor]) -> bool:
+    layer = producers.get(x)
+    is_plain_layer = layer is not None and layers.is_layer(layer) and layer.activation == "NONE"
+    return (
+        is_plain_layer and len(x.shape) == 4 and x not in keep and bool(np.isfinite(stats.ranges.get(x, np.nan)).all())
+    )
+
+
+def _gate(x: Tensor, name: str, factor: float, offset: float, activation: str, stats: Statistics) -> Operator:
+    result, channels = x.replace(name=name, origin=None), x.shape[-1]
+    low, high = (factor * end + offset for end in stats.ranges[x])
+    stats.set_range(result, clamp((low, high), (0, 6)) if activation == "RELU6" else (low, high))
+    weights = constant(f"{name}/weights", np.full((1, 1, 1, channels), factor))
+    options = {
+        "padding": "VALID",
+        "stride_w": 1,
+        "stride_h": 1,
+        "depth_multiplier": 1,
+        "fused_activation_function": activation,
+    }
+    return Operator(
+        "DEPTHWISE_CONV_2D", [x, weights, constant(f"{name}/bias", np.full(channels, offset))], [result], options
+    )
