@@ -65,7 +65,12 @@ def calibrate(
     runnable = before_opaque_operators(model)
     with Program(runnable, path if runnable is model else None) as program:
         observers = run_subsets(
-            subsets, lambda index: _Observer(program, index, detailed), visit, threads, progress, "Calibrating"
+            subsets,
+            lambda index: _Observer(program, index, detailed),
+            visit,
+            program.observing_threads(threads),
+            progress,
+            "Calibrating",
         )
     for observer in observers:
         observer.report_to(result)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli.options import data_options, goal_option, report_options, task_options, threads_option
+from qtool.cli.options import data_options, goal_option, labels_option, report_options, task_options, threads_option
 from qtool.cli.output import Report, finish, printable, progress_bar
 from qtool.quantizer.options.choices import CHOICES
 
@@ -74,7 +74,9 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @_choice("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Widen the fewest operators that reach this, or exit 1.")
 @task_options
+@labels_option
 @goal_option
+@click.option("--max-bytes", type=click.IntRange(1), metavar="N", help="Choose each layer's weights to fit, or exit 1.")
 @click.option("--strict", is_flag=True, help="Widen nothing; exit 1 if an operator has no integer kernel.")
 @click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these tensors or operator types float.")
 @click.option("--set-range", multiple=True, metavar="GLOB=LO:HI", callback=_ranges, help="Replace calibrated ranges.")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from qtool.evaluation.focus import Focus, FocusedError
 from qtool.evaluation.goals import SQNR
-from qtool.evaluation.metric import Metric
+from qtool.evaluation.metric import Metric, Outputs
 from qtool.evaluation.output_error import OutputError, PartError
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks.task import Task, TaskOptions
@@ -18,6 +20,9 @@ from qtool.model import Array, Model
 from qtool.runtime.subsets import OutputsBySample, Subset, outputs_of, sample_ids
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
+
+if TYPE_CHECKING:
+    from qtool.evaluation.tasks.truth import Labels
 
 # Any change to the scales moves a score by about this much, so a smaller loss is no evidence.
 _SAME_DB = 0.2
@@ -27,6 +32,7 @@ _STANDARD_ERRORS = 1.5
 
 class Score(NamedTuple):
     errors: list[PartError]  # of each output, and of each part of one
+    focused: list[PartError]  # of the rows that decide the result, where few do
     noise: Array  # of each sample, relative to the signal
     task: Task | None
 
@@ -35,16 +41,30 @@ class Score(NamedTuple):
         return min((error.sqnr for error in self.errors), default=BEST_DB)
 
     @property
+    def objective(self) -> float:
+        """What techniques and searches raise: the SQNR, or that of the rows that matter if it is lower."""
+        return min([self.sqnr, *(error.sqnr for error in self.focused)])
+
+    @property
     def figures(self) -> dict[str, float]:
         return {**(self.task.result() if self.task else {}), SQNR: self.sqnr}
 
     def is_worse_than(self, other: Score) -> bool:
         """A classifier's error comes from a few doubtful samples, so a lower total must also hold sample by sample."""
-        if self.sqnr >= other.sqnr - _SAME_DB:
+        if self.objective >= other.objective - _SAME_DB:
             return False
         floor = 1e-3 * min(self.noise.mean(), other.noise.mean()) + 1e-30
         ratios = np.log((np.minimum(self.noise, 1e30) + floor) / (np.minimum(other.noise, 1e30) + floor))
         return bool(ratios.mean() > _STANDARD_ERRORS * ratios.std() / math.sqrt(len(ratios)))
+
+
+class Criteria(NamedTuple):
+    """How every candidate is run and judged."""
+
+    target: Target
+    task: TaskOptions
+    threads: int
+    labels: Labels | None = None
 
 
 class Evaluator:
@@ -52,52 +72,80 @@ class Evaluator:
         self,
         reference: Model,
         subsets: Sequence[Subset],
-        target: Target,
-        task: TaskOptions,
-        threads: int,
+        criteria: Criteria,
         known: OutputsBySample | None = None,
         file: Path | None = None,
     ) -> None:
         """`known` holds float outputs that need not be computed again. `file` holds `reference`, if given."""
-        self.samples = sample_ids(subsets)
-        self.reference, self._subsets, self._target, self._task, self._threads = (
-            reference,
-            subsets,
-            target,
-            task,
-            threads,
-        )
+        self.reference, self.samples = reference, sample_ids(subsets)
+        self._subsets, self._criteria = subsets, criteria
         if known is None or not all(sample in known for sample in self.samples):
-            known = outputs_of(reference, subsets, threads, file)
+            known = outputs_of(reference, subsets, criteria.threads, file)
         self._expected = known
         self._graphs = before_opaque_operators(reference).graphs
+        self._rows: dict[int, list[int]] = {}  # of each graph's samples
+        for row, (samples, _) in enumerate(self.samples):
+            self._rows.setdefault(samples.graph_index, []).append(row)
+
+    @cached_property
+    def focuses(self) -> dict[int, Focus]:
+        """For each graph of which a few rows decide the result."""
+        found = {
+            index: Focus(self._graphs[index], self._criteria.task.reading(self._graphs[index]), self._outputs_of(index))
+            for index in self._rows
+        }
+        return {index: focus for index, focus in found.items() if focus.outputs}
+
+    def small_columns(self) -> list[tuple[int, int]]:
+        """The graph and the position of each output that has columns in unlike units."""
+        found = []
+        for index in self._rows:
+            metric = OutputError(self._graphs[index], self._criteria.task.reading(self._graphs[index]))
+            for outputs in self._outputs_of(index) if metric.has_columns else ():
+                metric.update(outputs, outputs)
+            found += [(index, error.part.output) for error in metric.errors if error.part.column is not None]
+        return list(dict.fromkeys(found))
+
+    def suggestions(self) -> list[str]:
+        """Warnings that name the task flags which the float model's outputs call for."""
+        from qtool.evaluation.tasks.guessing import suggest_flags
+
+        index = next(iter(self._rows))
+        return suggest_flags(self._graphs[index], self._criteria.task, self._outputs_of(index))
 
     def on(self, subsets: Sequence[Subset]) -> Evaluator:
         """An evaluator for other samples."""
-        return Evaluator(self.reference, subsets, self._target, self._task, self._threads, self._expected)
+        return Evaluator(self.reference, subsets, self._criteria, self._expected)
 
     def score(self, model: Model, path: Path | None = None) -> Score:
         """`path` names a file that already holds the model."""
-        if self._target.needs_simulation(model):
+        if self._criteria.target.needs_simulation(model):
             from qtool.runtime.simulate import simulated
 
             model, path = simulated(model), None
-        return self.score_outputs(outputs_of(model, self._subsets, self._threads, path))
+        return self.score_outputs(outputs_of(model, self._subsets, self._criteria.threads, path))
 
     def score_outputs(self, actual: OutputsBySample) -> Score:
         """The task is measured on the first signature that has samples."""
-        indices = list(dict.fromkeys(samples.graph_index for samples, _ in self.samples))
-        task, errors, noise = self._task.start(self._graphs[indices[0]]), [], np.zeros(len(self.samples))
-        for index in indices:
-            rows = [row for row, (samples, _) in enumerate(self.samples) if samples.graph_index == index]
-            output_error = OutputError(self._graphs[index])
-            metrics: list[Metric] = [output_error, task] if task and index == indices[0] else [output_error]
-            for row in rows:
-                for metric in metrics:
-                    metric.update(self._expected[self.samples[row]], actual[self.samples[row]])
-            for error in output_error.errors:
-                if any(error.signals) or not error.part.steps:
-                    errors.append(error)
-                    with np.errstate(all="ignore"):
-                        noise[rows] += np.nan_to_num(np.divide(error.noises, sum(error.signals)), nan=0)
-        return Score(errors, noise, task)
+        options, labels, first = self._criteria.task, self._criteria.labels, self.samples[0][0]
+        score = Score(
+            [], [], np.zeros(len(self.samples)), options.for_data(first).start(self._graphs[first.graph_index])
+        )
+        for index, rows in self._rows.items():
+            graph, focus = self._graphs[index], self.focuses.get(index)
+            plain, focused = OutputError(graph, options.reading(graph)), FocusedError(graph, focus) if focus else None
+            metrics: list[Metric | None] = [plain, focused, score.task if index == first.graph_index else None]
+            for sample in (self.samples[row] for row in rows):
+                for metric in filter(None, metrics):
+                    metric.update(self._expected[sample], actual[sample], labels and labels.of(*sample))
+            errors = [error for error in plain.errors if any(error.signals) or error.part.is_whole]
+            weighted = [error for error in focused.errors if any(error.signals)] if focused else []
+            score.errors.extend(errors)
+            score.focused.extend(weighted)
+            for error in errors + weighted:
+                with np.errstate(all="ignore"):
+                    score.noise[rows] += np.nan_to_num(np.divide(error.noises, sum(error.signals)), nan=0)
+        return score
+
+    def _outputs_of(self, graph_index: int) -> list[Outputs]:
+        return [self._expected[self.samples[row]] for row in self._rows[graph_index]]

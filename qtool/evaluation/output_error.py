@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
-from qtool.evaluation.parts import Part, output_parts
+from qtool.evaluation.parts import Part, output_columns, output_parts
 from qtool.evaluation.reading import Reading
 from qtool.evaluation.sqnr import decibels, energies, rounded_decibels
 from qtool.model import Array, Graph
 
 _NOT_NUMBERS = ("string", "resource", "variant")
+_UNLIKE = 8  # a column this much smaller than another has lost three bits to it
 
 
 class PartError:
@@ -58,13 +60,34 @@ class OutputError:
             for part in output_parts(graph)
             if graph.outputs[part.output].dtype not in _NOT_NUMBERS and part.output not in self._reading.ignored
         )
-        self.errors = list(map(PartError, parts))
+        self._errors = list(map(PartError, parts))
+        wholes = (
+            e.part.output for e in self._errors if e.part.is_whole and e.part.output not in self._reading.functions
+        )
+        self._columns = {at: list(map(PartError, output_columns(graph, at))) for at in wholes}
         self._rows = [0] * len(graph.outputs)
         self._agreeing = [0] * len(graph.outputs)
 
+    @property
+    def has_columns(self) -> bool:
+        return any(self._columns.values())
+
+    @property
+    def errors(self) -> list[PartError]:
+        """Each output, followed by its parts. A column is one if it is far smaller than another, and not constant."""
+        errors = []
+        for error in self._errors:
+            columns = self._columns.get(error.part.output, []) if error.part.is_whole else []
+            largest = max((sum(column.signals) for column in columns), default=0)
+            errors += [
+                error,
+                *(c for c in columns if _UNLIKE**2 * sum(c.signals) < largest and len(set(c.signals)) > 1),
+            ]
+        return errors
+
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
         reference, actual = self._reading.apply(reference), self._reading.apply(actual)
-        for error in self.errors:
+        for error in itertools.chain(self._errors, *self._columns.values()):
             error.add(error.part.of(reference), error.part.of(actual))
         for position, (wanted, got) in enumerate(zip(reference, actual, strict=True)):
             if wanted.dtype.kind == "f" and wanted.ndim and wanted.shape[-1] > 1 and wanted.shape == got.shape:
@@ -75,7 +98,7 @@ class OutputError:
     def result(self) -> dict[str, Any]:
         outputs: list[dict[str, Any]] = []
         for error in self.errors:
-            if error.part.steps:
+            if not error.part.is_whole:
                 outputs[-1]["parts"].append(error.report())
             else:
                 rows = self._rows[error.part.output]

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtool.model import Array, Graph, Operator, Tensor
-from qtool.operators import Trait, has_trait
+from qtool.operators import Trait, has_trait, record_of
+
+_MOST_COLUMNS = 16  # more are features or classes, which are read together
 
 
 class Step(NamedTuple):
@@ -24,9 +26,16 @@ class Part(NamedTuple):
     name: str
     output: int
     steps: tuple[Step, ...] = ()  # from the output inwards
+    column: int | None = None  # for one column of an output whose columns are in unlike units
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.steps and self.column is None
 
     def of(self, outputs: list[Array]) -> Array:
         values = outputs[self.output]
+        if self.column is not None and values.ndim and self.column < values.shape[-1]:
+            return values[..., self.column]
         for op, where in self.steps:
             shape = op.outputs[0].shape
             if values.shape != shape:
@@ -53,7 +62,7 @@ def output_parts(graph: Graph) -> list[Part]:
         op = producers.get(tensor)
         while op and has_trait(op, Trait.RESHAPES | Trait.CONVERTS):
             op = producers.get(op.operand(0))
-        if op and (where := _inverse_order(op) if op.kind == "TRANSPOSE" else _window(op)):
+        if op and (where := _inverse_order(op) if op.kind == "TRANSPOSE" else cut_window(op)):
             return parts_within(op.operand(0), whole._replace(steps=(*whole.steps, Step(op, where))), depth)
         if not op or not has_trait(op, Trait.JOINS) or len(op.inputs) < 2 or not depth:
             return []
@@ -76,6 +85,19 @@ def output_parts(graph: Graph) -> list[Part]:
     return parts
 
 
+def output_columns(graph: Graph, position: int) -> list[Part]:
+    """The columns of an output that may be a table of quantities: a few, from a layer with no activation."""
+    producers, tensor = graph.producers(), graph.outputs[position]
+    op = producers.get(tensor)
+    while op and op.activation == "NONE" and has_trait(op, Trait.RESHAPES | Trait.CONVERTS | Trait.ARITHMETIC):
+        op = next(filter(None, (producers.get(source) for source in op.operands if source.size == tensor.size)), None)
+    is_linear = op is not None and record_of(op).is_layer and op.activation == "NONE"
+    width = tensor.declared_shape[-1] if tensor.shape and is_linear else 0
+    return [
+        Part(f"{tensor.name}[{at}]", position, column=at) for at in range(width if 1 < width <= _MOST_COLUMNS else 0)
+    ]
+
+
 def _inverse_order(transpose: Operator) -> tuple[int, ...] | None:
     order, rank = transpose.operand(1), len(transpose.outputs[0].shape)
     is_known = rank and order.is_constant and order.shape == (rank,)
@@ -91,7 +113,7 @@ def _as_input(op: Operator, window: tuple[Any, ...], values: Array) -> Array:
     return whole
 
 
-def _window(op: Operator) -> tuple[Any, ...] | None:
+def cut_window(op: Operator) -> tuple[Any, ...] | None:
     """Where the output of a cut lies in its input, or the input of a padding in its output. None if that can vary."""
     if not has_trait(op, Trait.CUTS | Trait.PADS) or op.options.get("batch_dims") or op.options.get("offset"):
         return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from qtool.calibration.collect import Calibration, calibrate, merge_recorded_ranges
-from qtool.evaluation.evaluator import Evaluator
+from qtool.evaluation.evaluator import Criteria, Evaluator
 from qtool.model import Model
 from qtool.progress import Progress
 from qtool.quantizer.options.request import Request
@@ -31,6 +31,10 @@ from qtool.runtime.subsets import (
 )
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
+
+if TYPE_CHECKING:
+    from qtool.data import SampleSet
+    from qtool.evaluation.tasks.truth import Labels
 
 # Where no samples are held back: enough to show a broken result, and enough to search for a goal by.
 _EVALUATED_FOR_THE_SUMMARY, _EVALUATED_FOR_A_GOAL = 8, 128
@@ -73,9 +77,20 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
         merge_recorded_ranges(model, calibration.stats)
     evaluator = None
     if sets:  # it gets a copy, since later steps edit the model
-        target, task, threads = settings.target, settings.task, settings.threads
-        evaluator = Evaluator(model.copy(), samples.validation, target, task, threads, calibration.outputs, file)
+        criteria = Criteria(settings.target, settings.task, settings.threads, _labels(request, model, sets, warnings))
+        evaluator = Evaluator(model.copy(), samples.validation, criteria, calibration.outputs, file)
     return Observed(calibration.stats.read_only(), sorted(set(feedback)), samples, evaluator, warnings)
+
+
+def _labels(request: Request, model: Model, sets: list[SampleSet], warnings: list[str]) -> Labels | None:
+    """Those of the first signature that has data."""
+    index = sets[0].graph_index
+    task = request.settings.task.for_data(sets[0]).start(before_opaque_operators(model).graphs[index])
+    if task is None or request.labels is None:
+        return None
+    labels = task.read_labels(request.labels, model, [samples for samples in sets if samples.graph_index == index])
+    warnings += labels.warnings
+    return labels
 
 
 def _split(subsets: list[Subset], settings: Settings, events: Sequence[SampleId] = ()) -> Samples:
@@ -118,14 +133,16 @@ def _ruins_the_others(
 ) -> bool:
     """Measured on plain min/max ranges from all samples, and from the others alone."""
     subsets = at_most(others, _OUTLIER_TEST_SAMPLES)
-    evaluator = Evaluator(model, subsets, settings.target, settings.task, settings.threads)
+    evaluator = Evaluator(model, subsets, Criteria(settings.target, settings.task, settings.threads))
 
     def sqnr(calibration: Calibration) -> float:
         copy, twins = model.copy_with_twins()
         plain = settings._replace(rules=())
         prepared = prepare(copy, plain, calibration.stats.for_twins(twins), match_rules(copy, ()))
         try:
-            return evaluator.score(rewrite(copy, Planner().plan(prepared), settings.target, settings.format).model).sqnr
+            return evaluator.score(
+                rewrite(copy, Planner().plan(prepared), settings.target, settings.format).model
+            ).objective
         except RunError:
             return -math.inf
 

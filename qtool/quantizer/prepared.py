@@ -26,6 +26,7 @@ class Prepared:
         False  # the chosen ranges clip far into some channels, where that was measured not to matter
     )
 
+    has_integer_activations: bool = True  # False where the mode, or the choice for speed, leaves none
     # Each operator's anchor, by the positions that a widening uses. It outlasts edits that add operators.
     anchors: list[Tensor | None] = field(default_factory=list)
 
@@ -56,13 +57,7 @@ class Prepared:
             for ranges in (self.given_ranges, self.chosen_ranges)
         )
         choices = {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins}
-        return Prepared(
-            model,
-            self.settings,
-            self.stats.for_twins(twins),
-            choices,
-            given,
-            chosen,
-            self.clips_harmlessly,
-            [key and twins.get(key) for key in self.anchors],
+        stats, anchors = self.stats.for_twins(twins), [key and twins.get(key) for key in self.anchors]
+        return replace(
+            self, model=model, stats=stats, choices=choices, given_ranges=given, chosen_ranges=chosen, anchors=anchors
         )

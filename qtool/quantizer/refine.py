@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -9,8 +10,10 @@ from threadpoolctl import threadpool_limits
 from qtool.evaluation.latency import Timed, time_in_turns
 from qtool.progress import Progress
 from qtool.quantizer.observe import Observed
+from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.planner import Planner
+from qtool.quantizer.plan.precision import decide
 from qtool.quantizer.prepared import Prepared, Widening
 from qtool.quantizer.techniques import TECHNIQUES
 from qtool.quantizer.techniques.candidates import Candidate, CandidateBuilder
@@ -23,10 +26,12 @@ Step = dict[str, Any]  # as the report lists it
 def refine(
     prepared: Prepared, planner: Planner, observed: Observed, progress: Progress
 ) -> tuple[Candidate, list[Step]]:
-    effort = prepared.settings.effort
+    effort, precisions = prepared.settings.effort, {decision.precision for decision in decide(prepared).values()}
+    prepared = replace(prepared, has_integer_activations=not precisions.isdisjoint(STATIC))
     techniques = [each for each in TECHNIQUES if each.effort.level <= effort.level and each.applies(prepared)]
-    context = Context(observed.samples.all, observed.samples.fitting, planner, effort.fit, progress)
     assert observed.evaluator is not None
+    samples, focuses = observed.samples, observed.evaluator.focuses
+    context = Context(samples.all, samples.fitting, focuses, planner, effort.fit, progress)
     builder = CandidateBuilder(prepared, techniques, context, observed.evaluator)
     # How BLAS splits a product over threads changes its rounding, so it gets one and the work is shared out here.
     with threadpool_limits(1, "blas"):
@@ -68,7 +73,7 @@ def _try_on_top(builder: CandidateBuilder, best: Candidate, technique: Technique
         return best
     step: Step = {"name": technique.name, "kept": not tried.score.is_worse_than(best.score)}
     if technique.min_gain_db is not None:
-        step["kept"] = tried.score.sqnr >= best.score.sqnr + technique.min_gain_db
+        step["kept"] = tried.score.objective >= best.score.objective + technique.min_gain_db
         if step["kept"] and builder.prepared.settings.target.costs:
             samples, index = builder.evaluator.samples[0]
             after, before = time_in_turns([Timed(c.model, samples.graph_index) for c in (tried, best)], samples[index])

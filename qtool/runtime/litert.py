@@ -20,6 +20,7 @@ from qtool.runtime import RunError
 from qtool.transforms.canonicalize.replace_custom import is_replaceable, replace_custom_operators
 
 _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+_OBSERVING_BYTES = 2_000_000_000
 _LONG_GRAPH = 1000  # operators
 
 # Guards the process-wide warning filters, which each new interpreter must change for a moment.
@@ -73,6 +74,11 @@ class Program:
         count = len(graph.operators)
         is_long = count > _LONG_GRAPH and sum(tensor.size for tensor in graph.tensors) < count**2
         return self.session(graph_index, "builtin" if is_long else "default", keep_tensors=True)
+
+    def observing_threads(self, threads: int) -> int:
+        """At most so many, since each session that keeps every tensor can take a gigabyte."""
+        each = max(sum(4 * tensor.size for tensor in graph.producers()) for graph in self.model.graphs)
+        return max(min(threads, _OBSERVING_BYTES // (each + 1)), 1)
 
     def _write(self, graph_index: int) -> Path:
         """LiteRT's public interface shows only a file's first graph, so the wanted one moves there."""

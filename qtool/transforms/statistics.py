@@ -23,6 +23,7 @@ class Statistics:
     margins: dict[Tensor, Range] = field(default_factory=dict)  # never to be clipped: factors to grow each end by
     tails: dict[Tensor, Array] = field(default_factory=dict)  # [2, channels]: see tails.py
     flat_below: dict[Tensor, Array] = field(default_factory=dict)  # for each channel: lower values change no result
+    saturating: dict[Tensor, Range] = field(default_factory=dict)  # outputs whose reader ignores values beyond
     samples: int = 0
     _constants: dict[Tensor, Range] = field(default_factory=dict)  # a cache
 
@@ -77,5 +78,5 @@ class Statistics:
         return replace(self._with_each(renamed), _constants=renamed(self._constants))
 
     def _with_each(self, convert: Callable[[Mapping[Tensor, Any]], Any]) -> Statistics:
-        names = ("ranges", "channels", "floors", "margins", "tails", "flat_below")
+        names = ("ranges", "channels", "floors", "margins", "tails", "flat_below", "saturating")
         return replace(self, **{name: convert(getattr(self, name)) for name in names})

@@ -52,7 +52,7 @@ def possible_outputs(op: Operator) -> Range:
 
 def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Operator], str]) -> dict[Tensor, Range]:
     """For each float tensor that has a range, weights aside."""
-    limits: dict[Tensor, Range] = dict.fromkeys(graph.outputs, EVERYTHING)
+    limits: dict[Tensor, Range] = {tensor: stats.saturating.get(tensor, EVERYTHING) for tensor in graph.outputs}
     useful: dict[Tensor, Range] = {}
 
     def settle(tensor: Tensor) -> None:

@@ -14,7 +14,7 @@ from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
-_NOT_SAVED = ("calibration", "ranges", "output", "threads", "min_sqnr", "goal")
+_NOT_SAVED = ("calibration", "ranges", "labels", "output", "threads", "min_sqnr", "goal")
 
 
 def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
@@ -31,19 +31,20 @@ def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
         if name in options:
             entries = [options[name]] if isinstance(options[name], str) else options[name]
             options[name] = [_beside(folder, entry) for entry in entries]
-    if "output" in options:
-        options["output"] = folder / options["output"]
+    for name in ("output", "labels"):
+        if name in options:
+            options[name] = folder / options[name]
     return options
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Keyword arguments, held to the schema of a recipe since no command line has checked them."""
     given = {name: value for name, value in options.items() if value is not None}
-    ranges = {"ranges": given.pop("ranges")} if "ranges" in given else {}  # these may be documents in memory
+    in_memory = {name: given.pop(name) for name in ("ranges", "labels") if name in given}  # these need not be paths
     plain: dict[str, Any] = _as_json(given)
     if plain and (fault := first_fault(plain | {"version": VERSIONS["recipe"]}, "recipe")):
         raise UsageError(f"An option is wrong: {fault}. The options are the flags, with underscores for hyphens.")
-    return plain | ranges
+    return plain | in_memory
 
 
 def _as_json(value: Any) -> Any:

@@ -17,7 +17,7 @@ from qtool.quantizer.options.recipe import read_recipe
 from qtool.quantizer.options.settings import OPTION_NAMES, Settings, resolve
 from qtool.quantizer.prepare import require_something_to_quantize
 
-_FILE_OPTIONS = ("calibration", "ranges", "output")
+_FILE_OPTIONS = ("calibration", "ranges", "output", "labels")
 
 
 class Request(NamedTuple):
@@ -29,11 +29,14 @@ class Request(NamedTuple):
     ranges: list[PathLike | Mapping[str, Any]]
     output: Path | None
     options: dict[str, Any]  # as given
+    labels: Any = None
 
     @property
     def input_files(self) -> list[str]:
         sources = self.calibration if isinstance(self.calibration, list | tuple) else [self.calibration]
-        paths = [os.fspath(path) for path in (*sources, *self.ranges) if isinstance(path, str | os.PathLike)]
+        paths = [
+            os.fspath(path) for path in (*sources, *self.ranges, self.labels) if isinstance(path, str | os.PathLike)
+        ]
         return [self.model.path, *paths, *(path.rpartition("=")[2] for path in paths)]
 
 
@@ -63,6 +66,8 @@ def make_request(
     settings = resolve(rest, model, output, has_data, bool(ranges) or has_recorded_ranges(model))
     if not has_data and (data_options.state or data_options.sequence or data_options.mentions_images) and not ranges:
         raise UsageError("--state, --sequence and the image flags describe samples. Add --calibration DATA.")
+    if not has_data and "labels" in rest:
+        raise UsageError("--labels are those of the samples. Add --calibration DATA.")
     if ranges and not settings.is_static:
         raise UsageError(f"--mode {settings.mode} quantizes no activations, so it has no use for --ranges.")
-    return Request(model, file, settings, calibration, data_options, ranges, output, options)
+    return Request(model, file, settings, calibration, data_options, ranges, output, options, rest.get("labels"))

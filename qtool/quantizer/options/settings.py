@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     task: TaskOptions
     goals: tuple[Goal, ...]
     min_sqnr: float | None
+    max_bytes: int | None
     strict: bool
     keep_outliers: bool
     cut_at: tuple[str, ...]
@@ -52,7 +53,13 @@ class Settings(NamedTuple):
         return self.target.costs if self.prefer == "speed" else None
 
 
-OPTION_NAMES = frozenset(Settings._fields) - {"format", "goals", "keeps_layers"} | {"goal", "keep_float", "set_range"}
+OPTION_NAMES = frozenset(Settings._fields) - {"format", "goals", "keeps_layers"} | {
+    "goal",
+    "logits",
+    "ignore_output",
+    "keep_float",
+    "set_range",
+}
 
 
 def resolve(
@@ -63,7 +70,7 @@ def resolve(
     target = target_for(options.get("target"), file_format)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
     port_type = mode if target.integer_io and mode in STATIC else "float32"
-    task = TaskOptions(options.get("task"))
+    task = TaskOptions.from_options(options).resolved(model, has_labels="labels" in options)
     settings = Settings(
         target=target,
         mode=mode,
@@ -78,6 +85,7 @@ def resolve(
         task=task,
         goals=goals_from(options.get("goal", {}), options.get("min_sqnr"), task),
         min_sqnr=options.get("min_sqnr"),
+        max_bytes=options.get("max_bytes"),
         strict=options.get("strict", False),
         keep_outliers=options.get("keep_outliers", False),
         cut_at=tuple(_as_list(options.get("cut_at", ()))),

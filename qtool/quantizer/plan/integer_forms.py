@@ -9,6 +9,7 @@ from qtool.targets.costs import Kernel
 from qtool.transforms.respell.gates import gate_hard_swishes, note_flat_swishes
 from qtool.transforms.respell.input_scaling import fold_input_scaling
 from qtool.transforms.statistics import Statistics
+from qtool.transforms.useful_ranges import depth_at
 
 
 def use_integer_forms(model: Model, settings: Settings, stats: Statistics, matches: Matches) -> None:
@@ -21,5 +22,9 @@ def use_integer_forms(model: Model, settings: Settings, stats: Statistics, match
         return bool(target.refusal(op, mode) or (target.costs and not target.costs.is_delegated(Kernel(op, mode))))
 
     fold_input_scaling(model, stats, matches.keep)
+    for graph in model.entry_graphs():
+        for position, function in settings.task.reading(graph).functions.items():
+            if function == "sigmoid":
+                stats.saturating[graph.outputs[position]] = -depth_at(mode), depth_at(mode)
     note_flat_swishes(model, stats, mode)
     gate_hard_swishes(model, stats, matches.keep, is_lacking_or_slow)

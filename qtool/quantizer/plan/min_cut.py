@@ -6,15 +6,14 @@ from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
+Links = Sequence[tuple[float, Sequence[Hashable]]]
 
 _TOTAL = 1 << 28  # SciPy's flows are 32-bit integers, so all costs together are scaled to this
 _SOURCE, _SINK = 0, 1
 
 
-def cheapest_split(
-    gains: Mapping[Item, float], links: Sequence[tuple[float, Sequence[Hashable]]], moved: Set[Hashable]
-) -> tuple[list[Item], float]:
-    """Which of the items in `gains` to move to the other side, and what that saves. In a tie, an item stays.
+def cheapest_split(gains: Mapping[Item, float], links: Links, moved: Set[Hashable]) -> list[Item]:
+    """Which of the items in `gains` to move to the other side. In a tie, an item stays.
 
     Moving an item saves its gain. A link has a cost, which is paid if it has members on both sides. Members that are
     not in `gains` are fixed: on the other side if they are in `moved`, else on this one.
@@ -39,8 +38,13 @@ def cheapest_split(
     residual = capacity - maximum_flow(capacity, _SOURCE, _SINK).flow
     reached = set(breadth_first_order(residual > 0, _SOURCE, return_predecessors=False).tolist())
     chosen = [item for item in gains if nodes[item] in reached]
+    return chosen
+
+
+def saving(chosen: Sequence[Item], gains: Mapping[Item, float], links: Links, moved: Set[Hashable]) -> float:
+    """What moving the `chosen` items saves."""
 
     def paid(other_side: Set[Hashable]) -> float:
         return sum(cost for cost, members in links if len({member in other_side for member in members}) > 1)
 
-    return chosen, sum(gains[item] for item in chosen) + paid(moved) - paid({*moved, *chosen})
+    return sum(gains[item] for item in chosen) + paid(moved) - paid({*moved, *chosen})

@@ -12,7 +12,7 @@ from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.plan.decision import Decision
-from qtool.quantizer.plan.min_cut import cheapest_split
+from qtool.quantizer.plan.min_cut import cheapest_split, saving
 from qtool.quantizer.prepared import Prepared
 from qtool.targets.costs import Kernel, is_noticeable
 from qtool.transforms.layers import is_float_constant
@@ -74,9 +74,11 @@ def faster_precisions(
     floats |= {
         port for port, dtype in (("input", settings.input_type), ("output", settings.output_type)) if dtype == "float32"
     }
-    chosen, gain = cheapest_split(gains, links, floats)
-    if not is_noticeable(gain, sum(times.values()), graph):
+    chosen = cheapest_split(gains, links, floats)
+    if not is_noticeable(gain := saving(chosen, gains, links, floats), sum(times.values()), graph):
         return {}
+    if not is_noticeable(gain - saving(free, gains, links, floats), sum(times.values()) - gain, graph):
+        chosen = free  # the last few integer operators would cost accuracy, and gain next to nothing
 
     def reason(op: Operator) -> str:
         if gains[op] > 0 and not costs.is_delegated(now[op]):

@@ -9,6 +9,7 @@ from qtool.quantizer.techniques.input_grids import INPUT_GRIDS
 from qtool.quantizer.techniques.logits import LOGIT_RANGES
 from qtool.quantizer.techniques.mixed_precision.dynamic_layers import DYNAMIC_LAYERS
 from qtool.quantizer.techniques.mixed_precision.hazards import MIXED_PRECISION
+from qtool.quantizer.techniques.mixed_precision.heads import FLOAT_HEADS
 from qtool.quantizer.techniques.mixed_precision.loops import FLOAT_LOOPS
 from qtool.quantizer.techniques.rotation import ROTATION
 from qtool.quantizer.techniques.smoothing import SMOOTHING
@@ -19,6 +20,7 @@ TECHNIQUES = [
     EQUALIZATION,
     INPUT_GRIDS,
     FLOAT_LOOPS,
+    FLOAT_HEADS,
     MIXED_PRECISION,
     DYNAMIC_LAYERS,
     SMOOTHING,

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qtool.evaluation.focus import Focus
+from qtool.evaluation.importance import by_position, importance
 from qtool.model import Array, Graph, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.numerics.statistics import add_histogram
 from qtool.operators import RECORDS, Range, Trait, has_trait
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.plan.precision import decide
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.runtime.litert import Program, Session
@@ -21,6 +25,7 @@ from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on,
 # Clipping errors all have one sign, so later averages do not cancel them as they do rounding errors. A higher weight
 # clips less. This one was chosen by cross-validation on the calibration sets of the models in docs/accuracy.md.
 _CLIPPING_WEIGHT = 3.0
+_DRAWS, _MOST_DRAWS = 1.0, 8  # for each row of average weight, and the most for a sample
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
 
@@ -36,9 +41,9 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
         with Program(model) as program:
             counters = run_subsets(
                 subsets,
-                lambda index: _Counter(program.observing_session(index), spans[index]),
+                lambda index: _Counter(program.observing_session(index), spans[index], context.focuses.get(index)),
                 lambda *_: None,
-                prepared.settings.threads,
+                program.observing_threads(prepared.settings.threads),
                 context.progress,
                 "Choosing ranges",
             )
@@ -52,15 +57,24 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
 
 
 class _Counter:
-    def __init__(self, session: Session, spans: dict[Tensor, Range]) -> None:
-        self._session, self._spans = session, spans
+    def __init__(self, session: Session, spans: dict[Tensor, Range], focus: Focus | None) -> None:
+        self._session, self._spans, self._focus = session, spans, focus
         self.counts = {tensor: np.zeros(_BINS, np.int64) for tensor in spans}
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         outputs = self._session.run(sample, reset)
+        maps = importance(self._session.graph, self._focus, outputs) if self._focus else {}
         for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
+            if values.shape == tensor.shape and (weights := by_position(maps, tensor)) is not None:
+                values = _drawn(values.reshape(len(weights), -1), weights)
             add_histogram(values, *self._spans[tensor], self.counts[tensor])
         return outputs
+
+
+def _drawn(rows: Array, weights: Array) -> Array:
+    """Each row as often as its weight asks, so that a histogram of them is a weighted one."""
+    totals = np.cumsum(weights, dtype=np.float64) * _DRAWS
+    return rows[np.searchsorted(totals, np.arange(0.5, min(totals[-1], _MOST_DRAWS * len(rows))))]
 
 
 def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
@@ -70,7 +84,9 @@ def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
         decides_output = has_trait(op, Trait.ACTIVATION) or keeps_values(op)
         if protected.intersection(op.outputs) if decides_output else not has_trait(op, Trait.LINEAR):
             protected.update(op.operands)
-    wide = {tensor for tensor, choice in prepared.choices.items() if choice.precision == "float32"}
+    wide = {
+        tensor for op, decision in decide(prepared).items() if decision.precision not in STATIC for tensor in op.outputs
+    }
     readers = graph.consumers()
     return [
         op.outputs[0]

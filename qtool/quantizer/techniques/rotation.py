@@ -13,7 +13,7 @@ from qtool.transforms.channels.rotate import rotate
 
 
 def _applies(prepared: Prepared) -> bool:
-    return prepared.settings.mode in ("dynamic", "weight-only") and not prepared.settings.strict
+    return not (prepared.has_integer_activations or prepared.settings.mode == "float16" or prepared.settings.strict)
 
 
 def rotate_layers(prepared: Prepared, _: Context) -> bool:

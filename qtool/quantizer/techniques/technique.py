@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from qtool.evaluation.focus import Focus
 from qtool.model import Tensor
 from qtool.progress import Progress
 from qtool.quantizer.options.efforts import NORMAL, Effort, FitBudget
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 class Context(NamedTuple):
     calibration: Sequence[Subset]  # ranges come from all samples, so that none is clipped unseen
     fitting: Sequence[Subset]  # those that are not held back, for anything that could overfit
+    focuses: Mapping[int, Focus]  # by graph, where a few rows of the outputs decide the result
     planner: Planner
     budget: FitBudget
     progress: Progress
@@ -49,12 +51,12 @@ class Technique(NamedTuple):
 
 
 def has_8_bit_activations(prepared: Prepared) -> bool:
-    return prepared.settings.mode in ("int8", "uint8")
+    return prepared.has_integer_activations and prepared.settings.mode in ("int8", "uint8")
 
 
 def has_integer_activations(prepared: Prepared) -> bool:
-    return prepared.settings.is_static
+    return prepared.has_integer_activations
 
 
 def may_widen_activations(prepared: Prepared) -> bool:
-    return prepared.settings.is_static and not prepared.settings.strict
+    return prepared.has_integer_activations and not prepared.settings.strict

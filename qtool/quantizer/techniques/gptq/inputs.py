@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from qtool.calibration.collect import values_of
+from qtool.evaluation.focus import Focus
+from qtool.evaluation.importance import by_position, importance
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.operators import Range
 from qtool.quantizer.options.efforts import FitBudget
 from qtool.quantizer.techniques.gptq.moments import LayerInputs
 from qtool.quantizer.techniques.gptq.padding import live_tokens
 from qtool.quantizer.techniques.gptq.walker import Walker, live_bytes, seed_tensors
-from qtool.runtime.litert import to_stored
+from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import Subset, at_most, sample_ids
 from qtool.transforms import layers
@@ -29,6 +31,7 @@ class GraphInputs:
         index: int,
         seeds: dict[Tensor, list[Array]],
         limits: Mapping[Tensor, Range],
+        focus: Focus | None,
         simulate: bool,
         threads: int,
     ) -> None:
@@ -37,20 +40,40 @@ class GraphInputs:
         graph, twin = model.graphs[index], quantized.graphs[index]
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
         self._live = live_tokens(model, index, seeds)
+        self._importance = _importance(model, index, seeds, focus) if focus else None
         self._exact = Walker(model, graph, seeds, threads, limits=limits)
         self._actual = Walker(quantized, twin, stored, threads, simulate)
 
     def of(self, op: Operator, counterpart: Operator) -> LayerInputs:
         position = layers.input_position(op)
         exact, actual = self._exact.input_of(op, position), self._actual.input_of(counterpart, position)
-        return LayerInputs(exact, actual, counterpart.operand(position).quantization, self._live)
+        return LayerInputs(exact, actual, counterpart.operand(position).quantization, self._row_weights(op))
 
     def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
         """The float model's inputs to later layers, without moving on."""
         walker = self._exact.fork()
         for op in ops:
             values = walker.input_of(op, layers.input_position(op))
-            yield LayerInputs(values, values, None, self._live)
+            yield LayerInputs(values, values, None, self._row_weights(op))
+
+    def _row_weights(self, op: Operator) -> Sequence[Array] | None:
+        if self._importance:
+            return [maps[op] for maps in self._importance] if op in self._importance[0] else None
+        return self._live if op.kind == "FULLY_CONNECTED" else None
+
+
+def _importance(
+    model: Model, index: int, seeds: dict[Tensor, list[Array]], focus: Focus
+) -> list[dict[Operator, Array]]:
+    """For each sample, the weight of each output position of each layer."""
+    graph, found = model.graphs[index], []
+    ops = list(filter(layers.is_layer, graph.operators))
+    with Program(model) as program:
+        session = program.session(index)
+        for sample in zip(*(seeds[tensor] for tensor in graph.inputs), strict=True):
+            maps = importance(graph, focus, session.run(sample))
+            found.append({op: rows for op in ops if (rows := by_position(maps, op.outputs[0])) is not None})
+    return found
 
 
 def choose_seeds(

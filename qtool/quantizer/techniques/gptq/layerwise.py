@@ -61,7 +61,11 @@ class _Pass:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
                 seeds = choose_seeds(model, index, subsets, context.budget, MEMORY_CAP // len(indices))
                 simulate = target.needs_simulation(quantized)
-                self._queues[GraphInputs((model, quantized), index, seeds, limits, simulate, self._threads)] = todo
+                self._queues[
+                    GraphInputs(
+                        (model, quantized), index, seeds, limits, context.focuses.get(index), simulate, self._threads
+                    )
+                ] = todo
 
     def run(self) -> dict[Slot, Tensor]:
         weights = {op: self._plan.constants[op, 1] for todo in self._queues.values() for op in todo}

@@ -34,7 +34,7 @@ class LayerInputs(NamedTuple):
     exact: Sequence[Array]
     actual: Sequence[Array]
     params: Quantization | None  # of `actual`
-    live: Sequence[Array] | None  # for each sample, which tokens are not padding
+    row_weights: Sequence[Array] | None  # for each sample, how much each output position matters; padding not at all
 
 
 def measure(
@@ -109,21 +109,36 @@ def _sums(actual: Array, difference: Array, weights: Array, full: bool) -> list[
 def _choose_rows(op: Operator, inputs: LayerInputs, budget: int) -> list[Array]:
     """For each sample, the taps of its share of the output positions."""
     random = np.random.default_rng(0)
-    tables = {shape: patches.taps(op, shape) for shape in dict.fromkeys(values.shape for values in inputs.exact)}
-    share = -(-budget // len(inputs.exact))
-    chosen = []
-    for index, values in enumerate(inputs.exact):
-        table = tables[values.shape]
-        if values.shape != inputs.actual[index].shape:
-            table = table[:0]
-        elif inputs.live and op.kind == "FULLY_CONNECTED" and inputs.live[index].size == len(table):
-            table = table[inputs.live[index]]
-        if len(table) > share:  # one from each of `share` equal stretches
-            table = table[
-                ((np.arange(share) + random.random(share)) * (len(table) / share)).astype(np.intp) % len(table)
-            ]
-        chosen.append(table)
-    return chosen
+    taps = {shape: patches.taps(op, shape) for shape in dict.fromkeys(values.shape for values in inputs.exact)}
+    pairs = zip(inputs.exact, inputs.actual, strict=True)
+    tables = [taps[exact.shape][: None if exact.shape == actual.shape else 0] for exact, actual in pairs]
+    weights = inputs.row_weights
+    if weights and all(len(each) == len(table) for each, table in zip(weights, tables, strict=True)):
+        if weights[0].dtype != bool:
+            return _by_weight(tables, weights, budget, random)
+        tables = [table[live] for table, live in zip(tables, weights, strict=True)]
+    share = -(-budget // len(tables))
+    return [
+        table[(_strata(share, random) * (len(table) / share)).astype(np.intp) % len(table)]
+        if len(table) > share
+        else table
+        for table in tables
+    ]
+
+
+def _strata(count: int, random: np.random.Generator) -> Array:
+    """One number from each of 0..1, 1..2 and so on."""
+    return np.arange(count) + random.random(count)
+
+
+def _by_weight(tables: list[Array], weights: Sequence[Array], budget: int, random: np.random.Generator) -> list[Array]:
+    """Each row is drawn as often as its weight asks, which weights every sum that is taken over them."""
+    totals = np.cumsum(np.concatenate(weights), dtype=np.float64)
+    count = min(budget, len(totals))
+    drawn = np.searchsorted(totals[:-1], _strata(count, random) * (totals[-1] / count))
+    starts = np.cumsum([0, *map(len, tables)])
+    shares = np.split(drawn, np.searchsorted(drawn, starts[1:-1]))
+    return [table[rows - start] for table, rows, start in zip(tables, shares, starts, strict=False)]
 
 
 def _gather(

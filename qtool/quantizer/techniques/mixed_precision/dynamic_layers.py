@@ -21,7 +21,7 @@ _MIN_GAIN_DB = 3.0  # half a bit
 
 def _applies(prepared: Prepared) -> bool:
     settings = prepared.settings
-    return settings.is_static and settings.costs is not None and not settings.keeps_layers
+    return prepared.has_integer_activations and settings.costs is not None and not settings.keeps_layers
 
 
 def use_dynamic_range(builder: CandidateBuilder, earlier: Widening) -> Widening:
@@ -41,10 +41,10 @@ def use_dynamic_range(builder: CandidateBuilder, earlier: Widening) -> Widening:
     def widening(reason: str) -> Widening:
         return {at: Choice(changed[op], reason, measured=True) for at, op in enumerate(operators) if op in changed}
 
-    narrow = builder.build(earlier, builder.cheap).score.sqnr
+    narrow = builder.build(earlier, builder.cheap).score.objective
     if (
         narrow >= _SOUND_DB
-        or (wide := builder.build({**earlier, **widening("")}, set()).score.sqnr) < narrow + _MIN_GAIN_DB
+        or (wide := builder.build({**earlier, **widening("")}, set()).score.objective) < narrow + _MIN_GAIN_DB
     ):
         return {}
     return widening(f"float activations are as fast, and give {wide:.1f} dB against {narrow:.1f}")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 
 from qtool.errors import GateError
+from qtool.evaluation.goals import SQNR
 from qtool.quantizer.options.efforts import FAST, NORMAL, FitBudget
 from qtool.quantizer.plan.precision import weight_positions
 from qtool.quantizer.techniques.candidates import Candidate, CandidateBuilder
@@ -47,6 +48,7 @@ class _Search:
     def __init__(self, builder: CandidateBuilder, start: Candidate) -> None:
         self._builder, self._start, self._goals = builder, start, builder.prepared.settings.goals
         self._confirming = builder.evaluator.on(at_most(builder.context.calibration, _CONFIRMING_SAMPLES))
+        self._is_for_task = any(goal.name != SQNR for goal in self._goals)
         self.best_margins = dict.fromkeys(self._goals, -math.inf)
 
     def passes(self, candidate: Candidate) -> bool:
@@ -73,7 +75,7 @@ class _Search:
         for done, region in enumerate(regions):
             self._builder.context.progress("Ranking regions", done, len(regions))
             alone = self.build([other for other in regions if other != region], precision, FAST.fit)
-            harm[region] = 10 ** (-alone.score.sqnr / 10)
+            harm[region] = 10 ** (-(alone.score.objective if self._is_for_task else alone.score.sqnr) / 10)
         costs = _costs(self._builder, regions)
         ranked = sorted(regions, key=lambda region: -harm[region] / costs[region])
         found, failing, passing = None, 0, len(ranked) + 1

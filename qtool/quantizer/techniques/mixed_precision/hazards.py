@@ -52,7 +52,11 @@ def widened(builder: CandidateBuilder, positions: Iterable[int], precision: str,
 def may_widen(builder: CandidateBuilder, op: Operator) -> bool:
     decision = builder.decisions.get(op)
     free = bool(op.outputs) and builder.prepared.choice_for(op).precision is None
-    return decision is not None and decision.precision == builder.prepared.settings.mode and free
+    if decision is None or not free:
+        return False
+    return decision.precision == builder.prepared.settings.mode or (
+        decision.for_speed and decision.precision != "float32"
+    )
 
 
 def wider_types(builder: CandidateBuilder) -> list[str]:
@@ -79,7 +83,7 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
         builder.context.progress("Testing precisions", 0, 1)
         try:
             candidate = builder.build({**earlier, **widening(positions, precision)}, builder.cheap)
-            return (evaluator.score(candidate.model) if evaluator else candidate.score).sqnr
+            return (evaluator.score(candidate.model) if evaluator else candidate.score).objective
         except RunError:
             return -float("inf")
 

@@ -20,7 +20,7 @@ def widen_loops(builder: CandidateBuilder, earlier: Widening) -> Widening:
     if not loops:
         return {}
     narrow, wide = (
-        builder.build({**earlier, **widening}, builder.cheap).score.sqnr
+        builder.build({**earlier, **widening}, builder.cheap).score.objective
         for widening in ({}, dict.fromkeys(loops, Choice("float32")))
     )
     reason = f"a loop with one scale for all iterations gives {narrow:.1f} dB, and in float {wide:.1f} dB"

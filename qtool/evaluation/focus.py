@@ -1,0 +1,141 @@
+"""Finds the few rows of an output that decide the result: the anchors that fire, the edge of a mask.
+
+Nearly all of such an output is background. An error that is summed over all of it says little about the task, and a
+fit that makes that sum least trades the rare, strong responses away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qtool.evaluation.metric import Outputs
+from qtool.evaluation.output_error import PartError
+from qtool.evaluation.parts import Part
+from qtool.evaluation.reading import Reading, sigmoid, softmax
+from qtool.model import Array, Graph
+from qtool.operators import Trait, has_trait, record_of
+
+_MIN_ROWS = 64  # fewer are a list of results, and have no background
+# A response is strong above this probability, the lowest at which detectors show a box, and rare below this share.
+_STRONG, _RARE_SHARE = 0.25, 0.05
+# Quantization moves a logit by a unit or two, so rows that are that far from mattering count too.
+_TEMPERATURE = 2.0
+
+RowWeights = Callable[[Array], Array]  # from an output to its weights, with the channel axis of length 1
+
+
+class Focus:
+    def __init__(self, graph: Graph, reading: Reading, samples: Sequence[Outputs]) -> None:
+        """`samples` are outputs of the float model."""
+        self._weighers: dict[int, tuple[int, RowWeights]] = {}  # for each output: whose values decide, and how
+        self._logits: set[int] = set()
+        self.ignored = reading.ignored
+        maps = [at for at, values in enumerate(samples[0]) if at not in reading.ignored and _has_rows(values)]
+        detections = {}
+        for at in maps:
+            function, values = reading.functions.get(at), [outputs[at] for outputs in samples]
+            are_logits = function == "sigmoid" or (function is None and _is_mostly_far_below_zero(values))
+            if function != "softmax" and (rare := _rare_channels(values, are_logits)).any():
+                detections[at] = partial(_response, channels=rare, are_logits=are_logits)
+            elif function or _ends_in_probabilities(graph, at):
+                self._weighers[at] = at, partial(_doubt, function=function)
+            self._logits |= {at} if are_logits else set()
+        for at in maps:  # a box matters where its score does
+            rows = _collapsed(samples[0][at]).shape
+            scores = [other for other in detections if _collapsed(samples[0][other]).shape == rows]
+            if scores and at not in self._weighers:
+                source = min(scores, key=lambda other: samples[0][other].size)
+                self._weighers[at] = source, detections[source]
+        self._means = {
+            at: np.mean([how(each[source]).mean() for each in samples]) for at, (source, how) in self._weighers.items()
+        }
+        self._weighers = {at: weigher for at, weigher in self._weighers.items() if self._means[at] > 0}
+
+    @property
+    def outputs(self) -> list[int]:
+        return sorted(self._weighers)
+
+    def weights(self, outputs: Outputs) -> dict[int, Array]:
+        """Of each row of the outputs that have a focus. Over many samples their mean is 1."""
+        return {
+            at: np.nan_to_num(how(outputs[source]) / self._means[at]) for at, (source, how) in self._weighers.items()
+        }
+
+    def read(self, position: int, values: Array) -> Array:
+        return sigmoid(values / _TEMPERATURE) if position in self._logits else values
+
+
+class FocusedError:
+    """A `Metric`: the SQNR of each output that has a focus, with its rows weighted."""
+
+    def __init__(self, graph: Graph, focus: Focus) -> None:
+        self._focus = focus
+        self.errors = [PartError(Part(graph.outputs[at].name, at)) for at in focus.outputs]
+
+    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+        weights = self._focus.weights(reference)
+        for error in self.errors:
+            at = error.part.output
+            if reference[at].shape == actual[at].shape:
+                error.add(*(np.sqrt(weights[at]) * self._focus.read(at, each[at]) for each in (reference, actual)))
+            else:
+                error.add(reference[at], actual[at])
+
+    def result(self) -> dict[str, float]:
+        return {error.part.name: error.sqnr for error in self.errors}
+
+
+def _channel_axis(values: Array) -> int:
+    """Channels come first or last, and are fewer than the anchors or the pixels of a row."""
+    return 1 if values.shape[1] < values.shape[-1] and values.shape[1] < values.shape[2] else values.ndim - 1
+
+
+def _collapsed(values: Array) -> Array:
+    return np.asarray(values.max(_channel_axis(values), keepdims=True))
+
+
+def _has_rows(values: Array) -> bool:
+    return (
+        values.dtype.kind == "f"
+        and values.ndim > 2
+        and values.size >= _MIN_ROWS * values.shape[_channel_axis(values)] > 0
+    )
+
+
+def _is_mostly_far_below_zero(samples: Sequence[Array]) -> bool:
+    """As logits of a rare event are, and features, which are centred, are not."""
+    return bool(np.mean([(values < -2 * _TEMPERATURE).mean() for values in samples]) > 0.5)
+
+
+def _rare_channels(samples: Sequence[Array], are_logits: bool) -> Array:
+    """Those that hold probabilities, of which a few are strong and the rest next to nothing."""
+    axes = tuple(axis for axis in range(samples[0].ndim) if axis != _channel_axis(samples[0]))
+    chances = (sigmoid(values) if are_logits else values for values in samples)
+    facts = np.array([(p.min(axes), p.max(axes), (p > _STRONG).mean(axes), p.mean(axes)) for p in chances])
+    lows, highs, strong, means = facts.swapaxes(0, 1)
+    in_range = (lows.min(axis=0) >= 0) & (highs.max(axis=0) <= 1)
+    return np.asarray(in_range & strong.any(axis=0) & (np.maximum(strong, means).mean(axis=0) < _RARE_SHARE))
+
+
+def _response(values: Array, channels: Array, are_logits: bool) -> Array:
+    axis = _channel_axis(values)
+    peaks = values.compress(channels, axis).max(axis, keepdims=True)
+    return np.square(sigmoid(peaks / _TEMPERATURE) if are_logits else peaks)
+
+
+def _doubt(values: Array, function: str | None) -> Array:
+    """The slope of the function, which is where an error in the logits shows."""
+    chances = values if function is None else (softmax if function == "softmax" else sigmoid)(values / _TEMPERATURE)
+    return np.asarray(np.maximum(chances * (1 - chances), 0).sum(_channel_axis(values), keepdims=True))
+
+
+def _ends_in_probabilities(graph: Graph, position: int) -> bool:
+    producers = graph.producers()
+    op = producers.get(graph.outputs[position])
+    while op and has_trait(op, Trait.REORDERS):
+        op = producers.get(op.operand(0))
+    return op is not None and (fixed := record_of(op).fixed) is not None and fixed[1] == -128  # its range is 0..1
