@@ -15,7 +15,7 @@ from qtool.quantizer.options.choices import CHOICES
 if TYPE_CHECKING:
     from qtool.data import DataOptions
 
-_LISTED_NAMES = 6
+_LISTED_NAMES, _LONGEST_NAME = 6, 70
 _PROOFS = {
     "run": "run on LiteRT",
     "simulated": "simulated in float",
@@ -121,11 +121,11 @@ def _show(report: Report) -> None:
     counts = ", ".join(f"{count} {precision}" for precision, count in report["operators"].items())
     lines = [
         f"Wrote {report['output']['path']} ({settings['mode']}{weights}, for {settings['target']})",
-        f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
-        f"  Operators  {counts or 'none on float tensors'}",
         *_task(report["task"]),
         f"  {_accuracy(report)}",
+        f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
         *_latency(report["latency"]),
+        f"  Operators  {counts or 'none on float tensors'}",
     ]
     for step in report["steps"]:
         if "latency_ratio" in step:
@@ -136,9 +136,10 @@ def _show(report: Report) -> None:
             lines.append(f"  Dropped    {step['name']}, which did not help on the held-back samples")
     lines += _wide_operators(report["wide_operators"])
     if any(op["for_speed"] for op in report["wide_operators"]):
-        lines.append(
-            "Some operators compute in float because that is faster on a CPU. For an NPU, add --prefer integer."
+        remedy = (
+            "--prefer integer forbids that" if settings["mode"] == "dynamic" else "For an NPU, add --prefer integer"
         )
+        lines.append(f"Some operators compute in float because that is faster on a CPU. {remedy}.")
     if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only"):
         lines.append("Activations are still float. For full integer, add --calibration DATA.")
     click.echo("\n".join(map(printable, lines)))
@@ -147,7 +148,14 @@ def _show(report: Report) -> None:
 def _task(task: Report | None) -> list[str]:
     if not task:
         return []
-    return [f"  Task       {task['name']}: {', '.join(f'{name} {value:g}' for name, value in task['figures'].items())}"]
+    name, figures = task["headline"], task["figures"]
+    if name not in figures:
+        return [f"  Task       {task['name']}: the float model finds nothing in these samples to compare with"]
+    truth = f"the labels; float has {task['float_figures'][name]:.4g}" if task["float_figures"] else "the float model"
+    interval = " (likely {:.4g} to {:.4g})".format(*task["interval"]) if task["interval"] else ""
+    others = "".join(f", {other} {value:.4g}" for other, value in figures.items() if other != name)
+    unit = task["unit"] if task["unit"] in ("%", "") else f" {task['unit']}"
+    return [f"  Task       {task['name']}: {name} {figures[name]:.4g}{unit}{interval}{others}, against {truth}"]
 
 
 def _latency(latency: Report) -> list[str]:
@@ -159,19 +167,28 @@ def _latency(latency: Report) -> list[str]:
 
 def _accuracy(report: Report) -> str:
     samples, proof = report["samples"], _PROOFS[report["proof"]]
-    if report["sqnr_db"] is None:
-        return f"Proof      {proof}"
-    kind = "held-back" if samples["held_back"] else "calibration"
-    return f"SQNR       {report['sqnr_db']:.1f} dB on {samples['judged']} {kind} samples, {proof}"
+    measured = f"on {samples['judged']} {'held-back' if samples['held_back'] else 'calibration'} samples, {proof}"
+    if report["sqnr_db"] is not None:
+        low, high = report["sqnr_interval"] or (report["sqnr_db"],) * 2
+        return f"SQNR       {report['sqnr_db']:.1f} dB (likely {low:.1f} to {high:.1f}) {measured}"
+    if report["outputs"]:
+        worst = min(output["sqnr_db"] for output in report["outputs"])
+        return f"SQNR       not of the outputs; {worst:.1f} dB ahead of the custom operator, {measured}"
+    return f"Proof      {proof}"
 
 
 def _wide_operators(operators: list[Report]) -> list[str]:
     by_reason = defaultdict(list)
     for op in operators:
-        by_reason[op["precision"], op["reason"]].append(f"    {op['type']} {op['name']}")
+        by_reason[op["precision"], op["reason"]].append(f"    {op['type']} {_shortened(op['name'])}")
     lines = []
     for (precision, reason), names in by_reason.items():
         lines += [f"  Left {precision}: {reason}", *names[:_LISTED_NAMES]]
         if len(names) > _LISTED_NAMES:
             lines.append(f"    and {len(names) - _LISTED_NAMES} more, which --json lists")
     return lines
+
+
+def _shortened(name: str) -> str:
+    """Converters join the names of all that they fused. The end tells most, and with the star it is still a glob."""
+    return name if len(name) <= _LONGEST_NAME else f"*{name[-_LONGEST_NAME:]}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,12 +26,20 @@ from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.report import build_report
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.verify import verify
+from qtool.runtime.subsets import at_most
+
+_WEIGHING_SAMPLES = 64  # for --max-bytes; nothing is fitted yet, so any sample may judge
 
 
 class Result(NamedTuple):
     model: Model
     report: dict[str, Any]  # what --json prints
     recipe: dict[str, Any]  # the options, with the precisions that were found by measuring as rules
+
+
+class _Choices(NamedTuple):
+    plan: Plan
+    steps: list[dict[str, Any]]  # the techniques that were tried
 
 
 def quantize(
@@ -57,7 +66,7 @@ def carry_out(request: Request, progress: Progress) -> Result:
         matches = match_rules(model, [rule for rule in settings.rules if not rule.found])
         observed = observe(request, model, progress)
         prepared = prepare(model, settings, observed.stats, matches)
-        plan, quantized, steps = _plan_and_rewrite(prepared, observed, progress)
+        quantized, (plan, steps) = _quantized(prepared, observed, progress)
         progress("Writing", 0, 1)
         with _destination(request.output) as path:
             with path.open("wb") as stream:
@@ -68,12 +77,24 @@ def carry_out(request: Request, progress: Progress) -> Result:
     return Result(quantized, report, recipe_of(request.options, settings, plan))
 
 
-def _plan_and_rewrite(
-    prepared: Prepared, observed: Observed, progress: Progress
-) -> tuple[Plan, Model, list[dict[str, Any]]]:
+def _quantized(prepared: Prepared, observed: Observed, progress: Progress) -> tuple[Model, _Choices]:
     settings, planner = prepared.settings, Planner(observed.feedback)
     if settings.strict:  # ahead of the long work
         require_all_quantized(prepared, decide(prepared))
+    plan_and_rewrite = partial(_plan_and_rewrite, planner=planner, observed=observed, progress=progress)
+    if settings.max_bytes is None:
+        return plan_and_rewrite(prepared)
+
+    from qtool.quantizer.size import within_size
+
+    evaluator = observed.evaluator and observed.evaluator.on(at_most(observed.samples.all, _WEIGHING_SAMPLES))
+    return within_size(prepared, planner, evaluator, plan_and_rewrite, progress)
+
+
+def _plan_and_rewrite(
+    prepared: Prepared, planner: Planner, observed: Observed, progress: Progress
+) -> tuple[Model, _Choices]:
+    settings = prepared.settings
     if observed.evaluator and (settings.effort.refines or settings.goals):
         from qtool.quantizer.refine import refine
 
@@ -84,7 +105,7 @@ def _plan_and_rewrite(
         model = rewrite(prepared.model, plan, settings.target, settings.format).model
     if settings.strict:  # again, since some kernels turn out not to suit the scales
         require_all_quantized(prepared, plan.decisions)
-    return plan, model, steps
+    return model, _Choices(plan, steps)
 
 
 def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from qtool.model import Model, Operator, Tensor
 from qtool.operators import Range
 from qtool.quantizer.options.rules import Choice, anchor
 from qtool.quantizer.options.settings import Settings
+from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.statistics import Statistics
 
 Widening = Mapping[int, Choice]  # other precisions, by the operator's position among all of the model's
@@ -37,6 +38,13 @@ class Prepared:
         key = anchor(op)
         return self.choices.get(key, Choice()) if key else Choice()
 
+    def weight_form(self, op: Operator, precision: str) -> WeightForm | None:
+        """The closest to what was asked for that the target runs."""
+        settings, choice = self.settings, self.choice_for(op)
+        weights, granularity = choice.weights or settings.weights, choice.granularity or settings.granularity
+        block_size = settings.block_size if choice.block_size is None else choice.block_size
+        return settings.target.weight_form(op, precision, weights, granularity, block_size if weights == "int4" else 0)
+
     def range_of(self, tensor: Tensor) -> Range | None:
         return self.chosen_ranges.get(tensor) or self.stats.range_of(tensor)
 
@@ -50,7 +58,7 @@ class Prepared:
         for position, choice in widening.items():
             if key := self.anchors[position]:
                 own = choices.get(key, Choice())
-                choices[key] = choice._replace(weights=choice.weights or own.weights, granularity=own.granularity)
+                choices[key] = own._replace(precision=choice.precision, reason=choice.reason, measured=choice.measured)
         model, twins = self.model.copy_with_twins()
         given, chosen = (
             {twins[tensor]: extremes for tensor, extremes in ranges.items() if tensor in twins}

@@ -33,6 +33,7 @@ class Choice(NamedTuple):
     weights: str | None = None
     granularity: str | None = None
     measured: bool = False  # a search chose the precision
+    block_size: int | None = None
 
 
 class Matches(NamedTuple):

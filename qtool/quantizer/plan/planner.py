@@ -147,9 +147,7 @@ def _weight_forms(prepared: Prepared, plan: Plan) -> dict[Slot, WeightForm]:
         if not (positions := weight_positions(op) if precision in STATIC else stored_positions(op, precision)):
             continue
         wanted = choice.weights or settings.weights
-        block_size = settings.block_size if wanted == "int4" else 0
-        granularity = choice.granularity or settings.granularity
-        form = settings.target.weight_form(op, precision, wanted, granularity, block_size)
+        form = prepared.weight_form(op, precision)
         if form is None:
             decision = forced_float(f"{settings.target.title} cannot read its weights quantized")
         else:

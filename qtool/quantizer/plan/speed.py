@@ -19,12 +19,9 @@ from qtool.transforms.layers import is_float_constant
 
 
 def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
-    settings, choice = prepared.settings, prepared.choice_for(op)
-    if precision == "float32" or not _has_weights(op):
-        return Kernel(op, precision)
-    weights, granularity = choice.weights or settings.weights, choice.granularity or settings.granularity
-    block_size = settings.block_size if weights == "int4" else 0
-    return Kernel(op, precision, settings.target.weight_form(op, precision, weights, granularity, block_size))
+    return Kernel(
+        op, precision, prepared.weight_form(op, precision) if precision != "float32" and _has_weights(op) else None
+    )
 
 
 def with_float_activations(prepared: Prepared, op: Operator) -> str:

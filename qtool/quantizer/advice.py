@@ -1,0 +1,95 @@
+"""Warns of a result that is slow or poor, and names flags that `quantize` accepts for this model and target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qtool.evaluation.evaluator import Evaluator, Score
+from qtool.evaluation.latency import is_slower
+from qtool.model import Model
+from qtool.quantizer.options.settings import Settings
+
+_LONGEST_NAME = 40
+POOR_DB = 20.0  # an error of a tenth
+_BROKEN_DB = 6.0  # no way of reading the outputs survives an error of half
+# Where nothing was timed. The target's costs can be off by a third.
+_LIKELY_SLOWER, _NOTICEABLE_NANOSECONDS = 1.3, 20_000
+
+
+def slow_result(original: Model, model: Model, settings: Settings, latency: dict[str, Any]) -> list[str]:
+    costs = settings.target.costs
+    if costs is None:
+        return []
+    if latency["ratio"] is None:
+        before, after = (costs.total(each.graphs[0]) for each in (original, model))
+        if after < _LIKELY_SLOWER * before or after - before < _NOTICEABLE_NANOSECONDS:
+            return []
+        finding = "The result is likely to be slower than the float model on a CPU"
+    elif is_slower(latency):
+        finding = (
+            f"The result is slower than the float model: it takes {latency['ratio']:.1f} times as long on this CPU"
+        )
+    else:
+        return []
+    left = ", ".join(f"{count} {kind}" for kind, count in list(latency["undelegated"].items())[:3])
+    cause = f" {costs.delegate} does not take {left}." if left else ""
+    return [f"{finding}.{cause} {_faster_flags(settings)}"]
+
+
+def _faster_flags(settings: Settings) -> str:
+    if settings.mode == "int16":
+        return "For a CPU, use --mode int8."
+    if settings.weights == "int4":
+        return "For speed, use --weights int8."
+    if settings.prefer != "speed":
+        return f"For a CPU, {'leave out --strict and ' if settings.strict else ''}use --prefer speed."
+    if settings.keeps_layers and settings.is_static:
+        return "Leave out --mode, so that layers too can be chosen for speed."
+    return "--mode weight-only runs as fast as float, and is as small."
+
+
+def poor_result(model: Model, settings: Settings, score: Score | None, evaluator: Evaluator | None) -> list[str]:
+    """By the task's figure where there is one. Where the outputs call for task flags, SQNR is no judge."""
+    if score is None or evaluator is None:
+        return []
+    suggestions, task = evaluator.suggestions(), score.task
+    if task and (is_poor := task.is_poor()) is not None:
+        figure = f"{task.headline} is {task.result()[task.headline]:.4g}{task.figures[task.headline].unit}"
+        finding = f"{figure} against the {'labels' if task.float_records else 'float model'}"
+    else:
+        is_poor, finding = score.sqnr < (_BROKEN_DB if suggestions else POOR_DB), _worst_part(score)
+    if not is_poor:
+        return suggestions
+    explore = "`qtool explore` measures the other forms, and `qtool compare` shows which tensor is to blame."
+    return [
+        *suggestions,
+        f"The result is poor: {finding}. Try {' or '.join(_remedies(model, settings, score))}. {explore}",
+    ]
+
+
+def _worst_part(score: Score) -> str:
+    if not score.errors:
+        return ""
+    worst = min(score.errors, key=lambda error: error.sqnr)
+    name = worst.part.name
+    if len(name) > _LONGEST_NAME:
+        name = f"{'' if worst.part.is_whole else 'a part of '}output {worst.part.output}"
+    return f"{name} has an SQNR of {worst.sqnr:.1f} dB"
+
+
+def _remedies(model: Model, settings: Settings, score: Score) -> list[str]:
+    remedies = [] if settings.effort.refines else ["--effort normal"]
+    is_part = not min(score.errors, key=lambda error: error.sqnr).part.is_whole
+    if is_part and settings.output_type in ("int8", "uint8"):
+        types = [each for each in ("int16", "float32") if settings.target.can_convert(settings.mode, each)]
+        remedies += [f"--output-type {' or '.join(types)}"] if types else []
+    if settings.weights == "int4":
+        remedies.append("--weights int8")
+    if settings.max_bytes:
+        remedies.append("a larger --max-bytes")
+    if settings.strict:
+        return [*remedies, "leaving out --strict"]
+    task = score.task
+    if task and task.is_poor() and not task.float_records:
+        return [*remedies, f"--goal {task.headline}={task.figures[task.headline].poor:g}"]
+    return [*remedies, f"--min-sqnr {max(POOR_DB, round(score.sqnr + 6)) if score.sqnr >= POOR_DB else POOR_DB:g}"]
