@@ -16,6 +16,7 @@ from qtool.operators import Trait, has_trait
 from qtool.progress import Progress, no_progress
 from qtool.runtime.litert import Program, Session, to_real
 from qtool.runtime.subsets import SampleId, Subset, run_subsets, sample_ids
+from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
 
@@ -214,6 +215,8 @@ def _is_float_activation(op: Operator) -> bool:
 
 def has_recorded_ranges(model: Model) -> bool:
     """ONE's record-minmax stores a range with every activation. Old TFLite converters left a few stray ones."""
+    if has_trained_ranges(model):
+        return True
     activations = watched_tensors(model.graphs[0])
     recorded = sum(tensor.recorded_range is not None for tensor in activations)
     return recorded > 0 and (model.format == "circle" or recorded == len(activations))

@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 from qtool.errors import FileError
-from qtool.model import Model, Operator
+from qtool.model import Model, Operator, Tensor
 from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import Trait, has_trait, record_of
-from qtool.quantizer.options.rules import Matches, match_rules
+from qtool.quantizer import front_end
+from qtool.quantizer.input_shapes import GivenShapes, shapes_to_fix
+from qtool.quantizer.options.rules import Choice, Matches, match_rules
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.integer_forms import use_integer_forms
 from qtool.quantizer.prepared import Prepared
+from qtool.runtime.probe import probe
+from qtool.transforms.canonicalize.dilate import dilate_convolutions
+from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fuse import fuse
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
+from qtool.transforms.canonicalize.sink_weights import sink_weights
 from qtool.transforms.canonicalize.tame_masks import tame_masks
+from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
+from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
 from qtool.transforms.cut import cut_at
+from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
 from qtool.transforms.respell.spellings import respell
+from qtool.transforms.respell.tile_as_resize import tile_as_resize
+from qtool.transforms.respell.unroll_loops import unroll_loops
 from qtool.transforms.statistics import Statistics
+from qtool.transforms.useful_ranges import keeps_values
 
 
-def plain_float(model: Model, settings: Settings | None = None) -> Model:
-    """A copy with dense float32 weights. Its activations are the original's, which ranges files rely on."""
+def plain_float(model: Model, settings: Settings | None = None, input_shapes: GivenShapes | None = None) -> Model:
+    """A copy with dense float32 weights. Its float activations are the original's, which ranges files rely on."""
     plain = model.copy()
     mark_origins(plain)
     plain.metadata.pop(METADATA_KEY, None)
@@ -29,7 +41,9 @@ def plain_float(model: Model, settings: Settings | None = None) -> Model:
         from qtool.transforms.canonicalize.densify import densify
 
         densify(plain)
+    fold_trained_weights(plain)
     fold_constants(plain)
+    sink_weights(plain)
     replace_custom_operators(plain)
     if settings is None or settings.is_static:
         inline_composites(plain)
@@ -37,6 +51,10 @@ def plain_float(model: Model, settings: Settings | None = None) -> Model:
         from qtool.transforms.respell.lower_circle import lower_circle_operators
 
         lower_circle_operators(plain)
+    if has_open_shapes(plain) and (shapes := shapes_to_fix(plain, input_shapes or {}, settings)) is not None:
+        fix_shapes(plain, shapes, probe)
+        for graph in plain.graphs:
+            graph.tidy()
     if settings and settings.cut_at:
         cut_at(plain, settings.cut_at)
     return plain
@@ -46,7 +64,7 @@ def is_unchanged(plain: Model, original: Model) -> bool:
     """Whether `plain_float` found nothing to do, so that the original's file can stand in for its result."""
 
     def outline(model: Model) -> list[object]:
-        tensors = [(tensor.data, tensor.dtype) for tensor in model.tensors()]
+        tensors = [(tensor.data, tensor.dtype, tensor.declared_shape) for tensor in model.tensors()]
         ports = [[tensor.name for tensor in graph.outputs] for graph in model.graphs]
         return [tensors, ports, [op.kind for op in model.operators()]]
 
@@ -60,7 +78,7 @@ def _lacks_kernel(op: Operator, settings: Settings) -> bool:
 
 def require_something_to_quantize(model: Model, static: bool) -> None:
     """A model counts as quantized when its layers are, even if a few other operators stayed float."""
-    if not any(tensor.quantization for tensor in model.tensors()):
+    if not any(tensor.quantization for tensor in model.tensors()) or has_trained_ranges(model):
         return
     working = [op for op in model.operators() if op.kind not in ("QUANTIZE", "DEQUANTIZE")]
     weighted = [op for op in working if record_of(op).is_layer]
@@ -81,11 +99,19 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     """Applies the transforms that need nothing but the ranges, to `model` itself."""
     target, stats = settings.target, stats.copy()
     precision = settings.mode if settings.is_static else "float32"
+    trained = take_trained_ranges(model, stats) if settings.is_static else {}
+    matches = Matches(dict(matches.choices), trained | matches.ranges, {*matches.keep, *trained})
+    _cover_unread_results(model, stats)
+    _unroll(model, settings, stats, matches)
 
     def accepts(op: Operator) -> bool:
         return op.outputs[0] not in matches.choices and target.refusal(op, precision) is None
 
     for graph in model.graphs:
+        dilate_convolutions(graph, matches.keep)
+        if target.static_memory:
+            respell_masks_and_ids(graph, stats)
+        tile_as_resize(graph, stats, accepts, matches.keep)
         respell(graph, stats, accepts, improve=settings.is_static)
     if settings.is_static:
         fuse(model, stats, matches.keep)
@@ -94,7 +120,46 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         if settings.is_static:
             tame_masks(graph, stats, matches.keep)
         target.lower(graph, settings.mode, stats, matches.keep)
-    choices = dict(matches.choices)
+    choices = _front_end_choices(model, settings) | matches.choices
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
+    # Its kernel needs one range for both sides, and the narrower one of the averages would clip what is averaged.
+    for op in model.operators():
+        if (
+            has_trait(op, Trait.AVERAGES)
+            and op.outputs
+            and matches.ranges.get(op.outputs[0]) is trained.get(op.outputs[0])
+        ):
+            matches.ranges.pop(op.outputs[0], None)
     return Prepared(model, settings, stats, choices, matches.ranges)
+
+
+def _cover_unread_results(model: Model, stats: Statistics) -> None:
+    """XNNPACK does not write the parts of a SPLIT that nothing reads, so calibration may not have seen them."""
+    for graph in model.graphs:
+        for op in graph.operators:
+            if len(op.outputs) > 1 and keeps_values(op):
+                seen = next((stats.ranges[tensor] for tensor in op.outputs if tensor in stats.ranges), None)
+                for tensor in op.outputs:
+                    if tensor.dtype == "float32" and tensor not in stats.ranges:
+                        stats.set_range(tensor, seen)
+
+
+def _unroll(model: Model, settings: Settings, stats: Statistics, matches: Matches) -> None:
+    def runs(op: Operator) -> bool:
+        return settings.target.refusal(op, "float32") is None
+
+    for step, source in unroll_loops(model, stats, runs, probe).items():
+        if source in matches.choices:
+            matches.choices[step] = matches.choices[source]
+        if source in matches.ranges:
+            matches.ranges[step] = matches.ranges[source]
+        if source in matches.keep:
+            matches.keep.add(step)
+
+
+def _front_end_choices(model: Model, settings: Settings) -> dict[Tensor, Choice]:
+    if not settings.is_static or settings.strict or "float32" not in settings.target.wider_types:
+        return {}
+    operators = (op for graph in model.graphs for op in front_end.spectrogram_operators(graph))
+    return {op.outputs[0]: Choice("float32", front_end.REASON) for op in operators}

@@ -45,7 +45,7 @@ def record_ranges(
 ) -> Document:
     model = as_model(model)
     require_something_to_quantize(model, static=True)
-    plain = plain_float(model)
+    plain = plain_float(model, input_shapes=options.input_shapes)
     sets, notes = open_samples(plain, data, options)
     threads = usable_threads(model, threads)
     stats = collect.calibrate(plain, everything(sets), threads, detailed=True, progress=progress).stats
@@ -79,8 +79,10 @@ def merge_ranges(
         if document["model_sha256"] != digest:
             raise FileError(label, f"these ranges are for another model than {original.path}", _CALIBRATE_AGAIN)
         try:
-            for entry in document["tensors"]:
-                if tensor := tensors.get((entry["graph"], entry["index"], entry.get("call", 0))):
+            listed = {(entry["graph"], entry["index"], entry.get("call", 0)): entry for entry in document["tensors"]}
+            for key, tensor in tensors.items():
+                # A graph with several callers is copied for each once its shapes are fixed.
+                if entry := listed.get(key) or listed.get((key[0], key[1], 0)):
                     collect.merge_extremes(stats, tensor, *_extremes(entry, tensor))
                     collect.merge_floor(stats, tensor, entry.get("lowest_row_max", math.inf))
             feedback += [kept for link in document.get("state", ()) for kept in _after_cut(original, plain, *link)]

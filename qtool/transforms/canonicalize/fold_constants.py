@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qtool.model import Array, Graph, LazyBuffer, Model, Operator, Tensor
+from qtool.model import Array, ArrayBuffer, Graph, LazyBuffer, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait
 
 
@@ -64,8 +64,30 @@ def _fold_dequantize(graph: Graph) -> None:
         source = producers.get(op.operand(0)) if op.kind == "DEQUANTIZE" else None
         if op.kind == "DEQUANTIZE" and _is_packed(op.operand(0)) and op.outputs[0] not in graph.outputs:
             op.outputs[0].data, op.outputs[0].shape = dequantized(op.operand(0)).data, op.operand(0).shape
+            op.outputs[0].recorded_range = op.operand(0).recorded_range
         elif source and _gathers_codes(source) and readers[op.operand(0)] == [op] and op.inputs[0] not in graph.outputs:
             source.inputs[0], source.outputs, source.version = dequantized(source.operand(0)), op.outputs, 1
         else:
             kept.append(op)
+    graph.operators = kept
+
+
+def fold_reordered_constants(graph: Graph) -> None:
+    """A converter transposes or reshapes at run time those weights that it does not take for constants."""
+    kept = []
+    for op in graph.operators:
+        folds = has_trait(op, Trait.REORDERS) and all(tensor.is_constant for tensor in op.operands)
+        if not folds or op.operand(0).dtype != "float32" or op.outputs[0] in graph.outputs:
+            kept.append(op)
+            continue
+        source, result = op.operand(0), op.outputs[0]
+        if op.kind == "TRANSPOSE":
+            values = source.array().transpose(op.operand(1).array())
+            result.shape, result.data = values.shape, ArrayBuffer(values)
+        elif result.size == source.size:
+            result.data = source.data
+        else:  # the file does not give its shape
+            kept.append(op)
+            continue
+        result.shape_signature, result.recorded_range = None, source.recorded_range
     graph.operators = kept

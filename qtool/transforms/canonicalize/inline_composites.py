@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from qtool.model import Graph, Model, Operator, Tensor
+from qtool.transforms.editing import drop_uncalled_graphs
 
 
 def inline_composites(model: Model) -> None:
@@ -11,10 +12,7 @@ def inline_composites(model: Model) -> None:
     for graph in model.graphs:
         graph.operators = [inlined for op in graph.operators for inlined in _inlined(op)]
         graph.tidy()
-    called = {callee for graph in model.entry_graphs() for callee in graph.with_callees()}
-    # Signatures' graphs keep their places, since calibration data refers to them by index.
-    last_entry = max(map(model.graphs.index, model.entry_graphs()))
-    model.graphs = [graph for index, graph in enumerate(model.graphs) if index <= last_entry or graph in called]
+    drop_uncalled_graphs(model)
 
 
 def _inlined(op: Operator) -> list[Operator]:

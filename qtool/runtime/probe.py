@@ -1,0 +1,28 @@
+"""Asks LiteRT what one operator makes of operands of which only the shapes may be known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qtool.model import Model, Operator
+from qtool.runtime import RunError
+from qtool.runtime.excerpt import excerpt
+from qtool.runtime.litert import Program
+from qtool.transforms.canonicalize.infer_shapes import Fact
+
+
+def probe(op: Operator) -> Sequence[Fact]:
+    """Each output's shape, and its values if all operands are constants.
+
+    LiteRT gives memory to an output before the run only if its shape does not depend on any values that are to come.
+    """
+    model = excerpt(Model([]), [op])
+    try:
+        with Program(model) as program:
+            session = program.session(kernels="builtin")
+            if not model.graphs[0].inputs:
+                session.invoke([])
+                return [Fact(values.shape, values) for values in map(session.read, op.outputs) if values.size]
+            return [Fact(view.shape if view.size else None) for view in session.views(op.outputs)]
+    except RunError:
+        return []

@@ -1,0 +1,84 @@
+"""Spells Keras's work on masks and token ids for devices, whose kernels move and select only real numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from qtool.model import Graph, Operator, Tensor, constant
+from qtool.operators import Trait, has_trait, record_of
+from qtool.transforms.editing import derived, has_fixed_shape, replace_operators, reshape
+from qtool.transforms.statistics import Statistics
+from qtool.transforms.useful_ranges import keeps_values
+
+
+def respell_masks_and_ids(graph: Graph, stats: Statistics) -> None:
+    producers = graph.producers()
+    replacements = {op: steps for op in graph.operators if (steps := _spelled(op, producers, stats))}
+    if replacements:
+        replace_operators(graph, replacements)
+        graph.tidy()
+
+
+def _spelled(op: Operator, producers: Mapping[Tensor, Operator], stats: Statistics) -> list[Operator] | None:
+    if len(op.outputs) != 1 or not all(map(has_fixed_shape, op.operands + op.outputs)):
+        return None
+    result = op.outputs[0]
+    if op.kind in ("SELECT", "SELECT_V2") and result.dtype != "bool":
+        if op.kind == "SELECT" and op.operand(0).shape not in ((), result.shape):
+            return None  # its condition picks rows
+        if result.dtype == "int32":
+            return _select_by_arithmetic(op, producers)
+        return [op.replace(kind="SELECT_V2", version=1, extras={})] if op.kind == "SELECT" else None
+    if result.dtype == "float32" or op.kind == "RESHAPE":
+        return None
+    if has_trait(op, Trait.RESHAPES) or _moves_only_unit_axes(op):
+        return [reshape(op.operand(0), result)]
+    if result.dtype == "bool" and op.kind == "REDUCE_ANY":
+        return _through_numbers(op.replace(kind="REDUCE_MAX", version=1), stats)
+    return _through_numbers(op, stats) if result.dtype == "bool" and keeps_values(op) else None
+
+
+def _moves_only_unit_axes(op: Operator) -> bool:
+    if op.kind != "TRANSPOSE" or not op.operand(1).is_constant:
+        return False
+    shape = op.operand(0).shape
+    long_axes = [axis % len(shape) for axis in op.operand(1).array().tolist() if shape[axis] != 1]
+    return long_axes == sorted(long_axes)
+
+
+def _select_by_arithmetic(op: Operator, producers: Mapping[Tensor, Operator]) -> list[Operator] | None:
+    """otherwise + condition * (chosen - otherwise). An Embedding adds its length to negative ids in this way."""
+    condition, chosen, otherwise = op.operands
+    result = op.outputs[0]
+    if result.shape != condition.shape:
+        return None
+    flags, offsets = derived(result, "flags", result.shape), derived(result, "offsets", result.shape)
+    steps = [Operator("CAST", [condition], [flags], {"in_data_type": "bool", "out_data_type": "int32"})]
+    source = producers.get(chosen)
+    if source and source.kind == "ADD" and source.activation == "NONE" and source.inputs[0] is otherwise:
+        difference = source.operand(1)
+    else:
+        difference = derived(result, "difference", np.broadcast_shapes(chosen.shape, otherwise.shape))
+        negated = derived(result, "negated", otherwise.shape)
+        steps.append(Operator("MUL", [otherwise, constant(f"{result.name}/minus_one", -1, "int32")], [negated]))
+        steps.append(Operator("ADD", [chosen, negated], [difference]))
+    return [*steps, Operator("MUL", [flags, difference], [offsets]), Operator("ADD", [offsets, otherwise], [result])]
+
+
+def _through_numbers(op: Operator, stats: Statistics) -> list[Operator]:
+    """The same operator on zeros and ones."""
+    result, moved, steps = op.outputs[0], op.replace(), []
+
+    def numbers(mask: Tensor, name: str) -> Tensor:
+        tensor = derived(result, name, mask.shape, "float32")
+        stats.set_range(tensor, (0.0, 1.0))
+        return tensor
+
+    for position in record_of(op).data_inputs(op):
+        mask = op.operand(position)
+        moved.inputs[position] = cast = numbers(mask, f"numbers{position}")
+        steps.append(Operator("CAST", [mask], [cast], {"in_data_type": "bool", "out_data_type": "float32"}))
+    moved.outputs = [numbers(result, "moved")]
+    return [*steps, moved, Operator("GREATER", [moved.outputs[0], constant(f"{result.name}/half", 0.5)], [result])]

@@ -1,0 +1,82 @@
+"""Spells TILE, as Keras writes UpSampling and RepeatVector, with RESIZE_NEAREST_NEIGHBOR, which devices have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Set
+from typing import NamedTuple
+
+from qtool.model import Graph, Operator, Tensor
+from qtool.operators import Trait, has_trait
+from qtool.transforms.editing import Shape, derived, has_fixed_shape, integers, replace_operators, reshape
+from qtool.transforms.statistics import Statistics
+
+
+class _Repeat(NamedTuple):
+    """Each run of so many values comes so many times."""
+
+    run: int
+    times: int
+
+
+def tile_as_resize(
+    graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool], keep: Set[Tensor] = frozenset()
+) -> None:
+    if not any(map(_is_plain_tile, graph.operators)):
+        return
+    readers, visible = graph.consumers(), {*keep, *graph.outputs}
+    replacements: dict[Operator, list[Operator]] = {}
+    seen: set[Operator] = set()
+    for op in graph.operators:
+        chain = [op] if op not in seen and _belongs(op) else []
+        for link in chain:
+            following = readers[link.outputs[0]]
+            chain += (
+                following if len(following) == 1 and link.outputs[0] not in visible and _belongs(following[0]) else []
+            )
+        seen.update(chain)
+        repeats = [repeat for link in chain if link.kind == "TILE" for repeat in _repeats(link)]
+        if repeats and all(map(accepts, steps := _resized(op.operand(0), repeats, chain[-1].outputs[0], stats))):
+            replacements |= {link: [] for link in chain}
+            replacements[chain[-1]] = steps
+    replace_operators(graph, replacements)
+    graph.tidy()
+
+
+def _is_plain_tile(op: Operator) -> bool:
+    return op.kind == "TILE" and op.operand(1).is_constant and op.operand(1).size == len(op.operand(0).shape)
+
+
+def _belongs(op: Operator) -> bool:
+    if not (_is_plain_tile(op) or has_trait(op, Trait.RESHAPES)):
+        return False
+    return all(t.dtype == "float32" and has_fixed_shape(t) and t.size for t in (op.operand(0), op.outputs[0]))
+
+
+def _repeats(tile: Operator) -> list[_Repeat]:
+    shape, multiples = tile.operand(0).shape, tile.operand(1).array().tolist()
+    return [_Repeat(math.prod(shape[axis:]), times) for axis, times in enumerate(multiples) if times > 1]
+
+
+def _resized(source: Tensor, repeats: list[_Repeat], result: Tensor, stats: Statistics) -> list[Operator]:
+    steps: list[Operator] = []
+
+    def scratch(shape: Shape) -> Tensor:
+        tensor = derived(result, f"resized{len(steps)}", shape)
+        stats.set_like(result, tensor, same_channels=shape[-1:] == result.shape[-1:])
+        return tensor
+
+    while repeats:
+        # Rows and then pixels take one resize.
+        is_pair = len(repeats) > 1 and repeats[0].run % repeats[1].run == 0
+        rows, pixels = repeats[:2] if is_pair else (_Repeat(source.size, 1), repeats[0])
+        repeats = repeats[1 + is_pair :]
+        image = (1, source.size // rows.run, rows.run // pixels.run, pixels.run)
+        if source.shape != image:
+            steps.append(reshape(source, source := scratch(image)))
+        size = (image[1] * rows.times, image[2] * pixels.times)
+        inputs: list[Tensor | None] = [source, integers(f"{result.name}/size", size)]
+        source = result if not repeats and result.shape == (1, *size, pixels.run) else scratch((1, *size, pixels.run))
+        # From a pixel's corner, the kernel's float arithmetic can land in the pixel before.
+        steps.append(Operator("RESIZE_NEAREST_NEIGHBOR", inputs, [source], {"half_pixel_centers": True}, version=3))
+    return steps if source is result else [*steps, reshape(source, result)]
