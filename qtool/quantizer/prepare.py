@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from qtool.errors import FileError
 from qtool.model import Model, Operator, Tensor
 from qtool.model.origins import METADATA_KEY, mark_origins
@@ -18,6 +20,7 @@ from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fuse import fuse
 from qtool.transforms.canonicalize.inline_composites import inline_composites
+from qtool.transforms.canonicalize.narrow_ids import narrow_ids
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.canonicalize.sink_weights import sink_weights
 from qtool.transforms.canonicalize.tame_masks import tame_masks
@@ -55,6 +58,8 @@ def plain_float(model: Model, settings: Settings | None = None, input_shapes: Gi
         fix_shapes(plain, shapes, probe)
         for graph in plain.graphs:
             graph.tidy()
+    if settings and settings.target.static_memory:
+        narrow_ids(plain)
     if settings and settings.cut_at:
         cut_at(plain, settings.cut_at)
     return plain
@@ -102,15 +107,18 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     trained = take_trained_ranges(model, stats) if settings.is_static else {}
     matches = Matches(dict(matches.choices), trained | matches.ranges, {*matches.keep, *trained})
     _cover_unread_results(model, stats)
-    _unroll(model, settings, stats, matches)
 
     def accepts(op: Operator) -> bool:
         return op.outputs[0] not in matches.choices and target.refusal(op, precision) is None
 
+    def runs(op: Operator) -> bool:
+        return target.refusal(op, "float32") is None
+
+    _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     for graph in model.graphs:
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:
-            respell_masks_and_ids(graph, stats)
+            respell_masks_and_ids(graph, stats, runs)
         tile_as_resize(graph, stats, accepts, matches.keep)
         respell(graph, stats, accepts, improve=settings.is_static)
     if settings.is_static:
@@ -145,11 +153,9 @@ def _cover_unread_results(model: Model, stats: Statistics) -> None:
                         stats.set_range(tensor, seen)
 
 
-def _unroll(model: Model, settings: Settings, stats: Statistics, matches: Matches) -> None:
-    def runs(op: Operator) -> bool:
-        return settings.target.refusal(op, "float32") is None
-
-    for step, source in unroll_loops(model, stats, runs, probe).items():
+def _follow_steps(matches: Matches, sources: Mapping[Tensor, Tensor]) -> None:
+    """What the user asked for a loop's tensor holds for each of its steps."""
+    for step, source in sources.items():
         if source in matches.choices:
             matches.choices[step] = matches.choices[source]
         if source in matches.ranges:

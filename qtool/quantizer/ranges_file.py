@@ -15,6 +15,7 @@ import numpy as np
 from qtool import formats
 from qtool.calibration import collect
 from qtool.data.options import DataOptions, split_data_options
+from qtool.data.ports import entries
 from qtool.errors import FileError
 from qtool.model import Array, Model, Tensor
 from qtool.progress import Progress, no_progress
@@ -89,6 +90,11 @@ def merge_ranges(
         except (ValueError, IndexError, TypeError, OverflowError) as error:
             raise FileError(label, f"it does not fit the model: {error}", _CALIBRATE_AGAIN) from None
     return feedback
+
+
+def declared_feedback(model: Model, options: DataOptions) -> list[Feedback]:
+    """What --state says, for when no samples are there to say it."""
+    return [(entry.graph_index, *link) for entry in entries(model, options) for link in entry.feedback]
 
 
 def _digest(model: Model) -> str:

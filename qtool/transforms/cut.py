@@ -15,7 +15,7 @@ def cut_at(model: Model, names: Sequence[str]) -> None:
     for graph in model.entry_graphs():
         written = {tensor.name: tensor for tensor in graph.producers()}
         if outputs := [written[name] for name in dict.fromkeys(names) if name in written]:
-            graph.outputs, graph.operators = outputs, _needed_for(graph, outputs)
+            graph.outputs, graph.operators = outputs, needed_for(graph, outputs)
             graph.tidy()
             for signature in model.signatures:
                 if signature.graph is graph:
@@ -28,7 +28,7 @@ def cut_at(model: Model, names: Sequence[str]) -> None:
         )
 
 
-def _needed_for(graph: Graph, outputs: list[Tensor]) -> list[Operator]:
+def needed_for(graph: Graph, outputs: list[Tensor]) -> list[Operator]:
     needed, kept = set(outputs), []
     for op in reversed(graph.operators):
         if not op.outputs or needed.intersection(op.outputs):  # one without outputs is there for its effect

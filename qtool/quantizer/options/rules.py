@@ -11,6 +11,10 @@ from qtool.errors import UsageError
 from qtool.model import Model, Operator, Tensor
 from qtool.operators import Range
 
+# Kernels multiply two scales in float32, and abort if that overflows. At the other end, 255 of the finest steps that
+# qtool writes.
+_NARROWEST, _WIDEST = 1e-9, 1e18
+
 
 class Rule(NamedTuple):
     """It applies to what matches either pattern. Of two rules that set the same thing, the later wins."""
@@ -56,6 +60,8 @@ def rules_from(
     for rule in rules:
         if rule.range and not -math.inf < rule.range[0] < rule.range[1] < math.inf:
             raise UsageError(f"{rule.source}: a range needs two finite ends, the lower one first.")
+        if rule.range and not _NARROWEST <= max(map(abs, rule.range)) <= _WIDEST:
+            raise UsageError(f"{rule.source}: a range's larger end must lie between {_NARROWEST:g} and {_WIDEST:g}.")
     return tuple(rules)
 
 

@@ -31,6 +31,12 @@ class TensorList:
         self.is_ragged |= element is None or self.element not in (None, element)
         self.element, self.dtype = element, dtype
 
+    def as_tensor(self) -> tuple[str, Shape] | None:
+        """The type and shape of its elements when stacked."""
+        if self.is_ragged or self.dtype is None or self.element is None:
+            return None
+        return self.dtype, (self.length, *self.element)
+
 
 class Fact(NamedTuple):
     """What is known of a tensor before any run."""

@@ -25,13 +25,13 @@ def replace_tensor_lists(model: Model, facts: Mapping[Tensor, Fact]) -> None:
     users = [op for op in model.operators() if not lists.keys().isdisjoint(op.operands + op.outputs)]
     if not all(list_action(op) in _REPLACEABLE or has_trait(op, Trait.CONTROL_FLOW) for op in users):
         return
-    if not all(items and items.dtype and items.element is not None and not items.is_ragged for items in lists.values()):
+    forms = {tensor: form for tensor, items in lists.items() if items and (form := items.as_tensor())}
+    if len(forms) < len(lists):
         return
     if not all(has_fixed_shape(op.outputs[0]) for op in users if list_action(op)):
         return
-    for tensor, items in lists.items():
-        assert items and items.dtype and items.element is not None
-        tensor.dtype, tensor.shape, tensor.shape_signature = items.dtype, (items.length, *items.element), None
+    for tensor, (dtype, shape) in forms.items():
+        tensor.dtype, tensor.shape, tensor.shape_signature = dtype, shape, None
     for graph in model.graphs:
         replace_operators(graph, {op: _builtins(op) for op in graph.operators if list_action(op)})
 

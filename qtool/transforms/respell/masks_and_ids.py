@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
-from qtool.operators import Trait, has_trait, record_of
+from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.transforms.editing import derived, has_fixed_shape, replace_operators, reshape
 from qtool.transforms.statistics import Statistics
-from qtool.transforms.useful_ranges import keeps_values
+from qtool.transforms.useful_ranges import hull, keeps_values
 
 
-def respell_masks_and_ids(graph: Graph, stats: Statistics) -> None:
+def respell_masks_and_ids(graph: Graph, stats: Statistics, runs: Callable[[Operator], bool]) -> None:
+    """`runs` says whether the target has a kernel at all."""
     producers = graph.producers()
-    replacements = {op: steps for op in graph.operators if (steps := _spelled(op, producers, stats))}
+    replacements = {op: steps for op in graph.operators if (steps := _spelled(op, producers, stats, runs))}
     if replacements:
         replace_operators(graph, replacements)
         graph.tidy()
 
 
-def _spelled(op: Operator, producers: Mapping[Tensor, Operator], stats: Statistics) -> list[Operator] | None:
+def _spelled(
+    op: Operator, producers: Mapping[Tensor, Operator], stats: Statistics, runs: Callable[[Operator], bool]
+) -> list[Operator] | None:
     if len(op.outputs) != 1 or not all(map(has_fixed_shape, op.operands + op.outputs)):
         return None
     result = op.outputs[0]
@@ -30,7 +33,10 @@ def _spelled(op: Operator, producers: Mapping[Tensor, Operator], stats: Statisti
             return None  # its condition picks rows
         if result.dtype == "int32":
             return _select_by_arithmetic(op, producers)
-        return [op.replace(kind="SELECT_V2", version=1, extras={})] if op.kind == "SELECT" else None
+        if runs(op):
+            return None
+        newer = op.replace(kind="SELECT_V2", version=1, extras={})
+        return [newer] if runs(newer) else _select_by_products(op, stats)
     if result.dtype == "float32" or op.kind == "RESHAPE":
         return None
     if has_trait(op, Trait.RESHAPES) or _moves_only_unit_axes(op):
@@ -65,6 +71,30 @@ def _select_by_arithmetic(op: Operator, producers: Mapping[Tensor, Operator]) ->
         steps.append(Operator("MUL", [otherwise, constant(f"{result.name}/minus_one", -1, "int32")], [negated]))
         steps.append(Operator("ADD", [chosen, negated], [difference]))
     return [*steps, Operator("MUL", [flags, difference], [offsets]), Operator("ADD", [offsets, otherwise], [result])]
+
+
+def _select_by_products(op: Operator, stats: Statistics) -> list[Operator] | None:
+    """chosen * condition + otherwise * (1 - condition), which needs both to be finite."""
+    (condition, chosen, otherwise), result = op.operands, op.outputs[0]
+    ranges = [stats.range_of(tensor) for tensor in (chosen, otherwise)]
+    if result.dtype != "float32" or not all(extremes and np.isfinite(extremes).all() for extremes in ranges):
+        return None
+
+    def step(kind: str, inputs: list[Tensor], extremes: Range | None) -> Tensor:
+        shape = np.broadcast_shapes(*(tensor.shape for tensor in inputs))
+        output = derived(result, f"{kind.lower()}{len(steps)}", shape, "float32")
+        stats.set_range(output, extremes and hull(extremes, (0.0, 0.0)))
+        steps.append(Operator(kind, list(inputs), [output]))
+        return output
+
+    steps: list[Operator] = []
+    ones = step("CAST", [condition], (0.0, 1.0))
+    total = step("MUL", [chosen, ones], stats.range_of(result))
+    if not (otherwise.is_constant and ranges[1] == (0, 0) and total.shape == result.shape):
+        others = step("SUB", [constant(f"{result.name}/one", np.ones(ones.shape)), ones], (0.0, 1.0))
+        step("ADD", [total, step("MUL", [otherwise, others], stats.range_of(result))], None)
+    steps[-1].outputs = [result]
+    return steps
 
 
 def _through_numbers(op: Operator, stats: Statistics) -> list[Operator]:

@@ -1,4 +1,4 @@
-"""Spells TILE, as Keras writes UpSampling and RepeatVector, with RESIZE_NEAREST_NEIGHBOR, which devices have."""
+"""Spells TILE, as Keras writes UpSampling and RepeatVector, with operators that devices have."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ def tile_as_resize(
             )
         seen.update(chain)
         repeats = [repeat for link in chain if link.kind == "TILE" for repeat in _repeats(link)]
-        if repeats and all(map(accepts, steps := _resized(op.operand(0), repeats, chain[-1].outputs[0], stats))):
+        spellings = (spell(op.operand(0), repeats, chain[-1].outputs[0], stats) for spell in (_resized, _joined))
+        if repeats and (steps := next((each for each in spellings if all(map(accepts, each))), None)):
             replacements |= {link: [] for link in chain}
             replacements[chain[-1]] = steps
     replace_operators(graph, replacements)
@@ -62,9 +63,7 @@ def _resized(source: Tensor, repeats: list[_Repeat], result: Tensor, stats: Stat
     steps: list[Operator] = []
 
     def scratch(shape: Shape) -> Tensor:
-        tensor = derived(result, f"resized{len(steps)}", shape)
-        stats.set_like(result, tensor, same_channels=shape[-1:] == result.shape[-1:])
-        return tensor
+        return _like(result, f"resized{len(steps)}", shape, stats)
 
     while repeats:
         # Rows and then pixels take one resize.
@@ -80,3 +79,20 @@ def _resized(source: Tensor, repeats: list[_Repeat], result: Tensor, stats: Stat
         # From a pixel's corner, the kernel's float arithmetic can land in the pixel before.
         steps.append(Operator("RESIZE_NEAREST_NEIGHBOR", inputs, [source], {"half_pixel_centers": True}, version=3))
     return steps if source is result else [*steps, reshape(source, result)]
+
+
+def _joined(source: Tensor, repeats: list[_Repeat], result: Tensor, stats: Statistics) -> list[Operator]:
+    """For a target that cannot resize."""
+    steps = []
+    for number, (run, times) in enumerate(repeats):
+        rows = _like(result, f"rows{number}", (source.size // run, run), stats)
+        joined = _like(result, f"joined{number}", (source.size // run, run * times), stats)
+        steps += [reshape(source, rows), Operator("CONCATENATION", [rows] * times, [joined], {"axis": 1})]
+        source = joined
+    return [*steps, reshape(source, result)]
+
+
+def _like(result: Tensor, name: str, shape: Shape, stats: Statistics) -> Tensor:
+    tensor = derived(result, name, shape)
+    stats.set_like(result, tensor, same_channels=shape[-1:] == result.shape[-1:])
+    return tensor
