@@ -20,7 +20,8 @@ def spectrogram_operators(graph: Graph) -> list[Operator]:
         compresses = op.kind in ("LOG", "POW")
         if compresses or _is_complex(op):
             chain = _linear_ancestry(op, producers)
-            if chain and (any(map(_is_complex, chain)) or (op.kind == "LOG" and _squares_layers(chain, producers))):
+            has_frames = op.kind == "LOG" and len(op.outputs[0].shape) > 2
+            if chain and (any(map(_is_complex, chain)) or (has_frames and _squares_layers(chain, producers))):
                 found.update(chain)
     has_network = any(record_of(op).weights and op not in found for op in graph.operators)
     return [op for op in graph.operators if op in found] if has_network else []

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from qtool.model import Operator, Tensor
+from qtool.model import Model, Operator, Tensor
 from qtool.transforms.canonicalize.fuse import as_affine
 
 _WIDE = ("int16", "float32")
 
 
-def type_for_raw_features(
-    tensor: Tensor, readers: Sequence[Operator], precision_of: Callable[[Operator], str]
-) -> str | None:
-    """The precision of the arithmetic that shifts or scales each of an input's features, if that was widened."""
-    for op in readers:
-        affine = as_affine(op, tensor, len(tensor.shape) - 1)
-        if affine and max(values.size for values in affine) > 1 and precision_of(op) in _WIDE:
-            return precision_of(op)
-    return None
+def normalizes_an_input(model: Model) -> bool:
+    graph = model.graphs[0]
+    readers = graph.consumers()
+    return any(_scales_each_feature(op, tensor) for tensor in graph.inputs for op in readers[tensor])
 
 
-def raw_features_note(tensor: Tensor, needed: str, input_type: str, was_given: bool) -> str:
-    cause = f"one {input_type} scale cannot hold its features before they are normalized"
-    if was_given:
-        return f"The input {tensor.name} loses accuracy, because {cause}. Use --input-type {needed}."
-    return f"The input {tensor.name} is {needed}, not {input_type}, because {cause}. Feed it {needed} values."
+def default_input_type(
+    tensor: Tensor, dtype: str, readers: Sequence[Operator], precision_of: Callable[[Operator], str], notes: list[str]
+) -> str:
+    """`dtype`, unless the arithmetic that normalizes this input was widened. Then its type, and a note says so."""
+    scalers = (precision_of(op) for op in readers if _scales_each_feature(op, tensor))
+    if dtype in _WIDE or not (needed := next((precision for precision in scalers if precision in _WIDE), None)):
+        return dtype
+    notes.append(
+        f"The input {tensor.name} is {needed}, not {dtype}, because one {dtype} scale cannot hold its features before "
+        f"they are normalized. Feed it {needed} values."
+    )
+    return needed
+
+
+def _scales_each_feature(op: Operator, tensor: Tensor) -> bool:
+    affine = as_affine(op, tensor, len(tensor.shape) - 1)
+    return affine is not None and max(values.size for values in affine) > 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qtool.model import Array, ArrayBuffer, Graph, LazyBuffer, Model, Operator, Tensor
+from qtool.model import Array, ArrayBuffer, Buffer, Graph, LazyBuffer, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait
 
 
@@ -72,8 +72,11 @@ def _fold_dequantize(graph: Graph) -> None:
     graph.operators = kept
 
 
-def fold_reordered_constants(graph: Graph) -> None:
-    """A converter transposes or reshapes at run time those weights that it does not take for constants."""
+def fold_reordered_constants(graph: Graph, transposed: dict[object, Buffer]) -> None:
+    """A converter transposes or reshapes at run time those weights that it does not take for constants.
+
+    `transposed` remembers the results, so that weights that were shared stay so.
+    """
     kept = []
     for op in graph.operators:
         folds = has_trait(op, Trait.REORDERS) and all(tensor.is_constant for tensor in op.operands)
@@ -82,8 +85,10 @@ def fold_reordered_constants(graph: Graph) -> None:
             continue
         source, result = op.operand(0), op.outputs[0]
         if op.kind == "TRANSPOSE":
-            values = source.array().transpose(op.operand(1).array())
-            result.shape, result.data = values.shape, ArrayBuffer(values)
+            order = tuple(op.operand(1).array().tolist())
+            values = source.array().transpose(order)
+            result.data = transposed.setdefault((source.data, source.shape, order), ArrayBuffer(values))
+            result.shape = values.shape
         elif result.size == source.size:
             result.data = source.data
         else:  # the file does not give its shape

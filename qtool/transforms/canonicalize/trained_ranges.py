@@ -81,7 +81,13 @@ def take_trained_ranges(model: Model, stats: Statistics) -> dict[Tensor, Range]:
     for graph in dict.fromkeys(each.graph for each in found):
         readers = graph.consumers()
         for simulation in (each for each in found if each.graph is graph):
-            is_shared = len(readers[simulation.source]) > 1 or simulation.source in trained
+            is_shared = (
+                len(readers[simulation.source]) > 1
+                or simulation.source in trained
+                or simulation.source in graph.outputs
+            )
+            if is_shared and simulation.source in stats.ranges:  # or it would share the narrower range of its copy
+                trained.setdefault(simulation.source, stats.ranges[simulation.source])
             for tensor in _remove(simulation, is_shared):
                 trained[tensor] = simulation.range
                 stats.set_range(tensor, simulation.range)
@@ -95,7 +101,7 @@ def _remove(simulation: Simulation, is_shared: bool) -> list[Tensor]:
     graph, source, results = simulation.graph, simulation.source, simulation.results
     outputs = [tensor for tensor in results if tensor in graph.outputs]
     writer = graph.producers().get(source) if outputs else None
-    if is_shared or source in graph.outputs or len(outputs) > 1 or (outputs and not writer):
+    if is_shared or len(outputs) > 1 or (outputs and not writer):
         # Others need the source as it is. A copy whose two sides differ in range becomes a conversion.
         place = graph.operators.index(simulation.operators[0])
         graph.operators[place:place] = [Operator("CONCATENATION", [source], [result]) for result in results]

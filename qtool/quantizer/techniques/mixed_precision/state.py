@@ -52,7 +52,12 @@ def widen_state(builder: CandidateBuilder, earlier: Widening) -> Widening:
 def _recurrent_operators(builder: CandidateBuilder) -> Iterator[Operator]:
     graphs = builder.prepared.model.graphs
     for index, output, _ in feedback_of([subset.samples for subset in builder.context.calibration]):
-        yield from needed_for(graphs[index], [graphs[index].outputs[output]])
+        path = needed_for(graphs[index], [graphs[index].outputs[output]])
+        results = {tensor for op in path for tensor in op.outputs}
+        # One scale does not suit the cells for those that only read them either, such as the tanh before the output.
+        yield from path + [
+            op for op in graphs[index].operators if results.intersection(op.operands) and not weight_positions(op)
+        ]
     for op in builder.operators:
         if op.kind == "WHILE":
             yield from (op, *op.subgraphs["body_subgraph_index"].operators)
