@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from qtool.errors import FileError
 from qtool.model import Model, Operator, Tensor
 from qtool.model.origins import METADATA_KEY, mark_origins
-from qtool.operators import Trait, has_trait, record_of
+from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.quantizer import front_end
 from qtool.quantizer.input_shapes import GivenShapes, shapes_to_fix
 from qtool.quantizer.options.rules import Choice, Matches, match_rules
@@ -105,7 +105,8 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     target, stats = settings.target, stats.copy()
     precision = settings.mode if settings.is_static else "float32"
     trained = take_trained_ranges(model, stats) if settings.is_static else {}
-    matches = Matches(dict(matches.choices), trained | matches.ranges, {*matches.keep, *trained})
+    wide = _front_end_choices(model, settings)
+    matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
     _cover_unread_results(model, stats)
 
     def accepts(op: Operator) -> bool:
@@ -119,7 +120,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:
             respell_masks_and_ids(graph, stats, runs)
-        tile_as_resize(graph, stats, accepts, matches.keep)
+        tile_as_resize(graph, stats, lambda op: accepts(op) and not target.fallback(op, precision), matches.keep)
         respell(graph, stats, accepts, improve=settings.is_static)
     if settings.is_static:
         fuse(model, stats, matches.keep)
@@ -128,18 +129,19 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         if settings.is_static:
             tame_masks(graph, stats, matches.keep)
         target.lower(graph, settings.mode, stats, matches.keep)
-    choices = _front_end_choices(model, settings) | matches.choices
+    choices = dict(matches.choices)
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
-    # Its kernel needs one range for both sides, and the narrower one of the averages would clip what is averaged.
-    for op in model.operators():
-        if (
-            has_trait(op, Trait.AVERAGES)
-            and op.outputs
-            and matches.ranges.get(op.outputs[0]) is trained.get(op.outputs[0])
-        ):
-            matches.ranges.pop(op.outputs[0], None)
+    _free_averages(model, matches.ranges, trained)
     return Prepared(model, settings, stats, choices, matches.ranges)
+
+
+def _free_averages(model: Model, ranges: dict[Tensor, Range], trained: Mapping[Tensor, Range]) -> None:
+    """A pool has one range for both sides, and the narrower one that its averages were trained to would clip."""
+    for op in model.operators():
+        for tensor in op.outputs if has_trait(op, Trait.AVERAGES) else ():
+            if tensor in trained and ranges[tensor] == trained[tensor]:
+                del ranges[tensor]
 
 
 def _cover_unread_results(model: Model, stats: Statistics) -> None:

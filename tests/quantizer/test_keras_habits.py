@@ -118,3 +118,11 @@ def test_a_range_that_no_kernel_can_take_is_refused(extremes):
     model = keras_models.flattening()
     with pytest.raises(UsageError, match="larger end must lie between"):
         qtool.quantize(model, noise_for(model), set_range={"x0": extremes})
+
+
+@pytest.mark.parametrize("mode", ["int8", "int16"])
+def test_a_range_that_would_abort_a_sum_is_refused(mode):
+    b = Builder()
+    model = b.model(b.op("RESHAPE", [b.op("ADD", [b.input((1, 8)), b.input((1, 8))]), [1, 2, 4]], (1, 2, 4), name="y"))
+    with pytest.raises(UsageError, match="set for y is too narrow for its integer ADD"):
+        qtool.quantize(model, b.samples(), mode=mode, set_range={"y": (0, 1e-6)})

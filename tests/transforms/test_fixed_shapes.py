@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.errors import UsageError
+from qtool.errors import GateError, UsageError
 from qtool.quantizer.prepare import plain_float
 from qtool.runtime.probe import probe
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
@@ -102,6 +102,16 @@ def test_without_data_tensor_lists_stay_and_the_summary_says_so():
     result = qtool.quantize(keras_models.recurrent(True))
     assert kinds(result.model).count("CUSTOM") == 3
     assert any("Flex delegate" in warning for warning in result.report["warnings"])
+
+
+def test_no_figure_is_claimed_past_a_list_operator_that_stays():
+    model = keras_models.recurrent(True)
+    next(op for op in model.operators() if op.custom_code.endswith("SetItem")).custom_code = "FlexTensorListPushBack"
+    report = qtool.quantize(model, noise_for(model), effort="fast").report
+    assert report["sqnr_db"] is None
+    assert any("was not measured" in warning for warning in report["warnings"])
+    with pytest.raises(GateError, match="cannot be measured"):
+        qtool.quantize(model, noise_for(model), min_sqnr=10)
 
 
 def test_a_loop_is_written_out_for_a_target_that_cannot_run_it():

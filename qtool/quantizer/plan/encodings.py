@@ -26,6 +26,7 @@ _SILENT_RANGE = (0.0, 1 / 16)  # for a tensor that was always zero
 _MIN_SCALE = 1e-12
 _CHEAP_GROWTH = 1.4  # joining a wider group costs about as much as being rounded twice
 _MAX_RATIO = 127  # kernels and XNNPACK refuse an output scale 128 times finer than their inputs'
+_MAX_SUM_RATIOS = (2**19 - 1, 2**14 - 1)  # beyond these, sums of 8 and of 16 bits abort
 
 
 class Encoding(NamedTuple):
@@ -233,9 +234,10 @@ class EncodingChooser:
             steps = {"ADD": max(scales), "SUB": max(scales), "SQUARED_DIFFERENCE": max(scales) ** 2}
             step = steps.get(op.kind, math.prod(scales) * (weight_scale or 1))
             group = self._group(op.outputs[0], dtype)
-            given = op.outputs[0] in self._prepared.given_ranges and op.kind not in ("ADD", "SUB")  # sums take far more
-            if given and group.encoding.scale < step / _MAX_RATIO:
-                raise UsageError(f"The range set for {op.name} is too narrow for its integer {op.kind}. Widen it.")
+            given = next((tensor for tensor in group.members if tensor in self._prepared.given_ranges), None)
+            limit = _MAX_SUM_RATIOS[dtype == "int16"] if op.kind in ("ADD", "SUB") else _MAX_RATIO
+            if given and group.encoding.scale < step / limit:
+                raise UsageError(f"The range set for {given.name} is too narrow for its integer {op.kind}. Widen it.")
             group.min_scale = max(group.min_scale, step / _MAX_RATIO)
 
 

@@ -22,7 +22,8 @@ class _Repeat(NamedTuple):
 def tile_as_resize(
     graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool], keep: Set[Tensor] = frozenset()
 ) -> None:
-    if not any(map(_is_plain_tile, graph.operators)):
+    """Only where the target does not accept the TILE itself."""
+    if all(map(accepts, filter(_is_plain_tile, graph.operators))):
         return
     readers, visible = graph.consumers(), {*keep, *graph.outputs}
     replacements: dict[Operator, list[Operator]] = {}
@@ -35,7 +36,8 @@ def tile_as_resize(
                 following if len(following) == 1 and link.outputs[0] not in visible and _belongs(following[0]) else []
             )
         seen.update(chain)
-        repeats = [repeat for link in chain if link.kind == "TILE" for repeat in _repeats(link)]
+        tiles = [link for link in chain if link.kind == "TILE"]
+        repeats = [] if all(map(accepts, tiles)) else [repeat for tile in tiles for repeat in _repeats(tile)]
         spellings = (spell(op.operand(0), repeats, chain[-1].outputs[0], stats) for spell in (_resized, _joined))
         if repeats and (steps := next((each for each in spellings if all(map(accepts, each))), None)):
             replacements |= {link: [] for link in chain}
