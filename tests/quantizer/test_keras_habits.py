@@ -5,6 +5,7 @@ import pytest
 
 import qtool
 from qtool.errors import UsageError
+from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
 from qtool.transforms.respell.tile_as_resize import tile_as_resize
 from tests.support import keras_models
 from tests.support.builder import Builder
@@ -19,6 +20,16 @@ def test_an_embedding_with_negative_ids_and_a_mask(dtype):
     result = qtool.quantize(model, ids, target="tflite-micro", effort="fast")
     assert sqnr_on("tflite-micro", model, result.model, [ids]) > 30
     assert any("is int32, not int64" in warning for warning in result.report["warnings"]) == (dtype == "int64")
+
+
+@pytest.mark.parametrize("otherwise", [0.0, -2.0])
+def test_a_target_without_select_multiplies_by_the_mask(otherwise):
+    b = Builder()
+    x = b.input((1, 4, 8))
+    mask = b.op("REDUCE_ANY", [b.op("GREATER", [x, 1.5], dtype="bool"), [-1]], (1, 4, 1), "bool", keep_dims=True)
+    model = b.model(b.op("SELECT_V2", [mask, x, otherwise]))
+    result, _ = transformed(model, lambda graph, stats: respell_masks_and_ids(graph, stats, lambda _: False))
+    assert {"SELECT_V2", "REDUCE_ANY"}.isdisjoint(kinds(result))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(2, 2), (41, 3), (1, 5)])
