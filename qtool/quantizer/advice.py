@@ -8,6 +8,7 @@ from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.evaluation.latency import is_slower
 from qtool.model import Model
 from qtool.quantizer.options.settings import Settings
+from qtool.quantizer.plan.raw_inputs import normalizes_an_input
 
 _LONGEST_NAME = 40
 POOR_DB = 20.0  # an error of a tenth
@@ -63,7 +64,7 @@ def poor_result(model: Model, settings: Settings, score: Score | None, evaluator
     explore = "`qtool explore` measures the other forms, and `qtool compare` shows which tensor is to blame."
     return [
         *suggestions,
-        f"The result is poor: {finding}. Try {' or '.join(_remedies(model, settings, score))}. {explore}",
+        f"The result is poor: {finding}. Try {' or '.join(_remedies(model, settings, score, evaluator.reference))}. {explore}",
     ]
 
 
@@ -77,12 +78,14 @@ def _worst_part(score: Score) -> str:
     return f"{name} has an SQNR of {worst.sqnr:.1f} dB"
 
 
-def _remedies(model: Model, settings: Settings, score: Score) -> list[str]:
+def _remedies(model: Model, settings: Settings, score: Score, original: Model) -> list[str]:
     remedies = [] if settings.effort.refines else ["--effort normal"]
     is_part = not min(score.errors, key=lambda error: error.sqnr).part.is_whole
     if is_part and settings.output_type in ("int8", "uint8"):
         types = [each for each in ("int16", "float32") if settings.target.can_convert(settings.mode, each)]
         remedies += [f"--output-type {' or '.join(types)}"] if types else []
+    if any(port.dtype in ("int8", "uint8") for port in model.graphs[0].inputs) and normalizes_an_input(original):
+        remedies.append("--input-type float32, since the model normalizes raw features")
     if settings.weights == "int4":
         remedies.append("--weights int8")
     if settings.max_bytes:

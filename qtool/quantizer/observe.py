@@ -70,9 +70,10 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
         samples, calibration = _calibrate(model, file, samples, settings, progress, warnings)
     feedback = feedback_of(sets)
     if request.ranges:
-        from qtool.quantizer.ranges_file import merge_ranges
+        from qtool.quantizer.ranges_file import declared_feedback, merge_ranges
 
         feedback += merge_ranges(request.model, model, request.ranges, calibration.stats)
+        feedback += declared_feedback(model, request.data_options)
     elif settings.is_static and not sets:
         merge_recorded_ranges(model, calibration.stats)
     evaluator = None

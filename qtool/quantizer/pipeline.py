@@ -15,18 +15,22 @@ from qtool.formats.output import atomic_output, require_writable
 from qtool.model import Model
 from qtool.progress import Progress, no_progress
 from qtool.quantizer.documents import PathLike
+from qtool.quantizer.interface import update_metadata
 from qtool.quantizer.observe import Observed, observe
 from qtool.quantizer.options.recipe import checked_options, recipe_of
 from qtool.quantizer.options.request import Request, make_request
-from qtool.quantizer.options.rules import match_rules
+from qtool.quantizer.options.rules import Matches, match_rules
+from qtool.quantizer.pixels import pixel_ranges
 from qtool.quantizer.plan.planner import Plan, Planner
 from qtool.quantizer.plan.precision import decide, require_all_quantized
 from qtool.quantizer.prepare import plain_float, prepare
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.report import build_report
 from qtool.quantizer.rewrite import rewrite
+from qtool.quantizer.unmeasured import require_measurable_goals, without_partial_score
 from qtool.quantizer.verify import verify
 from qtool.runtime.subsets import at_most
+from qtool.transforms.canonicalize.tensor_lists import has_tensor_lists
 
 _WEIGHING_SAMPLES = 64  # for --max-bytes; nothing is fitted yet, so any sample may judge
 
@@ -62,26 +66,36 @@ def carry_out(request: Request, progress: Progress) -> Result:
     if request.output:
         require_writable(request.output, *request.input_files)
     with kernels.limit_threads(settings.threads):
-        model = plain_float(request.model, settings)
-        matches = match_rules(model, [rule for rule in settings.rules if not rule.found])
+        model = plain_float(request.model, settings, request.data_options.input_shapes)
+        require_measurable_goals(model, settings)
+        matches = _matches(request, model)
         observed = observe(request, model, progress)
         prepared = prepare(model, settings, observed.stats, matches)
-        quantized, (plan, steps) = _quantized(prepared, observed, progress)
+        quantized, (plan, steps) = _quantized(request.model, prepared, observed, progress)
         progress("Writing", 0, 1)
         with _destination(request.output) as path:
             with path.open("wb") as stream:
                 formats.write(quantized, stream, settings.format)
-            proof = verify(quantized, path, settings, observed.evaluator)
+            proof = without_partial_score(verify(quantized, path, settings, observed.evaluator), quantized)
             latency = _latency(request, observed, quantized, path)
             report = build_report(request, observed, plan, steps, quantized, proof, latency)
     return Result(quantized, report, recipe_of(request.options, settings, plan))
 
 
-def _quantized(prepared: Prepared, observed: Observed, progress: Progress) -> tuple[Model, _Choices]:
+def _matches(request: Request, model: Model) -> Matches:
+    """The user's rules, over the range that a uint8 image input must have."""
+    matches = match_rules(model, [rule for rule in request.settings.rules if not rule.found])
+    pixels = pixel_ranges(model, request.data_options, request.settings.input_type)
+    return matches._replace(ranges=pixels | matches.ranges)
+
+
+def _quantized(original: Model, prepared: Prepared, observed: Observed, progress: Progress) -> tuple[Model, _Choices]:
     settings, planner = prepared.settings, Planner(observed.feedback)
     if settings.strict:  # ahead of the long work
         require_all_quantized(prepared, decide(prepared))
-    plan_and_rewrite = partial(_plan_and_rewrite, planner=planner, observed=observed, progress=progress)
+    plan_and_rewrite = partial(
+        _plan_and_rewrite, original=original, planner=planner, observed=observed, progress=progress
+    )
     if settings.max_bytes is None:
         return plan_and_rewrite(prepared)
 
@@ -92,7 +106,7 @@ def _quantized(prepared: Prepared, observed: Observed, progress: Progress) -> tu
 
 
 def _plan_and_rewrite(
-    prepared: Prepared, planner: Planner, observed: Observed, progress: Progress
+    prepared: Prepared, original: Model, planner: Planner, observed: Observed, progress: Progress
 ) -> tuple[Model, _Choices]:
     settings = prepared.settings
     if observed.evaluator and (settings.effort.refines or settings.goals):
@@ -105,16 +119,18 @@ def _plan_and_rewrite(
         model = rewrite(prepared.model, plan, settings.target, settings.format).model
     if settings.strict:  # again, since some kernels turn out not to suit the scales
         require_all_quantized(prepared, plan.decisions)
+    update_metadata(original, model)
     return model, _Choices(plan, steps)
 
 
 def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> dict[str, Any]:
-    """Against the user's own file, unless the result ends earlier than that."""
+    """Against the user's own file, unless the result ends earlier than that, or LiteRT cannot run it."""
     settings, evaluator = request.settings, observed.evaluator
     if not (evaluator and settings.effort.refines):
         return measure_latency(Timed(request.model), Timed(quantized), settings.target, None)
     samples, index = evaluator.samples[0]
-    original, file = (evaluator.reference, None) if settings.cut_at else (request.model, request.file)
+    differs = settings.cut_at or has_tensor_lists(request.model)
+    original, file = (evaluator.reference, None) if differs else (request.model, request.file)
     models = Timed(original, samples.graph_index, file), Timed(quantized, samples.graph_index, path)
     return measure_latency(*models, settings.target, samples[index])
 

@@ -11,6 +11,7 @@ from qtool.evaluation.intervals import sqnr_interval, task_interval
 from qtool.evaluation.tasks.task import Task
 from qtool.model import Model
 from qtool.quantizer.advice import poor_result, slow_result
+from qtool.quantizer.interface import interface_warnings
 from qtool.quantizer.observe import Observed, Samples
 from qtool.quantizer.options.request import Request
 from qtool.quantizer.plan.planner import Plan
@@ -57,7 +58,7 @@ def build_report(
         *plan.notes,
         *_unseen(model, plan),
         *proof.warnings,
-        *_stale_metadata(original, model),
+        *interface_warnings(request, model),
         *slow_result(original, model, settings, latency),
         *poor_result(model, settings, score, observed.evaluator),
     ]
@@ -99,13 +100,6 @@ def _unseen(model: Model, plan: Plan) -> list[str]:
         "It cannot see into a branch that no sample takes or a loop that uses variables, nor past a custom operator. "
         "--set-range can stand in for it."
     ]
-
-
-def _stale_metadata(original: Model, model: Model) -> list[str]:
-    ports = [[tensor.dtype for tensor in m.graphs[0].inputs + m.graphs[0].outputs] for m in (original, model)]
-    if "TFLITE_METADATA" in model.metadata and ports[0] != ports[1]:
-        return ["The model's metadata still describes the original inputs and outputs, which have changed."]
-    return []
 
 
 def _misleading_name(output: Path | None, model: Model) -> list[str]:

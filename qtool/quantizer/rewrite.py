@@ -15,6 +15,7 @@ from qtool.quantizer.plan import lstm, weights
 from qtool.quantizer.plan.encodings import FLOAT, Encoding
 from qtool.quantizer.plan.planner import Plan
 from qtool.targets.target import Target
+from qtool.transforms.respell.guard_shared_buffers import guard_shared_buffers
 
 _MAX_RESCALING = 1 << 14  # beyond it, QUANTIZE of int16 overflows 32 bits before it saturates
 
@@ -62,6 +63,7 @@ class _GraphRewriter:
                 # Callers know outputs by name.
                 port.name, written.name = tensor.name, self._unused_name(f"{tensor.name}/{written.dtype}")
         twin.operators = self._operators
+        guard_shared_buffers(twin)
         twin.tidy()
 
     def _rewrite_operator(self, op: Operator, twin: Operator) -> None:

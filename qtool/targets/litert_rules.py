@@ -13,6 +13,7 @@ from qtool.targets.target import STATIC
 from qtool.targets.view import OperatorView, scale
 from qtool.targets.weight_rules import product_scale
 from qtool.targets.xnnpack import XNNPACK
+from qtool.transforms.respell.guard_shared_buffers import overwrites
 
 _XNNPACK_RATIO = 256
 
@@ -44,6 +45,13 @@ def xnnpack_output_stage(view: OperatorView) -> Iterator[Finding]:
     if has_stage and product_scale(view).max() >= _XNNPACK_RATIO * scale(view.outputs[0]):
         message = f"XNNPACK refuses {view.op.kind} once input scale times weight scale is 256 times the output's"
         yield view.finding("error", "scale-ratio", message, WIDEN_OUTPUT)
+
+
+def overwritten_tensors(model: Model) -> Iterator[Finding]:
+    for graph in model.graphs:
+        for op, _, lost in overwrites(graph):
+            message = f"Without a delegate, LiteRT computes {op.kind} {op.name!r} over it while it is still needed."
+            yield Finding("error", lost.name, "shared-buffer", message, "Write it again with `qtool quantize`.", "run")
 
 
 def lowest_weight_codes(model: Model) -> Iterator[Finding]:

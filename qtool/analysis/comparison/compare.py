@@ -16,6 +16,7 @@ from qtool.analysis.comparison import gates
 from qtool.analysis.comparison.blame import Diagnoser
 from qtool.analysis.comparison.changes import Changes
 from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_processor, cut_alike, pair_up, require_order
+from qtool.analysis.comparison.runnable import without_tensor_lists
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.analysis.reports.content import Report
@@ -139,7 +140,7 @@ class _Comparison:
     ) -> None:
         require_order(original.model, quantized.model)
         self._runtime, self._stack, self._progress = runtime, stack, progress
-        cut = cut_alike(original.model, quantized.model)
+        cut = cut_alike(without_tensor_lists(original.model, quantized.model), quantized.model)
         # The task is measured on the whole models, and SQNR on as much of them as it makes sense for.
         self.whole = self._bodies = self._programs(cut, original.file if cut is original.model else None, quantized)
         if post_processor(cut.graphs[0]) and post_processor(quantized.model.graphs[0]):

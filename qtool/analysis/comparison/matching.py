@@ -86,7 +86,10 @@ def _comparable(graph: Graph) -> list[Tensor]:
             unsteady.update(op.outputs)
         elif op.kind == "READ_VARIABLE" or any(tensor in live for tensor in op.operands):
             live.update(dict.fromkeys(op.outputs))
-    return [tensor for tensor in live if tensor.dtype == "float32"]
+    # LiteRT does not write those results of a call that nothing reads.
+    read = {*graph.outputs, *(tensor for op in graph.operators for tensor in op.operands)}
+    unwritten = {tensor for op in graph.operators if op.subgraphs for tensor in op.outputs} - read
+    return [tensor for tensor in live if tensor.dtype == "float32" and tensor not in unwritten]
 
 
 def _by_origin(original: Wiring, quantized: Wiring, origins: dict[Tensor, Origin]) -> dict[Tensor, Match]:

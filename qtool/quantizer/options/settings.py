@@ -18,6 +18,7 @@ from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, target_for
 from qtool.targets.costs import Costs
 from qtool.targets.target import Target
+from qtool.transforms.canonicalize.trained_ranges import simulations
 
 
 class Settings(NamedTuple):
@@ -41,6 +42,7 @@ class Settings(NamedTuple):
     rules: tuple[Rule, ...]
     threads: int
     format: str
+    input_type_given: bool = False  # the target's default may widen
 
     @property
     def is_static(self) -> bool:
@@ -53,13 +55,8 @@ class Settings(NamedTuple):
         return self.target.costs if self.prefer == "speed" else None
 
 
-OPTION_NAMES = frozenset(Settings._fields) - {"format", "goals", "keeps_layers"} | {
-    "goal",
-    "logits",
-    "ignore_output",
-    "keep_float",
-    "set_range",
-}
+_DERIVED = {"format", "goals", "keeps_layers", "input_type_given"}
+OPTION_NAMES = frozenset(Settings._fields) - _DERIVED | {"goal", "logits", "ignore_output", "keep_float", "set_range"}
 
 
 def resolve(
@@ -71,6 +68,7 @@ def resolve(
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
     port_type = mode if target.integer_io and mode in STATIC else "float32"
     task = TaskOptions.from_options(options).resolved(model, has_labels="labels" in options)
+    refines = (has_data or mode not in STATIC) and not simulations(model)  # trained codes are best left alone
     settings = Settings(
         target=target,
         mode=mode,
@@ -81,7 +79,7 @@ def resolve(
         output_type=options.get("output_type", port_type),
         prefer=_preference(options, target, mode),
         keeps_layers="mode" in options,
-        effort=EFFORTS[options.get("effort", "fast" if mode in STATIC and not has_data else "normal")],
+        effort=EFFORTS[options.get("effort", "normal" if refines else "fast")],
         task=task,
         goals=goals_from(options.get("goal", {}), options.get("min_sqnr"), task),
         min_sqnr=options.get("min_sqnr"),
@@ -94,6 +92,7 @@ def resolve(
         ),
         threads=usable_threads(model, options.get("threads")),
         format=file_format,
+        input_type_given="input_type" in options,
     )
     _validate(settings, has_data, has_ranges)
     return settings

@@ -24,6 +24,7 @@ from qtool.quantizer.plan.precision import (
     stored_positions,
     weight_positions,
 )
+from qtool.quantizer.plan.raw_inputs import default_input_type
 from qtool.quantizer.prepared import Prepared
 from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.useful_ranges import useful_ranges
@@ -232,9 +233,10 @@ def _plan_ports(
         exact = any(plan.decisions[op].reason == WHOLE_NUMBERS or op.kind == "CAST" for op in readers[tensor])
         if exact and settings.input_type != "float32":
             plan.notes.append(f"The input {tensor.name} stays float32, because it holds whole numbers.")
-        plan.encodings[tensor] = (
-            FLOAT if exact else port_encoding(tensor, settings.input_type, plan.encodings.get(tensor))
-        )
+        dtype = settings.input_type
+        if not settings.input_type_given:
+            dtype = default_input_type(tensor, dtype, readers[tensor], plan.precision_of, plan.notes)
+        plan.encodings[tensor] = FLOAT if exact else port_encoding(tensor, dtype, plan.encodings.get(tensor))
     for position, tensor in enumerate(graph.outputs):
         if is_float(tensor):
             plan.reads[graph, position] = port_encoding(tensor, settings.output_type, plan.reads.get((graph, position)))

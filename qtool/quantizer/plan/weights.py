@@ -14,6 +14,7 @@ from qtool.numerics import QuantParams, quantize
 from qtool.numerics.statistics import row_min_max
 from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.canonicalize.fold_constants import real_slabs
+from qtool.transforms.canonicalize.trained_weights import trained_scales
 
 _MIN_SCALE = 1e-12
 _MIN_BLOCK_SCALE = 2.0**-17  # float16 holds eight significant bits down to here
@@ -35,6 +36,12 @@ def as_rows(values: Array, form: WeightForm, axis: int) -> Array:
 
 def weight_params(tensor: Tensor, form: WeightForm, axis: int, search: bool = False) -> Quantization | None:
     """None if the values are not finite. `search` clips a few weights where that makes the rest more exact."""
+    trained = (
+        trained_scales(tensor, axis, weight_bounds(form.dtype)) if form.symmetric and not form.block_size else None
+    )
+    if trained and (form.per_channel or not trained.per_channel):
+        scale = np.resize(trained.scale, tensor.shape[axis] if form.per_channel else 1)
+        return as_params(scale, np.zeros(scale.size, np.int64), form, axis, tensor.shape)
     own_rows = bool(form.block_size or (form.per_channel and axis == 0))  # no scale is shared between slabs
     extremes, shrinks = [], []
     for _, slab in real_slabs(tensor):

@@ -11,6 +11,7 @@ from qtool.quantizer.techniques.mixed_precision.dynamic_layers import DYNAMIC_LA
 from qtool.quantizer.techniques.mixed_precision.hazards import MIXED_PRECISION
 from qtool.quantizer.techniques.mixed_precision.heads import FLOAT_HEADS
 from qtool.quantizer.techniques.mixed_precision.loops import FLOAT_LOOPS
+from qtool.quantizer.techniques.mixed_precision.state import WIDE_STATE
 from qtool.quantizer.techniques.rotation import ROTATION
 from qtool.quantizer.techniques.smoothing import SMOOTHING
 from qtool.quantizer.techniques.tuning import CHANNEL_TUNING
@@ -22,6 +23,7 @@ TECHNIQUES = [
     FLOAT_LOOPS,
     FLOAT_HEADS,
     MIXED_PRECISION,
+    WIDE_STATE,
     DYNAMIC_LAYERS,
     SMOOTHING,
     ROTATION,
