@@ -61,10 +61,11 @@ def poor_result(model: Model, settings: Settings, score: Score | None, evaluator
         is_poor, finding = score.sqnr < (_BROKEN_DB if suggestions else POOR_DB), _worst_part(score)
     if not is_poor:
         return suggestions
+    remedies = " or ".join(_remedies(model, settings, score, evaluator.reference))
     explore = "`qtool explore` measures the other forms, and `qtool compare` shows which tensor is to blame."
     return [
         *suggestions,
-        f"The result is poor: {finding}. Try {' or '.join(_remedies(model, settings, score, evaluator.reference))}. {explore}",
+        f"The result is poor: {finding}. Try {remedies}. {explore}",
     ]
 
 
