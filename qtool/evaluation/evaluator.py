@@ -90,10 +90,10 @@ class Evaluator:
     @cached_property
     def focuses(self) -> dict[int, Focus]:
         """For each graph of which a few rows decide the result."""
-        found = {
-            index: Focus(self._graphs[index], self._criteria.task.reading(self._graphs[index]), self._outputs_of(index))
-            for index in self._rows
-        }
+        options, found = self._criteria.task, {}
+        for index in self._rows:
+            graph, is_declared = self._graphs[index], bool(options.name or options.logits)
+            found[index] = Focus(graph, options.reading(graph), self._outputs_of(index), is_declared)
         return {index: focus for index, focus in found.items() if focus.outputs}
 
     def small_columns(self) -> list[tuple[int, int]]:

@@ -24,16 +24,21 @@ _MIN_ROWS = 64  # fewer are a list of results, and have no background
 _STRONG, _RARE_SHARE = 0.25, 0.05
 # Quantization moves a logit by a unit or two, so rows that are that far from mattering count too.
 _TEMPERATURE = 2.0
+# The share of an output's weight that is spread evenly. Less serves the task better, and the raw values worse: those
+# are still the result unless the user says otherwise. Chosen on a face detector and a pose model, with their
+# calibration and test photos swapped.
+_BACKGROUND, _DECLARED_BACKGROUND = 0.08, 0.02
 
 RowWeights = Callable[[Array], Array]  # from an output to its weights, with the channel axis of length 1
 
 
 class Focus:
-    def __init__(self, graph: Graph, reading: Reading, samples: Sequence[Outputs]) -> None:
-        """`samples` are outputs of the float model."""
+    def __init__(self, graph: Graph, reading: Reading, samples: Sequence[Outputs], is_declared: bool = False) -> None:
+        """`samples` are outputs of the float model. `is_declared` says that the user named a task or logits."""
         self._weighers: dict[int, tuple[int, RowWeights]] = {}  # for each output: whose values decide, and how
         self._logits: set[int] = set()
         self.ignored = reading.ignored
+        self.background = _DECLARED_BACKGROUND if is_declared else _BACKGROUND
         maps = [at for at, values in enumerate(samples[0]) if at not in reading.ignored and _has_rows(values)]
         detections = {}
         for at in maps:

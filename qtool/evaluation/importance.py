@@ -17,9 +17,6 @@ from qtool.evaluation.parts import cut_window
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 
-# Of an output that has a focus. Without it, nothing would stop the background from firing.
-_BACKGROUND_SHARE = 0.2
-
 
 def importance(graph: Graph, focus: Focus, outputs: Outputs) -> dict[Tensor, Array]:
     """For one sample. Each map's mean is the tensor's share of the total, averaged over many samples."""
@@ -31,7 +28,7 @@ def importance(graph: Graph, focus: Focus, outputs: Outputs) -> dict[Tensor, Arr
     rows = focus.weights(outputs)
     for at, tensor in enumerate(graph.outputs):
         if at in rows and outputs[at].shape == tensor.shape:
-            add(tensor, (_BACKGROUND_SHARE + (1 - _BACKGROUND_SHARE) * rows[at]).astype(np.float32))
+            add(tensor, (focus.background + (1 - focus.background) * rows[at]).astype(np.float32))
         elif at not in focus.ignored:
             add(tensor, _flat(1.0, tensor))
     for op in reversed(graph.operators):

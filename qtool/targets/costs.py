@@ -10,9 +10,9 @@ from qtool.model import Graph, Operator, Tensor
 from qtool.operators import record_of
 from qtool.targets.weight_forms import WeightForm
 
-# A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and a
-# call from an application costs more than 2 microseconds.
-_MIN_SHARE, _MIN_NANOSECONDS = 0.03, 2000.0
+# A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and
+# no application notices 10 microseconds.
+_MIN_SHARE, _MIN_NANOSECONDS = 0.03, 10_000.0
 
 
 class Kernel(NamedTuple):

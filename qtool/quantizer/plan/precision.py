@@ -61,7 +61,8 @@ def decide(prepared: Prepared) -> dict[Operator, Decision]:
         if prepared.settings.is_static:
             decisions |= _decide_static(prepared, graph, operators)
         else:
-            decisions |= {op: _decide_weights(prepared, op) for op in operators}
+            own = {op: _decide_weights(prepared, op) for op in operators}
+            decisions |= own | (speed.unpacked_layers(prepared, graph, own) if prepared.settings.costs else {})
     _keep_loop_conditions(prepared.model, decisions)
     _align_variables(prepared.model, decisions)
     return decisions
@@ -80,10 +81,6 @@ def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
             return forced_float(f"{tensor.name} reaches {peak:.3g}, which float16 cannot hold")
     if settings.mode == "dynamic" and (reason := settings.target.refusal(op, "dynamic")):
         return Decision("weight-only", reason)
-    if settings.mode == "dynamic" and settings.costs and speed.with_float_activations(prepared, op) == "weight-only":
-        return Decision(
-            "weight-only", f"{settings.target.title} runs it faster in float than in dynamic range", for_speed=True
-        )
     return Decision(settings.mode)
 
 

@@ -85,6 +85,23 @@ def faster_precisions(
     return {op: Decision(wide[op].precision, reason(op), for_speed=True) for op in chosen}
 
 
+def unpacked_layers(
+    prepared: Prepared, graph: Graph, decisions: Mapping[Operator, Decision]
+) -> dict[Operator, Decision]:
+    """In dynamic range: the layers that are faster in float, with their small weights unpacked as the model loads."""
+    costs = prepared.settings.costs
+    assert costs is not None
+    times = {op: costs.nanoseconds(kernel_for(prepared, op, decision.precision)) for op, decision in decisions.items()}
+    slow = [
+        op
+        for op in decisions
+        if decisions[op].precision == "dynamic" and with_float_activations(prepared, op) == "weight-only"
+    ]
+    gain = sum(times[op] - costs.nanoseconds(kernel_for(prepared, op, "weight-only")) for op in slow)
+    decision = Decision("weight-only", "its dynamic range kernel is slower than the float one", for_speed=True)
+    return dict.fromkeys(slow, decision) if is_noticeable(gain, sum(times.values()), graph) else {}
+
+
 def _has_weights(op: Operator) -> bool:
     return any(is_float_constant(op.input(position)) for position in record_of(op).weight_positions)
 

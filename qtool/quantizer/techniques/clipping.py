@@ -25,7 +25,7 @@ from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on,
 # Clipping errors all have one sign, so later averages do not cancel them as they do rounding errors. A higher weight
 # clips less. This one was chosen by cross-validation on the calibration sets of the models in docs/accuracy.md.
 _CLIPPING_WEIGHT = 3.0
-_DRAWS, _MOST_DRAWS = 1.0, 8  # for each row of average weight, and the most for a sample
+_MOST_DRAWS = 8  # for each row, on average, so that one sample takes bounded memory
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
 
@@ -73,7 +73,7 @@ class _Counter:
 
 def _drawn(rows: Array, weights: Array) -> Array:
     """Each row as often as its weight asks, so that a histogram of them is a weighted one."""
-    totals = np.cumsum(weights, dtype=np.float64) * _DRAWS
+    totals = np.cumsum(weights, dtype=np.float64)
     return rows[np.searchsorted(totals, np.arange(0.5, min(totals[-1], _MOST_DRAWS * len(rows))))]
 
 

@@ -18,6 +18,14 @@ from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, depth_at
 from qtool.transforms.weight_groups import weight_groups
 
+# Neither activation goes lower. Saying so tells equalization that all channels reach this end, however small they are.
+_LOWEST_RESULT = np.array([-0.375], np.float32)
+
+
+def is_gate(op: Operator, stats: Statistics) -> bool:
+    """Whether a layer only computes a gate, from an input that saturates on purpose."""
+    return op.kind == "DEPTHWISE_CONV_2D" and op.operand(1).shape[1:3] == (1, 1) and op.operand(0) in stats.flat_below
+
 
 def note_flat_swishes(model: Model, stats: Statistics, precision: str) -> None:
     """x * sigmoid(x) is zero far below zero, which neither of its two operators shows alone."""
@@ -31,12 +39,13 @@ def gate_swishes(model: Model, stats: Statistics, keep: Set[Tensor]) -> bool:
     """Whether there were any."""
     found = False
     for graph in model.graphs:
-        producers, gates = graph.producers(), {}
+        producers, readers, gates = graph.producers(), graph.consumers(), {}
         for sigmoid in _swishes(graph):
             x = sigmoid.operand(0)
             if _can_gate(x, producers, stats, keep):
                 gates[sigmoid] = _gate(x, f"{sigmoid.name}/input", 1, 0, "NONE", stats)
                 sigmoid.inputs = [*gates[sigmoid].outputs]
+                stats.flat_below[readers[sigmoid.outputs[0]][0].outputs[0]] = _LOWEST_RESULT
         graph.operators = [step for op in graph.operators for step in (gates.get(op), op) if step]
         graph.tidy()
         found |= bool(gates)
@@ -62,7 +71,7 @@ def gate_hard_swishes(model: Model, stats: Statistics, keep: Set[Tensor], wanted
         layers.scale_outputs(layer, sixths)
         stats.ranges[u] = low / 6, high / 6
         rescale(u, sixths, stats)
-        stats.flat_below[u] = -3 * sixths
+        stats.flat_below[u], stats.flat_below[op.outputs[0]] = -3 * sixths, _LOWEST_RESULT
         gate = _gate(u, f"{op.name}/gate", 6, 3, "RELU6", stats)
         spelled[op] = [gate, Operator("MUL", [u, *gate.outputs], op.outputs)]
     for graph in model.graphs if spelled else ():

@@ -54,8 +54,10 @@ def corrected_bias(op: Operator, plan: Plan, stored: Tensor, moments: Moments | 
     return layers.with_values(bias, values)
 
 
-def fit_weights(plan: Plan, users: Sequence[Slot], moments: Moments, budget: FitBudget, threads: int) -> Tensor:
-    """New codes and scales for the weights that these operators share."""
+def fit_weights(
+    plan: Plan, users: Sequence[Slot], moments: Moments, budget: FitBudget, regress: bool, threads: int
+) -> Tensor:
+    """New codes and scales for these shared weights. With `regress`, they also correct earlier layers' errors."""
     ops = [op for op, _ in users if layers.is_layer(op)]
     op = ops[0]
     tensor, form = layers.weights_of(op), plan.weight_forms[op, layers.role_of(op).position]
@@ -65,7 +67,7 @@ def fit_weights(plan: Plan, users: Sequence[Slot], moments: Moments, budget: Fit
     step = min(plan.reads.get((each, layers.input_position(each)), FLOAT).scale for each in ops)
     if len(ops) < len(users):  # a lookup in a tied table needs every weight close to its own value
         variances += _TIED_DAMPING * np.median(variances)
-    elif variances.max() >= (_MIN_SPREAD * step) ** 2:
+    elif regress and variances.max() >= (_MIN_SPREAD * step) ** 2:
         # Otherwise the input has its range from a rare event, which a fit to the rest would shrink.
         fitted = rounding.refit(fitted, moments.halves, moments.rows, threads)
     params = with_room_for_biases(plan, users, _params(ops, plan, fitted, variances))

@@ -19,6 +19,7 @@ from qtool.quantizer.techniques.technique import Context, Technique
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
 from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.respell.gates import is_gate
 
 
 def _applies(prepared: Prepared) -> bool:
@@ -55,8 +56,7 @@ class _Pass:
         for index in indices:
             graph = model.graphs[index]
             todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_forms]
-            # A gate's input saturates on purpose, and its one weight for each channel is exact.
-            todo = [op for op in todo if layers.input_of(op) not in prepared.stats.flat_below]
+            todo = [op for op in todo if not is_gate(op, prepared.stats)]  # its one weight for each channel is exact
             if todo and graph.inputs:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
                 seeds = choose_seeds(model, index, subsets, context.budget, MEMORY_CAP // len(indices))
@@ -100,7 +100,9 @@ class _Pass:
         return ahead
 
     def _fit_weights(self, users: list[Slot], moments: Moments) -> None:
-        stored = fit.fit_weights(self._plan, users, moments, self._context.budget, self._threads)
+        # A regression shrinks its results towards their mean, which takes most from a rare, strong response.
+        regress = not self._context.focuses
+        stored = fit.fit_weights(self._plan, users, moments, self._context.budget, regress, self._threads)
         for slot in users:
             self._set(slot, stored)
             if layers.is_layer(slot[0]):  # the scale of an integer bias follows that of the weights

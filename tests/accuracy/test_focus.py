@@ -1,0 +1,89 @@
+"""Outputs of which a few values decide the result, and outputs whose columns are in unlike units."""
+
+import numpy as np
+import pytest
+
+import qtool
+from qtool.evaluation.focus import Focus
+from qtool.evaluation.importance import by_position, importance
+from qtool.evaluation.reading import Reading
+from tests.accuracy.blocks import reshape
+from tests.support import litert
+
+SIDE = 16
+
+
+def detector(b):
+    """It fires on a faint pattern in the first channels, and says a loud no to the clutter in the others."""
+    features = b.conv(
+        b.input((1, SIDE, SIDE, 8)),
+        16,
+        size=1,
+        weights=np.concatenate([np.eye(8), -np.eye(8)])[:, None, None],
+        bias=np.zeros(16),
+        activation="RELU",
+    )
+    votes = np.array([3.0, 3, 0, 0, -6, -6, -6, -6, -3, -3, 0, 0, -6, -6, -6, -6])
+    scores = b.conv(features, 1, size=1, weights=votes[None, None, None], bias=[-6.0])
+    return reshape(b, b.conv(features, 4, size=1), 1, SIDE**2, 4), reshape(b, scores, 1, SIDE**2, 1)
+
+
+def scenes(b, count):
+    images = b.random.normal(size=(count, SIDE, SIDE, 8)) * [0.2, 0.2, 0.2, 0.2, 8, 8, 8, 8]
+    for image, (row, column) in zip(images, b.random.integers(0, SIDE, (count, 2)), strict=True):
+        image[row, column] = [*b.random.uniform(1, 1.8, 2), *b.random.normal(size=2), 0, 0, 0, 0]
+    return [np.float32(images)]
+
+
+def error_of_the_strong(verdict):
+    expected, actual = verdict.expected[1], verdict.actual[1]
+    return np.sqrt(np.mean((expected - actual)[expected > -1] ** 2))
+
+
+def test_importance_lies_where_the_detector_fires(b, tmp_path):
+    qtool.save(model := b.model(*detector(b)), path := tmp_path / "float.tflite")
+    (images,), graph = scenes(b, 8), model.graphs[0]
+    outputs = list(zip(*litert.run(path, [images]), strict=True))
+    focus = Focus(graph, Reading.of(graph), outputs)
+    weights = by_position(importance(graph, focus, outputs[0]), graph.inputs[0])
+    assert focus.outputs == [0, 1]
+    assert weights.argmax() == outputs[0][1].argmax()
+    assert weights.max() > 100 * np.median(weights) > 0
+
+
+def test_plain_features_have_no_focus(b):
+    graph = b.finish(b.conv(b.input((1, SIDE, SIDE, 8)), 8))
+    samples = [[np.float32(b.random.normal(size=(1, SIDE, SIDE, 8)))] for _ in range(4)]
+    assert Focus(graph, Reading.of(graph), samples).outputs == []
+
+
+@pytest.mark.parametrize("options", [{}, {"logits": [1], "prefer": "integer"}])
+def test_rare_strong_scores_keep_their_precision(b, trial, options):
+    case = trial(*detector(b), draw=lambda count: scenes(b, count))
+    plain = error_of_the_strong(case.quantize(effort="fast"))
+    verdict = case.quantize(**options)
+    assert error_of_the_strong(verdict) < 0.7 * plain
+    assert ("--logits 1" in verdict.warnings) == (not options)
+    assert bool(verdict.wide) == (not options)
+
+
+def regression(b):
+    hidden = b.dense(b.input((1, 12)), 24, "RELU")
+    units = np.array([5000, 1, 0.01])
+    return b.dense(hidden, 3, weights=b.weights(3, 24) * units[:, None], bias=units)
+
+
+def test_columns_in_unlike_units_keep_their_precision(b, trial):
+    verdict = trial(regression(b)).quantize(prefer="integer")
+    for column in range(3):
+        assert litert.sqnr([verdict.expected[0][..., column]], [verdict.actual[0][..., column]]) > 33
+    assert [output["name"][-3:] for output in verdict.report["outputs"][1:]] == ["[1]", "[2]"]
+
+
+def test_a_lost_column_is_not_hidden_by_a_large_one(b, trial):
+    case = trial(regression(b))
+    verdict = case.quantize(output_type="int8")
+    assert verdict.sqnr > 30
+    assert verdict.report["sqnr_db"] < 3
+    assert "--output-type" in verdict.warnings
+    assert not qtool.compare(case.model, case.output, case.calibration, min_sqnr=20, tensor_samples=0)["ok"]

@@ -1,0 +1,147 @@
+"""Precisions are chosen by the target's costs, so these tests ask the real delegate and never a clock."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import qtool
+from qtool.quantizer.plan.min_cut import cheapest_split, saving
+from tests.support.builder import Builder
+from tests.support.delegate import undelegated
+from tests.support.quantizing import kinds, trial, weight_types, written
+
+
+def image_model(activation, size=24):
+    b = Builder()
+    y = b.input((1, size, size, 32))
+    for _ in range(3):
+        y = activation(b, b.conv(b.depthwise(y), 32, size=3))
+    return b.model(b.conv(y, 32)), b.samples(24)
+
+
+def prelu(b, x):
+    return b.op("PRELU", [x, b.random.uniform(0, 0.3, (1, 1, 32))])
+
+
+def hard_swish(b, x):
+    return b.op("HARD_SWISH", [x])
+
+
+def transformer():
+    b = Builder()
+    x = b.input((1, 48, 64))
+    queries, keys, values = (b.dense(x, 64) for _ in range(3))
+    weights = b.op("SOFTMAX", [b.op("BATCH_MATMUL", [queries, keys], (1, 48, 48), adj_y=True)], beta=1.0)
+    y = b.op("ADD", [x, b.op("BATCH_MATMUL", [weights, values], values.shape)])
+    return b.model(b.dense(b.op("GELU", [b.dense(y, 128)]), 64)), [x + 0.5 for x in b.samples(24)]
+
+
+def precisions(result, kind):
+    return {op.outputs[0].dtype for op in result.model.operators() if op.kind == kind}
+
+
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+@pytest.mark.parametrize("activation", [prelu, hard_swish])
+def test_by_default_no_operator_is_left_to_a_slow_kernel(tmp_path, activation, effort):
+    model, data = image_model(activation)
+    fast, integer = (trial(tmp_path, model, data, effort=effort, prefer=prefer) for prefer in (None, "integer"))
+    assert undelegated(fast.model) == []
+    assert fast.report["latency"]["undelegated"] == {}
+    assert "int8" in precisions(fast, "CONV_2D")
+    assert all(op["for_speed"] for op in fast.report["wide_operators"])
+    assert fast.report["output"]["bytes"] < 1.1 * integer.report["output"]["bytes"]
+    assert fast.sqnr > integer.sqnr - 0.5
+    assert integer.wide == {}
+
+
+@pytest.mark.parametrize(
+    "options", [{"prefer": "integer"}, {"strict": True}, {"input_type": "int8"}, {"target": "tflite-micro"}]
+)
+def test_what_suggests_an_npu_keeps_every_operator_integer(options):
+    result = qtool.quantize(*image_model(prelu), effort="fast", **options)
+    assert result.report["operators"] == {"int8": 10}
+
+
+def test_a_model_that_xnnpack_takes_nearly_whole_stays_integer():
+    b = Builder()
+    features = b.op("MEAN", [b.conv(b.depthwise(b.input((1, 24, 24, 32))), 32, activation="RELU"), [1, 2]], (1, 32))
+    report = qtool.quantize(b.model(b.op("SOFTMAX", [b.dense(features, 10)], beta=1.0)), b.samples(24)).report
+    assert (report["operators"], report["latency"]["undelegated"]) == ({"int8": 5}, {"SOFTMAX": 1})
+    assert report["latency"]["ratio"] == pytest.approx(
+        report["latency"]["quantized_ms"] / report["latency"]["float_ms"], 0.1
+    )
+
+
+def test_a_transformer_gets_dynamic_range_unless_the_mode_is_named(tmp_path):
+    model, data = transformer()
+    free, named = trial(tmp_path, model, data), trial(tmp_path, model, data, mode="int8")
+    assert (precisions(free, "FULLY_CONNECTED"), weight_types(free.model)) == ({"float32"}, {"int8"})
+    assert precisions(named, "FULLY_CONNECTED") == {"int8"}
+    assert precisions(named, "BATCH_MATMUL") == {"float32"}
+    assert undelegated(free.model) == []
+    assert free.sqnr > named.sqnr
+
+
+def test_a_saved_recipe_keeps_the_freedom_of_layers(tmp_path):
+    model, data = transformer()
+    recipe = qtool.quantize(model, data).recipe
+    assert written(tmp_path, model, data, recipe=recipe) == written(tmp_path, model, data)
+
+
+def test_in_dynamic_range_a_slow_hybrid_layer_keeps_small_weights_and_computes_in_float(tmp_path):
+    model, data = image_model(prelu)
+    fast, hybrid = (trial(tmp_path, model, data, calibration=None, prefer=prefer) for prefer in (None, "integer"))
+    assert [op.kind for op in undelegated(hybrid.model)] == ["DEPTHWISE_CONV_2D"] * 3
+    assert undelegated(fast.model) == []
+    assert {t.dtype for t in fast.model.tensors() if t.is_constant and len(t.shape) == 4} == {"int8"}
+    assert fast.sqnr > hybrid.sqnr
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"prefer": "integer"}, "--prefer speed"),
+        ({"mode": "int16"}, "--mode int8"),
+        ({"weights": "int4", "mode": "int8"}, "--weights int8"),
+    ],
+)
+def test_a_slow_result_says_so_and_check_names_the_operators(options, flag):
+    result = qtool.quantize(*image_model(prelu), effort="fast", **options)
+    (warning,) = (warning for warning in result.report["warnings"] if "slower" in warning)
+    assert flag in warning
+    findings = [finding for finding in qtool.check(result.model)["findings"] if finding["rule"] == "not-delegated"]
+    assert {finding["tensor"] for finding in findings} <= {op.name for op in undelegated(result.model)}
+    assert any(flag in finding["remedy"] for finding in findings)
+
+
+def test_the_summary_names_the_flag_for_an_npu(cli, tmp_path):
+    model, data = image_model(prelu)
+    qtool.save(model, tmp_path / "model.tflite")
+    np.save(tmp_path / "data.npy", data[0])
+    outcome = cli("quantize", tmp_path / "model.tflite", "--calibration", tmp_path / "data.npy")
+    assert "--prefer integer" in outcome.out
+    assert "Latency" in outcome.out
+    assert qtool.check(tmp_path / "model.int8.tflite", strict=True)["ok"]
+
+
+def test_strict_respells_hard_swish_with_operators_that_xnnpack_takes(tmp_path):
+    result = trial(tmp_path, *image_model(hard_swish), strict=True)
+    assert "HARD_SWISH" not in kinds(result.model)
+    assert (undelegated(result.model), result.wide) == ([], {})
+    assert result.sqnr > 22
+
+
+@given(
+    gains=st.lists(st.integers(-20, 20), min_size=1, max_size=6),
+    links=st.lists(
+        st.tuples(st.integers(1, 15), st.lists(st.integers(0, 7), min_size=2, max_size=4)), min_size=1, max_size=7
+    ),
+)
+def test_the_cut_is_the_cheapest_split(gains, links):
+    gains, moved = dict(enumerate(gains)), {7}
+    splits = (list(split) for count in range(len(gains) + 1) for split in itertools.combinations(gains, count))
+    best = max(saving(split, gains, links, moved) for split in splits)
+    assert saving(cheapest_split(gains, links, moved), gains, links, moved) == best
