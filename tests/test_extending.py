@@ -40,13 +40,12 @@ TOY = Toy()
 
 class LargestError(Task):
     figures: ClassVar = {"largest": Figure(higher_is_better=False)}
-    largest = 0.0
 
-    def update(self, reference, actual, truth=None):
-        self.largest = max(self.largest, float(np.abs(reference[0] - actual[0]).max()))
+    def measure(self, reference, actual, truth):
+        return float(np.abs(reference[0] - actual[0]).max())
 
-    def result(self):
-        return {"largest": self.largest}
+    def summarize(self, records):
+        return {"largest": max(records)}
 
 
 def symmetric_ranges(stretch):

@@ -139,7 +139,7 @@ def _show(report: Report) -> None:
         remedy = (
             "--prefer integer forbids that" if settings["mode"] == "dynamic" else "For an NPU, add --prefer integer"
         )
-        lines.append(f"Some operators compute in float because that is faster on a CPU. {remedy}.")
+        lines.append(f"Some operators compute in float since that costs no time on a CPU. {remedy}.")
     if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only"):
         lines.append("Activations are still float. For full integer, add --calibration DATA.")
     click.echo("\n".join(map(printable, lines)))

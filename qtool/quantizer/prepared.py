@@ -58,7 +58,9 @@ class Prepared:
         for position, choice in widening.items():
             if key := self.anchors[position]:
                 own = choices.get(key, Choice())
-                choices[key] = own._replace(precision=choice.precision, reason=choice.reason, measured=choice.measured)
+                choices[key] = choice._replace(
+                    weights=own.weights, granularity=own.granularity, block_size=own.block_size
+                )
         model, twins = self.model.copy_with_twins()
         given, chosen = (
             {twins[tensor]: extremes for tensor, extremes in ranges.items() if tensor in twins}

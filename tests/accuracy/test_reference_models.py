@@ -28,7 +28,7 @@ def score(shared, cli, tmp_path):
 @pytest.mark.parametrize("name", TRAPS)
 def test_trap(shared, score, name):
     about = json.loads((shared / "traps" / name / "case.json").read_text())
-    found = score(f"traps/{name}", *about.get("flags", ()))
+    found = score(f"traps/{name}", "--prefer", "integer", *about.get("flags", ()))
     assert found["sqnr_db"] >= about["min_sqnr_db"]
     assert found["wide"] <= set(about["may_stay_wide"])
 
@@ -45,7 +45,7 @@ def test_trap(shared, score, name):
     ],
 )
 def test_wholly_int8(score, name, effort, figure):
-    found = score(f"corpus/{name}", "--effort", effort)
+    found = score(f"corpus/{name}", "--effort", effort, "--prefer", "integer")
     assert found["sqnr_db"] >= figure
     assert not found["wide"]
 

@@ -27,7 +27,7 @@ def test_loop_has_ranges_from_every_iteration(b, trial):
     }
     results = [count.replace(name="iterations"), values.replace(name="y")]
     b.graph.operators.append(Operator("WHILE", [b.constant(0, "int32"), b.input(STATE)], results, subgraphs=callees))
-    verdict = trial(results[1], callees=callees.values()).quantize()
+    verdict = trial(results[1], callees=callees.values()).quantize(prefer="integer")
     assert verdict.sqnr > 25
     assert verdict.wide <= {"WHILE"}
 

@@ -35,7 +35,7 @@ def test_one_tensor_feeds_two_concatenations_of_unlike_ranges(b, trial):
 
 def test_logarithm_keeps_quiet_sounds(b, trial):
     y, draw = log_energies(b)
-    verdict = trial(y, draw=draw).quantize()
+    verdict = trial(y, draw=draw).quantize(prefer="integer")
     assert verdict.sqnr > 35
     assert verdict.wide == {"MUL", "ADD", "LOG"}
     assert {op["name"] for op in verdict.report["wide_operators"]} == set(wide_operators(verdict.path))
@@ -54,7 +54,7 @@ def long_softmax(b):
 
 
 def test_long_softmax_keeps_its_small_probabilities(b, trial):
-    verdict = trial(long_softmax(b)).quantize()
+    verdict = trial(long_softmax(b)).quantize(prefer="integer")
     assert verdict.sqnr > 23
     assert verdict.wide == {"SOFTMAX"}
 

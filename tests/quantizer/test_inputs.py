@@ -90,7 +90,8 @@ def test_an_unknown_custom_operator_is_kept(target):
     (custom,) = (op for op in result.model.operators() if op.kind == "CUSTOM")
     assert (custom.custom_options, custom.inputs[0].dtype) == (b"secret", "float32")
     assert [op["name"] for op in result.report["wide_operators"]] == ["unknown", "after"]
-    assert result.report["sqnr_db"] > 30
+    assert (result.report["sqnr_db"], result.report["outputs"]) == (None, [])
+    assert any("not measured" in warning for warning in result.report["warnings"])
     given = qtool.quantize(model, b.samples(), target=target, set_range={"unknown": (-4, 4), "after": (-4, 4)})
     assert [op["name"] for op in given.report["wide_operators"]] == ["unknown"]
 

@@ -37,6 +37,7 @@ class Choice(NamedTuple):
     weights: str | None = None
     granularity: str | None = None
     measured: bool = False  # a search chose the precision
+    for_speed: bool = False  # only because speed is preferred
     block_size: int | None = None
 
 

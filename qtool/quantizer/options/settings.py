@@ -18,7 +18,9 @@ from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, target_for
 from qtool.targets.costs import Costs
 from qtool.targets.target import Target
+from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.trained_ranges import simulations
+from qtool.transforms.cut import before_opaque_operators, cut_at
 
 
 class Settings(NamedTuple):
@@ -67,7 +69,7 @@ def resolve(
     target = target_for(options.get("target"), file_format)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
     port_type = mode if target.integer_io and mode in STATIC else "float32"
-    task = TaskOptions.from_options(options).resolved(model, has_labels="labels" in options)
+    task = _task(options, model)
     refines = (has_data or mode not in STATIC) and not simulations(model)  # trained codes are best left alone
     settings = Settings(
         target=target,
@@ -112,6 +114,21 @@ def _format(target: str | None, model: Model, output: Path | None) -> str:
     if extension in (".tflite", ".circle"):
         return extension[1:]
     return "circle" if target and TARGETS[target].format == "circle" else model.format
+
+
+def _task(options: Mapping[str, Any], model: Model) -> TaskOptions:
+    """Of the model as it will be written. A task that was only inferred is dropped if it cannot be measured."""
+    if names := _as_list(options.get("cut_at", ())):
+        model = model.copy()
+        inline_composites(model)
+        cut_at(model, names)
+    task = TaskOptions.from_options(options).resolved(model, has_labels="labels" in options)
+    try:
+        task.start(before_opaque_operators(model).graphs[0])
+    except UsageError:
+        if not options.keys() & {"task", "labels"}:
+            return task._replace(name=None)
+    return task
 
 
 def _preference(options: Mapping[str, Any], target: Target, mode: str) -> str:

@@ -92,7 +92,9 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
     for op in operators:
         choice = prepared.choice_for(op)
         precision = choice.precision or mode
-        decision = Decision(precision, choice.reason if precision != mode else "", measured=choice.measured)
+        decision = Decision(
+            precision, choice.reason if precision != mode else "", measured=choice.measured, for_speed=choice.for_speed
+        )
         if precision in STATIC and (obstacle := _obstacle(prepared, op, precision, ranges, exact)):
             decision = forced_float(obstacle)
             if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and not target.refusal(op, "dynamic"):

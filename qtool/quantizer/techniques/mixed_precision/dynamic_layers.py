@@ -39,7 +39,11 @@ def use_dynamic_range(builder: CandidateBuilder, earlier: Widening) -> Widening:
         return {}
 
     def widening(reason: str) -> Widening:
-        return {at: Choice(changed[op], reason, measured=True) for at, op in enumerate(operators) if op in changed}
+        return {
+            at: Choice(changed[op], reason, measured=True, for_speed=True)
+            for at, op in enumerate(operators)
+            if op in changed
+        }
 
     narrow = builder.build(earlier, builder.cheap).score.objective
     if (

@@ -112,7 +112,8 @@ def _regions(builder: CandidateBuilder, start: Candidate) -> list[Region]:
     """Each layer, with the few operators after it."""
     runs: list[list[int]] = []
     for position, op in enumerate(builder.operators):
-        if may_widen(builder, op) and position not in start.widening:
+        earlier = start.widening.get(position)
+        if may_widen(builder, op) and (earlier is None or (earlier.for_speed and earlier.precision != "float32")):
             if not runs or weight_positions(op):
                 runs.append([])
             runs[-1].append(position)

@@ -65,7 +65,9 @@ def _for_focus(builder: CandidateBuilder) -> Widening:
             extra = sum(costs.nanoseconds(Kernel(op, "float32")) - costs.nanoseconds(Kernel(op, mode)) for op in head)
             if extra <= spare:
                 chosen, spare = chosen + head, spare - extra
-    return _widening(builder, chosen, "a few values of its output decide the result, and one step would drown them")
+    return _widening(
+        builder, chosen, "a few values of its output decide the result, and one step would drown them", for_speed=True
+    )
 
 
 def _head(graph: Graph, output: Tensor) -> list[Operator]:
@@ -78,11 +80,11 @@ def _head(graph: Graph, output: Tensor) -> list[Operator]:
     return head
 
 
-def _widening(builder: CandidateBuilder, ops: list[Operator], reason: str) -> Widening:
+def _widening(builder: CandidateBuilder, ops: list[Operator], reason: str, for_speed: bool = False) -> Widening:
     settings, chosen = builder.prepared.settings, set(ops)
     layers = "weight-only" if "weight-only" in settings.target.modes else "float32"
     return {
-        position: Choice(layers if weight_positions(op) else "float32", reason, measured=True)
+        position: Choice(layers if weight_positions(op) else "float32", reason, measured=True, for_speed=for_speed)
         for position, op in enumerate(builder.operators)
         if op in chosen and may_widen(builder, op) and not settings.target.refusal(op, "float32")
     }
