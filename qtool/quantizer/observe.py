@@ -11,11 +11,14 @@ from qtool.calibration.collect import Calibration, calibrate, merge_recorded_ran
 from qtool.evaluation.evaluator import Criteria, Evaluator
 from qtool.model import Model
 from qtool.progress import Progress
+from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.request import Request
 from qtool.quantizer.options.rules import match_rules
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Planner
+from qtool.quantizer.plan.precision import UNSEEN, decide
 from qtool.quantizer.prepare import is_unchanged, prepare
+from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.rewrite import rewrite
 from qtool.runtime import RunError
 from qtool.runtime.subsets import (
@@ -41,7 +44,7 @@ _EVALUATED_FOR_THE_SUMMARY, _EVALUATED_FOR_A_GOAL = 8, 128
 # A large sample may be a detector's only example, and losing that is far worse than a few decibels. So it stays
 # unless the others fall below the first figure with it, and gain the second, half a bit, without it.
 _UNHARMED_DB, _MIN_GAIN_DB = 30.0, 3.0
-_OUTLIER_TEST_SAMPLES = 32
+_OUTLIER_TEST_SAMPLES, _TRIAL_SAMPLES = 32, 4
 
 
 class Samples(NamedTuple):
@@ -111,6 +114,8 @@ def _calibrate(
         keep = sample_ids(chosen.validation)
         return calibrate(model, chosen.all, settings.threads, settings.effort.refines, keep, progress, file)
 
+    if few := _enough_for_float_activations(model, file, samples, settings):
+        return samples, few
     calibration = run(samples)
     if not settings.effort.refines:
         return samples, calibration
@@ -129,6 +134,24 @@ def _calibrate(
     return _split(sound, settings, find_margins(runnable, sound, calibration)), calibration
 
 
+def _enough_for_float_activations(
+    model: Model, file: Path | None, samples: Samples, settings: Settings
+) -> Calibration | None:
+    """A short calibration, if it shows that speed leaves no activation an integer: more would change nothing."""
+    kinds = {op.kind for op in model.operators()}
+    if not (settings.costs and kinds >= {"FULLY_CONNECTED", "BATCH_MATMUL"}) or settings.keeps_layers or settings.rules:
+        return None  # only transformers come out so, and others need not pay for the trial
+    few = calibrate(model, at_most(samples.all, _TRIAL_SAMPLES), settings.threads, path=file)
+    decisions = decide(_plainly_prepared(model, few, settings)).values()
+    return None if any(each.precision in STATIC or each.reason == UNSEEN for each in decisions) else few
+
+
+def _plainly_prepared(model: Model, calibration: Calibration, settings: Settings) -> Prepared:
+    """A copy, without the user's rules."""
+    copy, twins = model.copy_with_twins()
+    return prepare(copy, settings._replace(rules=()), calibration.stats.for_twins(twins), match_rules(copy, ()))
+
+
 def _ruins_the_others(
     model: Model, others: list[Subset], whole: Calibration, without: Calibration, settings: Settings
 ) -> bool:
@@ -137,12 +160,10 @@ def _ruins_the_others(
     evaluator = Evaluator(model, subsets, Criteria(settings.target, settings.task, settings.threads))
 
     def sqnr(calibration: Calibration) -> float:
-        copy, twins = model.copy_with_twins()
-        plain = settings._replace(rules=())
-        prepared = prepare(copy, plain, calibration.stats.for_twins(twins), match_rules(copy, ()))
+        prepared = _plainly_prepared(model, calibration, settings)
         try:
             return evaluator.score(
-                rewrite(copy, Planner().plan(prepared), settings.target, settings.format).model
+                rewrite(prepared.model, Planner().plan(prepared), settings.target, settings.format).model
             ).objective
         except RunError:
             return -math.inf

@@ -17,7 +17,7 @@ from qtool.quantizer.plan.precision import decide
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.runtime.litert import Program, Session
-from qtool.runtime.subsets import run_subsets
+from qtool.runtime.subsets import at_most, run_subsets
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on, useful_ranges
@@ -26,6 +26,9 @@ from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on,
 # clips less. This one was chosen by cross-validation on the calibration sets of the models in docs/accuracy.md.
 _CLIPPING_WEIGHT = 3.0
 _MOST_DRAWS = 8  # for each row, on average, so that one sample takes bounded memory
+# Values in a histogram, for each sample of the effort's budget. At `normal` that makes a million, which puts some
+# hundreds in the tail that is clipped. Where a few rows decide, it takes more.
+_VALUES, _FOR_A_FOCUS = 12_000, 16
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
 
@@ -40,7 +43,7 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
     if any(spans.values()):
         with Program(model) as program:
             counters = run_subsets(
-                subsets,
+                at_most(subsets, _enough_samples(spans, context)),
                 lambda index: _Counter(program.observing_session(index), spans[index], context.focuses.get(index)),
                 lambda *_: None,
                 program.observing_threads(prepared.settings.threads),
@@ -54,6 +57,13 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
         _carry_forward(graph, stats)
     prepared.chosen_ranges = stats.ranges
     return True
+
+
+def _enough_samples(spans: dict[int, dict[Tensor, Range]], context: Context) -> int:
+    """For the typical tensor's histogram to show its tail. The ranges that it narrows come from all samples."""
+    typical = np.median([tensor.size for tensors in spans.values() for tensor in tensors])
+    values = _VALUES * context.budget.samples * (_FOR_A_FOCUS if context.focuses else 1)
+    return max(int(values // max(typical, 1)), context.budget.samples // 2)
 
 
 class _Counter:
