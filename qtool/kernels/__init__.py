@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from qtool.errors import UsageError
 
-PATHS = ("avx2", "neon", "scalar", "numpy")  # Fastest first.
+PATHS = ("avx512", "avx2", "neon", "scalar", "numpy")  # Fastest first.
 
 _thread_limit: int | None = None
 

@@ -19,7 +19,7 @@ ELEMENTS_PER_THREAD = 1 << 20
 # A few cores already use all the memory bandwidth.
 MOST_THREADS = 8
 # As LARGEST_BLOCK in c/call.h.
-LARGEST_BLOCK = 32
+LARGEST_BLOCK = 64
 
 
 def run_each(kernel: str, calls: list[tuple[Array, ...]], inner: int = 1, first: int = 0) -> None:

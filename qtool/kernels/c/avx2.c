@@ -1,7 +1,7 @@
 /* The primitives of scalar.c in AVX2. Only this file's functions use it, so the module loads on any x86-64 CPU. */
 #include "call.h"
 
-#ifdef HAS_AVX2_PATH
+#ifdef HAS_X86_PATHS
 #include <immintrin.h>
 
 #ifdef __clang__

@@ -18,7 +18,7 @@
 #endif
 
 #if defined(__GNUC__) && defined(__x86_64__)
-#define HAS_AVX2_PATH
+#define HAS_X86_PATHS
 #elif defined(__GNUC__) && defined(__AARCH64EL__)
 #define HAS_NEON_PATH
 #endif
@@ -29,7 +29,7 @@
 /* Bytes. The CPU's own prefetching falls behind once a loop does more than a few operations on each vector. */
 enum { READ_AHEAD = 2048, CACHE_LINE = 64 };
 
-enum { LARGEST_BLOCK = 32, MOST_PARAMETERS = 9, MOST_ARRAYS = 2 + MOST_PARAMETERS };
+enum { LARGEST_BLOCK = 64, MOST_PARAMETERS = 9, MOST_ARRAYS = 2 + MOST_PARAMETERS };
 
 typedef struct {
     void *data;
@@ -48,7 +48,7 @@ typedef struct {
 typedef void (*kernel_function)(const kernel_call *);
 
 /* Each in the order of table.h. */
-extern const kernel_function scalar_kernels[], avx2_kernels[], neon_kernels[];
+extern const kernel_function scalar_kernels[], avx2_kernels[], avx512_kernels[], neon_kernels[];
 
 /* The names of the paths that this CPU can run, fastest first, then NULL. */
 const char *path_name(size_t index);

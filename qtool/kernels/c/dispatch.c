@@ -1,7 +1,7 @@
 /* Finds kernels by name, and checks each call so that no kernel can touch memory outside its arrays. */
 #include "call.h"
 
-#ifdef HAS_AVX2_PATH
+#ifdef HAS_X86_PATHS
 #include <cpuid.h>
 
 static bool has_avx2(void) {
@@ -13,6 +13,10 @@ static bool has_avx2(void) {
     }
     return known;
 }
+
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+}
 #endif
 
 typedef struct {
@@ -21,7 +25,8 @@ typedef struct {
 } kernel_path;
 
 static kernel_path usable_path(size_t index) {
-#if defined(HAS_AVX2_PATH)
+#if defined(HAS_X86_PATHS)
+    if (has_avx512() && index-- == 0) return (kernel_path){"avx512", avx512_kernels};
     if (has_avx2() && index-- == 0) return (kernel_path){"avx2", avx2_kernels};
 #elif defined(HAS_NEON_PATH)
     if (index-- == 0) return (kernel_path){"neon", neon_kernels};
