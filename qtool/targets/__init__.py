@@ -21,6 +21,7 @@ TARGETS: Registry[Target] = Registry(
         "one": "qtool.targets.one:ONE",
         "onert": "qtool.targets.onert:ONERT",
         "onert-micro": "qtool.targets.onert_micro:ONERT_MICRO",
+        "npu": "qtool.targets.npu:NPU",
     },
 )
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import ClassVar
 
-from qtool.model import Array, Operator
+from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule, record_of
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
@@ -14,6 +14,8 @@ from qtool.targets.micro import TFLITE_MICRO
 from qtool.targets.target import STATIC, Bounds, Target
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
+from qtool.transforms.respell.steps import mend
+from qtool.transforms.statistics import Statistics
 
 # What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
 _KERNELS = kernel_table(
@@ -59,6 +61,7 @@ class EthosU(Target):
             **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), "8c 8t"),
             "*": "8t",
         },
+        "int16": {**TFLITE_MICRO.weight_forms["int16"], "FULLY_CONNECTED": "8c 8t"},
         "uint8": {"*": "u8t"},
     }
 
@@ -92,6 +95,9 @@ class EthosU(Target):
 
     def misreads_int32_bias(self, op: Operator) -> bool:
         return False
+
+    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        mend(graph, stats, lambda op: self._executor(op, mode).mends(op, mode))
 
     def _executor(self, op: Operator, precision: str) -> Target:
         return TFLITE_MICRO if self.fallback(op, precision) else Target()

@@ -1,4 +1,4 @@
-"""TFLite Micro."""
+"""TFLite Micro. A model must be right both on its reference kernels and on CMSIS-NN's, which a Cortex-M runs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from qtool.operators import ScaleRule
 from qtool.runtime import runtimes
 from qtool.targets.arena import METHOD, estimate_arena
 from qtool.targets.kernels import kernel_table
+from qtool.targets.micro_quirks import QUIRKS, misreads_int4
 from qtool.targets.target import Bounds
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
@@ -39,8 +40,6 @@ _KERNELS = kernel_table(
         """,
     }
 )
-_MOST_CONCATENATED = 10
-_HIGHEST_TRANSPOSED_RANK = 5
 
 
 class TFLiteMicro(TFLiteKernels):
@@ -53,6 +52,7 @@ class TFLiteMicro(TFLiteKernels):
     modes: tuple[str, ...] = ("int8", "int16")
     int4_modes: tuple[str, ...] = ("int8",)
     kernels = _KERNELS
+    quirks = QUIRKS
     miscomputed: ClassVar = {"GREATER": ("int16",), "UNIDIRECTIONAL_SEQUENCE_LSTM": ("dynamic",)}
     weight_forms: ClassVar[FormTable] = {
         "int8": {
@@ -62,7 +62,7 @@ class TFLiteMicro(TFLiteKernels):
             "TRANSPOSE_CONV": "8c 8t",
             "*": "8t",
         },
-        "int16": {"BATCH_MATMUL": "16t", "UNIDIRECTIONAL_SEQUENCE_LSTM": "8t", "*": "8c 8t"},
+        "int16": {"BATCH_MATMUL": "16t", "FULLY_CONNECTED": "8t", "UNIDIRECTIONAL_SEQUENCE_LSTM": "8t", "*": "8c 8t"},
         "dynamic": {"*": "8t"},
         "weight-only": {"*": "8t u8t 16t"},
     }
@@ -77,20 +77,9 @@ class TFLiteMicro(TFLiteKernels):
     def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
         return "same" if op.kind == "RELU6" else super().scale_rule(op, dtype)  # its kernel only clamps
 
-    def operand_fault(self, op: Operator, precision: str) -> str | None:
-        second = op.input(1)
-        match op.kind:
-            case "CONCATENATION" if len(op.inputs) > _MOST_CONCATENATED:
-                return f"TFLite Micro concatenates at most {_MOST_CONCATENATED} tensors"
-            case "TRANSPOSE" if len(op.operand(0).shape) > _HIGHEST_TRANSPOSED_RANK:
-                return f"TFLite Micro transposes at most {_HIGHEST_TRANSPOSED_RANK} axes"
-            case "GATHER" | "GATHER_ND" if second and second.dtype != "int32":
-                return f"TFLite Micro needs int32 indices for {op.kind}"
-            case "FULLY_CONNECTED" if precision == "int16" and second and not second.is_constant:
-                return "TFLite Micro has no int16 FULLY_CONNECTED for weights that are computed"
-            case "SPACE_TO_BATCH_ND" if precision != "float32" and _pads(op):
-                return "TFLite Micro pads SPACE_TO_BATCH_ND with the code 0 instead of the zero point"
-        return None
+    def accepted_forms(self, op: Operator, precision: str) -> list[str]:
+        forms = super().accepted_forms(op, precision)
+        return [code for code in forms if "4" not in code] if misreads_int4(op) else forms
 
     def value_fault(self, op: Operator, dtype: str, bounds: Bounds | None) -> str | None:
         if op.kind == "SOFTMAX" and dtype == "int8" and bounds:
@@ -108,8 +97,3 @@ class TFLiteMicro(TFLiteKernels):
 
 
 TFLITE_MICRO = TFLiteMicro()
-
-
-def _pads(op: Operator) -> bool:
-    paddings = op.operand(2)
-    return not paddings.is_constant or bool(paddings.array().any())

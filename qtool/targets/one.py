@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import ClassVar
 
-from qtool.model import Operator
+from qtool.model import Model, Operator
+from qtool.operators import record_of
+from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
+from qtool.targets.quirks import Quirk
 from qtool.targets.target import Target
+from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
 
 # What its importer reads.
@@ -33,6 +38,22 @@ _KERNELS = kernel_table(
 )
 # ONE's own quantizer ties the scales of these alone; its other kernels rescale.
 _COPYING_KINDS = ("RESHAPE", "TRANSPOSE", "GATHER", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK")
+_CHANNEL_CONSTANTS = {"PRELU": (1,), "RMS_NORM": (1,), "INSTANCE_NORM": (1, 2)}
+
+
+def _cast_types(op: Operator) -> dict[str, str]:
+    return {"in_data_type": op.operand(0).dtype, "out_data_type": op.outputs[0].dtype}
+
+
+_QUIRKS = (
+    Quirk(
+        "CAST",
+        lambda op: bool(op.options) and op.options != _cast_types(op),
+        "ONE refuses a CAST whose options name other types than its tensors have",
+    ),
+    Quirk("CAST", lambda op: op.options != _cast_types(op), None, lambda _, op: [op.replace(options=_cast_types(op))]),
+    Quirk("BIDIRECTIONAL_SEQUENCE_LSTM", lambda op: len(op.outputs) != 2, "ONE refuses {kind} with merged outputs"),
+)
 
 
 class OneScheme(Target):
@@ -52,9 +73,9 @@ class OneScheme(Target):
 class One(OneScheme):
     name = "one"
     title = "ONE"
-    evidence = "read"
     imports = ("tflite",)
     kernels = _KERNELS
+    quirks = _QUIRKS
     float_only: frozenset[str] = frozenset()
     mixes_types = True
     modes = ("uint8", "int16", "weight-only", "float16")
@@ -77,6 +98,22 @@ class One(OneScheme):
 
     def tolerates(self, op: Operator, dtype: str) -> bool:
         return op.kind not in (*_COPYING_KINDS, "SOFTMAX", "LOGISTIC", "TANH")
+
+    def channel_constants(self, op: Operator, dtype: str, granularity: str) -> tuple[int, ...]:
+        per_channel = dtype == "int16" or granularity == "per-channel"
+        return _CHANNEL_CONSTANTS.get(op.kind, ()) if per_channel else ()
+
+    def model_findings(self, model: Model) -> Iterator[Finding]:
+        """Its verifier takes one granularity for the whole model, which only the layers' weights give away."""
+        views = [OperatorView(op, self) for op in model.operators()]
+        weights = (tensor for view in views if record_of(view.op).is_layer for tensor in view.weights)
+        per_channel = any(tensor.quantization and tensor.quantization.per_channel for tensor in weights)
+        for view in (view for view in views if view.precision in ("uint8", "int16")):
+            positions = self.channel_constants(view.op, view.precision, "per-channel" if per_channel else "per-tensor")
+            for tensor in map(view.op.operand, positions):
+                if tensor.quantization and (tensor.quantization.scale.size,) != (tensor.shape[-1:] or (1,)):
+                    message = f"ONE's verifier needs this constant of {view.precision} {view.op.kind} per channel"
+                    yield view.finding("error", "weight-form", message, view.requantize, tensor)
 
 
 ONE = One()

@@ -19,6 +19,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
         for op in model.operators():
             found += _operator(OperatorView(op, target))
         found += _variables(model, target)
+        found += target.model_findings(model)
     return sorted(dict.fromkeys(found), key=lambda finding: finding.severity != "error")
 
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
-from qtool.runtime.litert import Program
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import KernelTable
+from qtool.targets.quirks import Quirk
 from qtool.targets.weight_forms import FormTable, WeightForm
+from qtool.transforms.respell.steps import Mend, mend
 from qtool.transforms.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Target:
     mode_without_data: str | None = None
     granularity = "per-channel"
     integer_io = False
+    integer_only = False  # it has no float kernels to fall back on
     wider_types: tuple[str, ...] = ("int16", "float32")
 
     modes: tuple[str, ...]
@@ -63,6 +65,7 @@ class Target:
     fixed_scale_tolerance = 0.001
 
     # Its own rules, beside those that hold everywhere.
+    quirks: tuple[Quirk, ...] = ()
     operator_rules: tuple[Rule, ...] = ()  # for every operator that it has a kernel for
     integer_rules: tuple[Rule, ...] = ()  # for full-integer operators whose types and weights are in order
 
@@ -121,7 +124,8 @@ class Target:
 
     def operand_fault(self, op: Operator, precision: str) -> str | None:
         """Why this operator's shapes, constants or options rule out a kernel that exists."""
-        return None
+        faults = (quirk.fault for quirk in self.quirks if quirk.fault and quirk.concerns(op, precision))
+        return next((fault.format(kind=op.kind) for fault in faults), None)
 
     def value_fault(self, op: Operator, dtype: str, bounds: Bounds | None) -> str | None:
         """Why the values that it meets rule out an integer kernel."""
@@ -159,6 +163,14 @@ class Target:
         rule = RECORDS[op.kind].scale_rule
         return "free" if rule == "fixed" and self.fixed_output(op, dtype) is None else rule
 
+    def needs_symmetric_inputs(self, op: Operator) -> bool:
+        """Whether its 8-bit kernel is right only for inputs whose zero point is 0."""
+        return False
+
+    def channel_constants(self, op: Operator, dtype: str, granularity: str) -> tuple[int, ...]:
+        """The operands other than weights that need a scale for each index of their last axis."""
+        return ()
+
     def tolerates(self, op: Operator, dtype: str) -> bool:
         """Whether its own kernel is right even where the scale rule is broken."""
         return False
@@ -180,6 +192,12 @@ class Target:
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         """Applies its own passes to a float graph, after those that every target gets. The tensors in `keep` stay."""
+        if self.quirks:
+            mend(graph, stats, lambda op: self.mends(op, mode))
+
+    def mends(self, op: Operator, mode: str) -> list[Mend]:
+        """For float too, since any operator may yet be kept so."""
+        return [q.mend for q in self.quirks if q.mend and (q.concerns(op, mode) or q.concerns(op, "float32"))]
 
     def needs_simulation(self, model: Model) -> bool:
         """Whether LiteRT cannot stand in for it on this quantized model."""
@@ -188,11 +206,12 @@ class Target:
         return self.simulated or is_foreign_to_litert(model)
 
     def load(self, model: Model, path: str | None) -> Iterator[str]:
-        """Loads the model on each runtime that it has here, and yields their titles. `path` holds it, if given."""
-        if self.runtime:
-            with Program(model, path) as program:
-                self.runtime.open(program)
-            yield self.title
+        """Where its runtime is LiteRT: loads the model in each way, and yields their titles. `path` may hold it."""
+        yield from ()
+
+    def model_findings(self, model: Model) -> Iterator[Finding]:
+        """Its rules that concern more than one operator."""
+        yield from ()
 
     def weight_findings(self, model: Model) -> Iterator[Finding]:
         """Its rules that must read the weights, which only `check` takes the time for."""

@@ -8,7 +8,7 @@ import qtool
 from qtool.operators import RECORDS
 from qtool.targets import TARGETS
 from qtool.targets.rules import findings
-from tests.support.devices import left_on_cpu, outputs
+from tests.support.devices import command_for, left_on_cpu, outputs, refusal_by
 from tests.support.litert import IS_LITERT_2_3, sqnr
 from tests.support.operator_cases import CASES, build
 
@@ -40,7 +40,8 @@ def quantized(kind, target, mode, **options):
     if mode not in TARGETS[target].modes:
         target = "one" if mode == "uint8" else "litert"
         options |= {"input_type": mode, "output_type": mode} if mode != "dynamic" else {}
-    return qtool.quantize(model, calibration=arrays, mode=mode, target=target, effort="fast", **options).model
+    options |= {"mode": mode, "target": target, "effort": "fast", "prefer": "integer"}
+    return qtool.quantize(model, calibration=arrays, **options).model
 
 
 def operator(model, kind):
@@ -71,6 +72,42 @@ def test_integer_kernel_matches_float(target, kind, precision):
     record = RECORDS[kind]
     limited_by_8_bits = precision != "int16" or record.weights or record.matrices or kind == "PRELU"
     assert_runs(model, kind, target, 30 if limited_by_8_bits else 60)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "target", "kind", "precision"),
+    [
+        (runtime, *claim)
+        for runtime, target in (("cmsis-nn", "tflite-micro"), ("onert-micro", "onert-micro"))
+        for claim in claims(target, (*TARGETS[target].modes, "float32"))
+    ],
+)
+def test_a_runner_computes_what_is_claimed(runtime, target, kind, precision):
+    command_for(runtime)
+    model, arrays, expected = case(kind)
+    if precision == "float32":
+        model = model.copy()
+        model.format = TARGETS[target].format
+        if TARGETS[target].operand_fault(operator(model, kind), precision):
+            pytest.skip("its case has a form that the rules refuse")
+    else:
+        model = quantized(kind, target, precision)
+    assert sqnr(expected, outputs(model, arrays, runtime)) > (80 if precision == "float32" else 30)
+
+
+@pytest.mark.parametrize("granularity", ["per-tensor", "per-channel"])
+@pytest.mark.parametrize(("target", "kind", "precision"), claims("one"))
+def test_one_imports_and_verifies_it(target, kind, precision, granularity, tmp_path):
+    command_for("one")
+    model = quantized(kind, target, precision, granularity=granularity)
+    word = "layer" if (precision, granularity) == ("uint8", "per-tensor") else "channel"
+    assert refusal_by("one", model, tmp_path, precision, word) is None
+
+
+@pytest.mark.parametrize(("target", "kind", "precision"), claims("npu"))
+def test_tosa_converter_compiles_it(target, kind, precision, tmp_path):
+    command_for("tosa")
+    assert refusal_by("tosa", quantized(kind, target, precision), tmp_path) is None
 
 
 @pytest.mark.parametrize(("target", "kind", "precision"), claims("ethos-u"))

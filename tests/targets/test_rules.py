@@ -16,7 +16,7 @@ from tests.support.operator_cases import IMAGE, build
 
 def quantized(case, mode="int8", target="litert", **options):
     model, arrays = build(case)
-    ports = {"input_type": mode, "output_type": mode} if "int" in mode else {}
+    ports = {"input_type": mode, "output_type": mode} if "int" in mode else {"prefer": "integer"}
     result = qtool.quantize(model, calibration=arrays, mode=mode, target=target, effort="fast", **ports, **options)
     return result.model, arrays, outputs(model, arrays, "builtin")
 
@@ -224,7 +224,7 @@ def test_a_version_that_is_too_low_is_a_warning():
 
 def test_rules_that_were_only_read_say_so():
     model = quantized("FULLY_CONNECTED")[0]
-    [finding] = findings(model, TARGETS["onert-micro"])
+    [finding] = findings(model, TARGETS["npu"])
     weights = model.graphs[0].operators[0].operand(1)
     assert (finding.rule, finding.tensor, finding.evidence) == ("weight-form", weights.name, "read")
     assert "int8 per tensor" in finding.remedy

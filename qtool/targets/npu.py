@@ -1,0 +1,125 @@
+"""What NNAPI, the Edge TPU and most vendors' compilers share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+from typing import ClassVar
+
+from qtool.model import Graph, Model, Operator, Tensor
+from qtool.operators import ScaleRule
+from qtool.targets.finding import Finding
+from qtool.targets.quirks import Quirk, always, has_many_axes, is_grouped, shared_quirks
+from qtool.targets.tflite_kernels import TFLiteKernels
+from qtool.targets.view import OperatorView
+from qtool.targets.weight_forms import FormTable
+from qtool.transforms import layers
+from qtool.transforms.respell import arithmetic, fewer_axes, pieces, windows
+from qtool.transforms.statistics import Statistics
+
+# The kinds that it has, by the highest version allowed: the first that has int8, or that adds an option in common use.
+_BY_VERSION = {
+    1: "EXPAND_DIMS PRELU RELU_N1_TO_1 RESHAPE SQUEEZE",
+    2: """
+        ADD AVERAGE_POOL_2D CONCATENATION L2_NORMALIZATION LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM PAD PADV2
+        REDUCE_MAX REDUCE_MIN RELU RELU6 RSQRT SLICE SOFTMAX SPACE_TO_DEPTH SPLIT SQUARED_DIFFERENCE STRIDED_SLICE SUB
+        TANH TRANSPOSE
+    """,
+    3: "CONV_2D DEPTHWISE_CONV_2D MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR TRANSPOSE_CONV",
+    5: "FULLY_CONNECTED",
+}
+_VERSIONS = {kind: version for version, kinds in _BY_VERSION.items() for kind in kinds.split()}
+_FOUR_AXES = "an NPU runs {kind} on at most four axes"
+_ELEMENTWISE = """
+    ADD SUB MUL MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU LOGISTIC TANH RELU RELU6 RELU_N1_TO_1 RSQRT
+"""
+
+
+def _has_computed_parameters(op: Operator) -> bool:
+    return not all(tensor.is_constant for tensor in op.operands[1:])
+
+
+_QUIRKS = (
+    *shared_quirks("an NPU"),
+    Quirk("BROADCAST_TO TILE", always, None, pieces.copies_as_concatenation),
+    Quirk("DEPTH_TO_SPACE", always, None, pieces.depth_to_space),
+    Quirk("HARD_SWISH", always, None, arithmetic.hard_swish_as_product),
+    Quirk("LEAKY_RELU", always, None, arithmetic.leaky_relu_as_prelu),
+    Quirk("PACK", always, None, pieces.pack_as_concatenation),
+    Quirk("SPLIT_V UNPACK", always, None, pieces.split_as_slices),
+    Quirk("SUM", always, None, arithmetic.sum_as_mean),
+    Quirk("CONV_2D", is_grouped, "an NPU has no grouped CONV_2D", windows.split_groups),
+    Quirk("TRANSPOSE_CONV", lambda op: op.activation != "NONE", None, windows.separate_activation),
+    Quirk("FULLY_CONNECTED", lambda op: len(op.outputs[0].shape) != 2, None, fewer_axes.dense),
+    Quirk(
+        "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
+        lambda op: layers.bias_of(op) is None,
+        "an NPU needs a bias in {kind}",
+        windows.zero_bias,
+    ),
+    Quirk(
+        """
+        CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED MEAN PAD PADV2 PRELU REDUCE_MAX REDUCE_MIN RESHAPE RESIZE_BILINEAR
+        RESIZE_NEAREST_NEIGHBOR SLICE STRIDED_SLICE TRANSPOSE
+        """,
+        _has_computed_parameters,
+        "an NPU needs constant weights and parameters in {kind}",
+    ),
+    Quirk("RESHAPE", lambda op: op.input(1) is None, "an NPU needs the new shape of a RESHAPE as an operand"),
+    *(
+        Quirk(kinds, has_many_axes, _FOUR_AXES, mend)
+        for kinds, mend in (
+            (_ELEMENTWISE, fewer_axes.elementwise),
+            ("SOFTMAX L2_NORMALIZATION", fewer_axes.rows),
+            ("MEAN REDUCE_MAX REDUCE_MIN", fewer_axes.reduction),
+            ("PAD PADV2", fewer_axes.padding),
+            ("CONCATENATION", fewer_axes.concatenation),
+            ("TRANSPOSE", fewer_axes.transposition),
+            ("SLICE STRIDED_SLICE", pieces.plain_slice),
+            ("SPLIT", pieces.split_as_slices),
+            ("FULLY_CONNECTED", fewer_axes.dense),
+        )
+    ),
+)
+
+
+def _version(view: OperatorView) -> Iterator[Finding]:
+    op = view.op
+    if op.version > (highest := _VERSIONS.get(op.kind, op.version)):
+        message = f"an NPU's compiler may refuse {op.kind} above version {highest}, and this has {op.version}"
+        yield view.finding("error", "operator-version", message, view.requantize)
+
+
+class Npu(TFLiteKernels):
+    name = "npu"
+    title = "an NPU"
+    evidence = "read"
+    reads_offset_buffers = False
+    static_memory = True
+    integer_io = True
+    integer_only = True
+    wider_types = ()
+    modes = ("int8",)
+    kernels: ClassVar = dict.fromkeys(_VERSIONS, ("int8",)) | {"QUANTIZE": ("float32",)}
+    quirks = _QUIRKS
+    operator_rules = (_version,)
+    weight_forms: ClassVar[FormTable] = {"int8": {"FULLY_CONNECTED": "8t", "*": "8c 8t"}}
+    conversions: ClassVar = dict.fromkeys(("int8", "uint8"), ("int8", "uint8"))
+
+    def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
+        return "same" if op.kind == "RELU6" else super().scale_rule(op, dtype)
+
+    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        super().lower(graph, mode, stats, keep)
+        for op in graph.operators:
+            if op.kind in _VERSIONS:  # the float model's version may stand for a form that has just been mended
+                op.version = min(op.version, 4 if op.kind == "FULLY_CONNECTED" else _VERSIONS[op.kind])
+
+    def model_findings(self, model: Model) -> Iterator[Finding]:
+        for graph in model.entry_graphs():
+            for tensor in graph.inputs:
+                if -1 in tensor.declared_shape[1:]:
+                    message, remedy = "An NPU needs fixed shapes.", "Quantize the float model with --input-shape."
+                    yield Finding("error", tensor.name, "dynamic-shape", message, remedy, self.evidence)
+
+
+NPU = Npu()

@@ -1,0 +1,73 @@
+"""Mends for sums and products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.model import Operator, Tensor, constant
+from qtool.transforms.respell.fewer_axes import merged_shapes
+from qtool.transforms.respell.steps import MOST_AXES, Steps
+
+
+def overflows_in_place(op: Operator) -> bool:
+    """Whether a result that is written over the first computed input would not fit, with all of the same rank."""
+    computed, result = [tensor for tensor in op.operands if not tensor.is_constant], op.outputs[0]
+    same_rank = all(len(tensor.shape) == len(result.shape) for tensor in computed)
+    return bool(computed) and same_rank and computed[0].size < result.size
+
+
+def not_over_a_small_input(steps: Steps, op: Operator) -> list[Operator] | None:
+    """Puts the large input first, or else gives the small one another rank than the result."""
+    (left, right), result = op.operands, op.outputs[0]
+    if op.kind != "SUB" and not right.is_constant and right.size == result.size:
+        return [op.replace(inputs=[right, left])]
+    small = right if left.is_constant else left
+    if len(small.shape) > 1 and small.shape[0] == 1 and left is not right:
+        flatter = steps.reshape(small, small.shape[1:])
+        inputs = [flatter if x is small else steps.reshape(x, _with_rank(x, result)) for x in op.operands]
+        return steps.finish(steps.again(inputs, result.shape))
+    *shapes, whole = merged_shapes(left.shape, right.shape, result.shape)
+    if len(whole) >= MOST_AXES:
+        return None
+    inputs = [
+        steps.reshape(x, shape if x is small else (1, *shape)) for x, shape in zip(op.operands, shapes, strict=True)
+    ]
+    return steps.finish(steps.again(inputs, (1, *whole)))
+
+
+def _with_rank(x: Tensor, other: Tensor) -> tuple[int, ...]:
+    return (1,) * (len(other.shape) - len(x.shape)) + x.shape
+
+
+def transposed_operands(steps: Steps, op: Operator) -> list[Operator]:
+    """A BATCH_MATMUL without adj_x and adj_y."""
+
+    def upright(x: Tensor, option: str) -> Tensor:
+        *batch, rows, columns = range(len(x.shape))
+        return steps.transpose(x, [*batch, columns, rows]) if op.options.get(option) else x
+
+    inputs = list(map(upright, op.operands, ("adj_x", "adj_y")))
+    return steps.finish(steps.again(inputs, op.outputs[0].shape, adj_x=False, adj_y=False))
+
+
+def leaky_relu_as_prelu(steps: Steps, op: Operator) -> list[Operator]:
+    x, result = op.operand(0), op.outputs[0]
+    slopes = np.full((1,) * (len(x.shape) - 2) + x.shape[-1:], op.options.get("alpha", 0.0))
+    return steps.finish(steps.add("PRELU", [x, constant(f"{op.name}/slopes", slopes)], result.shape, result))
+
+
+def hard_swish_as_product(steps: Steps, op: Operator) -> list[Operator]:
+    x, result = op.operand(0), op.outputs[0]
+    three, sixth = constant(f"{op.name}/three", 3), constant(f"{op.name}/sixth", 1 / 6)
+    gate = steps.add("ADD", [x, three], x.shape, (0.0, 6.0), fused_activation_function="RELU6")
+    gate = steps.add("MUL", [gate, sixth], x.shape, (0.0, 1.0))  # the same codes, so nothing more is lost
+    return steps.finish(steps.add("MUL", [x, gate], result.shape, result))
+
+
+def sum_as_mean(steps: Steps, op: Operator) -> list[Operator] | None:
+    result = op.outputs[0]
+    count = op.operand(0).size // result.size
+    if not (sums := steps.stats.range_of(result)):
+        return None
+    mean = steps.add("MEAN", op.inputs, result.shape, (sums[0] / count, sums[1] / count), **op.options)
+    return steps.finish(steps.add("MUL", [mean, constant(f"{op.name}/count", count)], result.shape, result))

@@ -1,0 +1,85 @@
+"""Mends that cut and join tensors with nothing but plain slices and short concatenations."""
+
+from __future__ import annotations
+
+import itertools
+
+from qtool.model import Operator
+from qtool.operators import record_of
+from qtool.transforms.respell.fewer_axes import tiled
+from qtool.transforms.respell.steps import Steps, around
+
+MOST_JOINED = 6  # onert-micro's limit, which is the lowest
+
+
+def split_axis(op: Operator) -> int | None:
+    """Of SPLIT, SPLIT_V or UNPACK, as it is written; None if it is computed."""
+    if op.kind == "UNPACK":
+        return int(op.options.get("axis", 0))
+    axis = op.operand(0 if op.kind == "SPLIT" else 2)
+    return int(axis.array().item()) if axis.is_constant else None
+
+
+def split_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
+    whole = op.operand(record_of(op).data_inputs(op)[0])
+    if (axis := split_axis(op)) is None:
+        return None
+    axis %= len(whole.shape)
+    ends = itertools.accumulate((part.size * whole.shape[axis] // whole.size for part in op.outputs), initial=0)
+    return steps.finish(*(steps.cut(whole, {axis: range(*span)}) for span in itertools.pairwise(ends)))
+
+
+def plain_slice(steps: Steps, op: Operator) -> list[Operator] | None:
+    """A SLICE or STRIDED_SLICE with a start, an end and a step for each axis, and no ellipsis or new axis."""
+    x, *parameters = op.operands
+    if not all(tensor.is_constant for tensor in parameters) or op.options.get("offset"):
+        return None
+    columns = [tensor.array().tolist() for tensor in parameters]
+    if op.kind == "SLICE":
+        spans = [range(start, start + size) for start, size in zip(columns[0], op.outputs[0].shape, strict=True)]
+        return steps.finish(steps.cut(x, dict(enumerate(spans))))
+
+    def has(mask: str, index: int) -> bool:
+        return bool(op.options.get(f"{mask}_mask", 0) >> index & 1)
+
+    entries = [index for index in range(len(columns[0])) if has("ellipsis", index) or not has("new_axis", index)]
+    chosen, axis = {}, 0
+    for index in entries:
+        start, end, step = (column[index] for column in columns)
+        if has("ellipsis", index):
+            axis += len(x.shape) - len(entries) + 1
+            continue
+        span = range(x.shape[axis])
+        if has("shrink_axis", index):
+            chosen[axis] = span[0 if has("begin", index) else start :][:1]
+        else:
+            chosen[axis] = span[None if has("begin", index) else start : None if has("end", index) else end : step]
+        axis += 1
+    return steps.finish(steps.cut(x, chosen))
+
+
+def join_in_stages(steps: Steps, op: Operator) -> list[Operator]:
+    parts, result = op.operands, op.outputs[0]
+    axis = op.options.get("axis", 0) % len(result.shape)
+    groups = [steps.join(parts[at : at + MOST_JOINED], axis, result) for at in range(0, len(parts), MOST_JOINED)]
+    return steps.finish(steps.again(groups, result.shape))
+
+
+def pack_as_concatenation(steps: Steps, op: Operator) -> list[Operator]:
+    result = op.outputs[0]
+    before, _, after = around(result.shape, op.options.get("axis", 0) % len(result.shape))
+    return steps.finish(steps.join([steps.reshape(part, (before, after)) for part in op.operands], 1, result))
+
+
+def copies_as_concatenation(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For BROADCAST_TO and TILE."""
+    x, wanted = op.operand(0), op.outputs[0].shape
+    if not op.operand(1).is_constant:
+        return None
+    return steps.finish(tiled(steps, x, (1,) * (len(wanted) - len(x.shape)) + x.shape, wanted))
+
+
+def depth_to_space(steps: Steps, op: Operator) -> list[Operator]:
+    (batch, height, width, channels), block = op.operand(0).shape, op.options["block_size"]
+    blocks = steps.reshape(op.operand(0), (batch * height, width, block, channels // block))
+    return steps.finish(steps.transpose(blocks, (0, 2, 1, 3)))

@@ -1,0 +1,153 @@
+"""Builds the operators that stand in for one that a device would get wrong."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from qtool.model import Array, ArrayBuffer, Graph, Operator, Tensor, constant
+from qtool.operators import Range
+from qtool.transforms.statistics import Statistics
+
+Shape = tuple[int, ...]
+MOST_AXES = 4  # what every device takes
+
+
+class Steps:
+    """Each new tensor gets its range from the tensor that it is `like`, or has it given."""
+
+    def __init__(self, op: Operator, stats: Statistics) -> None:
+        self.op, self.stats = op, stats
+        self.operators: list[Operator] = []
+
+    def add(
+        self, kind: str, inputs: Sequence[Tensor | None], shape: Shape, like: Tensor | Range | None, **options: Any
+    ) -> Tensor:
+        result = self._result(kind, shape, like)
+        self.operators.append(Operator(kind, list(inputs), [result], options))
+        return result
+
+    def again(self, inputs: Sequence[Tensor | None], shape: Shape, **options: Any) -> Tensor:
+        """The operator itself, on other operands."""
+        original = self.op.outputs[0]
+        result = self._result(self.op.kind, shape, original)
+        if original in self.stats.floors:
+            self.stats.floors[result] = self.stats.floors[original]
+        self.operators.append(self.op.replace(inputs=list(inputs), outputs=[result], options=self.op.options | options))
+        return result
+
+    def integers(self, values: Any) -> Tensor:
+        return constant(f"{self.op.name}/parameter_{len(self.operators)}", values, "int32")
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.shape == shape:
+            return x
+        if x.is_constant:
+            return holding(x, x.array().reshape(shape))
+        return self.add("RESHAPE", [x, self.integers(shape)], shape, x)
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        if x.is_constant:
+            return holding(x, x.array().transpose(order))
+        return self.add("TRANSPOSE", [x, self.integers(order)], tuple(x.shape[axis] for axis in order), x)
+
+    def join(self, parts: Sequence[Tensor], axis: int, like: Tensor) -> Tensor:
+        shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        return self.add("CONCATENATION", parts, shape, like, axis=axis) if len(parts) > 1 else parts[0]
+
+    def cut(self, x: Tensor, spans: dict[int, range]) -> Tensor:
+        """Keeps these indices of these axes."""
+        spans = {axis: span for axis, span in spans.items() if span != range(x.shape[axis])}
+        if len(x.shape) > MOST_AXES:
+            for axis, span in spans.items():
+                part = self.cut(self.reshape(x, around(x.shape, axis)), {1: span})
+                x = self.reshape(part, resized(x.shape, axis, len(span)))
+            return x
+        if not spans:
+            return x
+        every = [spans.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+        limits = zip(*((span.start, span.stop, span.step) for span in every), strict=True)
+        to_the_start = sum(1 << axis for axis, span in enumerate(every) if span.stop < 0)  # -1 would mean the last
+        shape = tuple(map(len, every))
+        return self.add("STRIDED_SLICE", [x, *map(self.integers, limits)], shape, x, end_mask=to_the_start)
+
+    def repeat(self, x: Tensor, axis: int, count: int) -> Tensor:
+        """By doubling, since devices join only a few tensors at once."""
+        if count == 1:
+            return x
+        half = self.repeat(x, axis, count // 2)
+        return self.join([half, half, *[x] * (count % 2)], axis, x)
+
+    def finish(self, *results: Tensor) -> list[Operator]:
+        """These hold the values of the operator's outputs, in any shape."""
+        for result, output in zip(results, self.op.outputs, strict=True):
+            is_read = any(result in step.inputs for step in self.operators)
+            source = next((step for step in self.operators if result in step.outputs), None)
+            if source and result.shape == output.shape and not is_read:
+                source.outputs = [output]
+            else:
+                self.operators.append(Operator("RESHAPE", [result, self.integers(output.shape)], [output]))
+        return self.operators
+
+    def _result(self, kind: str, shape: Shape, like: Tensor | Range | None) -> Tensor:
+        result = Tensor(f"{self.op.name}/{kind.lower()}_{len(self.operators)}", tuple(shape), has_rank=True)
+        if isinstance(like, Tensor):
+            result.dtype, result.quantization = like.dtype, like.quantization
+            if like.dtype == "float32":
+                self.stats.set_like(like, result, same_channels=False)
+        else:
+            self.stats.set_range(result, like)
+        return result
+
+
+# It returns None where it cannot help.
+Mend = Callable[[Steps, Operator], list[Operator] | None]
+
+_MOST_ROUNDS = 8  # one mend may need another, as a slice of five axes does
+
+
+def mend(graph: Graph, stats: Statistics, choose: Callable[[Operator], Sequence[Mend]]) -> None:
+    """Replaces each operator by the first of its mends that helps, and so again with the new operators."""
+
+    def mended(op: Operator, rounds: int) -> list[Operator]:
+        for spelling in choose(op) if rounds and _has_fixed_shapes(op) else ():
+            if steps := spelling(Steps(op, stats), op):
+                return [final for step in steps for final in mended(step, rounds - 1)]
+        return [op]
+
+    original = set(graph.operators)
+    graph.operators = [step for op in graph.operators for step in mended(op, _MOST_ROUNDS)]
+    _skip_reshapes(graph, original)
+    graph.tidy()
+
+
+def _has_fixed_shapes(op: Operator) -> bool:
+    """A device runs an open batch at its stored size."""
+    return all(-1 not in tensor.declared_shape[1:] and tensor.size for tensor in op.outputs)
+
+
+def _skip_reshapes(graph: Graph, original: set[Operator]) -> None:
+    """Two in a row are one, where a mend has made either."""
+    producers, skipped = graph.producers(), set()
+    for op in graph.operators:
+        source = producers.get(op.operand(0)) if op.kind == "RESHAPE" else None
+        if source and source.kind == "RESHAPE" and not {op, source} <= original:
+            op.inputs[0] = source.inputs[0]
+            skipped.add(source)
+    read = {tensor for op in graph.operators for tensor in op.operands}.union(graph.outputs)
+    graph.operators = [op for op in graph.operators if op not in skipped or op.outputs[0] in read]
+
+
+def holding(tensor: Tensor, values: Array) -> Tensor:
+    """A new constant of the same name and type; the old one may have other readers."""
+    return tensor.replace(shape=values.shape, data=ArrayBuffer(values.copy()), shape_signature=None, origin=None)
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def around(shape: Shape, axis: int) -> Shape:
+    """Three axes: all those before this one, itself, and all those after."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
