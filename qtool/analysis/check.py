@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 from qtool import formats
 from qtool.analysis import second_reader
+from qtool.analysis.trial import load_finding, run_trial
 from qtool.errors import MissingExtraError
 from qtool.model import Model
-from qtool.runtime import RunError
+from qtool.runtime import RunError, runtimes
 from qtool.targets import file_rules, target_for
 from qtool.targets.finding import Finding
 from qtool.targets.rules import findings
 
 
-def check(model: Model | str | os.PathLike[str], target: str | None = None, strict: bool = False) -> dict[str, Any]:
-    """Applies the target's rules, then loads the model on the target's runtime if that is installed.
+def check(
+    model: Model | str | os.PathLike[str], target: str | None = None, strict: bool = False, runner: str | None = None
+) -> dict[str, Any]:
+    """Applies the target's rules, then tries the model on `runner`, or on the target's runtime if that is installed.
 
     The target is `litert` for a TFLite model and `one` for a Circle model unless given. The report is ok if no
     finding is an error; with `strict`, if there is no finding at all.
     """
+    device = None if runner is None else runtimes.runner(runner)
     path = None if isinstance(model, Model) else os.fspath(model)
     loaded = model if isinstance(model, Model) else formats.load(model)
     chosen = target_for(target, loaded.format)
@@ -32,14 +37,19 @@ def check(model: Model | str | os.PathLike[str], target: str | None = None, stri
     ]
     loaded_on: list[str] = []
     warnings: list[str] = []
-    if not _errors(found):  # a runtime may abort the process on what the rules have found already
-        try:
+    ran_on = None
+    runtime = device or (None if _errors(found) else chosen.runtime)  # it would only say less clearly what they say
+    try:
+        if runtime and runtime.is_litert:
             loaded_on.extend(chosen.load(loaded, path))
-        except RunError as error:
-            remedy = "Export the model without what the runtime refuses. --debug shows all that it printed."
-            found.append(Finding("error", None, "load", f"{error.cause.rstrip('.')}.", remedy, "run"))
-        except MissingExtraError as error:
-            warnings.append(f"Only the rules were applied. {error}")
+        elif runtime:
+            trial = run_trial(loaded, Path(path) if path else None, chosen, runtime)
+            found, warnings = found + trial.findings, trial.warnings
+            loaded_on, ran_on = [runtime.title] * trial.loaded, runtime.name if trial.ran else None
+    except RunError as error:
+        found.append(load_finding(error))
+    except MissingExtraError as error:
+        warnings.append(f"Only the rules were applied. {error}")
     found.sort(key=lambda finding: finding.severity != "error")
     return {
         "schema": "check",
@@ -52,6 +62,7 @@ def check(model: Model | str | os.PathLike[str], target: str | None = None, stri
         "counts": {"error": _errors(found), "warning": len(found) - _errors(found)},
         "findings": [finding._asdict() for finding in found],
         "loaded_on": loaded_on,
+        "ran_on": ran_on,
         "arena": chosen.arena(loaded),
     }
 

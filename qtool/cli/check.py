@@ -8,7 +8,7 @@ from collections import defaultdict
 import click
 
 from qtool.cli import output
-from qtool.cli.options import report_options
+from qtool.cli.options import report_options, runner_option
 from qtool.cli.output import Report, printable
 from qtool.quantizer.options.choices import CHOICES
 
@@ -24,15 +24,16 @@ _EVIDENCE = {"run": "seen on the real runtime", "read": "read in its source or d
     help="Where the model will run.  [default: litert for TFLite, one for Circle]",
 )
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@runner_option
 @report_options
-def command(model: str, target: str | None, strict: bool, as_json: bool) -> None:
+def command(model: str, target: str | None, strict: bool, runner: str | None, as_json: bool) -> None:
     """Find what a target refuses or computes wrongly in MODEL, whichever tool wrote it.
 
     Exits with 1 if there is an error. For tflite-micro, it also estimates the arena.
     """
     from qtool.analysis.check import check
 
-    output.finish(check(model, target, strict), as_json, _show)
+    output.finish(check(model, target, strict, runner), as_json, _show)
 
 
 def _show(report: Report) -> None:
@@ -50,7 +51,10 @@ def _show(report: Report) -> None:
     verdict = click.style("passes", fg="green") if report["ok"] else click.style("fails", fg="red")
     click.echo(f"{printable(report['model'])} {verdict} for {report['target']}: {counts}.")
     loaded_on = " and on ".join(report["loaded_on"])
-    click.echo(f"It loads on {loaded_on}." if loaded_on else "It was not loaded on a runtime.")
+    if report["ran_on"]:
+        click.echo(f"It loads on {loaded_on}, and was run there on made-up samples.")
+    else:
+        click.echo(f"It loads on {loaded_on}." if loaded_on else "It was not loaded on a runtime.")
 
 
 def _show_finding(names: list[str], severity: str, rule: str, evidence: str, message: str, remedy: str) -> None:

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from qtool import formats
-from qtool.errors import GateError
+from qtool.errors import GateError, MissingExtraError
 from qtool.evaluation.evaluator import Evaluator, Score
-from qtool.model import Model
+from qtool.evaluation.goals import Goal
+from qtool.model import Array, Model
 from qtool.quantizer.options.settings import Settings
 from qtool.runtime import RunError
 from qtool.runtime.litert import Program
+from qtool.runtime.runtimes import Runtime
+from qtool.runtime.steps import run_samples
+from qtool.runtime.subsets import SampleId
 from qtool.targets.finding import Finding
 from qtool.targets.rules import findings
-from qtool.transforms.cut import is_opaque
+from qtool.transforms.cut import before_opaque_operators, is_opaque
 
 # The custom operators that LiteRT has built in.
 _KNOWN_CUSTOM = ("TFLite_Detection_PostProcess", "AudioSpectrogram", "Mfcc")
+# A device that is this far below LiteRT on the same file does more than round differently. Under the second figure
+# that makes the model useless; a smaller loss is worth a warning while the result is under the third.
+_FAULT_DB, _USELESS_DB = 10.0, 20.0
+_NOTABLE_DB, _AMPLE_DB = 3.0, 40.0
 
 
 class Proof(NamedTuple):
@@ -26,10 +35,30 @@ class Proof(NamedTuple):
     score: Score | None
     size: int
     warnings: list[str]
+    runtime: str | None = None  # that ran the result
 
 
 def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | None) -> Proof:
-    """`path` holds `model`. Raises if it breaks a rule of the target, or if LiteRT should run it and does not."""
+    """`path` holds `model`. Raises if it breaks a rule of the target, or does not work on LiteRT or on the target."""
+    proof = _on_litert(model, path, settings, evaluator)
+    runtime = settings.runner or settings.target.runtime
+    if runtime is None or runtime.is_litert:
+        return proof
+    try:
+        runtime.require_installed()
+    except MissingExtraError as error:
+        return proof._replace(warnings=[*proof.warnings, f"The result was not run on {runtime.title}. {error}"])
+    try:
+        if evaluator:
+            return _measured_on(runtime, model, path, settings, evaluator, proof)
+        if settings.runner or settings.target.static_memory:  # the others may be far too large to run on a whim
+            return _tried_on(runtime, model, path, settings, proof)
+    except RunError as error:
+        raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
+    return proof
+
+
+def _on_litert(model: Model, path: Path, settings: Settings, evaluator: Evaluator | None) -> Proof:
     opaque = [op for op in model.operators() if is_opaque(op)]
     simulate = settings.target.needs_simulation(model)
     loadable = not simulate and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
@@ -42,7 +71,55 @@ def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | 
     except RunError as error:
         raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
     method = ("simulated" if simulate else "run") if score else "loaded" if loadable else "validated"
-    return Proof(method, score, path.stat().st_size, _require_runnable(model, settings))
+    warnings = _require_runnable(model, settings)
+    return Proof(method, score, path.stat().st_size, warnings, "litert" if method == "run" else None)
+
+
+def _measured_on(
+    runtime: Runtime, model: Model, path: Path, settings: Settings, evaluator: Evaluator, proof: Proof
+) -> Proof:
+    """The same samples as on LiteRT, whose score is in `proof`."""
+    assert proof.score is not None
+    runnable, warnings = before_opaque_operators(model), list(proof.warnings)
+    outputs: dict[SampleId, list[Array]] = {}
+    for samples, ids in itertools.groupby(evaluator.samples, key=lambda sample: sample[0]):
+        indices = [index for _, index in ids]
+        session = runtime.open(Program(runnable), samples.graph_index, path if runnable is model else None)
+        outputs |= zip(((samples, index) for index in indices), run_samples(session, samples, indices), strict=True)
+    score = evaluator.score_outputs(outputs)
+    if runnable is not model:
+        warnings.append(f"Only the part ahead of the custom operators was run on {runtime.title}.")
+    loss = proof.score.sqnr - score.sqnr
+    stand_in = "in simulation" if proof.method == "simulated" else "on LiteRT"
+    figures = f"{score.sqnr:.1f} dB on {runtime.title}, against {proof.score.sqnr:.1f} dB {stand_in}"
+    if loss > _FAULT_DB and score.sqnr < _USELESS_DB:
+        raise GateError(
+            f"The result of {model.path} is computed wrongly: its SQNR is {figures}. Nothing was written. "
+            "See that --target names this runtime. --cut-at finds the operator, and --keep-float may avoid it."
+        )
+    if missed := next((goal for goal in settings.goals if _is_lost(goal, proof.score, score)), None):
+        figure = score.figures[missed.name]
+        raise GateError(f"{missed} is met {stand_in}, but {runtime.title} gives {figure:.4g}. Nothing was written.")
+    if loss > _NOTABLE_DB and score.sqnr < _AMPLE_DB:
+        warnings.append(f"The SQNR is {figures}.")
+    return Proof("run", score, proof.size, warnings, runtime.name)
+
+
+def _is_lost(goal: Goal, before: Score, after: Score) -> bool:
+    return goal.name in after.figures and goal.margin(after.figures) < min(goal.margin(before.figures), 0)
+
+
+def _tried_on(runtime: Runtime, model: Model, path: Path, settings: Settings, proof: Proof) -> Proof:
+    """Without data, made-up samples at least show whether it computes what LiteRT does."""
+    from qtool.analysis.trial import run_trial
+
+    if not settings.runner and any(map(is_opaque, model.operators())):
+        return proof  # applications register those
+    trial = run_trial(model, path, settings.target, runtime)
+    if errors := [finding.message for finding in trial.findings if finding.severity == "error"]:
+        raise RunError(model.path, " ".join(errors), _REMEDY)
+    warnings = [*proof.warnings, *trial.warnings, *(finding.message for finding in trial.findings)]
+    return proof._replace(warnings=warnings, runtime=runtime.name if trial.ran else None)
 
 
 _REMEDY = "Nothing was written. If `qtool check` passes the float model, name that operator with --keep-float."

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+from qtool.errors import MissingExtraError
 from qtool.model import Model
 from qtool.runtime.litert import Program
 from qtool.runtime.micro import MicroSession
@@ -13,24 +16,47 @@ from qtool.runtime.steps import Runner
 
 
 class Runtime(NamedTuple):
+    name: str  # as --runtime has it, which is also its package's name
+    title: str
     kernels: str  # those of LiteRT that come closest, since only LiteRT shows the tensors inside a model
-    session: Callable[[Model], Runner] | None = None  # runs a model's first graph; None for LiteRT itself
+    session: Callable[[Model], Runner] | None = None  # runs a model's first graph; None for LiteRT and for a runner
     rsqrt: str = "litert"  # its variant in `qtool.numerics.rsqrt`
+    command: tuple[str, ...] = ()  # of a runner
 
     @property
     def is_litert(self) -> bool:
-        return self.session is None
+        return self.session is None and not self.command
 
-    def open(self, program: Program, graph_index: int = 0) -> Runner:
-        if self.session is None:
+    def require_installed(self) -> None:
+        if self.session and not importlib.util.find_spec(self.name.replace("-", "_")):
+            raise MissingExtraError(self.name, f"Running on {self.title}")
+
+    def open(self, program: Program, graph_index: int = 0, path: Path | None = None) -> Runner:
+        """`path` names a file that holds exactly the program's model, so that a runner gets those very bytes."""
+        if self.is_litert:
             return program.session(graph_index, self.kernels)
         model = program.model
         if graph_index:
-            model = Model(model.graphs[graph_index].with_callees(), format=model.format, path=model.path)
-        return self.session(model)
+            model, path = Model(model.graphs[graph_index].with_callees(), format=model.format, path=model.path), None
+        if self.session is None:
+            from qtool.runtime.runner import CommandSession
+
+            return CommandSession(self.command, model, path)
+
+        from qtool.runtime.isolated import IsolatedSession
+
+        self.require_installed()
+        return IsolatedSession(self.session, model, self.title)
 
 
-LITERT = Runtime("default")
-LITERT_REFERENCE = Runtime("reference")
-TFLITE_MICRO = Runtime("reference", MicroSession, rsqrt="tflite-micro")
-ONERT = Runtime("builtin", OnertSession)
+def runner(command: str) -> Runtime:
+    """What `--runner` names."""
+    from qtool.runtime.runner import split_command
+
+    return Runtime("runner", "the runner", "reference", command=tuple(split_command(command)))
+
+
+LITERT = Runtime("litert", "LiteRT", "default")
+LITERT_REFERENCE = Runtime("litert-reference", "LiteRT", "reference")
+TFLITE_MICRO = Runtime("tflite-micro", "TFLite Micro", "reference", MicroSession, rsqrt="tflite-micro")
+ONERT = Runtime("onert", "onert", "builtin", OnertSession)
