@@ -117,9 +117,9 @@ def _work(run: Run, arguments: list[str], scratch: Scratch, await_parent: Callab
 
     exit_code = 4
     try:
-        # Ctrl-C reaches both processes, and the parent answers it.
+        # Ctrl-C reaches both processes, and the parent answers it. A runner would inherit SIG_IGN, and run on.
         for number in _STOPS:
-            signal.signal(number, abandon if number == signal.SIGTERM else signal.SIG_IGN)
+            signal.signal(number, abandon if number == signal.SIGTERM else lambda *_: None)
         scratch.adopt()
         _hide_chatter(scratch, "--debug" in arguments)
         threading.Thread(target=follow_parent, daemon=True).start()

@@ -21,6 +21,9 @@ RUNTIMES = click.Choice(list(runtime.RUNTIMES), case_sensitive=False)
 threads_option = click.option(
     "--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]"
 )
+runner_option = click.option(
+    "--runner", metavar="COMMAND", help="Run the quantized model with this command, as on a board or a simulator."
+)
 
 
 def report_options(command: Command) -> Command:

@@ -8,20 +8,29 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli.options import data_options, goal_option, labels_option, report_options, task_options, threads_option
+from qtool.cli.options import (
+    data_options,
+    goal_option,
+    labels_option,
+    report_options,
+    runner_option,
+    task_options,
+    threads_option,
+)
 from qtool.cli.output import Report, finish, printable, progress_bar
 from qtool.quantizer.options.choices import CHOICES
+from qtool.targets import TARGETS
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
 
 _LISTED_NAMES, _LONGEST_NAME = 6, 70
 _PROOFS = {
-    "run": "run on LiteRT",
     "simulated": "simulated in float",
     "loaded": "loaded on LiteRT, but not run: accuracy is not measured",
     "validated": "validated and read back, but not run: accuracy is not measured",
 }
+_RUNTIMES = {"litert": "LiteRT", "tflite-micro": "TFLite Micro's reference kernels", "runner": "the runner"}
 
 
 def _choice(name: str, help_text: str) -> Callable[[Any], Any]:
@@ -84,6 +93,7 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @click.option("--keep-outliers", is_flag=True, help="Keep samples that look corrupt.")
 @click.option("--recipe", metavar="FILE", help="Read options and rules from JSON, or from ONE's qconf.")
 @click.option("--save-recipe", metavar="FILE", help="Write the options, and the precisions that were found.")
+@runner_option
 @threads_option
 @data_options
 @report_options
@@ -123,6 +133,7 @@ def _show(report: Report) -> None:
         f"Wrote {report['output']['path']} ({settings['mode']}{weights}, for {settings['target']})",
         *_task(report["task"]),
         f"  {_accuracy(report)}",
+        *_unproved_target(report),
         f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
         *_latency(report["latency"]),
         f"  Operators  {counts or 'none on float tensors'}",
@@ -166,7 +177,10 @@ def _latency(latency: Report) -> list[str]:
 
 
 def _accuracy(report: Report) -> str:
-    samples, proof = report["samples"], _PROOFS[report["proof"]]
+    samples, runtime = report["samples"], report["proved_on"]
+    proof = f"run on {_RUNTIMES.get(runtime, runtime)}" if runtime else _PROOFS[report["proof"]]
+    if runtime and report["proof"] != "run":
+        proof += " with made-up samples: accuracy is not measured"
     measured = f"on {samples['judged']} {'held-back' if samples['held_back'] else 'calibration'} samples, {proof}"
     if report["sqnr_db"] is not None:
         low, high = report["sqnr_interval"] or (report["sqnr_db"],) * 2
@@ -175,6 +189,14 @@ def _accuracy(report: Report) -> str:
         worst = min(output["sqnr_db"] for output in report["outputs"])
         return f"SQNR       not of the outputs; {worst:.1f} dB ahead of the custom operator, {measured}"
     return f"Proof      {proof}"
+
+
+def _unproved_target(report: Report) -> list[str]:
+    target = report["settings"]["target"]
+    own = TARGETS[target].runtime
+    if report["proved_on"] in (target, "runner") or (own and own.is_litert):  # LiteRT's proof is on its own line
+        return []
+    return [f"  Target     {target} was not run: only its rules were applied. --runner COMMAND measures on it."]
 
 
 def _wide_operators(operators: list[Report]) -> list[str]:

@@ -125,11 +125,15 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     if settings.is_static:
         fuse(model, stats, matches.keep)
         use_integer_forms(model, settings, stats, matches)
+    choices = dict(matches.choices)
     for graph in model.graphs:
         if settings.is_static:
             tame_masks(graph, stats, matches.keep)
+        known = set(graph.tensors)
         target.lower(graph, settings.mode, stats, matches.keep)
-    choices = dict(matches.choices)
+        for op in reversed(graph.operators):  # a rule for an operator holds for all that stand in for it
+            if choice := next((choices[tensor] for tensor in op.outputs if tensor in choices), None):
+                choices |= {tensor: choice for tensor in op.operands if not (tensor in known or tensor.is_constant)}
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
     _free_averages(model, matches.ranges, trained)

@@ -79,6 +79,7 @@ def build_report(
         "operators": dict(Counter(decision.precision for decision in plan.decisions.values()).most_common()),
         "wide_operators": wide_operators(plan),
         "proof": proof.method,
+        "proved_on": proof.runtime,
         "sqnr_db": round(score.sqnr, 2) if score and is_whole else None,
         "sqnr_interval": list(sqnr_interval(score.errors)) if score and score.errors and is_whole else None,
         "task": _task(score.task) if score and score.task else None,

@@ -26,7 +26,7 @@ def without_partial_score(proof: Proof, model: Model) -> Proof:
     if proof.score is None or not (name := _hiding_operator(model)):
         return proof
     warning = f"The output was not measured, because qtool cannot run {name}."
-    return proof._replace(method="validated", score=None, warnings=[*proof.warnings, warning])
+    return proof._replace(method="validated", score=None, runtime=None, warnings=[*proof.warnings, warning])
 
 
 def _hiding_operator(model: Model) -> str | None:

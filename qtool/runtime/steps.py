@@ -29,10 +29,22 @@ def usable_threads(model: Model, wanted: int | None) -> int:
     return 1 if any(has_trait(op, Trait.RANDOM) for op in model.operators()) else wanted or usable_cores()
 
 
+def run_all(session: Runner, samples: Iterable[Sequence[Array]], sequence: bool) -> Iterator[list[Array]]:
+    """Each sample's outputs. A session for which each call is costly has a method of this name."""
+    if hasattr(session, "run_all"):
+        yield from session.run_all(samples, sequence)
+    else:
+        yield from (session.run(sample, reset=not (index and sequence)) for index, sample in enumerate(samples))
+
+
 def run_samples(session: Runner, samples: SampleSet, indices: Iterable[int] | None = None) -> Iterator[list[Array]]:
     """Each sample's outputs. Resource variables last as long as the session, so start a sequence on a new one."""
+    indices = range(len(samples)) if indices is None else indices
+    if not samples.feedback:
+        yield from run_all(session, (list(samples[index]) for index in indices), samples.sequence)
+        return
     outputs: list[Array] | None = None
-    for index in range(len(samples)) if indices is None else indices:
+    for index in indices:
         sample = list(samples[index])
         if outputs is not None:
             for output, position in samples.feedback:

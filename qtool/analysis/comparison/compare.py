@@ -32,7 +32,7 @@ from qtool.evaluation.tasks.guessing import suggest_flags
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Model
 from qtool.progress import Progress, no_progress
-from qtool.runtime import RUNTIMES, RunError
+from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import run_samples, usable_threads
@@ -57,6 +57,7 @@ def compare(
     ignore_output: Any = None,
     goal: Mapping[str, float] | None = None,
     runtime: str = "litert",
+    runner: str | None = None,
     min_sqnr: float | None = None,
     max_top1_drop: float | None = None,
     max_bytes: int | None = None,
@@ -75,7 +76,9 @@ def compare(
     `pictures` adds images of both answers to the samples that changed most, as the HTML page shows them.
     The other options are the flags of the command, the DATA flags included.
     """
-    device = RUNTIMES[runtime]
+    if runner is not None and RUNTIMES[runtime] is not runtimes.LITERT:
+        raise UsageError("--runner and --runtime each say what runs the quantized model. Give one of them.")
+    device = RUNTIMES[runtime] if runner is None else runtimes.runner(runner)
     limits = gates.Limits(min_sqnr, max_top1_drop, max_bytes, min_metric, baseline_tolerance)
     if max_top1_drop is not None and labels is None:
         raise UsageError("--max-top1-drop needs --labels. Without labels, gate on --min-sqnr.")
@@ -106,7 +109,7 @@ def compare(
             "qtool": qtool.__version__,
             "models": {"float": original.identity(), "quantized": quantized.identity()},
             "settings": {
-                "runtime": runtime,
+                "runtime": device.name,
                 **vars(limits),
                 "tensor_samples": tensor_samples,
                 **_plain(options),

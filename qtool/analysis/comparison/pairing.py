@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from qtool.analysis.comparison.matching import by_unique_name, could_be_same
@@ -11,7 +11,7 @@ from qtool.errors import FileError, UsageError
 from qtool.evaluation.tasks.detectors import post_processor
 from qtool.model import Array, Graph, Model, Signature, Tensor
 from qtool.model.origins import stored_origins
-from qtool.runtime.steps import Runner
+from qtool.runtime.steps import Runner, run_all
 
 _REMEDY = "Give the float model first, and then a quantized copy of that same model."
 
@@ -37,6 +37,10 @@ class Reordered(NamedTuple):
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         outputs = self.runner.run([sample[position] for position in self.pair.feeds], reset)
         return [outputs[position] for position in self.pair.yields]
+
+    def run_all(self, samples: Iterable[Sequence[Array]], sequence: bool) -> Iterator[list[Array]]:
+        fed = ([sample[position] for position in self.pair.feeds] for sample in samples)
+        return ([outputs[position] for position in self.pair.yields] for outputs in run_all(self.runner, fed, sequence))
 
 
 def require_order(original: Model, quantized: Model) -> None:

@@ -14,7 +14,7 @@ from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
-_NOT_SAVED = ("calibration", "ranges", "labels", "output", "threads", "min_sqnr", "goal")
+_NOT_SAVED = ("calibration", "ranges", "labels", "output", "threads", "runner", "min_sqnr", "goal")
 
 
 def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
@@ -40,11 +40,12 @@ def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Keyword arguments, held to the schema of a recipe since no command line has checked them."""
     given = {name: value for name, value in options.items() if value is not None}
-    in_memory = {name: given.pop(name) for name in ("ranges", "labels") if name in given}  # these need not be paths
+    # Ranges and labels need not be paths, and no recipe may name a program to run.
+    unchecked = {name: given.pop(name) for name in ("ranges", "labels", "runner") if name in given}
     plain: dict[str, Any] = _as_json(given)
     if plain and (fault := first_fault(plain | {"version": VERSIONS["recipe"]}, "recipe")):
         raise UsageError(f"An option is wrong: {fault}. The options are the flags, with underscores for hyphens.")
-    return plain | in_memory
+    return plain | unchecked
 
 
 def _as_json(value: Any) -> Any:

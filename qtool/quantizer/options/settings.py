@@ -14,6 +14,7 @@ from qtool.model import Model
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.efforts import EFFORTS, Effort
 from qtool.quantizer.options.rules import Rule, rules_from
+from qtool.runtime.runtimes import Runtime, runner
 from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, target_for
 from qtool.targets.costs import Costs
@@ -42,6 +43,7 @@ class Settings(NamedTuple):
     keep_outliers: bool
     cut_at: tuple[str, ...]
     rules: tuple[Rule, ...]
+    runner: Runtime | None
     threads: int
     format: str
     input_type_given: bool = False  # the target's default may widen
@@ -86,12 +88,13 @@ def resolve(
         goals=goals_from(options.get("goal", {}), options.get("min_sqnr"), task),
         min_sqnr=options.get("min_sqnr"),
         max_bytes=options.get("max_bytes"),
-        strict=options.get("strict", False),
+        strict=options.get("strict", False) or target.integer_only,
         keep_outliers=options.get("keep_outliers", False),
         cut_at=tuple(_as_list(options.get("cut_at", ()))),
         rules=rules_from(
             options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {})
         ),
+        runner=runner(options["runner"]) if "runner" in options else None,
         threads=usable_threads(model, options.get("threads")),
         format=file_format,
         input_type_given="input_type" in options,

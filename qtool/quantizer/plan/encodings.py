@@ -79,6 +79,7 @@ class _Group:
         self.members, self.dtype, self.range = [tensor], dtype, extremes
         self.fixed: Encoding | None = None
         self.min_scale = 0.0
+        self.symmetric = False
 
     @property
     def span(self) -> float:
@@ -86,7 +87,7 @@ class _Group:
 
     @property
     def encoding(self) -> Encoding:
-        encoding = self.fixed or Encoding.covering(self.range, self.dtype)
+        encoding = self.fixed or Encoding.covering(self.range, self.dtype, self.symmetric)
         return (
             encoding
             if self.fixed or encoding.scale >= self.min_scale
@@ -119,6 +120,9 @@ class EncodingChooser:
             self._open(junction)
         for junction in reversed(junctions):
             self._admit_sources(junction)
+        for op in filter(prepared.settings.target.needs_symmetric_inputs, dtypes):
+            for position in data_positions(op):
+                self._group(op.operand(position), dtypes[op]).symmetric = True
         for op, dtype in dtypes.items():
             self._bound_scale_ratio(op, dtype, weight_scales.get(op, 0.0))
 
@@ -132,7 +136,10 @@ class EncodingChooser:
         return list(self._wanted)
 
     def encoding_read_by(self, op: Operator, position: int) -> Encoding:
-        return self.junction_encoding((op, position)) or self.encoding(op.operand(position), self._dtypes[op])
+        encoding = self.junction_encoding((op, position)) or self.encoding(op.operand(position), self._dtypes[op])
+        if encoding.zero_point and self._prepared.settings.target.needs_symmetric_inputs(op):  # it was fixed otherwise
+            return Encoding.covering(encoding.range, encoding.dtype, symmetric=True)
+        return encoding
 
     def _group(self, tensor: Tensor, dtype: str) -> _Group:
         if (tensor, dtype) not in self._groups:

@@ -193,15 +193,25 @@ def _integer_bias(plan: Plan, slot: Slot) -> Slot | None:
 
 
 def _plan_special_inputs(prepared: Prepared, plan: Plan, op: Operator, dtype: str) -> None:
-    if op.kind == "PRELU":
-        narrow = dtype == "int16" and prepared.settings.target.narrow_slopes
+    target = prepared.settings.target
+    granularity = prepared.choice_for(op).granularity or prepared.settings.granularity
+    if positions := [p for p in target.channel_constants(op, dtype, granularity) if op.operand(p).is_constant]:
+        for position in positions:
+            tensor, form = op.operand(position), WeightForm(dtype, True, dtype != "uint8")
+            if params := weights.weight_params(tensor, form, len(tensor.shape) - 1) if tensor.shape else None:
+                plan.constants[op, position] = weights.quantized_constant(tensor, dtype, params)
+    elif op.kind == "PRELU":
+        narrow = dtype == "int16" and target.narrow_slopes
         plan.reads[op, 1] = Encoding.covering(
             prepared.stats.range_of(op.operand(1)) or (0, 0), "int8" if narrow else dtype, narrow
         )
     elif op.kind == "DIV":
         plan.lowest_codes[op, 1] = plan.reads[op, 1].zero_point + 1
     elif has_trait(op, Trait.NONNEGATIVE_INPUT):
-        if plan.reads[op, 0].range[0] < 0:
+        low, high = plan.reads[op, 0].range
+        if low < 0 and dtype != "int16" and target.kernel_fault(Operator("MAXIMUM", [], []), dtype):
+            plan.reads[op, 0] = Encoding.covering((0.0, high), dtype)  # converting saturates at zero
+        elif low < 0:
             plan.lowest_codes[op, 0] = plan.reads[op, 0].zero_point
     elif op.kind == lstm.KIND:
         cell = op.operand(lstm.CELL_STATE)

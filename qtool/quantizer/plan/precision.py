@@ -124,6 +124,8 @@ def _obstacle(
         ports = (tensor for graph in op.subgraphs.values() for tensor in graph.inputs if is_float(tensor))
         if not all(tensor in prepared.stats.ranges or tensor in prepared.given_ranges for tensor in ports):
             return UNSEEN  # its scales would have to suit a graph that never ran
+        if reason := prepared.settings.target.operand_fault(op, precision):
+            return reason
     elif reason := prepared.settings.target.refusal(op, precision, bounds) or _misfit(op):
         return reason
     read = [op.operand(position) for position in data_positions(op)]
@@ -261,6 +263,11 @@ def require_all_quantized(prepared: Prepared, decisions: Mapping[Operator, Decis
     if forced:
         listed = "".join(f"\n  {op.label} {op.name}: {decision.reason}" for op, decision in forced[:20])
         path, mode = prepared.model.path, prepared.settings.mode
+        if (target := prepared.settings.target).integer_only:
+            raise GateError(
+                f"--target {target.name} is all {mode}, and {len(forced)} operators in {path} cannot be.{listed}\n"
+                "End the model before them with --cut-at, or choose another --target."
+            )
         raise GateError(
             f"--strict: {len(forced)} of the operators in {path} cannot be {mode}.{listed}\n"
             "Leave out --strict, allow them with --keep-float, or end the model before them with --cut-at."
