@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from qtool.analysis.comparison.compare import compare
     from qtool.formats import load, save
     from qtool.model import Model
+    from qtool.quantizer.explore.explore import explore
     from qtool.quantizer.pipeline import Result, quantize
     from qtool.quantizer.ranges_file import calibrate
 
@@ -26,6 +27,7 @@ __all__ = [
     "calibrate",
     "check",
     "compare",
+    "explore",
     "load",
     "quantize",
     "save",
@@ -39,6 +41,7 @@ __getattr__, __dir__ = on_first_use(
         "qtool.analysis.comparison.compare": ("compare",),
         "qtool.formats": ("load", "save"),
         "qtool.model": ("Model",),
+        "qtool.quantizer.explore.explore": ("explore",),
         "qtool.quantizer.pipeline": ("Result", "quantize"),
         "qtool.quantizer.ranges_file": ("calibrate",),
     },

@@ -32,6 +32,7 @@ _TENSOR_ROWS = 12
 @click.option("--min-sqnr", type=float, metavar="DB", help="Fail if any output, or any part of one, is below this.")
 @click.option("--max-top1-drop", type=float, metavar="POINTS", help="Fail if top-1 accuracy falls by more.")
 @click.option("--max-bytes", type=click.IntRange(0), metavar="N", help="Fail if the quantized file is larger.")
+@click.option("--max-latency", type=float, metavar="RATIO", help="Fail if it takes over this many times float's time.")
 @click.option("--baseline", metavar="REPORT.json", help="Fail if the model is worse than in this --json report.")
 @click.option(
     "--baseline-tolerance",
@@ -105,3 +106,5 @@ def _show(report: Report, all_tensors: bool) -> None:
         console.print(Text.assemble(f"  {rank}. ", (content.title_of(suspect), "bold")), soft_wrap=True)
         console.print(wrapped(console, f"{content.harm(suspect)}. {suspect['explanation']}", indent=5), soft_wrap=True)
         console.print(Text.assemble("     Try: qtool quantize ", (content.remedy(suspect), "cyan")), soft_wrap=True)
+    if report["blame"]:
+        console.print(wrapped(console, content.EXPLORE, indent=0), style="dim")

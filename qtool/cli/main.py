@@ -14,6 +14,7 @@ from qtool.errors import QtoolError
 
 COMMANDS = {
     "quantize": Entry("quantize", "Write a quantized copy of a float model."),
+    "explore": Entry("explore", "Try every form, and compare size, speed and accuracy."),
     "calibrate": Entry("calibrate", "Record tensor ranges, to quantize later or elsewhere."),
     "inspect": Entry("inspect", "Show a model's operators and tensors, or one tensor."),
     "compare": Entry("compare", "Measure a quantized model against its float original."),

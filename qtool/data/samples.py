@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class SampleSet:
         self._note_spare_rows()
         self._survey = Survey(entry, self._count)
         self._digest = ""
+        self._held: dict[int, Sample] = {}
         self[0]  # Data for another model is refused before any work starts.
 
     def __len__(self) -> int:
@@ -48,10 +50,18 @@ class SampleSet:
 
     def __getitem__(self, index: int) -> Sample:
         index = range(self._count)[index]
+        if index in self._held:
+            return self._held[index]
         rows = [self._read(index * self._batch + offset) for offset in range(self._batch)]
         sample = rows[0] if self._batch == 1 else tuple(map(self._join, self._ports, zip(*rows, strict=True)))
         self._survey.record(index, sample, self.name(index))
         return sample
+
+    def holding(self, indices: Iterable[int]) -> SampleSet:
+        """A copy that keeps these samples in memory."""
+        twin = copy.copy(self)
+        twin._held = {index: self[index] for index in indices}
+        return twin
 
     def name(self, index: int) -> str:
         source, row = self._locate(index * self._batch)

@@ -5,12 +5,12 @@ The ranking rests on measured effects alone. The rules here only explain it.
 
 from __future__ import annotations
 
-import glob
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from qtool.analysis.comparison.advice import Advice
 from qtool.analysis.comparison.tensor_meter import TensorMeter, has_weights
 from qtool.analysis.comparison.tracing import Trace
 from qtool.evaluation.sqnr import BEST_DB
@@ -34,8 +34,8 @@ class Diagnosis(NamedTuple):
 class Diagnoser:
     """For one signature."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self._wiring = trace, trace.wiring
+    def __init__(self, trace: Trace, advice: Advice) -> None:
+        self._trace, self._wiring, self._advice = trace, trace.wiring, advice
         self._is_ours = trace.matching == "origins"
         self._meters = {meter.match.original: meter for meter in trace.meters}
 
@@ -98,7 +98,7 @@ class Diagnoser:
             "mask",
             f"A mask of {low:.3g} stretches its range, so the values that matter are rounded in steps of "
             f"{meter.step:.3g}.",
-            self._keep_float_through(meter, path) if self._is_ours else self._more_effort([]),
+            self._or_requantize(self._keep_float_through(meter, path)),
         )
 
     def _join(self, meter: TensorMeter) -> Diagnosis | None:
@@ -111,7 +111,7 @@ class Diagnoser:
             "concatenation",
             f"It joins values that span {min(spans):.3g} with values that span {meter.span:.3g}, and all must share "
             f"a step of {meter.step:.3g}.",
-            _keep_float([meter.name]),
+            self._keep_float(meter),
         )
 
     def _steep(self, meter: TensorMeter) -> Diagnosis | None:
@@ -145,7 +145,7 @@ class Diagnoser:
         else:
             loss = f"have a fixed step of 1/{1 / meter.step:.0f}, so values under half of that become 0"
         explanation = f"The results of {meter.match.quantized.dtype} {op.kind} {loss}."
-        return Diagnosis("fixed-range", explanation, _keep_float([meter.name]))
+        return Diagnosis("fixed-range", explanation, self._keep_float(meter))
 
     def _clipping(self, meter: TensorMeter) -> Diagnosis | None:
         if not (meter.clip_range and self._suffers_from_clipping(meter)):
@@ -154,7 +154,7 @@ class Diagnoser:
             "clipping",
             f"Its values span {_interval(meter.range)}, but its range is {_interval(meter.clip_range)}, so "
             f"{meter.clipped_percent:.3g}% are clipped. The calibration data may be unlike this data.",
-            _set_range(meter),
+            self._set_range(meter),
         )
 
     def _kernel(self, meter: TensorMeter) -> Diagnosis | None:
@@ -165,13 +165,15 @@ class Diagnoser:
         weights = self._trace.twin_wiring.source(op.operand(role.position)) if role else None
         if not (weights and weights.is_constant):
             explanation = "Its error comes from inside the operator, not from rounding its result."
-            return Diagnosis("operator", explanation, _keep_float([meter.name]))
+            return Diagnosis("operator", explanation, self._keep_float(meter))
         if weights.quantization and weights.quantization.scale.size == 1 and op.kind != "BATCH_MATMUL":
             explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
-            return Diagnosis("weights", explanation, ["--granularity", "per-channel"])
+            return Diagnosis("weights", explanation, self._advice.per_channel() or self._keep_float(meter))
         is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization
         explanation = f"Its error comes from rounding its {weights.dtype} weights{' and its inputs' * is_dynamic}."
-        return Diagnosis("weights", explanation, self._more_effort([]))
+        return Diagnosis(
+            "weights", explanation, self._or_requantize(self._advice.wider_weights() or self._keep_float(meter))
+        )
 
     def _uneven(self, meter: TensorMeter) -> Diagnosis | None:
         lows, highs = (meter.kept(ends) for ends in meter.channel_ranges)
@@ -183,7 +185,7 @@ class Diagnoser:
             "uneven-channels",
             f"Its channels differ in range by {meter.span / narrow:.0f} to 1 or more and share one step, so a quarter "
             f"of them get at most {narrow / meter.step + 1:.0f} codes.",
-            self._more_effort([] if meter.match.factors is None else _more_bits(meter)),
+            self._or_requantize(self._more_bits(meter)),
         )
 
     def _wide(self, meter: TensorMeter) -> Diagnosis | None:
@@ -191,10 +193,10 @@ class Diagnoser:
             return None
         waste = f"Its range is {_interval(meter.clip_range)}, but its values span only {_interval(meter.range)}."
         if meter.inherits_range:
-            reason, flags = "The operator passes on the range of its input.", _keep_float([meter.name])
+            reason, flags = "The operator passes on the range of its input.", self._keep_float(meter)
         else:
-            reason, flags = "The calibration data may hold an outlier.", _set_range(meter)
-        return Diagnosis("wide-range", f"{waste} {reason}", self._more_effort(flags))
+            reason, flags = "The calibration data may hold an outlier.", self._set_range(meter)
+        return Diagnosis("wide-range", f"{waste} {reason}", self._or_requantize(flags))
 
     def _outliers(self, meter: TensorMeter) -> Diagnosis | None:
         if meter.tiny_percent < 50:
@@ -203,12 +205,12 @@ class Diagnoser:
             "outliers",
             f"Rare values stretch it to {_interval(meter.range)}, while {meter.tiny_percent:.0f}% of those that are "
             f"not zero lie within two steps of zero.",
-            self._more_effort(self._keep_float_through(meter, self._wiring.readers(meter.match.original))),
+            self._or_requantize(self._keep_float_through(meter, self._wiring.readers(meter.match.original))),
         )
 
     def _rounding(self, meter: TensorMeter) -> Diagnosis:
         step = f" to steps of {meter.step:.3g}" if meter.clip_range else ""
-        return Diagnosis("rounding", f"Nothing is amiss but ordinary rounding{step}.", _more_bits(meter))
+        return Diagnosis("rounding", f"Nothing is amiss but ordinary rounding{step}.", self._more_bits(meter))
 
     def _suffers_from_clipping(self, meter: TensorMeter) -> bool:
         """Whether clipping causes at least half of the tensor's effect."""
@@ -216,13 +218,26 @@ class Diagnoser:
             return False
         return self._trace.effect_of_clipping(meter) < meter.effect_db + 3
 
-    def _more_effort(self, flags: list[str]) -> list[str]:
-        """For a fault that qtool mends by default. A file does not say what effort made it, so ours get the most."""
-        return ["--effort", "best", *flags] if self._is_ours else ["--effort", "normal"]
+    def _or_requantize(self, flags: list[str]) -> list[str]:
+        """For a fault that qtool mends by default, so that another tool's model needs no more than that."""
+        return flags if self._is_ours else ["--effort", "normal"]
+
+    def _keep_float(self, meter: TensorMeter) -> list[str]:
+        return self._advice.keep_float([meter.name])
+
+    def _set_range(self, meter: TensorMeter) -> list[str]:
+        low, high = min(meter.range[0], 0), max(meter.range[1], 0)
+        if meter.match.factors is not None or not -np.inf < low < high < np.inf:
+            return self._keep_float(meter)  # with factors, its range is in other units than the flag's
+        return ["--set-range", f"{self._advice.pattern(meter.name)}={low:.4g}:{high:.4g}"]
+
+    def _more_bits(self, meter: TensorMeter) -> list[str]:
+        readers = self._wiring.readers(meter.match.original) if meter.clip_range else []
+        return self._advice.wider_activations() or self._keep_float_through(meter, readers) or self._keep_float(meter)
 
     def _keep_float_through(self, meter: TensorMeter, path: list[Operator]) -> list[str]:
         """A tensor is rounded unless its producer and its readers all stay float."""
-        return _keep_float(op.name for op in [meter.operator, *path] if op)
+        return self._advice.keep_float(op.name for op in [meter.operator, *path] if op)
 
     def _meter_of(self, op: Operator) -> TensorMeter | None:
         return self._meters.get(op.outputs[0]) if op.outputs else None
@@ -259,23 +274,3 @@ def _exceeds_rounding(meter: TensorMeter) -> bool:
 
 def _interval(ends: tuple[float, float]) -> str:
     return f"{ends[0]:.3g} to {ends[1]:.3g}"
-
-
-def _pattern(name: str) -> str:
-    """A glob for the name that can be typed."""
-    return "".join(c if c.isprintable() else "?" for c in glob.escape(name))
-
-
-def _keep_float(names: Iterable[str]) -> list[str]:
-    return [word for name in names for word in ("--keep-float", _pattern(name))]
-
-
-def _set_range(meter: TensorMeter) -> list[str]:
-    if meter.match.factors is not None:
-        return _keep_float([meter.name])  # its range is in other units than the flag's
-    low, high = meter.range
-    return ["--set-range", f"{_pattern(meter.name)}={min(low, 0):.4g}:{max(high, 0):.4g}"]
-
-
-def _more_bits(meter: TensorMeter) -> list[str]:
-    return ["--mode", "int16"] if meter.match.quantized.dtype in ("int8", "uint8") else _keep_float([meter.name])

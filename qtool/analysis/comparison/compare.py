@@ -13,6 +13,7 @@ import numpy as np
 import qtool
 from qtool import kernels
 from qtool.analysis.comparison import gates
+from qtool.analysis.comparison.advice import Advice, likely_target
 from qtool.analysis.comparison.blame import Diagnoser
 from qtool.analysis.comparison.changes import Changes
 from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_processor, cut_alike, pair_up, require_order
@@ -24,6 +25,7 @@ from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.goals import goals_from
+from qtool.evaluation.latency import Timed, is_slower, measure_latency
 from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
 from qtool.evaluation.output_error import OutputError
 from qtool.evaluation.tasks.classify import Classify
@@ -34,8 +36,9 @@ from qtool.model import Array, Model
 from qtool.progress import Progress, no_progress
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
-from qtool.runtime.runtimes import Runtime
+from qtool.runtime.runtimes import LITERT, Runtime
 from qtool.runtime.steps import run_samples, usable_threads
+from qtool.targets import target_for
 from qtool.workers import side_by_side
 
 MetricFunction = Callable[[list[Array], list[Array]], float]
@@ -61,6 +64,7 @@ def compare(
     min_sqnr: float | None = None,
     max_top1_drop: float | None = None,
     max_bytes: int | None = None,
+    max_latency: float | None = None,
     min_metric: float | None = None,
     baseline: str | os.PathLike[str] | Report | None = None,
     baseline_tolerance: float = 0.5,
@@ -76,10 +80,10 @@ def compare(
     `pictures` adds images of both answers to the samples that changed most, as the HTML page shows them.
     The other options are the flags of the command, the DATA flags included.
     """
-    if runner is not None and RUNTIMES[runtime] is not runtimes.LITERT:
+    if runner is not None and RUNTIMES[runtime] is not LITERT:
         raise UsageError("--runner and --runtime each say what runs the quantized model. Give one of them.")
     device = RUNTIMES[runtime] if runner is None else runtimes.runner(runner)
-    limits = gates.Limits(min_sqnr, max_top1_drop, max_bytes, min_metric, baseline_tolerance)
+    limits = gates.Limits(min_sqnr, max_top1_drop, max_bytes, min_metric, baseline_tolerance, max_latency)
     if max_top1_drop is not None and labels is None:
         raise UsageError("--max-top1-drop needs --labels. Without labels, gate on --min-sqnr.")
     if min_metric is not None and metric is None:
@@ -95,6 +99,10 @@ def compare(
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
         stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
         comparison = _Comparison(original, quantized, device, stack, progress or no_progress)
+        if max_latency is not None and not comparison.can_time:
+            raise UsageError(
+                "--max-latency times both models on LiteRT, so it needs --runtime litert and no simulation."
+            )
         given = TaskOptions.from_options({"task": task, "logits": logits, "ignore_output": ignore_output})
         task_options = given.resolved(comparison.whole.original.model, has_labels=labels is not None)
         if max_top1_drop is not None and task_options.name != "classify":
@@ -150,6 +158,10 @@ class _Comparison:
             body = ModelFile.open(before_post_processor(quantized.model), stack)
             self._bodies = self._programs(before_post_processor(cut), None, body)
         self.is_simulated = self.whole.run.model is not quantized.model
+        self._target = likely_target(quantized.model, runtime)
+        self._advice = Advice(original.model, quantized.model, self._target)
+        self._files = original.file if cut is original.model else None, quantized.file
+        self.can_time = runtime is LITERT and not self.is_simulated
         self._tensors: list[Report] = []
         self._suspects: list[Report] = []
         self.warnings: list[str] = []
@@ -210,11 +222,31 @@ class _Comparison:
             "accuracy": task.accuracy() if truths and isinstance(task, Classify) else None,
             "metric": mean.result()["metric"] if mean else None,
             "task": task.report() if task else None,
+            "latency": self._latency(pairs[0], sets[0]),
             "changed": changes.report(pictures),
             "traces": traces,
             "tensors": self._tensors,
             "blame": self._most_to_blame(),
         }
+
+    def _latency(self, pair: Pair, samples: SampleSet) -> Report:
+        """LiteRT's own target is asked even of a Circle model, since LiteRT is what ran it."""
+        original, quantized = Timed(self.whole.original.model, pair.original_index, self._files[0]), self.whole.model
+        if pair.feeds == sorted(pair.feeds):
+            timed = Timed(quantized, pair.quantized_index, self._files[1])
+        else:  # both must take the same sample
+            timed = Timed(quantized.copy(), pair.quantized_index)
+            inputs = timed.model.graphs[pair.quantized_index].inputs
+            inputs[:] = [inputs[pair.feeds.index(position)] for position in range(len(inputs))]
+        target = target_for(None, "tflite") if self.can_time else self._target
+        latency = measure_latency(original, timed, target, samples[0] if self.can_time else None)
+        if is_slower(latency):
+            left = ", ".join(f"{count} {kind}" for kind, count in list(latency["undelegated"].items())[:3])
+            self.warnings.append(
+                f"The quantized model is slower than the float one: it takes {latency['ratio']:.1f} times as long on "
+                f"this CPU.{f' XNNPACK does not take {left}.' * bool(left)} `qtool explore` finds faster forms."
+            )
+        return latency
 
     def _measure(
         self, pair: Pair, sets: list[SampleSet], errors: OutputError
@@ -249,7 +281,7 @@ class _Comparison:
         except RunError as error:  # the outputs and the gates stand without it
             self.warnings.append(f"The error could not be traced through the tensors: {error.cause}.")
             return None
-        diagnoser = Diagnoser(trace)
+        diagnoser = Diagnoser(trace, self._advice)
         suspects = sorted(diagnoser.suspects(), key=lambda meter: meter.effect_db)[:_SUSPECTS]
         first = len(self._tensors)
         self._tensors += [{"signature": pair.signature, **meter.report()} for meter in trace.meters]

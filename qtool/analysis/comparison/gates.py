@@ -25,6 +25,7 @@ class Limits:
     max_bytes: int | None
     min_metric: float | None
     baseline_tolerance: float
+    max_latency: float | None = None
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
@@ -81,6 +82,9 @@ def _absolute(report: Report, limits: Limits) -> Iterator[Report]:
         yield _at_most("max-top1-drop", accuracy["drop"], limits.max_top1_drop, _drop(accuracy))
     if limits.max_bytes is not None:
         yield _at_most("max-bytes", size, limits.max_bytes, f"The model has {size:,} bytes")
+    if limits.max_latency is not None:
+        ratio = report["latency"]["ratio"]
+        yield _at_most("max-latency", ratio, limits.max_latency, f"It takes {ratio:g} times as long as the float model")
     if limits.min_metric is not None:
         yield _at_least("min-metric", report["metric"], limits.min_metric, f"The metric is {report['metric']:g}")
 

@@ -70,7 +70,7 @@ class Trace:
         self._parts = [part for part in output_parts(pair.original) if part.output not in reading.ignored]
         self._episodes: list[Episode] = []
         self._arithmetic = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in pair.original.tensors)
-        self._overhead = _WORK_OF_AN_OPERATOR * len(pair.original.operators)
+        self._overhead = _WORK_OF_AN_OPERATOR * (len(pair.original.operators) + 2 * len(pair.original.inputs))
 
         # The caller closes it.
         self.probe = SensitivityProbe(original.model, pair.original_index, [match.original for match in matches])
@@ -134,6 +134,7 @@ class Trace:
     def _probe(self, episode: Episode, values: Steps, positions: list[int], expected: Steps) -> dict[int, Array]:
         """The signal and noise in each part of the outputs, with each of these tensors overwritten in turn."""
         figures = {position: np.full((len(self._parts), 2), np.inf) for position in positions}
+        samples = episode.samples.holding(episode.indices)  # each tensor's run would read them again
         idle = self._probe_sessions[::-1]
 
         @np.errstate(all="ignore")
@@ -142,9 +143,7 @@ class Trace:
             for position in mine:
                 runner = Overwriting(sessions.fresh(), values, [position])
                 with suppress(RunError):
-                    figures[position] = self._energies(
-                        expected, list(run_samples(runner, episode.samples, episode.indices))
-                    )
+                    figures[position] = self._energies(expected, list(run_samples(runner, samples, episode.indices)))
 
         # The overhead is Python's, and threads would only take turns at it.
         share_out(work, positions, min(thread_count(), _MOST_THREADS) if self._arithmetic > self._overhead else 1)

@@ -54,7 +54,7 @@ class Plot:
 def error_along_graph(report: Report) -> str:
     tensors = report["tensors"]
     plot = Plot((960, 210), (0.5, len(tensors) + 0.5), _DECIBELS_SHOWN)
-    positions = {x: label for x, label in _ticks(1, len(tensors), 12).items() if x == int(x)}
+    positions = {x: label for x, label in ticks(1, len(tensors), 12).items() if x == int(x)}
     plot.axes(positions, {level: f"{level} dB" for level in range(0, 70, 20)})
     for key in ("sqnr_db", "own_sqnr_db"):
         plot.line(_SERIES[key], enumerate((tensor[key] for tensor in tensors), 1))
@@ -75,7 +75,7 @@ def histograms(histogram: Report, clip_range: list[float] | None) -> str:
     top = math.log10(1 + max(1, *histogram["float"], *histogram["quantized"]))
     plot = Plot((470, 150), (low, high), (0, top))
     decades = range(0, int(top) + 1, 1 + int(top) // 4)
-    plot.axes(_ticks(low, high, 5), {math.log10(1 + 10**power): f"{10**power:,}" for power in decades})
+    plot.axes(ticks(low, high, 5), {math.log10(1 + 10**power): f"{10**power:,}" for power in decades})
     for series in ("float", "quantized"):
         width = (high - low) / len(histogram[series])
         tops = [
@@ -91,8 +91,8 @@ def channel_ranges(channels: Report, clip_range: list[float] | None) -> str:
     lows, highs = channels["low"], channels["high"]
     low, high = min([*lows, *(clip_range or ())]), max([*highs, *(clip_range or ())])
     plot = Plot((470, 150), (-0.5, channels["count"] - 0.5), (low, high))
-    positions = {x: label for x, label in _ticks(0, channels["count"] - 1, 6).items() if x == int(x)}
-    plot.axes(positions, _ticks(low, high, 4))
+    positions = {x: label for x, label in ticks(0, channels["count"] - 1, 6).items() if x == int(x)}
+    plot.axes(positions, ticks(low, high, 4))
     width = channels["count"] / len(lows)
     for index, (bottom, top) in enumerate(zip(lows, highs, strict=True)):
         left, right = (width * (index + side) - 0.5 for side in (0.15, 0.85))
@@ -106,7 +106,7 @@ def _fraction(value: float, low: float, high: float) -> float:
     return min(max((value - low) / (high - low), 0.0), 1.0) if high > low else 0.5
 
 
-def _ticks(low: float, high: float, most: int) -> dict[float, str]:
+def ticks(low: float, high: float, most: int) -> dict[float, str]:
     """Round values between the ends, with their labels."""
     if high <= low:
         return {low: f"{low:.3g}"}

@@ -50,9 +50,9 @@ def facts(report: Report) -> dict[str, str]:
         f"({quantized['bytes'] / original['bytes']:.0%})",
         "Data": f"{report['samples']:,} sample{'s' * (report['samples'] != 1)}, run on {runtime}",
     }
-    if task := report.get("task"):
-        truth = "the float model" if task["float_figures"] is None else "the labels"
-        found["Task"] = f"{task['name']}, against {truth}: {task_figures(task)}{'. That is poor' * bool(task['poor'])}"
+    if task := report["task"]:
+        found["Task"] = f"{task['name']}, against {truth_of(task)}: {task_figures(task)}"
+        found["Task"] += ". That is poor." * bool(task["poor"])
     found["SQNR"] = f"{in_decibels(report['sqnr_db'])} (worst output or part)"
     if accuracy := report["accuracy"]:
         low, high = accuracy["drop_interval"]
@@ -60,9 +60,16 @@ def facts(report: Report) -> dict[str, str]:
         found["Drop"] = (
             f"{accuracy['drop']:.2f} points (95% interval {low:.2f} to {high:.2f}): {significance(accuracy)}"
         )
+    if (latency := report["latency"])["ratio"] is not None:
+        times = f"{latency['float_ms']:.3g} -> {latency['quantized_ms']:.3g} ms"
+        found["Latency"] = f"{times} ({latency['ratio']:.2f} times float), on one thread of this machine"
     if report["metric"] is not None:
         found["Metric"] = f"{report['metric']:.6g}"
     return found
+
+
+def truth_of(task: Report) -> str:
+    return "the float model" if task["float_figures"] is None else "the labels"
 
 
 def task_figures(task: Report) -> str:
@@ -120,6 +127,7 @@ def tensors_table(tensors: list[Report]) -> Table:
     return Table(["Tensor", "Operator", "Type", "So far", "Own", "Effect", "Clipped", "Codes"], rows, text_columns=3)
 
 
+EXPLORE = "Add the flags to your own command. To see what other forms cost in size and time, run qtool explore."
 TENSOR_LEGEND = (
     "SQNR in dB. So far: with all the error up to here. Own: with this operator's error alone. "
     "Effect: of the outputs, with this operator's error alone. Codes: the share in use."

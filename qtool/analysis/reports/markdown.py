@@ -30,6 +30,7 @@ def render(report: Report) -> str:
         ]
     if report["blame"]:
         blocks += ["### Most to blame", *(_suspect(*ranked) for ranked in enumerate(report["blame"], 1))]
+        blocks.append(content.EXPLORE)
     if shown := content.most_harmful(report, _TENSOR_ROWS):
         blocks += [
             f"<details><summary>{len(shown)} of {len(report['tensors'])} tensors</summary>",

@@ -14,8 +14,7 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-
 
 
 def render(report: Report) -> str:
-    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
-    body = [_summary(report), _table(content.outputs_table(report), "outputs")]
+    body = [_summary(report), table(content.outputs_table(report), "outputs")]
     if report["changed"]:
         body += ["<h2>Samples that changed most</h2>", *map(_changed, report["changed"])]
     if report["tensors"]:
@@ -26,36 +25,44 @@ def render(report: Report) -> str:
         ]
     if report["blame"]:
         body += ["<h2>Most to blame</h2>", *(_suspect(report, *ranked) for ranked in enumerate(report["blame"], 1))]
+        body.append(f"<p>{content.EXPLORE}</p>")
     if report["tensors"]:
         body += [f'<h2>Tensors</h2><p class="note">{content.TENSOR_LEGEND} Click a heading to sort.</p>']
-        body += [_table(_numbered(content.tensors_table(report["tensors"])), "tensors")]
-    body.append(_provenance(report))
+        body += [table(_numbered(content.tensors_table(report["tensors"])), "tensors")]
+    return document(f"qtool compare: {report['models']['quantized']['path']}", [*body, _provenance(report)])
+
+
+def document(title: str, body: list[str]) -> str:
+    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>qtool compare: {_text(report['models']['quantized']['path'])}</title>\n"
+        f"<title>{text(title)}</title>\n"
         f"<style>\n{style}</style></head>\n<body>\n"
         + "\n".join(body)
         + f"\n<script>\n{script}</script></body></html>\n"
     )
 
 
-def _text(text: str) -> str:
-    return escape(printable(text))
+def text(words: str) -> str:
+    return escape(printable(words))
+
+
+def warnings(report: Report) -> str:
+    return "".join(f'<dt class="warning">Warning</dt><dd>{text(warning)}</dd>' for warning in report["warnings"])
 
 
 def _summary(report: Report) -> str:
     state = "none" if not report["gates"] else _state(report["ok"])
-    facts = "".join(f"<dt>{label}</dt><dd>{_text(fact)}</dd>" for label, fact in content.facts(report).items())
+    facts = "".join(f"<dt>{label}</dt><dd>{text(fact)}</dd>" for label, fact in content.facts(report).items())
     gates = "".join(
         f'<dt class="{_state(gate["ok"])}">{_state(gate["ok"]).capitalize()}</dt>'
-        f"<dd><code>{gate['name']}</code> {_text(gate['message'])}</dd>"
+        f"<dd><code>{gate['name']}</code> {text(gate['message'])}</dd>"
         for gate in report["gates"]
     )
-    warnings = "".join(f'<dt class="warning">Warning</dt><dd>{_text(text)}</dd>' for text in report["warnings"])
     badge = f'<span class="badge {state}">{content.verdict(report)}</span>'
-    return f"<h1>qtool compare {badge}</h1><dl>{facts}{gates}{warnings}</dl>"
+    return f"<h1>qtool compare {badge}</h1><dl>{facts}{gates}{warnings(report)}</dl>"
 
 
 def _state(ok: bool) -> str:
@@ -74,10 +81,10 @@ def _changed(sample: Report) -> str:
     else:
         captions, title = ["The input"] * len(pictures), content.change(sample)
     figures = "".join(
-        f'<figure><img src="{picture}" alt="{_text(caption)}"><figcaption>{_text(caption)}</figcaption></figure>'
+        f'<figure><img src="{picture}" alt="{text(caption)}"><figcaption>{text(caption)}</figcaption></figure>'
         for picture, caption in zip(pictures, captions, strict=True)
     )
-    return f'<p><code>{_text(title)}</code></p><div class="figures">{figures}</div>'
+    return f'<p><code>{text(title)}</code></p><div class="figures">{figures}</div>'
 
 
 def _suspect(report: Report, rank: int, suspect: Report) -> str:
@@ -90,9 +97,9 @@ def _suspect(report: Report, rank: int, suspect: Report) -> str:
         + charts.channel_ranges(suspect["channels"], clip_range),
     ]
     return (
-        f'<section><h3><span class="rank">{rank}</span><code>{_text(content.title_of(suspect))}</code></h3>'
-        f"<p>{_text(content.harm(suspect))}. {_text(suspect['explanation'])}</p>"
-        f"<p>Try <code>qtool quantize {_text(content.remedy(suspect))}</code></p>"
+        f'<section><h3><span class="rank">{rank}</span><code>{text(content.title_of(suspect))}</code></h3>'
+        f"<p>{text(content.harm(suspect))}. {text(suspect['explanation'])}</p>"
+        f"<p>Try <code>qtool quantize {text(content.remedy(suspect))}</code></p>"
         f'<div class="figures">{"".join(f"<figure>{figure}</figure>" for figure in figures)}</div></section>'
     )
 
@@ -103,14 +110,14 @@ def _numbered(table: Table) -> Table:
     return Table([*table.headers, "Order"], rows, table.text_columns)
 
 
-def _table(table: Table, name: str) -> str:
+def table(table: Table, name: str) -> str:
     def cell(tag: str, column: int, inner: str, value: float | None = None) -> str:
         style = "name" if column == 0 else "text" if column < table.text_columns else "number"
         key = "" if value is None else f' data-value="{value}"'
         return f'<{tag} class="{style}"{key}>{inner}</{tag}>'
 
     head = "".join(cell("th", column, f"<button>{header}</button>") for column, header in enumerate(table.headers))
-    rows = ("".join(cell("td", i, _text(text), value) for i, (text, value) in enumerate(row)) for row in table.rows)
+    rows = ("".join(cell("td", i, text(words), value) for i, (words, value) in enumerate(row)) for row in table.rows)
     body = "\n".join(f"<tr>{row}</tr>" for row in rows)
     return f'<div class="wide"><table id="{name}"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table></div>'
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from qtool.evaluation.metric import Outputs
+from qtool.evaluation.tasks.presence import Presence, present
 from qtool.evaluation.tasks.task import Answer, Figure, Task
 from qtool.model import Array
 
@@ -39,23 +40,23 @@ class Landmarks(Task):
         if not lists and not maps:
             raise self.misfit("an output of coordinates or of heat maps")
         self._position, self._is_map = (lists or maps)[0], not lists
-        self._presence = next((at for at, shape in shapes.items() if math.prod(shape) == 1), None)
+        self._presence = Presence(self)
         self._stride = 0
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Shift:
         wanted, got = self._points(reference, reference), self._points(actual, reference)
         distance = np.nan_to_num(np.linalg.norm(wanted - got, axis=1).mean(), nan=_LOST, posinf=_LOST)
-        return Shift(float(distance), float(np.ptp(wanted, axis=0).max()), self._is_present(reference))
+        return Shift(float(distance), float(np.ptp(wanted, axis=0).max()), self._presence.is_present(reference))
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
-        return {"error": float(f"{np.mean([record.distance for record in _counted(records)]):.4g}")}
+        return {"error": float(f"{np.mean([record.distance for record in present(records)]):.4g}")}
 
     def change(self, reference: Outputs, actual: Outputs) -> float:
         shift = self.measure(reference, actual, None)
         return shift.distance * shift.is_present
 
     def is_poor(self) -> bool | None:
-        extent = float(np.mean([record.extent for record in _counted(self.records)])) if self.records else 0
+        extent = float(np.mean([record.extent for record in present(self.records)])) if self.records else 0
         return self.result()["error"] > _POOR_SHARE * extent if extent else None
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
@@ -65,11 +66,7 @@ class Landmarks(Task):
         return Answer(points=points / self.image_size if np.abs(exact).max() > 2 else points)
 
     def warnings(self) -> list[str]:
-        if self.records and not any(record.is_present for record in self.records):
-            return [
-                f"By output {self._presence} the float model sees nothing in any sample, so its points mean little."
-            ]
-        return []
+        return self._presence.warnings(self.records)
 
     def _points(self, outputs: Outputs, reference: Outputs) -> Array:
         values = outputs[self._position].astype(np.float64)
@@ -79,17 +76,6 @@ class Landmarks(Task):
             return np.stack([columns, rows], 1).astype(np.float64)
         self._stride = self._stride or _stride(reference[self._position])
         return values.reshape(-1, self._stride)[:, :2]
-
-    def _is_present(self, reference: Outputs) -> bool:
-        if self._presence is None:
-            return True
-        score = float(reference[self._presence].ravel()[0])
-        is_probability = 0 <= score <= 1 and self._presence not in self.reading.functions
-        return score > (0.5 if is_probability else 0)
-
-
-def _counted(records: Sequence[Shift]) -> Sequence[Shift]:
-    return [record for record in records if record.is_present] or records
 
 
 def _stride(values: Array) -> int:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.tasks.presence import Presence, present
 from qtool.evaluation.tasks.task import Answer, Figure, Task, holds_logits
 from qtool.evaluation.tasks.truth import Labels, photos_of
 from qtool.model import Array, Model
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from qtool.data import SampleSet
 
 _MOST_CLASSES = 1 << 16
+
+
+class Overlap(NamedTuple):
+    counts: Array  # for each class: its true pixels, those that the model gives it, and those in both
+    is_present: bool
 
 
 class Segment(Task):
@@ -31,9 +37,9 @@ class Segment(Task):
             raise self.misfit("an output with a height and a width")
         declared = [at for at in maps if at in self.reading.functions]
         self._position = max(declared or maps, key=lambda at: math.prod(self._axes(self.graph.outputs[at].shape)[:2]))
+        self._presence = Presence(self)
 
-    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Array:
-        """For each class: its true pixels, those that the model gives it, and those in both."""
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Overlap:
         got = self._classes(actual, reference)
         if truth is None:
             wanted = self._classes(reference, reference)
@@ -41,12 +47,13 @@ class Segment(Task):
             wanted = np.stack([mask(got.shape[:0:-1], self._count(reference)) for mask in truth])
             wanted, got = wanted[wanted >= 0], got[wanted >= 0]
         count = self._count(reference) or int(max(wanted.max(initial=1), got.max(initial=1))) + 1
-        return np.stack([np.bincount(each.ravel(), minlength=count) for each in (wanted, got, got[wanted == got])])
+        counts = np.stack([np.bincount(each.ravel(), minlength=count) for each in (wanted, got, got[wanted == got])])
+        return Overlap(counts, truth is not None or self._presence.is_present(reference))
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
-        totals = np.zeros((3, max(record.shape[1] for record in records)), np.int64)
-        for record in records:
-            totals[:, : record.shape[1]] += record
+        totals = np.zeros((3, max(record.counts.shape[1] for record in records)), np.int64)
+        for counts, _ in present(records):
+            totals[:, : counts.shape[1]] += counts
         wanted, got, both = totals
         # Of two classes the first is the background, which is nearly always right and would flatter the figure.
         counted = np.flatnonzero(wanted) if len(wanted) > 2 else np.flatnonzero((wanted + got) * (0, 1))
@@ -55,7 +62,8 @@ class Segment(Task):
         return figures | {"pixels": percent(int(both.sum()), int(wanted.sum()))}
 
     def change(self, reference: Outputs, actual: Outputs) -> float:
-        return float((self._classes(actual, reference) != self._classes(reference, reference)).mean())
+        changed = self._classes(actual, reference) != self._classes(reference, reference)
+        return float(changed.mean()) * self._presence.is_present(reference)
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
         mask = self._classes(outputs, reference)[0]
@@ -64,7 +72,7 @@ class Segment(Task):
     def warnings(self) -> list[str]:
         if self.records and "iou" not in self.result():
             return ["Every mask of these samples is empty, so there is no IoU. Check --mean and --std, and the photos."]
-        return []
+        return self._presence.warnings(self.records)
 
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
         from qtool.data.masks import find_masks

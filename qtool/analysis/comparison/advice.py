@@ -1,0 +1,60 @@
+"""Flags to suggest for a quantized model: only those that `quantize` accepts for its form and its target."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from qtool.errors import UsageError
+from qtool.model import Model
+from qtool.model.patterns import short_pattern
+from qtool.runtime.runtimes import Runtime
+from qtool.targets import TARGETS, target_for
+from qtool.targets.target import STATIC, Target
+
+
+def likely_target(model: Model, runtime: Runtime) -> Target:
+    """A file does not name its target. The runtime that the user chose does, or else the file's format."""
+    chosen = () if runtime.is_litert else (target for target in TARGETS.values() if target.runtime is runtime)
+    return next(iter(chosen), target_for(None, model.format))
+
+
+class Advice:
+    def __init__(self, original: Model, quantized: Model, target: Target) -> None:
+        self._target, self._names = target, [tensor.name for tensor in original.tensors()]
+        types = Counter(t.dtype for t in quantized.tensors() if t.quantization and t.dtype in STATIC and not t.data)
+        self._mode = types.most_common(1)[0][0] if types else "dynamic"
+        graph = quantized.graphs[0]
+        self._ports = [
+            next((t.dtype for t in ports if t.quantization), "float32") for ports in (graph.inputs, graph.outputs)
+        ]
+        self._weights = "int4" if any(tensor.dtype == "int4" for tensor in quantized.tensors()) else "int8"
+
+    def pattern(self, name: str) -> str:
+        return short_pattern(name, self._names)
+
+    def keep_float(self, names: Iterable[str]) -> list[str]:
+        return [word for name in dict.fromkeys(names) for word in ("--keep-float", self.pattern(name))]
+
+    def wider_activations(self) -> list[str]:
+        """None where the target itself would rather widen to float, as one does whose int16 kernels are slow."""
+        suits = self._mode != "int16" and self._target.wider_types[:1] == ("int16",) and self._accepts("int16")
+        return ["--mode", "int16"] if suits else []
+
+    def wider_weights(self) -> list[str]:
+        return ["--weights", "int8"] if self._weights == "int4" else []
+
+    def per_channel(self) -> list[str]:
+        flags = ["--granularity", "per-channel"]
+        if self._accepts(self._mode, "per-channel"):
+            return flags
+        return ["--mode", "int8", *flags] if self._mode == "uint8" and self._accepts("int8", "per-channel") else []
+
+    def _accepts(self, mode: str, granularity: str = "per-tensor") -> bool:
+        # Ports of the mode's own type may be the target's default, which follows the mode, or the user's choice.
+        ports = [mode if self._target.integer_io and port == self._mode else port for port in self._ports]
+        try:
+            self._target.validate(mode, self._weights, 0, granularity, *ports)
+        except UsageError:
+            return False
+        return True

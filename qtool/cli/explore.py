@@ -1,0 +1,71 @@
+"""qtool explore"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qtool.cli import options, output
+from qtool.cli.drawing import show_facts, show_table, wrapped
+from qtool.cli.output import Report
+from qtool.quantizer.options.choices import CHOICES
+
+if TYPE_CHECKING:
+    from qtool.data import DataOptions
+
+
+@click.command("explore")
+@click.argument("model")
+@click.option("--calibration", "--data", multiple=True, metavar="[NAME=]DATA", help="Real inputs, for integer forms.")
+@click.option("--test", multiple=True, metavar="[NAME=]DATA", help="Other inputs to measure on.  [default: held back]")
+@click.option(
+    "--target",
+    type=click.Choice(CHOICES["target"], case_sensitive=False),
+    help="The device's runtime.  [default: litert; one for Circle]",
+)
+@options.task_options
+@options.labels_option
+@click.option("-o", "--output", metavar="FOLDER", help="Keep each form's model here.")
+@click.option("--html", metavar="FILE", help="Write a self-contained page that plots them.")
+@options.threads_option
+@options.data_options
+@options.report_options
+def command(html: str | None, data_options: DataOptions, as_json: bool, **flags: Any) -> None:
+    """Quantize MODEL in every form that the target allows, and compare their size, speed and accuracy."""
+    from qtool.analysis.reports import choices
+    from qtool.formats.output import atomic_output
+    from qtool.quantizer.explore.explore import explore
+
+    inputs = list(filter(None, (flags["model"], flags["labels"])))
+    options.require_outputs([] if html is None else [html], inputs, flags["calibration"] + flags["test"])
+    flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
+    del flags["input_shapes"]
+    given = {name: value for name, value in flags.items() if value is not False and value not in ((), {})}
+    with output.progress_bar() as progress:
+        report = explore(**given, progress=progress)
+    if html is not None:
+        with atomic_output(html) as temporary:
+            temporary.write_text(choices.render(report), "utf-8")
+    output.finish(report, as_json, _show)
+
+
+def _show(report: Report) -> None:
+    import shlex
+
+    from qtool.analysis.reports import choices
+
+    console, best = output.console(), choices.recommended(report)
+    show_facts(console, choices.facts(report))
+    show_table(console, choices.table(report))
+    console.print(wrapped(console, choices.LEGEND, indent=0), style="dim")
+    console.print("\nFlags for qtool quantize", style="bold")
+    width = max(len(each["name"]) for each in report["candidates"])
+    for each in sorted(report["candidates"], key=lambda candidate: candidate["bytes"]):
+        flags = output.printable(shlex.join(each["flags"])) or "(none)"
+        console.print(f"  {each['name']:{width}}  {flags}", soft_wrap=True)
+    console.print(f"\nRecommended: {best['name']}", style="bold")
+    console.print(wrapped(console, report["reason"], indent=2), soft_wrap=True)
+    console.print(f"  {output.printable(best['command'])}", style="cyan", soft_wrap=True)
+    if best["path"]:
+        console.print(f"  It is in {output.printable(best['path'])}, beside the others.", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""`qtool explore`: every form that a target allows, side by side."""

@@ -1,0 +1,56 @@
+"""The forms that are worth trying for a target, as options of `quantize`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from qtool.model import Model
+from qtool.operators import record_of
+from qtool.targets.target import STATIC, Target
+
+_BLOCK_SIZE = 32
+
+
+class Form(NamedTuple):
+    name: str
+    options: dict[str, Any]
+
+
+def default_form(target: Target, has_data: bool) -> Form:
+    """What `quantize` does when it is given no flags."""
+    return Form(target.mode_with_data if has_data else target.mode_without_data or "", {})
+
+
+def integer_forms(default: Form, report: dict[str, Any]) -> Iterator[Form]:
+    """Those that differ from the default only in what it left float for speed. `report` is the default's."""
+    if is_mixed(report):
+        yield Form(default.name, {"mode": default.name})
+        yield Form("integer", {"prefer": "integer"})
+
+
+def is_mixed(report: dict[str, Any]) -> bool:
+    return report["settings"]["mode"] in STATIC and any(op["for_speed"] for op in report["wide_operators"])
+
+
+def other_forms(model: Model, target: Target, default: Form, has_data: bool) -> Iterator[Form]:
+    modes = [mode for mode in target.modes if has_data or mode not in STATIC]
+    # Weight-only is dynamic range's size without its speed, and uint8 is int8 with coarser weights.
+    needless = {default.name, "uint8", *(["weight-only"] if "dynamic" in modes else [])}
+    yield from (Form(mode, {"mode": mode}) for mode in modes if mode not in needless)
+    if narrow := [mode for mode in target.int4_modes if mode in modes]:
+        yield Form("int4", {"weights": "int4"} if default.name in narrow else {"mode": narrow[0], "weights": "int4"})
+    if (blocks := [mode for mode in target.block_modes if mode in modes]) and _suits_blocks(model, target, blocks[0]):
+        yield Form("int4-blocks", {"mode": blocks[0], "weights": "int4", "block_size": _BLOCK_SIZE})
+
+
+def _suits_blocks(model: Model, target: Target, mode: str) -> bool:
+    """Whether most weights are in layers that can have blocks."""
+    layers = {op: op.input(role.position) for op in model.operators() if (role := record_of(op).weights)}
+    total = in_blocks = 0
+    for op, weights in layers.items():
+        if weights and weights.shape:
+            form = target.weight_form(op, mode, "int4", "per-channel", _BLOCK_SIZE)
+            total += weights.size
+            in_blocks += weights.size if form and form.block_size else 0
+    return 2 * in_blocks > total

@@ -1,0 +1,67 @@
+"""Which candidates are beaten by another, and which one to recommend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from qtool.evaluation.latency import is_slower
+from qtool.evaluation.tasks import TASKS
+
+Candidate = dict[str, Any]  # as the report lists it
+
+POOR_DB = 20.0
+# From here on, more accuracy rarely shows in any task, so it is not worth size or time.
+_AMPLE_DB = 30.0
+# The default is the best tested form, so another must save more than timing varies by.
+_CLEAR_SAVING = 0.85
+
+
+def beats(first: Candidate, second: Candidate) -> bool:
+    """No worse in size, time and accuracy, and better in one. On a tie, fewer flags win."""
+    ours, theirs = (_merits(each) for each in (first, second))
+    is_no_worse = all(a >= b for a, b in zip(ours, theirs, strict=True))
+    return is_no_worse and (ours != theirs or len(first["flags"]) < len(second["flags"]))
+
+
+def is_poor(candidate: Candidate) -> bool:
+    by_task = candidate["task"] and candidate["task"]["poor"]
+    return bool(by_task) if by_task is not None else candidate["sqnr_db"] is not None and candidate["sqnr_db"] < POOR_DB
+
+
+def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
+    """With the reason. The first candidate is the default form, or the next that worked."""
+    default = candidates[0]
+    if default["sqnr_db"] is None:
+        return default, "Accuracy was not measured, so this is just the default. Add --calibration or --test DATA."
+    unbeaten = [each for each in candidates if not each["dominated"]]
+    if not (sound := [each for each in unbeaten if not is_poor(each)]):
+        return max(unbeaten, key=_accuracy), "Every form is poor, and this is the most accurate."
+    quick = [each for each in sound if not is_slower(each["latency"])] or sound
+    safe = [each for each in quick if each["sqnr_db"] >= _AMPLE_DB or _is_as_accurate(each, default)] or quick
+    best = min(safe, key=lambda each: _cost(each) * (_CLEAR_SAVING if each is default else 1))
+    if best is default:
+        return best, "It is the default, and no form that is as accurate is clearly smaller or faster."
+    return best, "Of the forms that keep their accuracy, it is the best in size and time together."
+
+
+def _accuracy(candidate: Candidate) -> tuple[float, float]:
+    """The task's headline, signed so that higher is better, and the SQNR. What was not measured counts as 0."""
+    task, headline = candidate["task"], 0.0
+    if task and task["headline"] in task["figures"]:
+        is_upward = TASKS[task["name"]].figures[task["headline"]].higher_is_better
+        headline = task["figures"][task["headline"]] * (1 if is_upward else -1)
+    return headline, candidate["sqnr_db"] or 0.0
+
+
+def _is_as_accurate(first: Candidate, second: Candidate) -> bool:
+    """A headline from few samples moves by chance, so SQNR must agree."""
+    return all(a >= b for a, b in zip(_accuracy(first), _accuracy(second), strict=True))
+
+
+def _merits(candidate: Candidate) -> tuple[float, ...]:
+    return -candidate["bytes"], -(candidate["latency"]["ratio"] or 0), *_accuracy(candidate)
+
+
+def _cost(candidate: Candidate) -> float:
+    return float(candidate["bytes"] * (candidate["latency"]["ratio"] or 1))
