@@ -87,7 +87,7 @@ def _from_text(path: str, files: Sequence[str], model: Model, classes: int) -> C
         is_certain = kind_by_name(rows[-1].cells[column])  # an id may as well be a row number
         if None not in positions or (is_certain and any(position is not None for position in positions)):
             mine = [_label(rows[at], header, column, path) for at in require_all(files, positions, path, "label")]
-            every = [_label(row, header, column, path) for row in rows[min(filter(None, positions), default=0) :]]
+            every = [_label(row, header, column, path) for row in rows if header or kind_by_name(row.cells[column])]
             return ClassLabels(_indices(mine, mine + every, path, model, classes), is_matched=True)
         if is_certain:
             warnings.append(f"{path} names none of the samples' files, so its labels are taken in their order.")
@@ -106,7 +106,7 @@ def _words(row: Row) -> list[str]:
 def _table(path: str) -> tuple[list[str], list[Row]]:
     """The header, if there is one, and the rows below it. A name may hold spaces, so they part only two cells."""
     lines = {number: line.strip() for number, line in enumerate(read_lines(path), 1) if line.strip(",;\t\r\n \"'")}
-    lines = {number: line for number, line in lines.items() if not line.startswith("#")}
+    lines = {number: line for number, line in lines.items() if not line.startswith(("#", "```"))}
     last = lines[max(lines)] if lines else ""
     separator = next((mark for mark in ";\t," if mark in last), None)
     rows = []
@@ -169,9 +169,9 @@ def _indices(names: Sequence[str], every: Sequence[str], source: str, model: Mod
         raise FileError(source, f"{excerpt(unknown)} is not among the model's class names", "Spell it as they do.")
     order = order or list(dict.fromkeys(map(class_key, sorted(set(every)))))  # as Keras and torchvision number them
     if len(order) != classes:
-        cause = f"names {len(order)} classes, but the model has {classes}, so their indices cannot be told"
-        raise FileError(
-            source, cause, "Put a classes.txt with it that lists them all, one a line, in the model's order."
-        )
+        listed = ", ".join(map(excerpt, order[:5])) + ", ..." * (len(order) > 5)
+        cause = f"names {len(order)} classes, but the model has {classes}, so their indices cannot be told: {listed}"
+        remedy = "Check those names, or put a classes.txt with it that lists all, one a line, in the model's order."
+        raise FileError(source, cause, remedy)
     places = {key: index for index, key in reversed(list(enumerate(order)))}
     return np.array([places[key] for key in keys], np.int64)

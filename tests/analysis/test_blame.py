@@ -95,6 +95,7 @@ def test_the_tensor_at_fault_is_blamed_first(tmp_path, build, options, cause):
 def test_the_flags_that_are_offered_mend_the_fault(tmp_path, cli, build):
     case = quantized_case(tmp_path, *build())
     quantize = ("quantize", case.original, "--data", case.data, "-o", case.quantized, "--effort", "fast")
+    quantize += ("--prefer", "integer")
     cli(*quantize)
     before = qtool.compare(*case)
 
@@ -108,7 +109,7 @@ def test_a_mask_that_is_clipped_on_purpose_is_harmless(options):
     model, data = attention(**options)
     data = [np.float32(array) for array in data]
 
-    report = qtool.compare(model, qtool.quantize(model, calibration=data).model, data)
+    report = qtool.compare(model, qtool.quantize(model, calibration=data, prefer="integer").model, data)
 
     (masked,) = (tensor for tensor in report["tensors"] if tensor["name"] == "fault/sum")
     assert masked["sqnr_db"] < 1

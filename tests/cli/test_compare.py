@@ -191,4 +191,5 @@ def test_the_python_api_takes_models_and_arrays_and_gives_the_same_report(cli, d
 
     returned = qtool.compare(qtool.load(digits.original), digits.quantized, digits.arrays[0], samples=20)
 
-    assert json.loads(json.dumps(returned)) == returned == printed
+    assert json.loads(json.dumps(returned)) == returned
+    assert returned | {"latency": None} == printed | {"latency": None}

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from qtool.errors import UsageError
 from qtool.model import Model
 from qtool.model.patterns import short_pattern
 from qtool.runtime.runtimes import Runtime
 from qtool.targets import TARGETS, target_for
+from qtool.targets.rules import findings
 from qtool.targets.target import STATIC, Target
 
 
-def likely_target(model: Model, runtime: Runtime) -> Target:
-    """A file does not name its target. The runtime that the user chose does, or else the file's format."""
-    chosen = () if runtime.is_litert else (target for target in TARGETS.values() if target.runtime is runtime)
-    return next(iter(chosen), target_for(None, model.format))
+def possible_targets(model: Model, runtime: Runtime) -> list[Target]:
+    """A file does not name its target, but the runtime that the user chose does. The likeliest comes first.
+
+    Circle's targets differ in what they accept, so each one that would run the model is kept in mind.
+    """
+    if not runtime.is_litert and (chosen := [target for target in TARGETS.values() if target.runtime is runtime]):
+        return chosen[:1]
+    own = target_for(None, model.format)
+    others = [t for t in TARGETS.values() if t is not own and t.format == model.format == "circle"]
+    return [own, *(t for t in others if all(finding.severity != "error" for finding in findings(model, t)))]
 
 
 class Advice:
-    def __init__(self, original: Model, quantized: Model, target: Target) -> None:
-        self._target, self._names = target, [tensor.name for tensor in original.tensors()]
+    def __init__(self, original: Model, quantized: Model, targets: Sequence[Target]) -> None:
+        self._targets, self._names = targets, [tensor.name for tensor in original.tensors()]
         types = Counter(t.dtype for t in quantized.tensors() if t.quantization and t.dtype in STATIC and not t.data)
         self._mode = types.most_common(1)[0][0] if types else "dynamic"
         graph = quantized.graphs[0]
@@ -38,7 +45,7 @@ class Advice:
 
     def wider_activations(self) -> list[str]:
         """None where the target itself would rather widen to float, as one does whose int16 kernels are slow."""
-        suits = self._mode != "int16" and self._target.wider_types[:1] == ("int16",) and self._accepts("int16")
+        suits = self._mode != "int16" and self._targets[0].wider_types[:1] == ("int16",) and self._accepts("int16")
         return ["--mode", "int16"] if suits else []
 
     def wider_weights(self) -> list[str]:
@@ -51,10 +58,11 @@ class Advice:
         return ["--mode", "int8", *flags] if self._mode == "uint8" and self._accepts("int8", "per-channel") else []
 
     def _accepts(self, mode: str, granularity: str = "per-tensor") -> bool:
-        # Ports of the mode's own type may be the target's default, which follows the mode, or the user's choice.
-        ports = [mode if self._target.integer_io and port == self._mode else port for port in self._ports]
         try:
-            self._target.validate(mode, self._weights, 0, granularity, *ports)
+            for target in self._targets:
+                # Where integer ports are the default, they follow the mode.
+                ports = [mode if target.integer_io and port == self._mode else port for port in self._ports]
+                target.validate(mode, self._weights, 0, granularity, *ports)
         except UsageError:
             return False
         return True

@@ -13,7 +13,7 @@ import numpy as np
 import qtool
 from qtool import kernels
 from qtool.analysis.comparison import gates
-from qtool.analysis.comparison.advice import Advice, likely_target
+from qtool.analysis.comparison.advice import Advice, possible_targets
 from qtool.analysis.comparison.blame import Diagnoser
 from qtool.analysis.comparison.changes import Changes
 from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_processor, cut_alike, pair_up, require_order
@@ -158,8 +158,8 @@ class _Comparison:
             body = ModelFile.open(before_post_processor(quantized.model), stack)
             self._bodies = self._programs(before_post_processor(cut), None, body)
         self.is_simulated = self.whole.run.model is not quantized.model
-        self._target = likely_target(quantized.model, runtime)
-        self._advice = Advice(original.model, quantized.model, self._target)
+        self._targets = possible_targets(quantized.model, runtime)
+        self._advice = Advice(original.model, quantized.model, self._targets)
         self._files = original.file if cut is original.model else None, quantized.file
         self.can_time = runtime is LITERT and not self.is_simulated
         self._tensors: list[Report] = []
@@ -238,7 +238,7 @@ class _Comparison:
             timed = Timed(quantized.copy(), pair.quantized_index)
             inputs = timed.model.graphs[pair.quantized_index].inputs
             inputs[:] = [inputs[pair.feeds.index(position)] for position in range(len(inputs))]
-        target = target_for(None, "tflite") if self.can_time else self._target
+        target = target_for(None, "tflite") if self.can_time else self._targets[0]
         latency = measure_latency(original, timed, target, samples[0] if self.can_time else None)
         if is_slower(latency):
             left = ", ".join(f"{count} {kind}" for kind, count in list(latency["undelegated"].items())[:3])

@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.data.boxes import TrueBoxes, read_boxes
 from qtool.evaluation.metric import Outputs, percent
-from qtool.evaluation.tasks.detectors import find_detector
+from qtool.evaluation.tasks.detectors import find_detector, post_processor
 from qtool.evaluation.tasks.precision import OVERLAPS, Detections, Matches, average_precisions, match
 from qtool.evaluation.tasks.task import Answer, Figure, Task
 from qtool.evaluation.tasks.truth import Labels, photos_of
@@ -69,6 +69,8 @@ class Detect(Task):
                 f"Even the float model has an AP50 of only {labelled['ap50']:.1f} on these labels. "
                 "Check that they count the classes as the model does, and check --mean, --std and --resize."
             ]
+        if self.detector.is_sorted and not post_processor(self.graph):
+            return ["The model sorts its boxes by score, so SQNR says little. Go by AP, and gate with --goal ap50=N."]
         return []
 
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:

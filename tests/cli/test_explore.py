@@ -1,0 +1,79 @@
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qtool
+from qtool.quantizer.explore.ranking import beats, recommend
+from tests.support import litert
+from tests.support.builder import Builder
+
+
+@pytest.fixture
+def case(tmp_path):
+    b = Builder()
+    scores = b.dense(b.dense(b.input((1, 64)), 64, "RELU"), 16)
+    qtool.save(b.model(b.op("SOFTMAX", [scores], beta=1.0)), tmp_path / "m.tflite")
+    for name in ("calibration", "test"):
+        np.save(tmp_path / name, b.samples(40)[0])
+    return tmp_path / "m.tflite", tmp_path / "calibration.npy", tmp_path / "test.npy"
+
+
+def test_each_form_has_the_figures_of_its_file_and_its_command_makes_that_file(tmp_path, cli, case):
+    model, calibration, test = case
+    outputs = ("-o", tmp_path / "forms", "--html", tmp_path / "page.html", "--json")
+
+    report = cli("explore", model, "--calibration", calibration, "--test", test, *outputs).report
+
+    candidates = {each["name"]: each for each in report["candidates"]}
+    assert candidates.keys() >= {"int8", "int16", "dynamic", "float16", "int4", "int4-blocks"}
+    assert not candidates[report["recommended"]]["dominated"]
+    (wanted,) = litert.run(model, [np.load(test)])
+    for name, each in candidates.items():
+        (got,) = litert.run(each["path"], [np.load(test)])
+        assert each["sqnr_db"] == pytest.approx(10 * np.log10(np.sum(wanted**2) / np.sum((wanted - got) ** 2)), abs=0.1)
+        assert each["task"]["figures"]["agreement"] == pytest.approx(100 * np.mean(wanted.argmax(-1) == got.argmax(-1)))
+        assert cli(*shlex.split(each["command"])[1:], "-o", tmp_path / "again.tflite").code == 0
+        assert (tmp_path / "again.tflite").read_bytes() == Path(each["path"]).read_bytes(), name
+        assert f">{name}</text>" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_only_what_the_target_runs_is_tried(case):
+    report = qtool.explore(*case[:2], target="tflite-micro")
+
+    assert [each["name"] for each in report["candidates"]] == ["int8", "int16", "int4"]
+    assert report["candidates"][1]["flags"] == ["--mode", "int16", "--target", "tflite-micro"]
+    assert {(each["path"], each["latency"]["ratio"]) for each in report["candidates"]} == {(None, None)}
+
+
+def test_without_data_it_says_that_accuracy_is_unknown(cli, case):
+    outcome = cli("explore", case[0])
+
+    assert outcome.code == 0
+    assert "Recommended: dynamic" in outcome.out
+    assert "Accuracy was not measured" in outcome.out
+    assert "int16" not in outcome.out
+
+
+def candidate(name, size, ratio, sqnr):
+    latency = {"ratio": ratio, "float_ms": 10, "quantized_ms": 10 * ratio}
+    return {"name": name, "bytes": size, "latency": latency, "sqnr_db": sqnr, "task": None, "flags": []}
+
+
+@pytest.mark.parametrize(
+    ("other", "best"),
+    [
+        ((90, 0.4, 40), "other"),  # better in all
+        ((55, 0.5, 22), "default"),  # smaller, but it loses what a user may notice
+        ((55, 0.5, 31), "other"),
+        ((10, 3.0, 40), "default"),  # slower than float
+        ((95, 0.49, 33), "default"),  # within the noise of timing
+    ],
+)
+def test_another_form_is_recommended_only_where_it_is_clearly_better(other, best):
+    candidates = [candidate("default", 100, 0.5, 35), candidate("other", *other)]
+    for each in candidates:
+        each["dominated"] = any(beats(rival, each) for rival in candidates)
+
+    assert recommend(candidates)[0]["name"] == best

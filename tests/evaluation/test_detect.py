@@ -1,0 +1,185 @@
+import base64
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import qtool
+from qtool.data.boxes import TrueBoxes
+from qtool.evaluation.tasks.precision import Detections, average_precisions, match
+from tests.support.vision_models import answering, measured, save_photos, ssd, yolo_rows
+
+BOXES = [(0.25, 0.25, 0.25, 0.25, 0.9, 0), (0.75, 0.75, 0.25, 0.25, 0.8, 2)]
+NORMALIZED = {"mean": 0, "std": 255, "task": "detect", "tensor_samples": 0}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_average_precision_is_that_of_pycocotools(seed):
+    coco, evaluation = (pytest.importorskip(f"pycocotools.{name}") for name in ("coco", "cocoeval"))
+    random, matches, annotations, results = np.random.default_rng(seed), [], [], []
+
+    def corners(boxes):
+        return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+
+    for photo in range(12):
+        count = random.integers(8)
+        boxes, kinds, crowds = (
+            random.uniform(10, 60, (count, 4)),
+            random.integers(3, size=count),
+            random.random(count) < 0.15,
+        )
+        picks = random.integers(count, size=3 * count) if count else []
+        strays = 450 if photo == 0 else 3  # more than COCO counts of one class
+        found = np.vstack([boxes[picks] + random.normal(0, 2, (len(picks), 4)), random.uniform(10, 60, (strays, 4))])
+        classes, scores = np.append(kinds[picks], random.integers(4, size=strays)), random.random(len(found))
+        detections = Detections(corners(found), scores, classes).pick(np.argsort(-scores))
+        matches.append(match(detections, TrueBoxes(corners(boxes), kinds, crowds)))
+        for box, kind, crowd in zip(boxes.tolist(), kinds.tolist(), crowds.tolist(), strict=True):
+            entry = {"id": len(annotations) + 1, "area": box[2] * box[3], "iscrowd": int(crowd)}
+            annotations.append({"image_id": photo, "category_id": kind, "bbox": box, **entry})
+        for box, kind, score in zip(found.tolist(), classes.tolist(), scores.tolist(), strict=True):
+            results.append({"image_id": photo, "category_id": kind, "bbox": box, "score": score})
+    truth = coco.COCO()
+    truth.dataset = {"info": {}, "annotations": annotations}
+    truth.dataset |= {"images": [{"id": n} for n in range(12)], "categories": [{"id": n} for n in range(4)]}
+    truth.createIndex()
+    reference = evaluation.COCOeval(truth, truth.loadRes(results), "bbox")
+    reference.evaluate(), reference.accumulate(), reference.summarize()
+
+    ours = average_precisions(matches, by_class=True)
+
+    assert 0.02 < ours.mean() < 0.9
+    assert [ours.mean(), ours[0], ours[5]] == pytest.approx(reference.stats[:3], abs=1e-9)
+
+
+def laid_out(layout, boxes):
+    rows = yolo_rows(boxes)
+    centres, scores = rows[..., :4], rows[..., 4:5] * rows[..., 5:]
+    corners = np.concatenate([centres[..., :2] - centres[..., 2:] / 2, centres[..., :2] + centres[..., 2:] / 2], -1)
+    ranked = np.concatenate([corners, rows[..., 4:5], np.float32(scores.argmax(-1)[..., None])], -1)[:, ::-1]
+    return {
+        "yolov5": [rows],
+        "yolov5 in pixels": [rows * np.float32([64] * 4 + [1] * 4)],
+        "yolov8": [np.concatenate([centres, scores], -1).swapaxes(1, 2)],
+        "without suppression": [ranked],
+        "finished": [ranked[..., 4], ranked[..., [1, 0, 3, 2]], np.float32([2]), ranked[..., 5]],
+        "decoded anchors": [scores, centres * 64],
+        "corners of anchors": [corners, 20 * scores - 10],
+    }[layout]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "yolov5",
+        "yolov5 in pixels",
+        "yolov8",
+        "without suppression",
+        "finished",
+        "decoded anchors",
+        "corners of anchors",
+    ],
+)
+def test_each_layout_of_outputs_gives_the_same_boxes(layout):
+    reference = laid_out(layout, BOXES)
+    moved = laid_out(layout, [BOXES[0], (0.8, *BOXES[1][1:])])  # an overlap of 2/3
+
+    task = measured("detect", [reference], [moved])
+
+    assert task.result() == {"ap50": 100, "ap75": 50, "map": 70}
+    (first, kind, _), _ = task.answer(reference, reference).boxes
+    assert (first, kind) == (pytest.approx([0.125, 0.125, 0.375, 0.375]), 0)
+
+
+def test_photos_in_which_nothing_is_found_give_no_figure():
+    task = measured("detect", [[yolo_rows([])]], [[yolo_rows(BOXES)]])
+
+    assert (task.result(), task.is_poor()) == ({}, None)
+    assert "detects nothing" in task.warnings()[0]
+
+
+def test_an_ssd_is_judged_by_its_boxes_and_traced_up_to_its_post_processor():
+    model, data = ssd()
+
+    report = qtool.compare(model, qtool.quantize(model, data, effort="fast").model, data, min_sqnr=25, tensor_samples=2)
+
+    assert report["ok"]
+    assert [output["name"] for output in report["outputs"]] == ["boxes", "scores"]
+    assert (report["task"]["name"], report["task"]["poor"]) == ("detect", False)
+    assert 90 < report["task"]["figures"]["ap50"] <= 100
+    assert {"boxes", "scores"} <= {tensor["name"] for tensor in report["tensors"]}
+
+
+def write_labels(tmp_path, kind, box):
+    """`box` is the left, top, width and height of class 1 in each of two photos of 200 x 100 pixels."""
+    if kind == "coco":
+        images = [
+            {"id": 7 + n, "file_name": f"val/{name}.jpg", "width": 200, "height": 100} for n, name in enumerate("ba")
+        ]
+        annotations = [{"image_id": image["id"], "category_id": 20, "bbox": box} for image in images]
+        document = {"images": images, "annotations": annotations, "categories": [{"id": n} for n in (30, 10, 20)]}
+        (tmp_path / "labels").write_text(json.dumps(document), "utf-8-sig")
+    else:
+        (tmp_path / "labels").mkdir()
+        left, top, width, height = np.divide(box, [200, 100] * 2)
+        (tmp_path / "labels/a.txt").write_text(f"1 {left + width / 2} {top + height / 2} {width} {height}\n")
+        outline = [left, top, left + width, top, left + width, top + height]
+        (tmp_path / "labels/B.TXT").write_text("\r\n1\t" + " ".join(map(str, outline)), "utf-8-sig")
+    return tmp_path / "labels"
+
+
+@pytest.mark.parametrize("kind", ["coco", "yolo"])
+@pytest.mark.parametrize(
+    ("resize", "box"),
+    [("stretch", (0.4, 0.3, 0.2, 0.4)), ("letterbox", (0.4, 0.4, 0.2, 0.2)), ("crop", (0.3, 0.3, 0.4, 0.4))],
+)
+def test_true_boxes_follow_the_photo_through_resizing(tmp_path, kind, resize, box):
+    photos = save_photos(tmp_path / "photos", ["a.png", "b.png"], (200, 100))
+    right, wrong = (answering(yolo_rows([(*box, 0.9, kind)])) for kind in (1, 0))
+
+    labels = write_labels(tmp_path, kind, [60, 10, 40, 40])
+    task = qtool.compare(right, wrong, photos, labels=labels, resize=resize, **NORMALIZED)["task"]
+
+    assert task["float_figures"] == {"ap50": 100, "ap75": 100, "map": 100}
+    assert (task["figures"]["ap50"], task["poor"]) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("1 60 10 40 40", "as pixels would be"),
+        ("1 0.5 0.5", "not a class and a box"),
+        ("cat 0.5 0.5 0.1 0.1", "'cat' is not a number"),
+        ("3 0.5 0.5 0.1 0.1", "class 3, but the model has 3"),
+    ],
+)
+def test_faulty_yolo_labels_are_refused(tmp_path, text, cause):
+    model, photos = answering(yolo_rows(BOXES)), save_photos(tmp_path, ["a.png"])
+    (tmp_path / "a.txt").write_text(text)
+
+    with pytest.raises(qtool.FileError, match=cause):
+        qtool.compare(model, model, photos, labels=tmp_path, **NORMALIZED)
+
+
+def test_the_page_draws_both_answers_and_a_goal_survives_as_a_baseline(tmp_path, cli):
+    for name, boxes in (("float", BOXES), ("other", BOXES[:1])):
+        qtool.save(answering(yolo_rows(boxes)), tmp_path / f"{name}.tflite")
+    Image.new("RGB", (32, 32)).save(tmp_path / "night.png")
+    command = ("compare", tmp_path / "float.tflite", tmp_path / "other.tflite", "--data", tmp_path / "night.png")
+    command += ("--mean", 0, "--std", 255, "--task", "detect", "--json")
+
+    outcome = cli(*command, "--goal", "ap50=90", "--html", tmp_path / "page.html")
+
+    assert (outcome.code, outcome.report["gates"][0]["value"]) == (1, 50)
+    assert outcome.report["changed"] == [
+        {"index": 0, "name": str(tmp_path / "night.png"), "float": "2 boxes", "quantized": "1 box"}
+    ]
+    encoded = re.findall(r'base64,([^"]+)', (tmp_path / "page.html").read_text("utf-8"))
+    before, after = (np.asarray(Image.open(io.BytesIO(base64.b64decode(each)))) for each in encoded)
+    assert before[260:, 260:].max() > 150 > 30 > after[260:, 260:].max()
+    (tmp_path / "baseline.json").write_text(outcome.out)
+    assert cli(*command, "--baseline", tmp_path / "baseline.json").code == 0
