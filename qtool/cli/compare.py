@@ -46,7 +46,7 @@ _TENSOR_ROWS = 12
     "--tensor-samples",
     type=click.IntRange(0),
     metavar="N",
-    help="Trace the error through the tensors on N samples; 0 skips it.  [default: 4 to 128, by the model's size]",
+    help="Trace the error through the tensors on N samples; 0 skips it.  [default: 1 to 128, by the model's size]",
 )
 @click.option("--all-tensors", is_flag=True, help=f"List every tensor, not the {_TENSOR_ROWS} that do most harm.")
 @click.option("--html", metavar="FILE", help="Write a self-contained page with charts and pictures.")

@@ -30,6 +30,7 @@ Steps = list[list[Array]]  # for each step, a value for each tensor or output
 
 # A sample costs a run for each tensor. This many elements touched keeps the whole to a few seconds.
 _WORK = 1_000_000_000
+_MOST_WORK = 16 * _WORK  # about a minute, past which even the fewest samples are cut down
 _WORK_OF_AN_OPERATOR = 4000
 _SAMPLES = (4, 128)
 _MOST_WORST = 32
@@ -82,8 +83,8 @@ class Trace:
 
     def affordable_samples(self) -> int:
         """Decided by the graph and not by a clock, so that a report is the same from run to run."""
-        run = self._arithmetic + self._overhead
-        return int(np.clip(_WORK // (1 + run * (len(self.meters) + 20)), *_SAMPLES))
+        work = 1 + (self._arithmetic + self._overhead) * (len(self.meters) + 20)
+        return max(min(int(np.clip(_WORK // work, *_SAMPLES)), _MOST_WORK // work), 1)
 
     @np.errstate(all="ignore")
     def measure(self, episodes: list[Episode], progress: Progress) -> None:
