@@ -11,6 +11,8 @@ from qtool.text import printable
 
 Report = dict[str, Any]
 
+_LONGEST_NAME = 74
+
 
 class Cell(NamedTuple):
     text: str
@@ -28,6 +30,11 @@ class Table(NamedTuple):
 def title_of(entry: Report) -> str:
     """An output's or a tensor's name, after its signature where the model has several."""
     return printable(entry["name"] if entry["signature"] is None else f"{entry['signature']}: {entry['name']}")
+
+
+def shortened(name: str) -> str:
+    """A converter joins the names of all the layers that it fused. The JSON has them whole."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]}...{name[3 - _LONGEST_NAME // 2 :]}"
 
 
 def in_decibels(value: float) -> str:
@@ -109,7 +116,7 @@ def outputs_table(report: Report) -> Table:
     rows = []
     for output in report["outputs"]:
         rows.append(row(title_of(output), output))
-        rows += [row(f"part {printable(part['name'])}", part) for part in output["parts"]]
+        rows += [row(f"part {shortened(printable(part['name']))}", part) for part in output["parts"]]
     return Table(["Output", "SQNR", "Cosine", "Max error", "Same top-1"], rows)
 
 

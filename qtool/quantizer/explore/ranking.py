@@ -7,10 +7,10 @@ from typing import Any
 
 from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
+from qtool.quantizer.advice import POOR_DB
 
 Candidate = dict[str, Any]  # as the report lists it
 
-POOR_DB = 20.0
 # From here on, more accuracy rarely shows in any task, so it is not worth size or time.
 _AMPLE_DB = 30.0
 # The default is the best tested form, so another must save more than timing varies by.
