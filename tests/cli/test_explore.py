@@ -65,6 +65,7 @@ def candidate(name, size, ratio, sqnr):
     ("other", "best"),
     [
         ((90, 0.4, 40), "other"),  # better in all
+        ((95, 0.52, 40), "other"),  # the same, but for the noise of timing
         ((55, 0.5, 22), "default"),  # smaller, but it loses what a user may notice
         ((55, 0.5, 31), "other"),
         ((10, 3.0, 40), "default"),  # slower than float

@@ -97,7 +97,7 @@ class _Explorer:
         self._plain = self._request({})
         self.settings = self._plain.settings
         if test is not None:  # so that faulty test data or labels are refused ahead of the long work
-            self._compare(model, samples=1 if labels is None else self._data_options.samples)
+            self._compare(model, samples=min(self._data_options.samples or _FEW_SAMPLES, _FEW_SAMPLES))
         self.warnings: list[str] = []
         self.samples: Report = {"source": None, "count": 0}
 

@@ -15,6 +15,7 @@ Candidate = dict[str, Any]  # as the report lists it
 _AMPLE_DB = 30.0
 # The default is the best tested form, so another must save more than timing varies by.
 _CLEAR_SAVING = 0.85
+_TIMING_NOISE = 1.1
 
 
 def beats(first: Candidate, second: Candidate) -> bool:
@@ -35,6 +36,7 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     if default["sqnr_db"] is None:
         return default, "Accuracy was not measured, so this is just the default. Add --calibration or --test DATA."
     unbeaten = [each for each in candidates if not each["dominated"]]
+    unbeaten = [each for each in unbeaten if not any(_nearly_beats(other, each) for other in unbeaten)]
     if not (sound := [each for each in unbeaten if not is_poor(each)]):
         return max(unbeaten, key=_accuracy), "Every form is poor, and this is the most accurate."
     quick = [each for each in sound if not is_slower(each["latency"])] or sound
@@ -43,6 +45,12 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     if best is default:
         return best, "It is the default, and no form that is as accurate is clearly smaller or faster."
     return best, "Of the forms that keep their accuracy, it is the best in size and time together."
+
+
+def _nearly_beats(first: Candidate, second: Candidate) -> bool:
+    """So that the noise of timing does not decide between forms that are equally fast."""
+    is_as_fast = (first["latency"]["ratio"] or 0) <= _TIMING_NOISE * (second["latency"]["ratio"] or 0)
+    return is_as_fast and first["bytes"] < second["bytes"] and _is_as_accurate(first, second)
 
 
 def _accuracy(candidate: Candidate) -> tuple[float, float]:
