@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.quantizer.explore.ranking import beats, recommend
+from qtool.quantizer.explore.ranking import recommend
 from tests.support import litert
 from tests.support.builder import Builder
 
@@ -47,6 +47,15 @@ def test_only_what_the_target_runs_is_tried(case):
     assert {(each["path"], each["latency"]["ratio"]) for each in report["candidates"]} == {(None, None)}
 
 
+def test_a_target_that_is_not_timed_is_not_told_to_compute_in_float(case):
+    report = qtool.explore(*case[:2], target="onert")
+
+    assert ([each["name"] for each in report["candidates"]], report["recommended"]) == (
+        ["uint8", "weight-only"],
+        "uint8",
+    )
+
+
 def test_without_data_it_says_that_accuracy_is_unknown(cli, case):
     outcome = cli("explore", case[0])
 
@@ -74,7 +83,5 @@ def candidate(name, size, ratio, sqnr):
 )
 def test_another_form_is_recommended_only_where_it_is_clearly_better(other, best):
     candidates = [candidate("default", 100, 0.5, 35), candidate("other", *other)]
-    for each in candidates:
-        each["dominated"] = any(beats(rival, each) for rival in candidates)
 
     assert recommend(candidates)[0]["name"] == best

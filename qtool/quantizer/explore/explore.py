@@ -152,6 +152,7 @@ class _Explorer:
         shared = {name: value for name, value in self._given.items() if name in ("target", *_TASK_OPTIONS)}
         candidate = {
             "name": form.name,
+            "mode": report["settings"]["mode"],
             "bytes": report["output"]["bytes"],
             "latency": (measured if self.settings.target.costs else report)["latency"],
             "sqnr_db": measured["sqnr_db"],

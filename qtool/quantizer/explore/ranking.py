@@ -8,6 +8,7 @@ from typing import Any
 from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
 from qtool.quantizer.advice import POOR_DB
+from qtool.targets.target import STATIC
 
 Candidate = dict[str, Any]  # as the report lists it
 
@@ -35,7 +36,10 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     default = candidates[0]
     if default["sqnr_db"] is None:
         return default, "Accuracy was not measured, so this is just the default. Add --calibration or --test DATA."
-    unbeaten = [each for each in candidates if not each["dominated"]]
+    if default["latency"]["ratio"] is None and default["mode"] in STATIC:
+        # Such a target was chosen for its integer arithmetic, and nothing here shows what float would cost on it.
+        candidates = [each for each in candidates if each["mode"] in STATIC]
+    unbeaten = [each for each in candidates if not any(beats(other, each) for other in candidates)]
     unbeaten = [each for each in unbeaten if not any(_nearly_beats(other, each) for other in unbeaten)]
     if not (sound := [each for each in unbeaten if not is_poor(each)]):
         return max(unbeaten, key=_accuracy), "Every form is poor, and this is the most accurate."
