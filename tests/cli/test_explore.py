@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.quantizer.explore.forms import Form, takes_too_long
 from qtool.quantizer.explore.ranking import recommend
+from qtool.targets import TARGETS
 from tests.support import litert
 from tests.support.builder import Builder
 
@@ -54,6 +56,16 @@ def test_a_target_that_is_not_timed_is_not_told_to_compute_in_float(case):
         ["uint8", "weight-only"],
         "uint8",
     )
+
+
+@pytest.mark.parametrize(
+    ("side", "target", "skipped"), [(8, "litert", False), (512, "litert", True), (512, "ethos-u", False)]
+)
+def test_int16_is_left_out_only_where_it_is_slow_and_the_model_large(side, target, skipped):
+    b = Builder()
+    model = b.model(b.conv(b.input((1, side, side, 64)), 64))
+
+    assert takes_too_long(Form("int16", {"mode": "int16"}), model, TARGETS[target]) == skipped
 
 
 def test_without_data_it_says_that_accuracy_is_unknown(cli, case):

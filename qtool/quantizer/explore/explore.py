@@ -112,6 +112,12 @@ class _Explorer:
             *forms.integer_forms(default, report),
             *forms.other_forms(self._plain.model, target, default, has_data),
         ):
+            if forms.takes_too_long(form, self._plain.model, target):
+                self.warnings.append(
+                    f"The form {form.name} is left out: {target.title} runs it many times slower than float, so it "
+                    f"would take minutes to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it."
+                )
+                continue
             try:
                 candidates.append(self._candidate(form)[0])
             except (GateError, RunError, UsageError) as error:

@@ -10,6 +10,9 @@ from qtool.operators import record_of
 from qtool.targets.target import STATIC, Target
 
 _BLOCK_SIZE = 32
+# Fitting runs a model hundreds of times, and LiteRT's int16 kernels take about 25 times as long as float. Past this
+# float time, that one form takes minutes: on DINOv2, longer than all the others together.
+_MOST_NANOSECONDS_FOR_INT16 = 5e6
 
 
 class Form(NamedTuple):
@@ -44,6 +47,13 @@ def other_forms(model: Model, target: Target, default: Form, has_data: bool) -> 
         yield Form("int4", {"weights": "int4", **(integer if default.name in narrow else {"mode": narrow[0]})})
     if (blocks := [mode for mode in target.block_modes if mode in modes]) and _suits_blocks(model, target, blocks[0]):
         yield Form("int4-blocks", {"mode": blocks[0], "weights": "int4", "block_size": _BLOCK_SIZE})
+
+
+def takes_too_long(form: Form, model: Model, target: Target) -> bool:
+    """Whether it is int16, for a large model, on a target that never chooses int16 itself because it is so slow."""
+    if form.options.get("mode") != "int16" or "int16" in target.wider_types or not target.costs:
+        return False
+    return target.costs.total(model.graphs[0]) > _MOST_NANOSECONDS_FOR_INT16
 
 
 def _suits_blocks(model: Model, target: Target, mode: str) -> bool:
