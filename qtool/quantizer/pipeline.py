@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -61,7 +61,9 @@ def quantize(
     return carry_out(make_request(model, recipe, checked_options(options) | {"calibration": calibration}), progress)
 
 
-def carry_out(request: Request, progress: Progress) -> Result:
+def carry_out(
+    request: Request, progress: Progress, observer: Callable[[Request, Model, Progress], Observed] = observe
+) -> Result:
     settings = request.settings
     if request.output:
         require_writable(request.output, *request.input_files)
@@ -69,7 +71,7 @@ def carry_out(request: Request, progress: Progress) -> Result:
         model = plain_float(request.model, settings, request.data_options.input_shapes)
         require_measurable_goals(model, settings)
         matches = _matches(request, model)
-        observed = observe(request, model, progress)
+        observed = observer(request, model, progress)
         prepared = prepare(model, settings, observed.stats, matches)
         quantized, (plan, steps) = _quantized(request.model, prepared, observed, progress)
         progress("Writing", 0, 1)

@@ -111,7 +111,7 @@ class Session:
         try:
             with _creation, warnings.catch_warnings(action="ignore"):  # it warns that keeping tensors costs memory
                 self._interpreter: Any = Interpreter(
-                    model_path=str(file),
+                    model_path=os.fsencode(file),  # as text, it takes only names in UTF-8
                     experimental_op_resolver_type=OpResolverType[_RESOLVERS[kernels]],
                     experimental_preserve_all_tensors=keep_tensors,
                 )

@@ -120,12 +120,12 @@ def test_names_in_latin_1_work_in_every_report(tmp_path, cli):
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
     b = Builder()
-    qtool.save(b.model(b.conv(b.input((1, 8, 8, 3)), 4)), model := tmp_path / "m.tflite")
+    qtool.save(b.model(b.conv(b.input((1, 8, 8, 3)), 4)), model := folder / "m.tflite")
     (folder / "list.txt").write_bytes(b"caf\xe9.png\nb.png\n")
     documents = [word for kind in ("html", "markdown", "junit") for word in (f"--{kind}", folder / kind)]
 
     for data in (photos, folder / "list.txt"):
         flags = ("--data", data, "--mean", 0, "--std", 255)
-        assert cli("quantize", model, *flags, "-o", tmp_path / "q.tflite", "--effort", "fast").code == 0
-        assert cli("compare", model, tmp_path / "q.tflite", *flags, *documents).code == 0
+        assert cli("quantize", model, *flags, "-o", folder / "q.tflite", "--effort", "fast").code == 0
+        assert cli("compare", model, folder / "q.tflite", *flags, *documents).code == 0
     assert "caf" in (folder / "html").read_text("utf-8")

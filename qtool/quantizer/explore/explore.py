@@ -20,6 +20,7 @@ from qtool.formats.output import atomic_output, require_writable
 from qtool.progress import Progress, no_progress
 from qtool.quantizer.explore import forms, ranking
 from qtool.quantizer.explore.ranking import Candidate
+from qtool.quantizer.explore.sharing import SharedCalibration
 from qtool.quantizer.options.recipe import checked_options
 from qtool.quantizer.options.request import Request, make_request
 from qtool.quantizer.pipeline import carry_out
@@ -94,6 +95,7 @@ class _Explorer:
         self._data_options, self._quantizing = split_data_options(given, allowed=given)
         if calibration is not None:  # otherwise the DATA flags are for the test data alone
             self._quantizing = given
+        self._shared = SharedCalibration()
         self._plain = self._request({})
         self.settings = self._plain.settings
         if test is not None:  # so that faulty test data or labels are refused ahead of the long work
@@ -145,10 +147,15 @@ class _Explorer:
             self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'}", done, total)
 
         path = self._scratch / f"{len(os.listdir(self._scratch))}.{self.settings.format}"
-        report = measured = carry_out(self._request(form.options)._replace(output=path), progress).report
+        request = self._request(form.options)._replace(output=path)
+        result = carry_out(request, progress, self._shared)
+        report = measured = result.report
         if self._test is not None:
             measured = self._compare(path, progress=progress)
             self.samples = {"source": "test", "count": measured["samples"]}
+        elif report["sqnr_db"] is not None and not request.settings.is_static and self._shared.evaluator:
+            score = self._shared.evaluator.score(result.model, path)  # so that all are judged on the same samples
+            measured = report | {"sqnr_db": round(score.sqnr, 2), "task": score.task and score.task.report()}
         elif report["sqnr_db"] is not None and not form.options:
             source = "held-back" if report["samples"]["held_back"] else "calibration"
             self.samples = {"source": source, "count": report["samples"]["judged"]}
