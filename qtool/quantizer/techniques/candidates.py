@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from qtool.evaluation.evaluator import Evaluator, Score
@@ -14,6 +15,8 @@ from qtool.quantizer.plan.precision import decide
 from qtool.quantizer.prepared import Prepared, Widening
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.techniques.technique import Context, Technique
+from qtool.targets.costs import Kernel
+from qtool.targets.xnnpack import XNNPACK
 
 
 class Candidate(NamedTuple):
@@ -35,7 +38,16 @@ class CandidateBuilder:
         self.cheap = {technique.name for technique in techniques if technique.cheap}
         self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {}
 
-    def build(self, widening: Widening, names: Set[str], budget: FitBudget | None = None) -> Candidate:
+    @cached_property
+    def seconds(self) -> float:
+        """About what one sample takes on LiteRT, for bounding a search. It is counted, so every machine stops alike."""
+        return 1e-9 * sum(
+            XNNPACK.nanoseconds(Kernel(op, decision.precision)) for op, decision in self.decisions.items()
+        )
+
+    def build(
+        self, widening: Widening, names: Set[str], budget: FitBudget | None = None, evaluator: Evaluator | None = None
+    ) -> Candidate:
         """With the techniques that are named, and those that are never judged."""
         settings, context = self.prepared.settings, self.context._replace(budget=budget or self.context.budget)
         chosen = [t for t in self.techniques if (t.name in names or not t.judged) and names >= set(t.needs)]
@@ -52,7 +64,7 @@ class CandidateBuilder:
                 plan = replace(plan, constants={**plan.constants, **technique.fit(prepared, plan, context)})
                 used.add(technique.name)
         model = rewrite(prepared.model, plan, settings.target, settings.format).model
-        return Candidate(plan, model, self.evaluator.score(model), widening, frozenset(used & names))
+        return Candidate(plan, model, (evaluator or self.evaluator).score(model), widening, frozenset(used & names))
 
 
 def _edit(prepared: Prepared, techniques: Sequence[Technique], context: Context) -> set[str]:

@@ -18,10 +18,11 @@ from qtool.runtime.subsets import at_most
 
 Region = tuple[int, ...]  # neighbouring operators, by position
 
-_MAX_REGIONS = 32
+# Each region is ranked by a trial of its own. More regions widen less, and take longer.
+_MIN_REGIONS, _MAX_REGIONS, _RANKING_SECONDS = 4, 32, 120.0
 _MAX_TAIL = 3  # a longer run of operators without weights is a region of its own
-_MAX_FAILURES = 3
-_MOSTLY_WIDE = 0.8
+_MAX_FAILURES = 3  # in trying to do without a region; each is a full trial, and later ones seldom succeed
+_MOSTLY_WIDE = 0.8  # beyond this share, the integer operators that are left save under a fifth
 _CONFIRMING_SAMPLES = 128
 
 
@@ -120,7 +121,9 @@ def _regions(builder: CandidateBuilder, start: Candidate) -> list[Region]:
     parts = (part for run in runs for part in ([run[:1], run[1:]] if len(run) > _MAX_TAIL + 1 else [run]))
     regions = list(map(tuple, parts))
     costs = list(_costs(builder, regions).values())
-    while len(regions) > _MAX_REGIONS:  # the cheapest neighbours merge, so a large layer is never widened by the way
+    trial = builder.seconds * (len(builder.evaluator.samples) + 2 * FAST.fit.samples)  # the fit runs both models
+    most = min(max(int(_RANKING_SECONDS / (trial + 1e-9)), _MIN_REGIONS), _MAX_REGIONS)
+    while len(regions) > most:  # the cheapest neighbours merge, so a large layer is never widened by the way
         first = min(range(len(regions) - 1), key=lambda index: costs[index] + costs[index + 1])
         regions[first : first + 2] = [regions[first] + regions[first + 1]]
         costs[first : first + 2] = [costs[first] + costs[first + 1]]

@@ -1,6 +1,6 @@
 """Widens operators without weights where 8 bits are measured to destroy the result.
 
-Kinds with a history of trouble only nominate the regions to try. Whether any is widened depends on the measurement.
+The hazards on the operators' records only nominate the regions to try. Whether any is widened depends on the measurement.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from qtool.evaluation.evaluator import Evaluator
 from qtool.evaluation.parts import output_parts
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import EVERYTHING, Range, record_of
@@ -24,11 +25,14 @@ from qtool.transforms.canonicalize.fuse import as_affine
 from qtool.transforms.statistics import Statistics
 
 _SOUND_DB = 36.0  # a result this good is not destroyed
-_WEAK_DB = 24.0
+# Widening costs time on the device, and an NPU may refuse it. So it must win a whole bit, or 4 dB below this figure.
+# The three numbers separate the traps in docs/accuracy.md, which need widening, from the models there, which do not.
+_WEAK_DB, _GAIN_DB, _GAIN_IF_WEAK_DB = 24.0, 6.0, 4.0
 _MAX_TRIMMED = 24  # larger regions are kept or dropped whole
 _TRIMMING_PRODUCTS = 2e10  # and so are those of large models
 _SMALL_MODEL_PRODUCTS = 1e5  # a sample; up to here, judging on many costs next to nothing
 _MANY_SAMPLES = 256
+_TRIAL_SECONDS = 4.0  # of running, for each of the half dozen trials of a large model
 _UNLIKE = 8  # a feature that spans an eighth of its tensor's range has lost three bits
 
 
@@ -69,12 +73,7 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
     regions, types = _regions(builder), wider_types(builder)
     if not regions or not types:
         return {}
-    # Near a pole, one sample in a hundred can hold all the error. Nothing is fitted yet, so any sample may judge.
-    evaluator = (
-        builder.evaluator.on(at_most(builder.context.calibration, _MANY_SAMPLES))
-        if _is_small(builder.operators)
-        else None
-    )
+    evaluator = _evaluator_for_trials(builder)
 
     def widening(positions: Collection[int], precision: str = types[-1], reason: str = "") -> Widening:
         return widened(builder, positions, precision, reason)
@@ -82,8 +81,9 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
     def sqnr(positions: Collection[int], precision: str = types[-1]) -> float:
         builder.context.progress("Testing precisions", 0, 1)
         try:
-            candidate = builder.build({**earlier, **widening(positions, precision)}, builder.cheap)
-            return (evaluator.score(candidate.model) if evaluator else candidate.score).objective
+            return builder.build(
+                {**earlier, **widening(positions, precision)}, builder.cheap, evaluator=evaluator
+            ).score.objective
         except RunError:
             return -float("inf")
 
@@ -110,6 +110,16 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
     return result
 
 
+def _evaluator_for_trials(builder: CandidateBuilder) -> Evaluator:
+    """Nothing is fitted yet, so any sample may judge."""
+    if _is_small(builder.operators):  # near a pole, one sample in a hundred can hold all the error
+        return builder.evaluator.on(at_most(builder.context.calibration, _MANY_SAMPLES))
+    affordable = max(int(_TRIAL_SECONDS / (builder.seconds + 1e-9)), 1)
+    if affordable < len(builder.evaluator.samples):  # a sample that large has many values to judge by
+        return builder.evaluator.on(at_most(builder.context.calibration, affordable))
+    return builder.evaluator
+
+
 def _is_small(operators: list[Operator]) -> bool:
     working = [op for op in operators if op.outputs]
     if any(-1 in op.outputs[0].declared_shape[1:-1] for op in working):
@@ -123,7 +133,7 @@ def _needed_gain(narrow: float, overflows: bool) -> float | None:
         return 1.0
     if narrow >= _SOUND_DB:
         return None
-    return 6.0 if narrow >= _WEAK_DB else 4.0
+    return _GAIN_DB if narrow >= _WEAK_DB else _GAIN_IF_WEAK_DB
 
 
 def _overflows(builder: CandidateBuilder, op: Operator) -> bool:
