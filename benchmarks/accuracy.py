@@ -15,25 +15,41 @@ from qtool.quantizer.techniques import TECHNIQUES
 
 INT4 = ("--weights", "int4")
 DYNAMIC = ("--mode", "dynamic")
+INTEGER = ("--prefer", "integer")
 HARD_CASES = (
     ("minilm", DYNAMIC),
     ("minilm", (*DYNAMIC, *INT4, "--block-size", "32")),
     ("minilm", (*DYNAMIC, *INT4)),
     ("minilm", ()),
-    ("resnet8", INT4),
-    ("mobilenet_v1", ("--min-sqnr", "19")),
-    ("basic_pitch", ("--min-sqnr", "28")),
+    ("minilm", INTEGER),
+    ("resnet8", (*INT4, *INTEGER)),
+    ("mobilenet_v1", ("--min-sqnr", "19", *INTEGER)),
+    ("basic_pitch", ("--min-sqnr", "28", *INTEGER)),
 )
 ABLATED_MODELS = ("kws", "resnet8", "mobilenet_v1", "face_fp16")
 ABLATIONS = {
-    "float-loops": (("loop",), ()),
-    "mixed-precision": (("layer_norm", "log_spectrum", "boxes_and_scores"), ()),
-    "smoothing": (("minilm",), ()),
+    "gates": (("selfie_fp16",), ("--target", "ethos-u", "--input-type", "float32", "--output-type", "float32")),
+    "float-loops": (("loop",), INTEGER),
+    "float-heads": (("unlike_output_columns",), INTEGER),
+    "mixed-precision": (("layer_norm", "log_spectrum", "boxes_and_scores"), INTEGER),
+    "wide-state": (("runaway_cell",), INTEGER),
+    "dynamic-layers": (("loop", "wide_softmax"), ()),
+    "smoothing": (("minilm",), ("--mode", "int8")),
     "rotation": (("minilm",), DYNAMIC),
-    "headroom": (("kws", "resnet8", "internal_state", "streaming_state"), ()),
-    "logit-ranges": (("kws", "resnet8"), ()),
-    "tuning": (("kws", "resnet8"), ()),
+    "headroom": (("kws", "resnet8", "internal_state", "streaming_state"), INTEGER),
+    "logit-ranges": (("kws", "resnet8"), INTEGER),
+    "tuning": (("kws", "resnet8"), INTEGER),
 }
+NOT_TASK_FIGURES = ("sqnr_db", "bytes", "latency", "float_ms", "left")
+DETECT = ("--task", "detect", "--logits", "1")
+VISION_CASES = (
+    *((name, ()) for name in ("face_mesh", "mobilenet_v3", "dinov2", "yolov5n", "ssd", "face_full", "pose")),
+    ("mobilenet_v3", ("--strict",)),
+    ("face_full", DETECT),
+    ("pose", ("--logits", "2")),
+    ("mobilenet_v3", None),  # without data
+    ("face_full", None),
+)
 
 
 def scored(case, command):
@@ -67,7 +83,7 @@ def int8(corpus):
             if command := corpus.peer(peer, "int8", case):
                 row[title] = sqnr(case, command)
         for effort in ("fast", "normal", "best"):
-            widened += len(output_of(case.quantize("--effort", effort, "--json"))["wide_operators"])
+            widened += len(output_of(case.quantize("--effort", effort, *INTEGER, "--json"))["wide_operators"])
             row[effort], files[effort] = float(case.score()["sqnr_db"]), case.output.read_bytes()
         slowest = max(latency_ratio(files[effort], files["fast"]) for effort in ("normal", "best"))
         yield row | {"widened": widened, "latency against fast": slowest}
@@ -89,14 +105,13 @@ def hard(corpus):
 def traps(corpus):
     if not corpus.folder:
         return
-    folder = Corpus(corpus.folder.parent / "traps", None, corpus.scratch)
-    for case in folder.cases(*sorted(path.name for path in folder.folder.iterdir())):
+    for case in corpus.cases(*sorted(path.name for path in (corpus.folder.parent / "traps").iterdir())):
         about = json.loads((case.source / "case.json").read_text())
         row = {"trap": case.name, "needs": about["min_sqnr_db"]}
         for peer in ("litert", "aeq"):
             if command := corpus.peer(peer, "int8", case):
                 row[PEERS[peer]] = sqnr(case, command)
-        score = scored(case, case.quantize(*about.get("flags", ())))
+        score = scored(case, case.quantize(*INTEGER, *case.flags))
         wide = {*score["float_ops"], *score["int16_ops"]}
         passes = score["sqnr_db"] >= about["min_sqnr_db"] and wide <= set(about["may_stay_wide"])
         yield row | {"qtool": score["sqnr_db"], "wide": " ".join(sorted(wide)), "passes": "yes" if passes else "no"}
@@ -104,27 +119,35 @@ def traps(corpus):
 
 def ablation(corpus):
     """What each technique gains, on the cases that it is meant for. A new one is tried on the int8 models."""
-    trap_folder, whole = corpus.folder and Corpus(corpus.folder.parent / "traps", None, corpus.scratch), {}
+    whole = {}
     for technique in TECHNIQUES:
-        names, flags = ABLATIONS.get(technique.name, (ABLATED_MODELS, ()))
+        names, flags = ABLATIONS.get(technique.name, (ABLATED_MODELS, INTEGER))
         flags, gains = ("--effort", technique.effort.name, *flags), {}
-        for name in names if corpus.folder else ["digits"]:
-            is_trap = trap_folder and (trap_folder.folder / name).is_dir()
-            for case in (trap_folder if is_trap else corpus).cases(name):
-                about = json.loads((case.source / "case.json").read_text()) if is_trap else {}
-                command = case.quantize(*flags, *about.get("flags", ()))
-                if (name, flags) not in whole:
-                    whole[name, flags] = sqnr(case, command)
-                without = sqnr(case, [sys.executable, "-m", "benchmarks.without", technique.name, *command[1:]])
-                gains[name] = whole[name, flags] - without
+        for case in corpus.cases(*names):
+            command = case.quantize(*flags, *case.flags)
+            if (case.name, flags) not in whole:
+                whole[case.name, flags] = sqnr(case, command)
+            without = sqnr(case, [sys.executable, "-m", "benchmarks.without", technique.name, *command[1:]])
+            gains[case.name] = whole[case.name, flags] - without
         listed = ", ".join(f"{name} {gain:+.1f}" for name, gain in gains.items())
         yield {"technique": technique.name, "effort": technique.effort.name, "gain in dB": listed}
+
+
+def vision(corpus):
+    """Each model's own figure, and its time over the float model's."""
+    for name, flags in VISION_CASES:
+        if case := corpus.vision_case(name):
+            score = scored(case, case.quantize(*(flags or ()), data=flags is not None)) or {}
+            figures = ", ".join(f"{key} {score[key]}" for key in score if key not in NOT_TASK_FIGURES)
+            row = {"model": name, "flags": "no data" if flags is None else " ".join(flags)}
+            yield row | {"latency": score.get("latency"), "figures": figures, "bytes": score.get("bytes")}
 
 
 PARTS = {
     "int8": ("All int8, SQNR in dB", int8),
     "hard": ("Transformers, int4 and mixed precision, at effort best", hard),
     "traps": ("Known traps at default settings, SQNR in dB", traps),
+    "vision": ("Vision models, by their tasks and their latency", vision),
     "ablation": ("What each technique gains, against all the others without it", ablation),
 }
 

@@ -12,9 +12,15 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+import qtool
+from qtool.data import DataOptions, open_data
+
 SAMPLES = Path(__file__).resolve().parents[1] / "samples"
 QTOOL = Path(sys.executable).with_name("qtool")
-PEERS = {"litert": "LiteRT's quantizer", "aeq": "ai-edge-quantizer", "tf": "TensorFlow"}
+LARGE_MODELS = Path(os.environ.get("LARGE_MODELS", Path.home() / ".cache" / "qtool-models"))
+PEERS = {"litert": "LiteRT's quantizer", "aeq": "litert-quantizer", "tf": "TensorFlow"}
 
 
 class Case(NamedTuple):
@@ -23,13 +29,18 @@ class Case(NamedTuple):
     calibration: Path
     output: Path
     source: Path | None  # its folder in the corpus
+    flags: tuple = ()  # that it needs with its data
+    photos: Path | None = None  # the case's folder, if it is judged by its task on photos
 
     def quantize(self, *flags, data=True):
         calibration = ["--calibration", self.calibration] if data else []
+        calibration += self.flags if data and self.photos else []
         return [QTOOL, "quantize", self.model, *calibration, "-o", self.output, *flags]
 
     def score(self):
         """Of the latest output, on data that no quantizer has seen. None if it does not run."""
+        if self.photos:
+            return output_of([sys.executable, self.source / "judge_task.py", "score", self.photos, self.output])
         if self.source:
             return output_of([sys.executable, self.source.parents[1] / "judge.py", "score", self.source, self.output])
         report = output_of([QTOOL, "compare", self.model, self.output, "--data", SAMPLES / "digits_test.npy", "--json"])
@@ -51,12 +62,31 @@ class Corpus:
     def case(self, name):
         if not self.folder:
             return None
-        source, folder = self.folder / name, self.scratch / name
+        places = (self.folder / name, *(self.folder.parent / kind / name for kind in ("traps", "keras")))
+        source, folder = next(filter(Path.is_dir, places), places[0]), self.scratch / name
         unpack = [sys.executable, self.folder.parent / "judge.py", "unpack", source, folder]
         if not (folder / "calib.npz").exists() and subprocess.run(unpack, capture_output=True).returncode:
             print(f"Skipping {name}, which cannot be unpacked.", file=sys.stderr)
             return None
-        return Case(name, folder / "model.tflite", folder / "calib.npz", folder / "quantized.tflite", source)
+        flags = tuple(json.loads((source / "case.json").read_text()).get("flags", ()))
+        return Case(name, folder / "model.tflite", folder / "calib.npz", folder / "quantized.tflite", source, flags)
+
+    def vision_case(self, name):
+        """One that the corpus's make_vision.py has laid out, with its photos."""
+        photos = LARGE_MODELS / name
+        if not (self.folder and (photos / "case.json").exists()):
+            return None
+        judges, output = self.folder.parent, self.scratch / f"{name}.tflite"
+        flags = subprocess.check_output([sys.executable, judges / "judge_task.py", "flags", photos], text=True).split()
+        return Case(name, photos / "model.tflite", photos / "calib", output, judges, tuple(flags), photos)
+
+    def as_arrays(self, case):
+        """A vision case with its photos as the arrays that every quantizer takes."""
+        about = json.loads((case.photos / "case.json").read_text())
+        options = DataOptions(**{key: about[key] for key in ("mean", "std", "resize")})
+        (samples,) = open_data(qtool.load(case.model), case.calibration, options)
+        np.savez(path := self.scratch / f"{case.name}.npz", np.concatenate([image for (image,) in samples]))
+        return case._replace(calibration=path, flags=())
 
     def peer(self, peer, mode, case):
         """The command that runs it, or None if it is not at hand."""
@@ -77,7 +107,7 @@ def parse_arguments(description, parts):
     parser.add_argument(
         "--peer-python",
         default=os.environ.get("PEER_PYTHON"),
-        help="a Python that has ai-edge-quantizer and tensorflow-cpu (or set PEER_PYTHON)",
+        help="a Python that has litert-quantizer and tensorflow-cpu (or set PEER_PYTHON)",
     )
     parser.add_argument("--only", action="append", choices=parts, help="run just this part")
     parser.add_argument("--json", type=Path, help="where to write the figures")

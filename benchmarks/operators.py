@@ -15,6 +15,7 @@ IMAGE, TOKENS = (1, 40, 40, 64), (1, 256, 384)
 WINDOW = {"padding": "SAME", "stride_w": 1, "stride_h": 1, "filter_height": 2, "filter_width": 2}
 UNARY = "ABS RELU HARD_SWISH ELU GELU EXP LOG SQRT RSQRT LOGISTIC TANH LOG_SOFTMAX L2_NORMALIZATION"
 BINARY = "ADD MUL DIV SQUARED_DIFFERENCE MAXIMUM"
+FORMS = ("float32", "int8", "int16", "dynamic", "int8, int4", "dynamic, int4", "weight-only, int4")
 
 # Each builds one operator, and gives the multiplications for each value of its output.
 CASES = {
@@ -62,12 +63,15 @@ def measure(name):
     b = Builder()
     model = b.model(result := build(b))
     data, row = [np.abs(values) + 0.5 for values in b.samples(2)], {"operator": name}
-    for mode in ("float32", "int8", "int16", "dynamic"):
+    for title, mode in ((title, title.partition(",")[0]) for title in FORMS):
         ports = {"input_type": mode, "output_type": mode} if "int" in mode else {}
         options = {"mode": mode, "effort": "fast", "prefer": "integer", **ports}
+        if "int4" in title and not any(tensor.is_constant and tensor.size > 500 for tensor in model.tensors()):
+            continue
+        options["weights"] = "int4" if "int4" in title else "int8"
         if mode == "float32" or (done := qtool.quantize(model, data, **options)).report["operators"].get(mode):
             total, is_left = nanoseconds(model if mode == "float32" else done.model, [values[:1] for values in data])
-            row[mode] = f"{total / result.size / products:.3g}{' *' * is_left}"
+            row[title] = f"{total / result.size / products:.3g}{' *' * is_left}"
     return row
 
 

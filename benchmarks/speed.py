@@ -15,8 +15,16 @@ EFFORTS = ("fast", "normal")
 
 
 def static(corpus):
+    return side_by_side(corpus, corpus.cases("resnet8", "resnet_large", "mobilenet_v1", "minilm"))
+
+
+def vision(corpus):
+    return side_by_side(corpus, map(corpus.as_arrays, filter(None, map(corpus.vision_case, ("face_mesh", "yolov5n")))))
+
+
+def side_by_side(corpus, cases):
     ratios = {effort: [] for effort in EFFORTS}
-    for case in corpus.cases("resnet8", "resnet_large", "mobilenet_v1", "minilm"):
+    for case in cases:
         peers = {title: command for peer, title in PEERS.items() if (command := corpus.peer(peer, "int8", case))}
         commands = {effort: case.quantize("--effort", effort) for effort in EFFORTS} | peers
         times = dict(zip(commands, seconds(commands.values()), strict=True))
@@ -60,6 +68,7 @@ def start_up(corpus):
 
 PARTS = {
     "static": ("Static int8, in seconds", static),
+    "vision": ("Static int8 of vision models, in seconds", vision),
     "dynamic": ("Dynamic range, without data", dynamic),
     "start-up": ("Start-up", start_up),
     "growth": ("Growth, as ratios", scaling.growth),

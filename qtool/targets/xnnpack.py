@@ -49,9 +49,10 @@ _RATES = {
     "dynamic": _Rate(0.005, 0.25, 0.01),
     "dynamic convolution": _Rate(0.005, 1.5, 0.01),
     "depthwise": _Rate(0.03, 0.15, 0.0),
+    "undelegated int4": _Rate(0.02, 0.5, 0.3),  # LiteRT unpacks it on each run, for a kernel that is as fast as float
 }
-_SLOW_PRODUCT = {"float32": 0.05, "dynamic": 0.3, "int8": 0.3, "int16": 0.6}
-_SLOW_DEPTHWISE_INT16 = 3.5
+_SLOW_PRODUCT = {"float32": 0.09, "dynamic": 0.3, "int8": 0.3, "int16": 0.6}
+_SLOW_DEPTHWISE = {"float32": 0.25, "dynamic": 0.4, "int8": 0.4, "int16": 3.5}
 
 # Nanoseconds for each value, for all other operators.
 _FLOAT, _INTEGER, _CONVERSION = 0.2, 0.15, 0.15
@@ -97,7 +98,7 @@ class Xnnpack(Costs):
         if has_trait(op, Trait.CONVERTS):
             return self.conversion(op.outputs[0], "int8" if is_fast else "int16")
         if products := _products(op):
-            return _multiplying(op, precision, products, is_fast)
+            return _multiplying(kernel._replace(precision=precision), products, is_fast)
         if has_trait(op, Trait.RESHAPES) or op.kind == "SHAPE" or not op.outputs:
             return 0.0
         only_moves = record_of(op).scale_rule == "same" and op.kind not in _SLOW_INTEGERS
@@ -156,16 +157,20 @@ def _products(op: Operator) -> int:
     return op.outputs[0].size * weights.size // weights.shape[record.weights.axis(op)]
 
 
-def _multiplying(op: Operator, precision: str, products: int, is_fast: bool) -> float:
+def _multiplying(kernel: Kernel, products: int, is_fast: bool) -> float:
+    op, precision, weights = kernel
     is_depthwise = op.kind == "DEPTHWISE_CONV_2D"
     if record_of(op).matrices:  # never delegated, but LiteRT's own kernels for these are no slower than float
         return products * _SLOW_PRODUCT["float32"]
-    if not is_fast:
-        return products * (
-            _SLOW_DEPTHWISE_INT16 if is_depthwise and precision == "int16" else _SLOW_PRODUCT.get(precision, 1)
-        )
-    is_dynamic_convolution = precision == "dynamic" and "CONV" in op.kind
-    rate = _RATES["depthwise" if is_depthwise else "dynamic convolution" if is_dynamic_convolution else precision]
+    if is_fast:
+        is_dynamic_convolution = precision == "dynamic" and "CONV" in op.kind
+        rate = _RATES["depthwise" if is_depthwise else "dynamic convolution" if is_dynamic_convolution else precision]
+    elif is_depthwise:
+        return products * _SLOW_DEPTHWISE.get(precision, 1)
+    elif weights and weights.dtype == "int4" and precision in ("int8", "dynamic"):
+        rate = _RATES["undelegated int4"]
+    else:
+        return products * _SLOW_PRODUCT.get(precision, 1)
     return products * rate.product + op.outputs[0].size * rate.output + op.operand(1).size * rate.weight
 
 

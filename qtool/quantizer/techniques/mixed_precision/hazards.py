@@ -1,6 +1,6 @@
 """Widens operators without weights where 8 bits are measured to destroy the result.
 
-The hazards on the operators' records only nominate the regions to try. Whether any is widened depends on the measurement.
+The hazards on the operators' records only nominate the regions to try. The measurement decides.
 """
 
 from __future__ import annotations
