@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from qtool.quantizer.plan.precision import decide
 from qtool.quantizer.prepared import Prepared, Widening
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.techniques.technique import Context, Technique
+from qtool.runtime import RunError
 from qtool.targets.costs import Kernel
 from qtool.targets.xnnpack import XNNPACK
 
@@ -35,7 +37,7 @@ class CandidateBuilder:
         self.prepared, self.techniques, self.context, self.evaluator = prepared, techniques, context, evaluator
         self.operators = list(prepared.model.operators())
         self.decisions = decide(prepared)
-        self.cheap = {technique.name for technique in techniques if technique.cheap}
+        self._cheap = {technique.name for technique in techniques if technique.cheap}
         self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {}
 
     @cached_property
@@ -65,6 +67,14 @@ class CandidateBuilder:
                 used.add(technique.name)
         model = rewrite(prepared.model, plan, settings.target, settings.format).model
         return Candidate(plan, model, (evaluator or self.evaluator).score(model), widening, frozenset(used & names))
+
+    def trial(self, widening: Widening, evaluator: Evaluator | None = None) -> float:
+        """The objective with these precisions and only the cheap techniques; minus infinity if that does not run."""
+        self.context.progress("Testing precisions", 0, 1)
+        try:
+            return self.build(widening, self._cheap, evaluator=evaluator).score.objective
+        except RunError:
+            return -math.inf
 
 
 def _edit(prepared: Prepared, techniques: Sequence[Technique], context: Context) -> set[str]:

@@ -45,11 +45,8 @@ def use_dynamic_range(builder: CandidateBuilder, earlier: Widening) -> Widening:
             if op in changed
         }
 
-    narrow = builder.build(earlier, builder.cheap).score.objective
-    if (
-        narrow >= _SOUND_DB
-        or (wide := builder.build({**earlier, **widening("")}, set()).score.objective) < narrow + _MIN_GAIN_DB
-    ):
+    narrow = builder.trial(earlier)
+    if narrow >= _SOUND_DB or (wide := builder.trial({**earlier, **widening("")})) < narrow + _MIN_GAIN_DB:
         return {}
     return widening(f"float activations are as fast, and give {wide:.1f} dB against {narrow:.1f}")
 

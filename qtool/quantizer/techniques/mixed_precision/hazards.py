@@ -19,7 +19,6 @@ from qtool.quantizer.prepared import Widening
 from qtool.quantizer.techniques.candidates import CandidateBuilder
 from qtool.quantizer.techniques.gptq.walker import products
 from qtool.quantizer.techniques.technique import Technique, may_widen_activations
-from qtool.runtime import RunError
 from qtool.runtime.subsets import at_most
 from qtool.transforms.canonicalize.fuse import as_affine
 from qtool.transforms.statistics import Statistics
@@ -79,13 +78,7 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
         return widened(builder, positions, precision, reason)
 
     def sqnr(positions: Collection[int], precision: str = types[-1]) -> float:
-        builder.context.progress("Testing precisions", 0, 1)
-        try:
-            return builder.build(
-                {**earlier, **widening(positions, precision)}, builder.cheap, evaluator=evaluator
-            ).score.objective
-        except RunError:
-            return -float("inf")
+        return builder.trial({**earlier, **widening(positions, precision)}, evaluator)
 
     narrow = sqnr(())
     kept = {position for members in regions.values() for position in members}

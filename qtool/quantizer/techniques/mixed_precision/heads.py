@@ -40,13 +40,9 @@ def _for_columns(builder: CandidateBuilder, earlier: Widening) -> Widening:
     graphs = builder.prepared.model.graphs
     ops = [op for index, at in small for op in _head(graphs[index], graphs[index].outputs[at])]
     widening = _widening(builder, ops, "the columns of its output are in unlike units")
-    if not widening or (narrow := builder.build(earlier, builder.cheap).score.objective) >= _SOUND_DB:
+    if not widening or (narrow := builder.trial(earlier)) >= _SOUND_DB:
         return {}
-    return (
-        widening
-        if builder.build({**earlier, **widening}, builder.cheap).score.objective >= narrow + _COLUMN_GAIN_DB
-        else {}
-    )
+    return widening if builder.trial({**earlier, **widening}) >= narrow + _COLUMN_GAIN_DB else {}
 
 
 def _for_focus(builder: CandidateBuilder) -> Widening:

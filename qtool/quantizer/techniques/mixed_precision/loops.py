@@ -20,8 +20,7 @@ def widen_loops(builder: CandidateBuilder, earlier: Widening) -> Widening:
     if not loops:
         return {}
     narrow, wide = (
-        builder.build({**earlier, **widening}, builder.cheap).score.objective
-        for widening in ({}, dict.fromkeys(loops, Choice("float32")))
+        builder.trial({**earlier, **widening}) for widening in ({}, dict.fromkeys(loops, Choice("float32")))
     )
     reason = f"a loop with one scale for all iterations gives {narrow:.1f} dB, and in float {wide:.1f} dB"
     return dict.fromkeys(loops, Choice("float32", reason, measured=True)) if wide >= narrow + _MIN_GAIN_DB else {}

@@ -10,7 +10,6 @@ from qtool.quantizer.prepared import Widening
 from qtool.quantizer.techniques.candidates import CandidateBuilder
 from qtool.quantizer.techniques.mixed_precision.hazards import may_widen, widened, wider_types
 from qtool.quantizer.techniques.technique import Technique, may_widen_activations
-from qtool.runtime import RunError
 from qtool.runtime.subsets import feedback_of
 from qtool.transforms.cut import needed_for
 
@@ -26,11 +25,7 @@ def widen_state(builder: CandidateBuilder, earlier: Widening) -> Widening:
         return {}
 
     def sqnr(widening: Widening) -> float:
-        builder.context.progress("Testing precisions", 0, 1)
-        try:
-            return builder.build({**earlier, **widening}, builder.cheap).score.sqnr
-        except RunError:
-            return -float("inf")
+        return builder.trial({**earlier, **widening})
 
     if (narrow := sqnr({})) >= _SOUND_DB:
         return {}
