@@ -15,7 +15,9 @@ from qtool.evaluation.sqnr import decibels, energies, rounded_decibels
 from qtool.model import Array, Graph
 
 _NOT_NUMBERS = ("string", "resource", "variant")
-_UNLIKE = 8  # a column this much smaller than another has lost three bits to it
+# On the 8-bit step of a column that is this much larger, another is left with about 20 dB. Columns in one unit differ
+# by up to half as much by chance.
+_UNLIKE = 20
 
 
 class PartError:

@@ -60,7 +60,9 @@ def test_other_forms_of_weights_equal_the_runtime(runtime, options):
         pytest.skip("LiteRT 2.3 has no reference kernel for an int4 DEPTHWISE_CONV_2D")
     model, data = every_kind_of_layer()
 
-    found = differences(qtool.quantize(model, calibration=data, effort="fast", **options).model, data, runtime)
+    found = differences(
+        qtool.quantize(model, calibration=data, effort="fast", prefer="integer", **options).model, data, runtime
+    )
 
     assert len(found) >= 6
     assert not any(found.values())
