@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 class Entry(NamedTuple):
@@ -37,8 +40,28 @@ class LazyGroup(click.Group):
 
             hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(args[0], self.entries, 1))
             ctx.fail(f"No such command {args[0]!r}.{hint}")
-        return super().resolve_command(ctx, args)
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and ctx.resilient_parsing:  # a shell is asking for completions
+            _complete_text_as_paths(command)
+        return name, command, rest
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """A plain group would import every command for its summary."""
+        from click.shell_completion import CompletionItem
+
+        names = [name for name in self.entries if name.startswith(incomplete)]
+        flags = click.Command.shell_complete(self, ctx, incomplete)
+        return [*(CompletionItem(name, help=self.entries[name].summary) for name in names), *flags]
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, entry.summary) for name, entry in self.entries.items()])
+
+
+def _complete_text_as_paths(command: click.Command) -> None:
+    """Commands take paths as plain text, so that they can explain a bad one, and click completes no plain text."""
+    for param in command.params:
+        if param.type is click.STRING:
+            param.type = click.Path()
+    for subcommand in command.commands.values() if isinstance(command, click.Group) else ():
+        _complete_text_as_paths(subcommand)

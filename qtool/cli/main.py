@@ -25,7 +25,7 @@ COMMANDS = {
 
 
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
-    if wanted:
+    if wanted and not ctx.resilient_parsing:
         from qtool import kernels
 
         click.echo(f"qtool {qtool.__version__}, kernels: {kernels.active()}")
