@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 Report = dict[str, Any]
+
+_LOG_SECONDS = 10  # between two lines about one step: a job looks alive, and ten minutes still fit on a screen or two
 
 
 def console(stderr: bool = False) -> Console:
@@ -50,18 +53,34 @@ def fail(arguments: list[str], exit_code: int, kind: str, message: str) -> int:
     return exit_code
 
 
+class ProgressLog:
+    """Names each step once. While a step lasts, it says now and then how much is done and how long the rest takes."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        # By step, because a search runs other steps within its own.
+        self._starts: dict[str, tuple[float, int, int]] = {}
+        self._next_line: dict[str, float] = {}
+
+    def __call__(self, step: str, done: int, total: int) -> None:
+        now = self._clock()
+        if step not in self._starts:
+            click.echo(f"{step}...", err=True)
+        began, done_then, total_then = self._starts.get(step, (now, done, total))
+        if done <= done_then or total != total_then:  # it begins, or begins again
+            self._next_line[step], self._starts[step] = now + _LOG_SECONDS, (now, done, total)
+        elif done < total and now >= self._next_line[step]:
+            self._next_line[step] = now + _LOG_SECONDS
+            seconds = (now - began) / (done - done_then) * (total - done)
+            left = f"{max(seconds, 1):.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+            click.echo(f"{step}: {100 * done // total}%, about {left} left", err=True)
+
+
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a callback of (step, done, total): a bar on a terminal, else one line for each step."""
+    """Yields a callback of (step, done, total): a bar on a terminal, else lines for a log."""
     if not sys.stderr.isatty():
-        announced: set[str] = set()
-
-        def announce(step: str, done: int, total: int) -> None:
-            if step not in announced:
-                announced.add(step)
-                click.echo(f"{step}...", err=True)
-
-        yield announce
+        yield ProgressLog()
         return
 
     from rich.progress import Progress
