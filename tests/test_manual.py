@@ -33,13 +33,14 @@ def pages_with(language):
 
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
-    """The samples, and the `model.tflite` and `photos/` that stand for a user's own."""
+    """The samples, and the `model.tflite` and folders of photos that stand for a user's own."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(SAMPLES, "samples")
     shutil.copy("samples/digits.tflite", "model.tflite")
-    Path("photos").mkdir()
-    for index, image in enumerate(np.load("samples/digits_calibration.npy")[:16]):
-        Image.fromarray((image[..., 0] * 255).astype(np.uint8)).save(f"photos/{index}.png")
+    for folder, source in (("photos", "calibration"), ("other_photos", "test")):
+        Path(folder).mkdir()
+        for index, image in enumerate(np.load(f"samples/digits_{source}.npy")[:16]):
+            Image.fromarray((image[..., 0] * 255).astype(np.uint8)).save(f"{folder}/{index}.png")
 
 
 @pytest.fixture
@@ -87,6 +88,13 @@ def test_the_ci_script_passes_a_good_model_and_stops_a_regression(shell):
     gates = json.loads(Path("reports/compare.json").read_text())["gates"]
     assert "baseline-sqnr" in [gate["name"] for gate in gates if not gate["ok"]]
     assert {path.suffix for path in Path().glob("reports/compare.*")} == {".html", ".json", ".md", ".xml"}
+
+
+def test_the_workflow_is_valid():
+    actionlint = shutil.which("actionlint") or pytest.skip("needs actionlint")
+    (workflow,) = blocks("docs/ci.md", "yaml")
+    outcome = subprocess.run([actionlint, "-"], input=workflow, capture_output=True, text=True)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
 
 
 @pytest.mark.parametrize("command", COMMANDS)
