@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 import click
 
 from qtool.cli import inspect_text
 from qtool.cli.options import is_model_file, report_options
 from qtool.cli.output import finish
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 class _ModelByDefault(click.Group):
@@ -22,6 +26,13 @@ class _ModelByDefault(click.Group):
         elif args and not set(args) <= set(ctx.help_option_names):
             args.insert(0, "model")
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """The first word is nearly always a model, and bash cannot offer both files and subcommands."""
+        command = self.commands["model"]
+        if incomplete.startswith("-"):
+            return command.shell_complete(ctx, incomplete)
+        return command.params[0].shell_complete(ctx, incomplete)
 
 
 @click.group("inspect", cls=_ModelByDefault, subcommand_metavar="MODEL | tensor FILE [NAME|INDEX]")

@@ -31,6 +31,7 @@ def request_for(line):
         ("qtool quantize mod", ["file,mod"]),
         ("qtool quantize m.tflite --set-range wrong --calibration da", ["file,da"]),
         ("qtool compare m.tflite q", ["file,q"]),
+        ("qtool inspect mod", ["file,mod"]),
         ("qtool inspect tensor mod", ["file,mod"]),
         ("qtool run-op la", ["plain,layer"]),
         ("qtool run-op layer mod", ["file,mod"]),
