@@ -49,6 +49,8 @@ def _applies(prepared: Prepared) -> bool:
 
 def tune_channels(prepared: Prepared, context: Context) -> bool:
     """Rescales channels of the main graph, while each tensor keeps its range."""
+    if context.focuses:  # the error that is measured here is that of the background
+        return False
     model = before_opaque_operators(prepared.model)
     graph = model.graphs[0]
     subsets = [
