@@ -6,6 +6,7 @@ Arrays hold one matrix for each group: weights are [groups, outputs, columns].
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,35 +64,90 @@ def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 
     return np.asarray(weights + trust / (1 + trust) * (changes[0] + changes[1]).swapaxes(1, 2), np.float32)
 
 
+class Feedback(NamedTuple):
+    """How each column makes up for the errors of those that were rounded before it.
+
+    With covariance = U U^T for an upper triangular U, the output's error is |(w - rounded) U|^2, whose k-th term
+    involves only columns up to k. The last two fields are in the order of rounding.
+    """
+
+    order: Array  # [groups, columns]
+    shares: Array  # [groups, columns, earlier columns]
+    costs: Array  # [groups, columns]: what a squared error in a column costs, once the later ones have made up for it
+
+
+def feedback_for(damped: Array, block_size: int = 0) -> Feedback:
+    """Columns with the most variance go first. With a `block_size`, the columns of each block stay together."""
+    variances = np.einsum("gii->gi", damped)
+    blocks = variances.reshape(len(damped), -1, block_size or 1)
+    ranks = np.argsort(np.argsort(-blocks.sum(axis=2), axis=1, kind="stable"), axis=1)
+    order = np.lexsort((-variances, np.repeat(ranks, block_size or 1, axis=1)))
+    groups, backwards = np.arange(len(order))[:, None], order[:, ::-1]
+    reordered = damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]]
+    upper = _despite_noise(np.linalg.cholesky, reordered)[:, ::-1, ::-1]
+    diagonal = np.einsum("gii->gi", upper)
+    shares = (upper / diagonal[:, None, :]).swapaxes(1, 2).astype(np.float32, order="C")
+    return Feedback(order, shares, np.square(diagonal))
+
+
 def round_with_feedback(
     steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLike], covariance: Array, rows: int
 ) -> Array:
     """Rounds `steps`, the weights divided by `scales`, one column after another, as GPTQ does.
 
-    Columns with the most variance go first, and each column makes up for the errors of those before it.
-    With covariance = U U^T for an upper triangular U, the output's error is |(w - rounded) U|^2, whose k-th term
-    involves only columns up to k. `bounds` limits the result, for each output.
+    `bounds` limits the result, for each output.
     """
-    columns = steps.shape[2]
-    damped = _for_rounding(covariance, rows)
-    order = np.argsort(-np.einsum("gii->gi", damped), axis=1, kind="stable")
-    groups, backwards = np.arange(len(order))[:, None], order[:, ::-1]
-    reordered = damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]]
-    upper = _despite_noise(np.linalg.cholesky, reordered)[:, ::-1, ::-1]
-    feedback = (upper / np.einsum("gii->gi", upper)[:, None, :]).swapaxes(1, 2).astype(np.float32, order="C")
+    return round_columns(steps, scales, bounds, feedback_for(_for_rounding(covariance, rows)))
+
+
+def round_columns(steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLike], feedback: Feedback) -> Array:
+    """As `round_with_feedback`, for callers that round many slabs of rows on one covariance."""
+    columns, (order, shares, _) = steps.shape[2], feedback
+    groups = np.arange(len(order))[:, None]
     wanted = steps.swapaxes(1, 2)[groups, order]
     sizes = np.broadcast_to(scales, steps.shape).swapaxes(1, 2)[groups, order]
     codes, errors = np.empty_like(wanted), np.empty_like(wanted)
     for start in range(0, columns, _BLOCK):
-        earlier = feedback[:, start : start + _BLOCK, :start] @ errors[:, :start]
+        earlier = shares[:, start : start + _BLOCK, :start] @ errors[:, :start]
         for column in range(start, min(start + _BLOCK, columns)):
-            recent = feedback[:, column, None, start:column] @ errors[:, start:column]
+            recent = shares[:, column, None, start:column] @ errors[:, start:column]
             aim = wanted[:, column] + (earlier[:, column - start] + recent[:, 0]) / sizes[:, column]
             codes[:, column] = np.minimum(np.maximum(np.rint(aim), bounds[0]), bounds[1])
             errors[:, column] = (wanted[:, column] - codes[:, column]) * sizes[:, column]
     restored = np.empty_like(codes)
     restored[groups, order] = codes
     return restored.swapaxes(1, 2)
+
+
+def round_blocks(
+    weights: Array, block_size: int, candidates: Callable[[Array], Array], bounds: tuple[int, int], feedback: Feedback
+) -> tuple[Array, Array]:
+    """Codes and block scales for one matrix, [outputs, columns], from a `feedback` that keeps its blocks together.
+
+    A scale that is chosen ahead suits weights which the feedback then moves. So each block is rounded when its turn
+    comes, once on each of its `candidates`, and every output keeps the scale that cost least. `candidates` takes the
+    block, as [block_size, outputs], and returns [tries, outputs].
+    """
+    order, shares, costs = (part[0] for part in feedback)
+    wanted = np.ascontiguousarray(weights.T[order], np.float32)
+    codes, errors, outputs = np.empty_like(wanted), np.empty_like(wanted), np.arange(len(weights))
+    scales = np.empty((len(weights), len(order) // block_size), np.float32)
+    for start in range(0, len(order), block_size):
+        block = slice(start, start + block_size)
+        aims = wanted[block] + shares[block, :start] @ errors[:start]
+        sizes = candidates(aims)
+        tried, missed = np.empty((2, block_size, *sizes.shape), np.float32)
+        total = np.zeros_like(sizes)
+        for column, cost in enumerate(costs[block].astype(np.float32)):
+            recent = shares[start + column, start : start + column] @ missed[:column].reshape(column, sizes.size)
+            aim = recent.reshape(sizes.shape) + aims[column]
+            rounded = np.rint(aim / sizes).clip(*bounds, out=tried[column]) * sizes
+            np.subtract(wanted[start + column], rounded, out=missed[column])
+            total += cost * np.square(aim - rounded)
+        best = total.argmin(axis=0)
+        codes[order[block]], errors[block] = tried[:, best, outputs], missed[:, best, outputs]
+        scales[:, order[start] // block_size] = sizes[best, outputs]
+    return codes.T, scales
 
 
 def round_on_best_scales(
