@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard qtool/kernels/c/*)
 # The requirement of each extra, quoted for the shell.
 EXTRAS = $(shell $(BIN)/python -c "import tomllib; \
 	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
-	print(*(repr(each) for name in ('h5', 'micro', 'onert', 'vela') for each in extras[name]))")
+	print(*(repr(each) for name in ('h5', 'lm', 'litert-lm', 'micro', 'onert', 'vela') for each in extras[name]))")
 
 .PHONY: demo test lint bench bench-accuracy fuzz test-neon sanitize clean
 

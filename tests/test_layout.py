@@ -12,11 +12,16 @@ from qtool.formats.builtins import BUILTINS
 from qtool.targets import TARGETS
 from tests.support.paths import ROOT
 
-LAYERS = """cli quantizer analysis evaluation calibration targets runtime data transforms formats operators model
-    numerics kernels"""
+LAYERS = """cli quantizer analysis language evaluation calibration targets runtime data transforms formats
+    operators model numerics kernels"""
 ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "errors", "text"]
 PACKAGE = ROOT / "qtool"
-MODULE_OF = {"circle-schema": "circle_schema", "markdown-it-py": "markdown_it", "pillow": "PIL"}
+MODULE_OF = {
+    "litert-lm-api": "litert_lm",
+    "circle-schema": "circle_schema",
+    "markdown-it-py": "markdown_it",
+    "pillow": "PIL",
+}
 
 
 def imports_in(path):
@@ -121,7 +126,7 @@ def test_the_declared_dependencies_are_those_in_use():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     required = modules_of(project["dependencies"])
     extras = {name: modules_of(requirements) for name, requirements in project["optional-dependencies"].items()}
-    optional = extras["h5"] | extras["micro"] | extras["onert"]
+    optional = extras["h5"] | extras["lm"] | extras["litert-lm"] | extras["micro"] | extras["onert"]
 
     assert libraries_in(PACKAGE) == required | optional
     assert libraries_in(ROOT / "tests") <= required | optional | extras["test"]

@@ -10,6 +10,7 @@ from qtool import formats
 from qtool.analysis import second_reader
 from qtool.analysis.trial import load_finding, run_trial
 from qtool.errors import MissingExtraError
+from qtool.formats.bundle import is_bundle
 from qtool.model import Model
 from qtool.runtime import RunError, runtimes
 from qtool.targets import file_rules, target_for
@@ -25,6 +26,10 @@ def check(
     The target is `litert` for a TFLite model and `one` for a Circle model unless given. The report is ok if no
     finding is an error; with `strict`, if there is no finding at all.
     """
+    if is_bundle(model):
+        from qtool.analysis.bundles import check_bundle
+
+        return check_bundle(model, lambda file: check(file, target, strict, runner))
     device = None if runner is None else runtimes.runner(runner)
     path = None if isinstance(model, Model) else os.fspath(model)
     loaded = model if isinstance(model, Model) else formats.load(model)

@@ -9,6 +9,7 @@ import click
 
 from qtool.cli import options, output
 from qtool.cli.drawing import show_facts, show_table, wrapped
+from qtool.cli.language_text import show_continuations
 from qtool.cli.options import RUNTIMES, require_outputs
 from qtool.cli.output import Report
 
@@ -25,6 +26,7 @@ _TENSOR_ROWS = 12
     "--data", multiple=True, required=True, metavar="[NAME=]DATA", help="Samples; NAME is a signature or an input."
 )
 @options.labels_option
+@click.option("--tokenizer", metavar="FILE", help="For language models that are not in bundles.")
 @options.task_options
 @options.goal_option
 @click.option("--runtime", type=RUNTIMES, default="litert", show_default=True, help="What runs the quantized model.")
@@ -87,6 +89,8 @@ def _show(report: Report, all_tensors: bool) -> None:
     console = output.console()
     show_facts(console, content.facts(report))
     show_table(console, content.outputs_table(report))
+    if "language" in report:
+        show_continuations(report["language"])
     tensors = report["tensors"] if all_tensors else content.most_harmful(report, _TENSOR_ROWS)
     if tensors:
         show_table(console, content.tensors_table(tensors), shorten_names=not all_tensors)

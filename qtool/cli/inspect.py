@@ -53,8 +53,14 @@ def model_command(path: str, as_json: bool) -> None:
     """Show a model's summary, its operators, and every tensor's type, shape and parameters."""
     from qtool.analysis.inspection import describe_model
     from qtool.formats import load
+    from qtool.formats.bundle import is_bundle
 
-    finish(describe_model(load(path)), as_json, inspect_text.show_model)
+    if is_bundle(path):
+        from qtool.analysis.bundles import describe_bundle
+
+        finish(describe_bundle(path), as_json, inspect_text.show_model)
+    else:
+        finish(describe_model(load(path)), as_json, inspect_text.show_model)
 
 
 @command.command("tensor", short_help="One tensor of a model, or an array file.")
@@ -70,11 +76,13 @@ def tensor_command(path: str, name: str | None, graph: int | None, as_json: bool
     """
     from qtool.analysis import inspection
     from qtool.formats import load
+    from qtool.formats.bundle import is_bundle
+    from qtool.language.package import Package
 
-    if not (is_model_file(path) or path.lower().endswith((".tflite", ".circle"))):
+    if not (is_model_file(path) or is_bundle(path) or path.lower().endswith((".tflite", ".circle", ".litertlm"))):
         report = inspection.describe_array(path, name)
     else:
-        model = load(path)
+        model = Package.of_bundle(path).model if is_bundle(path) else load(path)
         if name is None:
             raise click.UsageError(f"Give a tensor's name or index. `qtool inspect {path}` lists them.")
         report = inspection.describe_tensor(model, *inspection.find_tensor(model, name, graph))

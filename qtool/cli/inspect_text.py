@@ -65,9 +65,10 @@ def _parameters(tensor: Report) -> str:
 def show_model(report: Report) -> None:
     graphs = report["graphs"]
     operators, tensors = (sum(len(graph[key]) for graph in graphs) for key in ("operators", "tensors"))
-    format_name = {"tflite": "TFLite", "circle": "Circle"}[report["format"]]
+    format_name = {"tflite": "TFLite", "circle": "Circle", "litertlm": "LiteRT-LM bundle"}[report["format"]]
     facts: Facts = {
         "Model": f"{format_name}, {report['bytes']:,} bytes, {operators:,} operators, {tensors:,} tensors",
+        **_bundle_facts(report),
         "Description": report["description"],
         "Operators": [f"{count} {kind}" for kind, count in report["operator_counts"].items()],
         "Constants": [f"{size:,} bytes of {dtype}" for dtype, size in report["constant_bytes"].items()],
@@ -81,6 +82,18 @@ def show_model(report: Report) -> None:
             lines.append(_heading(f"Graph {number} {printable(graph['name'])}".rstrip()))
         lines += _graph(graph, [signature for signature in report["signatures"] if signature["graph"] == number])
     click.echo("\n".join(lines))
+
+
+def _bundle_facts(report: Report) -> Facts:
+    """Everything else in the report is about the bundle's main model."""
+    facts: Facts = {}
+    if bundle := report.get("bundle"):
+        facts["Sections"] = [f"{each['role'] or each['type']} ({each['bytes']:,} bytes)" for each in bundle["sections"]]
+    if language := report.get("language"):
+        facts["Language"] = "a vocabulary of {vocabulary:,}, a context of {context:,}, {caches} caches".format(
+            **language
+        )
+    return facts
 
 
 def _graph(graph: Report, signatures: list[Report]) -> Iterator[str]:

@@ -85,6 +85,13 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
     from rich.progress import Progress
 
-    with Progress(console=console(stderr=True), transient=True) as bar:
+    # The time left follows from the speed of this step alone. A language model's may advance only once a minute.
+    with Progress(console=console(stderr=True), transient=True, speed_estimate_period=3600) as bar:
         task = bar.add_task("Reading", total=None)
-        yield lambda step, done, total: bar.update(task, description=step, completed=done, total=total)
+
+        def advance(step: str, done: int, total: int) -> None:
+            if step != bar.tasks[0].description or done < bar.tasks[0].completed:
+                bar.reset(task, description=step)
+            bar.update(task, completed=done, total=total)
+
+        yield advance

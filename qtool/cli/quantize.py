@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from qtool.cli.language_text import show_quantized
 from qtool.cli.options import (
     data_options,
     goal_option,
@@ -71,6 +72,8 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @click.option(
     "--calibration", "--data", multiple=True, metavar="[SIGNATURE=]DATA", help="Real inputs: a few hundred are best."
 )
+@click.option("--self-calibrate", is_flag=True, help="Calibrate a language model on text that it writes itself.")
+@click.option("--tokenizer", metavar="FILE", help="For a language model that is not in a bundle.")
 @click.option("--ranges", multiple=True, metavar="FILE", help="Ranges from `qtool calibrate`; several are merged.")
 @_choice("target", "The device's runtime. It picks the defaults.  [default: litert; one for Circle]")
 @_choice("mode", "[default: int8 with data, else dynamic]")
@@ -100,7 +103,7 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 def command(
     model: str, recipe: str | None, save_recipe: str | None, data_options: DataOptions, as_json: bool, **flags: Any
 ) -> None:
-    """Write a quantized copy of a float TFLite or Circle MODEL.
+    """Write a quantized copy of a float TFLite or Circle MODEL, or of a LiteRT-LM bundle.
 
     With --calibration the result is full integer, and is measured by running it. Without, only weights shrink.
     """
@@ -114,7 +117,8 @@ def command(
     del flags["input_shapes"]
     given = {name: value for name, value in flags.items() if value is not False and value not in ((), {})}
     request = make_request(model, recipe, given)
-    output = request.output or default_output(model, request.settings, "target" in request.options)
+    default = default_output(model, request.settings, "target" in request.options)
+    output = request.output or default.with_suffix(f".{request.extension}")
     require_writable(flags["output"] or output, *filter(None, [recipe]))
     if save_recipe:
         require_writable(save_recipe, output, *request.input_files)
@@ -126,6 +130,8 @@ def command(
 
 
 def _show(report: Report) -> None:
+    if "language" in report:
+        return show_quantized(report, _wide_operators(report["wide_operators"]))
     settings, before, after = report["settings"], report["input"]["bytes"], report["output"]["bytes"]
     weights = ", int4 weights" if settings["weights"] == "int4" else ""
     counts = ", ".join(f"{count} {precision}" for precision, count in report["operators"].items())

@@ -9,7 +9,7 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
-from qtool.errors import FileError
+from qtool.errors import FileError, UsageError
 from qtool.formats.attachments import append_attachments, read_attachments
 from qtool.formats.decoder import Decoder
 from qtool.formats.faults import EXPORT_AGAIN, Fault
@@ -43,6 +43,7 @@ def load(path: PathLike) -> Model:
 def save(model: Model, path: PathLike) -> int:
     """Writes a model whole or not at all, in the format that the extension names. Returns the file's size."""
     require_distinct(path, model.path)
+    require_model_name(path)
     with atomic_output(path) as temporary, temporary.open("wb") as file:
         return write(model, file, format_for(path, model.format))
 
@@ -65,6 +66,18 @@ def format_for(path: PathLike, default: str) -> str:
     return extension if extension in DIALECTS else default
 
 
+def require_model_name(path: PathLike) -> None:
+    """Refuses an extension that promises something other than a bare model."""
+    extension = Path(path).suffix.lower()
+    if extension in (".c", ".cc", ".cpp", ".cxx", ".h", ".hpp"):
+        raise UsageError(f"{path} would not be source code. Write a model, then run `qtool convert` to make a .cc.")
+    if extension in (".litertlm", ".task"):
+        raise UsageError(
+            f"{path} would be a bare model, without the tokenizer and metadata of a bundle. "
+            "Name it .tflite, or give `qtool quantize` the .litertlm bundle that the model came from."
+        )
+
+
 def _require_file(path: PathLike) -> None:
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode) and Path(path, "saved_model.pb").exists():
@@ -76,15 +89,20 @@ def _require_file(path: PathLike) -> None:
 
 
 def _read(file: BinaryIO) -> Model:
-    dialect = _dialect_of(file.read(HEAD_BYTES))
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _dialect_of(file.read(HEAD_BYTES))  # an empty file cannot be mapped
+    return read_mapped(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file)
+
+
+def read_mapped(mapping: mmap.mmap, file: BinaryIO | None = None) -> Model:
+    """`file` is given if the model fills it. Only then can it have attachments."""
     decoder = Decoder(mapping)
     try:
-        model = read_model(decoder, dialect)
+        model = read_model(decoder, _dialect_of(mapping[:HEAD_BYTES]))
     except struct.error:
         cause = f"the file is cut off or damaged: the model goes on past its {len(mapping):,} bytes"
         raise Fault(cause, EXPORT_AGAIN) from None
-    model.attachments = read_attachments(file, mapping, decoder.end)
+    if file:
+        model.attachments = read_attachments(file, mapping, decoder.end)
     validate(model)
     remember_structure(model)
     return model

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 HEAD_BYTES = 1024
+BUNDLE_MAGIC = b"LITERTLM"
 
 
 class Foreign(NamedTuple):
@@ -17,6 +18,7 @@ class Foreign(NamedTuple):
 _TO_TFLITE = "Convert it to TFLite first, with {}."
 _FROM_KERAS = _TO_TFLITE.format("tf.lite.TFLiteConverter")
 _FROM_TORCH = _TO_TFLITE.format("litert-torch")
+_FOR_BUNDLES = "Give its path to quantize, compare, inspect, check or explore, or unpack it with litert-lm-builder."
 _UNPACK = "Unpack it, and give the file inside."
 
 # The first pattern that matches at the start of the file wins.
@@ -32,7 +34,7 @@ _SIGNATURES = (
     ),
     (rb"....ET\d\d", Foreign("an ExecuTorch program", "Export the original model with litert-torch.", True)),
     (rb"....ORTM", Foreign("an ONNX Runtime model", _TO_TFLITE.format("onnx2tf, from its ONNX original"), True)),
-    (rb"LITERTLM", Foreign("a LiteRT-LM bundle", "Give one of the TFLite models that it was built from.", True)),
+    (BUNDLE_MAGIC, Foreign("a LiteRT-LM bundle", _FOR_BUNDLES, True)),
     (rb"GGUF", Foreign("a GGUF model", "Export the original model with litert-torch.", True)),
     (rb'.{4}\0{4}\{\s*"', Foreign("a safetensors file of weights", _FROM_TORCH, True)),
     (rb"\x93NUMPY", Foreign("a NumPy array")),

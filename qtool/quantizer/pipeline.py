@@ -67,6 +67,10 @@ def carry_out(
     settings = request.settings
     if request.output:
         require_writable(request.output, *request.input_files)
+    if request.package:
+        from qtool.quantizer.language.pipeline import quantize_language
+
+        return Result(*quantize_language(request, request.package, progress))
     with kernels.limit_threads(settings.threads):
         model = plain_float(request.model, settings, request.data_options.input_shapes)
         require_measurable_goals(model, settings)

@@ -14,6 +14,7 @@ from qtool.quantizer.advice import poor_result, slow_result
 from qtool.quantizer.interface import interface_warnings
 from qtool.quantizer.observe import Observed, Samples
 from qtool.quantizer.options.request import Request
+from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 from qtool.quantizer.plan.precision import UNSEEN
 from qtool.quantizer.verify import Proof
@@ -37,6 +38,11 @@ def wide_operators(plan: Plan) -> list[dict[str, Any]]:
         for op, decision in plan.decisions.items()
         if decision.reason
     ]
+
+
+def shown_settings(settings: Settings) -> dict[str, Any]:
+    shown = {name: getattr(settings, name) for name in _SHOWN_SETTINGS}
+    return {"target": settings.target.name, "effort": settings.effort.name, **shown}
 
 
 def build_report(
@@ -71,11 +77,7 @@ def build_report(
             "bytes": os.path.getsize(original.path) if os.path.isfile(original.path) else None,
         },
         "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": model.format},
-        "settings": {
-            "target": settings.target.name,
-            "effort": settings.effort.name,
-            **{name: getattr(settings, name) for name in _SHOWN_SETTINGS},
-        },
+        "settings": shown_settings(settings),
         "operators": dict(Counter(decision.precision for decision in plan.decisions.values()).most_common()),
         "wide_operators": wide_operators(plan),
         "proof": proof.method,

@@ -12,7 +12,7 @@ import numpy as np
 
 import qtool
 from qtool import kernels
-from qtool.analysis.comparison import gates
+from qtool.analysis.comparison import gates, language
 from qtool.analysis.comparison.advice import Advice, possible_targets
 from qtool.analysis.comparison.blame import Diagnoser
 from qtool.analysis.comparison.changes import Changes
@@ -55,6 +55,7 @@ def compare(
     metric: MetricFunction | None = None,
     *,
     labels: Any = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     task: str | None = None,
     logits: Any = None,
     ignore_output: Any = None,
@@ -94,6 +95,14 @@ def compare(
         raise UsageError(f"--threads must be 1 or more, not {threads}.")
     options, _ = split_data_options(data_options, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
+    if language.is_for_text(models := (float_model, quantized_model), data, tokenizer):
+        others = {"task": task not in (None, "language"), "labels": labels is not None}
+        others |= {"runner": runner is not None, "runtime": device is not LITERT}
+        language.refuse_for_text(**others, metric=metric, logits=logits, ignore_output=ignore_output)
+        with kernels.limit_threads(threads):
+            return language.compare_on_text(
+                models, data, tokenizer, options.samples, limits, goal or {}, earlier, progress or no_progress
+            )
 
     with ExitStack() as stack:
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)

@@ -76,7 +76,7 @@ def facts(report: Report) -> dict[str, str]:
 
 
 def truth_of(task: Report) -> str:
-    return "the float model" if task["float_figures"] is None else "the labels"
+    return "the labels" if task["headline"] in (task["float_figures"] or ()) else "the float model"
 
 
 def task_figures(task: Report) -> str:

@@ -19,5 +19,6 @@ TASKS: Registry[type[Task]] = Registry(
         "embed": "qtool.evaluation.tasks.embed:Embed",
         "image": "qtool.evaluation.tasks.image:Picture",
         "regress": "qtool.evaluation.tasks.regress:Regress",
+        "language": "qtool.evaluation.tasks.language:Language",
     },
 )

@@ -13,7 +13,8 @@ from typing import Any
 
 import qtool
 from qtool.analysis.comparison.compare import compare
-from qtool.analysis.model_file import ModelFile, ModelSource
+from qtool.analysis.comparison.language import open_with_package
+from qtool.analysis.model_file import ModelSource
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
 from qtool.formats.output import atomic_output, require_writable
@@ -44,10 +45,10 @@ def explore(
 ) -> Report:
     """Returns the report that `qtool explore --json` prints. With `output`, the models are kept in that folder.
 
-    The options are `target`, `threads`, the task flags and the DATA flags, with underscores for hyphens.
+    The options are `target`, `threads`, `tokenizer`, the task flags and the DATA flags, with underscores for hyphens.
     """
     given = checked_options(options)
-    split_data_options(given, allowed=("target", "threads", *_TASK_OPTIONS))
+    split_data_options(given, allowed=("target", "threads", "tokenizer", *_TASK_OPTIONS))
     if labels is not None and test is None:
         raise UsageError("--labels describe the samples of --test. Add --test DATA.")
     if isinstance(calibration, Iterator) or isinstance(test, Iterator):
@@ -62,7 +63,7 @@ def explore(
             candidate["dominated"] = any(ranking.beats(other, candidate) for other in candidates)
             candidate["poor"] = ranking.is_poor(candidate)
             candidate["path"] = None if output is None else explorer.keep(candidate, Path(output))
-        original = ModelFile.open(model, stack).identity()
+        original = open_with_package(model, None, stack)[1].identity()
     best, reason = ranking.recommend(candidates)
     return {
         "schema": "explore",
@@ -98,13 +99,14 @@ class _Explorer:
         self._shared = SharedCalibration()
         self._plain = self._request({})
         self.settings = self._plain.settings
+        self._few = 1 if self._plain.package else _FEW_SAMPLES  # a passage is hundreds of predictions
         if test is not None:  # so that faulty test data or labels are refused ahead of the long work
-            self._compare(model, samples=min(self._data_options.samples or _FEW_SAMPLES, _FEW_SAMPLES))
+            self._compare(model, samples=min(self._data_options.samples or self._few, self._few))
         self.warnings: list[str] = []
         self.samples: Report = {"source": None, "count": 0}
 
     def run(self) -> list[Candidate]:
-        target, has_data = self.settings.target, self._calibration is not None
+        target, has_data = self.settings.target, self._calibration is not None and not self._plain.package
         default = forms.default_form(target, has_data)
         first, report = self._candidate(default)
         if forms.is_mixed(report):
@@ -124,7 +126,7 @@ class _Explorer:
                 candidates.append(self._candidate(form)[0])
             except (GateError, RunError, UsageError) as error:
                 self.warnings.append(f"The form {form.name} is left out. {' '.join(str(error).split())}")
-        if 0 < self.samples["count"] < _FEW_SAMPLES:
+        if 0 < self.samples["count"] < self._few:
             self.warnings.append(
                 f"The figures rest on {self.samples['count']} samples, so small differences are chance. "
                 "Give a hundred or more as --test DATA."
@@ -146,7 +148,7 @@ class _Explorer:
         def progress(step: str, done: int, total: int) -> None:
             self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'}", done, total)
 
-        path = self._scratch / f"{len(os.listdir(self._scratch))}.{self.settings.format}"
+        path = self._scratch / f"{len(os.listdir(self._scratch))}.{self._plain.extension}"
         request = self._request(form.options)._replace(output=path)
         result = carry_out(request, progress, self._shared)
         report = measured = result.report

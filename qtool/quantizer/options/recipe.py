@@ -14,7 +14,7 @@ from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
-_NOT_SAVED = ("calibration", "ranges", "labels", "output", "threads", "runner", "min_sqnr", "goal")
+_NOT_SAVED = ("calibration", "ranges", "labels", "tokenizer", "output", "threads", "runner", "min_sqnr", "goal")
 
 
 def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
         if name in options:
             entries = [options[name]] if isinstance(options[name], str) else options[name]
             options[name] = [_beside(folder, entry) for entry in entries]
-    for name in ("output", "labels"):
+    for name in ("output", "labels", "tokenizer"):
         if name in options:
             options[name] = folder / options[name]
     return options

@@ -11,8 +11,11 @@ from qtool import formats
 from qtool.calibration.collect import has_recorded_ranges
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
+from qtool.formats.bundle import is_bundle
+from qtool.language.package import Package
 from qtool.model import Model
 from qtool.quantizer.documents import PathLike
+from qtool.quantizer.options.language import LANGUAGE_OPTIONS, for_language
 from qtool.quantizer.options.recipe import read_recipe
 from qtool.quantizer.options.settings import OPTION_NAMES, Settings, resolve
 from qtool.quantizer.prepare import require_something_to_quantize
@@ -30,12 +33,20 @@ class Request(NamedTuple):
     output: Path | None
     options: dict[str, Any]  # as given
     labels: Any = None
+    package: Package | None = None  # of a language model
+
+    @property
+    def extension(self) -> str:
+        """That the result should have."""
+        return "litertlm" if self.package and self.package.bundle else self.settings.format
 
     @property
     def input_files(self) -> list[str]:
         sources = self.calibration if isinstance(self.calibration, list | tuple) else [self.calibration]
         paths = [
-            os.fspath(path) for path in (*sources, *self.ranges, self.labels) if isinstance(path, str | os.PathLike)
+            os.fspath(path)
+            for path in (*sources, self.options.get("tokenizer"), *self.ranges, self.labels)
+            if isinstance(path, str | os.PathLike)
         ]
         return [self.model.path, *paths, *(path.rpartition("=")[2] for path in paths)]
 
@@ -53,21 +64,25 @@ def make_request(
     options = {name: value for name, value in given.items() if value is not None}
     if recipe is not None:
         options = read_recipe(recipe) | options
-    data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS})
-    given_model, model = model, as_model(model)
+    data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
+    bundled = Package.of_bundle(model, rest.get("tokenizer")) if is_bundle(model) else None
+    given_model, model = model, bundled.model if bundled else as_model(model)
+    package, rest = for_language(bundled, model, rest)
     file = None if model is given_model else Path(model.path)
     calibration, ranges = rest.get("calibration"), rest.get("ranges", [])
     ranges = list(ranges) if isinstance(ranges, list | tuple) else [ranges]
     if not all(isinstance(source, str | os.PathLike | Mapping) for source in ranges):
         raise UsageError("The option ranges takes paths, or what qtool.calibrate returns.")
     output = Path(rest["output"]) if "output" in rest else None
-    has_data = calibration is not None
-    require_something_to_quantize(model, static=has_data or bool(ranges))
-    settings = resolve(rest, model, output, has_data, bool(ranges) or has_recorded_ranges(model))
+    has_data = calibration is not None or bool(rest.get("self_calibrate"))
+    require_something_to_quantize(model, static=(has_data or bool(ranges)) and not package)
+    settings = resolve(rest, model, None if bundled else output, has_data, bool(ranges) or has_recorded_ranges(model))
     if not has_data and (data_options.state or data_options.sequence or data_options.mentions_images) and not ranges:
         raise UsageError("--state, --sequence and the image flags describe samples. Add --calibration DATA.")
     if not has_data and "labels" in rest:
         raise UsageError("--labels are those of the samples. Add --calibration DATA.")
     if ranges and not settings.is_static:
         raise UsageError(f"--mode {settings.mode} quantizes no activations, so it has no use for --ranges.")
-    return Request(model, file, settings, calibration, data_options, ranges, output, options, rest.get("labels"))
+    return Request(
+        model, file, settings, calibration, data_options, ranges, output, options, rest.get("labels"), package
+    )

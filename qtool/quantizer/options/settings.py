@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from qtool.errors import UsageError
 from qtool.evaluation.goals import Goal, goals_from
 from qtool.evaluation.tasks.task import TaskOptions
+from qtool.formats.files import require_model_name
 from qtool.model import Model
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.efforts import EFFORTS, Effort
@@ -112,8 +113,7 @@ def default_output(model_path: str | os.PathLike[str], settings: Settings, targe
 
 def _format(target: str | None, model: Model, output: Path | None) -> str:
     extension = output.suffix.lower() if output else ""
-    if extension in (".c", ".cc", ".cpp", ".cxx", ".h"):
-        raise UsageError(f"{output} would not be source code. Write a model, then run `qtool convert` to make a .cc.")
+    require_model_name(output or "")
     if extension in (".tflite", ".circle"):
         return extension[1:]
     return "circle" if target and TARGETS[target].format == "circle" else model.format

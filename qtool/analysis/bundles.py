@@ -1,0 +1,79 @@
+"""`inspect` and `check` for a LiteRT-LM bundle."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from qtool.analysis.inspection import describe_model
+from qtool.formats.bundle import FORMAT
+from qtool.formats.output import PathLike
+from qtool.language import litert_lm
+from qtool.language.package import Package
+from qtool.runtime import RunError
+from qtool.targets.finding import Finding
+
+Report = dict[str, Any]
+
+
+def describe_bundle(path: PathLike) -> Report:
+    """The report of its main model, with the sections and what qtool makes of the ports."""
+    package = Package.of_bundle(path)
+    assert package.bundle is not None
+    described = {section: describe_model(model) for section, model in package.models.items()}
+    sections = [
+        {
+            "type": section.kind,
+            "role": section.role or None,
+            "bytes": section.size,
+            "constant_bytes": described[section]["constant_bytes"] if section in described else None,
+        }
+        for section in package.bundle.sections
+    ]
+    bundle = {"version": ".".join(map(str, package.bundle.version)), "sections": sections}
+    warnings = [f"qtool cannot run this model on text: {package.fault}."] if package.fault else []
+    found = {"format": FORMAT, "bundle": bundle, "language": _describe_decoder(package), "warnings": warnings}
+    return next(iter(described.values())) | found
+
+
+def _describe_decoder(package: Package) -> Report | None:
+    if package.fault:
+        return None
+    decoder = package.decoder
+    return {"vocabulary": decoder.vocabulary, "context": decoder.context, "caches": len(decoder.decode.caches)}
+
+
+def check_bundle(path: PathLike, check_model: Callable[[Path], Report]) -> Report:
+    """Checks each model in it as a file of its own, and then runs the whole on LiteRT-LM if that is installed."""
+    package = Package.of_bundle(path)
+    reports: list[Report] = []
+    assert package.bundle is not None
+    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
+        for section in package.models:
+            file = Path(folder, f"{len(reports)}.tflite")
+            with file.open("wb") as stream:
+                package.bundle.copy_out(section, stream)
+            reports.append(check_model(file))
+    report, findings = reports[0], [finding for each in reports for finding in each["findings"]]
+    warnings = list(dict.fromkeys(warning for each in reports for warning in each["warnings"]))
+    loaded_on = [name for name in report["loaded_on"] if all(name in each["loaded_on"] for each in reports)]
+    if not litert_lm.is_installed():
+        warnings.append("The bundle itself was not loaded, since LiteRT-LM is missing. The extra litert-lm has it.")
+    elif not any(each["counts"]["error"] for each in reports):  # it may abort on what the rules have found already
+        try:
+            litert_lm.continue_prompt(path, package.path)
+            loaded_on.append("LiteRT-LM")
+        except RunError as error:
+            findings.append(Finding("error", None, "load", f"{error.cause}.", error.remedy, "run")._asdict())
+    findings.sort(key=lambda finding: finding["severity"] != "error")
+    errors = sum(finding["severity"] == "error" for finding in findings)
+    return report | {
+        "ok": not (findings if report["strict"] else errors),
+        "warnings": warnings,
+        "model": package.path,
+        "counts": {"error": errors, "warning": len(findings) - errors},
+        "findings": findings,
+        "loaded_on": loaded_on,
+    }

@@ -1,0 +1,149 @@
+"""Measures a quantized language model against its float original, on text."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import qtool
+from qtool import formats, kernels
+from qtool.analysis.comparison import gates
+from qtool.analysis.model_file import ModelFile, ModelSource
+from qtool.analysis.reports.content import Report
+from qtool.errors import FileError, UsageError
+from qtool.evaluation.goals import goals_from
+from qtool.evaluation.latency import Timed, measure_latency
+from qtool.evaluation.tasks.task import TaskOptions
+from qtool.formats.bundle import is_bundle
+from qtool.formats.output import PathLike
+from qtool.language.decoding import Conversation, Engine
+from qtool.language.package import Package
+from qtool.language.scoring import Scores, step_milliseconds
+from qtool.language.text import is_text, sources_of
+from qtool.model import Array, Model
+from qtool.progress import Progress
+from qtool.targets import target_for
+from qtool.workers import side_by_side
+
+# Each takes a step of both models, and so many tell the divergence to about a tenth. --samples asks for more.
+_TOKENS = 1536
+_CONTINUATIONS, _PROMPT_TOKENS, _CONTINUED_TOKENS = 3, 12, 24
+
+
+class LanguagePair(NamedTuple):
+    original: Package
+    quantized: Package
+
+
+def is_for_text(sources: Sequence[ModelSource], data: Any, tokenizer: PathLike | None) -> bool:
+    """Whether these are language models that are to run on text. Other models read text files as tables."""
+    if tokenizer is not None or any(map(is_bundle, sources)):
+        return True
+    first = sources[0]
+    return is_text(data) and not Package.of_model(first if isinstance(first, Model) else formats.load(first)).fault
+
+
+def refuse_for_text(**flags: Any) -> None:
+    """Each keyword is a flag that makes no sense on text, with a true value if it was given."""
+    for name in filter(flags.get, flags):
+        flag = name.replace("_", "-")
+        raise UsageError(f"A language model is compared on its logits, on LiteRT, so this --{flag} does not apply.")
+
+
+def compare_on_text(
+    sources: Sequence[ModelSource],
+    data: Any,
+    tokenizer: PathLike | None,
+    passages: int | None,
+    limits: gates.Limits,
+    goal: Mapping[str, float],
+    baseline: Report | None,
+    progress: Progress,
+) -> Report:
+    """The report of `compare`. Nothing is traced through the tensors."""
+    goals = goals_from(goal, None, TaskOptions("language"))
+    with ExitStack() as stack:
+        (original, first), (quantized, second) = (open_with_package(source, tokenizer, stack) for source in sources)
+        _require_alike(original, quantized)
+        report = {
+            "schema": "compare",
+            "version": 1,
+            "qtool": qtool.__version__,
+            **_findings(LanguagePair(original, quantized), data, passages, progress),
+            "models": {"float": first.identity(), "quantized": second.identity()},
+            "settings": {"runtime": "litert", **vars(limits), "samples": passages},
+        }
+    judged = gates.judge(report, limits, goals, baseline)
+    warnings = gates.baseline_warnings(report, baseline) if baseline else []
+    return report | {"gates": judged, "ok": all(gate["ok"] for gate in judged), "warnings": warnings}
+
+
+def open_with_package(source: ModelSource, tokenizer: PathLike | None, stack: ExitStack) -> tuple[Package, ModelFile]:
+    if is_bundle(source):
+        package = Package.of_bundle(source, tokenizer)
+        return package, ModelFile(package.model, Path(source))
+    file = ModelFile.open(source, stack)
+    return Package.of_model(file.model, tokenizer), file
+
+
+def _require_alike(original: Package, quantized: Package) -> None:
+    before, after = original.decoder, quantized.decoder
+    if before.vocabulary != after.vocabulary or after.context < before.passage_length:
+        cause = (
+            f"it has a vocabulary of {after.vocabulary:,} and a context of {after.context:,} tokens, "
+            f"and {original.path} has {before.vocabulary:,} and {before.context:,}"
+        )
+        raise FileError(quantized.path, cause, "Compare it with the float model that it was made from.")
+
+
+def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progress) -> Report:
+    reader = pair.quantized if pair.quantized.bundle and not pair.original.bundle else pair.original
+    passages = reader.passages(sources_of(data), count * reader.decoder.passage_length if count else _TOKENS)
+    scores = Scores(pair.original.decoder)
+    with ExitStack() as stack:
+        sides = [Conversation(Engine(package, stack)) for package in (pair.original, pair.quantized)]
+        for done, passage in enumerate(passages):
+            progress("Running both models", done, len(passages))
+            starts = [side.engine.prompt_length(passage) for side in sides]
+            streams = [
+                itertools.islice(s.score(passage), max(starts) - at, None) for s, at in zip(sides, starts, strict=True)
+            ]
+            scores.update(side_by_side(streams, kernels.thread_count()), passage[max(starts) + 1 :])
+        before, after = map(step_milliseconds, sides)
+        continuations = _continuations(reader, sides, passages, progress)
+    decode = Timed(pair.quantized.model, pair.quantized.model.graphs.index(pair.quantized.decoder.decode.graph))
+    times = {"ratio": round(after / before, 2), "float_ms": before, "quantized_ms": after}
+    digest = hashlib.sha256(passages.tobytes()).hexdigest()
+    return {
+        "data": [{"signature": None, "samples": len(passages), "sha256": digest}],
+        "samples": len(passages),
+        "simulated": False,
+        "sqnr_db": scores.sqnr_db,
+        "outputs": [scores.output()],
+        "task": scores.task.report(),
+        "latency": measure_latency(decode, decode, target_for(None, "tflite"), None) | times,
+        "language": {
+            "judged_tokens": scores.tokens,
+            "tokens_per_second": {"float": round(1e3 / before, 1), "quantized": round(1e3 / after, 1)},
+            "continuations": continuations,
+        },
+        **dict.fromkeys(("labels_sha256", "accuracy", "metric")),
+        **{key: [] for key in ("changed", "traces", "tensors", "blame")},
+    }
+
+
+def _continuations(reader: Package, sides: list[Conversation], passages: Array, progress: Progress) -> list[Report]:
+    """What each model finds likeliest after the first words of a few passages."""
+    prompt_length, decode = min(_PROMPT_TOKENS, passages.shape[1] // 2), reader.tokenizer.decode
+    count, found = min(_CONTINUED_TOKENS, passages.shape[1] - prompt_length), []
+    for done, prompt in enumerate(prompts := passages[:_CONTINUATIONS, :prompt_length]):
+        progress("Writing continuations", done, len(prompts))
+        texts = [decode(side.write(prompt, count, lambda logits: int(np.argmax(logits)))) for side in sides]
+        found.append({"prompt": decode(prompt.tolist()), "float": texts[0], "quantized": texts[1]})
+    return found

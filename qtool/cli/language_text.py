@@ -1,0 +1,58 @@
+"""What `quantize` and `compare` print about a language model."""
+
+from __future__ import annotations
+
+import textwrap
+
+import click
+
+from qtool.cli.output import Report, printable
+
+_PROOFS = {
+    "litert-lm": "run on LiteRT and LiteRT-LM",
+    "litert": "run on LiteRT",
+    "loaded": "loaded on LiteRT, but not run",
+    "validated": "validated and read back, but not run",
+}
+_COLUMN = 37  # two of them fit a terminal of 80
+
+
+def show_quantized(report: Report, more: list[str]) -> None:
+    """`more` lists the operators that were left wider."""
+    settings, language = report["settings"], report["language"]
+    before, after, total = report["input"]["bytes"], report["output"]["bytes"], sum(language["weights"].values())
+    lines = [
+        f"Wrote {report['output']['path']} ({settings['mode']}, for {settings['target']})",
+        f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
+    ]
+    if total:
+        shares = (f"{count / total:.1%} {form}" for form, count in language["weights"].items())
+        lines.append(f"  Weights    {', '.join(shares)}")
+    source = "text that the model wrote" if language["text"] == "own" else "your text"
+    if language["fitted_tokens"]:
+        lines.append(f"  Fitted     on {language['fitted_tokens']:,} tokens of {source}")
+    if task := report["task"]:
+        figures, kind = task["figures"], "held-back" if report["samples"]["held_back"] else "calibration"
+        lines += [
+            f"  Task       language: KL {figures['kl']:.3f}, the same next token {figures['agreement']:.0f}% of the "
+            f"time, perplexity {task['float_figures']['perplexity']:.1f} -> {figures['perplexity']:.1f}",
+            f"             on {language['judged_tokens']:,} {kind} tokens of {source}; other text may fare worse",
+        ]
+    if milliseconds := report["latency"]["quantized_ms"]:
+        lines.append(f"  Decoding   {1e3 / milliseconds:,.0f} tokens a second, on one thread of this machine")
+    proof = _PROOFS[report["proved_on"] or report["proof"]]
+    lines.append(f"  Proof      {proof}{'' if task else '; accuracy is not measured'}")
+    if language["continuation"]:
+        lines.append(f"  It wrote   {language['continuation']!r}")
+    click.echo("\n".join(map(printable, lines + more)))
+
+
+def show_continuations(language: Report) -> None:
+    speed = language["tokens_per_second"]
+    click.echo(f"\nDecoding: {speed['float']:,.0f} -> {speed['quantized']:,.0f} tokens a second, on one thread")
+    for sample in language["continuations"]:
+        click.echo(f"\nAfter {printable(repr(sample['prompt']))}")
+        columns = [[side, *textwrap.wrap(printable(" ".join(sample[side].split())), _COLUMN)] for side in speed]
+        for row in range(max(map(len, columns))):
+            left, right = (column[row] if row < len(column) else "" for column in columns)
+            click.secho(f"  {left:{_COLUMN}} | {right}", dim=not row)

@@ -1,0 +1,1 @@
+"""Language models: their bundles, tokenizers and ports, and the ways to run them on text."""

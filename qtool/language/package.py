@@ -1,0 +1,138 @@
+"""A language model with all that belongs to it, whether that came in a bundle or as separate files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtool.errors import FileError, UsageError
+from qtool.formats.bundle import MODEL, Bundle, Section, needs_extra, read_bundle
+from qtool.formats.faults import EXPORT_AGAIN
+from qtool.formats.output import PathLike
+from qtool.language.ports import Decoder, Unrecognized, recognize
+from qtool.language.text import cut_passages, read_text
+from qtool.language.tokenizer import Tokenizer, bundled_tokenizer, read_tokenizer
+from qtool.model import Array, Model
+
+MAIN, EMBEDDER = "prefill_decode", "embedder"
+
+
+@dataclass(eq=False)
+class Package:
+    models: dict[Section, Model]  # the decoder comes first
+    bundle: Bundle | None = None
+    tokenizer_path: PathLike | None = None
+
+    @classmethod
+    def of_bundle(cls, path: PathLike, tokenizer_path: PathLike | None = None) -> Package:
+        bundle = read_bundle(path)
+        sections = sorted(bundle.find(MODEL), key=lambda section: (section.role != MAIN, -section.size))
+        return cls({section: bundle.load(section) for section in sections}, bundle, tokenizer_path)
+
+    @classmethod
+    def of_model(cls, model: Model, tokenizer_path: PathLike | None = None) -> Package:
+        return cls({Section(MODEL, MAIN, 0, 0): model}, None, tokenizer_path)
+
+    def with_models(self, models: dict[Section, Model]) -> Package:
+        return Package(self.models | models, self.bundle, self.tokenizer_path)
+
+    @property
+    def model(self) -> Model:
+        return next(iter(self.models.values()))
+
+    @property
+    def path(self) -> str:
+        return self.model.path
+
+    @property
+    def embedder(self) -> Model | None:
+        return next((model for section, model in self.models.items() if section.role == EMBEDDER), None)
+
+    @property
+    def fault(self) -> str | None:
+        """Why qtool cannot run it on text, if it cannot."""
+        return self._recognized if isinstance(self._recognized, str) else None
+
+    @property
+    def decoder(self) -> Decoder:
+        if isinstance(self._recognized, str):
+            remedy = "Export it with litert-torch's defaults for its ports. Its weights can be quantized without text."
+            raise FileError(self.path, f"qtool cannot run this model on text: {self._recognized}", remedy)
+        return self._recognized
+
+    @cached_property
+    def _recognized(self) -> Decoder | str:
+        buffers = self._executor_metadata().llm_executor_metadata.state_buffers if self.bundle else ()
+        pairs = {each.decode_input_name: each.decode_output_name for each in buffers}
+        pairs |= {each.prefill_input_name: each.prefill_output_name for each in buffers}
+        try:
+            decoder = recognize(self.model, pairs)
+        except Unrecognized as fault:
+            return str(fault)
+        if decoder.decode.takes_embeddings and not self.embedder:
+            return f"its input {decoder.decode.tokens.name} takes embeddings, and only its bundle has the embedder"
+        return decoder
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self.tokenizer_path is not None:
+            return read_tokenizer(self.tokenizer_path)
+        if tokenizer := self.bundle and bundled_tokenizer(self.bundle):
+            return tokenizer
+        raise UsageError(f"{self.path} holds no tokenizer. Add --tokenizer FILE: tokenizer.json or tokenizer.model.")
+
+    def passages(self, sources: Sequence[Path], tokens: int) -> Array:
+        """About so many tokens of this text, as [passages, length]."""
+        decoder, length = self.decoder, self.decoder.passage_length
+        passages = cut_passages(read_text(sources), self.tokenizer, max(tokens // length, 1), length)
+        if (found := passages.shape[1]) < (fewest := min(max(2 * decoder.chunk, 8), length)):
+            raise FileError(
+                sources[0], f"the text has {found} tokens, and this model needs {fewest}", "Give more text."
+            )
+        if (highest := passages.max()) >= decoder.vocabulary:
+            cause = f"the tokenizer gives token {highest}, but the model knows only {decoder.vocabulary}"
+            raise FileError(self.tokenizer.path, cause, "Give --tokenizer the one that belongs to this model.")
+        return self.with_start_tokens(passages[:, : found - found % decoder.chunk])
+
+    def with_start_tokens(self, passages: Array) -> Array:
+        """Puts the start token in place of the first one.
+
+        A model whose tokenizer adds it never saw a text without. If only the bundle asks for it, applications differ,
+        so every other passage gets it.
+        """
+        started = np.array(passages, np.int32)
+        always, sometimes = self.tokenizer.start, self._bundled_start()
+        for rows, token in ((slice(None), always), (slice(1 if always is None else 0, None, 2), sometimes)):
+            if token is not None and 0 <= token < self.decoder.vocabulary:
+                started[rows, 0] = token
+        return started
+
+    def _bundled_start(self) -> int | None:
+        if not self.bundle:
+            return None
+        with needs_extra("A bundle's metadata"):
+            from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+        token = self._parsed("LlmMetadataProto", LlmMetadata()).start_token
+        if token.token_ids.ids:
+            return int(token.token_ids.ids[0])
+        return self.tokenizer.id_of(token.token_str) if token.token_str else None
+
+    def _executor_metadata(self) -> Any:
+        with needs_extra("A bundle's metadata"):
+            from litert_lm_builder.runtime.proto.executor_metadata_pb2 import ExecutorMetadata
+        return self._parsed("ExecutorMetadataProto", ExecutorMetadata())
+
+    def _parsed(self, kind: str, message: Any) -> Any:
+        """`message`, filled from the bundle's section of this kind if it has one."""
+        assert self.bundle is not None
+        for section in self.bundle.find(kind)[:1]:
+            try:
+                message.ParseFromString(self.bundle.content(section))
+            except Exception:  # protobuf is the builder's dependency, so its kinds of error are not named here
+                raise FileError(self.path, f"the bundle is damaged: its {kind} cannot be read", EXPORT_AGAIN) from None
+        return message

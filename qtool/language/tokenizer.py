@@ -1,0 +1,93 @@
+"""Hugging Face and SentencePiece tokenizers, from a file or from a bundle."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from qtool.errors import FileError
+from qtool.formats.bundle import Bundle, needs_extra
+from qtool.formats.output import PathLike
+
+_FILE_NAMES = ("tokenizer.json", "tokenizer.model")
+_MAX_JSON_BYTES = 1 << 28
+_REMEDY = "Give --tokenizer the model's tokenizer.json, or its SentencePiece tokenizer.model."
+
+
+class Tokenizer(NamedTuple):
+    path: str  # for messages
+    encode: Callable[[str], list[int]]  # it adds no token of its own
+    decode: Callable[[Sequence[int]], str]
+    id_of: Callable[[str], int | None]  # of a single token
+    size: int
+    start: int | None  # the token that it would put ahead of every text
+
+
+def read_tokenizer(path: PathLike) -> Tokenizer:
+    """From a file, or from the folder that a model was exported to."""
+    file = next((Path(path, name) for name in _FILE_NAMES if os.path.isfile(Path(path, name))), Path(path))
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise FileError(path, f"it cannot be read as a tokenizer ({error.strerror})", _REMEDY) from None
+    text = content.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return _hugging_face(text, str(file)) if text.startswith(b"{") else _sentencepiece(content, str(file))
+
+
+def bundled_tokenizer(bundle: Bundle) -> Tokenizer | None:
+    for section in bundle.find("SP_Tokenizer"):
+        return _sentencepiece(bundle.content(section), bundle.path)
+    for section in bundle.find("HF_Tokenizer_Zlib"):
+        try:  # the size of the JSON comes first, in eight bytes
+            content = zlib.decompressobj().decompress(bundle.content(section)[8:], _MAX_JSON_BYTES)
+        except zlib.error as error:
+            raise _unreadable(bundle.path, error) from None
+        return _hugging_face(content, bundle.path)
+    return None
+
+
+def _hugging_face(content: bytes, path: str) -> Tokenizer:
+    with needs_extra("A Hugging Face tokenizer"):
+        import tokenizers
+    try:
+        inner = tokenizers.Tokenizer.from_str(content.decode())
+    except Exception as error:  # it raises no narrower kind
+        raise _unreadable(path, error) from None
+    inner.no_truncation()
+    inner.no_padding()
+
+    def encode(text: str) -> list[int]:
+        return list(inner.encode(text, add_special_tokens=False).ids)
+
+    marked = inner.encode("a").ids
+    start = marked[0] if marked[:1] != encode("a")[:1] else None
+    return Tokenizer(
+        path, encode, lambda ids: inner.decode(list(ids)), inner.token_to_id, inner.get_vocab_size(), start
+    )
+
+
+def _sentencepiece(content: bytes, path: str) -> Tokenizer:
+    with needs_extra("A SentencePiece tokenizer"):
+        import sentencepiece
+    inner = sentencepiece.SentencePieceProcessor()
+    try:
+        inner.LoadFromSerializedProto(content)
+    except (RuntimeError, ValueError):
+        raise _unreadable(path, "it is neither JSON nor a SentencePiece model") from None
+    size = inner.GetPieceSize()
+
+    def id_of(piece: str) -> int | None:
+        found = int(inner.PieceToId(piece))
+        return found if inner.IdToPiece(found) == piece else None
+
+    def decode(ids: Sequence[int]) -> str:
+        return str(inner.Decode([each for each in ids if each < size]))  # models pad their vocabularies
+
+    return Tokenizer(path, inner.Encode, decode, id_of, size, inner.bos_id() if inner.bos_id() >= 0 else None)
+
+
+def _unreadable(path: str, error: object) -> FileError:
+    return FileError(path, f"the tokenizer cannot be read: {error}", _REMEDY)

@@ -1,0 +1,82 @@
+"""Writes the result, and makes sure that it works before it gets its name."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool import formats
+from qtool.formats.bundle import write_bundle
+from qtool.language import litert_lm
+from qtool.language.decoding import Conversation, Engine
+from qtool.language.package import Package
+from qtool.language.scoring import Reference, Scores, score, step_milliseconds
+from qtool.progress import Progress
+from qtool.quantizer.language.drafts import Drafts
+from qtool.quantizer.verify import verify
+from qtool.runtime import RunError
+
+_TRIED_TOKENS = 16  # decoded without text, to see that it runs and how fast
+
+
+class Written(NamedTuple):
+    package: Package
+    size: int
+    method: str  # as in `Proof`
+    proved_on: str | None
+    warnings: list[str]
+    scores: Scores | None = None
+    step_ms: float | None = None
+    continuation: str | None = None  # of LiteRT-LM's prompt
+
+
+def write_and_run(drafts: Drafts, path: Path, reference: Reference | None, progress: Progress) -> Written:
+    progress("Writing", 0, 1)
+    models, bundle = drafts.rewritten(), drafts.package.bundle
+    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
+        files, proofs = {section: Path(folder, f"{number}.tflite") for number, section in enumerate(models)}, []
+        for section, model in models.items():
+            with files[section].open("wb") as stream:
+                formats.write(model, stream, model.format)
+            proofs.append(verify(model, files[section], drafts.settings, None))
+        if bundle:
+            with path.open("wb") as stream:
+                write_bundle(bundle, files, stream)
+        else:
+            shutil.copyfile(next(iter(files.values())), path)
+    package, method = drafts.package.with_models(models), proofs[0].method
+    warnings = [warning for proof in proofs for warning in proof.warnings]
+    written = Written(package, path.stat().st_size, method, None, warnings)
+    return written if package.fault or method != "loaded" else _run(written, reference, progress)
+
+
+def _run(written: Written, reference: Reference | None, progress: Progress) -> Written:
+    package, decoder = written.package, written.package.decoder
+    with ExitStack() as stack:
+        conversation = Conversation(Engine(package, stack))
+        scores = score(conversation, reference, progress) if reference else None
+        ids = np.arange(min(decoder.chunk + _TRIED_TOKENS, decoder.context)) % decoder.vocabulary
+        if any(np.isnan(logits).any() for logits in conversation.score(ids)):
+            raise RunError(package.path, "the quantized model's logits are NaN", "Check that the float model works.")
+        return written._replace(
+            method="run", proved_on="litert", scores=scores, step_ms=step_milliseconds(conversation)
+        )
+
+
+def prove_bundle(original: Package, written: Written, path: Path) -> Written:
+    """On LiteRT-LM, if that is installed. A refusal counts only if the float bundle runs there."""
+    if not (original.bundle and litert_lm.is_installed()):
+        return written
+    try:
+        text = litert_lm.continue_prompt(path, original.path)
+    except RunError as error:
+        if litert_lm.can_run(original.path):
+            raise RunError(original.path, f"the quantized bundle does not work: {error.cause}", error.remedy) from None
+        warning = "LiteRT-LM runs neither the float bundle nor the result on this CPU, so that is not proved."
+        return written._replace(warnings=[*written.warnings, warning])
+    return written._replace(method="run", proved_on=litert_lm.NAME, continuation=text)

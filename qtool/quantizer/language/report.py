@@ -1,0 +1,103 @@
+"""What `quantize` says about a language model."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any
+
+from qtool.evaluation.latency import Timed, measure_latency
+from qtool.formats.bundle import FORMAT
+from qtool.language import litert_lm
+from qtool.quantizer.language.drafts import Drafts
+from qtool.quantizer.language.passages import Passages
+from qtool.quantizer.language.proof import Written
+from qtool.quantizer.options.request import Request
+from qtool.quantizer.report import shown_settings, wide_operators
+from qtool.targets.weight_forms import WeightForm, in_words
+
+# Of each column of the widest layer. With fewer, much of what the fit learns is chance.
+_FEWEST_TOKENS_PER_COLUMN = 2
+
+
+def build_report(request: Request, drafts: Drafts, passages: Passages | None, written: Written) -> dict[str, Any]:
+    settings, package, scores, path = request.settings, written.package, written.scores, request.model.path
+    plans = [draft.plan for draft in drafts.by_section.values()]
+    timed = Timed(package.model, 0 if package.fault else package.model.graphs.index(package.decoder.decode.graph))
+    fitted = passages.fitting.size if passages and drafts.is_fitted else 0
+    judged = len(passages.judging) if passages else 0
+    return {
+        "schema": "quantize",
+        "version": 1,
+        "ok": True,
+        "input": {"path": path, "bytes": os.path.getsize(path) if os.path.isfile(path) else None},
+        "output": {
+            "path": request.output and str(request.output),
+            "bytes": written.size,
+            "format": FORMAT if package.bundle else package.model.format,
+        },
+        "settings": shown_settings(settings),
+        "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
+        "wide_operators": [op for plan in plans for op in wide_operators(plan)],
+        "proof": written.method,
+        "proved_on": written.proved_on,
+        "sqnr_db": scores and scores.sqnr_db,
+        "sqnr_interval": None,  # a passage's tokens are not independent, and the passages are too few
+        "task": scores and scores.task.report() | {"unit": scores.task.figures["kl"].unit, "interval": None},
+        "outputs": [{"name": "logits", "sqnr_db": scores.sqnr_db}] if scores else [],
+        "latency": measure_latency(timed, timed, settings.target, None) | {"quantized_ms": written.step_ms},
+        "steps": [],
+        "samples": {
+            "used": len(passages.fitting) + judged * passages.is_held_back if passages else 0,
+            "judged": judged,
+            "held_back": bool(passages and passages.is_held_back),
+        },
+        "language": {
+            "text": passages and ("own" if passages.is_own else "given"),
+            "fitted_tokens": fitted,
+            "judged_tokens": scores.tokens if scores else 0,
+            "weights": _weights_by_form(drafts),
+            "continuation": None if written.continuation is None else litert_lm.PROMPT + written.continuation,
+        },
+        "warnings": [
+            *(note for plan in plans for note in plan.notes),
+            *written.warnings,
+            *_advice(drafts, fitted, written),
+        ],
+    }
+
+
+def _weights_by_form(drafts: Drafts) -> dict[str, int]:
+    def described(form: WeightForm) -> str:
+        return in_words(form.code) + (f" of {form.block_size}" if form.block_size else "")
+
+    counts: Counter[str] = Counter()
+    for weights in drafts.weights.values():
+        counts[described(weights.form)] += weights.tensor.size
+    return dict(counts.most_common())
+
+
+def _advice(drafts: Drafts, fitted: int, written: Written) -> list[str]:
+    scores, advice = written.scores, []
+    forms = {weights.form for weights in drafts.weights.values()}
+    has_int4 = any(form.dtype == "int4" for form in forms)
+    if fault := written.package.fault:
+        advice.append(f"Only the weights were rounded, since qtool cannot run this model on text: {fault}.")
+    elif has_int4 and not scores:
+        advice.append(
+            "Without text, int4 makes a small model much worse. "
+            "Add --calibration TEXT, or --self-calibrate, which needs no data."
+        )
+    enough = _FEWEST_TOKENS_PER_COLUMN * max(
+        (weights.tensor.shape[-1] for weights in drafts.weights.values()), default=0
+    )
+    if has_int4 and 0 < fitted < enough:
+        advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: more text, or --effort best.")
+    if scores and scores.task.is_poor():
+        remedies = [] if drafts.is_fitted else ["--effort normal"]
+        remedies += ["--block-size 32"] if has_int4 and not any(form.block_size for form in forms) else []
+        remedies.append(f"--goal kl={scores.task.figures['kl'].poor:g}")
+        advice.append(
+            f"The result is poor: its KL divergence is {scores.figures['kl']:.2f}. Try {' or '.join(remedies)}."
+        )
+    return advice

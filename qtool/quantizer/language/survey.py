@@ -1,0 +1,129 @@
+"""Measures how much divergence the rounding of each layer causes.
+
+One passage goes through the float model many times over. In each copy, one layer's output gets as much noise as its
+fitted weights would add. Divergence grows in step with noise, so one probe serves for every form of those weights.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from qtool.evaluation.tasks.language import divergence, log_probabilities
+from qtool.language.products import float_outputs, head_outputs, is_lookup, row_slabs
+from qtool.language.scoring import embedded
+from qtool.language.walk import Stage, Walk
+from qtool.model import Array, Buffer, Operator
+from qtool.progress import Progress
+from qtool.quantizer.language import codes
+from qtool.quantizer.language.drafts import Drafts
+from qtool.quantizer.language.statistics import damped_covariance, half_products, row_weights
+from qtool.quantizer.techniques.gptq.rounding import feedback_for
+from qtool.targets.weight_forms import WeightForm
+
+Forms = Mapping[Buffer | None, Sequence[WeightForm]]
+
+# Layers differ in harm by a factor of a hundred, which a short probe is enough to tell.
+_PROBE_TOKENS = 64
+# All probes together take about half as long as the fit. Beyond this, like layers of neighbouring blocks share one.
+_MOST_PROBE_TOKENS = 14_000
+_COVARIANCE_TOKENS = 3072
+_PROBES_AT_ONCE = 4
+
+
+def survey(drafts: Drafts, forms: Forms, passages: Array, progress: Progress) -> dict[Buffer | None, Array]:
+    """The divergence, in nats for each token, that is expected of each buffer in each of its forms."""
+    return _Survey(drafts, forms, passages).run(progress)
+
+
+class _Survey:
+    def __init__(self, drafts: Drafts, forms: Forms, passages: Array) -> None:
+        package, self._threads = drafts.package, drafts.settings.threads
+        decoder, self._drafts, self._forms = package.decoder, drafts, forms
+        length = min(-(-_PROBE_TOKENS // decoder.chunk) * decoder.chunk, passages.shape[1])
+        plain = embedded(package, passages[: max(_COVARIANCE_TOKENS // length, 1), :length])
+        self._layers = Walk(package.model, decoder, plain, self._threads).layers
+        probed = [op for op in self._layers if op.operand(1).data in forms]
+        embedder = package.embedder.operators() if package.embedder and decoder.decode.takes_embeddings else ()
+        tables = {op.operand(1).data: op for op in embedder if is_lookup(op) and op.operand(1).data in forms}
+        groups = [*_in_groups(probed, _MOST_PROBE_TOKENS // length), *([op] for op in tables.values())]
+        self._plain, self._groups = slice(len(plain)), dict(enumerate(groups, len(plain)))
+        self._copy_of = {op: copy for copy, group in self._groups.items() for op in group}
+        self._random = np.random.default_rng(0)
+        self._shares: dict[Operator, Array] = {}  # of the probe's noise that each form would add
+        tokens = np.concatenate([plain, np.repeat(plain[:1], len(groups), axis=0)])
+        for op in tables.values():
+            self._disturb_lookup(op, tokens[self._copy_of[op]])
+        self._walk = Walk(package.model, decoder, tokens, self._threads)
+
+    def run(self, progress: Progress) -> dict[Buffer | None, Array]:
+        for stage in self._walk.stages():
+            progress("Weighing layers", self._layers.index(stage.layers[0]), len(self._layers))
+            noises = {} if is_lookup(stage.layers[0]) else self._noises(stage)
+            for op in () if stage.is_head else stage.layers:
+                outputs = float_outputs(op, stage.inputs, self._threads)
+                if op in noises:
+                    outputs[self._copy_of[op]] += noises[op]
+                elif op in self._copy_of:
+                    self._disturb_lookup(op, outputs[self._copy_of[op]])
+                self._walk.give(op, outputs)
+        return self._divergences(stage.inputs, noises)
+
+    def _noises(self, stage: Stage) -> dict[Operator, Array]:
+        """For each probed layer, what to add to its output in its own copy."""
+        plain, noises = stage.inputs[self._plain], {}
+        halves = half_products(plain, None, row_weights(plain), self._threads)
+        costs = codes.column_costs(feedback_for(damped_covariance(halves, plain[..., 0].size, is_tied=False)))
+        lengths = np.linalg.norm(plain * row_weights(plain), axis=2, keepdims=True)
+        relative = lengths[0] / (np.sqrt(np.square(lengths).mean()) + 1e-20)
+        for op in stage.layers:
+            if op in self._copy_of:
+                deviations = np.sqrt(self._variances(op, costs)).astype(np.float32)
+                noises[op] = (
+                    relative * deviations * self._random.standard_normal((len(relative), len(deviations)), np.float32)
+                )
+        return noises
+
+    def _disturb_lookup(self, op: Operator, outputs: Array) -> None:
+        """Relative to each row's size, since a model may scale what it has looked up."""
+        table = op.operand(1)
+        noise = self._variances(op, np.ones(table.shape[1])).sum()
+        signal = sum(float(np.square(slab).sum()) for slab in row_slabs(table, codes.SLAB_ROWS)) + 1e-20
+        sizes = np.sqrt(np.square(outputs).mean(axis=-1, keepdims=True) * noise / signal)
+        outputs += sizes * self._random.standard_normal(outputs.shape)
+
+    def _variances(self, op: Operator, costs: Array) -> Array:
+        """Of each output, in the finest int4. The noise of int8 would be lost in float32's own."""
+        forms, slabs = self._forms[op.operand(1).data], row_slabs(op.operand(1), codes.SLAB_ROWS)
+        variances = np.concatenate(
+            [[codes.rounding_noise(slab, form, costs) for form in forms] for slab in slabs], axis=1
+        )
+        self._shares[op] = variances.sum(axis=1) / (variances[-2].sum() + 1e-30)
+        return np.asarray(variances[-2])
+
+    def _divergences(self, hidden: Array, noises: Mapping[Operator, Array]) -> dict[Buffer | None, Array]:
+        head, copies = self._layers[-1], list(self._groups)
+        wanted = log_probabilities(self._walk.logits(head_outputs(head, hidden[0])))
+        found: dict[Buffer | None, Array] = {buffer: np.zeros(len(forms)) for buffer, forms in self._forms.items()}
+        for start in range(0, len(copies), _PROBES_AT_ONCE):
+            batch = copies[start : start + _PROBES_AT_ONCE]
+            outputs = head_outputs(head, hidden[batch].reshape(-1, hidden.shape[2]))
+            for copy, own in zip(batch, np.split(outputs, len(batch)), strict=True):
+                group = self._groups[copy]
+                got = log_probabilities(self._walk.logits(own + noises[head] if head in group else own))
+                for op in group:
+                    found[op.operand(1).data] += divergence(wanted, got) / len(got) / len(group) * self._shares[op]
+        return found
+
+
+def _in_groups(layers: list[Operator], most: int) -> list[list[Operator]]:
+    """About `most` groups. Like layers have one shape, and one place among those that share their input."""
+    places: Counter[object] = Counter()
+    alike: defaultdict[object, list[Operator]] = defaultdict(list)
+    for op in layers:
+        places[op.operand(0)] += 1
+        alike[op.kind, op.operand(1).shape, places[op.operand(0)]].append(op)
+    size = max(-(-len(layers) // max(most, 1)), 1)
+    return [ops[start : start + size] for ops in alike.values() for start in range(0, len(ops), size)]
