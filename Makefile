@@ -35,6 +35,7 @@ bench-accuracy: $(VENV)/.installed-for-development
 
 fuzz: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.fuzz.files --count 10000
+	$(BIN)/python -m tests.fuzz.graphs --count 1000
 
 test-neon: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.kernels.other_builds neon
