@@ -1,0 +1,33 @@
+import numpy as np
+
+import qtool
+from tests.support import litert
+from tests.support.builder import Builder
+
+
+def int16_sqnr(folder, model, calibration, fresh):
+    original, result = folder / "float.tflite", folder / "int16.tflite"
+    qtool.save(model, original)
+    qtool.quantize(original, calibration, mode="int16", output=result)
+    return litert.sqnr(litert.run(original, fresh), litert.run(result, fresh))
+
+
+def test_int16_has_room_for_data_that_is_wider_than_calibration(tmp_path):
+    b = Builder()
+    model, calibration = b.model(b.conv(b.conv(b.input((1, 8, 8, 4)), 8, activation="RELU"), 8)), b.samples()
+    fresh = b.samples()
+
+    usual, wide = (int16_sqnr(tmp_path, model, calibration, [gain * fresh[0]]) for gain in (1, np.float32(1.7)))
+    assert usual > 40  # what int8 weights allow
+    assert wide > usual - 1
+
+
+def test_int16_spends_no_bit_on_the_table_of_a_root_or_beyond_a_clamp():
+    b = Builder()
+    x = b.input((1, 16))
+    model = b.model(b.op("RSQRT", [x], name="root"), b.op("RELU6", [b.input((1, 16))], name="clamped"))
+    data = [b.random.uniform(1, high, (64, 16)).astype(np.float32) for high in (4, 8)]
+
+    ops = {op.kind: op for op in qtool.quantize(model, data, mode="int16").model.operators()}
+    peaks = [t.quantization.scale.item() * 32767 for t in (ops["RSQRT"].operand(0), ops["RELU6"].outputs[0])]
+    assert np.allclose(peaks, [4, 6], rtol=0.05)
