@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from qtool.errors import FileError, UsageError
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, first_fault, read_json, require_valid
 from qtool.quantizer.options.settings import Settings
@@ -49,7 +51,11 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """Tuples, arrays and paths become lists and strings, and whole numbers become integers."""
+    """Tuples, arrays, paths and NumPy's types become lists and strings, and whole numbers become integers."""
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, np.dtype):
+        return value.name
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(key): _as_json(entry) for key, entry in value.items()}

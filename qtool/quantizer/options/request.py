@@ -12,6 +12,7 @@ from qtool.calibration.collect import has_recorded_ranges
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.formats.bundle import is_bundle
+from qtool.formats.output import require_distinct
 from qtool.language.package import Package
 from qtool.model import Model
 from qtool.quantizer.documents import PathLike
@@ -62,6 +63,8 @@ def make_request(
 ) -> Request:
     """An option that is given replaces the recipe's; None counts as not given."""
     options = {name: value for name, value in given.items() if value is not None}
+    if not isinstance(recipe, str | os.PathLike | Mapping | None):
+        raise UsageError(f"The recipe must be a path or a dictionary, not {type(recipe).__name__}.")
     if recipe is not None:
         options = read_recipe(recipe) | options
     data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
@@ -74,6 +77,8 @@ def make_request(
     if not all(isinstance(source, str | os.PathLike | Mapping) for source in ranges):
         raise UsageError("The option ranges takes paths, or what qtool.calibrate returns.")
     output = Path(rest["output"]) if "output" in rest else None
+    if output and isinstance(recipe, str | os.PathLike):
+        require_distinct(output, recipe)
     has_data = calibration is not None or bool(rest.get("self_calibrate"))
     require_something_to_quantize(model, static=(has_data or bool(ranges)) and not package)
     settings = resolve(rest, model, None if bundled else output, has_data, bool(ranges) or has_recorded_ranges(model))
