@@ -31,8 +31,8 @@ def check(
 
         return check_bundle(model, lambda file: check(file, target, strict, runner))
     device = None if runner is None else runtimes.runner(runner)
-    path = None if isinstance(model, Model) else os.fspath(model)
     loaded = model if isinstance(model, Model) else formats.load(model)
+    path = None if isinstance(model, Model) else os.fspath(model)
     chosen = target_for(target, loaded.format)
 
     found = [

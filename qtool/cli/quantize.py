@@ -105,9 +105,10 @@ def command(
 ) -> None:
     """Write a quantized copy of a float TFLite or Circle MODEL, or of a LiteRT-LM bundle.
 
-    With --calibration the result is full integer, and is measured by running it. Without, only weights shrink.
+    With --calibration, activations become integers too, and the result is measured by running it. Without, only
+    weights shrink.
     """
-    from qtool.formats.output import require_writable
+    from qtool.formats.output import is_same_file, require_writable
     from qtool.quantizer.documents import write_json
     from qtool.quantizer.options.request import make_request
     from qtool.quantizer.options.settings import default_output
@@ -121,7 +122,9 @@ def command(
     output = request.output or default.with_suffix(f".{request.extension}")
     require_writable(flags["output"] or output, *filter(None, [recipe]))
     if save_recipe:
-        require_writable(save_recipe, output, *request.input_files)
+        if any(is_same_file(save_recipe, other) for other in filter(None, [output, recipe])):
+            raise click.UsageError(f"--save-recipe {save_recipe} has the same path as -o or --recipe. Give it another.")
+        require_writable(save_recipe, *request.input_files)
     with progress_bar() as progress:
         result = carry_out(request._replace(output=output), progress)
     if save_recipe:

@@ -28,6 +28,7 @@ _GIVE_A_MODEL = "Give a .tflite or .circle file."
 
 def load(path: PathLike) -> Model:
     """Reads and validates a TFLite or Circle model. Its weights stay in the file, which must not change meanwhile."""
+    _require_path(path)
     try:
         _require_file(path)
         with open(path, "rb") as file:
@@ -42,6 +43,9 @@ def load(path: PathLike) -> Model:
 
 def save(model: Model, path: PathLike) -> int:
     """Writes a model whole or not at all, in the format that the extension names. Returns the file's size."""
+    if not isinstance(model, Model):
+        raise UsageError(f"save takes a Model first, as in save(result.model, path), not {type(model).__name__}.")
+    _require_path(path)
     require_distinct(path, model.path)
     require_model_name(path)
     with atomic_output(path) as temporary, temporary.open("wb") as file:
@@ -76,6 +80,11 @@ def require_model_name(path: PathLike) -> None:
             f"{path} would be a bare model, without the tokenizer and metadata of a bundle. "
             "Name it .tflite, or give `qtool quantize` the .litertlm bundle that the model came from."
         )
+
+
+def _require_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A model file is given by its path, not as {type(path).__name__}.")
 
 
 def _require_file(path: PathLike) -> None:

@@ -41,10 +41,15 @@ def require_writable(path: PathLike, *inputs: PathLike) -> None:
 
 
 def require_distinct(path: PathLike, *inputs: PathLike) -> None:
-    for source in inputs:
-        with suppress(OSError):
-            if os.path.samefile(path, source):
-                raise FileError(path, "this is an input, and qtool never writes over one", _ANOTHER_PATH)
+    if any(is_same_file(path, source) for source in inputs if os.fspath(source)):
+        raise FileError(path, "this is an input, and qtool never writes over one", _ANOTHER_PATH)
+
+
+def is_same_file(first: PathLike, second: PathLike) -> bool:
+    """Another output does not exist yet, so only its path can tell."""
+    with suppress(OSError):
+        return os.path.samefile(first, second)
+    return os.path.normcase(os.path.realpath(first)) == os.path.normcase(os.path.realpath(second))
 
 
 @contextmanager

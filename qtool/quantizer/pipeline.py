@@ -13,7 +13,7 @@ from qtool import formats, kernels
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.output import atomic_output, require_writable
 from qtool.model import Model
-from qtool.progress import Progress, no_progress
+from qtool.progress import Progress, checked_progress
 from qtool.quantizer.documents import PathLike
 from qtool.quantizer.interface import update_metadata
 from qtool.quantizer.observe import Observed, observe
@@ -51,14 +51,15 @@ def quantize(
     calibration: Any = None,
     *,
     recipe: PathLike | Mapping[str, Any] | None = None,
-    progress: Progress = no_progress,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Result:
     """Quantizes a float model, which is left as it is. The options are the flags, with underscores for hyphens.
 
     `calibration` is a path, arrays or an iterable of samples. With `output`, the result is also saved there.
     """
-    return carry_out(make_request(model, recipe, checked_options(options) | {"calibration": calibration}), progress)
+    request = make_request(model, recipe, checked_options(options) | {"calibration": calibration})
+    return carry_out(request, checked_progress(progress))
 
 
 def carry_out(

@@ -18,7 +18,7 @@ from qtool.data.options import DataOptions, split_data_options
 from qtool.data.ports import entries
 from qtool.errors import FileError
 from qtool.model import Array, Model, Tensor
-from qtool.progress import Progress, no_progress
+from qtool.progress import Progress, checked_progress
 from qtool.quantizer.documents import VERSIONS, Document, PathLike, read_json, require_valid
 from qtool.quantizer.options.recipe import checked_options
 from qtool.quantizer.options.request import as_model
@@ -32,13 +32,13 @@ Key = tuple[int, int, int]  # graph, tensor, and which call of a composite
 _CALIBRATE_AGAIN = "Run `qtool calibrate` on this model."
 
 
-def calibrate(model: Model | PathLike, data: Any, *, progress: Progress = no_progress, **options: Any) -> Document:
+def calibrate(model: Model | PathLike, data: Any, *, progress: Progress | None = None, **options: Any) -> Document:
     """The contents of a ranges file: save it with `json`, or pass it to `quantize` in `ranges`.
 
     The options are `threads` and those that go with DATA.
     """
     data_options, rest = split_data_options(checked_options(options), allowed={"threads"})
-    return record_ranges(model, data, data_options, rest.get("threads"), progress)
+    return record_ranges(model, data, data_options, rest.get("threads"), checked_progress(progress))
 
 
 def record_ranges(

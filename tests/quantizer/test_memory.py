@@ -1,4 +1,5 @@
 import gc
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -37,3 +38,16 @@ def test_sessions_and_activations_are_freed_without_the_collector(garbage, effor
 
     held = [each for each in garbage() if isinstance(each, Session | np.ndarray)]
     assert not [each for each in held if isinstance(each, Session) or each.size >= 16 * 16 * 8]
+
+
+def test_the_search_for_scales_does_not_multiply_the_weights_of_many_classes():
+    b = Builder()
+    model, data = b.model(b.dense(b.input((1, 16)), 30_000)), b.samples(24)
+
+    tracemalloc.start()
+    try:
+        qtool.quantize(model, data, effort="best", prefer="integer", threads=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 200 << 20

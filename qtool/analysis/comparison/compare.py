@@ -33,7 +33,7 @@ from qtool.evaluation.tasks.detectors import post_processor
 from qtool.evaluation.tasks.guessing import suggest_flags
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Model
-from qtool.progress import Progress, no_progress
+from qtool.progress import Progress, checked_progress
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import LITERT, Runtime
@@ -107,7 +107,7 @@ def compare(
     with ExitStack() as stack:
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
         stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
-        comparison = _Comparison(original, quantized, device, stack, progress or no_progress)
+        comparison = _Comparison(original, quantized, device, stack, checked_progress(progress))
         if max_latency is not None and not comparison.can_time:
             raise UsageError(
                 "--max-latency times both models on LiteRT, so it needs --runtime litert and no simulation."

@@ -18,7 +18,7 @@ from qtool.analysis.model_file import ModelSource
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
 from qtool.formats.output import atomic_output, require_writable
-from qtool.progress import Progress, no_progress
+from qtool.progress import Progress, checked_progress
 from qtool.quantizer.explore import forms, ranking
 from qtool.quantizer.explore.ranking import Candidate
 from qtool.quantizer.explore.sharing import SharedCalibration
@@ -40,7 +40,7 @@ def explore(
     test: Any = None,
     labels: Any = None,
     output: str | os.PathLike[str] | None = None,
-    progress: Progress = no_progress,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Report:
     """Returns the report that `qtool explore --json` prints. With `output`, the models are kept in that folder.
@@ -55,7 +55,7 @@ def explore(
         raise UsageError("explore reads the data once for each form, so give a list or a function, not an iterator.")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)))
-        explorer = _Explorer(model, calibration, test, labels, given, scratch, progress)
+        explorer = _Explorer(model, calibration, test, labels, given, scratch, checked_progress(progress))
         if output is not None:
             _make_folder(Path(output))
         candidates = explorer.run()

@@ -114,9 +114,13 @@ def default_output(model_path: str | os.PathLike[str], settings: Settings, targe
 def _format(target: str | None, model: Model, output: Path | None) -> str:
     extension = output.suffix.lower() if output else ""
     require_model_name(output or "")
-    if extension in (".tflite", ".circle"):
-        return extension[1:]
-    return "circle" if target and TARGETS[target].format == "circle" else model.format
+    named = extension[1:] if extension in (".tflite", ".circle") else None
+    if target is None:
+        return named or model.format
+    reader = TARGETS[target]
+    if named and named not in (reader.format, *reader.also_reads, *reader.imports):
+        raise UsageError(f"{reader.title} cannot read {extension} files. End {output} in .{reader.format}.")
+    return named or reader.format
 
 
 def _task(options: Mapping[str, Any], model: Model) -> TaskOptions:

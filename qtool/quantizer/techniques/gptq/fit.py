@@ -23,6 +23,7 @@ _MIN_SPREAD = 4  # codes, as a standard deviation
 _MAX_MULTIPLIER = 200  # XNNPACK refuses 256, and a scale may yet be stretched
 _STRETCHES = {"int4": (0.85, 1.2), "int8": (1.0, 1.2)}
 _SEARCH_PRODUCTS = 2e5  # for each layer, times the square of the budget's scales
+_SEARCH_WEIGHTS = 1 << 21  # all scales are tried at once, and each weight then takes some 40 bytes
 
 
 def can_refit(plan: Plan, users: Sequence[Slot], budget: FitBudget) -> bool:
@@ -72,6 +73,7 @@ def fit_weights(
         fitted = rounding.refit(fitted, moments.halves, moments.rows, threads)
     params = with_room_for_biases(plan, users, _params(ops, plan, fitted, variances))
     tries = int(min(budget.scales, budget.scales**2 * _SEARCH_PRODUCTS // (fitted.size * fitted.shape[2])))
+    tries = min(tries, _SEARCH_WEIGHTS // fitted.size)
     if tries > 1 and form.per_channel and form.dtype in _STRETCHES:
         stretches = np.linspace(*_STRETCHES[form.dtype], tries, dtype=np.float32)
         scales, limits = params.scale.reshape(fitted.shape[:2]), weights.weight_bounds(form.dtype)
