@@ -101,7 +101,7 @@ def compare(
         language.refuse_for_text(**others, metric=metric, logits=logits, ignore_output=ignore_output)
         with kernels.limit_threads(threads):
             return language.compare_on_text(
-                models, data, tokenizer, options.samples, limits, goal or {}, earlier, progress or no_progress
+                models, data, tokenizer, options.samples, limits, goal or {}, earlier, checked_progress(progress)
             )
 
     with ExitStack() as stack:
