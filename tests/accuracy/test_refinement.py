@@ -66,6 +66,13 @@ def rotation_step(verdict):
     return next(step for step in verdict.report["steps"] if step["name"] == "rotation")
 
 
+def test_layers_that_left_int8_for_speed_keep_small_weights_at_best(b, trial):
+    y = b.op("SOFTMAX", [b.dense(b.input((1, 128, 64)), 256)], (1, 128, 256), beta=1.0)
+    report = trial(y).quantize(effort="best", prefer="speed").report
+    assert report["operators"] == {"dynamic": 1, "float32": 1}
+    assert "rotation" not in [step["name"] for step in report["steps"]]
+
+
 def test_rotation_spreads_outlier_channels_and_reports_its_cost(b, trial):
     case = outlier_channels(b, trial, gain=40)
     normal, best = (case.quantize(mode="dynamic", effort=effort) for effort in ("normal", "best"))

@@ -13,7 +13,9 @@ from qtool.transforms.channels.rotate import rotate
 
 
 def _applies(prepared: Prepared) -> bool:
-    return not (prepared.has_integer_activations or prepared.settings.mode == "float16" or prepared.settings.strict)
+    """Not in a static mode, even if its activations all became float: that was for speed, which rotation costs."""
+    settings = prepared.settings
+    return not (settings.is_static or settings.mode == "float16" or settings.strict)
 
 
 def rotate_layers(prepared: Prepared, _: Context) -> bool:
