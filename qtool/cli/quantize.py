@@ -147,6 +147,8 @@ def _show(report: Report) -> None:
         *_latency(report["latency"]),
         f"  Operators  {counts or 'none on float tensors'}",
     ]
+    if report["int4_operators"] and not weights:
+        lines.append(f"  Weights    int4 in {len(report['int4_operators'])} of those, which --json names")
     for step in report["steps"]:
         if "latency_ratio" in step:
             lines.append(

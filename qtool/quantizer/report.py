@@ -79,6 +79,7 @@ def build_report(
         "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": model.format},
         "settings": shown_settings(settings),
         "operators": dict(Counter(decision.precision for decision in plan.decisions.values()).most_common()),
+        "int4_operators": [op.name for (op, _), form in plan.weight_forms.items() if form.dtype == "int4"],
         "wide_operators": wide_operators(plan),
         "proof": proof.method,
         "proved_on": proof.runtime,

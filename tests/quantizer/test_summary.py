@@ -52,6 +52,7 @@ def test_max_bytes_narrows_the_layer_that_matters_least(tmp_path, unequal_layers
     small = trial(tmp_path, *unequal_layers, max_bytes=limit, **options)
     assert small.report["output"]["bytes"] <= limit
     assert [op.operand(1).dtype for op in small.model.operators() if op.kind == "FULLY_CONNECTED"] == ["int8", "int4"]
+    assert (len(whole.report["int4_operators"]), len(small.report["int4_operators"])) == (0, 1)
     assert small.sqnr > whole.sqnr - 2
 
 
