@@ -67,13 +67,18 @@ def read_bindings() -> dict[str, Definitions]:
     return constants
 
 
+def _is_member(key: str, value: object) -> bool:
+    """Python 3.13 gives every class a __firstlineno__."""
+    return isinstance(value, int) and not key.startswith("__")
+
+
 def _definitions(module: ModuleType) -> Iterator[tuple[str, str, dict[int, str]]]:
     for name, definition in vars(module).items():
         if not isinstance(definition, type) or definition.__module__ != module.__name__:
             continue
         if hasattr(definition, "GetRootAs"):
             yield "TABLES", name, _fields(module, definition)
-        elif members := {number: key for key, number in vars(definition).items() if isinstance(number, int)}:
+        elif members := {number: key for key, number in vars(definition).items() if _is_member(key, number)}:
             yield "ENUMS", name, members
 
 
