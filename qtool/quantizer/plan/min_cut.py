@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import TypeVar
 
+import numpy as np
+
 Item = TypeVar("Item", bound=Hashable)
 Links = Sequence[tuple[float, Sequence[Hashable]]]
 
@@ -31,14 +33,12 @@ def cheapest_split(gains: Mapping[Item, float], links: Links, moved: Set[Hashabl
         for node in dict.fromkeys(nodes.get(member, _SOURCE if member in moved else _SINK) for member in members):
             edges += [(node, count, _TOTAL / unit), (count + 1, node, _TOTAL / unit)]
         count += 2
-    starts, ends, costs = zip(*edges, strict=True)
-    capacity = coo_array(
-        ([round(cost * unit) for cost in costs], (starts, ends)), (count, count), dtype="int32"
-    ).tocsr()
+    # Older SciPy takes only 32-bit indices here.
+    starts, ends, costs = np.array([(start, end, round(cost * unit)) for start, end, cost in edges], np.int32).T
+    capacity = coo_array((costs, (starts, ends)), (count, count)).tocsr()
     residual = capacity - maximum_flow(capacity, _SOURCE, _SINK).flow
     reached = set(breadth_first_order(residual > 0, _SOURCE, return_predecessors=False).tolist())
-    chosen = [item for item in gains if nodes[item] in reached]
-    return chosen
+    return [item for item in gains if nodes[item] in reached]
 
 
 def saving(chosen: Sequence[Item], gains: Mapping[Item, float], links: Links, moved: Set[Hashable]) -> float:
