@@ -30,7 +30,7 @@ from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.unmeasured import require_measurable_goals, without_partial_score
 from qtool.quantizer.verify import verify
 from qtool.runtime.subsets import at_most
-from qtool.transforms.canonicalize.tensor_lists import has_tensor_lists
+from qtool.transforms.cut import is_opaque
 
 _WEIGHING_SAMPLES = 64  # for --max-bytes; nothing is fitted yet, so any sample may judge
 
@@ -136,7 +136,7 @@ def _latency(request: Request, observed: Observed, quantized: Model, path: Path)
     if not (evaluator and settings.effort.refines):
         return measure_latency(Timed(request.model), Timed(quantized), settings.target, None)
     samples, index = evaluator.samples[0]
-    differs = settings.cut_at or has_tensor_lists(request.model)
+    differs = settings.cut_at or any(map(is_opaque, request.model.operators()))
     original, file = (evaluator.reference, None) if differs else (request.model, request.file)
     models = Timed(original, samples.graph_index, file), Timed(quantized, samples.graph_index, path)
     return measure_latency(*models, settings.target, samples[index])

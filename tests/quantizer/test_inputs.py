@@ -5,7 +5,8 @@ import pytest
 from flatbuffers import flexbuffers
 
 import qtool
-from qtool.model import Operator, Tensor
+from qtool.model import Operator, Tensor, constant
+from qtool.transforms.cut import before_opaque_operators
 from tests.support import devices, litert
 from tests.support.builder import Builder
 from tests.support.flow_models import perceptron
@@ -78,6 +79,16 @@ def test_detection_post_processing_stays_float(tmp_path, options):
     assert [part["name"] for part in result.report["outputs"]] == ["boxes", "scores"]
     expected, actual = (litert.run(tmp_path / name, data)[2] for name in ("float.tflite", "quantized.tflite"))
     assert litert.sqnr([expected], [actual]) > 30
+
+
+def test_the_float16_weights_of_a_custom_operator_are_not_taken_for_outputs():
+    b = Builder()
+    weights = b.op("DEQUANTIZE", [constant("weights", np.ones((1, 8)), "float16")], (1, 8))
+    hidden = b.dense(b.input((1, 8)), 8)
+    model = b.model(b.op("CUSTOM", [hidden, weights], name="unknown"))
+    b.graph.operators[-1].custom_code = "Mystery"
+    (part,) = before_opaque_operators(model).graphs
+    assert (part.outputs, [op.kind for op in part.operators]) == ([hidden], ["FULLY_CONNECTED"])
 
 
 @pytest.mark.parametrize("target", ["litert", "tflite-micro", "ethos-u", "one", "onert"])
