@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from qtool.model import Array, Model
 from qtool.runtime.litert import Program
 from qtool.targets.target import Target
-from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.cut import before_opaque_operators, is_opaque
 
 # The best of so many rounds is within a few percent of the best of thousands. A model that takes seconds gets two.
 _ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.02, 1.0
@@ -60,10 +60,12 @@ def is_slower(latency: dict[str, Any]) -> bool:
 def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[float]:
     """Each model's best time in seconds, on one thread. They take turns, so that a busy moment slows them all."""
     best = [math.inf] * len(models)
+    # Where quantizing replaced a custom operator, the other model must not be timed on a part of its work.
+    end_early = all(any(map(is_opaque, each.model.operators())) for each in models)
     with ExitStack() as stack:
         sessions = []
         for model, index, file in models:
-            runnable = before_opaque_operators(model)
+            runnable = before_opaque_operators(model) if end_early else model
             sessions.append(stack.enter_context(Program(runnable, file if runnable is model else None)).session(index))
             sessions[-1].invoke(sample)
         rounds, spent = 0, 0.0
