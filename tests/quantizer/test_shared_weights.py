@@ -83,7 +83,12 @@ def test_three_signatures_are_fitted_as_well_as_one(tmp_path, layer, block_size)
     assert three > max(one - 1.5, unfitted + 3)
 
 
-@pytest.mark.parametrize("options", [{"mode": "int8"}, {"mode": "dynamic", "weights": "int4"}])
+NEEDS_DYNAMIC_INT4 = pytest.mark.xfail(litert.IS_LITERT_2_3, reason="LiteRT 2.3 computes this wrongly without XNNPACK")
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "int8"}, pytest.param({"mode": "dynamic", "weights": "int4"}, marks=NEEDS_DYNAMIC_INT4)]
+)
 def test_an_unrolled_cell_is_fitted_for_all_its_steps(tmp_path, options):
     b = Builder()
     y = b.input((1, 4, WIDTH))
@@ -97,6 +102,7 @@ def test_an_unrolled_cell_is_fitted_for_all_its_steps(tmp_path, options):
     assert normal.sqnr > fast.sqnr + (2 if "weights" in options else 0)
 
 
+@NEEDS_DYNAMIC_INT4
 def test_a_tied_table_is_fitted_and_stored_once(tmp_path):
     b = Builder()
     rows = b.op("GATHER", [MATRICES[0].replace(), b.input((1, 4), "int32")], (1, 4, WIDTH))
