@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -20,8 +19,6 @@ from qtool.transforms.cut import before_opaque_operators, is_opaque
 _ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.02, 1.0
 # Timing varies by less than this ratio, and no application notices this many milliseconds.
 _SLOWER, _NOTICEABLE_MS = 1.1, 0.02
-# CPU time leaves out what other programs take, but Windows counts it in steps of 16 ms.
-_clock = time.perf_counter if os.name == "nt" else time.thread_time
 
 
 class Timed(NamedTuple):
@@ -58,7 +55,11 @@ def is_slower(latency: dict[str, Any]) -> bool:
 
 
 def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[float]:
-    """Each model's best time in seconds, on one thread. They take turns, so that a busy moment slows them all."""
+    """Each model's best time in seconds, on one thread. They take turns, so that a busy moment slows them all.
+
+    This is wall time. A CPU clock can stand still for a whole run, on Windows and in virtual machines, and the best
+    time would then be that very run.
+    """
     best = [math.inf] * len(models)
     # Where quantizing replaced a custom operator, the other model must not be timed on a part of its work.
     end_early = all(any(map(is_opaque, each.model.operators())) for each in models)
@@ -71,9 +72,9 @@ def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[floa
         rounds, spent = 0, 0.0
         while rounds < 2 or spent < (_LONG_SECONDS if rounds < _ROUNDS else _SECONDS):
             for position, session in enumerate(sessions):
-                start = _clock()
+                start = time.perf_counter()
                 session.repeat()
-                seconds = _clock() - start
+                seconds = time.perf_counter() - start
                 best[position], spent = min(best[position], seconds), spent + seconds
             rounds += 1
     return best

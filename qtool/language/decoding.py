@@ -69,7 +69,7 @@ class Conversation:
         self._sessions: dict[Graph, Session] = {}
         self._caches: dict[str, Array] = {}
         self._position = 0
-        self.step_seconds: list[float] = []  # of this thread's CPU time, for each token that was decoded
+        self.step_seconds: list[float] = []  # for each token that was decoded
 
     def score(self, passage: Array) -> Iterator[Array]:
         """The logits after each token that follows the prompt, but for the last."""
@@ -94,9 +94,9 @@ class Conversation:
 
     def _step(self, token: int) -> Array:
         session = self._session(self._decoder.decode)
-        start = time.thread_time()
+        start = time.perf_counter()
         self._call(self._decoder.decode, np.array([token]))
-        self.step_seconds.append(time.thread_time() - start)
+        self.step_seconds.append(time.perf_counter() - start)
         return session.read(self._decoder.logits).astype(np.float32).reshape(-1)
 
     def _session(self, ports: Ports) -> Session:
