@@ -14,10 +14,9 @@ from qtool.quantizer.plan import weights
 from qtool.quantizer.plan.encodings import FLOAT
 from qtool.quantizer.plan.planner import Plan, Slot, with_room_for_biases
 from qtool.quantizer.techniques.gptq import patches, rounding
-from qtool.quantizer.techniques.gptq.moments import LayerInputs, Moments, measure
+from qtool.quantizer.techniques.gptq.moments import Moments
 from qtool.transforms import layers
 
-_FEWEST_COLUMNS = (256, 96)  # short filters get as many rows as these would: without groups, and with
 _TIED_DAMPING = 0.5  # of the median variance; more favours the lookup, and less the layer
 _MIN_SPREAD = 4  # codes, as a standard deviation
 _MAX_MULTIPLIER = 200  # XNNPACK refuses 256, and a scale may yet be stretched
@@ -34,21 +33,13 @@ def can_refit(plan: Plan, users: Sequence[Slot], budget: FitBudget) -> bool:
     return len(shapes) == 1 and shapes.pop()[2] <= budget.columns and not is_tied_to_scales
 
 
-def measure_layer(op: Operator, inputs: LayerInputs, budget: FitBudget, full: bool, threads: int) -> Moments | None:
-    original = patches.grouped(op, layers.weights_of(op).real())
-    groups, _, columns = original.shape
-    rows = min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
-    return measure(op, original, inputs, rows, full, threads)
-
-
 def corrected_bias(op: Operator, plan: Plan, stored: Tensor, moments: Moments | None) -> Tensor:
     """The bias to go with the `stored` weights, less the mean error if that was measured."""
     bias, precision = layers.bias_of(op), plan.precision_of(op)
     assert bias is not None
     values = bias.real()
     if moments:
-        missed = patches.grouped(op, layers.weights_of(op).real() - stored.real())
-        shift = (missed @ moments.mean[:, :, None])[:, :, 0] + moments.error_mean
+        shift = moments.aimed_mean - (patches.grouped(op, stored.real()) @ moments.mean[:, :, None])[:, :, 0]
         values = values + shift.reshape(-1) * moments.rows / (moments.rows + 1)  # from a few rows, it is mostly noise
     if precision in STATIC and stored.quantization:
         return weights.quantized_bias(bias, values, plan.input_scale(op), stored.quantization, precision)
@@ -63,7 +54,7 @@ def fit_weights(
     op = ops[0]
     tensor, form = layers.weights_of(op), plan.weight_forms[op, layers.role_of(op).position]
     fitted = patches.grouped(op, tensor.real())
-    covariance = np.sum([half.covariance for half in moments.halves], axis=0)
+    covariance = np.asarray(sum(half.covariance for half in moments.halves))
     variances = np.einsum("gii->gi", covariance)
     step = min(plan.reads.get((each, layers.input_position(each)), FLOAT).scale for each in ops)
     if len(ops) < len(users):  # a lookup in a tied table needs every weight close to its own value

@@ -1,8 +1,9 @@
-"""What each layer of a graph gets as its input, in the float model and in the quantized one, for many samples."""
+"""What each layer of a graph gets as its input in the quantized model, and should make of it, for many samples."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from qtool.calibration.collect import values_of
 from qtool.evaluation.focus import Focus
@@ -10,9 +11,13 @@ from qtool.evaluation.importance import by_position, importance
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.operators import Range
 from qtool.quantizer.options.efforts import FitBudget
+from qtool.quantizer.techniques.gptq import patches
+from qtool.quantizer.techniques.gptq.aims import Aim, find_aims
 from qtool.quantizer.techniques.gptq.moments import LayerInputs
 from qtool.quantizer.techniques.gptq.padding import live_tokens
+from qtool.quantizer.techniques.gptq.rows import RowChoice, row_budget
 from qtool.quantizer.techniques.gptq.walker import Walker, live_bytes, seed_tensors
+from qtool.quantizer.techniques.technique import Context
 from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import Subset, at_most, sample_ids
@@ -23,43 +28,48 @@ _FREE_MEMORY, _FREE_SAMPLES = 1 << 22, 512  # small models take more samples tha
 
 
 class GraphInputs:
-    """Ask about the layers in their order."""
-
     def __init__(
         self,
         models: tuple[Model, Model],
         index: int,
+        ops: Sequence[Operator],
         seeds: dict[Tensor, list[Array]],
         limits: Mapping[Tensor, Range],
-        focus: Focus | None,
+        context: Context,
         simulate: bool,
         threads: int,
     ) -> None:
         """`models` are the float and the quantized one. The float one clips each tensor in `limits`."""
         model, quantized = models
-        graph, twin = model.graphs[index], quantized.graphs[index]
+        graph, twin, focus = model.graphs[index], quantized.graphs[index], context.focuses.get(index)
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
+        self._budget, self._count = context.budget, len(seeds[graph.inputs[0]])
         self._live = live_tokens(model, index, seeds)
         self._importance = _importance(model, index, seeds, focus) if focus else None
-        self._exact = Walker(model, graph, seeds, threads, limits=limits)
+        self._aims = find_aims(model, graph, ops, seeds, limits, self._choose_rows, threads)
+        self._float_walker = partial(Walker, model, graph, seeds, threads)
         self._actual = Walker(quantized, twin, stored, threads, simulate)
 
-    def of(self, op: Operator, counterpart: Operator) -> LayerInputs:
-        position = layers.input_position(op)
-        exact, actual = self._exact.input_of(op, position), self._actual.input_of(counterpart, position)
-        return LayerInputs(exact, actual, counterpart.operand(position).quantization, self._row_weights(op))
+    def of_next(self, counterpart: Operator) -> LayerInputs:
+        """For each of the layers in turn, given its operator in the quantized model."""
+        position = layers.input_position(counterpart)
+        actual = self._actual.input_of(counterpart, position)
+        return LayerInputs(actual, counterpart.operand(position).quantization, next(self._aims))
 
     def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
-        """The float model's inputs to later layers, without moving on."""
-        walker = self._exact.fork()
+        """The float model's inputs to some of the layers."""
+        walker = self._float_walker()
         for op in ops:
-            values = walker.input_of(op, layers.input_position(op))
-            yield LayerInputs(values, values, None, self._row_weights(op))
+            values, choice = walker.input_of(op, layers.input_position(op)), self._choose_rows(op)
+            counts = {shape: len(patches.taps(op, shape)) for shape in {each.shape for each in values}}
+            aims = [Aim(counts[x.shape], choice.positions(i, counts[x.shape]), None) for i, x in enumerate(values)]
+            yield LayerInputs(values, None, aims)
 
-    def _row_weights(self, op: Operator) -> Sequence[Array] | None:
+    def _choose_rows(self, op: Operator) -> RowChoice:
+        weights = self._live if op.kind == "FULLY_CONNECTED" else None
         if self._importance:
-            return [maps[op] for maps in self._importance] if op in self._importance[0] else None
-        return self._live if op.kind == "FULLY_CONNECTED" else None
+            weights = [maps[op] for maps in self._importance] if op in self._importance[0] else None
+        return RowChoice(row_budget(op, self._budget), self._count, weights)
 
 
 def _importance(

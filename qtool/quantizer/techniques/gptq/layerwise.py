@@ -14,7 +14,7 @@ from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.techniques.gptq import fit
 from qtool.quantizer.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_seeds
-from qtool.quantizer.techniques.gptq.moments import Moments, pooled
+from qtool.quantizer.techniques.gptq.moments import Moments, measure, pooled
 from qtool.quantizer.techniques.technique import Context, Technique
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
@@ -61,11 +61,8 @@ class _Pass:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
                 seeds = choose_seeds(model, index, subsets, context.budget, MEMORY_CAP // len(indices))
                 simulate = target.needs_simulation(quantized)
-                self._queues[
-                    GraphInputs(
-                        (model, quantized), index, seeds, limits, context.focuses.get(index), simulate, self._threads
-                    )
-                ] = todo
+                inputs = GraphInputs((model, quantized), index, todo, seeds, limits, context, simulate, self._threads)
+                self._queues[inputs] = todo
 
     def run(self) -> dict[Slot, Tensor]:
         weights = {op: self._plan.constants[op, 1] for todo in self._queues.values() for op in todo}
@@ -78,8 +75,8 @@ class _Pass:
             refits = is_first and fit.can_refit(self._plan, self._users[planned], self._context.budget)
             measured: dict[Operator, Moments] = {}
             for op in ops:
-                found = inputs[op].of(op, self._counterparts[op])
-                if moments := fit.measure_layer(op, found, self._context.budget, refits, self._threads):
+                found = inputs[op].of_next(self._counterparts[op])
+                if moments := measure(op, found, refits, self._threads):
                     measured[op] = moments
             if refits and measured:
                 self._fit_weights(self._users[planned], pooled([*measured.values(), *ahead.pop(planned, [])]))
@@ -94,7 +91,7 @@ class _Pass:
         for graph, todo in self._queues.items():
             ops = [op for op in todo if op in late and fit.can_refit(self._plan, [(op, 1)], self._context.budget)]
             for op, found in zip(ops, graph.float_preview(ops), strict=True):
-                if moments := fit.measure_layer(op, found, self._context.budget, True, self._threads):
+                if moments := measure(op, found, True, self._threads):
                     planned = self._plan.constants[op, 1]
                     ahead[planned] = [pooled([*ahead.get(planned, []), moments])]
         return ahead

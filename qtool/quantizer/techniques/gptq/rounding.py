@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qtool.model import Array
+from qtool.quantizer.techniques.gptq.cholesky import Factor, factorize, solve
 from qtool.quantizer.techniques.gptq.moments import Products
 from qtool.workers import map_in_order
 
@@ -26,19 +27,19 @@ def _damped(covariance: Array, share: float) -> Array:
     return damped
 
 
-def _despite_noise(decompose: Callable[[Array], Array], damped: Array) -> Array:
+def _factor_despite_noise(damped: Array) -> Factor:
     """An input that never varies leaves only rounding noise as its covariance, which need not be positive definite.
 
     The lowest eigenvalue tells the size of that noise. Damping of ten times as much drowns it, so such a group keeps
     its weights and is rounded to nearest.
     """
     try:
-        return decompose(damped)
+        return factorize(damped)
     except np.linalg.LinAlgError:
         eigenvalues = np.linalg.eigvalsh(damped)
         floor = np.finfo(damped.dtype).eps * damped.shape[1] * np.abs(eigenvalues).max(axis=1) + 1e-20
         lifts = 10 * np.maximum(floor - eigenvalues[:, 0], 0) + floor
-        return decompose(damped + lifts[:, None, None] * np.eye(damped.shape[1]))
+        return factorize(damped + lifts[:, None, None] * np.eye(damped.shape[1], dtype=damped.dtype))
 
 
 def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 1) -> Array:
@@ -53,7 +54,7 @@ def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 
     share = 0.001 + 2.5 * weights.shape[2] / rows
 
     def correction(half: Products) -> Array:
-        return _despite_noise(lambda damped: np.linalg.solve(damped, half.cross), _damped(half.covariance, share))
+        return solve(_factor_despite_noise(_damped(half.covariance, share)), half.cross)
 
     changes = map_in_order(correction, halves, threads)
     pairs = list(zip(changes, halves[::-1], strict=True))
@@ -82,12 +83,13 @@ def feedback_for(damped: Array, block_size: int = 0) -> Feedback:
     blocks = variances.reshape(len(damped), -1, block_size or 1)
     ranks = np.argsort(np.argsort(-blocks.sum(axis=2), axis=1, kind="stable"), axis=1)
     order = np.lexsort((-variances, np.repeat(ranks, block_size or 1, axis=1)))
-    groups, backwards = np.arange(len(order))[:, None], order[:, ::-1]
-    reordered = damped[groups[:, None], backwards[:, :, None], backwards[:, None, :]]
-    upper = _despite_noise(np.linalg.cholesky, reordered)[:, ::-1, ::-1]
+    reordered = np.empty_like(damped)
+    for matrix, backwards, out in zip(damped, order[:, ::-1], reordered, strict=True):
+        matrix.take(backwards, 0).take(backwards, 1, out, mode="clip")
+    upper = _factor_despite_noise(reordered).lower[:, ::-1, ::-1]
     diagonal = np.einsum("gii->gi", upper)
-    shares = (upper / diagonal[:, None, :]).swapaxes(1, 2).astype(np.float32, order="C")
-    return Feedback(order, shares, np.square(diagonal))
+    shares = np.divide(upper, diagonal[:, None, :], out=np.empty(upper.shape, np.float32))
+    return Feedback(order, shares.mT, np.square(diagonal))
 
 
 def round_with_feedback(
@@ -104,19 +106,23 @@ def round_columns(steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLik
     """As `round_with_feedback`, for callers that round many slabs of rows on one covariance."""
     columns, (order, shares, _) = steps.shape[2], feedback
     groups = np.arange(len(order))[:, None]
-    wanted = steps.swapaxes(1, 2)[groups, order]
-    sizes = np.broadcast_to(scales, steps.shape).swapaxes(1, 2)[groups, order]
-    codes, errors = np.empty_like(wanted), np.empty_like(wanted)
+    # By column first, so that each step of the loop finds its own without a search.
+    sizes = np.broadcast_to(scales, steps.shape).mT[groups, order].swapaxes(0, 1)[:, :, None]
+    wanted = steps.mT[groups, order].swapaxes(0, 1)[:, :, None] * sizes
+    low, high = (np.full(steps.shape[:2], bound, wanted.dtype)[:, None] for bound in bounds)
+    codes, errors = np.empty(wanted.shape, wanted.dtype), np.empty(steps.mT.shape, wanted.dtype)
     for start in range(0, columns, _BLOCK):
-        earlier = shares[:, start : start + _BLOCK, :start] @ errors[:, :start]
-        for column in range(start, min(start + _BLOCK, columns)):
-            recent = shares[:, column, None, start:column] @ errors[:, start:column]
-            aim = wanted[:, column] + (earlier[:, column - start] + recent[:, 0]) / sizes[:, column]
-            codes[:, column] = np.minimum(np.maximum(np.rint(aim), bounds[0]), bounds[1])
-            errors[:, column] = (wanted[:, column] - codes[:, column]) * sizes[:, column]
-    restored = np.empty_like(codes)
-    restored[groups, order] = codes
-    return restored.swapaxes(1, 2)
+        block = slice(start, start + _BLOCK)
+        within, missed = np.ascontiguousarray(shares[:, block, block]), errors[:, block]
+        # A column's share in itself is 1. So until its turn, its aim stands in the place of its error.
+        missed[...] = wanted[block, :, 0].swapaxes(0, 1) + shares[:, block, :start] @ errors[:, :start]
+        for end, (value, size, code) in enumerate(zip(wanted[block], sizes[block], codes[block], strict=True), 1):
+            np.rint(within[:, end - 1 : end, :end] @ missed[:, :end] / size, out=code)
+            np.minimum(np.maximum(code, low, out=code), high, out=code)
+            np.subtract(value, code * size, out=missed[:, end - 1 : end])
+    restored = np.empty_like(errors)
+    restored[groups, order] = codes[:, :, 0].swapaxes(0, 1)
+    return restored.mT
 
 
 def round_blocks(

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from qtool.calibration.collect import holds_state
 from qtool.model import Array, Graph, Model, Operator, Tensor
-from qtool.operators import Range
 from qtool.quantizer.plan.precision import weight_positions
 from qtool.runtime.excerpt import excerpt
-from qtool.runtime.litert import Program, to_real, to_stored
+from qtool.runtime.litert import Program, Session, to_real, to_stored
 from qtool.runtime.simulate import simulated
 from qtool.workers import share_out
+
+Kept = TypeVar("Kept")
+# From a sample's number and a tensor's values to what is kept. The values may lie in LiteRT's memory, so it must copy.
+Picker = Callable[[int, Array], Kept]
 
 
 def seed_tensors(graph: Graph) -> list[Tensor]:
@@ -39,17 +42,12 @@ def products(op: Operator) -> int:
 
 
 class Walker:
+    """Ask about operators in their order; each may be edited until it has run."""
+
     def __init__(
-        self,
-        model: Model,
-        graph: Graph,
-        seeds: dict[Tensor, list[Array]],
-        threads: int,
-        simulate: bool = False,
-        limits: Mapping[Tensor, Range] = {},
+        self, model: Model, graph: Graph, seeds: dict[Tensor, list[Array]], threads: int, simulate: bool = False
     ) -> None:
         self._model, self._values, self._threads, self._simulate = model, dict(seeds), threads, simulate
-        self._limits = limits
         self._count = len(next(iter(seeds.values())))
         # XNNPACK folds these away and never writes their outputs, so they join each stretch that needs them.
         self._unpacking = {
@@ -62,43 +60,56 @@ class Walker:
         self._done = 0
 
     def input_of(self, op: Operator, position: int) -> list[Array]:
-        """Each sample's stored values. Ask about operators in order; each may be edited until it has run."""
+        """Each sample's stored values."""
         tensor = op.operand(position)
         if tensor not in self._values:
-            split = self._positions[op]
-            stretch, self._done = self._operators[self._done : split], split
-            self._run(stretch, [result for earlier in stretch for result in earlier.outputs if self._is_needed(result)])
-            self._values = {kept: values for kept, values in self._values.items() if self._is_needed(kept)}
+            self._advance(self._positions[op], {})
         return self._values[tensor]
 
-    def fork(self) -> Walker:
-        """Another that goes on from here."""
-        other = copy.copy(self)
-        other._values = dict(self._values)
-        return other
+    def results_of(self, pickers: Mapping[Operator, Picker[Kept]]) -> dict[Operator, list[Kept]]:
+        """Runs these operators too, and returns what each one's picker keeps of its first output."""
+        end = 1 + max(map(self._positions.__getitem__, pickers))
+        found = self._advance(end, {op.outputs[0]: picker for op, picker in pickers.items()})
+        return dict(zip(pickers, found, strict=True))
+
+    def _advance(self, end: int, pickers: Mapping[Tensor, Picker[Kept]]) -> list[list[Kept]]:
+        stretch, self._done = self._operators[self._done : end], end
+        needed = [result for op in stretch for result in op.outputs if self._is_needed(result)]
+        found = self._run(stretch, [*pickers.items(), *((tensor, _whole) for tensor in needed)])
+        self._values = {tensor: values for tensor, values in self._values.items() if self._is_needed(tensor)}
+        self._values |= zip(needed, found[len(pickers) :], strict=True)
+        return found[: len(pickers)]
 
     def _is_needed(self, tensor: Tensor) -> bool:
         return self._last_use.get(tensor, -1) >= self._done
 
-    def _run(self, operators: list[Operator], results: list[Tensor]) -> None:
+    def _run(self, operators: list[Operator], wanted: list[tuple[Tensor, Picker[Any]]]) -> list[list[Any]]:
         unpackers = dict.fromkeys(self._unpacking[t] for op in operators for t in op.operands if t in self._unpacking)
+        results = list(dict.fromkeys(tensor for tensor, _ in wanted))
         stretch = excerpt(self._model, [*unpackers, *operators], results)
         inputs = stretch.graphs[0].inputs
-        found: list[list[Array]] = [[]] * self._count
+        found: list[list[Any]] = [[None] * self._count for _ in wanted]
+
+        def run_one(session: Session, index: int) -> None:
+            sample = [self._values[tensor][index] for tensor in inputs]
+            if self._simulate:
+                arrays = list(map(to_stored, results, session.run(list(map(to_real, inputs, sample)))))
+            else:
+                session.invoke(sample)
+                arrays = session.views(results)
+            by_tensor = dict(zip(results, arrays, strict=True))
+            for kept, (tensor, picker) in zip(found, wanted, strict=True):
+                kept[index] = picker(index, by_tensor[tensor])
 
         def work(indices: Iterator[int]) -> None:
             session = program.session()
             for index in indices:
-                sample = [self._values[tensor][index] for tensor in inputs]
-                if self._simulate:
-                    found[index] = list(map(to_stored, results, session.run(list(map(to_real, inputs, sample)))))
-                else:
-                    session.invoke(sample)
-                    found[index] = [session.read(tensor) for tensor in results]
-                for tensor, values in zip(results, found[index], strict=True):
-                    if tensor in self._limits:
-                        values.clip(*self._limits[tensor], out=values)
+                run_one(session, index)
 
         with Program(simulated(stretch) if self._simulate else stretch) as program:
             share_out(work, range(self._count), self._threads)
-        self._values |= {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(results)}
+        return found
+
+
+def _whole(_: int, values: Array) -> Array:
+    return values.copy()

@@ -1,0 +1,81 @@
+"""What each layer should compute: the float model's results, ahead of their activations, at the chosen positions.
+
+They do not depend on the fit, so one run of each sample finds those of many layers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from qtool.calibration.collect import holds_state
+from qtool.model import Array, Graph, Model, Operator, Tensor, constant
+from qtool.operators import Range
+from qtool.quantizer.techniques.gptq.rows import RowChoice
+from qtool.quantizer.techniques.gptq.walker import Walker
+from qtool.transforms import layers
+
+# In the results of the layers that are run at once, and in the rows that are kept of them. It trades memory against
+# the number of times that a large model's samples are picked up again.
+_VALUES_AT_ONCE = 1 << 24
+
+
+class Aim(NamedTuple):
+    """For one layer and one sample."""
+
+    all_positions: int
+    positions: Array
+    results: Array | None  # [positions, outputs], with the bias. None if the layer's input has no error
+
+
+def find_aims(
+    model: Model,
+    graph: Graph,
+    ops: Sequence[Operator],
+    seeds: dict[Tensor, list[Array]],
+    limits: Mapping[Tensor, Range],
+    choose_rows: Callable[[Operator], RowChoice],
+    threads: int,
+) -> Iterator[list[Aim]]:
+    """For each of the layers in turn. The model clips each tensor in `limits`."""
+    spelled = {op: _clipped(op, limits) for op in graph.operators}
+    for op in ops:
+        spelled[op][:1] = _unfused(spelled[op][0])
+    walker = Walker(model, replace(graph, operators=[each for op in spelled for each in spelled[op]]), seeds, threads)
+    pickers: dict[Operator, Callable[[int, Array], Aim]] = {}
+    values = 0
+    for op in ops:
+        choice, width = choose_rows(op), layers.output_channels(op)
+        pickers[spelled[op][0]] = partial(_picked, choice, width)
+        values += max(op.outputs[0].size, choice.rows * width)
+        if values >= _VALUES_AT_ONCE or op is ops[-1]:
+            found = walker.results_of(pickers)
+            yield from (found.pop(each) for each in pickers)
+            pickers, values = {}, 0
+
+
+def _picked(choice: RowChoice, width: int, sample: int, results: Array) -> Aim:
+    rows = results.reshape(-1, width)
+    positions = choice.positions(sample, len(rows))
+    return Aim(len(rows), positions, rows.take(positions, axis=0))
+
+
+def _unfused(op: Operator) -> list[Operator]:
+    if op.activation == "NONE":
+        return [op]
+    result = op.outputs[0].replace()
+    bare = op.replace(outputs=[result], options=op.options | {"fused_activation_function": "NONE"})
+    return [bare, Operator(op.activation, [result], op.outputs)]
+
+
+def _clipped(op: Operator, limits: Mapping[Tensor, Range]) -> list[Operator]:
+    raw = {tensor: tensor.replace() for tensor in op.outputs if tensor in limits and tensor.dtype == "float32"}
+    if not raw or holds_state(op):
+        return [op]
+    steps = [op.replace(outputs=[raw.get(tensor, tensor) for tensor in op.outputs])]
+    for tensor, unclipped in raw.items():
+        (low, high), raised = (constant("limit", end, "float32") for end in limits[tensor]), tensor.replace()
+        steps += [Operator("MAXIMUM", [unclipped, low], [raised]), Operator("MINIMUM", [raised, high], [tensor])]
+    return steps

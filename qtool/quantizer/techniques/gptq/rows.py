@@ -1,0 +1,59 @@
+"""Chooses the output positions of a layer that its statistics use. Each gives one row of patches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qtool.model import Array, Operator
+from qtool.quantizer.options.efforts import FitBudget
+from qtool.quantizer.techniques.gptq import patches
+
+_FEWEST_COLUMNS = (256, 96)  # short filters get as many rows as these would: without groups, and with
+
+
+def row_budget(op: Operator, budget: FitBudget) -> int:
+    groups, _, columns = patches.grouped_shape(op)
+    return min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
+
+
+class RowChoice:
+    """All is drawn ahead, so the samples may be asked about in any order."""
+
+    def __init__(self, rows: int, samples: int, weights: Sequence[Array] | None) -> None:
+        """`weights` says, for each sample, how much each position matters. Booleans only rule some out."""
+        random, share = np.random.default_rng(0), -(-rows // samples)
+        self.rows, self._weights = rows, weights
+        self._drawn = _by_weight(weights, rows, random) if weights and weights[0].dtype != bool else None
+        self._fractions = _strata(random, samples, share) / share
+
+    def positions(self, sample: int, count: int) -> Array:
+        """Of a sample that has `count` of them."""
+        if not self._weights or len(self._weights[sample]) != count:
+            return self._thinned(sample, count)
+        if self._drawn:
+            return self._drawn[sample]
+        live = np.flatnonzero(self._weights[sample])
+        return live[self._thinned(sample, len(live))]
+
+    def _thinned(self, sample: int, count: int) -> Array:
+        fractions = self._fractions[sample]
+        return (
+            np.minimum((fractions * count).astype(np.intp), count - 1) if count > len(fractions) else np.arange(count)
+        )
+
+
+def _strata(random: np.random.Generator, *shape: int) -> Array:
+    """Along the last axis, one number from each of 0..1, 1..2 and so on."""
+    return np.arange(shape[-1]) + random.random(shape)
+
+
+def _by_weight(weights: Sequence[Array], rows: int, random: np.random.Generator) -> list[Array]:
+    """Each row is drawn as often as its weight asks, which weights every sum that is taken over them."""
+    totals = np.cumsum(np.concatenate(weights), dtype=np.float64)
+    count = min(rows, len(totals))
+    drawn = np.searchsorted(totals[:-1], _strata(random, count) * (totals[-1] / count))
+    starts = np.cumsum([0, *map(len, weights)])
+    shares = np.split(drawn, np.searchsorted(drawn, starts[1:-1]))
+    return [positions - start for positions, start in zip(shares, starts, strict=False)]
