@@ -12,13 +12,17 @@ Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 _SECONDS_WORTH_A_THREAD = 0.002
+# A quicker item is mostly Python. Two threads then only pass the GIL to and fro, and take longer than one.
+_SECONDS_WORTH_SHARING = 0.00025
+_PRODUCTS_WORTH_A_THREAD = 3e7
+_FEW_ITEMS = 16  # of so few, none can be spared for timing
 
 
 def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], threads: int) -> list[Outcome]:
     """Calls `work` on up to so many threads, with an iterator that hands every item to exactly one of them.
 
-    Each thread starts the next as it takes its first item, unless none is left. So what `work` sets up before that,
-    such as a session, is paid for only while more threads can still help.
+    Each thread starts the next as it takes an item, unless none is left or its own were too quick to share. So what
+    `work` sets up before that, such as a session, is paid for only while more threads can still help.
 
     Which thread gets which item varies, so only merge the outcomes in ways that ignore order.
     Of several failures, that of the earliest item is raised, as it would be on one thread.
@@ -34,16 +38,23 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
 
         def next_items() -> Iterator[Item]:
             nonlocal position
+            has_helper, needs_helper, is_warm = False, len(items) <= _FEW_ITEMS or bool(helpers), False
             while not failures:
                 with lock:
-                    is_first, position = position < 0, next(positions)
-                    if position >= len(items):
+                    if (position := next(positions)) >= len(items):
                         return
-                    if is_first and position + 1 < len(items) and len(helpers) + 1 < threads:
+                    if needs_helper and not has_helper and position + 1 < len(items) and len(helpers) + 1 < threads:
                         helper = threading.Thread(target=itself, args=(itself,), daemon=True)
                         helper.start()
                         helpers.append(helper)
+                        has_helper = True
+                start = time.perf_counter()
                 yield items[position]
+                # A first item takes several times as long as the rest.
+                needs_helper = time.perf_counter() - start > (
+                    _SECONDS_WORTH_SHARING if is_warm else _SECONDS_WORTH_A_THREAD
+                )
+                is_warm = True
 
         try:
             outcomes.append(work(next_items()))
@@ -56,6 +67,11 @@ def share_out(work: Callable[[Iterator[Item]], Outcome], items: Sequence[Item], 
     if failures:
         raise failures[min(failures)]
     return outcomes
+
+
+def threads_for(products: float, threads: int) -> int:
+    """One, if each item has so few multiplications that starting a thread would take longer."""
+    return threads if products > _PRODUCTS_WORTH_A_THREAD else 1
 
 
 def map_in_order(function: Callable[[Item], Outcome], items: Sequence[Item], threads: int) -> list[Outcome]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -124,6 +124,22 @@ class Evaluator:
 
             model, path = simulated(model), None
         return self.score_outputs(outputs_of(model, self._subsets, self._criteria.threads, path))
+
+    def score_rounded(self, steps: Mapping[tuple[int, int], float]) -> Score:
+        """Of the float model, with some outputs rounded. `steps` goes by the graph's index and the output's."""
+
+        def rounded(values: Array, step: float | None) -> Array:
+            return np.rint(values / step) * step if step else values
+
+        return self.score_outputs(
+            {
+                sample: [
+                    rounded(values, steps.get((sample[0].graph_index, at)))
+                    for at, values in enumerate(self._expected[sample])
+                ]
+                for sample in self.samples
+            }
+        )
 
     def score_outputs(self, actual: OutputsBySample) -> Score:
         """The task is measured on the first signature that has samples."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import tempfile
 import threading
@@ -22,6 +23,7 @@ from qtool.transforms.canonicalize.replace_custom import is_replaceable, replace
 _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 _OBSERVING_BYTES = 2_000_000_000
 _LONG_GRAPH = 1000  # operators
+_IN_MEMORY_BYTES = 1 << 23  # of constants; a larger model is mapped from a file, so that it is never resident twice
 
 # Guards the process-wide warning filters, which each new interpreter must change for a moment.
 _creation = threading.Lock()
@@ -40,13 +42,13 @@ def to_real(tensor: Tensor, stored: Array) -> Array:
 
 
 class Program:
-    """A model in the files that LiteRT needs. `path` names a file that already holds exactly this model."""
+    """A model in the form that LiteRT reads. `path` names a file that already holds exactly this model."""
 
     def __init__(self, model: Model, path: str | os.PathLike[str] | None = None) -> None:
         self.model = model
         self._needs_lowering = any(has_trait(op, Trait.CIRCLE_ONLY) or is_replaceable(op) for op in model.operators())
         usable = path and model.format == "tflite" and not self._needs_lowering
-        self._files = {0: Path(path)} if path and usable else {}
+        self._files: dict[int, Path | bytes] = {0: Path(path)} if path and usable else {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._lock = threading.Lock()
 
@@ -80,7 +82,7 @@ class Program:
         each = max(sum(4 * tensor.size for tensor in graph.producers()) for graph in self.model.graphs)
         return max(min(threads, _OBSERVING_BYTES // (each + 1)), 1)
 
-    def _write(self, graph_index: int) -> Path:
+    def _write(self, graph_index: int) -> Path | bytes:
         """LiteRT's public interface shows only a file's first graph, so the wanted one moves there."""
         graphs = list(self.model.graphs)
         bare = Model([graphs.pop(graph_index), *graphs], path=self.model.path)
@@ -90,6 +92,9 @@ class Program:
             bare = bare.copy()
             lower_circle_operators(bare)
             replace_custom_operators(bare)
+        if sum(tensor.data.nbytes for tensor in bare.tensors() if tensor.data) <= _IN_MEMORY_BYTES:
+            formats.write(bare, content := io.BytesIO(), "tflite")
+            return content.getvalue()
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)
         path = Path(self._scratch.name, f"{graph_index}.tflite")
         with path.open("wb") as file:
@@ -98,7 +103,7 @@ class Program:
 
 
 class Session:
-    def __init__(self, file: Path, graph: Graph, kernels: str, keep_tensors: bool, shown_path: str) -> None:
+    def __init__(self, file: Path | bytes, graph: Graph, kernels: str, keep_tensors: bool, shown_path: str) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         self.graph, self._shown_path = graph, shown_path
@@ -111,7 +116,8 @@ class Session:
         try:
             with _creation, warnings.catch_warnings(action="ignore"):  # it warns that keeping tensors costs memory
                 self._interpreter: Any = Interpreter(
-                    model_path=os.fsencode(file),  # as text, it takes only names in UTF-8
+                    # As text, it takes only names in UTF-8.
+                    **({"model_content": file} if isinstance(file, bytes) else {"model_path": os.fsencode(file)}),
                     experimental_op_resolver_type=OpResolverType[_RESOLVERS[kernels]],
                     experimental_preserve_all_tensors=keep_tensors,
                 )

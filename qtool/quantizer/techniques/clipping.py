@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from qtool.quantizer.plan.precision import decide
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.runtime.litert import Program, Session
-from qtool.runtime.subsets import at_most, run_subsets
+from qtool.runtime.subsets import at_most, run_subsets, sample_ids
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on, useful_ranges
@@ -29,6 +30,7 @@ _MOST_DRAWS = 8  # for each row, on average, so that one sample takes bounded me
 # Values in a histogram, for each sample of the effort's budget. At `normal` that makes a million, which puts some
 # hundreds in the tail that is clipped. Where a few rows decide, it takes more.
 _VALUES, _FOR_A_FOCUS = 12_000, 16
+_FEWEST_ROWS = 256  # left by thinning; of fewer, each may be a channel or a token of its own kind
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
 
@@ -41,10 +43,17 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
         chosen = [t for t in _clippable(model.graphs[index], prepared) if np.isfinite(useful.get(t, np.nan)).all()]
         spans[index] = {t: hull(useful[t], (0.0, 0.0)) for t in chosen if any(useful[t])}
     if any(spans.values()):
+        values = _VALUES * context.budget.samples * (_FOR_A_FOCUS if context.focuses else 1)
+        subsets = at_most(subsets, max(values // _typical_size(spans), context.budget.samples // 2))
+        share = values * len(spans) // len(sample_ids(subsets))
+
+        def counter_for(index: int) -> _Counter:
+            return _Counter(program.observing_session(index), spans[index], context.focuses.get(index), share)
+
         with Program(model) as program:
             counters = run_subsets(
-                at_most(subsets, _enough_samples(spans, context)),
-                lambda index: _Counter(program.observing_session(index), spans[index], context.focuses.get(index)),
+                subsets,
+                counter_for,
                 lambda *_: None,
                 program.observing_threads(prepared.settings.threads),
                 context.progress,
@@ -59,16 +68,15 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
     return True
 
 
-def _enough_samples(spans: dict[int, dict[Tensor, Range]], context: Context) -> int:
-    """For the typical tensor's histogram to show its tail. The ranges that it narrows come from all samples."""
-    typical = np.median([tensor.size for tensors in spans.values() for tensor in tensors])
-    values = _VALUES * context.budget.samples * (_FOR_A_FOCUS if context.focuses else 1)
-    return max(int(values // max(typical, 1)), context.budget.samples // 2)
+def _typical_size(spans: dict[int, dict[Tensor, Range]]) -> int:
+    """It sets how many samples the histograms take. The ranges that they narrow come from all samples."""
+    return max(int(np.median([tensor.size for tensors in spans.values() for tensor in tensors])), 1)
 
 
 class _Counter:
-    def __init__(self, session: Session, spans: dict[Tensor, Range], focus: Focus | None) -> None:
-        self._session, self._spans, self._focus = session, spans, focus
+    def __init__(self, session: Session, spans: dict[Tensor, Range], focus: Focus | None, share: int) -> None:
+        """`share` is how many values of one sample are enough."""
+        self._session, self._spans, self._focus, self._share = session, spans, focus, max(share, 1)
         self.counts = {tensor: np.zeros(_BINS, np.int64) for tensor in spans}
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
@@ -77,8 +85,17 @@ class _Counter:
         for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
             if values.shape == tensor.shape and (weights := by_position(maps, tensor)) is not None:
                 values = _drawn(values.reshape(len(weights), -1), weights)
+            elif values.ndim > 1:
+                values = _thinned(values.reshape(-1, values.shape[-1]), values.size // self._share)
             add_histogram(values, *self._spans[tensor], self.counts[tensor])
         return outputs
+
+
+def _thinned(rows: Array, stride: int) -> Array:
+    """The stride has no factor in common with the image's sides, or whole columns of it would be missed."""
+    while stride > 1 and math.gcd(stride, len(rows)) > 1:
+        stride -= 1
+    return rows[::stride] if 1 < stride <= len(rows) // _FEWEST_ROWS else rows
 
 
 def _drawn(rows: Array, weights: Array) -> Array:

@@ -14,7 +14,7 @@ from qtool.numerics.params import QuantParams
 from qtool.quantizer.techniques.gptq import patches
 from qtool.quantizer.techniques.gptq.aims import Aim
 from qtool.transforms import layers
-from qtool.workers import map_in_order
+from qtool.workers import map_in_order, threads_for
 
 # The split must not depend on the number of threads, since it decides how sums are rounded.
 _CHUNK_ELEMENTS = 1 << 20
@@ -89,6 +89,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     halves = list(totals.values())
     mean = np.array([half.x for half in halves], np.float64).sum(axis=0) / rows
     aimed_mean = np.array([half.y for half in halves], np.float64).sum(axis=0) / rows
+    threads = threads_for(weights.size * columns, threads)
     products = map_in_order(lambda half: _centred(half, weights, rows), halves, threads) if full else []
     return Moments(rows, mean, aimed_mean, products)
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from qtool.model import Array
 from qtool.quantizer.techniques.gptq.cholesky import Factor, factorize, solve
 from qtool.quantizer.techniques.gptq.moments import Products
-from qtool.workers import map_in_order
+from qtool.workers import map_in_order, threads_for
 
 _BLOCK = 64
 
@@ -53,13 +53,15 @@ def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 
     # each half has half of the rows, which gives 2; cross-validation chose 2.5. The floor covers float32's rounding.
     share = 0.001 + 2.5 * weights.shape[2] / rows
 
-    def correction(half: Products) -> Array:
-        return solve(_factor_despite_noise(_damped(half.covariance, share)), half.cross)
+    def correction(half: int) -> tuple[Array, float, float]:
+        """With how far it goes along the other half's error, and its size there."""
+        own, other = halves[half], halves[1 - half]
+        change = solve(_factor_despite_noise(_damped(own.covariance, share)), own.cross)
+        return change, float(np.vdot(change, other.cross)), float(np.vdot(change, other.covariance @ change))
 
-    changes = map_in_order(correction, halves, threads)
-    pairs = list(zip(changes, halves[::-1], strict=True))
-    gain = sum(np.vdot(change, other.cross) for change, other in pairs)
-    size = sum(map_in_order(lambda pair: np.vdot(pair[0], pair[1].covariance @ pair[0]), pairs, threads))
+    products = halves[0].covariance.size * (weights.shape[1] + weights.shape[2])
+    changes, gains, sizes = zip(*map_in_order(correction, (0, 1), threads_for(products, threads)), strict=True)
+    gain, size = sum(gains), sum(sizes)
     trust = min(max(gain / size, 0), 1) if size > 0 else 0
     # The mean of two corrections has half the noise of one.
     return np.asarray(weights + trust / (1 + trust) * (changes[0] + changes[1]).swapaxes(1, 2), np.float32)

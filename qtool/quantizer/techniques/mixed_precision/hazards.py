@@ -5,6 +5,7 @@ The hazards on the operators' records only nominate the regions to try. The meas
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -21,12 +22,14 @@ from qtool.quantizer.techniques.gptq.walker import products
 from qtool.quantizer.techniques.technique import Technique, may_widen_activations
 from qtool.runtime.subsets import at_most
 from qtool.transforms.canonicalize.fuse import as_affine
+from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
 
 _SOUND_DB = 36.0  # a result this good is not destroyed
 # Widening costs time on the device, and an NPU may refuse it. So it must win a whole bit, or 4 dB below this figure.
 # The three numbers separate the traps in docs/accuracy.md, which need widening, from the models there, which do not.
 _WEAK_DB, _GAIN_DB, _GAIN_IF_WEAK_DB = 24.0, 6.0, 4.0
+_MINOR_DB = 6.0  # an error this far under the whole is a quarter of it, and taking it away gains 1.2 dB
 _MAX_TRIMMED = 24  # larger regions are kept or dropped whole
 _TRIMMING_PRODUCTS = 2e10  # and so are those of large models
 _SMALL_MODEL_PRODUCTS = 1e5  # a sample; up to here, judging on many costs next to nothing
@@ -73,6 +76,10 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
     if not regions or not types:
         return {}
     evaluator = _evaluator_for_trials(builder)
+    kept = {position for members in regions.values() for position in members}
+    alone = _last_softmaxes_alone(builder, kept, evaluator)
+    if alone >= _SOUND_DB + _MINOR_DB:
+        return {}
 
     def widening(positions: Collection[int], precision: str = types[-1], reason: str = "") -> Widening:
         return widened(builder, positions, precision, reason)
@@ -81,9 +88,8 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
         return builder.trial({**earlier, **widening(positions, precision)}, evaluator)
 
     narrow = sqnr(())
-    kept = {position for members in regions.values() for position in members}
     needed = _needed_gain(narrow, any(_overflows(builder, builder.operators[position]) for position in kept))
-    if needed is None or (wide := sqnr(kept)) < narrow + needed:
+    if needed is None or alone >= narrow + _MINOR_DB or (wide := sqnr(kept)) < narrow + needed:
         return {}
     enough = wide - min(builder.prepared.settings.effort.widening_tolerance_db, needed / 2)
     for members in regions.values() if len(regions) > 1 else ():
@@ -101,6 +107,23 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
         reason = f"part of {hazard}: {narrow:.1f} dB in {builder.prepared.settings.mode}, {wide:.1f} dB widened"
         result |= widening(kept.intersection(members), precision, reason)
     return result
+
+
+def _last_softmaxes_alone(builder: CandidateBuilder, positions: Collection[int], evaluator: Evaluator) -> float:
+    """Softmaxes that end the model only round its outputs, so the objective with that error alone needs no trial.
+
+    Minus infinity if these operators do more.
+    """
+    settings, model, steps = builder.prepared.settings, before_opaque_operators(builder.prepared.model), {}
+    entries = {model.graphs.index(graph): graph for graph in model.entry_graphs()}
+    ends = {tensor: (index, at) for index, graph in entries.items() for at, tensor in enumerate(graph.outputs)}
+    read = {tensor for op in builder.operators for tensor in op.operands}
+    for op in map(builder.operators.__getitem__, positions):
+        fixed = settings.target.fixed_output(op, settings.mode) if op.kind == "SOFTMAX" else None
+        if not fixed or op.outputs[0] not in ends or op.outputs[0] in read:
+            return -math.inf
+        steps[ends[op.outputs[0]]] = fixed[0]
+    return evaluator.score_rounded(steps).objective
 
 
 def _evaluator_for_trials(builder: CandidateBuilder) -> Evaluator:
