@@ -4,13 +4,16 @@ Each case takes a generator and a shape, and returns a call that gives one array
 """
 
 import re
+from unittest import mock
 
 import numpy as np
 
+import qtool.numerics.products
 from qtool import numerics as qn
 from qtool.numerics import statistics
 from qtool.numerics.arrays import LIMITS, storage
 from qtool.numerics.conversion import SATURATE_TYPES
+from qtool.numerics.products import MAX_OTHER, column_products
 from qtool.numerics.requantization import ROUNDINGS
 from tests.support.paths import ROOT
 
@@ -168,6 +171,19 @@ def histogram(random, shape):
     return call
 
 
+def products(random, shape):
+    groups, rows = int(random.integers(1, 4)), pick(random, [0, 1, 2, 7, 257, 530])
+    leading = min(shape[-1], 131)
+    matrices = random.integers(-MAX_OTHER, MAX_OTHER, (groups, rows, leading + random.integers(1, 40)), np.int16)
+    matrices[..., :leading] = mixed(random, (groups, rows, leading), matrices[..., :leading] // 9, 255, -255)
+
+    def call():
+        with mock.patch.object(qtool.numerics.products, "_FEW_PRODUCTS", np.inf):  # or some paths would use NumPy
+            return column_products(matrices, leading)
+
+    return call
+
+
 CASES = [
     quantize,
     dequantize,
@@ -179,6 +195,7 @@ CASES = [
     rsqrt_of_codes,
     extremes,
     histogram,
+    products,
 ]
 
 

@@ -61,6 +61,7 @@ INLINE vec bit_clear(vec x, vec mask) { return _mm256_andnot_si256(mask, x); }
 INLINE vec add_i32(vec a, vec b) { return _mm256_add_epi32(a, b); }
 INLINE vec sub_i32(vec a, vec b) { return _mm256_sub_epi32(a, b); }
 INLINE vec mul_i32(vec a, vec b) { return _mm256_mullo_epi32(a, b); }
+INLINE vec pair_products(vec a, vec b) { return _mm256_madd_epi16(a, b); }
 INLINE vec min_i32(vec a, vec b) { return _mm256_min_epi32(a, b); }
 INLINE vec max_i32(vec a, vec b) { return _mm256_max_epi32(a, b); }
 INLINE vec greater_i32(vec a, vec b) { return _mm256_cmpgt_epi32(a, b); }

@@ -56,6 +56,7 @@ INLINE vec bit_clear(vec x, vec mask) { return _mm512_andnot_si512(mask, x); }
 INLINE vec add_i32(vec a, vec b) { return _mm512_add_epi32(a, b); }
 INLINE vec sub_i32(vec a, vec b) { return _mm512_sub_epi32(a, b); }
 INLINE vec mul_i32(vec a, vec b) { return _mm512_mullo_epi32(a, b); }
+INLINE vec pair_products(vec a, vec b) { return _mm512_madd_epi16(a, b); }
 INLINE vec min_i32(vec a, vec b) { return _mm512_min_epi32(a, b); }
 INLINE vec max_i32(vec a, vec b) { return _mm512_max_epi32(a, b); }
 INLINE vec greater_i32(vec a, vec b) { return _mm512_movm_epi32(_mm512_cmpgt_epi32_mask(a, b)); }

@@ -1,5 +1,6 @@
 /* The kernels are written once, in the primitives of scalar.c. Each path includes them after defining its own. */
 #include "elements.h"
+#include "products.h"
 #include "quantize.h"
 #include "requantize.h"
 #include "requantize_f64.h"

@@ -54,6 +54,10 @@ INLINE uint32x4_t words(vec x) { return vreinterpretq_u32_s32(x); }
 INLINE vec add_i32(vec a, vec b) { return vreinterpretq_s32_u32(vaddq_u32(words(a), words(b))); }
 INLINE vec sub_i32(vec a, vec b) { return vreinterpretq_s32_u32(vsubq_u32(words(a), words(b))); }
 INLINE vec mul_i32(vec a, vec b) { return vreinterpretq_s32_u32(vmulq_u32(words(a), words(b))); }
+INLINE vec pair_products(vec a, vec b) {
+    int16x8_t left = vreinterpretq_s16_s32(a), right = vreinterpretq_s16_s32(b);
+    return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
 INLINE vec min_i32(vec a, vec b) { return vminq_s32(a, b); }
 INLINE vec max_i32(vec a, vec b) { return vmaxq_s32(a, b); }
 INLINE vec greater_i32(vec a, vec b) { return vreinterpretq_s32_u32(vcgtq_s32(a, b)); }

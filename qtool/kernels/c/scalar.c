@@ -54,6 +54,8 @@ INLINE vec bit_clear(vec x, vec mask) { return x & ~mask; }
 INLINE vec add_i32(vec a, vec b) { return (vec)((uint32_t)a + (uint32_t)b); }
 INLINE vec sub_i32(vec a, vec b) { return (vec)((uint32_t)a - (uint32_t)b); }
 INLINE vec mul_i32(vec a, vec b) { return (vec)((uint32_t)a * (uint32_t)b); }
+/* Each lane holds two int16: the sum of their two products. */
+INLINE vec pair_products(vec a, vec b) { return add_i32((int16_t)a * (int16_t)b, (a >> 16) * (b >> 16)); }
 INLINE vec min_i32(vec a, vec b) { return a < b ? a : b; }
 INLINE vec max_i32(vec a, vec b) { return a > b ? a : b; }
 INLINE vec greater_i32(vec a, vec b) { return -(a > b); }

@@ -27,17 +27,17 @@ class Aim(NamedTuple):
 
     all_positions: int
     positions: Array
-    results: Array | None  # [positions, outputs], with the bias. None if the layer's input has no error
+    results: Array  # [positions, outputs], with the bias
 
 
 def find_aims(
     model: Model,
     graph: Graph,
-    ops: Sequence[Operator],
     seeds: dict[Tensor, list[Array]],
     limits: Mapping[Tensor, Range],
     choose_rows: Callable[[Operator], RowChoice],
     threads: int,
+    ops: Sequence[Operator],
 ) -> Iterator[list[Aim]]:
     """For each of the layers in turn. The model clips each tensor in `limits`."""
     spelled = {op: _clipped(op, limits) for op in graph.operators}

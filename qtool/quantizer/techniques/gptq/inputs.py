@@ -11,8 +11,7 @@ from qtool.evaluation.importance import by_position, importance
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.operators import Range
 from qtool.quantizer.options.efforts import FitBudget
-from qtool.quantizer.techniques.gptq import patches
-from qtool.quantizer.techniques.gptq.aims import Aim, find_aims
+from qtool.quantizer.techniques.gptq.aims import find_aims
 from qtool.quantizer.techniques.gptq.moments import LayerInputs
 from qtool.quantizer.techniques.gptq.padding import live_tokens
 from qtool.quantizer.techniques.gptq.rows import RowChoice, row_budget
@@ -43,10 +42,17 @@ class GraphInputs:
         model, quantized = models
         graph, twin, focus = model.graphs[index], quantized.graphs[index], context.focuses.get(index)
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
-        self._budget, self._count = context.budget, len(seeds[graph.inputs[0]])
-        self._live = live_tokens(model, index, seeds)
-        self._importance = _importance(model, index, seeds, focus) if focus else None
-        self._aims = find_aims(model, graph, ops, seeds, limits, self._choose_rows, threads)
+        live = live_tokens(model, index, seeds)
+        weights = _importance(model, index, seeds, focus) if focus else None
+
+        def choose_rows(op: Operator) -> RowChoice:
+            own = live if op.kind == "FULLY_CONNECTED" else None
+            if weights:
+                own = [maps[op] for maps in weights] if op in weights[0] else None
+            return RowChoice(row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
+
+        self._find_aims = partial(find_aims, model, graph, seeds, limits, choose_rows, threads)
+        self._aims = self._find_aims(ops)
         self._float_walker = partial(Walker, model, graph, seeds, threads)
         self._actual = Walker(quantized, twin, stored, threads, simulate)
 
@@ -59,17 +65,8 @@ class GraphInputs:
     def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
         """The float model's inputs to some of the layers."""
         walker = self._float_walker()
-        for op in ops:
-            values, choice = walker.input_of(op, layers.input_position(op)), self._choose_rows(op)
-            counts = {shape: len(patches.taps(op, shape)) for shape in {each.shape for each in values}}
-            aims = [Aim(counts[x.shape], choice.positions(i, counts[x.shape]), None) for i, x in enumerate(values)]
-            yield LayerInputs(values, None, aims)
-
-    def _choose_rows(self, op: Operator) -> RowChoice:
-        weights = self._live if op.kind == "FULLY_CONNECTED" else None
-        if self._importance:
-            weights = [maps[op] for maps in self._importance] if op in self._importance[0] else None
-        return RowChoice(row_budget(op, self._budget), self._count, weights)
+        for op, aims in zip(ops, self._find_aims(ops), strict=True):
+            yield LayerInputs(walker.input_of(op, layers.input_position(op)), None, aims)
 
 
 def _importance(

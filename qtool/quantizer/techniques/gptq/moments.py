@@ -1,24 +1,22 @@
-"""What GPTQ needs to know about a layer's input, in the float model and in the quantized one."""
+"""What GPTQ needs to know about a layer's input in the quantized model, and the float model's results."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool.model import Array, Operator, Quantization
-from qtool.numerics.affine import dequantize
-from qtool.numerics.params import QuantParams
 from qtool.quantizer.techniques.gptq import patches
 from qtool.quantizer.techniques.gptq.aims import Aim
+from qtool.quantizer.techniques.gptq.sums import Sums, sums_of
 from qtool.transforms import layers
 from qtool.workers import map_in_order, threads_for
 
 # The split must not depend on the number of threads, since it decides how sums are rounded.
 _CHUNK_ELEMENTS = 1 << 20
-_MIN_CHUNK_ROWS = 1024
+_MIN_CHUNK_ROWS = 3500  # each chunk also costs a few passes over its sums
 
 
 class Products(NamedTuple):
@@ -27,7 +25,11 @@ class Products(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """For each group. X is the quantized model's input, as rows of patches; E is the error that it causes."""
+    """For each group.
+
+    X is the quantized model's input, as rows of patches; E is what the float weights
+    then miss of the float model's results.
+    """
 
     rows: int
     mean: Array  # of X: [groups, columns]
@@ -41,16 +43,6 @@ class LayerInputs(NamedTuple):
     actual: Sequence[Array]
     params: Quantization | None  # of `actual`
     aims: Sequence[Aim]
-
-
-class _Sums(NamedTuple):
-    """Over some rows. Y is what the float model makes of them, without the bias."""
-
-    rows: Array
-    x: Array
-    y: Array
-    xx: Array
-    xy: Array
 
 
 def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Moments | None:
@@ -73,17 +65,17 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
         if (samples := [index for index in range(len(counts))[start + half : start + 2 * step : 2] if counts[index]])
     ]
 
-    def sums(chunk: tuple[int, list[int]]) -> _Sums:
+    def sums(chunk: tuple[int, list[int]]) -> Sums:
         with np.errstate(all="ignore"):
-            x = _patches(op, inputs, taps, chunk[1])
-            return _sums(x, _aimed_at(op, inputs.aims, chunk[1], x, weights), full)
+            results = _results(op, inputs.aims, chunk[1])
+            return sums_of(_patches(op, inputs, taps, chunk[1]), inputs.params, results, full)
 
-    totals: dict[int, _Sums] = {}
+    totals: dict[int, Sums] = {}
     with np.errstate(all="ignore"):
         for start in range(0, len(chunks), threads):
             batch = chunks[start : start + threads]
             for (half, _), found in zip(batch, map_in_order(sums, batch, threads), strict=True):
-                totals[half] = _Sums(*map(operator.iadd, totals[half], found)) if half in totals else found
+                totals[half] = totals[half].add(found) if half in totals else found
     if not all(np.isfinite(total).all() for half in totals.values() for total in half):
         return None
     halves = list(totals.values())
@@ -105,7 +97,7 @@ def pooled(parts: Sequence[Moments]) -> Moments:
     return parts[0]._replace(rows=rows, halves=halves)
 
 
-def _centred(sums: _Sums, weights: Array, rows: int) -> Products:
+def _centred(sums: Sums, weights: Array, rows: int) -> Products:
     """It overwrites the sums."""
     covariance, cross, mean = sums.xx, sums.xy, sums.x[:, :, None] / int(sums.rows)
     covariance -= mean * sums.x[:, None, :]
@@ -119,23 +111,15 @@ def _centred(sums: _Sums, weights: Array, rows: int) -> Products:
     return Products(covariance, cross)
 
 
-def _sums(x: Array, y: Array, full: bool) -> _Sums:
-    ones, nothing = np.ones(x.shape[1], np.float32), np.empty(0, np.float32)
-    return _Sums(np.array(len(ones)), ones @ x, ones @ y, *((x.mT @ x, x.mT @ y) if full else (nothing, nothing)))
-
-
-def _aimed_at(op: Operator, aims: Sequence[Aim], samples: list[int], x: Array, weights: Array) -> Array:
-    """[groups, rows, outputs]"""
-    results, bias = [each for index in samples if (each := aims[index].results) is not None], layers.bias_of(op)
-    if not results:
-        return np.asarray(x @ weights.mT)
-    y = np.concatenate(results)
-    y -= bias.real() if bias else 0
-    return np.ascontiguousarray(y.reshape(len(y), len(weights), -1).swapaxes(0, 1))
+def _results(op: Operator, aims: Sequence[Aim], samples: list[int]) -> Array:
+    """[rows, outputs], without the bias."""
+    results, bias = np.concatenate([aims[index].results for index in samples]), layers.bias_of(op)
+    results -= bias.real() if bias else 0
+    return results
 
 
 def _patches(op: Operator, inputs: LayerInputs, taps: Mapping[tuple[int, ...], Array], samples: list[int]) -> Array:
-    """Real values, as [groups, rows, columns]."""
+    """Stored values, as [groups, rows, taps, channels]."""
     width, groups, params = patches.pixel_width(op), patches.group_count(op), inputs.params
     tables = [taps[inputs.actual[index].shape].take(inputs.aims[index].positions, axis=0) for index in samples]
     table, start = np.concatenate(tables), 0
@@ -144,8 +128,4 @@ def _patches(op: Operator, inputs: LayerInputs, taps: Mapping[tuple[int, ...], A
         inputs.actual[index].reshape(-1, width).take(own, 0, stored[start : start + len(own)], mode="clip")
         start += len(own)
     stored[table == patches.PADDING] = params.zero_point[0] if params else 0
-    by_group = stored.reshape(*table.shape, groups, width // groups).transpose(2, 0, 1, 3)
-    values = np.ascontiguousarray(by_group).reshape(groups, len(table), -1)
-    if not params:
-        return values.astype(np.float32, copy=False)
-    return dequantize(values, QuantParams(params.scale[0], params.zero_point[0], values.dtype.name))
+    return stored.reshape(*table.shape, groups, width // groups).transpose(2, 0, 1, 3)
