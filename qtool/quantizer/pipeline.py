@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -127,6 +128,7 @@ def _plan_and_rewrite(
     if settings.strict:  # again, since some kernels turn out not to suit the scales
         require_all_quantized(prepared, plan.decisions)
     update_metadata(original, model)
+    plan = replace(plan, notes=[*plan.notes, *settings.target.finish(model)])
     return model, _Choices(plan, steps)
 
 

@@ -54,8 +54,7 @@ def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | 
         if settings.runner or settings.target.static_memory:  # the others may be far too large to run on a whim
             return _tried_on(runtime, model, path, settings, proof)
     except RunError as error:
-        remedy = _ONE_SIGNATURE if settings.target.static_memory and len(model.entry_graphs()) > 1 else _REMEDY
-        raise RunError(model.path, f"the quantized model does not work: {error.cause}", remedy) from None
+        raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
     return proof
 
 
@@ -124,11 +123,6 @@ def _tried_on(runtime: Runtime, model: Model, path: Path, settings: Settings, pr
 
 
 _REMEDY = "Nothing was written. If `qtool check` passes the float model, name that operator with --keep-float."
-# TFLite Micro crashes as it loads a file in which a graph that is never called has, for example, a MEAN.
-_ONE_SIGNATURE = (
-    "Nothing was written. A microcontroller calls only the first signature, and the others can crash it, "
-    "in the float model too. Export one model for each."
-)
 
 
 def _load(model: Model, path: Path, evaluator: Evaluator | None, partly_run: bool) -> None:

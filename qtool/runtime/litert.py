@@ -84,8 +84,7 @@ class Program:
 
     def _write(self, graph_index: int) -> Path | bytes:
         """LiteRT's public interface shows only a file's first graph, so the wanted one moves there."""
-        graphs = list(self.model.graphs)
-        bare = Model([graphs.pop(graph_index), *graphs], path=self.model.path)
+        bare = Model(self.model.graphs[graph_index].with_callees(), path=self.model.path)
         if self._needs_lowering:
             from qtool.transforms.respell.lower_circle import lower_circle_operators
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from qtool.model import Model
 from qtool.targets.finding import Finding, Severity
 from qtool.targets.target import Target
+from qtool.transforms.reach_signatures import unreachable_signatures
 
 _EXPORT_STATIC = "Fix it with `qtool quantize --input-shape`, or export the model with static shapes."
 
@@ -40,6 +41,8 @@ def _static_memory(model: Model, target: Target) -> Iterator[Finding]:
             yield Finding("warning", tensor.name, "dynamic-shape", message, _EXPORT_STATIC, "read")
     if len(model.entry_graphs()) > 1:
         message = f"{target.title} calls only the first of the model's signatures."
+        if unreachable_signatures(model):
+            message += " The others can crash a microcontroller as it loads the file."
         yield Finding("warning", None, "signatures", message, "Export one model for each.", "read")
 
 

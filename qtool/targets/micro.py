@@ -13,6 +13,7 @@ from qtool.targets.micro_quirks import QUIRKS, misreads_int4
 from qtool.targets.target import Bounds
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
+from qtool.transforms.reach_signatures import reach_signatures, unreachable_signatures
 
 _KERNELS = kernel_table(
     {
@@ -90,6 +91,15 @@ class TFLiteMicro(TFLiteKernels):
 
     def misreads_int32_bias(self, op: Operator) -> bool:
         return op.kind == "TRANSPOSE_CONV" or super().misreads_int32_bias(op)
+
+    def finish(self, model: Model) -> list[str]:
+        if not unreachable_signatures(model):
+            return []
+        reach_signatures(model)
+        return [
+            f"{self.title} calls only the first signature, and the others could crash it as it loads. So they stay "
+            "behind an IF and a CALL_ONCE that never run. Register those two operators, or export one model for each."
+        ]
 
     def arena(self, model: Model) -> dict[str, Any]:
         estimate = estimate_arena(model)

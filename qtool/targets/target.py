@@ -87,6 +87,10 @@ class Target:
             self._validate_port("--input-type", mode, input_type, mode)
             self._validate_port("--output-type", mode, mode, output_type)
 
+    def finish(self, model: Model) -> list[str]:
+        """Edits a quantized model for the last time, without changing what it computes. Returns notes for the user."""
+        return []
+
     def _require_mode(self, flag: str, mode: str, modes: tuple[str, ...]) -> None:
         if mode not in modes:
             remedy = f"Use --mode {either(modes)}, or leave it out" if modes else "Leave it out"

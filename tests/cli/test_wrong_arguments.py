@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.model import Signature
 from tests.support.builder import Builder
 from tests.support.paths import SAMPLES
 
@@ -111,20 +110,3 @@ def test_a_goal_out_of_reach_advises_only_modes_of_the_target():
         messages[target] = str(failure.value)
     assert "--mode float16" in messages["litert"]
     assert "--mode" not in messages["tflite-micro"]
-
-
-def test_a_signature_that_crashes_tflite_micro_is_named_as_the_cause():
-    pytest.importorskip("tflite_micro")
-    model, data = with_a_mean_in_the_second_signature()
-    with pytest.raises(qtool.FileError, match="Export one model for each"):
-        qtool.quantize(model, data, target="tflite-micro", effort="fast")
-
-
-def with_a_mean_in_the_second_signature():
-    first, second = Builder(name="first"), Builder(name="second")
-    graphs = [
-        first.finish(first.dense(first.input((1, 8)), 8)),
-        second.finish(second.op("MEAN", [second.input((1, 4, 8)), [1]], (1, 8))),
-    ]
-    signatures = [Signature(graph.name, graph, {"x": graph.inputs[0]}, {"y": graph.outputs[0]}) for graph in graphs]
-    return qtool.Model(graphs, signatures), {b.graph.name: {"x": b.samples(8)[0]} for b in (first, second)}
