@@ -13,6 +13,7 @@ from qtool.runtime.subsets import SampleId, Subset, sample_ids
 from qtool.transforms.tails import best_margins, fit_channel_tails, fit_tails
 
 _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
+_HIGHEST = 7  # peaks that show a tensor's tail; more are steadier, and lie further from it
 _MAX_MARGIN = 0.5  # of the peak, which costs 3.5 dB; a few samples can suggest any tail
 _SEQUENCE_GROWTH = 1.3  # at least, since steps resemble their neighbours and so show less; it costs 2.3 dB
 
@@ -53,5 +54,5 @@ def _growth(peaks: Array, sizes: Array) -> Array:
     if len(peaks) < 2:
         return np.ones(peaks.shape[1:])
     with np.errstate(all="ignore"):
-        margins = best_margins(peaks[-1], fit_tails(peaks[: -LEADERS - 1 : -1]), len(peaks), sizes)
+        margins = best_margins(peaks[-1], fit_tails(peaks[::-1][:_HIGHEST]), len(peaks), sizes)
         return np.asarray(1 + np.clip(np.nan_to_num(margins / peaks[-1]), 0, _MAX_MARGIN))

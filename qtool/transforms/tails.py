@@ -16,18 +16,19 @@ from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.transforms.statistics import Statistics
 
 _ROUNDING = 1 / (12 * STEPS_OF_8_BITS**2)
-_THINNER = 0.6  # real peaks thin out faster than exponentially; chosen by cross-validation
+# These two are for single channels, and were chosen by cross-validation. Whole tensors fare no better with them.
+_THINNER = 0.6  # a channel's peaks thin out faster than exponentially
 _NEIGHBOURS = 6  # in a feature map, a peak takes a few neighbouring values with it
 
 
 def fit_tails(leaders: Array) -> Array:
     """`leaders` holds the highest peaks, falling along axis 0. The tail is their mean excess over the last."""
-    return np.asarray(_THINNER * (leaders[:-1] - leaders[-1]).mean(axis=0, dtype=np.float64))
+    return np.asarray((leaders[:-1] - leaders[-1]).mean(axis=0, dtype=np.float64))
 
 
 def fit_channel_tails(leaders: Array) -> Array:
     """As `fit_tails`, but the channels of one tensor learn from each other."""
-    tails, silent = fit_tails(leaders), (leaders <= 0).mean(axis=0)
+    tails, silent = _THINNER * fit_tails(leaders), (leaders <= 0).mean(axis=0)
     for side, peaks, share in zip(tails, leaders[0], silent, strict=True):
         if (busy := share == 0).any():
             # A few peaks give a rough estimate, so each channel moves halfway to the typical shape. One that hardly
@@ -39,12 +40,11 @@ def fit_channel_tails(leaders: Array) -> Array:
     return tails
 
 
-def best_margins(peaks: Array, tails: Array, samples: int, values: Array | int) -> Array:
+def best_margins(peaks: Array, tails: Array, samples: int, values: Array | int, clipped: int = 1) -> Array:
     """The room beyond the peaks that makes clipping plus rounding least, for so many `values` in each sample.
 
-    It is negative where so many values share the range that clipping pays.
+    A peak loses `clipped` of them. The room is negative where so many share the range that clipping pays.
     """
-    clipped = np.minimum(values, _NEIGHBOURS)
     with np.errstate(all="ignore"):
         margins = tails * np.log(tails * clipped / (samples * values * _ROUNDING * (peaks + tails).sum(axis=0)))
     return np.asarray(np.nan_to_num(margins))
@@ -57,7 +57,8 @@ def channel_reach(tensor: Tensor, stats: Statistics) -> Array:
     if tensor not in stats.tails:
         return peaks
     tails, values = stats.tails[tensor], max(tensor.size // tensor.shape[-1], 1)
-    return np.asarray(peaks + np.maximum(best_margins(peaks, tails, stats.samples, values), -tails))
+    margins = best_margins(peaks, tails, stats.samples, values, min(values, _NEIGHBOURS))
+    return np.asarray(peaks + np.maximum(margins, -tails))
 
 
 def relative_tails(tensor: Tensor, stats: Statistics) -> Array:
