@@ -9,7 +9,9 @@ import numpy as np
 
 from qtool.model import Array, ArrayBuffer, Quantization, Tensor
 from qtool.model.dtypes import pack_int4
+from qtool.quantizer.language.budgets import TextBudget
 from qtool.quantizer.plan import weights
+from qtool.quantizer.techniques.gptq.descent import descend
 from qtool.quantizer.techniques.gptq.rounding import Feedback, round_blocks, round_columns
 from qtool.targets.weight_forms import WeightForm
 from qtool.workers import map_in_order
@@ -38,15 +40,24 @@ def with_scales(scales: Array, form: WeightForm) -> Quantization:
 
 
 def fitted(
-    tensor: Tensor, slabs: Iterable[Array], form: WeightForm, feedback: Feedback, tries: int, threads: int
+    tensor: Tensor,
+    slabs: Iterable[Array],
+    form: WeightForm,
+    damped: Array,
+    feedback: Feedback,
+    budget: TextBudget,
+    threads: int,
 ) -> Tensor:
-    """`slabs` holds the values to aim for, `SLAB_ROWS` rows at a time."""
-    bounds, stretches = weights.weight_bounds(form.dtype), np.linspace(*_STRETCHES, tries, dtype=np.float32)
-    costs = column_costs(feedback).astype(np.float32)
+    """`slabs` holds the values to aim for, `SLAB_ROWS` rows at a time. `feedback` is that of `damped`."""
+    bounds, stretches = weights.weight_bounds(form.dtype), np.linspace(*_STRETCHES, budget.scales, dtype=np.float32)
+    costs, covariance = column_costs(feedback).astype(np.float32), damped[0].astype(np.float32)
 
     def candidates(block: Array) -> Array:
         covering = weights.scales_for(block.min(axis=0), block.max(axis=0), form)[0]
         return with_scales(stretches[:, None] * covering, form).scale
+
+    def storable(scales: Array) -> Array:
+        return with_scales(scales[:, None], form).scale.reshape(-1)
 
     def round_slab(slab: Array) -> tuple[Array, Array]:
         if form.block_size:
@@ -56,6 +67,8 @@ def fitted(
             if form.dtype == "int4":
                 scales *= weights.best_shrinks(slab, scales[:, 0], form, costs)[:, None]
             codes = round_columns((slab / scales)[None], scales[None], bounds, feedback)[0]
+        if budget.descents and form.dtype == "int4":
+            codes, scales = descend(slab, codes, scales, bounds, covariance, storable, budget.descents)
         codes = np.ascontiguousarray(codes, np.int8).reshape(-1)
         return pack_int4(codes) if form.dtype == "int4" else codes, scales
 

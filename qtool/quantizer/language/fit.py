@@ -80,7 +80,7 @@ class _Fit:
             aims = np.split(joined, np.cumsum([len(matrices[op]) for op in todo])[:-1])
             for weights, aim in zip(todo.values(), aims, strict=True):
                 slabs = (aim[start : start + codes.SLAB_ROWS] for start in range(0, len(aim), codes.SLAB_ROWS))
-                self._store(weights, slabs, feedback(weights.form.block_size))
+                self._store(weights, slabs, damped, feedback(weights.form.block_size))
         for op, matrix in matrices.items():
             stored = self._drafts.main.plan.constants.get((op, 1))
             multiply(actual, stored.real() if stored else matrix, op, self._threads, outputs[op][self._actual])
@@ -117,12 +117,13 @@ class _Fit:
         if weights := self._to_fit(stage.layers[-1]):
             halves = self._checked(half_products(actual, None, row_weights(actual), self._threads))
             is_tied = any(is_lookup(op) for op, _ in weights.users)
-            feedback = feedback_for(damped_covariance(halves, actual[..., 0].size, is_tied), weights.form.block_size)
-            self._store(weights, row_slabs(weights.tensor, codes.SLAB_ROWS), feedback)
+            damped = damped_covariance(halves, actual[..., 0].size, is_tied)
+            slabs = row_slabs(weights.tensor, codes.SLAB_ROWS)
+            self._store(weights, slabs, damped, feedback_for(damped, weights.form.block_size))
 
-    def _store(self, weights: Weights, slabs: Iterable[Array], feedback: Feedback) -> None:
+    def _store(self, weights: Weights, slabs: Iterable[Array], damped: Array, feedback: Feedback) -> None:
         form = weights.form
-        weights.store(codes.fitted(weights.tensor, slabs, form, feedback, self._budget.scales, self._threads), form)
+        weights.store(codes.fitted(weights.tensor, slabs, form, damped, feedback, self._budget, self._threads), form)
         self._done.add(weights.tensor.data)
 
     def _checked(self, halves: list[Products]) -> list[Products]:
