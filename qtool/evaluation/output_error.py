@@ -11,7 +11,7 @@ import numpy as np
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.parts import Part, output_columns, output_parts
 from qtool.evaluation.reading import Reading
-from qtool.evaluation.sqnr import decibels, energies, rounded_decibels
+from qtool.evaluation.sqnr import decibels, energies, energy, rounded_decibels
 from qtool.model import Array, Graph
 
 _NOT_NUMBERS = ("string", "resource", "variant")
@@ -32,10 +32,11 @@ class PartError:
         self.signals.append(signal)
         self.noises.append(math.inf if math.isnan(noise) else noise)
         if math.isfinite(noise):
-            finite = np.isfinite(expected)
-            got = actual[finite].astype(np.float64)
-            self._actual_energy += float(np.square(got).sum())
-            self._largest = max(self._largest, float(np.abs(expected[finite] - got).max(initial=0)))
+            if not (finite := np.isfinite(expected)).all():
+                expected, actual = expected[finite], actual[finite]
+            missed = np.subtract(expected, actual, dtype=np.float64)
+            self._actual_energy += energy(actual)
+            self._largest = max(self._largest, float(missed.max(initial=0)), -float(missed.min(initial=0)))
 
     @property
     def sqnr(self) -> float:

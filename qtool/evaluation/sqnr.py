@@ -24,12 +24,19 @@ def energies(expected: Array, actual: Array) -> tuple[float, float]:
     """Signal and noise of one pair, to be summed over samples. Where both hold the same infinity, neither counts."""
     if expected.shape != actual.shape:
         return 0.0, math.inf
-    wanted, got = expected.astype(np.float64).reshape(-1), actual.astype(np.float64).reshape(-1)
-    if not np.isfinite(wanted).all():
+    wanted, got = expected.astype(np.float64).reshape(-1), actual.reshape(-1)
+    if not math.isfinite(signal := energy(wanted)):
         differ = np.isfinite(wanted) | ~((wanted == got) | (np.isnan(wanted) & np.isnan(got)))
         wanted, got = wanted[differ], got[differ]
+        signal = energy(wanted)
     with np.errstate(invalid="ignore"):
-        return float(np.square(wanted).sum()), float(np.square(wanted - got).sum())
+        return signal, energy(np.subtract(wanted, got, out=wanted))
+
+
+def energy(values: Array) -> float:
+    """The sum of squares, in float64."""
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
 def rounded_decibels(signal: float, noise: float) -> float:
