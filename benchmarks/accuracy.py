@@ -29,6 +29,7 @@ HARD_CASES = (
 ABLATED_MODELS = ("kws", "resnet8", "mobilenet_v1", "face_fp16")
 ABLATIONS = {
     "gates": (("selfie_fp16",), ("--target", "ethos-u", "--input-type", "float32", "--output-type", "float32")),
+    "even-weights": (("face_fp16",), INTEGER),
     "float-loops": (("loop",), INTEGER),
     "float-heads": (("unlike_output_columns",), INTEGER),
     "mixed-precision": (("layer_norm", "log_spectrum", "boxes_and_scores"), INTEGER),

@@ -50,12 +50,20 @@ class Score(NamedTuple):
         return {**(self.task.result() if self.task else {}), SQNR: self.sqnr}
 
     def is_worse_than(self, other: Score) -> bool:
-        """A classifier's error comes from a few doubtful samples, so a lower total must also hold sample by sample."""
-        if self.objective >= other.objective - _SAME_DB:
+        """In its worst output, and in all of them together, so that the others are not given up for that one.
+
+        A classifier's error comes from a few doubtful samples, so a lower total must also hold sample by sample.
+        """
+        if self.objective >= other.objective - _SAME_DB or self.noise.sum() < other.noise.sum():
             return False
         floor = 1e-3 * min(self.noise.mean(), other.noise.mean()) + 1e-30
         ratios = np.log((np.minimum(self.noise, 1e30) + floor) / (np.minimum(other.noise, 1e30) + floor))
         return bool(ratios.mean() > _STANDARD_ERRORS * ratios.std() / math.sqrt(len(ratios)))
+
+    def loses_focus_to(self, other: Score) -> bool:
+        """Whether the rows that decide the result fare worse, even where the objective is that of another output."""
+        pairs = zip(self.focused, other.focused, strict=True)
+        return any(own.sqnr < theirs.sqnr - _SAME_DB for own, theirs in pairs)
 
 
 class Criteria(NamedTuple):

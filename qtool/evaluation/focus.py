@@ -46,8 +46,8 @@ class Focus:
             are_logits = function == "sigmoid" or (function is None and _is_mostly_far_below_zero(values))
             if function != "softmax" and (rare := _rare_channels(values, are_logits)).any():
                 detections[at] = partial(_response, channels=rare, are_logits=are_logits)
-            elif function or _ends_in_probabilities(graph, at):
-                self._weighers[at] = at, partial(_doubt, function=function)
+            elif function or are_logits or _ends_in_probabilities(graph, at):
+                self._weighers[at] = at, partial(_doubt, function="sigmoid" if are_logits else function)
             self._logits |= {at} if are_logits else set()
         for at in maps:  # a box matters where its score does
             rows = _collapsed(samples[0][at]).shape

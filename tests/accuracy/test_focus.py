@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.evaluation.evaluator import Score
 from qtool.evaluation.focus import Focus
 from qtool.evaluation.importance import by_position, importance
+from qtool.evaluation.output_error import PartError
+from qtool.evaluation.parts import Part
 from qtool.evaluation.reading import Reading
 from tests.accuracy.blocks import reshape
 from tests.support import litert
@@ -65,6 +68,35 @@ def test_rare_strong_scores_keep_their_precision(b, trial, options):
     assert error_of_the_strong(verdict) < 0.7 * plain
     assert ("--logits 1" in verdict.warnings) == (not options)
     assert bool(verdict.wide) == (not options)
+
+
+def test_the_edge_of_a_mask_of_undeclared_logits_is_its_focus(b):
+    graph = b.finish(b.conv(b.input((1, SIDE, SIDE, 8)), 1))
+    logits = np.broadcast_to(np.linspace(-60, 30, SIDE, dtype=np.float32)[:, None], (1, SIDE, SIDE, 1))
+    weights = Focus(graph, Reading.of(graph), [[logits]]).weights([logits])[0]
+    assert weights.argmax() == np.abs(logits).argmin()
+    assert weights.max() > 100 * np.median(weights)
+
+
+def test_best_drops_the_focus_only_where_the_strong_scores_lose_nothing(b, trial):
+    case = trial(*detector(b), draw=lambda count: scenes(b, count))
+    normal, best = (case.quantize(effort=effort, prefer="integer") for effort in ("normal", "best"))
+    assert {"name": "even-weights", "kept": False} in best.report["steps"]
+    assert error_of_the_strong(best) < 1.1 * error_of_the_strong(normal)
+    declared = case.quantize(effort="best", prefer="integer", logits=[1])
+    assert "even-weights" not in {step["name"] for step in declared.report["steps"]}
+
+
+def score(*sqnrs):
+    errors = [PartError(Part(f"output {at}", at)) for at in range(len(sqnrs))]
+    for error, sqnr in zip(errors, sqnrs, strict=True):
+        error.add(np.ones(1), np.ones(1) + 10 ** (-sqnr / 20))
+    return Score(errors, [], np.full(8, sum(error.noises[0] for error in errors)), None)
+
+
+def test_the_other_outputs_are_not_given_up_for_the_worst():
+    assert score(3, 23).is_worse_than(score(5, 22))
+    assert not score(3, 23).is_worse_than(score(4, 6))
 
 
 def regression(b):

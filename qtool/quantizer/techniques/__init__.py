@@ -2,6 +2,7 @@
 
 from qtool.quantizer.techniques.clipping import CLIPPING
 from qtool.quantizer.techniques.equalization import EQUALIZATION
+from qtool.quantizer.techniques.even_weights import EVEN_WEIGHTS
 from qtool.quantizer.techniques.gating import GATES
 from qtool.quantizer.techniques.gptq.layerwise import GPTQ
 from qtool.quantizer.techniques.headroom import HEADROOM
@@ -20,6 +21,7 @@ TECHNIQUES = [
     GATES,
     EQUALIZATION,
     INPUT_GRIDS,
+    EVEN_WEIGHTS,
     FLOAT_LOOPS,
     FLOAT_HEADS,
     MIXED_PRECISION,
