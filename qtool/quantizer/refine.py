@@ -39,7 +39,9 @@ def refine(
         for technique in techniques:
             if technique.on_trial:
                 best = _try_on_top(builder, best, technique, steps)
-        return reach_goals(builder, best) if prepared.settings.goals else best, steps
+        if prepared.settings.goals:
+            best = reach_goals(builder, best, {step["name"] for step in steps if not step["kept"]})
+    return best, [step | {"kept": step["name"] in best.techniques} for step in steps]
 
 
 def _widening(builder: CandidateBuilder) -> Widening:
@@ -52,7 +54,7 @@ def _widening(builder: CandidateBuilder) -> Widening:
 
 def _with_what_helps(builder: CandidateBuilder, widening: Widening) -> tuple[Candidate, list[Step]]:
     """The techniques depend on each other, so each is judged by leaving it out of the whole."""
-    best = builder.build(widening, {each.name for each in builder.techniques if each.judged and not each.on_trial})
+    best = builder.build(widening, builder.usual_techniques)
     used = sorted(best.techniques)
     if used and best.score.is_worse_than((plain := builder.build(widening, set())).score):
         for name in used if len(used) > 1 else ():

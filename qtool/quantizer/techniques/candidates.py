@@ -37,6 +37,7 @@ class CandidateBuilder:
         self.prepared, self.techniques, self.context, self.evaluator = prepared, techniques, context, evaluator
         self.operators = list(prepared.model.operators())
         self.decisions = decide(prepared)
+        self.usual_techniques = {each.name for each in techniques if each.judged and not each.on_trial}
         self._cheap = {technique.name for technique in techniques if technique.cheap}
         self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Set
 
 from qtool.errors import GateError
 from qtool.evaluation.goals import SQNR
@@ -26,7 +26,8 @@ _MOSTLY_WIDE = 0.8  # beyond this share, the integer operators that are left sav
 _CONFIRMING_SAMPLES = 128
 
 
-def reach_goals(builder: CandidateBuilder, start: Candidate) -> Candidate:
+def reach_goals(builder: CandidateBuilder, start: Candidate, dropped: Set[str]) -> Candidate:
+    """`dropped` names the techniques that did not help `start`."""
     search, settings = _Search(builder, start), builder.prepared.settings
     if search.passes(start):
         return start
@@ -36,7 +37,8 @@ def reach_goals(builder: CandidateBuilder, start: Candidate) -> Candidate:
         wide, candidate = found
         # The search used the widest type and a short fit. Cheaper types and the full fit get their turn now.
         last_tries = types if settings.effort.refits_for_goals else types[:-1]
-        return next(filter(search.passes, (search.build(wide, dtype, None) for dtype in last_tries)), candidate)
+        candidate = next(filter(search.passes, (search.build(wide, dtype, None) for dtype in last_tries)), candidate)
+        return search.with_dropped_techniques(candidate, dropped & builder.usual_techniques)
     goal = min(settings.goals, key=search.best_margins.__getitem__)
     best = goal.value + search.best_margins[goal] * (1 if goal.figure.higher_is_better else -1)
     advice = "Leave out --strict" if settings.strict else "Ask for less"
@@ -69,6 +71,13 @@ class _Search:
         added = widened(builder, positions, precision, f"needed for {' '.join(map(str, self._goals))}")
         techniques = start.techniques - {CLIPPING.name, LOGIT_RANGES.name} if budget is FAST.fit else start.techniques
         return builder.build({**start.widening, **added}, techniques, budget)
+
+    def with_dropped_techniques(self, found: Candidate, dropped: Set[str]) -> Candidate:
+        """They were judged before anything was widened, where errors that are gone now may have drowned their gain."""
+        if not dropped:
+            return found
+        tried = self._builder.build(found.widening, found.techniques | dropped)
+        return tried if found.score.is_worse_than(tried.score) and self.passes(tried) else found
 
     def fewest(self, regions: list[Region], precision: str) -> tuple[list[Region], Candidate] | None:
         """Bisects the regions, ranked by the harm that each does alone, then tries to do without the mildest."""
