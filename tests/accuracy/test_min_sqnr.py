@@ -31,6 +31,13 @@ def test_only_the_weak_spot_is_widened(case):
     assert all("--min-sqnr 25" in op["reason"] for op in verdict.report["wide_operators"])
 
 
+def test_a_close_call_gets_one_more_region(case):
+    ample = case.quantize(min_sqnr=25)
+    close = case.quantize(min_sqnr=ample.report["sqnr_db"] - 0.45)
+    assert set(wide_operators(close.path)) > WEAK_SPOT
+    assert close.report["sqnr_db"] > ample.report["sqnr_db"]
+
+
 def test_figure_that_int8_reaches_widens_nothing(case):
     assert not case.quantize(min_sqnr=3).wide
 

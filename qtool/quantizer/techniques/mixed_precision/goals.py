@@ -24,6 +24,10 @@ _MAX_TAIL = 3  # a longer run of operators without weights is a region of its ow
 _MAX_FAILURES = 3  # in trying to do without a region; each is a full trial, and later ones seldom succeed
 _MOSTLY_WIDE = 0.8  # beyond this share, the integer operators that are left save under a fifth
 _CONFIRMING_SAMPLES = 128
+# A search stops at the first candidate that passes, which favours a lucky one, and luck is about this much. A result
+# that close to its goal would miss it on other data about as often as not, so the most harmful region that is
+# left is widened too.
+_CLOSE_DB = 0.5
 
 
 def reach_goals(builder: CandidateBuilder, start: Candidate, dropped: Set[str]) -> Candidate:
@@ -37,7 +41,9 @@ def reach_goals(builder: CandidateBuilder, start: Candidate, dropped: Set[str]) 
         wide, candidate = found
         # The search used the widest type and a short fit. Cheaper types and the full fit get their turn now.
         last_tries = types if settings.effort.refits_for_goals else types[:-1]
-        candidate = next(filter(search.passes, (search.build(wide, dtype, None) for dtype in last_tries)), candidate)
+        tries = ((dtype, search.build(wide, dtype, None)) for dtype in last_tries)
+        precision, candidate = next((each for each in tries if search.passes(each[1])), (types[-1], candidate))
+        candidate = search.with_margin(candidate, wide, precision)
         return search.with_dropped_techniques(candidate, dropped & builder.usual_techniques)
     goal = min(settings.goals, key=search.best_margins.__getitem__)
     best = goal.value + search.best_margins[goal] * (1 if goal.figure.higher_is_better else -1)
@@ -52,6 +58,7 @@ class _Search:
         self._builder, self._start, self._goals = builder, start, builder.prepared.settings.goals
         self._confirming = builder.evaluator.on(at_most(builder.context.calibration, _CONFIRMING_SAMPLES))
         self._is_for_task = any(goal.name != SQNR for goal in self._goals)
+        self._harm: dict[Region, float] = {}  # the noise that each causes alone, once they are ranked
         self.best_margins = dict.fromkeys(self._goals, -math.inf)
 
     def passes(self, candidate: Candidate) -> bool:
@@ -79,9 +86,16 @@ class _Search:
         tried = self._builder.build(found.widening, found.techniques | dropped)
         return tried if found.score.is_worse_than(tried.score) and self.passes(tried) else found
 
+    def with_margin(self, found: Candidate, wide: list[Region], precision: str) -> Candidate:
+        left = [region for region in self._harm if region not in wide]
+        if not (left and any(g.name == SQNR and g.margin(found.score.figures) < _CLOSE_DB for g in self._goals)):
+            return found
+        safer = self.build([*wide, max(left, key=self._harm.__getitem__)], precision, None)
+        return safer if self.passes(safer) else found
+
     def fewest(self, regions: list[Region], precision: str) -> tuple[list[Region], Candidate] | None:
         """Bisects the regions, ranked by the harm that each does alone, then tries to do without the mildest."""
-        harm = {}
+        harm = self._harm
         for done, region in enumerate(regions):
             self._builder.context.progress("Ranking regions", done, len(regions))
             alone = self.build([other for other in regions if other != region], precision, FAST.fit)
