@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -151,12 +153,26 @@ def entries(model: Model, options: DataOptions) -> list[Entry]:
     inputs = [name for graph in graphs for names in _names(model, graph, "inputs") for name in names]
     outputs = [name for graph in graphs for names in _names(model, graph, "outputs") for name in names]
     _require_known("--input-shape", "input", options.input_shapes, inputs)
-    _require_known("--state", "output", (pair[0] for pair in options.state), outputs)
-    _require_known("--state", "input", (pair[1] for pair in options.state), inputs)
+    pairs = [each for output, state in options.state for each in _expanded(output, state, outputs)]
+    options = options._replace(state=pairs)
+    _require_known("--state", "output", (pair[0] for pair in pairs), outputs)
+    _require_known("--state", "input", (pair[1] for pair in pairs), inputs)
     found = [_entry(model, graph, options) for graph in graphs]
-    if sum(len(entry.feedback) for entry in found) < len({tuple(pair) for pair in options.state}):
+    if sum(len(entry.feedback) for entry in found) < len(set(pairs)):
         raise UsageError("--state needs an output and an input of the same signature, and each input only once.")
     return found
+
+
+def _expanded(output: str, state: str, outputs: list[str]) -> list[tuple[str, str]]:
+    """A `*` in both pairs each output with the input in whose name it stands for the same text."""
+    if "*" not in output or output in outputs:
+        return [(output, state)]
+    if output.count("*") != state.count("*"):
+        raise UsageError(f"--state {output}={state} needs each * on both sides, as in 'cache_out_*=cache_in_*'.")
+    pattern, pairs = re.compile("(.*)".join(map(re.escape, output.split("*")))), {}
+    for match in filter(None, map(pattern.fullmatch, outputs)):
+        pairs[match.string] = "".join(map(operator.add, state.split("*"), (*match.groups(), "")))
+    return list(pairs.items()) or [(output, state)]
 
 
 def _names(model: Model, graph: Graph, side: str) -> list[tuple[str, ...]]:

@@ -9,7 +9,8 @@ import pytest
 
 from qtool.data import DataOptions, open_data
 from qtool.errors import FileError, UsageError
-from qtool.model import Quantization
+from qtool.model import Model, Quantization, Signature
+from tests.support.builder import Builder
 from tests.support.paths import ROOT
 from tests.support.samples import noise, opened, stacks, taking
 
@@ -73,6 +74,28 @@ def test_a_state_may_be_left_out_and_each_data_is_a_sequence(tmp_path):
     assert sets[0][3][0].tolist() == [[0] * 6]
     np.testing.assert_array_equal(sets[0][3][1][0], noise(12, 4)[3])
     assert [s.sequence for s in open_data(taking((1, 4)), [path, path], DataOptions(sequence=True))] == [True, True]
+
+
+def test_a_star_pairs_each_output_with_the_input_of_the_same_ending():
+    b = Builder()
+    x, first, second = b.input((1, 4)), b.input((1, 4)), b.input((1, 4))
+    graph = b.finish(b.op("ADD", [x, second]), b.op("ADD", [x, first]))
+    inputs, outputs = (
+        {"x": x, "in[k]": first, "in[v]": second},
+        dict(zip(("out[v]", "out[k]"), graph.outputs, strict=True)),
+    )
+    model, data = Model([graph], [Signature("step", graph, inputs, outputs)]), noise(5, 4)
+
+    (samples,) = open_data(model, data, DataOptions(state=[("out[*]", "in[*]")]))
+
+    assert sorted(samples.feedback) == [(0, 2), (1, 1)]
+    for state, message in (
+        (("out*", "x"), "on both sides"),
+        (("z*", "in*"), "no output"),
+        (("out*", "z*"), "no input"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            open_data(model, data, DataOptions(state=[state]))
 
 
 def test_data_goes_to_the_signature_that_it_names_or_fits(tmp_path):
