@@ -38,12 +38,15 @@ def require_outputs(
     paths: Sequence[str | os.PathLike[str]], inputs: Sequence[str | os.PathLike[str]], data: Sequence[str]
 ) -> None:
     """Fails ahead of the work if a file cannot be written, or would take the place of another."""
+    from qtool.data.kinds import require_no_sample
     from qtool.formats.output import require_writable
 
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise UsageError("Two of the files to write have the same path. Give each its own.")
+    read = [*inputs, *data, *(source.partition("=")[2] for source in data)]
     for path in paths:
-        require_writable(path, *inputs, *data, *(source.partition("=")[2] for source in data))
+        require_writable(path, *read)
+        require_no_sample(path, *read)
 
 
 def is_model_file(path: str) -> bool:
@@ -99,7 +102,11 @@ _DATA_FLAGS = (
     ),
     click.option("--bgr", is_flag=True, help="The model takes blue, green, red."),
     click.option(
-        "--state", multiple=True, metavar="OUT=IN", callback=_pairs, help="Feed that output back as that input."
+        "--state",
+        multiple=True,
+        metavar="OUT=IN",
+        callback=_pairs,
+        help="Feed that output back as that input; * pairs many.",
     ),
     click.option("--sequence", is_flag=True, help="Each DATA is consecutive steps, so the model's variables persist."),
 )

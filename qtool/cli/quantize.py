@@ -124,7 +124,7 @@ def command(
     if save_recipe:
         if any(is_same_file(save_recipe, other) for other in filter(None, [output, recipe])):
             raise click.UsageError(f"--save-recipe {save_recipe} has the same path as -o or --recipe. Give it another.")
-        require_writable(save_recipe, *request.input_files)
+        request.require_writable(save_recipe)
     with progress_bar() as progress:
         result = carry_out(request._replace(output=output), progress)
     if save_recipe:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from qtool.model import Array, Model
 from qtool.runtime.litert import Program
 from qtool.targets.target import Target
-from qtool.transforms.cut import before_opaque_operators, is_opaque
+from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 
 # The best of so many rounds is within a few percent of the best of thousands. A model that takes seconds gets two.
 _ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.01, 1.0
@@ -62,7 +62,7 @@ def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[floa
     """
     best = [math.inf] * len(models)
     # Where quantizing replaced a custom operator, the other model must not be timed on a part of its work.
-    end_early = all(any(map(is_opaque, each.model.operators())) for each in models)
+    end_early = all(has_opaque_operators(each.model) for each in models)
     with ExitStack() as stack:
         sessions = []
         for model, index, file in models:

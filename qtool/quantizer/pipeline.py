@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from qtool import formats, kernels
 from qtool.evaluation.latency import Timed, measure_latency
-from qtool.formats.output import atomic_output, require_writable
+from qtool.formats.output import atomic_output
 from qtool.model import Model
 from qtool.progress import Progress, checked_progress
 from qtool.quantizer.documents import PathLike
@@ -31,7 +31,7 @@ from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.unmeasured import require_measurable_goals, without_partial_score
 from qtool.quantizer.verify import verify
 from qtool.runtime.subsets import at_most
-from qtool.transforms.cut import is_opaque
+from qtool.transforms.cut import has_opaque_operators
 
 _WEIGHING_SAMPLES = 64  # for --max-bytes; nothing is fitted yet, so any sample may judge
 
@@ -68,7 +68,7 @@ def carry_out(
 ) -> Result:
     settings = request.settings
     if request.output:
-        require_writable(request.output, *request.input_files)
+        request.require_writable(request.output)
     if request.package:
         from qtool.quantizer.language.pipeline import quantize_language
 
@@ -138,7 +138,7 @@ def _latency(request: Request, observed: Observed, quantized: Model, path: Path)
     if not (evaluator and settings.effort.refines):
         return measure_latency(Timed(request.model), Timed(quantized), settings.target, None)
     samples, index = evaluator.samples[0]
-    differs = settings.cut_at or any(map(is_opaque, request.model.operators()))
+    differs = settings.cut_at or has_opaque_operators(request.model)
     original, file = (evaluator.reference, None) if differs else (request.model, request.file)
     models = Timed(original, samples.graph_index, file), Timed(quantized, samples.graph_index, path)
     return measure_latency(*models, settings.target, samples[index])

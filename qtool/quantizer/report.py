@@ -19,7 +19,7 @@ from qtool.quantizer.plan.planner import Plan
 from qtool.quantizer.plan.precision import UNSEEN
 from qtool.quantizer.verify import Proof
 from qtool.runtime.subsets import sample_ids
-from qtool.transforms.cut import is_opaque
+from qtool.transforms.cut import has_opaque_operators
 
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
 _SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr", "prefer")
@@ -56,7 +56,7 @@ def build_report(
 ) -> dict[str, Any]:
     original, settings, score = request.model, request.settings, proof.score
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
-    is_whole = not any(map(is_opaque, model.operators()))  # else the figures are of what a custom operator is given
+    is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
     warnings = [
         *_misleading_name(request.output, model),
         *(warning for samples in sets for warning in samples.warnings),

@@ -20,7 +20,7 @@ from qtool.runtime.steps import run_samples
 from qtool.runtime.subsets import SampleId
 from qtool.targets.finding import Finding
 from qtool.targets.rules import findings
-from qtool.transforms.cut import before_opaque_operators, is_opaque
+from qtool.transforms.cut import before_opaque_operators, has_opaque_operators, is_opaque
 
 # The custom operators that LiteRT has built in.
 _KNOWN_CUSTOM = ("TFLite_Detection_PostProcess", "AudioSpectrogram", "Mfcc")
@@ -113,7 +113,7 @@ def _tried_on(runtime: Runtime, model: Model, path: Path, settings: Settings, pr
     """Without data, made-up samples at least show whether it computes what LiteRT does."""
     from qtool.analysis.trial import run_trial
 
-    if not settings.runner and any(map(is_opaque, model.operators())):
+    if not settings.runner and has_opaque_operators(model):
         return proof  # applications register those
     trial = run_trial(model, path, settings.target, runtime)
     if errors := [finding.message for finding in trial.findings if finding.severity == "error"]:

@@ -42,9 +42,13 @@ def is_opaque(op: Operator) -> bool:
     return has_trait(op, Trait.OPAQUE) or any(has_trait(inner, Trait.OPAQUE) for g in callees for inner in g.operators)
 
 
+def has_opaque_operators(model: Model) -> bool:
+    return any(map(is_opaque, model.operators()))
+
+
 def before_opaque_operators(model: Model) -> Model:
     """The model up to its custom operators, whose inputs become outputs. It shares its tensors with `model`."""
-    if not any(map(is_opaque, model.operators())):
+    if not has_opaque_operators(model):
         return model
     return Model([_clear_part(graph) for graph in model.graphs], format=model.format, path=model.path)
 

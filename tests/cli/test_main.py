@@ -44,6 +44,17 @@ def test_a_stray_argument_gets_the_remedy_that_fits(cli, stray, remedy):
     assert remedy in outcome.err.partition("too many")[2]
 
 
+@pytest.mark.parametrize(
+    "line", ["calibrate {model} {folder} -o {sample}", "quantize {model} --calibration {folder} -o {sample}"]
+)
+def test_a_sample_in_a_folder_is_never_written_over(cli, tmp_path, line):
+    (sample := tmp_path / "class" / "0.npy").parent.mkdir()
+    sample.write_bytes(DATA.read_bytes())
+    outcome = cli(*(word.format(model=MODEL, folder=tmp_path, sample=sample) for word in line.split()))
+    assert (outcome.code, sample.read_bytes()) == (3, DATA.read_bytes())
+    assert "never writes over" in outcome.err
+
+
 def test_calibrate_never_writes_over_the_data_of_a_signature(cli, tmp_path):
     (data := tmp_path / "data.npy").write_bytes(DATA.read_bytes())
     outcome = cli("calibrate", MODEL, f"serving_default={data}", "-o", data)

@@ -17,7 +17,7 @@ from qtool.analysis.comparison.language import open_with_package
 from qtool.analysis.model_file import ModelSource
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
-from qtool.formats.output import atomic_output, require_writable
+from qtool.formats.output import atomic_output
 from qtool.progress import Progress, checked_progress
 from qtool.quantizer.explore import forms, ranking
 from qtool.quantizer.explore.ranking import Candidate
@@ -136,7 +136,7 @@ class _Explorer:
     def keep(self, candidate: Candidate, folder: Path) -> str:
         source = Path(candidate["path"])
         path = folder / f"{Path(self._plain.model.path).stem.strip('<>')}.{candidate['name']}{source.suffix}"
-        require_writable(path, *self._plain.input_files)
+        self._plain.require_writable(path)
         with atomic_output(path) as temporary:
             shutil.copyfile(source, temporary)
         return str(path)

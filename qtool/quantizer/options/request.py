@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from qtool import formats
 from qtool.calibration.collect import has_recorded_ranges
+from qtool.data.kinds import require_no_sample
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.formats.bundle import is_bundle
-from qtool.formats.output import require_distinct
+from qtool.formats.output import require_distinct, require_writable
 from qtool.language.package import Package
 from qtool.model import Model
 from qtool.quantizer.documents import PathLike
@@ -50,6 +51,10 @@ class Request(NamedTuple):
             if isinstance(path, str | os.PathLike)
         ]
         return [self.model.path, *paths, *(path.rpartition("=")[2] for path in paths)]
+
+    def require_writable(self, path: PathLike) -> None:
+        require_writable(path, *self.input_files)
+        require_no_sample(path, *self.input_files)
 
 
 def as_model(model: Model | PathLike) -> Model:
