@@ -11,7 +11,7 @@ import numpy as np
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.parts import Part, output_columns, output_parts
 from qtool.evaluation.reading import Reading
-from qtool.evaluation.sqnr import decibels, energies, energy, rounded_decibels
+from qtool.evaluation.sqnr import decibels, energies, energy, flat_reals, rounded_decibels
 from qtool.model import Array, Graph
 
 _NOT_NUMBERS = ("string", "resource", "variant")
@@ -32,6 +32,7 @@ class PartError:
         self.signals.append(signal)
         self.noises.append(math.inf if math.isnan(noise) else noise)
         if math.isfinite(noise):
+            expected, actual = flat_reals(expected), flat_reals(actual)
             if not (finite := np.isfinite(expected)).all():
                 expected, actual = expected[finite], actual[finite]
             missed = np.subtract(expected, actual, dtype=np.float64)

@@ -24,7 +24,7 @@ def energies(expected: Array, actual: Array) -> tuple[float, float]:
     """Signal and noise of one pair, to be summed over samples. Where both hold the same infinity, neither counts."""
     if expected.shape != actual.shape:
         return 0.0, math.inf
-    wanted, got = expected.astype(np.float64).reshape(-1), actual.reshape(-1)
+    wanted, got = flat_reals(expected).astype(np.float64), flat_reals(actual)
     if not math.isfinite(signal := energy(wanted)):
         differ = np.isfinite(wanted) | ~((wanted == got) | (np.isnan(wanted) & np.isnan(got)))
         wanted, got = wanted[differ], got[differ]
@@ -33,9 +33,14 @@ def energies(expected: Array, actual: Array) -> tuple[float, float]:
         return signal, energy(np.subtract(wanted, got, out=wanted))
 
 
+def flat_reals(values: Array) -> Array:
+    """A complex number counts as its two parts."""
+    return (np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values).reshape(-1)
+
+
 def energy(values: Array) -> float:
     """The sum of squares, in float64."""
-    flat = values.reshape(-1)
+    flat = flat_reals(values)
     return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
