@@ -151,9 +151,10 @@ class Entry(NamedTuple):
 def entries(model: Model, options: DataOptions) -> list[Entry]:
     graphs = model.entry_graphs()
     inputs = [name for graph in graphs for names in _names(model, graph, "inputs") for name in names]
-    outputs = [name for graph in graphs for names in _names(model, graph, "outputs") for name in names]
+    ports = [names for graph in graphs for names in _names(model, graph, "outputs")]
+    outputs = [name for names in ports for name in names]
     _require_known("--input-shape", "input", options.input_shapes, inputs)
-    pairs = [each for output, state in options.state for each in _expanded(output, state, outputs)]
+    pairs = [each for output, state in options.state for each in _expanded(output, state, ports, inputs)]
     options = options._replace(state=pairs)
     _require_known("--state", "output", (pair[0] for pair in pairs), outputs)
     _require_known("--state", "input", (pair[1] for pair in pairs), inputs)
@@ -163,16 +164,18 @@ def entries(model: Model, options: DataOptions) -> list[Entry]:
     return found
 
 
-def _expanded(output: str, state: str, outputs: list[str]) -> list[tuple[str, str]]:
+def _expanded(output: str, state: str, ports: list[tuple[str, ...]], inputs: list[str]) -> list[tuple[str, str]]:
     """A `*` in both pairs each output with the input in whose name it stands for the same text."""
-    if "*" not in output or output in outputs:
+    if "*" not in output or any(output in names for names in ports):
         return [(output, state)]
     if output.count("*") != state.count("*"):
         raise UsageError(f"--state {output}={state} needs each * on both sides, as in 'cache_out_*=cache_in_*'.")
-    pattern, pairs = re.compile("(.*)".join(map(re.escape, output.split("*")))), {}
-    for match in filter(None, map(pattern.fullmatch, outputs)):
-        pairs[match.string] = "".join(map(operator.add, state.split("*"), (*match.groups(), "")))
-    return list(pairs.items()) or [(output, state)]
+    pattern, pairs = re.compile("(.*)".join(map(re.escape, output.split("*")))), []
+    for names in ports:  # an output has a name in each signature, and one as a tensor
+        matches = filter(None, map(pattern.fullmatch, names))
+        found = [(m.string, "".join(map(operator.add, state.split("*"), (*m.groups(), "")))) for m in matches]
+        pairs += sorted(found, key=lambda pair: pair[1] not in inputs)[:1]
+    return pairs or [(output, state)]
 
 
 def _names(model: Model, graph: Graph, side: str) -> list[tuple[str, ...]]:

@@ -84,6 +84,7 @@ def test_a_star_pairs_each_output_with_the_input_of_the_same_ending():
         {"x": x, "in[k]": first, "in[v]": second},
         dict(zip(("out[v]", "out[k]"), graph.outputs, strict=True)),
     )
+    graph.outputs[0].name = "out[v:0]"  # a tensor's own name may fit the pattern too
     model, data = Model([graph], [Signature("step", graph, inputs, outputs)]), noise(5, 4)
 
     (samples,) = open_data(model, data, DataOptions(state=[("out[*]", "in[*]")]))
