@@ -6,7 +6,9 @@ that needs scratch memory in any other graph then crashes it as it loads.
 
 from __future__ import annotations
 
-from qtool.model import Graph, Model, Operator, Tensor, constant
+import numpy as np
+
+from qtool.model import ArrayBuffer, Graph, Model, Operator, Tensor, constant
 from qtool.model.origins import store_origins
 
 
@@ -16,26 +18,28 @@ def unreachable_signatures(model: Model) -> list[Graph]:
 
 
 def reach_signatures(model: Model) -> None:
-    others = unreachable_signatures(model)
-    # The branches of an IF must have the same ports, so the calls stand in a graph that has none.
-    calls, nothing = Graph("other signatures", [], [], list(map(_call, others))), Graph("nothing", [], [], [])
+    calls = Graph("other signatures", [], [], list(map(_call, unreachable_signatures(model))))
     # LiteRT takes a graph's inputs away from its signature once it prepares an IF that calls it. What lies behind a
     # CALL_ONCE it prepares only as that runs.
     barrier = Graph("never run", [], [], [Operator("CALL_ONCE", [], [], subgraphs={"init_subgraph_index": calls})])
     # At the start only the inputs are alive, so the other graphs take the memory that later operators do.
-    model.graphs[0].operators.insert(0, _if(barrier, nothing, [], []))
-    model.graphs += [barrier, calls, nothing]
-    for graph in (model.graphs[0], calls):
+    model.graphs[0].operators.insert(0, _call(barrier))
+    model.graphs += [graph for graph in model.graphs[0].with_callees() if graph not in model.graphs]
+    for graph in model.graphs:
         graph.list_new_tensors()
     store_origins(model)
 
 
 def _call(graph: Graph) -> Operator:
-    """Its inputs are variables, since those need nothing to write them."""
-    inputs = [tensor.replace(origin=None, is_variable=True) for tensor in graph.inputs]
-    return _if(graph, graph, inputs, [tensor.replace(origin=None, data=None) for tensor in graph.outputs])
+    """An IF that takes an empty branch instead. Only the number of its ports must fit, so they are single values."""
 
+    def stand_ins(ports: list[Tensor]) -> list[Tensor]:
+        return [Tensor("unused", (1,), port.dtype, quantization=port.quantization) for port in ports]
 
-def _if(then: Graph, otherwise: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> Operator:
-    branches = {"then_subgraph_index": then, "else_subgraph_index": otherwise}
-    return Operator("IF", [constant("never", False, "bool"), *inputs], outputs, subgraphs=branches)
+    def zeros(ports: list[Tensor]) -> list[Tensor]:
+        return [each.replace(data=ArrayBuffer(np.zeros(1, each.dtype))) for each in stand_ins(ports)]
+
+    empty = Graph("nothing", stand_ins(graph.inputs), zeros(graph.outputs), [])
+    inputs: list[Tensor | None] = [constant("never", False, "bool"), *zeros(graph.inputs)]
+    branches = {"then_subgraph_index": graph, "else_subgraph_index": empty}
+    return Operator("IF", inputs, stand_ins(graph.outputs), subgraphs=branches)

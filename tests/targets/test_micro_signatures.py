@@ -45,6 +45,13 @@ def test_litert_still_calls_each_signature(case, resolver, tmp_path):
         np.testing.assert_allclose(actual, expected, atol=0.05 * np.abs(expected).max())
 
 
+def test_the_other_signature_takes_no_lasting_memory(case):
+    model, data = case
+    result = qtool.quantize(model, data, target="tflite-micro", effort="fast").model
+    assert not any(tensor.is_variable for tensor in result.tensors())
+    assert max(tensor.size for graph in result.graphs[2:] for tensor in graph.tensors) == 1
+
+
 def test_check_warns_of_a_graph_that_is_not_reached(case):
     model, data = case
     plain = qtool.quantize(model, data, effort="fast", prefer="integer").model
