@@ -84,7 +84,7 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @_choice("output_type", "[default: float32; integer on microcontrollers]")
 @_choice("prefer", "Leave operators float where that is faster, or never.  [default: speed on litert]")
 @_choice("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
-@click.option("--min-sqnr", type=float, metavar="DB", help="Widen the fewest operators that reach this, or exit 1.")
+@click.option("--min-sqnr", type=float, metavar="DB", help="Widen as few operators as reach this safely, or exit 1.")
 @task_options
 @labels_option
 @goal_option

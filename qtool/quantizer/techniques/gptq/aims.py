@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from qtool.calibration.collect import holds_state
 from qtool.model import Array, Graph, Model, Operator, Tensor, constant
-from qtool.operators import Range
+from qtool.operators import Range, Trait, has_trait
+from qtool.quantizer.techniques.gptq import patches
 from qtool.quantizer.techniques.gptq.rows import RowChoice
 from qtool.quantizer.techniques.gptq.walker import Walker
 from qtool.transforms import layers
@@ -27,29 +28,39 @@ class Aim(NamedTuple):
 
     all_positions: int
     positions: Array
-    results: Array  # [positions, outputs], with the bias
+    values: Array  # [positions, outputs], with the bias; or the inputs, where `keeps_inputs` says so
+
+
+def keeps_inputs(op: Operator) -> bool:
+    """Whether the layer's inputs stand in for its results, which would take far more memory, as a vocabulary's do."""
+    groups, outputs, columns = patches.grouped_shape(op)
+    strides = op.options.get("stride_h", 1), op.options.get("stride_w", 1)
+    is_pointwise = (
+        op.kind in ("FULLY_CONNECTED", "CONV_2D") and columns == patches.pixel_width(op) and strides == (1, 1)
+    )
+    return is_pointwise and groups == 1 and outputs > 2 * columns
 
 
 def find_aims(
     model: Model,
     graph: Graph,
     seeds: dict[Tensor, list[Array]],
-    limits: Mapping[Tensor, Range],
     choose_rows: Callable[[Operator], RowChoice],
     threads: int,
     ops: Sequence[Operator],
+    limits: Mapping[Tensor, Range],
 ) -> Iterator[list[Aim]]:
     """For each of the layers in turn. The model clips each tensor in `limits`."""
     spelled = {op: _clipped(op, limits) for op in graph.operators}
     for op in ops:
-        spelled[op][:1] = _unfused(spelled[op][0])
+        spelled[op][:1] = (_after_a_copy if keeps_inputs(op) else _unfused)(spelled[op][0])
     walker = Walker(model, replace(graph, operators=[each for op in spelled for each in spelled[op]]), seeds, threads)
     pickers: dict[Operator, Callable[[int, Array], Aim]] = {}
     values = 0
     for op in ops:
-        choice, width = choose_rows(op), layers.output_channels(op)
+        choice, width = choose_rows(op), patches.pixel_width(op) if keeps_inputs(op) else layers.output_channels(op)
         pickers[spelled[op][0]] = partial(_picked, choice, width)
-        values += max(op.outputs[0].size, choice.rows * width)
+        values += max(spelled[op][0].outputs[0].size, choice.rows * width)
         if values >= _VALUES_AT_ONCE or op is ops[-1]:
             found = walker.results_of(pickers)
             yield from (found.pop(each) for each in pickers)
@@ -62,8 +73,13 @@ def _picked(choice: RowChoice, width: int, sample: int, results: Array) -> Aim:
     return Aim(len(rows), positions, rows.take(positions, axis=0))
 
 
+def _after_a_copy(op: Operator) -> list[Operator]:
+    source = layers.input_of(op)
+    return [Operator("ADD", [source, constant("zero", 0, "float32")], [source.replace(is_variable=False)]), op]
+
+
 def _unfused(op: Operator) -> list[Operator]:
-    if op.activation == "NONE":
+    if not has_trait(op.activation, Trait.FUSIBLE):  # LiteRT's layers ignore any other, such as a TANH
         return [op]
     result = op.outputs[0].replace()
     bare = op.replace(outputs=[result], options=op.options | {"fused_activation_function": "NONE"})

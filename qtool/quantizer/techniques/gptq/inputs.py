@@ -51,8 +51,8 @@ class GraphInputs:
                 own = [maps[op] for maps in weights] if op in weights[0] else None
             return RowChoice(row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
 
-        self._find_aims = partial(find_aims, model, graph, seeds, limits, choose_rows, threads)
-        self._aims = self._find_aims(ops)
+        self._find_aims = partial(find_aims, model, graph, seeds, choose_rows, threads)
+        self._aims = self._find_aims(ops, limits)
         self._float_walker = partial(Walker, model, graph, seeds, threads)
         self._actual = Walker(quantized, twin, stored, threads, simulate)
 
@@ -65,7 +65,7 @@ class GraphInputs:
     def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
         """The float model's inputs to some of the layers."""
         walker = self._float_walker()
-        for op, aims in zip(ops, self._find_aims(ops), strict=True):
+        for op, aims in zip(ops, self._find_aims(ops, {}), strict=True):
             yield LayerInputs(walker.input_of(op, layers.input_position(op)), None, aims)
 
 

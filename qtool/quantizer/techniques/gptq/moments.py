@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.model import Array, Operator, Quantization
 from qtool.quantizer.techniques.gptq import patches
-from qtool.quantizer.techniques.gptq.aims import Aim
+from qtool.quantizer.techniques.gptq.aims import Aim, keeps_inputs
 from qtool.quantizer.techniques.gptq.sums import Sums, sums_of
 from qtool.transforms import layers
 from qtool.workers import map_in_order, threads_for
@@ -45,6 +45,13 @@ class LayerInputs(NamedTuple):
     aims: Sequence[Aim]
 
 
+class _Origins(NamedTuple):
+    """The first sample's means. Sums are taken around them, or a large mean would cancel all of float32's digits."""
+
+    x: Array | None  # None for 8-bit codes, which span too little for that
+    y: Array
+
+
 def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Moments | None:
     """Unless `full`, only the means are found. None if there are no finite rows."""
     weights = patches.grouped(op, layers.weights_of(op).real())
@@ -57,7 +64,9 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     ]
     if not (rows := sum(counts)):
         return None
-    step = max(max(_CHUNK_ELEMENTS // (groups * columns), _MIN_CHUNK_ROWS) * len(counts) // rows, 1)
+    first = [next(index for index, count in enumerate(counts) if count)]
+    width = groups * columns + inputs.aims[first[0]].values.shape[1]
+    step = max(max(_CHUNK_ELEMENTS // width, _MIN_CHUNK_ROWS) * len(counts) // rows, 1)
     chunks = [
         (half, samples)
         for start in range(0, len(counts), 2 * step)
@@ -65,25 +74,48 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
         if (samples := [index for index in range(len(counts))[start + half : start + 2 * step : 2] if counts[index]])
     ]
 
-    def sums(chunk: tuple[int, list[int]]) -> Sums:
+    def sums(samples: list[int], origins: _Origins, full: bool) -> Sums:
         with np.errstate(all="ignore"):
-            results = _results(op, inputs.aims, chunk[1])
-            return sums_of(_patches(op, inputs, taps, chunk[1]), inputs.params, results, full)
+            results = np.concatenate([inputs.aims[index].values for index in samples])
+            results -= origins.y.reshape(-1)
+            return sums_of(_patches(op, inputs, taps, samples), inputs.params, results, full, origins.x)
 
     totals: dict[int, Sums] = {}
     with np.errstate(all="ignore"):
+        start_sums = sums(first, _Origins(None, np.zeros(1, np.float32)), full=False)
+        is_exact = inputs.actual[0].itemsize == 1
+        origins = _Origins(None if is_exact else start_sums.x / counts[first[0]], start_sums.y / counts[first[0]])
         for start in range(0, len(chunks), threads):
             batch = chunks[start : start + threads]
-            for (half, _), found in zip(batch, map_in_order(sums, batch, threads), strict=True):
-                totals[half] = totals[half].add(found) if half in totals else found
+            found = map_in_order(lambda chunk: sums(chunk[1], origins, full), batch, threads)
+            for (half, _), more in zip(batch, found, strict=True):
+                totals[half] = totals[half].add(more) if half in totals else more
     if not all(np.isfinite(total).all() for half in totals.values() for total in half):
         return None
-    halves = list(totals.values())
-    mean = np.array([half.x for half in halves], np.float64).sum(axis=0) / rows
-    aimed_mean = np.array([half.y for half in halves], np.float64).sum(axis=0) / rows
-    threads = threads_for(weights.size * columns, threads)
-    products = map_in_order(lambda half: _centred(half, weights, rows), halves, threads) if full else []
-    return Moments(rows, mean, aimed_mean, products)
+    return _moments(op, weights, list(totals.values()), origins, full, threads)
+
+
+def _moments(op: Operator, weights: Array, halves: list[Sums], origins: _Origins, full: bool, threads: int) -> Moments:
+    rows = sum(int(half.rows) for half in halves)
+    mean = np.array([half.x for half in halves], np.float64).sum(axis=0) / rows + (
+        0 if origins.x is None else origins.x
+    )
+    aimed_mean = np.array([half.y for half in halves], np.float64).sum(axis=0) / rows + origins.y
+    if keeps_inputs(op):
+        aimed_mean = (weights @ aimed_mean[:, :, None])[:, :, 0]
+    elif bias := layers.bias_of(op):
+        aimed_mean -= np.broadcast_to(bias.real().reshape(-1), aimed_mean.size).reshape(aimed_mean.shape)
+
+    def products(half: Sums) -> Products:
+        covariance, cross = _centred(half, rows)
+        cross = (cross - covariance) @ weights.mT if keeps_inputs(op) else cross - covariance @ weights.mT
+        # This drowns the rounding of the inputs and of their products, and so keeps the result positive definite.
+        variances = np.einsum("gii->gi", covariance)
+        variances += 1e-5 * (variances + np.square(mean) * int(half.rows) / rows)
+        return Products(covariance, cross)
+
+    threads = threads_for(weights.size * weights.shape[2], threads)
+    return Moments(rows, mean, aimed_mean, map_in_order(products, halves, threads) if full else [])
 
 
 def pooled(parts: Sequence[Moments]) -> Moments:
@@ -97,25 +129,13 @@ def pooled(parts: Sequence[Moments]) -> Moments:
     return parts[0]._replace(rows=rows, halves=halves)
 
 
-def _centred(sums: Sums, weights: Array, rows: int) -> Products:
-    """It overwrites the sums."""
-    covariance, cross, mean = sums.xx, sums.xy, sums.x[:, :, None] / int(sums.rows)
-    covariance -= mean * sums.x[:, None, :]
-    covariance /= rows
-    cross -= mean * sums.y[:, None, :]
-    cross /= rows
-    cross -= covariance @ weights.mT
-    # Subtracting the means cancels digits of the float32 products; this keeps the result positive definite.
-    variances = np.einsum("gii->gi", covariance)
-    variances += 1e-5 * (variances + mean[:, :, 0] * sums.x / rows)
-    return Products(covariance, cross)
-
-
-def _results(op: Operator, aims: Sequence[Aim], samples: list[int]) -> Array:
-    """[rows, outputs], without the bias."""
-    results, bias = np.concatenate([aims[index].results for index in samples]), layers.bias_of(op)
-    results -= bias.real() if bias else 0
-    return results
+def _centred(sums: Sums, rows: int) -> tuple[Array, Array]:
+    """This half's share of the covariances of X with X and with Y. It overwrites the sums."""
+    mean = sums.x[:, :, None] / int(sums.rows)
+    for products, totals in ((sums.xx, sums.x), (sums.xy, sums.y)):
+        products -= mean * totals[:, None, :]
+        products /= rows
+    return sums.xx, sums.xy
 
 
 def _patches(op: Operator, inputs: LayerInputs, taps: Mapping[tuple[int, ...], Array], samples: list[int]) -> Array:

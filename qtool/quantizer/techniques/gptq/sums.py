@@ -31,23 +31,36 @@ class Sums(NamedTuple):
         return self
 
 
-def sums_of(patches: Array, params: Quantization | None, results: Array, full: bool) -> Sums:
-    """`patches` is stored values: [groups, rows, taps, channels]. Unless `full`, the products are left out."""
+def sums_of(
+    patches: Array, params: Quantization | None, results: Array, full: bool, origin: Array | None = None
+) -> Sums:
+    """`patches` is stored values: [groups, rows, taps, channels]. Unless `full`, the products are left out.
+
+    `origin` is taken from every real row first: [groups, columns].
+    """
     groups, rows = patches.shape[:2]
-    if full and params and patches.itemsize == 1 and np.isfinite(extremes := column_min_max(results)).all():
+    if (
+        full
+        and params
+        and patches.itemsize == 1
+        and origin is None
+        and np.isfinite(extremes := column_min_max(results)).all()
+    ):
         steps = np.maximum(np.abs(extremes).max(axis=0) / MAX_OTHER, np.finfo(np.float32).tiny)
         parts = (slice(start, start + MAX_ROWS) for start in range(0, rows, MAX_ROWS))
         return reduce(Sums.add, (_in_integers(patches[:, part], params, results[part], steps) for part in parts))
     x = np.ascontiguousarray(patches, np.float32).reshape(groups, rows, -1)
     if params:
         x = (x - np.float32(params.zero_point[0])) * params.scale[0]
+    if origin is not None:
+        x = x - origin[:, None]
     y, ones = np.ascontiguousarray(_by_group(results, groups)), np.ones(rows, np.float32)
     sums = Sums(np.array(rows), ones @ x, ones @ y)
     return sums._replace(xx=x.mT @ x, xy=x.mT @ y) if full else sums
 
 
 def _in_integers(patches: Array, params: Quantization, results: Array, steps: Array) -> Sums:
-    """The results are rounded to 12 bits, which adds about a hundredth to the noise of the 8-bit codes."""
+    """The results are rounded to 12 bits, whose noise is a 250th of that of 8 bits over the same range."""
     groups, rows, taps, channels = patches.shape
     columns, scale = taps * channels, params.scale[0]
     codes = quantize(results, QuantParams(steps, 0, "int16"), "even")

@@ -1,0 +1,43 @@
+"""Layers whose statistics are easy to get wrong."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import qtool
+
+
+def test_a_large_mean_in_the_input_costs_the_fit_nothing(b, trial):
+    hidden = b.dense(b.input((1, 16, 24)), 24, weights=np.eye(24) - 1 / 24)
+    case = trial(b.dense(hidden, 8), draw=lambda count: [np.float32(b.random.normal(3000, 1, (count, 16, 24)))])
+    fitted, plain = (case.quantize(mode="weight-only", effort=effort).sqnr for effort in ("normal", "fast"))
+    assert fitted > max(plain, 30)
+
+
+@pytest.mark.parametrize("activation", ["TANH", "SIGN_BIT"])
+def test_an_activation_that_litert_ignores_is_ignored(b, trial, activation):
+    case = trial(b.conv(b.conv(b.input((1, 8, 8, 4)), 8, activation=activation), 8))
+    verdict = case.quantize(mode="weight-only", weights="int4")
+    assert {"name": "sweep", "kept": True} in verdict.report["steps"]
+    assert verdict.sqnr > case.quantize(mode="weight-only", weights="int4", effort="fast").sqnr
+
+
+def test_the_results_of_a_vocabulary_are_never_held(b):
+    tokens, words, samples = 32, 8000, 48
+    model, data = b.model(b.dense(b.dense(b.input((1, tokens, 32)), 32, "RELU"), words)), b.samples(samples)
+    tracemalloc.start()
+    try:
+        report = qtool.quantize(model, data, prefer="integer", threads=1).report
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert {"name": "sweep", "kept": True} in report["steps"]
+    assert peak < 1.5 * 4 * tokens * words * samples  # the held-back samples' outputs take a part of that
+
+
+def test_a_complex_output_is_measured(b):
+    frames = b.op("RESHAPE", [b.dense(b.input((1, 16)), 16), [1, 1, 16]], (1, 1, 16))
+    spectrum = b.op("RFFT2D", [frames, [1, 16]], (1, 1, 9))
+    spectrum.dtype = "complex64"
+    assert qtool.quantize(b.model(spectrum), b.samples(16), mode="weight-only").report["sqnr_db"] > 30
