@@ -28,7 +28,7 @@ HARD_CASES = (
 )
 ABLATED_MODELS = ("kws", "resnet8", "mobilenet_v1", "face_fp16")
 ABLATIONS = {
-    "gates": (("selfie_fp16",), ("--target", "ethos-u", "--input-type", "float32", "--output-type", "float32")),
+    "gates": (("mobilenet_v3",), ("--target", "ethos-u", "--input-type", "float32", "--output-type", "float32")),
     "even-weights": (("face_fp16",), INTEGER),
     "float-loops": (("loop",), INTEGER),
     "float-heads": (("unlike_output_columns",), INTEGER),
@@ -61,7 +61,7 @@ def scored(case, command):
 
 def sqnr(case, command):
     score = scored(case, command)
-    return score and float(score["sqnr_db"])
+    return score and float(np.min(score["sqnr_db"]))
 
 
 def latency_ratio(model, other):
@@ -124,8 +124,8 @@ def ablation(corpus):
     for technique in TECHNIQUES:
         names, flags = ABLATIONS.get(technique.name, (ABLATED_MODELS, INTEGER))
         flags, gains = ("--effort", technique.effort.name, *flags), {}
-        for case in corpus.cases(*names):
-            command = case.quantize(*flags, *case.flags)
+        for case in list(filter(None, map(corpus.vision_case, names))) or corpus.cases(*names):
+            command = case.quantize(*flags, *(() if case.photos else case.flags))
             if (case.name, flags) not in whole:
                 whole[case.name, flags] = sqnr(case, command)
             without = sqnr(case, [sys.executable, "-m", "benchmarks.without", technique.name, *command[1:]])
