@@ -59,6 +59,7 @@ class Focus:
             at: np.mean([how(each[source]).mean() for each in samples]) for at, (source, how) in self._weighers.items()
         }
         self._weighers = {at: weigher for at, weigher in self._weighers.items() if self._means[at] > 0}
+        self.has_rare_responses = any(source in detections for source, _ in self._weighers.values())
 
     @property
     def outputs(self) -> list[int]:

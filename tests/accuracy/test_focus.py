@@ -49,7 +49,7 @@ def test_importance_lies_where_the_detector_fires(b, tmp_path):
     outputs = list(zip(*litert.run(path, [images]), strict=True))
     focus = Focus(graph, Reading.of(graph), outputs)
     weights = by_position(importance(graph, focus, outputs[0]), graph.inputs[0])
-    assert focus.outputs == [0, 1]
+    assert (focus.outputs, focus.has_rare_responses) == ([0, 1], True)
     assert weights.argmax() == outputs[0][1].argmax()
     assert weights.max() > 100 * np.median(weights) > 0
 
@@ -73,7 +73,9 @@ def test_rare_strong_scores_keep_their_precision(b, trial, options):
 def test_the_edge_of_a_mask_of_undeclared_logits_is_its_focus(b):
     graph = b.finish(b.conv(b.input((1, SIDE, SIDE, 8)), 1))
     logits = np.broadcast_to(np.linspace(-60, 30, SIDE, dtype=np.float32)[:, None], (1, SIDE, SIDE, 1))
-    weights = Focus(graph, Reading.of(graph), [[logits]]).weights([logits])[0]
+    focus = Focus(graph, Reading.of(graph), [[logits]])
+    weights = focus.weights([logits])[0]
+    assert not focus.has_rare_responses
     assert weights.argmax() == np.abs(logits).argmin()
     assert weights.max() > 100 * np.median(weights)
 

@@ -98,7 +98,7 @@ class _Pass:
 
     def _fit_weights(self, users: list[Slot], moments: Moments) -> None:
         # A regression shrinks its results towards their mean, which takes most from a rare, strong response.
-        regress = not self._context.focuses
+        regress = not any(focus.has_rare_responses for focus in self._context.focuses.values())
         stored = fit.fit_weights(self._plan, users, moments, self._context.budget, regress, self._threads)
         for slot in users:
             self._set(slot, stored)
