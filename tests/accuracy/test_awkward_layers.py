@@ -23,6 +23,15 @@ def test_an_activation_that_litert_ignores_is_ignored(b, trial, activation):
     assert verdict.sqnr > case.quantize(mode="weight-only", weights="int4", effort="fast").sqnr
 
 
+def test_shared_depthwise_weights_may_be_read_in_different_groups(b, trial):
+    weights, options = b.constant(b.weights(1, 3, 3, 8)), {"padding": "SAME", "stride_w": 1, "stride_h": 1}
+    y = b.input((1, 6, 6, 8))
+    for channels in (8, 4, 8):
+        operands = [b.conv(y, channels), weights, np.zeros(8)]
+        y = b.op("DEPTHWISE_CONV_2D", operands, (1, 6, 6, 8), depth_multiplier=8 // channels, **options)
+    assert trial(y).quantize(prefer="integer").sqnr > 25
+
+
 def test_the_results_of_a_vocabulary_are_never_held(b):
     tokens, words, samples = 32, 8000, 48
     model, data = b.model(b.dense(b.dense(b.input((1, tokens, 32)), 32, "RELU"), words)), b.samples(samples)

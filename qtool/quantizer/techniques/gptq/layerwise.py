@@ -89,7 +89,8 @@ class _Pass:
         """A later user's input depends on the very weights that are to be fitted, so the float model's stands in."""
         ahead: dict[Tensor, list[Moments]] = {}
         for graph, todo in self._queues.items():
-            ops = [op for op in todo if op in late and fit.can_refit(self._plan, [(op, 1)], self._context.budget)]
+            users = {op: self._users[self._plan.constants[op, 1]] for op in todo if op in late}
+            ops = [op for op in users if fit.can_refit(self._plan, users[op], self._context.budget)]
             for op, found in zip(ops, graph.float_preview(ops), strict=True):
                 if moments := measure(op, found, True, self._threads):
                     planned = self._plan.constants[op, 1]
