@@ -6,6 +6,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import qtool
 from qtool.model import Model, Signature
+from qtool.quantizer import refine
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.quantizing import trial
@@ -89,17 +90,17 @@ NEEDS_DYNAMIC_INT4 = pytest.mark.xfail(litert.IS_LITERT_2_3, reason="LiteRT 2.3 
 @pytest.mark.parametrize(
     "options", [{"mode": "int8"}, pytest.param({"mode": "dynamic", "weights": "int4"}, marks=NEEDS_DYNAMIC_INT4)]
 )
-def test_an_unrolled_cell_is_fitted_for_all_its_steps(tmp_path, options):
+def test_an_unrolled_cell_is_fitted_for_all_its_steps(tmp_path, monkeypatch, options):
     b = Builder()
     y = b.input((1, 4, WIDTH))
     for factor in (0.5, 1.5, 0.7):  # each would fold into the weights, if they were not shared
         y = b.op("MUL", [dense(b, y, MATRICES[0]), factor])
     model, fresh = b.model(y), [samples(4, 0)]
-    fast, normal = (
-        trial(tmp_path, model, fresh, calibration=samples(4, 1, 96), effort=e, **options) for e in ("fast", "normal")
-    )
-    assert len(stored_matrices(normal.model)) == 1
-    assert normal.sqnr > fast.sqnr + (2 if "weights" in options else 0)
+    options = options | {"calibration": samples(4, 1, 96), "effort": "normal"}
+    fitted = trial(tmp_path, model, fresh, **options)
+    assert len(stored_matrices(fitted.model)) == 1
+    monkeypatch.setattr(refine, "TECHNIQUES", [each for each in refine.TECHNIQUES if each.name != "sweep"])
+    assert fitted.sqnr > trial(tmp_path, model, fresh, **options).sqnr + (2 if "weights" in options else 0)
 
 
 @NEEDS_DYNAMIC_INT4
