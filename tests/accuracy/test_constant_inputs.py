@@ -5,7 +5,8 @@ import pytest
 
 import qtool
 from qtool.quantizer.techniques.gptq.moments import Products
-from qtool.quantizer.techniques.gptq.rounding import refit, round_with_feedback
+from qtool.quantizer.techniques.gptq.rounding import refit
+from tests.accuracy.gptq import round_with_feedback
 from tests.support.paths import ROOT
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qtool.quantizer.techniques.gptq.rounding import round_with_feedback
+from tests.accuracy.gptq import round_with_feedback
 
 GROUPS, OUTPUTS, ROWS = 2, 12, 4000
 BOUNDS = np.float32([[-7]]), np.float32([[7]])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from qtool.quantizer.plan.planner import Plan, Slot, with_room_for_biases
 from qtool.quantizer.techniques.gptq import patches, rounding
 from qtool.quantizer.techniques.gptq.moments import Moments
 from qtool.transforms import layers
+from qtool.workers import map_in_order, threads_for
 
 _TIED_DAMPING = 0.5  # of the median variance; more favours the lookup, and less the layer
 _MIN_SPREAD = 4  # codes, as a standard deviation
@@ -57,18 +61,23 @@ def fit_weights(
     covariance = np.asarray(sum(half.covariance for half in moments.halves))
     variances = np.einsum("gii->gi", covariance)
     step = min(plan.reads.get((each, layers.input_position(each)), FLOAT).scale for each in ops)
-    if len(ops) < len(users):  # a lookup in a tied table needs every weight close to its own value
+    if is_tied := len(ops) < len(users):  # a lookup in a tied table needs every weight close to its own value
         variances += _TIED_DAMPING * np.median(variances)
-    elif regress and variances.max() >= (_MIN_SPREAD * step) ** 2:
-        # Otherwise the input has its range from a rare event, which a fit to the rest would shrink.
-        fitted = rounding.refit(fitted, moments.halves, moments.rows, threads)
+    # An input that spreads less has its range from a rare event, which a fit to the rest would shrink.
+    regress = regress and not is_tied and variances.max() >= (_MIN_SPREAD * step) ** 2
+    damped = rounding.damped_for_rounding(covariance, moments.rows)
+    jobs: list[Callable[[], Any]] = [
+        partial(rounding.refit, fitted, moments.halves if regress else [], moments.rows, threads),
+        partial(rounding.feedback_for, damped),
+    ]
+    fitted, feedback = map_in_order(operator.call, jobs, threads_for(damped.size * damped.shape[1] / 2, threads))
     params = with_room_for_biases(plan, users, _params(ops, plan, fitted, variances))
     tries = int(min(budget.scales, budget.scales**2 * _SEARCH_PRODUCTS // (fitted.size * fitted.shape[2])))
     tries = min(tries, _SEARCH_WEIGHTS // fitted.size)
     if tries > 1 and form.per_channel and form.dtype in _STRETCHES:
         stretches = np.linspace(*_STRETCHES[form.dtype], tries, dtype=np.float32)
         scales, limits = params.scale.reshape(fitted.shape[:2]), weights.weight_bounds(form.dtype)
-        codes, chosen = rounding.round_on_best_scales(fitted, scales, stretches, limits, covariance, moments.rows)
+        codes, chosen = rounding.round_on_best_scales(fitted, scales, stretches, limits, damped, feedback)
         params = params._replace(scale=(scales * chosen).reshape(-1))
         return weights.with_codes(tensor, patches.ungrouped(op, codes), form.dtype, params)
     if form.block_size:
@@ -79,7 +88,7 @@ def fit_weights(
         scales = scales[:, :, None]
     first, last = weights.weight_bounds(form.dtype)
     bounds = first - zero_points, last - zero_points
-    codes = rounding.round_with_feedback(fitted / scales, scales, bounds, covariance, moments.rows)
+    codes = rounding.round_columns(fitted / scales, scales, bounds, feedback)
     return weights.with_codes(tensor, patches.ungrouped(op, codes + zero_points[:, :, None]), form.dtype, params)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe
@@ -9,6 +11,7 @@ from qtool.evaluation.sqnr import decibels, energies
 from qtool.model import Array, Model, Tensor
 from qtool.runtime.litert import Program
 from qtool.transforms import layers
+from qtool.transforms.editing import has_fixed_shape
 
 _UNCHANGED_DB = 60.0  # far below any error of quantization, and far above that of float32
 
@@ -34,16 +37,27 @@ def _ignores_rows(model: Model, index: int, sample: list[Array], rows: Array) ->
     """Whether the outputs stay the same with these rows negated in the input of every dense layer."""
     dense = (op for op in model.graphs[index].operators if op.kind == "FULLY_CONNECTED" and layers.is_layer(op))
     tensors = list(dict.fromkeys(op.operand(0) for op in dense if layers.reads_channels(op)))
-    with Program(model) as program:
-        session = program.session(index, "builtin", keep_tensors=True)
-        expected = session.run(sample)
-        values = {tensor: session.read(tensor) for tensor in tensors}
-    by_token = {tensor: each for tensor, each in values.items() if each.size == rows.size * each.shape[-1]}
+    shapes = _shapes(model, index, sample, tensors)
+    by_token = {tensor: shape for tensor, shape in shapes.items() if math.prod(shape[:-1]) == rows.size}
     if not by_token:
         return False
-    for each in by_token.values():
-        each.reshape(rows.size, -1)[rows] *= -1
     with SensitivityProbe(model, index, list(by_token)) as probe:
-        session = probe.program.session(index, "builtin")
-        actual = Overwriting(session, [list(by_token.values())], range(len(by_token))).run(sample)
+        session = probe.program.session(index, "builtin", keep_tensors=True)
+        expected = Overwriting(session, [[np.zeros(shape, np.float32) for shape in by_token.values()]], ()).run(sample)
+        values = list(map(session.read, probe.computed))
+        for each in values:
+            each.reshape(rows.size, -1)[rows] *= -1
+        actual = Overwriting(session, [values], range(len(values))).run(sample)
     return all(decibels(*energies(*pair)) > _UNCHANGED_DB for pair in zip(expected, actual, strict=True))
+
+
+def _shapes(model: Model, index: int, sample: list[Array], tensors: list[Tensor]) -> dict[Tensor, tuple[int, ...]]:
+    """Only open ones need a run, for which a large model must be written out once more."""
+    if all(map(has_fixed_shape, tensors)) and [x.shape for x in sample] == [
+        t.shape for t in model.graphs[index].inputs
+    ]:
+        return {tensor: tensor.shape for tensor in tensors}
+    with Program(model) as program:
+        session = program.session(index, "builtin", keep_tensors=True)
+        session.invoke(sample)
+        return {tensor: session.read(tensor).shape for tensor in tensors}

@@ -94,18 +94,11 @@ def feedback_for(damped: Array, block_size: int = 0) -> Feedback:
     return Feedback(order, shares.mT, np.square(diagonal))
 
 
-def round_with_feedback(
-    steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLike], covariance: Array, rows: int
-) -> Array:
+def round_columns(steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLike], feedback: Feedback) -> Array:
     """Rounds `steps`, the weights divided by `scales`, one column after another, as GPTQ does.
 
     `bounds` limits the result, for each output.
     """
-    return round_columns(steps, scales, bounds, feedback_for(_for_rounding(covariance, rows)))
-
-
-def round_columns(steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLike], feedback: Feedback) -> Array:
-    """As `round_with_feedback`, for callers that round many slabs of rows on one covariance."""
     columns, (order, shares, _) = steps.shape[2], feedback
     groups = np.arange(len(order))[:, None]
     # By column first, so that each step of the loop finds its own without a search.
@@ -159,7 +152,7 @@ def round_blocks(
 
 
 def round_on_best_scales(
-    weights: Array, scales: Array, stretches: Array, bounds: tuple[int, int], covariance: Array, rows: int
+    weights: Array, scales: Array, stretches: Array, bounds: tuple[int, int], damped: Array, feedback: Feedback
 ) -> tuple[Array, Array]:
     """Rounds each output with its scale times every stretch, and returns the codes and the stretch that err least.
 
@@ -168,14 +161,14 @@ def round_on_best_scales(
     groups, outputs, columns = weights.shape
     tried = np.tile(weights, (1, len(stretches), 1))
     sizes = (stretches[:, None] * scales[:, None, :]).reshape(groups, -1, 1)
-    codes = round_with_feedback(tried / sizes, sizes, bounds, covariance, rows)
+    codes = round_columns(tried / sizes, sizes, bounds, feedback)
     missed = codes * sizes - tried
-    errors = np.einsum("goc,goc->go", missed @ _for_rounding(covariance, rows).astype(np.float32), missed)
+    errors = np.einsum("goc,goc->go", missed @ damped, missed)
     best = errors.reshape(groups, -1, outputs).argmin(axis=1)
     chosen = np.take_along_axis(codes.reshape(groups, -1, outputs, columns), best[:, None, :, None], axis=1)
     return chosen[:, 0], stretches[best]
 
 
-def _for_rounding(covariance: Array, rows: int) -> Array:
+def damped_for_rounding(covariance: Array, rows: int) -> Array:
     """GPTQ's published damping of 1%, plus a share for sampling noise. Feedback suffers less from that than a refit."""
     return _damped(covariance, 0.01 + 0.2 * covariance.shape[1] / rows)
