@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -55,12 +56,8 @@ def is_slower(latency: dict[str, Any]) -> bool:
 
 
 def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[float]:
-    """Each model's best time in seconds, on one thread. They take turns, so that a busy moment slows them all.
-
-    This is wall time. A CPU clock can stand still for a whole run, on Windows and in virtual machines, and the best
-    time would then be that very run.
-    """
-    best = [math.inf] * len(models)
+    """Each model's best time in seconds, on one thread. They take turns, so that a busy moment slows them all."""
+    runs: list[list[tuple[float, float]]] = [[] for _ in models]  # wall and CPU time
     # Where quantizing replaced a custom operator, the other model must not be timed on a part of its work.
     end_early = all(has_opaque_operators(each.model) for each in models)
     with ExitStack() as stack:
@@ -71,10 +68,21 @@ def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[floa
             sessions[-1].invoke(sample)
         rounds, spent = 0, 0.0
         while rounds < 2 or spent < (_LONG_SECONDS if rounds < _ROUNDS else _SECONDS):
-            for position, session in enumerate(sessions):
-                start = time.perf_counter()
+            for session, own in zip(sessions, runs, strict=True):
+                cpu_start, start = time.thread_time(), time.perf_counter()
                 session.repeat()
-                seconds = time.perf_counter() - start
-                best[position], spent = min(best[position], seconds), spent + seconds
+                own.append((time.perf_counter() - start, time.thread_time() - cpu_start))
+                spent += own[-1][0]
             rounds += 1
-    return best
+    return list(map(best_time, runs))
+
+
+def best_time(runs: Sequence[tuple[float, float]]) -> float:
+    """On a busy machine every run may be interrupted, which CPU time leaves out.
+
+    But that clock can stand still for a whole run in a virtual machine, so only its median counts. Windows keeps it in
+    steps of 16 ms.
+    """
+    walls, cpus = zip(*runs, strict=True)
+    cpu = sorted(cpus)[len(cpus) // 2]
+    return min(*walls, cpu if cpu > 0 and os.name != "nt" else math.inf)

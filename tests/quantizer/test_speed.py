@@ -1,6 +1,7 @@
 """Precisions are chosen by the target's costs, so these tests ask the real delegate and never a clock."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qtool
+from qtool.evaluation import latency
 from qtool.quantizer.plan.min_cut import cheapest_split, saving
 from tests.support.builder import Builder
 from tests.support.delegate import undelegated
@@ -73,6 +75,13 @@ def test_a_model_that_xnnpack_takes_nearly_whole_stays_integer():
     assert report["latency"]["ratio"] == pytest.approx(
         report["latency"]["quantized_ms"] / report["latency"]["float_ms"], 0.1
     )
+
+
+def test_a_time_survives_interruptions_and_a_cpu_clock_that_stands_still(monkeypatch):
+    monkeypatch.setattr(latency, "os", SimpleNamespace(name="posix"))
+    assert latency.best_time([(9.0, 3.1), (7.0, 3.0), (8.0, 3.2)]) == 3.1
+    assert latency.best_time([(3.0, 3.1), (3.1, 0.0), (3.2, 3.2)]) == 3.0
+    assert latency.best_time([(3.0, 0.0), (3.1, 0.0)]) == 3.0
 
 
 def test_a_transformer_gets_dynamic_range_unless_the_mode_is_named(tmp_path):
