@@ -20,8 +20,8 @@ def test_the_interval_holds_the_figure_on_other_data(tmp_path):
         low, high = result.report["sqnr_interval"]
         hits.append(low <= result.sqnr <= high)
         widths.append(high - low)
-    assert sum(hits) >= 8
-    assert np.median(widths) < 10
+    assert sum(hits) >= 9
+    assert np.median(widths) < 12  # 20 held-back samples of a classifier give about 10 dB
 
 
 def test_the_summary_leads_with_the_task(cli, tmp_path):
