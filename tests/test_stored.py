@@ -14,6 +14,7 @@ import qtool
 from qtool.model.origins import stored_origins
 from tests.support import litert
 from tests.support.paths import ROOT, SAMPLES
+from tests.support.reports import untimed
 
 STORED = ROOT / "tests/stored/release-0.1"
 BASELINE = STORED / "tiny.baseline.json"
@@ -67,7 +68,7 @@ def test_a_baseline_passes_its_own_model_and_fails_a_worse_one(cli, tiny, tmp_pa
     flags = ("--data", TEST, "--samples", 100, "--baseline", BASELINE, "--json")
 
     same, worse = (cli("compare", tiny[0], model, *flags) for model in (tiny[1], tmp_path / "worse.tflite"))
-    assert (same.code, same.report["warnings"], worse.code) == (0, [], 1)
+    assert (same.code, untimed(same.report)["warnings"], worse.code) == (0, [], 1)
     assert {gate["ok"] for gate in same.report["gates"]} == {True}
 
 

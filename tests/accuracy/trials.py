@@ -7,6 +7,7 @@ import numpy as np
 
 import qtool
 from tests.support import litert
+from tests.support.reports import untimed
 
 
 class Verdict(NamedTuple):
@@ -25,7 +26,7 @@ class Verdict(NamedTuple):
 
     @property
     def warnings(self):
-        return "\n".join(self.report["warnings"])
+        return "\n".join(untimed(self.report)["warnings"])
 
 
 class Trial:

@@ -9,6 +9,7 @@ from qtool.model import Signature, Tensor
 from tests.support.builder import Builder
 from tests.support.format_models import normalizing_circle
 from tests.support.other_tool import edited, quantized_case
+from tests.support.reports import untimed
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_the_report_is_the_same_on_any_number_of_threads(tmp_path):
 
     one, three = (qtool.compare(case.original, case.quantized, case.data, threads=count) for count in (1, 3))
 
-    assert one | {"latency": None} == three | {"latency": None}
+    assert untimed(one) == untimed(three)
     assert one["blame"]
     with pytest.raises(qtool.UsageError, match="--threads"):
         qtool.compare(case.original, case.quantized, case.data, threads=0)
@@ -45,7 +46,7 @@ def test_seeded_random_numbers_do_not_make_results_depend_on_threads():
         qtool.compare(model, qtool.quantize(model, data, threads=count).model, data, threads=count) for count in (1, 4)
     )
 
-    assert one | {"latency": None} == four | {"latency": None}
+    assert untimed(one) == untimed(four)
 
 
 def test_a_model_without_real_values_has_only_outputs():

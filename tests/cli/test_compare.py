@@ -10,6 +10,7 @@ from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.other_tool import digits_case, quantize_file, quantized_case
 from tests.support.paths import SAMPLES
+from tests.support.reports import untimed
 
 LABELS = SAMPLES / "digits_labels.npy"
 QUICK = ("--tensor-samples", 0, "--json")
@@ -192,4 +193,4 @@ def test_the_python_api_takes_models_and_arrays_and_gives_the_same_report(cli, d
     returned = qtool.compare(qtool.load(digits.original), digits.quantized, digits.arrays[0], samples=20)
 
     assert json.loads(json.dumps(returned)) == returned
-    assert returned | {"latency": None} == printed | {"latency": None}
+    assert untimed(returned) == untimed(printed)

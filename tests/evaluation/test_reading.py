@@ -3,6 +3,7 @@ import pytest
 
 import qtool
 from qtool.model import Signature
+from tests.support.reports import untimed
 from tests.support.vision_models import answering, yolo_rows
 
 PHOTOS = np.random.default_rng(0).normal(size=(12, 32, 32, 3))
@@ -72,4 +73,4 @@ def test_outputs_that_call_for_a_flag_get_a_warning_that_names_it(outputs, flags
     report = compare(model, model)
 
     assert report["task"] is None
-    assert [flags in warning for warning in report["warnings"]] == [True] * bool(flags)
+    assert [flags in warning for warning in untimed(report)["warnings"]] == [True] * bool(flags)

@@ -7,6 +7,7 @@ from tests.support import devices, litert
 from tests.support import flow_models as models
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds, noise_for, trial, weight_types, written
+from tests.support.reports import untimed
 
 
 def tensor_named(model, name):
@@ -97,7 +98,7 @@ def test_resource_variables_are_integer(tmp_path, effort):
     model = models.with_variable()
     result = trial(tmp_path, model, noise_for(model, 64), sequence=True, effort=effort)
     assert result.wide == {}
-    assert result.report["warnings"] == []
+    assert untimed(result.report)["warnings"] == []
     assert result.sqnr > 22
 
 
