@@ -20,9 +20,10 @@ def test_products_are_exact_up_to_their_limits():
 
 @pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -128), ("uint8", 255), ("int16", 0)])
 @pytest.mark.parametrize(("groups", "rows"), [(1, 300), (3, MAX_ROWS + 500)])
-def test_sums_of_codes_are_those_of_their_values(dtype, zero_point, groups, rows):
+@pytest.mark.parametrize("window", [(3, 2), (6, 1)], ids=["grouped", "depthwise"])
+def test_sums_of_codes_are_those_of_their_values(dtype, zero_point, groups, rows, window):
     random = np.random.default_rng(0)
-    codes = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (groups, rows, 3, 2), dtype, endpoint=True)
+    codes = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (groups, rows, *window), dtype, endpoint=True)
     x = 0.02 * (codes.reshape(groups, rows, 6).astype(np.float64) - zero_point)
     y = x @ random.normal(size=(groups, 6, 4)) * [1, 1e-6, 1e6, 0]
     params = Quantization(np.float32([0.02]), np.int64([zero_point]))
@@ -47,6 +48,13 @@ def test_a_factor_solves_as_numpy_does(size):
 
     np.testing.assert_allclose(factor.lower, np.linalg.cholesky(matrices), atol=1e-4)
     np.testing.assert_allclose(solve(factor, np.float32(targets)), np.linalg.solve(matrices, targets), atol=1e-5)
+
+
+@pytest.mark.usefixtures("every_path")
+@pytest.mark.parametrize("last", [-1.0, 0.0, np.nan])
+def test_a_matrix_that_is_not_positive_definite_has_no_factor(last):
+    with pytest.raises(np.linalg.LinAlgError):
+        factorize(np.diag(np.float32([1, 2, last]))[None])
 
 
 def test_rows_are_spread_over_each_sample_and_avoid_what_is_ruled_out():

@@ -7,6 +7,7 @@
 #include "rsqrt.h"
 #include "saturate.h"
 #include "statistics.h"
+#include "substitution.h"
 /* Builds on quantize.h and statistics.h. */
 #include "rows.h"
 

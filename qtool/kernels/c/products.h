@@ -1,14 +1,28 @@
 /* numerics/products.py. Two rows share each lane, as a pair of int16, so that one multiplication serves both. */
 
-/* A tile's sums stay in eight registers, and a strip in the first cache. The strips take 80 kB of the stack at most. */
-enum { TILE_ROWS = 4, TILE_VECTORS = 2, STRIP_WIDTH = LANES < 4 ? 4 : TILE_VECTORS * LANES, PAIRS = 128, STRIPS = 4 };
+/* A tile's sums stay in eight registers, and two strips in the first cache. */
+enum { TILE_ROWS = 4, TILE_VECTORS = 2, STRIP_WIDTH = LANES < 4 ? 4 : TILE_VECTORS * LANES, PAIRS = 128 };
 
 typedef struct {
     const int16_t *values, *end; /* `end` is that of the whole array */
     size_t rows, width;
 } matrix;
 
-typedef int32_t strip[PAIRS][STRIP_WIDTH];
+/* GCC copies a `vec` accumulator on every step, since its declared lanes are not those of the addition. */
+#ifdef __GNUC__
+typedef uint32_t accumulator __attribute__((vector_size(sizeof(vec))));
+#else
+typedef uint32_t accumulator;
+#endif
+
+/* The spare row keeps strips from all falling into the same sets of the cache. */
+typedef int32_t strip[PAIRS + 1][STRIP_WIDTH];
+
+/* NULL unless the workspace holds so many. */
+static strip *strips_in(const kernel_array *workspace, size_t count) {
+    if (workspace->count * workspace->item_size < CACHE_LINE + count * sizeof(strip)) return NULL;
+    return (strip *)((char *)workspace->data + -(uintptr_t)workspace->data % CACHE_LINE);
+}
 
 /* Columns beyond the width hold whatever follows in memory, and their sums are never stored. */
 INLINE vec load_codes(matrix from, size_t row, size_t column) {
@@ -20,55 +34,61 @@ INLINE vec load_codes(matrix from, size_t row, size_t column) {
     return load_i16(padded);
 }
 
-static void pack_strip(matrix from, size_t first_row, size_t pairs, size_t first_column, strip to) {
-    for (size_t pair = 0, row = first_row; pair < pairs; pair++, row += 2) {
-        for (size_t lane = 0; lane < STRIP_WIDTH; lane += LANES) {
-            vec even = load_codes(from, row, first_column + lane), odd = load_codes(from, row + 1, first_column + lane);
-            store(&to[pair][lane], bit_or(bit_and(even, splat(0xFFFF)), shift_left(odd, splat(16))));
+/* Fills `count` strips, whose first columns lie `step` apart, from `row` on. Returns how many pairs each holds. */
+static size_t pack_strips(matrix from, size_t row, size_t first_column, size_t step, size_t count, strip *to) {
+    size_t pairs = smaller(PAIRS, (from.rows - row + 1) / 2);
+    for (size_t pair = 0; pair < pairs; pair++, row += 2) {
+        for (size_t s = 0, column = first_column; s < count; s++, column += step) {
+            for (size_t lane = 0; lane < STRIP_WIDTH; lane += LANES) {
+                vec even = load_codes(from, row, column + lane), odd = load_codes(from, row + 1, column + lane);
+                store(&to[s][pair][lane], bit_or(bit_and(even, splat(0xFFFF)), shift_left(odd, splat(16))));
+            }
         }
     }
+    return pairs;
+}
+
+/* Only the first `count` lanes exist in memory. Sums wrap around. */
+INLINE void add_lanes(int32_t *sums, vec more, size_t count) {
+    if (count >= LANES) {
+        store(sums, add_i32(load(sums), more));
+        return;
+    }
+    uint32_t lanes[LANES];
+    store(lanes, more);
+    for (size_t lane = 0; lane < count; lane++) sums[lane] = (int32_t)((uint32_t)sums[lane] + lanes[lane]);
 }
 
 /* Adds the products of a few columns of `left` and of `right` to `rows` by `columns` sums. */
 INLINE void add_tile(const int32_t *left, const int32_t *right, size_t pairs, int32_t *sums, size_t stride, size_t rows,
                      size_t columns) {
-    vec tile[TILE_ROWS][TILE_VECTORS];
-    for (size_t r = 0; r < TILE_ROWS; r++) {
-        for (size_t v = 0; v < TILE_VECTORS; v++) tile[r][v] = splat(0);
-    }
+    accumulator tile[TILE_ROWS][TILE_VECTORS] = {0};
     for (size_t pair = 0; pair < pairs; pair++, left += STRIP_WIDTH, right += STRIP_WIDTH) {
         for (size_t r = 0; r < TILE_ROWS; r++) {
             for (size_t v = 0; v < TILE_VECTORS; v++) {
-                tile[r][v] = add_i32(tile[r][v], pair_products(splat(left[r]), load(right + v * LANES)));
+                tile[r][v] += (accumulator)pair_products(splat(left[r]), load(right + v * LANES));
             }
         }
     }
-    uint32_t found[TILE_ROWS][TILE_VECTORS * LANES];
+    accumulator found[TILE_ROWS][TILE_VECTORS]; /* indexing `tile` by a variable would keep it in memory */
     for (size_t r = 0; r < TILE_ROWS; r++) {
-        for (size_t v = 0; v < TILE_VECTORS; v++) store(&found[r][v * LANES], tile[r][v]);
+        for (size_t v = 0; v < TILE_VECTORS; v++) found[r][v] = tile[r][v];
     }
-    for (size_t r = 0; r < rows; r++, sums += stride) {
-        for (size_t c = 0; c < columns; c++) sums[c] = (int32_t)((uint32_t)sums[c] + found[r][c]);
+    for (size_t r = 0; r < smaller(TILE_ROWS, rows); r++) {
+        for (size_t v = 0, c = 0; v < TILE_VECTORS && c < columns; v++, c += LANES) {
+            add_lanes(sums + r * stride + c, (vec)found[r][v], columns - c);
+        }
     }
 }
 
 /* Of the first `leading` columns with all. Below the diagonal, only the strips that touch it are computed. */
-static void add_upper_products(matrix from, size_t leading, int32_t *sums) {
-    _Alignas(CACHE_LINE) strip lefts[STRIPS], right;
-    for (size_t top = 0; top < leading; top += STRIPS * STRIP_WIDTH) {
-        size_t bottom = smaller(top + STRIPS * STRIP_WIDTH, leading);
-        for (size_t row = 0; row < from.rows; row += 2 * PAIRS) {
-            size_t pairs = smaller(PAIRS, (from.rows - row + 1) / 2);
-            for (size_t j = top; j < from.width; j += STRIP_WIDTH) {
-                int32_t(*packed)[STRIP_WIDTH] = j < bottom ? lefts[(j - top) / STRIP_WIDTH] : right;
-                pack_strip(from, row, pairs, j, packed);
-                for (size_t i = top; i < smaller(bottom, j + STRIP_WIDTH); i += TILE_ROWS) {
-                    const int32_t *left = &lefts[(i - top) / STRIP_WIDTH][0][i % STRIP_WIDTH];
-                    for (size_t c = 0; c < STRIP_WIDTH && j + c < from.width; c += TILE_VECTORS * LANES) {
-                        add_tile(left, &packed[0][c], pairs, sums + i * from.width + j + c, from.width,
-                                 smaller(TILE_ROWS, bottom - i), smaller(TILE_VECTORS * LANES, from.width - j - c));
-                    }
-                }
+static void add_upper_products(strip *strips, size_t pairs, size_t leading, size_t width, int32_t *sums) {
+    for (size_t top = 0; top < leading; top += STRIP_WIDTH) {
+        for (size_t j = top; j < width; j += TILE_VECTORS * LANES) {
+            const int32_t *right = &strips[j / STRIP_WIDTH][0][j % STRIP_WIDTH];
+            for (size_t i = top; i < smaller(top + STRIP_WIDTH, leading); i += TILE_ROWS) {
+                const int32_t *left = &strips[top / STRIP_WIDTH][0][i - top];
+                add_tile(left, right, pairs, sums + i * width + j, width, leading - i, width - j);
             }
         }
     }
@@ -89,11 +109,52 @@ static void mirror(int32_t *sums, size_t size, size_t stride) {
 static void column_products(const kernel_call *call) {
     const int16_t *values = call->arrays[0].data, *end = values + call->arrays[0].count;
     int32_t *sums = call->arrays[1].data;
-    size_t width = call->inner, leading = smaller(call->first, width);
+    size_t width = call->inner, leading = smaller(call->first, width), count = (width + STRIP_WIDTH - 1) / STRIP_WIDTH;
     size_t groups = leading ? call->arrays[1].count / width / leading : 0;
-    for (size_t group = 0; group < groups; group++, sums += leading * width) {
+    strip *strips = groups ? strips_in(&call->arrays[2], count) : NULL;
+    for (size_t group = 0; strips && group < groups; group++, sums += leading * width) {
         size_t rows = call->arrays[0].count / groups / width;
-        add_upper_products((matrix){values + group * rows * width, end, rows, width}, leading, sums);
+        matrix from = {values + group * rows * width, end, rows, width};
+        for (size_t row = 0; row < rows; row += 2 * PAIRS) {
+            add_upper_products(strips, pack_strips(from, row, 0, STRIP_WIDTH, count, strips), leading, width, sums);
+        }
         mirror(sums, leading, width);
+    }
+}
+
+/* Adds the products of two strips, lane by lane, to the sums of as many `channels` as remain. */
+INLINE void add_by_channel(strip left, strip right, size_t pairs, int32_t *sums, size_t channels) {
+    for (size_t lane = 0; lane < smaller(STRIP_WIDTH, channels); lane += LANES) {
+        vec total = splat(0);
+        for (size_t pair = 0; pair < pairs; pair++) {
+            total = add_i32(total, pair_products(load(&left[pair][lane]), load(&right[pair][lane])));
+        }
+        add_lanes(sums + lane, total, channels - lane);
+    }
+}
+
+/* The same where the groups are the last axis, of the values and of the sums. Each has a lane of its own. */
+static void channel_products(const kernel_call *call) {
+    const int16_t *values = call->arrays[0].data;
+    int32_t *sums = call->arrays[1].data;
+    size_t width = call->inner, leading = smaller(call->first, width), count = call->arrays[0].count;
+    size_t channels = leading ? call->arrays[1].count / width / leading : 0;
+    strip *strips = channels ? strips_in(&call->arrays[2], width) : NULL;
+    if (!strips) return;
+    matrix from = {values, values + count, count / width / channels, width * channels};
+    for (size_t row = 0; row < from.rows; row += 2 * PAIRS) {
+        for (size_t c = 0; c < channels; c += STRIP_WIDTH) {
+            size_t pairs = pack_strips(from, row, c, channels, width, strips);
+            for (size_t i = 0; i < leading; i++) {
+                for (size_t j = i; j < width; j++) {
+                    add_by_channel(strips[i], strips[j], pairs, sums + (i * width + j) * channels + c, channels - c);
+                }
+            }
+        }
+    }
+    for (size_t i = 0; i < leading; i++) {
+        for (size_t j = 0; j < i; j++) {
+            memcpy(sums + (i * width + j) * channels, sums + (j * width + i) * channels, channels * sizeof *sums);
+        }
     }
 }

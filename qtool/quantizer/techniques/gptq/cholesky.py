@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.model import Array
-
-_BLOCK = 64  # larger blocks spend more in numpy.linalg, and smaller ones make the products less efficient
+from qtool.numerics.substitution import MOST_ROWS, factor_and_invert
 
 
 class Factor(NamedTuple):
@@ -22,13 +21,12 @@ class Factor(NamedTuple):
 
 def factorize(matrices: Array) -> Factor:
     """Raises LinAlgError unless each is positive definite."""
-    lower, inverses = np.zeros_like(matrices), []
-    for start in range(0, matrices.shape[1], _BLOCK):
-        block, below = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
+    lower, inverses = np.zeros(matrices.shape, matrices.dtype), []
+    for start in range(0, matrices.shape[1], MOST_ROWS):
+        block, below = slice(start, start + MOST_ROWS), slice(start + MOST_ROWS, None)
         panel = matrices[:, start:, block] - lower[:, start:, :start] @ lower[:, block, :start].mT
-        lower[:, block, block] = np.linalg.cholesky(panel[:, :_BLOCK])
-        inverse = np.linalg.inv(lower[:, block, block])
-        lower[:, below, block] = panel[:, _BLOCK:] @ inverse.mT
+        lower[:, block, block], inverse = factor_and_invert(panel[:, :MOST_ROWS])
+        lower[:, below, block] = panel[:, MOST_ROWS:] @ inverse.mT
         inverses.append((block, inverse))
     return Factor(lower, inverses)
 

@@ -17,11 +17,14 @@ from qtool.workers import map_in_order, threads_for
 # The split must not depend on the number of threads, since it decides how sums are rounded.
 _CHUNK_ELEMENTS = 1 << 20
 _MIN_CHUNK_ROWS = 3500  # each chunk also costs a few passes over its sums
+# With float activations, earlier layers leave little error, and a regression on fewer rows than columns finds none of
+# it. From this width on, it would also take most of the time.
+_WIDE_COLUMNS = 1024
 
 
 class Products(NamedTuple):
     covariance: Array  # of X: [groups, columns, columns]
-    cross: Array  # covariance of X and E: [groups, columns, outputs]
+    cross: Array  # covariance of X and E: [groups, columns, outputs]; zero where it was not worth finding
 
 
 class Moments(NamedTuple):
@@ -64,6 +67,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     ]
     if not (rows := sum(counts)):
         return None
+    crossed = inputs.params is not None or columns <= max(rows, _WIDE_COLUMNS)
     first = [next(index for index, count in enumerate(counts) if count)]
     width = groups * columns + inputs.aims[first[0]].values.shape[1]
     step = max(max(_CHUNK_ELEMENTS // width, _MIN_CHUNK_ROWS) * len(counts) // rows, 1)
@@ -78,7 +82,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
         with np.errstate(all="ignore"):
             results = np.concatenate([inputs.aims[index].values for index in samples])
             results -= origins.y.reshape(-1)
-            return sums_of(_patches(op, inputs, taps, samples), inputs.params, results, full, origins.x)
+            return sums_of(_patches(op, inputs, taps, samples), inputs.params, results, full, origins.x, crossed)
 
     totals: dict[int, Sums] = {}
     with np.errstate(all="ignore"):
@@ -107,8 +111,12 @@ def _moments(op: Operator, weights: Array, halves: list[Sums], origins: _Origins
         aimed_mean -= np.broadcast_to(bias.real().reshape(-1), aimed_mean.size).reshape(aimed_mean.shape)
 
     def products(half: Sums) -> Products:
-        covariance, cross = _centred(half, rows)
-        cross = (cross - covariance) @ weights.mT if keeps_inputs(op) else cross - covariance @ weights.mT
+        covariance = _centred(half.xx, half, half.x, rows)
+        if half.xy.size:
+            cross = _centred(half.xy, half, half.y, rows)
+            cross = (cross - covariance) @ weights.mT if keeps_inputs(op) else cross - covariance @ weights.mT
+        else:
+            cross = np.zeros(weights.mT.shape, np.float32)
         # This drowns the rounding of the inputs and of their products, and so keeps the result positive definite.
         variances = np.einsum("gii->gi", covariance)
         variances += 1e-5 * (variances + np.square(mean) * int(half.rows) / rows)
@@ -129,13 +137,11 @@ def pooled(parts: Sequence[Moments]) -> Moments:
     return parts[0]._replace(rows=rows, halves=halves)
 
 
-def _centred(sums: Sums, rows: int) -> tuple[Array, Array]:
-    """This half's share of the covariances of X with X and with Y. It overwrites the sums."""
-    mean = sums.x[:, :, None] / int(sums.rows)
-    for products, totals in ((sums.xx, sums.x), (sums.xy, sums.y)):
-        products -= mean * totals[:, None, :]
-        products /= rows
-    return sums.xx, sums.xy
+def _centred(products: Array, half: Sums, totals: Array, rows: int) -> Array:
+    """The half's share of the covariance of X with whatever sums to `totals`. It overwrites the products."""
+    products -= half.x[:, :, None] / int(half.rows) * totals[:, None, :]
+    products /= rows
+    return products
 
 
 def _patches(op: Operator, inputs: LayerInputs, taps: Mapping[tuple[int, ...], Array], samples: list[int]) -> Array:

@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qtool.model import Array
+from qtool.numerics.substitution import MOST_ROWS, round_with_feedback
 from qtool.quantizer.techniques.gptq.cholesky import Factor, factorize, solve
 from qtool.quantizer.techniques.gptq.moments import Products
 from qtool.workers import map_in_order, threads_for
-
-_BLOCK = 64
 
 
 def _damped(covariance: Array, share: float) -> Array:
@@ -47,7 +46,7 @@ def refit(weights: Array, halves: Sequence[Products], rows: int, threads: int = 
 
     Each half of the samples finds a correction, and it is applied as far as it also helps on the other half.
     """
-    if len(halves) < 2:
+    if len(halves) < 2 or not any(half.cross.any() for half in halves):
         return weights
     # A larger ridge corrects less, and overfits less. The noise in a regression grows as its columns over its rows, and
     # each half has half of the rows, which gives 2; cross-validation chose 2.5. The floor covers float32's rounding.
@@ -88,10 +87,10 @@ def feedback_for(damped: Array, block_size: int = 0) -> Feedback:
     reordered = np.empty_like(damped)
     for matrix, backwards, out in zip(damped, order[:, ::-1], reordered, strict=True):
         matrix.take(backwards, 0).take(backwards, 1, out, mode="clip")
-    upper = _factor_despite_noise(reordered).lower[:, ::-1, ::-1]
-    diagonal = np.einsum("gii->gi", upper)
-    shares = np.divide(upper, diagonal[:, None, :], out=np.empty(upper.shape, np.float32))
-    return Feedback(order, shares.mT, np.square(diagonal))
+    lower = _factor_despite_noise(reordered).lower
+    diagonal = np.einsum("gii->gi", lower).copy()
+    lower /= diagonal[:, None, :]
+    return Feedback(order, np.ascontiguousarray(lower[:, ::-1, ::-1], np.float32).mT, np.square(diagonal[:, ::-1]))
 
 
 def round_columns(steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLike], feedback: Feedback) -> Array:
@@ -99,25 +98,19 @@ def round_columns(steps: Array, scales: Array, bounds: tuple[ArrayLike, ArrayLik
 
     `bounds` limits the result, for each output.
     """
-    columns, (order, shares, _) = steps.shape[2], feedback
+    order, shares, _ = feedback
     groups = np.arange(len(order))[:, None]
-    # By column first, so that each step of the loop finds its own without a search.
-    sizes = np.broadcast_to(scales, steps.shape).mT[groups, order].swapaxes(0, 1)[:, :, None]
-    wanted = steps.mT[groups, order].swapaxes(0, 1)[:, :, None] * sizes
-    low, high = (np.full(steps.shape[:2], bound, wanted.dtype)[:, None] for bound in bounds)
-    codes, errors = np.empty(wanted.shape, wanted.dtype), np.empty(steps.mT.shape, wanted.dtype)
-    for start in range(0, columns, _BLOCK):
-        block = slice(start, start + _BLOCK)
-        within, missed = np.ascontiguousarray(shares[:, block, block]), errors[:, block]
-        # A column's share in itself is 1. So until its turn, its aim stands in the place of its error.
-        missed[...] = wanted[block, :, 0].swapaxes(0, 1) + shares[:, block, :start] @ errors[:, :start]
-        for end, (value, size, code) in enumerate(zip(wanted[block], sizes[block], codes[block], strict=True), 1):
-            np.rint(within[:, end - 1 : end, :end] @ missed[:, :end] / size, out=code)
-            np.minimum(np.maximum(code, low, out=code), high, out=code)
-            np.subtract(value, code * size, out=missed[:, end - 1 : end])
-    restored = np.empty_like(errors)
-    restored[groups, order] = codes[:, :, 0].swapaxes(0, 1)
-    return restored.mT
+    sizes, wanted = (np.broadcast_to(each, steps.shape).mT[groups, order] for each in (scales, steps))
+    wanted *= sizes
+    low, high = (np.full(steps.shape[:2], bound, np.float32) for bound in bounds)
+    codes, errors = np.empty(wanted.shape, np.float32), np.empty(wanted.shape, np.float32)
+    for start in range(0, steps.shape[2], MOST_ROWS):
+        block = slice(start, start + MOST_ROWS)
+        aims = wanted[:, block] + shares[:, block, :start] @ errors[:, :start]
+        codes[groups, order[:, block]], errors[:, block] = round_with_feedback(
+            wanted[:, block], aims, sizes[:, block], shares[:, block, block], (low, high)
+        )
+    return codes.mT
 
 
 def round_blocks(

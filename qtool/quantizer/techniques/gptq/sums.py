@@ -10,7 +10,7 @@ import numpy as np
 from qtool.model import Array, Quantization
 from qtool.numerics.affine import quantize
 from qtool.numerics.params import QuantParams
-from qtool.numerics.products import MAX_OTHER, MAX_ROWS, column_products
+from qtool.numerics.products import MAX_OTHER, MAX_ROWS, channel_products, column_products
 from qtool.numerics.statistics import column_min_max
 
 _NOTHING = np.empty(0, np.float32)
@@ -32,11 +32,16 @@ class Sums(NamedTuple):
 
 
 def sums_of(
-    patches: Array, params: Quantization | None, results: Array, full: bool, origin: Array | None = None
+    patches: Array,
+    params: Quantization | None,
+    results: Array,
+    full: bool,
+    origin: Array | None = None,
+    crossed: bool = True,
 ) -> Sums:
     """`patches` is stored values: [groups, rows, taps, channels]. Unless `full`, the products are left out.
 
-    `origin` is taken from every real row first: [groups, columns].
+    `origin` is taken from every real row first: [groups, columns]. Unless `crossed`, `xy` may be left out.
     """
     groups, rows = patches.shape[:2]
     if (
@@ -56,7 +61,7 @@ def sums_of(
         x = x - origin[:, None]
     y, ones = np.ascontiguousarray(_by_group(results, groups)), np.ones(rows, np.float32)
     sums = Sums(np.array(rows), ones @ x, ones @ y)
-    return sums._replace(xx=x.mT @ x, xy=x.mT @ y) if full else sums
+    return sums._replace(xx=x.mT @ x, xy=x.mT @ y if crossed else _NOTHING) if full else sums
 
 
 def _in_integers(patches: Array, params: Quantization, results: Array, steps: Array) -> Sums:
@@ -64,10 +69,12 @@ def _in_integers(patches: Array, params: Quantization, results: Array, steps: Ar
     groups, rows, taps, channels = patches.shape
     columns, scale = taps * channels, params.scale[0]
     codes = quantize(results, QuantParams(steps, 0, "int16"), "even")
-    joined = np.empty((groups, rows, columns + results.shape[1] // groups + 1), np.int16)
+    width, is_depthwise = columns + results.shape[1] // groups + 1, channels == 1 < groups
+    memory = np.empty((rows, width, groups) if is_depthwise else (groups, rows, width), np.int16)
+    joined = memory.transpose(2, 0, 1) if is_depthwise else memory
     np.subtract(patches, np.int16(params.zero_point[0]), out=joined[:, :, :columns].reshape(patches.shape))
     joined[:, :, columns:-1], joined[:, :, -1] = _by_group(codes, groups), 1
-    found, steps = column_products(joined, columns), steps.reshape(groups, -1)
+    found, steps = (channel_products if is_depthwise else column_products)(memory, columns), steps.reshape(groups, -1)
     x = np.multiply(found[:, :, -1], scale, dtype=np.float32)
     y = (np.ones(rows, np.float32) @ results).reshape(groups, -1)
     xx = np.multiply(found[:, :, :columns], scale * scale, dtype=np.float32)
