@@ -70,21 +70,26 @@ def row_min_max(x: ArrayLike) -> tuple[Array, Array]:
     return low, high
 
 
-def add_histogram(x: ArrayLike, lo: float, hi: float, counts: Array) -> None:
-    """Counts the finite, non-zero values of x into the int64 `counts`, whose equal bins span lo to hi.
+def add_histograms(arrays: Sequence[ArrayLike], spans: Sequence[tuple[float, float]], counts: Sequence[Array]) -> None:
+    """Counts the finite, non-zero values of arrays[i] into the int64 counts[i], whose equal bins cover spans[i].
 
     Values outside go to the end bins, and an empty span has all in the first.
     """
-    if counts.dtype != np.int64 or counts.ndim != 1 or not 0 < counts.size <= 1 << 24:
+    if any(own.dtype != np.int64 or own.ndim != 1 or not 0 < own.size <= 1 << 24 for own in counts):
         raise UsageError("A histogram's counts must be one row of 1 to 2**24 int64 values.")
-    values, span = reals(x).reshape(-1), float(hi) - float(lo)
-    start, density = grid = reals([lo, counts.size / span if span > 0 else 0])
+    starts = reals([low for low, _ in spans]).reshape(-1, 1)
+    widths = (float(high) - float(low) for low, high in spans)
+    densities = reals([own.size / width if width > 0 else 0 for own, width in zip(counts, widths, strict=True)])
+    calls: list[tuple[Array, ...]] = list(
+        zip(map(reals, arrays), starts, densities.reshape(-1, 1), counts, strict=True)
+    )
     if kernels.enabled():
-        launch.run_each("histogram", [(values, grid[:1], grid[1:], counts)])
+        launch.run_each("histogram", calls)
         return
-    with np.errstate(all="ignore"):
-        position = (values[np.isfinite(values) & (values != 0)] - start) * density
-    counts += np.bincount(np.fmin(np.fmax(position, 0), counts.size - 1).astype(np.intp), minlength=counts.size)
+    for values, start, density, own in calls:
+        with np.errstate(all="ignore"):
+            position = (values[np.isfinite(values) & (values != 0)] - start) * density
+        own[...] += np.bincount(np.fmin(np.fmax(position, 0), own.size - 1).astype(np.intp), minlength=own.size)
 
 
 def _extremes(matrix: Array, axis: int) -> tuple[Array, Array]:

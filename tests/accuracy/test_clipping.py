@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import qtool
 from qtool.quantizer.techniques.clipping import least_error_range
+from tests.support.builder import Builder
 
 COUNT = 400_000
 BELL_SHAPED = {
@@ -47,3 +49,22 @@ def test_heavier_weight_clips_less():
 
 def test_empty_histogram_keeps_its_span():
     assert least_error_range(np.zeros(2048, np.int64), (-2.0, 5.0)) == (-2.0, 5.0)
+
+
+@pytest.mark.parametrize("is_averaged", [False, True])
+def test_the_maps_that_a_classifier_averages_keep_their_peaks(is_averaged, monkeypatch):
+    b = Builder()
+    early = b.conv(b.input((1, 32, 32, 4)), 8, activation="RELU")
+    window = {"padding": "VALID", "stride_w": 2, "stride_h": 2, "filter_width": 2, "filter_height": 2}
+    late = b.conv(b.op("MAX_POOL_2D", [early], (1, 16, 16, 8), **window), 8, activation="RELU")
+    y = b.conv(late, 8)
+    model, data = b.model(b.op("MEAN", [y, [1, 2]], (1, 8)) if is_averaged else y), b.samples(48)
+
+    def scales():
+        result = qtool.quantize(model, data, prefer="integer").model
+        return np.array([op.outputs[0].quantization.scale[0] for op in result.operators() if op.kind == "CONV_2D"])
+
+    clipped = scales()
+    monkeypatch.setattr("qtool.quantizer.techniques.clipping.least_error_range", lambda _, span: span)
+
+    assert (clipped < scales()).tolist() == [True, not is_averaged, False]

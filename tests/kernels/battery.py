@@ -13,8 +13,9 @@ from qtool import numerics as qn
 from qtool.numerics import statistics
 from qtool.numerics.arrays import LIMITS, storage
 from qtool.numerics.conversion import SATURATE_TYPES
-from qtool.numerics.products import MAX_OTHER, column_products
+from qtool.numerics.products import MAX_OTHER, channel_products, column_products
 from qtool.numerics.requantization import ROUNDINGS
+from qtool.numerics.substitution import factor_and_invert, round_with_feedback
 from tests.support.paths import ROOT
 
 SIGNATURES = dict(re.findall(r'KERNEL\((\w+), "(.*)"\)', (ROOT / "qtool/kernels/c/table.h").read_text()))
@@ -165,7 +166,7 @@ def histogram(random, shape):
 
     def call():
         counts = np.arange(bins)
-        statistics.add_histogram(x, *np.sort(ends), counts)
+        statistics.add_histograms([x], [np.sort(ends)], [counts])
         return counts
 
     return call
@@ -184,6 +185,29 @@ def products(random, shape):
     return call
 
 
+def products_by_channel(random, shape):
+    rows, leading, groups = pick(random, [0, 1, 2, 7, 257, 530]), pick(random, [1, 4, 9]), min(shape[-1], 131)
+    matrices = random.integers(-MAX_OTHER, MAX_OTHER, (rows, leading + random.integers(1, 4), groups), np.int16)
+    matrices[:, :leading] //= 9
+    return lambda: channel_products(matrices, leading)
+
+
+def feedback(random, shape):
+    groups, rows, width = int(random.integers(1, 4)), pick(random, [1, 2, 9, 63, 64]), min(shape[-1], 131)
+    wanted, aims = random.normal(0, 4, (2, groups, rows, width))
+    sizes, shares = pick(random, [0.5, 0.37]) + np.zeros_like(wanted), random.normal(0, 0.2, (groups, rows, rows))
+    aims = mixed(random, aims.shape, aims, 0.25, -0.75, 0.0, np.inf)
+    high = random.integers(1, 20, (groups, width))
+    return lambda: round_with_feedback(wanted, aims, sizes, shares, (-high - 1, high))
+
+
+def factors(random, _):
+    size = pick(random, [1, 2, 9, 33, 63, 64])
+    rows = random.standard_normal((random.integers(1, 4), 2 * size, size), np.float32)
+    matrices = rows.mT @ rows
+    return lambda: factor_and_invert(matrices)
+
+
 CASES = [
     quantize,
     dequantize,
@@ -196,6 +220,9 @@ CASES = [
     extremes,
     histogram,
     products,
+    products_by_channel,
+    feedback,
+    factors,
 ]
 
 

@@ -40,5 +40,5 @@ def test_rows_and_columns():
 
 def test_a_histogram_leaves_out_zeros_and_clamps_the_rest():
     counts = np.array([10, 0, 0, 0])
-    statistics.add_histogram([-9, -1.5, 0, -0.0, 0.5, 0.7, 2, 9, np.inf, np.nan], -2, 2, counts)
+    statistics.add_histograms([[-9, -1.5, 0, -0.0, 0.5, 0.7, 2, 9, np.inf, np.nan]], [(-2, 2)], [counts])
     assert counts.tolist() == [12, 0, 2, 2]

@@ -9,9 +9,9 @@ import numpy as np
 
 from qtool.evaluation.focus import Focus
 from qtool.evaluation.importance import by_position, importance
-from qtool.model import Array, Graph, Tensor
+from qtool.model import Array, Graph, Operator, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
-from qtool.numerics.statistics import add_histogram
+from qtool.numerics.statistics import add_histograms
 from qtool.operators import RECORDS, Range, Trait, has_trait
 from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.plan.precision import decide
@@ -27,9 +27,9 @@ from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on,
 # clips less. This one was chosen by cross-validation on the calibration sets of the models in docs/accuracy.md.
 _CLIPPING_WEIGHT = 3.0
 _MOST_DRAWS = 8  # for each row, on average, so that one sample takes bounded memory
-# Values in a histogram, for each sample of the effort's budget. At `normal` that makes a million, which puts some
-# hundreds in the tail that is clipped. Where a few rows decide, it takes more.
-_VALUES, _FOR_A_FOCUS = 12_000, 16
+# Values in a histogram, for each sample of the effort's budget. At `normal` that makes a third of a million, which puts
+# about a hundred in the tail that is clipped. Where a few rows decide, it takes more.
+_VALUES, _FOR_A_FOCUS = 4000, 48
 _FEWEST_ROWS = 256  # left by thinning; of fewer, each may be a channel or a token of its own kind
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
@@ -44,7 +44,7 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
         spans[index] = {t: hull(useful[t], (0.0, 0.0)) for t in chosen if any(useful[t])}
     if any(spans.values()):
         values = _VALUES * context.budget.samples * (_FOR_A_FOCUS if context.focuses else 1)
-        subsets = at_most(subsets, max(values // _typical_size(spans), context.budget.samples // 2))
+        subsets = at_most(subsets, max(values // _typical_size(spans), context.budget.samples // 3))
         share = values * len(spans) // len(sample_ids(subsets))
 
         def counter_for(index: int) -> _Counter:
@@ -82,12 +82,14 @@ class _Counter:
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         outputs = self._session.run(sample, reset)
         maps = importance(self._session.graph, self._focus, outputs) if self._focus else {}
+        counted = []
         for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
             if values.shape == tensor.shape and (weights := by_position(maps, tensor)) is not None:
                 values = _drawn(values.reshape(len(weights), -1), weights)
             elif values.ndim > 1:
                 values = _thinned(values.reshape(-1, values.shape[-1]), values.size // self._share)
-            add_histogram(values, *self._spans[tensor], self.counts[tensor])
+            counted.append(values)
+        add_histograms(counted, list(self._spans.values()), list(self.counts.values()))
         return outputs
 
 
@@ -111,6 +113,7 @@ def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
         decides_output = has_trait(op, Trait.ACTIVATION) or keeps_values(op)
         if protected.intersection(op.outputs) if decides_output else not has_trait(op, Trait.LINEAR):
             protected.update(op.operands)
+    protected |= _ahead_of_a_global_average(graph)
     wide = {
         tensor for op, decision in decide(prepared).items() if decision.precision not in STATIC for tensor in op.outputs
     }
@@ -121,6 +124,26 @@ def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
         if op.kind in RECORDS and RECORDS[op.kind].scale_rule == "free" and op.outputs[0] not in protected
         if not wide.issuperset(t for user in (op, *readers[op.outputs[0]]) for t in user.outputs)
     ]
+
+
+def _ahead_of_a_global_average(graph: Graph) -> set[Tensor]:
+    """A classifier's last stage: the feature maps that keep their size until they are averaged.
+
+    The average cancels their rounding errors, while their peaks are the evidence for a class.
+    """
+    readers, found = graph.consumers(), set[Tensor]()
+
+    def leads_there(tensor: Tensor, op: Operator) -> bool:
+        if not op.outputs or len(tensor.shape) != 4:
+            return False
+        result, (batch, *sides) = op.outputs[0], tensor.shape
+        if op.kind in ("MEAN", "AVERAGE_POOL_2D") and tensor.size > result.size:
+            return result.size in (batch * sides[0], batch * sides[-1])  # the channels come first or last
+        return result in found and (result.shape[1:3] == tensor.shape[1:3] or has_trait(op, Trait.REORDERS))
+
+    for op in reversed(graph.operators):
+        found.update(t for t in op.outputs if readers[t] and all(leads_there(t, each) for each in readers[t]))
+    return found
 
 
 def least_error_range(counts: Array, span: Range, weight: float = _CLIPPING_WEIGHT) -> Range:
