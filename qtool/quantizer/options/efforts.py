@@ -27,21 +27,21 @@ FAST = Effort(
     "fast",
     level=0,
     refines=False,
-    fit=FitBudget(samples=16, rows=3000, rows_per_column=8, columns=1536, scales=1),
+    fit=FitBudget(samples=16, rows=3000, rows_per_column=4, columns=1536, scales=1),
     widening_tolerance_db=0.75,
 )
 NORMAL = Effort(
     "normal",
     level=1,
     refines=True,
-    fit=FitBudget(samples=84, rows=12_000, rows_per_column=24, columns=3072, scales=12),
+    fit=FitBudget(samples=84, rows=12_000, rows_per_column=12, columns=3072, scales=12),
     widening_tolerance_db=0.75,
 )
 BEST = Effort(
     "best",
     level=2,
     refines=True,
-    fit=FitBudget(samples=512, rows=60_000, rows_per_column=200, columns=6144, scales=64),
+    fit=FitBudget(samples=512, rows=60_000, rows_per_column=100, columns=6144, scales=64),
     widening_tolerance_db=0.2,
     refits_for_goals=True,
 )

@@ -21,6 +21,7 @@ from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import Subset, at_most, sample_ids
 from qtool.transforms import layers
+from qtool.workers import map_in_order
 
 MEMORY_CAP = 1 << 30  # for the activations of all samples and graphs, float and quantized together
 _FREE_MEMORY, _FREE_SAMPLES = 1 << 22, 512  # small models take more samples than the budget says, up to these
@@ -84,7 +85,7 @@ def _importance(
 
 
 def choose_seeds(
-    model: Model, index: int, subsets: list[Subset], budget: FitBudget, memory: int
+    model: Model, index: int, subsets: list[Subset], budget: FitBudget, memory: int, threads: int
 ) -> dict[Tensor, list[Array]]:
     """The values that a walk starts from, for as many samples as the budget and the memory allow."""
     graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
@@ -95,7 +96,7 @@ def choose_seeds(
     )
     found: Sequence[Sequence[Array]]
     if tensors == graph.inputs and not any(is_ordered(subset.samples) for subset in subsets):
-        found = [samples[number] for samples, number in sample_ids(subsets)]
+        found = map_in_order(lambda sample: sample[0][sample[1]], sample_ids(subsets), threads)
     else:  # state comes from the float model, so that the steps can be taken in any order
         found = values_of(model, tensors, subsets, threads=1)
     return {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(tensors)}

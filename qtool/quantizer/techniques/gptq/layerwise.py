@@ -9,6 +9,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 
 from qtool.model import Operator, Tensor
+from qtool.quantizer.options.choices import STATIC
+from qtool.quantizer.options.efforts import FitBudget
 from qtool.quantizer.plan.planner import Plan, Slot
 from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.rewrite import rewrite
@@ -59,7 +61,8 @@ class _Pass:
             todo = [op for op in todo if not is_gate(op, prepared.stats)]  # its one weight for each channel is exact
             if todo and graph.inputs:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
-                seeds = choose_seeds(model, index, subsets, context.budget, MEMORY_CAP // len(indices))
+                budget = _budget_for(todo, plan, context.budget)
+                seeds = choose_seeds(model, index, subsets, budget, MEMORY_CAP // len(indices), self._threads)
                 simulate = target.needs_simulation(quantized)
                 inputs = GraphInputs((model, quantized), index, todo, seeds, limits, context, simulate, self._threads)
                 self._queues[inputs] = todo
@@ -117,6 +120,12 @@ class _Pass:
         self._fitted[slot] = tensor
         is_unpacked = self._plan.precision_of(op) == "weight-only"
         self._counterparts[op].inputs[position] = dequantized(tensor) if is_unpacked else tensor.replace()
+
+
+def _budget_for(ops: Sequence[Operator], plan: Plan, budget: FitBudget) -> FitBudget:
+    """With float activations and 8-bit weights there is little to correct, and half the samples find it."""
+    is_mild = all(plan.precision_of(op) not in STATIC and plan.weight_forms[op, 1].dtype == "int8" for op in ops)
+    return budget._replace(samples=budget.samples // 2) if is_mild else budget
 
 
 def _in_rounds(graphs: Sequence[Sequence[Operator]], weights: Mapping[Operator, Tensor]) -> list[list[Operator]]:

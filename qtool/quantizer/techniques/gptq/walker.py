@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
 
 from qtool.calibration.collect import holds_state
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.quantizer.plan.precision import weight_positions
+from qtool.runtime.batches import batch_size, batched
 from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program, Session, to_real, to_stored
 from qtool.runtime.simulate import simulated
@@ -89,25 +92,38 @@ class Walker:
         stretch = excerpt(self._model, [*unpackers, *operators], results)
         inputs = stretch.graphs[0].inputs
         found: list[list[Any]] = [[None] * self._count for _ in wanted]
+        is_as_declared = all(values.shape == tensor.shape for tensor in inputs for values in self._values[tensor])
+        size = batch_size(stretch, self._count) if is_as_declared and not self._simulate else 1
+        if size > 1:
+            stretch = batched(stretch, size)
 
-        def run_one(session: Session, index: int) -> None:
-            sample = [self._values[tensor][index] for tensor in inputs]
-            if self._simulate:
-                arrays = list(map(to_stored, results, session.run(list(map(to_real, inputs, sample)))))
-            else:
-                session.invoke(sample)
-                arrays = session.views(results)
+        def keep(index: int, arrays: Sequence[Array]) -> None:
             by_tensor = dict(zip(results, arrays, strict=True))
             for kept, (tensor, picker) in zip(found, wanted, strict=True):
                 kept[index] = picker(index, by_tensor[tensor])
 
-        def work(indices: Iterator[int]) -> None:
+        def run_one(session: Session, index: int) -> None:
+            sample = [self._values[tensor][index] for tensor in inputs]
+            if self._simulate:
+                keep(index, list(map(to_stored, results, session.run(list(map(to_real, inputs, sample))))))
+            else:
+                session.invoke(sample)
+                keep(index, session.views(results))
+
+        def run_batch(session: Session, start: int) -> None:
+            indices = [min(index, self._count - 1) for index in range(start, start + size)]  # the last is filled up
+            session.invoke([np.concatenate([self._values[tensor][index] for index in indices]) for tensor in inputs])
+            arrays = session.views(session.graph.outputs)
+            for row, index in enumerate(dict.fromkeys(indices)):
+                keep(index, [array[row : row + 1] for array in arrays])
+
+        def work(starts: Iterator[int]) -> None:
             session = program.session()
-            for index in indices:
-                run_one(session, index)
+            for start in starts:
+                (run_batch if size > 1 else run_one)(session, start)
 
         with Program(simulated(stretch) if self._simulate else stretch) as program:
-            share_out(work, range(self._count), self._threads)
+            share_out(work, range(0, self._count, size), self._threads)
         return found
 
 
