@@ -17,7 +17,7 @@ from qtool.evaluation.output_error import OutputError, PartError
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
-from qtool.runtime.subsets import OutputsBySample, Subset, outputs_of, sample_ids
+from qtool.runtime.subsets import OutputsBySample, Subset, at_most, outputs_of, sample_ids
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _SAME_DB = 0.2
 # A sound technique is dropped by chance about once in 15 times that it seems to lose.
 _STANDARD_ERRORS = 1.5
+_CONFIRMING_SAMPLES = 4  # of each signature
 
 
 class Score(NamedTuple):
@@ -35,6 +36,7 @@ class Score(NamedTuple):
     focused: list[PartError]  # of the rows that decide the result, where few do
     noise: Array  # of each sample, relative to the signal
     task: Task | None
+    outputs: OutputsBySample | None = None  # that were scored
 
     @property
     def sqnr(self) -> float:
@@ -125,12 +127,19 @@ class Evaluator:
         """An evaluator for other samples."""
         return Evaluator(self.reference, subsets, self._criteria, self._expected)
 
-    def score(self, model: Model, path: Path | None = None) -> Score:
-        """`path` names a file that already holds the model."""
+    def score(self, model: Model, path: Path | None = None, earlier: Score | None = None) -> Score:
+        """`path` names a file that already holds the model.
+
+        `earlier` is a score of the same model. Its outputs stand if a few of them come out again, bit for bit.
+        """
         if self._criteria.target.needs_simulation(model):
             from qtool.runtime.simulate import simulated
 
             model, path = simulated(model), None
+        if earlier and (known := earlier.outputs) and all(sample in known for sample in self.samples):
+            again = outputs_of(model, at_most(self._subsets, _CONFIRMING_SAMPLES), self._criteria.threads, path)
+            if all(all(map(np.array_equal, outputs, known[sample])) for sample, outputs in again.items()):
+                return self.score_outputs(known)
         return self.score_outputs(outputs_of(model, self._subsets, self._criteria.threads, path))
 
     def score_rounded(self, steps: Mapping[tuple[int, int], float]) -> Score:
@@ -152,9 +161,8 @@ class Evaluator:
     def score_outputs(self, actual: OutputsBySample) -> Score:
         """The task is measured on the first signature that has samples."""
         options, labels, first = self._criteria.task, self._criteria.labels, self.samples[0][0]
-        score = Score(
-            [], [], np.zeros(len(self.samples)), options.for_data(first).start(self._graphs[first.graph_index])
-        )
+        task = options.for_data(first).start(self._graphs[first.graph_index])
+        score = Score([], [], np.zeros(len(self.samples)), task, actual)
         for index, rows in self._rows.items():
             graph, focus = self._graphs[index], self.focuses.get(index)
             plain, focused = OutputError(graph, options.reading(graph)), FocusedError(graph, focus) if focus else None

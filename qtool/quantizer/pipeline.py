@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats, kernels
+from qtool.evaluation.evaluator import Score
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.output import atomic_output
 from qtool.model import Model
@@ -45,6 +46,7 @@ class Result(NamedTuple):
 class _Choices(NamedTuple):
     plan: Plan
     steps: list[dict[str, Any]]  # the techniques that were tried
+    score: Score | None  # if candidates were measured
 
 
 def quantize(
@@ -79,12 +81,12 @@ def carry_out(
         matches = _matches(request, model)
         observed = observer(request, model, progress)
         prepared = prepare(model, settings, observed.stats, matches)
-        quantized, (plan, steps) = _quantized(request.model, prepared, observed, progress)
+        quantized, (plan, steps, score) = _quantized(request.model, prepared, observed, progress)
         progress("Writing", 0, 1)
         with _destination(request.output) as path:
             with path.open("wb") as stream:
                 formats.write(quantized, stream, settings.format)
-            proof = without_partial_score(verify(quantized, path, settings, observed.evaluator), quantized)
+            proof = without_partial_score(verify(quantized, path, settings, observed.evaluator, score), quantized)
             latency = _latency(request, observed, quantized, path)
             report = build_report(request, observed, plan, steps, quantized, proof, latency)
     return Result(quantized, report, recipe_of(request.options, settings, plan))
@@ -121,15 +123,15 @@ def _plan_and_rewrite(
         from qtool.quantizer.refine import refine
 
         candidate, steps = refine(prepared, planner, observed, progress)
-        plan, model = candidate.plan, candidate.model
+        plan, model, score = candidate.plan, candidate.model, candidate.score
     else:
-        plan, steps = planner.plan(prepared), []
+        plan, steps, score = planner.plan(prepared), [], None
         model = rewrite(prepared.model, plan, settings.target, settings.format).model
     if settings.strict:  # again, since some kernels turn out not to suit the scales
         require_all_quantized(prepared, plan.decisions)
     update_metadata(original, model)
     plan = replace(plan, notes=[*plan.notes, *settings.target.finish(model)])
-    return model, _Choices(plan, steps)
+    return model, _Choices(plan, steps, score)
 
 
 def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> dict[str, Any]:

@@ -38,9 +38,11 @@ class Proof(NamedTuple):
     runtime: str | None = None  # that ran the result
 
 
-def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | None) -> Proof:
+def verify(
+    model: Model, path: Path, settings: Settings, evaluator: Evaluator | None, earlier: Score | None = None
+) -> Proof:
     """`path` holds `model`. Raises if it breaks a rule of the target, or does not work on LiteRT or on the target."""
-    proof = _on_litert(model, path, settings, evaluator)
+    proof = _on_litert(model, path, settings, evaluator, earlier)
     runtime = settings.runner or settings.target.runtime
     if runtime is None or runtime.is_litert:
         return proof
@@ -58,7 +60,9 @@ def verify(model: Model, path: Path, settings: Settings, evaluator: Evaluator | 
     return proof
 
 
-def _on_litert(model: Model, path: Path, settings: Settings, evaluator: Evaluator | None) -> Proof:
+def _on_litert(
+    model: Model, path: Path, settings: Settings, evaluator: Evaluator | None, earlier: Score | None
+) -> Proof:
     opaque = [op for op in model.operators() if is_opaque(op)]
     simulate = settings.target.needs_simulation(model)
     loadable = not simulate and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
@@ -67,7 +71,7 @@ def _on_litert(model: Model, path: Path, settings: Settings, evaluator: Evaluato
             formats.load(path)
         if loadable:
             _load(model, path, evaluator, partly_run=bool(opaque))
-        score = evaluator.score(model, path) if evaluator else None
+        score = evaluator.score(model, path, earlier) if evaluator else None
     except RunError as error:
         raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
     method = ("simulated" if simulate else "run") if score else "loaded" if loadable else "validated"
