@@ -11,8 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool.model import Array, Model
+from qtool.model import Array, Graph, Model
 from qtool.runtime.litert import Program
+from qtool.targets.costs import Costs
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 
@@ -20,6 +21,7 @@ from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 _ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.01, 1.0
 # Timing varies by less than this ratio, and no application notices this many milliseconds.
 _SLOWER, _NOTICEABLE_MS = 1.1, 0.02
+_BLAMED_SHARE = 0.1  # of a model's time, by the target's costs; less cannot explain that ratio
 
 
 class Timed(NamedTuple):
@@ -53,6 +55,19 @@ def is_slower(latency: dict[str, Any]) -> bool:
     """Whether the quantized model was measured to be slower than the float one, beyond doubt."""
     ratio = latency["ratio"]
     return ratio is not None and ratio > _SLOWER and latency["quantized_ms"] - latency["float_ms"] > _NOTICEABLE_MS
+
+
+def why_slower(graph: Graph, costs: Costs) -> str:
+    """A sentence on a quantized graph. A few cheap operators that the delegate leaves must not get the blame."""
+    graphs = graph.with_callees()
+    left = [kernel for each in graphs for kernel in costs.undelegated(each)]
+    if sum(map(costs.nanoseconds, left)) <= _BLAMED_SHARE * sum(map(costs.total, graphs)):
+        return (
+            f"{costs.delegate} takes all its costly operators, so it may be faster on your device. Some CPUs, such as "
+            "x86 ones without VNNI, compute int8 no faster than float."
+        )
+    kinds = Counter(kernel.op.label for kernel in left).most_common(3)
+    return f"{costs.delegate} does not take {', '.join(f'{count} {kind}' for kind, count in kinds)}."
 
 
 def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from qtool.evaluation.evaluator import Evaluator, Score
-from qtool.evaluation.latency import is_slower
+from qtool.evaluation.latency import is_slower, why_slower
 from qtool.model import Model
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.raw_inputs import normalizes_an_input
@@ -32,9 +32,7 @@ def slow_result(original: Model, model: Model, settings: Settings, latency: dict
         )
     else:
         return []
-    left = ", ".join(f"{count} {kind}" for kind, count in list(latency["undelegated"].items())[:3])
-    cause = f" {costs.delegate} does not take {left}." if left else ""
-    return [f"{finding}.{cause} {_faster_flags(settings)}"]
+    return [f"{finding}. {why_slower(model.graphs[0], costs)} {_faster_flags(settings)}"]
 
 
 def _faster_flags(settings: Settings) -> str:

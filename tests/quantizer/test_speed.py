@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import qtool
 from qtool.evaluation import latency
 from qtool.quantizer.plan.min_cut import cheapest_split, saving
+from qtool.targets.xnnpack import XNNPACK
 from tests.support.builder import Builder
 from tests.support.delegate import undelegated
 from tests.support.quantizing import kinds, trial, weight_types, written
@@ -124,6 +125,18 @@ def test_a_slow_result_says_so_and_check_names_the_operators(options, flag):
     findings = [finding for finding in qtool.check(result.model)["findings"] if finding["rule"] == "not-delegated"]
     assert {finding["tensor"] for finding in findings} <= {op.name for op in undelegated(result.model)}
     assert any(flag in finding["remedy"] for finding in findings)
+
+
+def test_only_costly_operators_are_blamed_for_a_slow_result():
+    def cause(model, data):
+        result = qtool.quantize(model, data, effort="fast", prefer="integer").model
+        assert undelegated(result)
+        return latency.why_slower(result.graphs[0], XNNPACK)
+
+    b = Builder()
+    pooled = b.op("MEAN", [b.conv(b.input((1, 24, 24, 32)), 32), [1, 2]], (1, 32))
+    assert "without VNNI" in cause(b.model(b.op("SOFTMAX", [pooled], beta=1.0)), b.samples(4))
+    assert cause(*image_model(prelu)) == "XNNPACK does not take 3 PRELU."
 
 
 def test_the_summary_names_the_flag_for_an_npu(cli, tmp_path):

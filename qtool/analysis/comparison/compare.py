@@ -25,7 +25,7 @@ from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.goals import goals_from
-from qtool.evaluation.latency import Timed, is_slower, measure_latency
+from qtool.evaluation.latency import Timed, is_slower, measure_latency, why_slower
 from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
 from qtool.evaluation.output_error import OutputError
 from qtool.evaluation.tasks.classify import Classify
@@ -249,11 +249,11 @@ class _Comparison:
             inputs[:] = [inputs[pair.feeds.index(position)] for position in range(len(inputs))]
         target = target_for(None, "tflite") if self.can_time else self._targets[0]
         latency = measure_latency(original, timed, target, samples[0] if self.can_time else None)
-        if is_slower(latency):
-            left = ", ".join(f"{count} {kind}" for kind, count in list(latency["undelegated"].items())[:3])
+        if target.costs and is_slower(latency):
+            cause = why_slower(quantized.graphs[pair.quantized_index], target.costs)
             self.warnings.append(
                 f"The quantized model is slower than the float one: it takes {latency['ratio']:.1f} times as long on "
-                f"this CPU.{f' XNNPACK does not take {left}.' * bool(left)} `qtool explore` finds faster forms."
+                f"this CPU. {cause} `qtool explore` finds faster forms."
             )
         return latency
 
