@@ -146,7 +146,7 @@ class _Explorer:
 
     def _candidate(self, form: forms.Form) -> tuple[Candidate, Report]:
         def progress(step: str, done: int, total: int) -> None:
-            self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'}", done, total)
+            self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'} ({step.lower()})", done, total)
 
         path = self._scratch / f"{len(os.listdir(self._scratch))}.{self._plain.extension}"
         request = self._request(form.options)._replace(output=path)

@@ -70,9 +70,12 @@ class CandidateBuilder:
         model = rewrite(prepared.model, plan, settings.target, settings.format).model
         return Candidate(plan, model, (evaluator or self.evaluator).score(model), widening, frozenset(used & names))
 
-    def trial(self, widening: Widening, evaluator: Evaluator | None = None) -> float:
-        """The objective with these precisions and only the cheap techniques; minus infinity if that does not run."""
-        self.context.progress("Testing precisions", 0, 1)
+    def trial(self, widening: Widening, evaluator: Evaluator | None = None, done: int = 0, total: int = 1) -> float:
+        """The objective with these precisions and only the cheap techniques; minus infinity if that does not run.
+
+        A long search says how many of its trials are `done`.
+        """
+        self.context.progress("Testing precisions", done, total)
         try:
             return self.build(widening, self._cheap, evaluator=evaluator).score.objective
         except RunError:

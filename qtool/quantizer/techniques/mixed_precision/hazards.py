@@ -5,6 +5,7 @@ The hazards on the operators' records only nominate the regions to try. The meas
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -12,7 +13,7 @@ from collections.abc import Collection, Iterable
 from qtool.evaluation.evaluator import Evaluator
 from qtool.evaluation.parts import output_parts
 from qtool.model import Array, Graph, Operator, Tensor
-from qtool.operators import EVERYTHING, Range, record_of
+from qtool.operators import EVERYTHING, Range, Trait, has_trait, record_of
 from qtool.quantizer.options.rules import Choice
 from qtool.quantizer.plan.encodings import Encoding
 from qtool.quantizer.plan.precision import weight_positions
@@ -81,11 +82,17 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
     if alone >= _SOUND_DB + _MINOR_DB:
         return {}
 
+    work = sum(products(op) for op in builder.operators if op.outputs) * len(builder.evaluator.samples)
+    trimmed = [
+        each for each in regions.values() if len(each) <= _MAX_TRIMMED and len(each) * work <= _TRIMMING_PRODUCTS
+    ]
+    done, most_trials = itertools.count(), 1 + len(regions) + sum(map(len, trimmed)) + len(types)
+
     def widening(positions: Collection[int], precision: str = types[-1], reason: str = "") -> Widening:
         return widened(builder, positions, precision, reason)
 
     def sqnr(positions: Collection[int], precision: str = types[-1]) -> float:
-        return builder.trial({**earlier, **widening(positions, precision)}, evaluator)
+        return builder.trial({**earlier, **widening(positions, precision)}, evaluator, next(done), most_trials)
 
     narrow = sqnr(())
     needed = _needed_gain(narrow, any(_overflows(builder, builder.operators[position]) for position in kept))
@@ -95,10 +102,8 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
     for members in regions.values() if len(regions) > 1 else ():
         if sqnr(kept - set(members)) >= enough:
             kept -= set(members)
-    work = sum(products(op) for op in builder.operators if op.outputs) * len(builder.evaluator.samples)
-    for members in regions.values():
-        affordable = len(members) <= _MAX_TRIMMED and len(members) * work <= _TRIMMING_PRODUCTS
-        for position in members if affordable and kept.issuperset(members) else ():
+    for members in trimmed:
+        for position in members if kept.issuperset(members) else ():
             if _is_on_edge(builder, position, kept) and sqnr(kept - {position}) >= enough:
                 kept.discard(position)
     precision = next((dtype for dtype in types[:-1] if sqnr(kept, dtype) >= enough), types[-1])
@@ -119,6 +124,8 @@ def _last_softmaxes_alone(builder: CandidateBuilder, positions: Collection[int],
     ends = {tensor: (index, at) for index, graph in entries.items() for at, tensor in enumerate(graph.outputs)}
     read = {tensor for op in builder.operators for tensor in op.operands}
     for op in map(builder.operators.__getitem__, positions):
+        if has_trait(op, Trait.RESHAPES):
+            continue
         fixed = settings.target.fixed_output(op, settings.mode) if op.kind == "SOFTMAX" else None
         if not fixed or op.outputs[0] not in ends or op.outputs[0] in read:
             return -math.inf
