@@ -22,6 +22,7 @@ from qtool.transforms import layers
 from qtool.workers import map_in_order, threads_for
 
 _TIED_DAMPING = 0.5  # of the median variance; more favours the lookup, and less the layer
+_OUTPUTS_AT_ONCE = 192  # for one thread to round; fewer make the products less efficient
 _MIN_SPREAD = 4  # codes, as a standard deviation
 _MAX_MULTIPLIER = 200  # XNNPACK refuses 256, and a scale may yet be stretched
 _STRETCHES = {"int4": (0.85, 1.2), "int8": (1.0, 1.2)}
@@ -87,8 +88,14 @@ def fit_weights(
         scales, zero_points = (part.astype(np.float32).reshape(*fitted.shape[:2]) for part in per_output)
         scales = scales[:, :, None]
     first, last = weights.weight_bounds(form.dtype)
-    bounds = first - zero_points, last - zero_points
-    codes = rounding.round_columns(fitted / scales, scales, bounds, feedback)
+    zero_points = np.broadcast_to(zero_points, fitted.shape[:2])
+
+    def rounded(part: slice) -> Array:
+        bounds = first - zero_points[:, part], last - zero_points[:, part]
+        return rounding.round_columns(fitted[:, part] / scales[:, part], scales[:, part], bounds, feedback)
+
+    parts = [slice(start, start + _OUTPUTS_AT_ONCE) for start in range(0, fitted.shape[1], _OUTPUTS_AT_ONCE)]
+    codes = np.concatenate(map_in_order(rounded, parts, threads_for(fitted.size * fitted.shape[2], threads)), axis=1)
     return weights.with_codes(tensor, patches.ungrouped(op, codes + zero_points[:, :, None]), form.dtype, params)
 
 

@@ -42,7 +42,7 @@ def _ignores_rows(model: Model, index: int, sample: list[Array], rows: Array) ->
     if not by_token:
         return False
     with SensitivityProbe(model, index, list(by_token)) as probe:
-        session = probe.program.session(index, "builtin", keep_tensors=True)
+        session = probe.program.observing_session(index)
         expected = Overwriting(session, [[np.zeros(shape, np.float32) for shape in by_token.values()]], ()).run(sample)
         values = list(map(session.read, probe.computed))
         for each in values:
