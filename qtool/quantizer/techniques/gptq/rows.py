@@ -27,25 +27,21 @@ class RowChoice:
         self.rows, self._weights = rows, weights
         self._drawn = _by_weight(weights, rows, random) if weights and weights[0].dtype != bool else None
         self._fractions = _strata(random, samples, share) / share
-        self._tables: dict[int, Array] = {}  # every sample's positions, by how many there are to choose from
 
     def positions(self, sample: int, count: int) -> Array:
         """Of a sample that has `count` of them."""
         if not self._weights or len(self._weights[sample]) != count:
-            if count not in self._tables:
-                self._tables[count] = _thinned(self._fractions, count)
-            return np.asarray(self._tables[count][sample])
+            return self._thinned(sample, count)
         if self._drawn:
             return self._drawn[sample]
         live = np.flatnonzero(self._weights[sample])
-        return live[_thinned(self._fractions[sample], len(live))]
+        return live[self._thinned(sample, len(live))]
 
-
-def _thinned(fractions: Array, count: int) -> Array:
-    """Along the last axis, one of `count` positions for each fraction, or all where they are no more."""
-    if count <= fractions.shape[-1]:
-        return np.broadcast_to(np.arange(count), (*fractions.shape[:-1], count))
-    return np.minimum((fractions * count).astype(np.intp), count - 1)
+    def _thinned(self, sample: int, count: int) -> Array:
+        fractions = self._fractions[sample]
+        return (
+            np.minimum((fractions * count).astype(np.intp), count - 1) if count > len(fractions) else np.arange(count)
+        )
 
 
 def _strata(random: np.random.Generator, *shape: int) -> Array:
