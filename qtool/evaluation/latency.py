@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from qtool.model import Array, Graph, Model
 from qtool.runtime.litert import Program
-from qtool.targets.costs import Costs
+from qtool.targets.costs import Costs, Kernel
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 
@@ -35,11 +35,7 @@ def measure_latency(
 ) -> dict[str, Any]:
     """A report's `latency`. Times are None without a sample, and for a target that is not LiteRT on a CPU."""
     graph = quantized.model.graphs[quantized.graph_index]
-    left = (
-        [kernel.op.label for each in graph.with_callees() for kernel in target.costs.undelegated(each)]
-        if target.costs
-        else []
-    )
+    left = _undelegated(graph, target.costs) if target.costs else []
     times: dict[str, float | None] = dict.fromkeys(("ratio", "float_ms", "quantized_ms"))
     if sample is not None and target.costs:
         before, after = time_in_turns([original, quantized], sample)
@@ -48,7 +44,7 @@ def measure_latency(
             "float_ms": round(1e3 * before, 4),
             "quantized_ms": round(1e3 * after, 4),
         }
-    return {**times, "undelegated": dict(Counter(left).most_common())}
+    return {**times, "undelegated": dict(_by_label(left).most_common())}
 
 
 def is_slower(latency: dict[str, Any]) -> bool:
@@ -59,15 +55,22 @@ def is_slower(latency: dict[str, Any]) -> bool:
 
 def why_slower(graph: Graph, costs: Costs) -> str:
     """A sentence on a quantized graph. A few cheap operators that the delegate leaves must not get the blame."""
-    graphs = graph.with_callees()
-    left = [kernel for each in graphs for kernel in costs.undelegated(each)]
-    if sum(map(costs.nanoseconds, left)) <= _BLAMED_SHARE * sum(map(costs.total, graphs)):
+    left = _undelegated(graph, costs)
+    if sum(map(costs.nanoseconds, left)) <= _BLAMED_SHARE * sum(map(costs.total, graph.with_callees())):
         return (
             f"{costs.delegate} takes all its costly operators, so it may be faster on your device. Some CPUs, such as "
             "x86 ones without VNNI, compute int8 no faster than float."
         )
-    kinds = Counter(kernel.op.label for kernel in left).most_common(3)
+    kinds = _by_label(left).most_common(3)
     return f"{costs.delegate} does not take {', '.join(f'{count} {kind}' for kind, count in kinds)}."
+
+
+def _undelegated(graph: Graph, costs: Costs) -> list[Kernel]:
+    return [kernel for each in graph.with_callees() for kernel in costs.undelegated(each)]
+
+
+def _by_label(kernels: Sequence[Kernel]) -> Counter[str]:
+    return Counter(kernel.op.label for kernel in kernels)
 
 
 def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[float]:
