@@ -6,7 +6,7 @@ from typing import Any
 
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.evaluation.latency import is_slower, why_slower
-from qtool.model import Model
+from qtool.model import Graph, Model
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.raw_inputs import normalizes_an_input
 
@@ -17,12 +17,12 @@ _BROKEN_DB = 6.0  # no way of reading the outputs survives an error of half
 _LIKELY_SLOWER, _NOTICEABLE_NANOSECONDS = 1.3, 20_000
 
 
-def slow_result(original: Model, model: Model, settings: Settings, latency: dict[str, Any]) -> list[str]:
+def slow_result(original: Graph, quantized: Graph, settings: Settings, latency: dict[str, Any]) -> list[str]:
     costs = settings.target.costs
     if costs is None:
         return []
     if latency["ratio"] is None:
-        before, after = (costs.total(each.graphs[0]) for each in (original, model))
+        before, after = costs.total(original), costs.total(quantized)
         if after < _LIKELY_SLOWER * before or after - before < _NOTICEABLE_NANOSECONDS:
             return []
         finding = "The result is likely to be slower than the float model on a CPU"
@@ -32,7 +32,7 @@ def slow_result(original: Model, model: Model, settings: Settings, latency: dict
         )
     else:
         return []
-    return [f"{finding}. {why_slower(model.graphs[0], costs)} {_faster_flags(settings)}"]
+    return [f"{finding}. {why_slower(quantized, costs)} {_faster_flags(settings)}"]
 
 
 def _faster_flags(settings: Settings) -> str:

@@ -62,6 +62,11 @@ class Observed(NamedTuple):
     evaluator: Evaluator | None  # on the validation samples, if there is data
     warnings: list[str]
 
+    @property
+    def timed_graph(self) -> int:
+        """The index of the graph that a latency is about: the first one that has data."""
+        return self.evaluator.samples[0][0].graph_index if self.evaluator else 0
+
 
 def observe(request: Request, model: Model, progress: Progress) -> Observed:
     """`model` is the plain float copy of the request's."""

@@ -136,13 +136,13 @@ def _plan_and_rewrite(
 
 def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> dict[str, Any]:
     """Against the user's own file, unless the result ends earlier than that, or LiteRT cannot run it."""
-    settings, evaluator = request.settings, observed.evaluator
+    settings, evaluator, graph = request.settings, observed.evaluator, observed.timed_graph
     if not (evaluator and settings.effort.refines):
-        return measure_latency(Timed(request.model), Timed(quantized), settings.target, None)
+        return measure_latency(Timed(request.model, graph), Timed(quantized, graph), settings.target, None)
     samples, index = evaluator.samples[0]
     differs = settings.cut_at or has_opaque_operators(request.model)
     original, file = (evaluator.reference, None) if differs else (request.model, request.file)
-    models = Timed(original, samples.graph_index, file), Timed(quantized, samples.graph_index, path)
+    models = Timed(original, graph, file), Timed(quantized, graph, path)
     return measure_latency(*models, settings.target, samples[index])
 
 

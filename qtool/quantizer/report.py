@@ -54,7 +54,7 @@ def build_report(
     proof: Proof,
     latency: dict[str, Any],
 ) -> dict[str, Any]:
-    original, settings, score = request.model, request.settings, proof.score
+    original, settings, score, timed = request.model, request.settings, proof.score, observed.timed_graph
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
     warnings = [
@@ -65,7 +65,7 @@ def build_report(
         *_unseen(model, plan),
         *proof.warnings,
         *interface_warnings(request, model),
-        *slow_result(original, model, settings, latency),
+        *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
         *poor_result(model, settings, score, observed.evaluator),
     ]
     return {

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import qtool
 from qtool.evaluation import latency
+from qtool.model import Signature
 from qtool.quantizer.plan.min_cut import cheapest_split, saving
 from qtool.targets.xnnpack import XNNPACK
 from tests.support.builder import Builder
@@ -137,6 +138,16 @@ def test_only_costly_operators_are_blamed_for_a_slow_result():
     pooled = b.op("MEAN", [b.conv(b.input((1, 24, 24, 32)), 32), [1, 2]], (1, 32))
     assert "without VNNI" in cause(b.model(b.op("SOFTMAX", [pooled], beta=1.0)), b.samples(4))
     assert cause(*image_model(prelu)) == "XNNPACK does not take 3 PRELU."
+
+
+def test_a_slow_result_is_blamed_on_the_signature_that_has_data():
+    model, (images,) = image_model(prelu)
+    b = Builder(name="first")
+    model.graphs.insert(0, b.finish(b.op("RELU", [b.input((1, 4))])))
+    model.signatures = [Signature(g.name, g, {"x": g.inputs[0]}, {"y": g.outputs[0]}) for g in model.graphs]
+    report = qtool.quantize(model, {"main": {"x": images}}, effort="fast", prefer="integer").report
+    assert report["latency"]["undelegated"] == {"PRELU": 3}
+    assert any("does not take 3 PRELU" in warning for warning in report["warnings"])
 
 
 def test_the_summary_names_the_flag_for_an_npu(cli, tmp_path):
