@@ -14,6 +14,7 @@ from qtool.formats.attachments import append_attachments, read_attachments
 from qtool.formats.decoder import Decoder
 from qtool.formats.faults import EXPORT_AGAIN, Fault
 from qtool.formats.foreign import HEAD_BYTES, identify
+from qtool.formats.narrowing import narrowed_through_int8
 from qtool.formats.output import PathLike, atomic_output, require_distinct
 from qtool.formats.portability import require_portable
 from qtool.formats.reader import read_model
@@ -54,6 +55,8 @@ def save(model: Model, path: PathLike) -> int:
 
 def write(model: Model, file: BinaryIO, format: str) -> int:
     """Writes a model to the start of an open file, and returns the number of bytes."""
+    if (model.format, format) == ("circle", "tflite"):
+        model = narrowed_through_int8(model)
     try:
         require_portable(model, DIALECTS[format])
         size = write_model(model, file, DIALECTS[format])

@@ -3,11 +3,13 @@ import subprocess
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 from circle_schema import circle
 
 import qtool
 from qtool.formats import writer
-from qtool.model import Tensor
+from qtool.model import Quantization, Tensor
+from qtool.model.origins import stored_origins
 from tests.support import bindings, format_models, litert
 from tests.support.builder import Builder
 from tests.support.paths import SAMPLES
@@ -57,6 +59,40 @@ def test_onert_runs_what_we_write(cli, tmp_path):
     x = np.load(SAMPLES / "digits_test.npy")[:1]
     [scores] = onert.infer.session(str(tmp_path / "m.circle")).infer([x])
     np.testing.assert_allclose(scores, litert.run(SAMPLES / "digits.tflite", [x])[0][0], atol=1e-5)
+
+
+def test_a_result_for_one_that_narrows_int16_to_uint8_runs_as_tflite(cli, tmp_path):
+    b = Builder()
+    wide = b.op("MUL", [b.dense(b.input((1, 16)), 16), b.weights(16)], name="wide")
+    model, data = b.model(b.dense(wide, 4)), b.samples()
+    qtool.save(model, tmp_path / "float.tflite")
+    recipe = {"schema": "recipe", "version": 1, "rules": [{"tensor": "wide", "precision": "int16"}]}
+    result = qtool.quantize(model, data, target="one", recipe=recipe, output=tmp_path / "m.circle")
+    assert ("int16", "uint8") in [(op.operand(0).dtype, op.outputs[0].dtype) for op in result.model.operators()]
+    assert cli("convert", tmp_path / "m.circle", "-o", tmp_path / "m.tflite").code == 0
+    expected, actual = (litert.run(tmp_path / name, data)[0] for name in ("float.tflite", "m.tflite"))
+    assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)
+
+    def origins(name):
+        return {t.name: origin[:2] for t, origin in stored_origins(qtool.load(tmp_path / name)).items()}
+
+    assert origins("m.tflite") == origins("m.circle")
+
+
+def test_narrowing_in_two_steps_rounds_once(tmp_path):
+    b = Builder()
+    narrow = b.op("QUANTIZE", [wide := b.input((1, 65536), "int16")], dtype="uint8")
+    wide.quantization, narrow.quantization = Quantization.per_tensor(1 / 64), Quantization.per_tensor(3, 37)
+    model, codes = b.model(narrow), np.arange(-32768, 32768, dtype=np.int16)
+    model.format = "circle"
+    qtool.save(model, tmp_path / "m.tflite")
+    runtime = Interpreter(model_path=str(tmp_path / "m.tflite"))
+    runtime.allocate_tensors()
+    runtime.set_tensor(0, codes[None])
+    runtime.invoke()
+    exact = np.clip(codes / 192 + 37, 0, 255)
+    assert np.abs(runtime.get_tensor(1)[0] - exact).max() < 0.51
+    assert len(model.graphs[0].operators) == 1
 
 
 def with_tensor(dtype, format):
