@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -120,3 +121,15 @@ class OutputError:
         """By their error in the worst part, the worst first."""
         noises = min(self.errors, key=lambda error: error.sqnr).noises
         return sorted(range(len(noises)), key=lambda sample: (noises[sample], sample), reverse=True)
+
+
+def silent_outputs(errors: Sequence[PartError]) -> list[str]:
+    """A warning, since an output that never fires scores as exact however wrong it would be once it does."""
+    silent = [error for error in errors if error.part.is_whole and error.signals and not any(error.signals)]
+    if not silent:
+        return []
+    others = f" {len(silent)} outputs are like this." if len(silent) > 1 else ""
+    return [
+        f"The float model's output {silent[0].part.name} is zero on every sample that was judged, so its SQNR says "
+        f"nothing.{others} Add samples that give other values."
+    ]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.evaluation.intervals import sqnr_interval, task_interval
+from qtool.evaluation.output_error import silent_outputs
 from qtool.evaluation.tasks.task import Task
 from qtool.model import Model
 from qtool.quantizer.advice import poor_result, slow_result
@@ -65,6 +66,7 @@ def build_report(
         *_unseen(model, plan),
         *proof.warnings,
         *interface_warnings(request, model),
+        *silent_outputs(score.errors if score else []),
         *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
         *poor_result(model, settings, score, observed.evaluator),
     ]

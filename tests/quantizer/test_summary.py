@@ -33,6 +33,25 @@ def test_the_summary_leads_with_the_task(cli, tmp_path):
     assert "top1" in task["figures"]
 
 
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+def test_an_output_that_no_sample_fires_is_not_passed_off_as_exact(effort):
+    b = Builder()
+    x = b.input((1, 16))
+    model = b.model(b.dense(x, 4), b.dense(x, 4, "RELU", bias=np.full(4, -10.0), name="alarm"))
+
+    def warnings(report):
+        return [warning for warning in report["warnings"] if "alarm is zero on every sample" in warning]
+
+    quiet, loud = b.samples(), [20 * values for values in b.samples()]
+    result = qtool.quantize(model, quiet, effort=effort)
+    assert warnings(result.report)
+    assert warnings(qtool.compare(model, result.model, quiet))
+    assert not warnings(qtool.quantize(model, loud, effort=effort).report)
+    on_loud = qtool.compare(model, result.model, loud)
+    assert not warnings(on_loud)
+    assert on_loud["outputs"][1]["sqnr_db"] < 3
+
+
 @pytest.fixture
 def unequal_layers():
     """Two layers of one size, of which the second hardly reaches the output."""

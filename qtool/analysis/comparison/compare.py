@@ -27,7 +27,7 @@ from qtool.errors import UsageError
 from qtool.evaluation.goals import goals_from
 from qtool.evaluation.latency import Timed, is_slower, measure_latency, why_slower
 from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
-from qtool.evaluation.output_error import OutputError
+from qtool.evaluation.output_error import OutputError, silent_outputs
 from qtool.evaluation.tasks.classify import Classify
 from qtool.evaluation.tasks.detectors import post_processor
 from qtool.evaluation.tasks.guessing import suggest_flags
@@ -213,6 +213,7 @@ class _Comparison:
                     if samples is sets[0] and index == 0:
                         self.warnings += suggest_flags(model.graphs[first], options, [reference])
             outputs += [{"signature": pair.signature, **output} for output in errors.result()["outputs"]]
+            self.warnings += silent_outputs(errors.errors)
             data += [{"signature": pair.signature, "samples": len(s), "sha256": s.digest()} for s in group]
             if tensor_samples != 0 and (trace := self._trace(pair, group, errors, options, tensor_samples)):
                 traces.append(trace)
