@@ -10,7 +10,7 @@ from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.quantizer import front_end
 from qtool.quantizer.input_shapes import GivenShapes, shapes_to_fix
-from qtool.quantizer.options.rules import Choice, Matches, match_rules
+from qtool.quantizer.options.rules import Choice, Matches, anchor, match_rules
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.integer_forms import use_integer_forms
 from qtool.quantizer.prepared import Prepared
@@ -24,6 +24,7 @@ from qtool.transforms.canonicalize.narrow_ids import narrow_ids
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.canonicalize.sink_weights import sink_weights
 from qtool.transforms.canonicalize.tame_masks import tame_masks
+from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
 from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
 from qtool.transforms.cut import cut_at
@@ -104,7 +105,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     """Applies the transforms that need nothing but the ranges, to `model` itself."""
     target, stats = settings.target, stats.copy()
     precision = settings.mode if settings.is_static else "float32"
-    trained = take_trained_ranges(model, stats) if settings.is_static else {}
+    trained = _trained_ranges(model, stats, matches, precision) if settings.is_static else {}
     wide = _front_end_choices(model, settings)
     matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
     _cover_unread_results(model, stats)
@@ -138,6 +139,16 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
     _free_averages(model, matches.ranges, trained)
     return Prepared(model, settings, stats, choices, matches.ranges)
+
+
+def _trained_ranges(model: Model, stats: Statistics, matches: Matches, mode: str) -> dict[Tensor, Range]:
+    """What was asked for an operator holds for what clips its result, and still holds if that result is replaced."""
+    asked = {op: matches.choices[key] for op in model.operators() if (key := anchor(op)) in matches.choices}
+    clips = keep_trained_clipping(model, stats, lambda tensor: matches.choices.get(tensor, Choice()).precision or mode)
+    asked |= {op: matches.choices[tensor] for op, tensor in clips.items() if tensor in matches.choices}
+    trained = take_trained_ranges(model, stats)
+    matches.choices.update({op.outputs[0]: choice for op, choice in asked.items() if op.outputs})
+    return trained
 
 
 def _free_averages(model: Model, ranges: dict[Tensor, Range], trained: Mapping[Tensor, Range]) -> None:

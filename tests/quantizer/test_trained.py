@@ -64,3 +64,27 @@ def test_without_data_a_layer_that_training_left_out_stays_float_with_a_warning(
     report = qtool.quantize(b.model(b.dense(hidden, 4, name="head"))).report
     assert [op["name"] for op in report["wide_operators"]] == ["head"]
     assert report["warnings"]
+
+
+@pytest.mark.parametrize("zero_point", [0, 20, 235])
+@pytest.mark.parametrize("with_data", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "int16"}, {"keep_float": "FULLY_CONNECTED"}], ids=["int8", "int16", "float32"]
+)
+def test_a_trained_range_clips_at_any_precision(tmp_path, zero_point, with_data, options):
+    b = Builder()
+    hidden = pair(b, b.dense(pair(b, b.input((1, 8)), 0.03, 128), 8), 0.004, zero_point)
+    model = b.model(pair(b, b.dense(hidden, 4), 0.02, 128))
+    arrays = noise_for(model)
+    result = trial(tmp_path, model, arrays, calibration=arrays if with_data else None, **options)
+    assert result.sqnr > 28
+    assert options or kinds(result.model) == ["QUANTIZE", "FULLY_CONNECTED", "FULLY_CONNECTED", "DEQUANTIZE"]
+    assert "keep_float" in options or not result.wide
+
+
+def test_keep_float_holds_for_the_layer_that_writes_the_output(tmp_path):
+    model, _ = trained(pair)
+    result = trial(tmp_path, model, noise_for(model), keep_float="FULLY_CONNECTED")
+    (dense,) = (op for op in result.model.operators() if op.kind == "FULLY_CONNECTED")
+    assert {tensor.dtype for tensor in (*dense.operands, *dense.outputs)} == {"float32"}
+    assert result.sqnr > 30
