@@ -23,6 +23,7 @@ from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.narrow_ids import narrow_ids
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.canonicalize.sink_weights import sink_weights
+from qtool.transforms.canonicalize.size_detections import size_detections
 from qtool.transforms.canonicalize.tame_masks import tame_masks
 from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
@@ -61,6 +62,7 @@ def plain_float(model: Model, settings: Settings | None = None, input_shapes: Gi
             graph.tidy()
     if settings and settings.target.static_memory:
         narrow_ids(plain)
+        size_detections(plain)
     if settings and settings.cut_at:
         cut_at(plain, settings.cut_at)
     return plain

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from qtool.model import Model
 from qtool.targets.finding import Finding, Severity
 from qtool.targets.target import Target
+from qtool.transforms.canonicalize.size_detections import unsized_detections
 from qtool.transforms.reach_signatures import unreachable_signatures
 
 _EXPORT_STATIC = "Fix it with `qtool quantize --input-shape`, or export the model with static shapes."
@@ -39,6 +40,10 @@ def _static_memory(model: Model, target: Target) -> Iterator[Finding]:
         if -1 in tensor.declared_shape[1:]:
             message = f"{target.title} cannot resize a dynamic axis, and takes this input as {list(tensor.shape)}."
             yield Finding("warning", tensor.name, "dynamic-shape", message, _EXPORT_STATIC, "read")
+    for tensor, shape in unsized_detections(model).items():
+        message = f"{target.title} sets aside {list(tensor.shape)} for this output, and then writes {list(shape)}."
+        remedy = f"Quantize the float model with --target {target.name}, which stores the shape."
+        yield Finding("error", tensor.name, "output-shape", message, remedy, target.evidence)
     if len(model.entry_graphs()) > 1:
         message = f"{target.title} calls only the first of the model's signatures."
         if unreachable_signatures(model):

@@ -183,3 +183,17 @@ def test_the_page_draws_both_answers_and_a_goal_survives_as_a_baseline(tmp_path,
     assert before[260:, 260:].max() > 150 > 30 > after[260:, 260:].max()
     (tmp_path / "baseline.json").write_text(outcome.out)
     assert cli(*command, "--baseline", tmp_path / "baseline.json").code == 0
+
+
+def test_an_ssd_gets_the_shapes_of_its_detections_for_a_microcontroller(cli, tmp_path):
+    pytest.importorskip("tflite_micro")
+    (model, data), options = ssd(), {"runtime": "tflite-micro", "tensor_samples": 0}
+    for target in ("litert", "tflite-micro"):
+        qtool.quantize(model, data, effort="fast", target=target, output=tmp_path / f"{target}.tflite")
+
+    assert qtool.compare(model, tmp_path / "tflite-micro.tflite", data, **options)["task"]["figures"]["ap50"] > 90
+    assert cli("check", tmp_path / "tflite-micro.tflite", "--target", "tflite-micro").code == 0
+    unsized = cli("check", tmp_path / "litert.tflite", "--target", "tflite-micro", "--json")
+    assert [finding["rule"] for finding in unsized.report["findings"]].count("output-shape") == 3
+    with pytest.raises(qtool.FileError, match=r"returns output 0 as \[\], where the float model has \[1, 10, 4\]"):
+        qtool.compare(model, tmp_path / "litert.tflite", data, **options)

@@ -277,7 +277,17 @@ class _Comparison:
             for index, results in enumerate(side_by_side(streams, kernels.thread_count())):
                 self._progress("Running both models", index, len(samples))
                 errors.update(results[0], shaped_like(results[0], results[1]))
-                yield samples, index, results[-2], shaped_like(results[-2], results[-1])
+                yield samples, index, results[-2], self._alike(results[-2], results[-1])
+
+    def _alike(self, reference: Outputs, actual: Outputs) -> Outputs:
+        """An output's length may depend on the values, but its number of axes cannot."""
+        actual = shaped_like(reference, actual)
+        for position, (wanted, got) in enumerate(zip(reference, actual, strict=True)):
+            if wanted.ndim != got.ndim:
+                shapes = f"as {list(got.shape)}, where the float model has {list(wanted.shape)}"
+                cause = f"{self._runtime.title} returns output {position} {shapes}"
+                raise RunError(self.whole.model.path, cause, "`qtool check --target` finds what a runtime gets wrong.")
+        return actual
 
     def _trace(
         self, pair: Pair, sets: list[SampleSet], outputs: OutputError, options: TaskOptions, count: int | None
