@@ -99,9 +99,9 @@ def _coco(path: str, photos: Sequence[str], model: Model, classes: int | None) -
             document = json.load(file)
         images, annotations = document["images"], defaultdict(list)
         for annotation in document["annotations"]:
-            annotations[annotation["image_id"]].append(annotation)
-        names = {category["id"]: category.get("name", "") for category in document.get("categories", ())}
-        used = {annotation["category_id"] for annotation in document["annotations"]}
+            annotations[_id(annotation["image_id"])].append(annotation)
+        names = {_id(category["id"]): category.get("name", "") for category in document.get("categories", ())}
+        used = {_id(annotation["category_id"]) for annotation in document["annotations"]}
         indices = _class_indices(dict.fromkeys(used, "") | names, used, model, classes)
         positions = match_files(photos, (image["file_name"] for image in images), path)
         boxes = []
@@ -111,7 +111,7 @@ def _coco(path: str, photos: Sequence[str], model: Model, classes: int | None) -
             size = (
                 (image["width"], image["height"]) if image.get("width") and image.get("height") else photo_size(photo)
             )
-            boxes.append([_coco_box(annotation, size, indices) for annotation in annotations[image["id"]]])
+            boxes.append([_coco_box(annotation, size, indices) for annotation in annotations[_id(image["id"])]])
         return boxes
     except KeyError as error:
         raise FileError(path, f"lacks the key {error}", remedy) from None
@@ -119,10 +119,17 @@ def _coco(path: str, photos: Sequence[str], model: Model, classes: int | None) -
         raise FileError(path, f"is not COCO JSON: {error}", remedy) from None
 
 
+def _id(value: Any) -> Any:
+    """Some tools write numbers as strings, and not in every place."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 def _coco_box(annotation: Any, size: tuple[int, int], indices: dict[int, int]) -> Box:
+    if len(annotation["bbox"]) != 4:
+        raise ValueError(f"an annotation of image {annotation['image_id']} has the bbox {annotation['bbox']}")
     left, top, width, height = map(float, annotation["bbox"])
     corners = left / size[0], top / size[1], (left + width) / size[0], (top + height) / size[1]
-    return *corners, indices[annotation["category_id"]], bool(annotation.get("iscrowd"))
+    return *corners, indices[_id(annotation["category_id"])], bool(int(annotation.get("iscrowd") or 0))
 
 
 def _class_indices(names: dict[int, str], used: set[int], model: Model, classes: int | None) -> dict[int, int]:

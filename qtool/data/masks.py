@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from qtool.data.files import files_under
 from qtool.data.frames import Frame
@@ -19,6 +18,8 @@ from qtool.errors import FileError
 from qtool.model import Array
 
 _VOID = 255  # Pascal VOC and Cityscapes mark the pixels that do not count so
+_HALF = 127
+_SUFFIX = re.compile(r"(?i)[_.-]mask(?=\.\w+$)")
 
 
 class Mask(NamedTuple):
@@ -42,25 +43,41 @@ class Mask(NamedTuple):
 
     def _classes(self, classes: int | None) -> Array:
         with opened(self.path) as image:
-            is_colour = image.mode in ("RGB", "RGBA", "LA")
-            values = np.asarray(image.convert("RGB") if is_colour else image).astype(np.int32)
-            is_grey = image.mode != "P" and not is_colour
-            brightness = np.asarray(image.convert("L", dither=Image.Dither.NONE))
-        if is_colour:
-            is_grey = bool((values == values[..., :1]).all())
-            if not is_grey and classes != 2:
-                raise FileError(
-                    self.path, "is in colour", "Save masks as PNG with each pixel's class index as its value."
-                )
-            values = values.max(-1)
-        has_indices = ((values <= 1) | (values == _VOID)).all() and (values == 1).any()
-        if classes == 2 and not has_indices:  # white on black, perhaps with soft edges
-            return (brightness > 127 if is_grey and values.max() > 127 else values > 0).astype(np.int32)
+            pixels = np.asarray(image.convert("RGBA")).astype(np.int32)
+            stored = None if image.mode in ("RGB", "RGBA", "LA") else np.asarray(image).astype(np.int32)
+            colours, opacity, has_palette = pixels[..., :3], pixels[..., 3], image.mode == "P"
+        is_grey = bool((colours == colours[..., :1]).all())
+        if classes == 2 and stored is None and not opacity.all():  # a cut-out
+            return (opacity > _HALF).astype(np.int32)
+        if classes == 2 and stored is not None and has_palette and _is_picture(stored, colours, is_grey):
+            stored = None
+        if stored is None and not is_grey and classes != 2:
+            raise FileError(self.path, "is in colour", "Save masks as PNG with each pixel's class index as its value.")
+        values = colours.max(-1) if stored is None else stored
+        if classes == 2 and not _has_two_indices(values):
+            if values.max() > _HALF and is_grey and (stored is None or not has_palette):  # perhaps with soft edges
+                return (colours[..., 0] > _HALF).astype(np.int32)
+            if 0 < values.min() < values.max():
+                cause = f"holds {values.min()} to {values.max()}, so none of it is background"
+                raise FileError(self.path, cause, "Give the background the value 0, and the object 1.")
+            return (values > 0).astype(np.int32)
         values[(values == _VOID) & ((classes or 0) <= _VOID)] = -1
         if classes and values.max() >= classes:
             cause = f"holds the class {values.max()}, but the model has {classes}"
             raise FileError(self.path, cause, f"Count the classes from 0, and mark pixels to leave out with {_VOID}.")
         return values
+
+
+def _has_two_indices(values: Array) -> bool:
+    return bool(((values <= 1) | (values == _VOID)).all() and (values == 1).any())
+
+
+def _is_picture(indices: Array, colours: Array, is_grey: bool) -> bool:
+    """Of an image with a palette: whether it shows an object on black, with indices in any order that saving chose."""
+    is_black: Array = colours.max(-1) == 0
+    if _has_two_indices(indices) and is_black[indices == 0].all():
+        return False
+    return is_grey or bool(is_black.any())
 
 
 def find_masks(folder: str, photos: Sequence[str], frame: Frame) -> list[Mask]:
@@ -73,6 +90,8 @@ def find_masks(folder: str, photos: Sequence[str], frame: Frame) -> list[Mask]:
     names = [os.path.relpath(path, folder) for path in files]
     positions = match_files(photos, names, folder)
     if None in positions:
-        positions = match_files(photos, (re.sub(r"(?i)[_.-]mask(?=\.\w+$)", "", name) for name in names), folder)
+        positions = match_files(photos, (_SUFFIX.sub("", name) for name in names), folder)
+    if None in positions and (mask := next(filter(_SUFFIX.search, photos), None)):
+        raise FileError(mask, "is a mask, but lies among the photos", "Move the masks to a folder of their own.")
     found = require_all(photos, positions, folder, "mask")
     return [Mask(files[position], photo, frame) for position, photo in zip(found, photos, strict=True)]

@@ -116,11 +116,15 @@ def test_an_ssd_is_judged_by_its_boxes_and_traced_up_to_its_post_processor():
 
 def write_labels(tmp_path, kind, box):
     """`box` is the left, top, width and height of class 1 in each of two photos of 200 x 100 pixels."""
-    if kind == "coco":
+    if kind.startswith("coco"):
         images = [
             {"id": 7 + n, "file_name": f"val/{name}.jpg", "width": 200, "height": 100} for n, name in enumerate("ba")
         ]
         annotations = [{"image_id": image["id"], "category_id": 20, "bbox": box} for image in images]
+        if kind == "coco with strings":
+            annotations = [
+                each | {"image_id": str(each["image_id"]), "category_id": "20", "iscrowd": "0"} for each in annotations
+            ]
         document = {"images": images, "annotations": annotations, "categories": [{"id": n} for n in (30, 10, 20)]}
         (tmp_path / "labels").write_text(json.dumps(document), "utf-8-sig")
     else:
@@ -132,7 +136,7 @@ def write_labels(tmp_path, kind, box):
     return tmp_path / "labels"
 
 
-@pytest.mark.parametrize("kind", ["coco", "yolo"])
+@pytest.mark.parametrize("kind", ["coco", "coco with strings", "yolo"])
 @pytest.mark.parametrize(
     ("resize", "box"),
     [("stretch", (0.4, 0.3, 0.2, 0.4)), ("letterbox", (0.4, 0.4, 0.2, 0.2)), ("crop", (0.3, 0.3, 0.4, 0.4))],
@@ -163,6 +167,12 @@ def test_faulty_yolo_labels_are_refused(tmp_path, text, cause):
 
     with pytest.raises(qtool.FileError, match=cause):
         qtool.compare(model, model, photos, labels=tmp_path, **NORMALIZED)
+
+
+def test_a_faulty_coco_box_is_named(tmp_path):
+    model, photos = answering(yolo_rows(BOXES)), save_photos(tmp_path / "photos", ["a.png"])
+    with pytest.raises(qtool.FileError, match=r"an annotation of image 8 has the bbox \[\]"):
+        qtool.compare(model, model, photos, labels=write_labels(tmp_path, "coco", []), **NORMALIZED)
 
 
 def test_the_page_draws_both_answers_and_a_goal_survives_as_a_baseline(tmp_path, cli):

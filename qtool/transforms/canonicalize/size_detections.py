@@ -11,7 +11,7 @@ from qtool.transforms.editing import Shape
 
 def unsized_detections(model: Model) -> dict[Tensor, Shape]:
     """The outputs of post-processors that hold more than their stored shape says, with their true shapes."""
-    found = {}
+    found: dict[Tensor, Shape] = {}
     for op in model.operators():
         options = custom_options(op) if op.custom_code == "TFLite_Detection_PostProcess" else {}
         counts = [options.get("max_detections"), options.get("max_classes_per_detection")]
