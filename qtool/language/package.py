@@ -32,7 +32,9 @@ class Package:
     def of_bundle(cls, path: PathLike, tokenizer_path: PathLike | None = None) -> Package:
         bundle = read_bundle(path)
         sections = sorted(bundle.find(MODEL), key=lambda section: (section.role != MAIN, -section.size))
-        return cls({section: bundle.load(section) for section in sections}, bundle, tokenizer_path)
+        package = cls({section: bundle.load(section) for section in sections}, bundle, tokenizer_path)
+        package._require_whole_sections()
+        return package
 
     @classmethod
     def of_model(cls, model: Model, tokenizer_path: PathLike | None = None) -> Package:
@@ -82,9 +84,20 @@ class Package:
     def tokenizer(self) -> Tokenizer:
         if self.tokenizer_path is not None:
             return read_tokenizer(self.tokenizer_path)
-        if tokenizer := self.bundle and bundled_tokenizer(self.bundle):
-            return tokenizer
+        if self._bundled_tokenizer:
+            return self._bundled_tokenizer
         raise UsageError(f"{self.path} holds no tokenizer. Add --tokenizer FILE: tokenizer.json or tokenizer.model.")
+
+    @cached_property
+    def _bundled_tokenizer(self) -> Tokenizer | None:
+        return bundled_tokenizer(self.bundle) if self.bundle else None
+
+    def _require_whole_sections(self) -> None:
+        """A run without text reads none of these, and would hand their damage on."""
+        self._llm_metadata()
+        self._executor_metadata()
+        if self.tokenizer_path is None:
+            self._bundled_tokenizer  # noqa: B018 - reading it is the test
 
     def passages(self, sources: Sequence[Path], tokens: int) -> Array:
         """About so many tokens of this text, as [passages, length]."""
@@ -115,12 +128,15 @@ class Package:
     def _bundled_start(self) -> int | None:
         if not self.bundle:
             return None
-        with needs_extra("A bundle's metadata"):
-            from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
-        token = self._parsed("LlmMetadataProto", LlmMetadata()).start_token
+        token = self._llm_metadata().start_token
         if token.token_ids.ids:
             return int(token.token_ids.ids[0])
         return self.tokenizer.id_of(token.token_str) if token.token_str else None
+
+    def _llm_metadata(self) -> Any:
+        with needs_extra("A bundle's metadata"):
+            from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+        return self._parsed("LlmMetadataProto", LlmMetadata())
 
     def _executor_metadata(self) -> Any:
         with needs_extra("A bundle's metadata"):

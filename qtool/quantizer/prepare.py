@@ -84,7 +84,7 @@ def _lacks_kernel(op: Operator, settings: Settings) -> bool:
     return has_trait(op, Trait.CIRCLE_ONLY) and settings.target.refusal(op, "float32") is not None
 
 
-def require_something_to_quantize(model: Model, static: bool) -> None:
+def require_something_to_quantize(model: Model, static: bool, can_be_static: bool = True) -> None:
     """A model counts as quantized when its layers are, even if a few other operators stayed float."""
     if not any(tensor.quantization for tensor in model.tensors()) or has_trained_ranges(model):
         return
@@ -95,8 +95,8 @@ def require_something_to_quantize(model: Model, static: bool) -> None:
     if not floating:
         raise FileError(model.path, "this model is already quantized", "Quantize the float model that it came from.")
     if not static and all(is_hybrid(op) or unpacked.intersection(op.operands) for op in floating):
-        remedy = "Start from the float model, or add --calibration DATA to make it full integer."
-        raise FileError(model.path, "this model's weights are already quantized", remedy)
+        other = ", or add --calibration DATA to make it full integer" if can_be_static else ""
+        raise FileError(model.path, "this model's weights are already quantized", f"Start from the float model{other}.")
 
 
 def _unpacks_integers(op: Operator) -> bool:

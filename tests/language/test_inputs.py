@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.formats.bundle import read_bundle
 from qtool.language.package import Package
 from tests.language.decoders import WORDS, Layout, decoder, hugging_face_tokenizer, words
 from tests.support.paths import ROOT
@@ -67,6 +68,23 @@ def test_a_bundle_that_is_cut_off_is_exit_3(cli, bundle, texts, tmp_path, kept):
         outcome = cli(*arguments, path)
         assert outcome.code == 3
         assert "cut.litertlm: the bundle is cut off" in outcome.err
+
+
+@pytest.mark.parametrize("kind", ["LlmMetadataProto", "HF_Tokenizer_Zlib"])
+def test_a_damaged_section_is_exit_3_even_where_nothing_needs_it(cli, bundle, tmp_path, kind):
+    (section,), content = read_bundle(bundle).find(kind), bytearray(bundle.read_bytes())
+    content[section.start : section.start + section.size] = bytes(section.size)
+    (path := tmp_path / "damaged.litertlm").write_bytes(content)
+    outcome = cli("quantize", path)
+    assert (outcome.code, list(tmp_path.iterdir())) == (3, [path])
+    assert "cannot be read" in outcome.err
+
+
+def test_a_quantized_bundle_is_not_told_to_add_data(cli, bundle, tmp_path):
+    qtool.quantize(bundle, output=tmp_path / "q.litertlm")
+    outcome = cli("quantize", tmp_path / "q.litertlm")
+    assert outcome.code == 3
+    assert outcome.err.endswith("already quantized. Start from the float model.\n")
 
 
 def test_no_damage_to_the_header_ends_in_a_traceback(bundle, tmp_path):

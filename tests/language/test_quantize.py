@@ -106,8 +106,10 @@ def test_max_bytes_goes_first_to_the_weights_that_gain_most(bundle, texts, kl, q
     assert kl(tmp_path / "q.tflite") < 0.35 * kl(quantized(text=True, **INT4)[0])
 
 
-def test_a_goal_widens_some_of_the_weights(bundle, texts):
-    report = qtool.quantize(bundle, texts[0], goal={"kl": 0.01}, **INT4).report
+def test_a_goal_widens_some_of_the_weights_and_its_recipe_does_so_again(bundle, texts):
+    _, report, recipe = qtool.quantize(bundle, texts[0], goal={"kl": 0.01}, **INT4)
+    again = qtool.quantize(bundle, texts[0], recipe=recipe).report
+    assert (again["language"]["weights"], again["task"]) == (report["language"]["weights"], report["task"])
     assert report["task"]["figures"]["kl"] <= 0.01
     assert set(report["language"]["weights"]) == {"int4 in blocks of 32", "int8 per channel"}
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from qtool.model import Model
 from qtool.progress import Progress
 from qtool.quantizer.language.allocation import Allocator
 from qtool.quantizer.language.budgets import TEXT_BUDGETS
-from qtool.quantizer.language.drafts import Drafts
+from qtool.quantizer.language.drafts import Drafts, Weights
 from qtool.quantizer.language.fit import fit_decoder
 from qtool.quantizer.language.passages import Passages, gather_passages
 from qtool.quantizer.language.proof import Written, prove_bundle, write_and_run
@@ -51,6 +52,7 @@ def quantize_language(
         drafts = Drafts(package, settings, will_fit)
         for draft in drafts.by_section.values() if settings.strict else ():
             require_all_quantized(draft.prepared, draft.plan.decisions)
+        asked = {buffer: weights.form for buffer, weights in drafts.weights.items()}
         path = stack.enter_context(atomic_output(request.output)) if request.output else scratch / "result"
         if passages:
             written = _on_text(request, drafts, passages, path, progress)
@@ -58,7 +60,16 @@ def quantize_language(
             written = write_and_run(drafts, path, None, progress)
         written = prove_bundle(package, written, path)
         report = build_report(request, drafts, passages, written)
-    return written.package.model, report, recipe_of(request.options, settings, drafts.main.plan)
+    recipe = recipe_of(request.options, settings, drafts.main.plan)
+    if settings.max_bytes is None:  # which the recipe keeps, unlike a goal
+        recipe["rules"] += _rules_for(each for buffer, each in drafts.weights.items() if each.form != asked[buffer])
+    return written.package.model, report, recipe
+
+
+def _rules_for(widened: Iterable[Weights]) -> list[dict[str, str]]:
+    """Each signature has a name of its own for the same weights."""
+    types = {op.operand(position).name: each.form.dtype for each in widened for op, position in each.users}
+    return [{"tensor": glob.escape(name), "weights": dtype} for name, dtype in types.items()]
 
 
 def _on_text(request: Request, drafts: Drafts, passages: Passages, path: Path, progress: Progress) -> Written:

@@ -12,6 +12,7 @@ from qtool.language import litert_lm
 from qtool.quantizer.language.drafts import Drafts
 from qtool.quantizer.language.passages import Passages
 from qtool.quantizer.language.proof import Written
+from qtool.quantizer.options.efforts import BEST
 from qtool.quantizer.options.request import Request
 from qtool.quantizer.report import shown_settings, wide_operators
 from qtool.targets.weight_forms import WeightForm, in_words
@@ -92,7 +93,8 @@ def _advice(drafts: Drafts, fitted: int, written: Written) -> list[str]:
         (weights.tensor.shape[-1] for weights in drafts.weights.values()), default=0
     )
     if has_int4 and 0 < fitted < enough:
-        advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: more text, or --effort best.")
+        more = "more text" if drafts.settings.effort is BEST else "more text, or --effort best"
+        advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: {more}.")
     if scores and scores.task.is_poor():
         remedies = [] if drafts.is_fitted else ["--effort normal"]
         remedies += ["--block-size 32"] if has_int4 and not any(form.block_size for form in forms) else []

@@ -85,7 +85,7 @@ def make_request(
     if output and isinstance(recipe, str | os.PathLike):
         require_distinct(output, recipe)
     has_data = calibration is not None or bool(rest.get("self_calibrate"))
-    require_something_to_quantize(model, static=(has_data or bool(ranges)) and not package)
+    require_something_to_quantize(model, static=(has_data or bool(ranges)) and not package, can_be_static=not package)
     settings = resolve(rest, model, None if bundled else output, has_data, bool(ranges) or has_recorded_ranges(model))
     if not has_data and (data_options.state or data_options.sequence or data_options.mentions_images) and not ranges:
         raise UsageError("--state, --sequence and the image flags describe samples. Add --calibration DATA.")
