@@ -54,6 +54,9 @@ def save_c_array(model: Model, source: Path) -> CArray:
         texts[source.with_name(f"{source.stem}_resolver.h")] = _resolver(prefix, model)
     for path in texts:
         require_writable(path, model.path)
+        if path != source and path.is_file() and path.stat().st_size and _BANNER.encode() not in path.read_bytes():
+            cause = f"it would be replaced by a header for {source.name}, and qtool did not write it"
+            raise FileError(path, cause, "Give -o another name, or remove the file.")
     with ExitStack() as outputs:  # none takes its name until all are whole
         for path, lines in texts.items():
             with outputs.enter_context(atomic_output(path)).open("w", encoding="ascii", newline="\n") as file:

@@ -176,3 +176,12 @@ def test_no_file_of_the_array_is_written_unless_all_can_be(cli, tmp_path):
     (tmp_path / "m.h").mkdir()
     assert cli("convert", SAMPLES / "digits.tflite", "-o", tmp_path / "m.cc").code == 3
     assert list(tmp_path.iterdir()) == [tmp_path / "m.h"]
+
+
+def test_only_a_header_that_qtool_wrote_is_replaced(cli, tmp_path):
+    command = "convert", SAMPLES / "digits.tflite", "-o", tmp_path / "main.cc"
+    assert cli(*command).code == cli(*command).code == 0
+    (tmp_path / "main.h").write_text("void setup(void);")
+    outcome = cli(*command)
+    assert (outcome.code, (tmp_path / "main.h").read_text()) == (3, "void setup(void);")
+    assert "main.h: it would be replaced" in outcome.err
