@@ -226,4 +226,6 @@ def _shape(tensor: Tensor, names: tuple[str, ...], options: DataOptions) -> Shap
             f"--input-shape: {list(given)} does not fit input {names[0]!r} of shape {list(declared)}."
             " Only the axes marked -1 can change."
         )
+    if math.prod(given) > MAX_SAMPLE_ELEMENTS:
+        raise UsageError(f"--input-shape: {list(given)} is over the limit of {MAX_SAMPLE_ELEMENTS:,} values.")
     return given

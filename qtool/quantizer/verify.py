@@ -28,6 +28,8 @@ _KNOWN_CUSTOM = ("TFLite_Detection_PostProcess", "AudioSpectrogram", "Mfcc")
 # that makes the model useless; a smaller loss is worth a warning while the result is under the third.
 _FAULT_DB, _USELESS_DB = 10.0, 20.0
 _NOTABLE_DB, _AMPLE_DB = 3.0, 40.0
+_REMEDY = "Nothing was written. If `qtool check` passes the float model, name that operator with --keep-float."
+_FIX_SHAPES = "Use --input-shape to give the inputs fixed shapes"
 
 
 class Proof(NamedTuple):
@@ -56,8 +58,24 @@ def verify(
         if settings.runner or settings.target.static_memory:  # the others may be far too large to run on a whim
             return _tried_on(runtime, model, path, settings, proof)
     except RunError as error:
-        raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
+        remedy = _device_remedy(model, settings)
+        raise RunError(model.path, f"the quantized model does not work: {error.cause}", remedy) from None
     return proof
+
+
+def _device_remedy(model: Model, settings: Settings) -> str:
+    if _has_open_inputs(model):
+        return f"Nothing was written. {_FIX_SHAPES}, which devices handle better than open ones."
+    if settings.runner:
+        return (
+            "Nothing was written. Try the runner on a model that works, with `qtool check MODEL --runner COMMAND`. "
+            "If it passes, see that --target names its runtime."
+        )
+    return _REMEDY
+
+
+def _has_open_inputs(model: Model) -> bool:
+    return any(-1 in tensor.declared_shape for tensor in model.graphs[0].inputs)
 
 
 def _on_litert(
@@ -126,9 +144,6 @@ def _tried_on(runtime: Runtime, model: Model, path: Path, settings: Settings, pr
     return proof._replace(warnings=warnings, runtime=runtime.name if trial.ran else None)
 
 
-_REMEDY = "Nothing was written. If `qtool check` passes the float model, name that operator with --keep-float."
-
-
 def _load(model: Model, path: Path, evaluator: Evaluator | None, partly_run: bool) -> None:
     """Without delegates, which would copy all the weights. Graphs that the evaluator runs whole need no more proof."""
     judged = {samples.graph_index for samples, _ in evaluator.samples} if evaluator and not partly_run else set()
@@ -151,8 +166,7 @@ def _require_runnable(model: Model, settings: Settings) -> list[str]:
     found = findings(model, settings.target)
     if errors := [finding for finding in found if finding.severity == "error" and finding.tensor not in custom]:
         listed = "".join(f"\n  {line}" for line in _grouped(errors))
-        dynamic = any(-1 in tensor.declared_shape for tensor in model.graphs[0].inputs)
-        hint = "An export with fixed input shapes needs fewer kinds of operator. " if dynamic else ""
+        hint = f"{_FIX_SHAPES}, which need fewer kinds of operator. " if _has_open_inputs(model) else ""
         raise GateError(
             f"{settings.target.title} would not run {model.path} correctly, so nothing was written.{listed}\n"
             f"{hint}You can also end the model before such an operator with --cut-at, or choose another --target."

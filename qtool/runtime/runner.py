@@ -121,7 +121,7 @@ class CommandSession:
         except subprocess.TimeoutExpired:
             return limits.overdue(seconds)
         except OSError as error:
-            remedy = "A script needs a first line such as #!/bin/sh."
+            remedy = "A script needs a first line such as #!/bin/sh, and line ends of Unix (LF), not of Windows."
             raise UsageError(f"--runner: {command[0]} cannot be started: {error.strerror}. {remedy}") from None
         return limits.ending(finished.returncode) if finished.returncode else None
 

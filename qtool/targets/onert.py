@@ -15,6 +15,7 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.one import OneScheme
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
+from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
 from qtool.transforms.respell.spellings import flatten_dense
 from qtool.transforms.statistics import Statistics
 
@@ -99,6 +100,8 @@ class Onert(OneScheme):
                 return "onert applies the first row of ROPE's tables to every position"
             case "RESHAPE" if op.input(1) is None:
                 return "onert needs the new shape of a RESHAPE as an operand"
+            case "SELECT" | "SELECT_V2" if op.outputs[0].dtype == "int32":
+                return f"onert has no int32 kernel for {op.kind}"
             case "PAD" | "PADV2" if len(shape) > 4:
                 return "onert pads at most four axes"
         if has_trait(op, Trait.COMPARES) and len(op.outputs[0].shape) > 4 and shape != op.operand(1).shape:
@@ -108,6 +111,7 @@ class Onert(OneScheme):
         return None
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        respell_masks_and_ids(graph, stats, lambda op: self.refusal(op, "float32") is None)
         flatten_dense(graph, stats)
 
 

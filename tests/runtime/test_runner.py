@@ -85,8 +85,9 @@ def test_a_goal_must_hold_on_the_device(script):
     ],
 )
 def test_a_refusal_is_shown(script, text, message):
-    with pytest.raises(RunError, match=message):
+    with pytest.raises(RunError, match=message) as refusal:
         quantize("RESHAPE", runner=script(text))
+    assert "Try the runner on a model that works" in refusal.value.remedy
 
 
 def test_a_runner_has_a_time_limit(script, monkeypatch):

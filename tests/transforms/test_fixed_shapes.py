@@ -39,6 +39,19 @@ def test_the_given_shape_is_written_and_nothing_computes_it():
     assert litert.sqnr(*(devices.outputs(each, [data], "litert") for each in (model, result))) > 30
 
 
+def test_a_shape_that_no_runtime_could_hold_is_refused():
+    with pytest.raises(qtool.UsageError, match="over the limit"):
+        qtool.quantize(keras_models.flattening(), input_shape={"x0": (10**11, 6, 6, 3)})
+
+
+def test_onert_asks_for_fixed_shapes_where_it_fails_on_open_ones():
+    pytest.importorskip("onert")
+    model, data = keras_models.flattening(), Builder().random.normal(size=(16, 6, 6, 3)).astype(np.float32)
+    with pytest.raises(qtool.FileError, match="Use --input-shape"):
+        qtool.quantize(model, data, target="onert", effort="fast")
+    assert qtool.quantize(model, data, target="onert", input_shape={"x0": (1, 6, 6, 3)}).report["sqnr_db"] > 25
+
+
 def test_an_open_batch_stays_open_unless_it_is_asked_for():
     model = keras_models.flattening()
     assert not is_fixed(qtool.quantize(model, noise_for(model), effort="fast").model)
