@@ -75,6 +75,7 @@ def test_without_data_it_says_that_accuracy_is_unknown(cli, case):
     assert "Recommended: dynamic" in outcome.out
     assert "Accuracy was not measured" in outcome.out
     assert "int16" not in outcome.out
+    assert not any(each["dominated"] for each in qtool.explore(case[0])["candidates"])
 
 
 def candidate(name, size, ratio, sqnr):

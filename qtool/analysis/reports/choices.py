@@ -13,7 +13,10 @@ from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
 from qtool.text import printable
 
-LEGEND = "Time: against the float model, on one thread of this machine. Beaten: another form is as good in all three."
+LEGEND = (
+    "Time: against the float model, on one thread of this machine. "
+    "Beaten: another form is as good in accuracy, in size, and in time where that was measured."
+)
 # Above this an error no longer matters, so the chart spends no room there.
 _MOST_DECIBELS = 60
 

@@ -8,6 +8,8 @@ from qtool.analysis.reports import content
 from qtool.analysis.reports.content import Report
 from qtool.text import printable
 
+_NOT_OF_ACCURACY = ("max-bytes", "baseline-bytes", "max-latency")  # so no tensor is to blame
+
 
 def render(report: Report) -> str:
     # CI systems reject a suite without cases, so a run without gates shows as one that was skipped.
@@ -26,7 +28,8 @@ def render(report: Report) -> str:
     for gate in gates:
         case = SubElement(suite, "testcase", classname=model, name=gate["name"])
         if not gate["ok"]:
-            SubElement(case, "failure", message=printable(gate["message"])).text = _blame(report)
+            failure = SubElement(case, "failure", message=printable(gate["message"]))
+            failure.text = None if gate["name"] in _NOT_OF_ACCURACY else _blame(report)
         SubElement(case, "system-out").text = printable(gate["message"])
     if not gates:
         SubElement(SubElement(suite, "testcase", classname=model, name="gates"), "skipped", message="No gates set")

@@ -60,7 +60,7 @@ def explore(
             _make_folder(Path(output))
         candidates = explorer.run()
         for candidate in candidates:
-            candidate["dominated"] = any(ranking.beats(other, candidate) for other in candidates)
+            candidate["dominated"] = ranking.is_beaten(candidate, candidates)
             candidate["poor"] = ranking.is_poor(candidate)
             candidate["path"] = None if output is None else explorer.keep(candidate, Path(output))
         original = open_with_package(model, None, stack)[1].identity()

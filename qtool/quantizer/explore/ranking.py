@@ -26,6 +26,11 @@ def beats(first: Candidate, second: Candidate) -> bool:
     return is_no_worse and (ours != theirs or len(first["flags"]) < len(second["flags"]))
 
 
+def is_beaten(candidate: Candidate, others: Sequence[Candidate]) -> bool:
+    """Never where accuracy was not measured, since that may be what it has over a smaller one."""
+    return candidate["sqnr_db"] is not None and any(beats(other, candidate) for other in others)
+
+
 def is_poor(candidate: Candidate) -> bool:
     by_task = candidate["task"] and candidate["task"]["poor"]
     return bool(by_task) if by_task is not None else candidate["sqnr_db"] is not None and candidate["sqnr_db"] < POOR_DB
@@ -39,7 +44,7 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     if default["latency"]["ratio"] is None and default["mode"] in STATIC:
         # Such a target was chosen for its integer arithmetic, and nothing here shows what float would cost on it.
         candidates = [each for each in candidates if each["mode"] in STATIC]
-    unbeaten = [each for each in candidates if not any(beats(other, each) for other in candidates)]
+    unbeaten = [each for each in candidates if not is_beaten(each, candidates)]
     unbeaten = [each for each in unbeaten if not any(_nearly_beats(other, each) for other in unbeaten)]
     if not (sound := [each for each in unbeaten if not is_poor(each)]):
         return max(unbeaten, key=_accuracy), "Every form is poor, and this is the most accurate."

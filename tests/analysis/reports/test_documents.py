@@ -96,6 +96,14 @@ def test_junit_has_a_case_for_each_gate(cli, arguments, tmp_path):
     assert failures["min-sqnr"].text.startswith(SHOWN)
 
 
+def test_junit_blames_no_tensor_for_a_size(cli, arguments, tmp_path):
+    cli(*arguments, "--max-bytes", 100, "--junit", tmp_path / "report.xml")
+
+    failure = ElementTree.parse(tmp_path / "report.xml").find(".//testcase[@name='max-bytes']/failure")
+
+    assert (failure.get("message").endswith("the maximum is 100."), failure.text) == (True, None)
+
+
 def test_the_terminal_gets_names_whole_and_no_control_character(cli, arguments):
     outcome = cli(*arguments)
 
