@@ -30,7 +30,8 @@ class SampleSet:
         self._label = sources[0].label + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
         self._notes = [warning for source in sources for warning in source.warnings]
         if options.mentions_images and not any(source.frame for source in sources):
-            self._notes.append(f"{self._label} holds no image files, so --mean, --std, --resize and --bgr do nothing.")
+            flags = "--mean, --std, --resize and --bgr"
+            self._notes.append(f"{self._label} holds no image files, so {flags} are not applied to it.")
         elif max(per_channel(options.std, 1)) < 1:
             self._notes.append("--mean and --std apply to pixels of 0..255. If yours are for 0..1, multiply by 255.")
         self._batch = self._rows_per_sample()

@@ -11,6 +11,9 @@ from qtool.data.ports import entries
 from qtool.model import Model, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.operators import Range
+from qtool.transforms.statistics import Statistics
+
+_SLACK = 0.1  # of the range; resizing overshoots a little
 
 
 class ImageInput(NamedTuple):
@@ -44,3 +47,14 @@ def image_inputs(model: Model, options: DataOptions) -> Iterator[ImageInput]:
 def pixel_ranges(model: Model, options: DataOptions, input_type: str) -> dict[Tensor, Range]:
     images = image_inputs(model, options) if input_type == "uint8" else ()
     return {image.tensor: image.pixel_range for image in images if image.pixel_range}
+
+
+def clipped_pixels(model: Model, options: DataOptions, input_type: str, stats: Statistics) -> Iterator[str]:
+    """Arrays are taken as already normalized, and may have been so in another way."""
+    for tensor, (least, most) in pixel_ranges(model, options, input_type).items():
+        (low, high), slack = stats.ranges.get(tensor, (least, most)), _SLACK * (most - least)
+        if low < least - slack or high > most + slack:
+            yield (
+                f"The data for {tensor.name} ranges from {low:.4g} to {high:.4g}, but by its mean and std a uint8 "
+                f"input holds only {least:.4g} to {most:.4g}. Give --mean and --std as the data was normalized."
+            )

@@ -42,6 +42,12 @@ def test_the_codes_of_a_uint8_image_are_its_pixels(mean, std, zero_point, from_f
     assert not any("raw pixels" in warning for warning in result.report["warnings"])
 
 
+@pytest.mark.parametrize(("mean", "is_clipped"), [(0, True), (127.5, False)])
+def test_arrays_that_lie_outside_the_range_of_pixels_get_a_warning(mean, is_clipped):
+    report = qtool.quantize(convolution(), (DIM_PIXELS - 127.5) / 255, input_type="uint8", mean=mean, std=255).report
+    assert any("a uint8 input holds only 0 to 1" in warning for warning in report["warnings"]) == is_clipped
+
+
 def test_a_mean_for_each_channel_cannot_be_a_zero_point():
     means = np.array([124, 116, 104], np.float32)
     result = qtool.quantize(with_normalization(convolution(), means, 58), (DIM_PIXELS - means) / 58, input_type="uint8")
