@@ -33,7 +33,7 @@ _TENSOR_ROWS = 12
 @options.runner_option
 @click.option("--min-sqnr", type=float, metavar="DB", help="Fail if any output, or any part of one, is below this.")
 @click.option("--max-top1-drop", type=float, metavar="POINTS", help="Fail if top-1 accuracy falls by more.")
-@click.option("--max-bytes", type=click.IntRange(0), metavar="N", help="Fail if the quantized file is larger.")
+@click.option("--max-bytes", type=options.Bytes(0), metavar="N", help="Fail if the quantized file is larger.")
 @click.option("--max-latency", type=float, metavar="RATIO", help="Fail if it takes over this many times float's time.")
 @click.option("--baseline", metavar="REPORT.json", help="Fail if the model is worse than in this --json report.")
 @click.option(

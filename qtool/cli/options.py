@@ -18,6 +18,11 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 RUNTIMES = click.Choice(list(runtime.RUNTIMES), case_sensitive=False)
 
+
+class Bytes(click.IntRange):
+    name = "number of bytes, such as 30000"
+
+
 threads_option = click.option(
     "--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]"
 )
@@ -153,6 +158,17 @@ labels_option = click.option(
     "--labels", metavar="PATH", help="The truth: classes, their folders, COCO JSON, YOLO text files, or masks."
 )
 
+
+def _figure_names(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    tasks = [ctx.params["task"]] if ctx.params.get("task") else TASKS
+    return sorted({f"{name}=" for task in tasks for name in TASKS[task].figures if name.startswith(incomplete)})
+
+
 goal_option = click.option(
-    "--goal", multiple=True, metavar="NAME=VALUE", callback=_goals, help="A figure of the task to reach, or exit 1."
+    "--goal",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_goals,
+    shell_complete=_figure_names,
+    help="A figure of the task to reach, or exit 1.",
 )

@@ -10,6 +10,7 @@ import click
 
 from qtool.cli.language_text import show_quantized
 from qtool.cli.options import (
+    Bytes,
     data_options,
     goal_option,
     labels_option,
@@ -19,6 +20,7 @@ from qtool.cli.options import (
     threads_option,
 )
 from qtool.cli.output import Report, finish, printable, progress_bar
+from qtool.evaluation.tasks import TASKS
 from qtool.quantizer.options.choices import CHOICES
 from qtool.targets import TARGETS
 
@@ -88,7 +90,7 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @task_options
 @labels_option
 @goal_option
-@click.option("--max-bytes", type=click.IntRange(1), metavar="N", help="Choose each layer's weights to fit, or exit 1.")
+@click.option("--max-bytes", type=Bytes(1), metavar="N", help="Choose each layer's weights to fit, or exit 1.")
 @click.option("--strict", is_flag=True, help="Widen nothing; exit 1 if an operator has no integer kernel.")
 @click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these tensors or operator types float.")
 @click.option("--set-range", multiple=True, metavar="GLOB=LO:HI", callback=_ranges, help="Replace calibrated ranges.")
@@ -173,7 +175,9 @@ def _task(task: Report | None) -> list[str]:
     name, figures = task["headline"], task["figures"]
     if name not in figures:
         return [f"  Task       {task['name']}: the float model finds nothing in these samples to compare with"]
-    truth = f"the labels; float has {task['float_figures'][name]:.4g}" if task["float_figures"] else "the float model"
+    known = TASKS[task["name"]].figures
+    labelled = [f"{n} {value:.4g}" for n, value in (task["float_figures"] or {}).items() if not known[n].ignores_labels]
+    truth = f"the labels; float has {labelled[0]}" if labelled else "the float model"
     interval = " (likely {:.4g} to {:.4g})".format(*task["interval"]) if task["interval"] else ""
     others = "".join(f", {other} {value:.4g}" for other, value in figures.items() if other != name)
     unit = task["unit"] if task["unit"] in ("%", "") else f" {task['unit']}"

@@ -42,4 +42,6 @@ def goals_from(values: Mapping[str, float], min_sqnr: float | None, task: TaskOp
         goals.append(Goal(name.lower(), value, known[name.lower()]))
         if not math.isfinite(value):
             raise UsageError(f"{goals[-1]} needs a finite figure.")
+        if goals[-1].figure.unit == "%" and 0 < value <= 1:
+            raise UsageError(f"{goals[-1]} would pass any model, as {name} is in percent. Use {name}={100 * value:g}.")
     return tuple(goals)

@@ -12,6 +12,7 @@ import numpy as np
 from qtool.errors import UsageError
 from qtool.evaluation.metric import Outputs
 from qtool.model import Array, Graph, Model, Tensor
+from qtool.operators import Trait, has_trait
 from qtool.transforms.cut import before_opaque_operators
 
 
@@ -26,6 +27,8 @@ def softmax(values: Array) -> Array:
 
 
 FUNCTIONS = {"sigmoid": sigmoid, "softmax": softmax}
+# A second such function would squeeze their errors out of sight.
+_APPLIED = ("LOGISTIC", "SOFTMAX")
 
 
 class Reading(NamedTuple):
@@ -54,6 +57,7 @@ class _Port(NamedTuple):
     position: int | None  # None for what is handed to a custom operator, which only `quantize` measures
     tensor: Tensor
     names: list[str]  # its own, and those in signatures
+    last_step: str | None  # the kind of operator that computed its values
 
 
 def resolve_outputs(
@@ -73,6 +77,10 @@ def resolve_outputs(
                 raise UsageError(f"--logits {output}: a softmax over one value is always 1. Use {output}=sigmoid.")
             if not port.tensor.dtype.startswith("float") and not port.tensor.quantization:
                 raise UsageError(f"--logits {output}: that output is {port.tensor.dtype}, so it holds no logits.")
+            if port.last_step in _APPLIED:
+                raise UsageError(
+                    f"--logits {output}: that output has been through {port.last_step}. Leave out the flag."
+                )
             spelled.append(f"{_own_name(port, ports)}={function}")
     ignored: list[_Port] = []
     for pattern in ignore_output:
@@ -91,8 +99,16 @@ def _ports(model: Model) -> list[_Port]:
     for graph in model.entry_graphs():
         measured = before_opaque_operators(model).graphs[model.graphs.index(graph)].outputs
         for position, tensor in [*enumerate(graph.outputs), *((None, t) for t in measured if t not in graph.outputs)]:
-            ports.append(_Port(position, tensor, [tensor.name, *(name for name, t in aliases if t is tensor)]))
+            names = [tensor.name, *(name for name, t in aliases if t is tensor)]
+            ports.append(_Port(position, tensor, names, _last_step(graph, tensor)))
     return ports
+
+
+def _last_step(graph: Graph, tensor: Tensor) -> str | None:
+    writers = graph.producers()
+    while (op := writers.get(tensor)) and has_trait(op, Trait.REORDERS):
+        tensor = op.operand(0)
+    return op.kind if op else None
 
 
 def _own_name(port: _Port, ports: list[_Port]) -> str:

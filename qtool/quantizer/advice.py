@@ -54,12 +54,12 @@ def poor_result(model: Model, settings: Settings, score: Score | None, evaluator
     suggestions, task = evaluator.suggestions(), score.task
     if task and (is_poor := task.is_poor()) is not None:
         figure = f"{task.headline} is {task.result()[task.headline]:.4g}{task.figures[task.headline].unit}"
-        finding = f"{figure} against the {'labels' if task.float_records else 'float model'}"
+        finding = f"{figure} against the {'labels' if task.is_against_labels else 'float model'}"
     else:
         is_poor, finding = score.sqnr < (_BROKEN_DB if suggestions else POOR_DB), _worst_part(score)
     if not is_poor:
         return suggestions
-    remedies = " or ".join(_remedies(model, settings, score, evaluator.reference))
+    remedies = ", or ".join(_remedies(model, settings, score, evaluator.reference))
     explore = "`qtool explore` measures the other forms, and `qtool compare` shows which tensor is to blame."
     return [
         *suggestions,
@@ -79,19 +79,29 @@ def _worst_part(score: Score) -> str:
 
 def _remedies(model: Model, settings: Settings, score: Score, original: Model) -> list[str]:
     remedies = [] if settings.effort.refines else ["--effort normal"]
+    goal, wider = _modest_goal(score), settings.target.wider_types
     is_part = not min(score.errors, key=lambda error: error.sqnr).part.is_whole
     if is_part and settings.output_type in ("int8", "uint8"):
-        types = [each for each in ("int16", "float32") if settings.target.can_convert(settings.mode, each)]
-        remedies += [f"--output-type {' or '.join(types)}"] if types else []
+        if "float32" in wider:
+            remedies.append("--output-type float32")
+        elif "int16" in wider:
+            return [*remedies, f"--output-type int16 with {goal}"]
+        else:
+            remedies.append("an export that gives quantities in unlike units outputs of their own")
     if any(port.dtype in ("int8", "uint8") for port in model.graphs[0].inputs) and normalizes_an_input(original):
-        remedies.append("--input-type float32, since the model normalizes raw features")
+        remedy = "--input-type float32" if "float32" in wider else "an export that takes its input already normalized"
+        remedies.append(f"{remedy} (the model normalizes raw features)")
     if settings.weights == "int4":
         remedies.append("--weights int8")
     if settings.max_bytes:
         remedies.append("a larger --max-bytes")
-    if settings.strict:
-        return [*remedies, "leaving out --strict"]
+    if settings.target.integer_only:
+        return [*remedies, "quantization-aware training"]
+    return [*remedies, "leaving out --strict" if settings.strict else goal]
+
+
+def _modest_goal(score: Score) -> str:
     task = score.task
-    if task and task.is_poor() and not task.float_records:
-        return [*remedies, f"--goal {task.headline}={task.figures[task.headline].poor:g}"]
-    return [*remedies, f"--min-sqnr {max(POOR_DB, round(score.sqnr + 6)) if score.sqnr >= POOR_DB else POOR_DB:g}"]
+    if task and task.is_poor() and not task.is_against_labels:
+        return f"--goal {task.headline}={task.figures[task.headline].poor:g}"
+    return f"--min-sqnr {max(POOR_DB, round(score.sqnr + 6)) if score.sqnr >= POOR_DB else POOR_DB:g}"

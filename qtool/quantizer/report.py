@@ -23,6 +23,7 @@ from qtool.runtime.subsets import sample_ids
 from qtool.transforms.cut import has_opaque_operators
 
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
+_HARDLY_SMALLER = 0.8
 _SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr", "prefer")
 
 
@@ -58,6 +59,7 @@ def build_report(
     original, settings, score, timed = request.model, request.settings, proof.score, observed.timed_graph
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
+    before = os.path.getsize(original.path) if os.path.isfile(original.path) else None
     warnings = [
         *_misleading_name(request.output, model),
         *(warning for samples in sets for warning in samples.warnings),
@@ -66,7 +68,9 @@ def build_report(
         *_unseen(model, plan),
         *proof.warnings,
         *interface_warnings(request, model),
+        *(score.task.warnings() if score and score.task and score.task.float_records else ()),
         *silent_outputs(score.errors if score else []),
+        *_lost_sparsity(original, proof.size, before),
         *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
         *poor_result(model, settings, score, observed.evaluator),
     ]
@@ -74,10 +78,7 @@ def build_report(
         "schema": "quantize",
         "version": 1,
         "ok": True,
-        "input": {
-            "path": original.path,
-            "bytes": os.path.getsize(original.path) if os.path.isfile(original.path) else None,
-        },
+        "input": {"path": original.path, "bytes": before},
         "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": model.format},
         "settings": shown_settings(settings),
         "operators": dict(Counter(decision.precision for decision in plan.decisions.values()).most_common()),
@@ -106,6 +107,12 @@ def _unseen(model: Model, plan: Plan) -> list[str]:
         "It cannot see into a branch that no sample takes or a loop that uses variables, nor past a custom operator. "
         "--set-range can stand in for it."
     ]
+
+
+def _lost_sparsity(original: Model, size: int, before: int | None) -> list[str]:
+    if before and size > _HARDLY_SMALLER * before and any(tensor.sparsity for tensor in original.tensors()):
+        return ["The result saves little or no space, because the original's weights are sparse and its own are dense."]
+    return []
 
 
 def _misleading_name(output: Path | None, model: Model) -> list[str]:

@@ -28,6 +28,8 @@ def request_for(line):
         ("qtool --version qu", ["plain,quantize"]),
         ("qtool quantize m.tflite --pre", ["plain,--prefer"]),
         ("qtool quantize m.tflite --target on", ["plain,one", "plain,onert", "plain,onert-micro"]),
+        ("qtool quantize m.tflite --task detect --goal a", ["plain,ap50=", "plain,ap75="]),
+        ("qtool compare a b --goal top", ["plain,top1=", "plain,top5="]),
         ("qtool quantize mod", ["file,mod"]),
         ("qtool quantize m.tflite --set-range wrong --calibration da", ["file,da"]),
         ("qtool compare m.tflite q", ["file,q"]),

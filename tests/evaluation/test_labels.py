@@ -98,3 +98,56 @@ def test_a_mask_follows_its_photo_through_resizing(tmp_path, name, mode, white, 
 
     assert report["task"]["figures"]["iou"] == report["task"]["float_figures"]["iou"] == iou
     assert not report["task"]["poor"]
+
+
+LEFT = (np.arange(16) < 8) * np.ones((16, 1), bool)
+
+
+def with_palette(indices, *colours):
+    image = Image.fromarray(np.uint8(indices)).convert("P")
+    image.putpalette(np.ravel(colours).tolist())
+    return image
+
+
+MASKS = {
+    "white first.gif": with_palette(~LEFT, (255, 255, 255), (0, 0, 0)),
+    "red first.png": with_palette(~LEFT, (255, 0, 0), (0, 0, 0)),
+    "soft edge.png": with_palette(np.where(LEFT, 0, 1 + (np.arange(16) == 8)), (255,) * 3, (0,) * 3, (40,) * 3),
+    "no black.png": with_palette(LEFT, (68, 1, 84), (253, 231, 36)),
+    "voc.png": with_palette(LEFT, (0, 0, 0), (128, 0, 0)),
+    "cut-out.png": Image.fromarray(np.uint8(np.dstack([np.full((16, 16, 3), 255), 255 * LEFT]))),
+    "one bit.png": Image.fromarray(LEFT),
+    "16 bits.png": Image.fromarray(np.uint16(LEFT) * 65535),
+    "one of many classes.png": Image.fromarray(np.uint8(15 * LEFT)),
+}
+
+
+def segmented(tmp_path, mask, name, folder="masks", command=qtool.compare):
+    model, photos = answering(np.where(LEFT, 3, -3)[None, ..., None]), save_photos(tmp_path / "photos", ["a.jpg"])
+    (tmp_path / folder).mkdir(exist_ok=True)
+    mask.save(tmp_path / folder / name)
+    options = {"task": "segment", "labels": tmp_path / folder, "mean": 0, "std": 255}
+    if command is qtool.quantize:
+        return qtool.quantize(model, photos, effort="fast", **options).report
+    return qtool.compare(model, model, photos, tensor_samples=0, **options)
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_a_mask_of_two_classes_is_read_however_it_was_saved(tmp_path, kind):
+    assert segmented(tmp_path, MASKS[kind], f"a{kind[-4:]}")["task"]["figures"]["iou"] == 1
+
+
+def test_a_mask_without_a_background_is_refused(tmp_path):
+    with pytest.raises(qtool.FileError, match="holds 1 to 2, so none of it is background"):
+        segmented(tmp_path, Image.fromarray(np.uint8(1 + LEFT)), "a.png")
+
+
+def test_masks_among_the_photos_are_named(tmp_path):
+    with pytest.raises(qtool.FileError, match=r"a_mask\.png: is a mask, but lies among the photos"):
+        segmented(tmp_path, MASKS["voc.png"], "a_mask.png", "photos")
+
+
+@pytest.mark.parametrize("command", [qtool.compare, qtool.quantize])
+def test_labels_that_even_the_float_model_misses_get_a_warning(tmp_path, command):
+    report = segmented(tmp_path, Image.fromarray(~LEFT), "a.png", command=command)
+    assert any("Even the float model has an IoU of only 0.00" in warning for warning in report["warnings"])

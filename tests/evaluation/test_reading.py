@@ -3,6 +3,7 @@ import pytest
 
 import qtool
 from qtool.model import Signature
+from tests.support.builder import Builder
 from tests.support.reports import untimed
 from tests.support.vision_models import answering, yolo_rows
 
@@ -22,6 +23,16 @@ def test_an_error_that_the_sigmoid_hides_does_not_count(logits):
 
     assert compare(original, clipped)["sqnr_db"] < 2
     assert compare(original, clipped, logits=logits)["sqnr_db"] > 80
+
+
+@pytest.mark.parametrize("kind", ["SOFTMAX", "LOGISTIC"])
+def test_probabilities_cannot_be_called_logits(kind):
+    b = Builder()
+    chances = b.op(kind, [b.dense(b.input((1, 8)), 4)], **({"beta": 1.0} if kind == "SOFTMAX" else {}))
+    model = b.model(b.op("RESHAPE", [chances, [4]], (4,)))
+
+    with pytest.raises(qtool.UsageError, match=f"has been through {kind}"):
+        qtool.compare(model, model, b.samples(), logits=0)
 
 
 def test_a_softmax_hides_a_shift_of_all_logits():

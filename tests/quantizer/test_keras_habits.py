@@ -22,6 +22,14 @@ def test_an_embedding_with_negative_ids_and_a_mask(dtype):
     assert any("is int32, not int64" in warning for warning in result.report["warnings"]) == (dtype == "int64")
 
 
+def test_an_embedding_runs_on_onert_once_its_shapes_are_fixed():
+    model, ids = keras_models.masked_embedding(), Builder().random.integers(-16, 16, (64, 8), np.int32)
+    with pytest.raises(qtool.GateError, match=r"(?s)no int32 kernel for SELECT_V2.*--input-shape"):
+        qtool.quantize(model, ids, target="onert", effort="fast")
+    result = qtool.quantize(model, ids, target="onert", effort="fast", input_shape={"x0": [1, 8]})
+    assert sqnr_on("onert", model, result.model, [ids]) > 30
+
+
 @pytest.mark.parametrize("otherwise", [0.0, -2.0])
 def test_a_target_without_select_multiplies_by_the_mask(otherwise):
     b = Builder()
@@ -73,6 +81,11 @@ def test_the_default_input_type_widens_for_raw_features():
     asked = qtool.quantize(model, data, target="tflite-micro", input_type="int8")
     assert asked.model.graphs[0].inputs[0].dtype == "int8"
     assert any("--input-type" in warning for warning in asked.report["warnings"])
+    for target in ("npu", "ethos-u"):  # which compute nothing in float
+        (warning,) = qtool.quantize(model, data, target=target).report["warnings"]
+        assert "already normalized" in warning
+        assert "--input-type" not in warning
+        assert "--strict" not in warning
 
 
 @pytest.mark.parametrize("by_layers", [False, True])

@@ -33,6 +33,32 @@ def test_the_summary_leads_with_the_task(cli, tmp_path):
     assert "top1" in task["figures"]
 
 
+@pytest.fixture
+def half_wrong(tmp_path):
+    """The command for the sample, with every other label wrong."""
+    labels = np.load(SAMPLES / "digits_labels.npy")
+    np.save(tmp_path / "labels.npy", (labels + np.arange(len(labels)) % 2) % 10)
+    data = ["--calibration", SAMPLES / "digits_test.npy", "--labels", tmp_path / "labels.npy"]
+    return ["quantize", SAMPLES / "digits.tflite", *data, "-o", tmp_path / "q.tflite"]
+
+
+def test_with_labels_the_summary_gives_the_top1_of_the_float_model(cli, half_wrong):
+    exact = cli(*half_wrong, "--json").report["task"]["float_figures"]["top1"]
+    assert exact < 90
+    assert f"against the labels; float has top1 {exact:.4g}\n" in cli(*half_wrong).out
+
+
+def test_a_goal_that_the_float_model_misses_is_not_searched_for(cli, half_wrong):
+    outcome = cli(*half_wrong, "--goal", "top1=98")
+    assert (outcome.code, "the float model itself has" in outcome.err) == (1, True)
+
+
+@pytest.mark.parametrize("goal", ["top1=0.95", "agreement=1"])
+def test_a_fraction_is_no_goal_for_a_figure_in_percent(cli, half_wrong, goal):
+    outcome = cli(*half_wrong, "--goal", goal)
+    assert (outcome.code, "is in percent" in outcome.err) == (2, True)
+
+
 @pytest.mark.parametrize("effort", ["fast", "normal"])
 def test_an_output_that_no_sample_fires_is_not_passed_off_as_exact(effort):
     b = Builder()

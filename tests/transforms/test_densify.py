@@ -29,3 +29,8 @@ def test_four_bit_values():
     packed.dtype, packed.data = "int4", ArrayBuffer(pack_int4(-packed.data.read().view(np.int8)))
     densify(model)
     np.testing.assert_array_equal(packed.array(), -weights)
+
+
+def test_the_summary_says_why_a_sparse_model_does_not_shrink(tmp_path):
+    qtool.save(format_models.sparse()[0], tmp_path / "sparse.tflite")
+    assert any("weights are sparse" in each for each in qtool.quantize(tmp_path / "sparse.tflite").report["warnings"])

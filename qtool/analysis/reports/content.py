@@ -82,8 +82,7 @@ def truth_of(task: Report) -> str:
 def task_figures(task: Report) -> str:
     def described(name: str, value: float) -> str:
         figure, before = TASKS[task["name"]].figures[name], (task["float_figures"] or {}).get(name)
-        # A classifier's agreement is with the float model even where there are labels.
-        own = "" if before is None or name == "agreement" else f" (float {with_unit(before, figure.unit)})"
+        own = "" if before is None or figure.ignores_labels else f" (float {with_unit(before, figure.unit)})"
         return f"{name} {with_unit(value, figure.unit)}{own}"
 
     return ", ".join(described(*figure) for figure in task["figures"].items()) or "nothing to measure"

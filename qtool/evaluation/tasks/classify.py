@@ -46,7 +46,7 @@ class Classify(Task):
     """Scores the first output that holds a score for each class; failing that, one score or the class itself."""
 
     figures: ClassVar = {
-        "agreement": Figure("%", poor=90),
+        "agreement": Figure("%", poor=90, ignores_labels=True),
         "top1": Figure("%", needs_labels=True),
         "top5": Figure("%", needs_labels=True),
     }

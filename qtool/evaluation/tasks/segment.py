@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from qtool.data import SampleSet
 
 _MOST_CLASSES = 1 << 16
+_HOPELESS_IOU = 0.1
 
 
 class Overlap(NamedTuple):
@@ -72,6 +73,11 @@ class Segment(Task):
     def warnings(self) -> list[str]:
         if self.records and "iou" not in self.result():
             return ["Every mask of these samples is empty, so there is no IoU. Check --mean and --std, and the photos."]
+        if (iou := (self.float_result() or {}).get("iou", 1)) < _HOPELESS_IOU:
+            return [
+                f"Even the float model has an IoU of only {iou:.2f} on these labels. "
+                "Check that the masks count the classes as the model does, and check --mean, --std and --resize."
+            ]
         return self._presence.warnings(self.records)
 
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:

@@ -24,6 +24,7 @@ class Figure(NamedTuple):
     higher_is_better: bool = True
     poor: float | None = None  # against the float model, a figure worse than this has lost what a user would notice
     needs_labels: bool = False
+    ignores_labels: bool = False  # it compares the two models even where there are labels
 
 
 class Answer(NamedTuple):
@@ -142,6 +143,11 @@ class Task(ABC):
     @property
     def headline(self) -> str:
         return next(iter(self.figures))
+
+    @property
+    def is_against_labels(self) -> bool:
+        """Of the headline."""
+        return bool(self.float_records) and not self.figures[self.headline].ignores_labels
 
     def is_poor(self) -> bool | None:
         """None where the samples do not tell, as when the float model detects nothing in them."""

@@ -35,6 +35,7 @@ def reach_goals(builder: CandidateBuilder, start: Candidate, dropped: Set[str]) 
     search, settings = _Search(builder, start), builder.prepared.settings
     if search.passes(start):
         return start
+    search.require_float_to_pass()
     types = [] if settings.strict else wider_types(builder) if settings.is_static else ["float32"]
     regions = _regions(builder, start)
     if types and regions and (found := search.fewest(regions, types[-1])):
@@ -47,8 +48,8 @@ def reach_goals(builder: CandidateBuilder, start: Candidate, dropped: Set[str]) 
         return search.with_dropped_techniques(candidate, dropped & builder.usual_techniques)
     goal = min(settings.goals, key=search.best_margins.__getitem__)
     best = goal.value + search.best_margins[goal] * (1 if goal.figure.higher_is_better else -1)
-    advice = "Leave out --strict" if settings.strict else "Ask for less"
-    if not settings.strict and "float16" in settings.target.modes:
+    advice = "Leave out --strict" if settings.strict and not settings.target.integer_only else "Ask for less"
+    if not settings.strict and settings.mode != "float16" and "float16" in settings.target.modes:
         advice += ", or try --mode float16"
     raise GateError(f"{goal} is out of reach: the best found is {f'{best:.4g} {goal.figure.unit}'.strip()}. {advice}.")
 
@@ -71,6 +72,19 @@ class _Search:
         margins = {goal: min(map(goal.margin, figures)) for goal in self._goals}
         self.best_margins = {goal: max(best, margins[goal]) for goal, best in self.best_margins.items()}
         return min(margins.values()) >= 0
+
+    def require_float_to_pass(self) -> None:
+        """Against labels the float model errs too, and widening only comes closer to it."""
+        if not (self._start.score.task and self._start.score.task.float_records):
+            return
+        for evaluator in (self._builder.evaluator, self._confirming):
+            exact = evaluator.score_rounded({}).figures
+            for goal in (goal for goal in self._goals if goal.margin(exact) < 0):
+                raise GateError(
+                    f"{goal} is out of reach: the float model itself has {exact[goal.name]:.4g}{goal.figure.unit} on "
+                    f"{len(evaluator.samples)} of the samples that judge it. Ask for less, or leave out --labels "
+                    "to set the goal against the float model."
+                )
 
     def build(self, wide: Collection[Region], precision: str, budget: FitBudget | None = NORMAL.fit) -> Candidate:
         builder, start = self._builder, self._start
