@@ -147,6 +147,7 @@ class LiteRT(TFLiteKernels):
     def weight_findings(self, model: Model) -> Iterator[Finding]:
         yield from litert_rules.overwritten_tensors(model)
         yield from litert_rules.lowest_weight_codes(model)
+        yield from litert_rules.per_channel_int16_weights(model)
         yield from litert_rules.slow_kernels(model)
 
 

@@ -68,6 +68,16 @@ def _holds_lowest_int8(weights: Tensor) -> bool:
     return any(codes.min(initial=0) == -128 for _, codes in weights.slabs())
 
 
+def per_channel_int16_weights(model: Model) -> Iterator[Finding]:
+    """Only a warning, since the file does not tell which version will run it."""
+    for op in model.operators():
+        weights = op.input(1) if op.kind == "FULLY_CONNECTED" else None
+        if weights and weights.dtype == "int16" and weights.quantization and weights.quantization.per_channel:
+            message = "LiteRT 2.3 runs a FULLY_CONNECTED with per-channel int16 weights, but computes it wrongly."
+            remedy = "Run it on LiteRT 2.4 or later, or quantize the float model with `qtool quantize --target litert`."
+            yield Finding("warning", weights.name, "runtime-version", message, remedy, "run")
+
+
 def slow_kernels(model: Model) -> Iterator[Finding]:
     """Quantized operators that XNNPACK leaves out, where together they slow the model noticeably."""
     for graph in model.graphs:

@@ -61,6 +61,24 @@ def test_onert_runs_what_we_write(cli, tmp_path):
     np.testing.assert_allclose(scores, litert.run(SAMPLES / "digits.tflite", [x])[0][0], atol=1e-5)
 
 
+def test_int16_weights_for_one_come_with_a_warning_of_the_litert_that_miscomputes_them(cli, tmp_path):
+    b = Builder()
+    model, data = b.model(b.dense(b.input((1, 16)), 16)), b.samples()
+    qtool.save(model, tmp_path / "float.tflite")
+    qtool.quantize(model, data, target="one", mode="int16", output=tmp_path / "m.circle")
+
+    converted = cli("convert", tmp_path / "m.circle", "-o", tmp_path / "m.tflite")
+
+    assert converted.code == 0
+    assert "LiteRT 2.4 or later" in converted.err
+    assert "runtime-version" in [finding["rule"] for finding in qtool.check(tmp_path / "m.tflite")["findings"]]
+    assert cli("convert", tmp_path / "m.tflite", "-o", tmp_path / "back.circle").err == ""
+    expected, actual = (litert.run(tmp_path / name, data)[0] for name in ("float.tflite", "m.tflite"))
+    is_wrong = np.linalg.norm(actual - expected) > 0.01 * np.linalg.norm(expected)
+    assert is_wrong == litert.IS_LITERT_2_3
+
+
+@pytest.mark.xfail(litert.IS_LITERT_2_3, reason="LiteRT 2.3 miscomputes per-channel int16 weights", strict=True)
 def test_a_result_for_one_that_narrows_int16_to_uint8_runs_as_tflite(cli, tmp_path):
     b = Builder()
     wide = b.op("MUL", [b.dense(b.input((1, 16)), 16), b.weights(16)], name="wide")
