@@ -38,7 +38,6 @@ def command(model_path: str, output: str, as_json: bool) -> None:
 def _to_model(model: Model, output: str) -> Report:
     from qtool.formats import format_for, write
     from qtool.formats.output import atomic_output, require_distinct
-    from qtool.targets.litert_rules import per_channel_int16_weights
 
     format = format_for(output, model.format)
     require_distinct(output, model.path)
@@ -47,9 +46,16 @@ def _to_model(model: Model, output: str) -> Report:
             size = write(model, file, format)
         proof = _prove(temporary, model)
     written = {"path": output, "format": format, "bytes": size}
-    fault = next(per_channel_int16_weights(model), None) if format == "tflite" else None  # loading does not show it
-    warnings = [f"{fault.message} {fault.remedy}"] if fault else []
+    warnings = _litert_warnings(model) if format == "tflite" else []
     return {"output": written, "files": [output], "proof": proof, "warnings": warnings}
+
+
+def _litert_warnings(model: Model) -> list[str]:
+    """What loading does not show. One warning stands for every layer."""
+    from qtool.targets.litert_rules import per_channel_int16_weights
+
+    finding = next(per_channel_int16_weights(model), None)
+    return [f"{finding.message} {finding.remedy}"] if finding else []
 
 
 def _prove(path: Path, source: Model) -> str:

@@ -73,8 +73,8 @@ def test_int16_weights_for_one_come_with_a_warning_of_the_litert_that_miscompute
     assert "LiteRT 2.4 or later" in converted.err
     assert "runtime-version" in [finding["rule"] for finding in qtool.check(tmp_path / "m.tflite")["findings"]]
     assert cli("convert", tmp_path / "m.tflite", "-o", tmp_path / "back.circle").err == ""
-    expected, actual = (litert.run(tmp_path / name, data)[0] for name in ("float.tflite", "m.tflite"))
-    is_wrong = np.linalg.norm(actual - expected) > 0.01 * np.linalg.norm(expected)
+    expected, actual = (litert.run(tmp_path / name, data) for name in ("float.tflite", "m.tflite"))
+    is_wrong = litert.sqnr(expected, actual) < 40
     assert is_wrong == litert.IS_LITERT_2_3
 
 
@@ -88,8 +88,8 @@ def test_a_result_for_one_that_narrows_int16_to_uint8_runs_as_tflite(cli, tmp_pa
     result = qtool.quantize(model, data, target="one", recipe=recipe, output=tmp_path / "m.circle")
     assert ("int16", "uint8") in [(op.operand(0).dtype, op.outputs[0].dtype) for op in result.model.operators()]
     assert cli("convert", tmp_path / "m.circle", "-o", tmp_path / "m.tflite").code == 0
-    expected, actual = (litert.run(tmp_path / name, data)[0] for name in ("float.tflite", "m.tflite"))
-    assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)
+    expected, actual = (litert.run(tmp_path / name, data) for name in ("float.tflite", "m.tflite"))
+    assert litert.sqnr(expected, actual) > 30.5
 
     def origins(name):
         return {t.name: origin[:2] for t, origin in stored_origins(qtool.load(tmp_path / name)).items()}
