@@ -28,6 +28,8 @@ def show_quantized(report: Report, more: list[str]) -> None:
     if total:
         shares = (f"{count / total:.1%} {form}" for form, count in language["weights"].items())
         lines.append(f"  Weights    {', '.join(shares)}")
+    if len(language["sections"]) > 1:
+        lines += map(_section, language["sections"])
     source = "text that the model wrote" if language["text"] == "own" else "your text"
     if language["fitted_tokens"]:
         lines.append(f"  Fitted     on {language['fitted_tokens']:,} tokens of {source}")
@@ -47,7 +49,15 @@ def show_quantized(report: Report, more: list[str]) -> None:
     click.echo("\n".join(map(printable, lines + more)))
 
 
+def _section(section: Report) -> str:
+    unchanged = "already quantized, left as it is" if section["already_quantized"] else "no quantized weights"
+    weights = ", ".join(section["weights"]) or unchanged
+    return f"  Section    {section['role']}: {weights}{'' if section['measured'] else '; not measured'}"
+
+
 def show_continuations(language: Report) -> None:
+    if unmeasured := language["unmeasured_sections"]:
+        click.echo(printable(f"\nNot measured, since text does not reach them: {', '.join(unmeasured)}"))
     speed = language["tokens_per_second"]
     click.echo(f"\nDecoding: {speed['float']:,.0f} -> {speed['quantized']:,.0f} tokens a second, on one thread")
     for sample in language["continuations"]:

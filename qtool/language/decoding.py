@@ -13,12 +13,20 @@ from qtool.errors import FileError
 from qtool.language.package import Package
 from qtool.language.ports import Ports
 from qtool.model import Array, Graph, Model, Tensor
+from qtool.runtime import RunError
 from qtool.runtime.litert import Program, Session
 
 
 def _alone(model: Model, graph: Graph) -> Program:
     """Without the other signatures, whose weights XNNPACK would pack once more."""
     return Program(Model(graph.with_callees(), format=model.format, path=model.path))
+
+
+def checked_logits(logits: Array, path: str) -> Array:
+    """No figure on NaN means anything. Minus infinity only rules a token out."""
+    if not np.isfinite(logits.max(axis=-1)).all():
+        raise RunError(path, "the logits are NaN or infinite", "Check that the float model works, or export it again.")
+    return logits
 
 
 class Embedder:
@@ -47,7 +55,7 @@ class Engine:
     """The files of one model. Each thread opens a `Conversation` of its own."""
 
     def __init__(self, package: Package, stack: ExitStack) -> None:
-        self.decoder, self.embed = package.decoder, Embedder(package, stack)
+        self.path, self.decoder, self.embed = package.path, package.decoder, Embedder(package, stack)
         self._programs = {
             ports.graph: stack.enter_context(_alone(package.model, ports.graph))
             for ports in (self.decoder.decode, self.decoder.prefill)
@@ -97,7 +105,7 @@ class Conversation:
         start = time.perf_counter()
         self._call(self._decoder.decode, np.array([token]))
         self.step_seconds.append(time.perf_counter() - start)
-        return session.read(self._decoder.logits).astype(np.float32).reshape(-1)
+        return checked_logits(session.read(self._decoder.logits).astype(np.float32).reshape(-1), self.engine.path)
 
     def _session(self, ports: Ports) -> Session:
         if ports.graph not in self._sessions:

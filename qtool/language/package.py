@@ -20,6 +20,7 @@ from qtool.language.tokenizer import Tokenizer, bundled_tokenizer, read_tokenize
 from qtool.model import Array, Model
 
 MAIN, EMBEDDER = "prefill_decode", "embedder"
+_DECODERS = (MAIN, "artisan_text_decoder", "")  # old bundles name no role
 
 
 @dataclass(eq=False)
@@ -31,7 +32,9 @@ class Package:
     @classmethod
     def of_bundle(cls, path: PathLike, tokenizer_path: PathLike | None = None) -> Package:
         bundle = read_bundle(path)
-        sections = sorted(bundle.find(MODEL), key=lambda section: (section.role != MAIN, -section.size))
+        sections = sorted(
+            bundle.find(MODEL), key=lambda section: (section.role != MAIN, section.role not in _DECODERS, -section.size)
+        )
         package = cls({section: bundle.load(section) for section in sections}, bundle, tokenizer_path)
         package._require_whole_sections()
         return package
@@ -54,6 +57,16 @@ class Package:
     @property
     def embedder(self) -> Model | None:
         return next((model for section, model in self.models.items() if section.role == EMBEDDER), None)
+
+    def is_decoder_or_embedder(self, section: Section) -> bool:
+        return section.role.endswith(EMBEDDER) or (self.models[section] is self.model and section.role in _DECODERS)
+
+    def runs_on_text(self, section: Section) -> bool:
+        """Whether the logits of a text say anything about this model."""
+        model = self.models[section]
+        return not self.fault and (
+            model is self.model or (model is self.embedder and self.decoder.decode.takes_embeddings)
+        )
 
     @property
     def fault(self) -> str | None:
@@ -83,10 +96,28 @@ class Package:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if self.tokenizer_path is not None:
-            return read_tokenizer(self.tokenizer_path)
+            return self._agreeing_with_bundle(read_tokenizer(self.tokenizer_path))
         if self._bundled_tokenizer:
             return self._bundled_tokenizer
         raise UsageError(f"{self.path} holds no tokenizer. Add --tokenizer FILE: tokenizer.json or tokenizer.model.")
+
+    def _agreeing_with_bundle(self, given: Tokenizer) -> Tokenizer:
+        """An application uses the bundle's own, so figures on other ids would say nothing about it."""
+        own = self._bundled_tokenizer or given
+        for token in range(min(own.size, given.size) if own is not given else 0):
+            if (ours := own.piece_of(token)) != (theirs := given.piece_of(token)):
+                cause = f"its token {token} is {theirs!r}, and that of the tokenizer in {self.path} is {ours!r}"
+                raise FileError(given.path, cause, "Leave out --tokenizer, or give the one that belongs to this model.")
+        return given
+
+    def reads_text_as(self, other: Package) -> bool:
+        """Whether an application gives both the same ids for every text. A bare model has no say in that."""
+
+        def reading(package: Package) -> tuple[bytes | None, int | None]:
+            tokenizer = package._bundled_tokenizer
+            return tokenizer and tokenizer.definition, package._bundled_start()
+
+        return not (self.bundle and other.bundle) or reading(self) == reading(other)
 
     @cached_property
     def _bundled_tokenizer(self) -> Tokenizer | None:
@@ -96,8 +127,7 @@ class Package:
         """A run without text reads none of these, and would hand their damage on."""
         self._llm_metadata()
         self._executor_metadata()
-        if self.tokenizer_path is None:
-            self._bundled_tokenizer  # noqa: B018 - reading it is the test
+        _ = self._bundled_tokenizer
 
     def passages(self, sources: Sequence[Path], tokens: int) -> Array:
         """About so many tokens of this text, as [passages, length]."""

@@ -10,7 +10,7 @@ from typing import Any
 from qtool.evaluation.output_error import OutputError
 from qtool.evaluation.tasks.language import Language
 from qtool.evaluation.tasks.task import TaskOptions
-from qtool.language.decoding import Conversation, Embedder
+from qtool.language.decoding import Conversation, Embedder, checked_logits
 from qtool.language.package import Package
 from qtool.language.ports import Decoder
 from qtool.language.products import float_outputs, head_outputs
@@ -58,7 +58,7 @@ class Reference:
     """The float model's logits for a few passages, found a layer at a time so that it is never in memory whole."""
 
     def __init__(self, package: Package, passages: Array, threads: int) -> None:
-        self.passages = passages
+        self.passages, self._path = passages, package.path
         self._walk = Walk(package.model, package.decoder, embedded(package, passages), threads)
         for stage in self._walk.stages():
             for op in () if stage.is_head else stage.layers:
@@ -66,7 +66,8 @@ class Reference:
         self._last_hidden = stage.inputs
 
     def __iter__(self) -> Iterator[Array]:
-        return (self._walk.logits(head_outputs(self._walk.layers[-1], hidden)) for hidden in self._last_hidden)
+        for hidden in self._last_hidden:
+            yield checked_logits(self._walk.logits(head_outputs(self._walk.layers[-1], hidden)), self._path)
 
 
 def score(conversation: Conversation, reference: Reference, progress: Progress) -> Scores:

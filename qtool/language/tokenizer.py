@@ -22,8 +22,10 @@ class Tokenizer(NamedTuple):
     encode: Callable[[str], list[int]]  # it adds no token of its own
     decode: Callable[[Sequence[int]], str]
     id_of: Callable[[str], int | None]  # of a single token
+    piece_of: Callable[[int], str | None]
     size: int
     start: int | None  # the token that it would put ahead of every text
+    definition: bytes  # the same for one tokenizer, however its file is laid out
 
 
 def read_tokenizer(path: PathLike) -> Tokenizer:
@@ -64,8 +66,9 @@ def _hugging_face(content: bytes, path: str) -> Tokenizer:
 
     marked = inner.encode("a").ids
     start = marked[0] if marked[:1] != encode("a")[:1] else None
+    size, definition = inner.get_vocab_size(), inner.to_str().encode()
     return Tokenizer(
-        path, encode, lambda ids: inner.decode(list(ids)), inner.token_to_id, inner.get_vocab_size(), start
+        path, encode, lambda ids: inner.decode(list(ids)), inner.token_to_id, inner.id_to_token, size, start, definition
     )
 
 
@@ -86,7 +89,8 @@ def _sentencepiece(content: bytes, path: str) -> Tokenizer:
     def decode(ids: Sequence[int]) -> str:
         return str(inner.Decode([each for each in ids if each < size]))  # models pad their vocabularies
 
-    return Tokenizer(path, inner.Encode, decode, id_of, size, inner.bos_id() if inner.bos_id() >= 0 else None)
+    start = inner.bos_id() if inner.bos_id() >= 0 else None
+    return Tokenizer(path, inner.Encode, decode, id_of, inner.IdToPiece, size, start, content)
 
 
 def _unreadable(path: str, error: object) -> FileError:

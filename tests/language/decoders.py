@@ -169,7 +169,7 @@ def sentencepiece_tokenizer():
     return stream.getvalue()
 
 
-def write_bundle(folder, layout, sentencepiece=False):
+def write_bundle(folder, layout, sentencepiece=False, encoder=None):
     """With Google's own builder. The model and the tokenizer are also left in the folder."""
     from litert_lm_builder import LitertLmFileBuilder, TfLiteModelType
 
@@ -193,6 +193,9 @@ def write_bundle(folder, layout, sentencepiece=False):
     if layout.separate_embedder:
         qtool.save(embedder(layout), folder / "embedder.tflite")
         builder.add_tflite_model(str(folder / "embedder.tflite"), TfLiteModelType.EMBEDDER)
+    if encoder:
+        qtool.save(encoder, folder / "encoder.tflite")
+        builder.add_tflite_model(str(folder / "encoder.tflite"), TfLiteModelType.VISION_ENCODER)
     (folder / "notes.bin").write_bytes(bytes(range(256)))
     builder.add_generic_binary_data(str(folder / "notes.bin"))
     with (folder / "model.litertlm").open("wb") as stream:

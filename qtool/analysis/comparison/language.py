@@ -100,6 +100,11 @@ def _require_alike(original: Package, quantized: Package) -> None:
             f"and {original.path} has {before.vocabulary:,} and {before.context:,}"
         )
         raise FileError(quantized.path, cause, "Compare it with the float model that it was made from.")
+    if not quantized.reads_text_as(original):
+        cause = f"its tokenizer or its start token differs from that of {original.path}, so it reads text as other ids"
+        raise FileError(quantized.path, cause, "Compare it with the float bundle that it was made from.")
+    if quantized.bundle:
+        _ = quantized.tokenizer  # a --tokenizer is held to the bundle's own
 
 
 def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progress) -> Report:
@@ -132,6 +137,9 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
             "judged_tokens": scores.tokens,
             "tokens_per_second": {"float": round(1e3 / before, 1), "quantized": round(1e3 / after, 1)},
             "continuations": continuations,
+            "unmeasured_sections": sorted(
+                {each.role or "model" for side in pair for each in side.models if not side.runs_on_text(each)}
+            ),
         },
         **dict.fromkeys(("labels_sha256", "accuracy", "metric")),
         **{key: [] for key in ("changed", "traces", "tensors", "blame")},

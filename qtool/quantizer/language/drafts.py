@@ -50,13 +50,19 @@ class Drafts:
 
     def __init__(self, package: Package, settings: Settings, will_fit: bool) -> None:
         self.settings, self.is_fitted = settings, will_fit
-        plain = {section: plain_float(model, settings) for section, model in package.models.items()}
+        plain = {
+            section: plain_float(model, settings)
+            for section, model in package.models.items()
+            if model is package.model or not is_quantized(model)
+        }
         rules = [rule for rule in settings.rules if not rule.found]
         # A rule must match in one of the models, and need not in all.
         match_rules(Model([graph for model in plain.values() for graph in model.graphs], path=package.path), rules)
         self.by_section: dict[Section, Draft] = {}
         for section, model in plain.items():
             own = settings._replace(effort=FAST) if will_fit and not self.by_section else settings
+            if not package.is_decoder_or_embedder(section):  # int4 ruins an encoder, and no text would show it
+                own = own._replace(weights="int8", block_size=0)
             prepared = prepare(model, own, Statistics(), match_rules(model, _matching(model, rules)))
             self.by_section[section] = Draft(prepared, Planner().plan(prepared))
         self.package = package.with_models({section: each.prepared.model for section, each in self.by_section.items()})
@@ -85,6 +91,10 @@ class Drafts:
             for section, draft in self.by_section.items()
             if draft.plan.constants or draft is self.main
         }
+
+
+def is_quantized(model: Model) -> bool:
+    return any(tensor.quantization for tensor in model.tensors())
 
 
 def _matching(model: Model, rules: list[Rule]) -> list[Rule]:

@@ -20,6 +20,8 @@ from qtool.runtime.subsets import spread
 # Each takes a step of decoding, and so many tell the divergence to about a tenth.
 _JUDGED_TOKENS = 1024
 _FEWEST_TOKENS = 3072  # so that a search for sizes has something to go by at any effort
+# Of each column of the widest layer. With fewer, much of what the fit learns is chance.
+_FEWEST_TOKENS_PER_COLUMN = 2
 
 
 class Passages(NamedTuple):
@@ -29,17 +31,21 @@ class Passages(NamedTuple):
     is_own: bool
 
 
+def enough_tokens(package: Package) -> int:
+    widths = (op.operand(1).shape[-1] for op in package.model.operators() if op.kind == "FULLY_CONNECTED")
+    return _FEWEST_TOKENS_PER_COLUMN * max(widths, default=0)
+
+
 def gather_passages(request: Request, package: Package, progress: Progress) -> Passages | None:
     budget, is_own = TEXT_BUDGETS[request.settings.effort.name], bool(request.options.get("self_calibrate"))
-    if is_own:
-        tokens = max(budget.own_tokens, _FEWEST_TOKENS) + _JUDGED_TOKENS
-        passages = sample_passages(_quick_copy(request, package), tokens, request.settings.threads, progress)
-    elif request.calibration is not None:
-        passages = package.passages(
-            sources_of(request.calibration), max(budget.tokens, _FEWEST_TOKENS) + _JUDGED_TOKENS
-        )
-    else:
+    if not is_own and request.calibration is None:
         return None
+    enough = enough_tokens(package) + package.decoder.passage_length if budget.tokens else 0  # whole passages are cut
+    tokens = max(budget.own_tokens if is_own else budget.tokens, enough, _FEWEST_TOKENS) + _JUDGED_TOKENS
+    if is_own:
+        passages = sample_passages(_quick_copy(request, package), tokens, request.settings.threads, progress)
+    else:
+        passages = package.passages(sources_of(request.calibration), tokens)
     passages = passages[spread(range(len(passages)), request.data_options.samples or len(passages))]
     if len(passages) == 1:
         return Passages(passages, passages, False, is_own)

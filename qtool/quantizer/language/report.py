@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.bundle import FORMAT
 from qtool.language import litert_lm
-from qtool.quantizer.language.drafts import Drafts
-from qtool.quantizer.language.passages import Passages
+from qtool.quantizer.language.drafts import Drafts, Weights
+from qtool.quantizer.language.passages import Passages, enough_tokens
 from qtool.quantizer.language.proof import Written
-from qtool.quantizer.options.efforts import BEST
 from qtool.quantizer.options.request import Request
 from qtool.quantizer.report import shown_settings, wide_operators
 from qtool.targets.weight_forms import WeightForm, in_words
-
-# Of each column of the widest layer. With fewer, much of what the fit learns is chance.
-_FEWEST_TOKENS_PER_COLUMN = 2
 
 
 def build_report(request: Request, drafts: Drafts, passages: Passages | None, written: Written) -> dict[str, Any]:
@@ -57,7 +54,8 @@ def build_report(request: Request, drafts: Drafts, passages: Passages | None, wr
             "text": passages and ("own" if passages.is_own else "given"),
             "fitted_tokens": fitted,
             "judged_tokens": scores.tokens if scores else 0,
-            "weights": _weights_by_form(drafts),
+            "weights": _weights_by_form(drafts.weights.values()),
+            "sections": _sections(drafts, is_measured=scores is not None),
             "continuation": None if written.continuation is None else litert_lm.PROMPT + written.continuation,
         },
         "warnings": [
@@ -68,12 +66,25 @@ def build_report(request: Request, drafts: Drafts, passages: Passages | None, wr
     }
 
 
-def _weights_by_form(drafts: Drafts) -> dict[str, int]:
+def _sections(drafts: Drafts, is_measured: bool) -> list[dict[str, Any]]:
+    package = drafts.package
+    return [
+        {
+            "role": section.role or "model",
+            "already_quantized": section not in drafts.by_section,
+            "weights": _weights_by_form(w for w in drafts.weights.values() if w.draft.prepared.model is model),
+            "measured": is_measured and package.runs_on_text(section),
+        }
+        for section, model in package.models.items()
+    ]
+
+
+def _weights_by_form(buffers: Iterable[Weights]) -> dict[str, int]:
     def described(form: WeightForm) -> str:
         return in_words(form.code) + (f" of {form.block_size}" if form.block_size else "")
 
     counts: Counter[str] = Counter()
-    for weights in drafts.weights.values():
+    for weights in buffers:
         counts[described(weights.form)] += weights.tensor.size
     return dict(counts.most_common())
 
@@ -89,12 +100,8 @@ def _advice(drafts: Drafts, fitted: int, written: Written) -> list[str]:
             "Without text, int4 makes a small model much worse. "
             "Add --calibration TEXT, or --self-calibrate, which needs no data."
         )
-    enough = _FEWEST_TOKENS_PER_COLUMN * max(
-        (weights.tensor.shape[-1] for weights in drafts.weights.values()), default=0
-    )
-    if has_int4 and 0 < fitted < enough:
-        more = "more text" if drafts.settings.effort is BEST else "more text, or --effort best"
-        advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: {more}.")
+    if has_int4 and 0 < fitted < (enough := enough_tokens(drafts.package)):
+        advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: give it more text.")
     if scores and scores.task.is_poor():
         remedies = [] if drafts.is_fitted else ["--effort normal"]
         remedies += ["--block-size 32"] if has_int4 and not any(form.block_size for form in forms) else []
