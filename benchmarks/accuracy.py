@@ -29,7 +29,6 @@ HARD_CASES = (
 ABLATED_MODELS = ("kws", "resnet8", "mobilenet_v1", "face_fp16")
 ABLATIONS = {
     "gates": (("mobilenet_v3",), ("--target", "ethos-u", "--input-type", "float32", "--output-type", "float32")),
-    "even-weights": (("face_fp16",), INTEGER),
     "float-loops": (("loop",), INTEGER),
     "float-heads": (("unlike_output_columns",), INTEGER),
     "mixed-precision": (("layer_norm", "log_spectrum", "boxes_and_scores"), INTEGER),
@@ -38,8 +37,6 @@ ABLATIONS = {
     "smoothing": (("minilm",), ("--mode", "int8")),
     "rotation": (("minilm",), DYNAMIC),
     "headroom": (("kws", "resnet8", "internal_state", "streaming_state"), INTEGER),
-    "logit-ranges": (("kws", "resnet8"), INTEGER),
-    "tuning": (("kws", "resnet8"), INTEGER),
 }
 NOT_TASK_FIGURES = ("sqnr_db", "bytes", "latency", "float_ms", "left")
 DETECT = ("--task", "detect", "--logits", "1")

@@ -62,11 +62,6 @@ class Score(NamedTuple):
         ratios = np.log((np.minimum(self.noise, 1e30) + floor) / (np.minimum(other.noise, 1e30) + floor))
         return bool(ratios.mean() > _STANDARD_ERRORS * ratios.std() / math.sqrt(len(ratios)))
 
-    def loses_focus_to(self, other: Score) -> bool:
-        """Whether the rows that decide the result fare worse, even where the objective is that of another output."""
-        pairs = zip(self.focused, other.focused, strict=True)
-        return any(own.sqnr < theirs.sqnr - _SAME_DB for own, theirs in pairs)
-
 
 class Criteria(NamedTuple):
     """How every candidate is run and judged."""

@@ -23,8 +23,6 @@ class Prepared:
     choices: dict[Tensor, Choice]  # by the operator's anchor
     given_ranges: dict[Tensor, Range]  # the user's, which nothing may change
     chosen_ranges: dict[Tensor, Range] = field(default_factory=dict)  # by techniques, in place of the observed ones
-    clips_harmlessly: bool = False  # the chosen ranges clip far into channels where that was measured not to matter
-    weighs_evenly: bool = False  # later techniques get no focus
     has_integer_activations: bool = True  # False where the mode, or the choice for speed, leaves none
     # Each operator's anchor, by the positions that a widening uses. It outlasts edits that add operators.
     anchors: list[Tensor | None] = field(default_factory=list)

@@ -73,7 +73,7 @@ def _try_on_top(builder: CandidateBuilder, best: Candidate, technique: Technique
     tried = builder.build(best.widening, best.techniques | {technique.name})
     if technique.name not in tried.techniques:
         return best
-    is_worse = tried.score.is_worse_than(best.score) or tried.score.loses_focus_to(best.score)
+    is_worse = tried.score.is_worse_than(best.score)
     step: Step = {"name": technique.name, "kept": not is_worse}
     if technique.min_gain_db is not None:
         step["kept"] = tried.score.objective >= best.score.objective + technique.min_gain_db

@@ -59,11 +59,3 @@ def channel_reach(tensor: Tensor, stats: Statistics) -> Array:
     tails, values = stats.tails[tensor], max(tensor.size // tensor.shape[-1], 1)
     margins = best_margins(peaks, tails, stats.samples, values, min(values, _NEIGHBOURS))
     return np.asarray(peaks + np.maximum(margins, -tails))
-
-
-def relative_tails(tensor: Tensor, stats: Statistics) -> Array:
-    """Each channel's tails as a share of its range, at most 1. Zero where they are not known."""
-    lows, highs = stats.channels[tensor]
-    spans = np.maximum(highs, 0) - np.minimum(lows, 0)
-    tails = stats.tails[tensor].sum(axis=0) if tensor in stats.tails else 0
-    return np.asarray(np.minimum(tails / np.maximum(spans, 1e-30), 1))

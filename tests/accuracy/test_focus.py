@@ -4,11 +4,8 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.evaluation.evaluator import Score
 from qtool.evaluation.focus import Focus
 from qtool.evaluation.importance import by_position, importance
-from qtool.evaluation.output_error import PartError
-from qtool.evaluation.parts import Part
 from qtool.evaluation.reading import Reading
 from tests.accuracy.blocks import reshape
 from tests.support import litert
@@ -78,46 +75,3 @@ def test_the_edge_of_a_mask_of_undeclared_logits_is_its_focus(b):
     assert not focus.has_rare_responses
     assert weights.argmax() == np.abs(logits).argmin()
     assert weights.max() > 100 * np.median(weights)
-
-
-def test_best_drops_the_focus_only_where_the_strong_scores_lose_nothing(b, trial):
-    case = trial(*detector(b), draw=lambda count: scenes(b, count))
-    normal, best = (case.quantize(effort=effort, prefer="integer") for effort in ("normal", "best"))
-    assert {"name": "even-weights", "kept": False} in best.report["steps"]
-    assert error_of_the_strong(best) < 1.1 * error_of_the_strong(normal)
-    declared = case.quantize(effort="best", prefer="integer", logits=[1])
-    assert "even-weights" not in {step["name"] for step in declared.report["steps"]}
-
-
-def score(*sqnrs):
-    errors = [PartError(Part(f"output {at}", at)) for at in range(len(sqnrs))]
-    for error, sqnr in zip(errors, sqnrs, strict=True):
-        error.add(np.ones(1), np.ones(1) + 10 ** (-sqnr / 20))
-    return Score(errors, [], np.full(8, sum(error.noises[0] for error in errors)), None)
-
-
-def test_the_other_outputs_are_not_given_up_for_the_worst():
-    assert score(3, 23).is_worse_than(score(5, 22))
-    assert not score(3, 23).is_worse_than(score(4, 6))
-
-
-def regression(b):
-    hidden = b.dense(b.input((1, 12)), 24, "RELU")
-    units = np.array([5000, 1, 0.01])
-    return b.dense(hidden, 3, weights=b.weights(3, 24) * units[:, None], bias=units)
-
-
-def test_columns_in_unlike_units_keep_their_precision(b, trial):
-    verdict = trial(regression(b)).quantize(prefer="integer")
-    for column in range(3):
-        assert litert.sqnr([verdict.expected[0][..., column]], [verdict.actual[0][..., column]]) > 33
-    assert [output["name"][-3:] for output in verdict.report["outputs"][1:]] == ["[1]", "[2]"]
-
-
-def test_a_lost_column_is_not_hidden_by_a_large_one(b, trial):
-    case = trial(regression(b))
-    verdict = case.quantize(output_type="int8")
-    assert verdict.sqnr > 30
-    assert verdict.report["sqnr_db"] < 3
-    assert "--output-type" in verdict.warnings
-    assert not qtool.compare(case.model, case.output, case.calibration, min_sqnr=20, tensor_samples=0)["ok"]

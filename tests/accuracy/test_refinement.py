@@ -85,34 +85,3 @@ def test_rotation_that_gains_nothing_is_dropped(b, trial):
     verdict = outlier_channels(b, trial, gain=1).quantize(mode="dynamic", effort="best")
     assert not rotation_step(verdict)["kept"]
     assert [op.kind for op in qtool.load(verdict.path).operators()] == ["FULLY_CONNECTED"]
-
-
-def test_best_effort_spends_the_codes_of_logits_on_close_calls(b, trial):
-    logits = b.dense(b.input((1, 32)), 4, weights=b.weights(4, 32) * 12)
-    calibration, fresh = ([np.float32(b.random.integers(-127, 128, (count, 32)) / 64)] for count in (400, 1000))
-    case = trial(b.op("SOFTMAX", [logits], beta=1.0), calibration=calibration, fresh=fresh)
-
-    def step_and_sqnr(effort):
-        verdict = case.quantize(effort=effort, strict=True)
-        softmax = next(op for op in qtool.load(verdict.path).operators() if op.kind == "SOFTMAX")
-        return softmax.operand(0).quantization.scale[0], verdict.sqnr
-
-    (wide_step, before), (step, after) = step_and_sqnr("normal"), step_and_sqnr("best")
-    assert step < 0.85 * wide_step
-    assert after > before + 0.5
-
-
-def test_tuning_clips_the_peaks_that_later_layers_ignore(b, trial):
-    """The TANH saturates on large values, which a histogram of the first layer cannot know."""
-    hidden = b.dense(b.input((1, 64, 8)), 8, "RELU", weights=np.eye(8) + np.abs(b.weights(8, 8)) / 3)
-    y = b.op("TANH", [b.dense(hidden, 8, weights=np.eye(8) + 0.1)])
-
-    def draw(count):
-        peaks = b.random.random((count, 64, 8)) < 0.02
-        codes = np.where(peaks, b.random.integers(0, 256, peaks.shape), b.random.poisson(2, peaks.shape))
-        return [np.float32(codes / 8)]
-
-    case = trial(y, draw=draw)
-    normal, best = (case.quantize(effort=effort, strict=True) for effort in ("normal", "best"))
-    assert {"name": "tuning", "kept": True} in best.report["steps"]
-    assert best.sqnr > normal.sqnr + 1

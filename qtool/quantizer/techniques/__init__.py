@@ -2,12 +2,10 @@
 
 from qtool.quantizer.techniques.clipping import CLIPPING
 from qtool.quantizer.techniques.equalization import EQUALIZATION
-from qtool.quantizer.techniques.even_weights import EVEN_WEIGHTS
 from qtool.quantizer.techniques.gating import GATES
 from qtool.quantizer.techniques.gptq.layerwise import GPTQ
 from qtool.quantizer.techniques.headroom import HEADROOM
 from qtool.quantizer.techniques.input_grids import INPUT_GRIDS
-from qtool.quantizer.techniques.logits import LOGIT_RANGES
 from qtool.quantizer.techniques.mixed_precision.dynamic_layers import DYNAMIC_LAYERS
 from qtool.quantizer.techniques.mixed_precision.hazards import MIXED_PRECISION
 from qtool.quantizer.techniques.mixed_precision.heads import FLOAT_HEADS
@@ -15,13 +13,11 @@ from qtool.quantizer.techniques.mixed_precision.loops import FLOAT_LOOPS
 from qtool.quantizer.techniques.mixed_precision.state import WIDE_STATE
 from qtool.quantizer.techniques.rotation import ROTATION
 from qtool.quantizer.techniques.smoothing import SMOOTHING
-from qtool.quantizer.techniques.tuning import CHANNEL_TUNING
 
 TECHNIQUES = [
     GATES,
     EQUALIZATION,
     INPUT_GRIDS,
-    EVEN_WEIGHTS,
     FLOAT_LOOPS,
     FLOAT_HEADS,
     MIXED_PRECISION,
@@ -31,7 +27,5 @@ TECHNIQUES = [
     ROTATION,
     HEADROOM,
     CLIPPING,
-    LOGIT_RANGES,
-    CHANNEL_TUNING,
     GPTQ,
 ]

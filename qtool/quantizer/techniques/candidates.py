@@ -60,7 +60,6 @@ class CandidateBuilder:
             self._edited[early] = edited, _edit(edited, early, context)
         edited, used = self._edited[early]
         prepared = edited.variant(widening)
-        context = context._replace(focuses={}) if prepared.weighs_evenly else context
         used = used | _edit(prepared, [technique for technique in chosen if technique not in early], context)
         plan = context.planner.plan(prepared)
         for technique in chosen:

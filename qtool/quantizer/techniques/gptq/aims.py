@@ -5,14 +5,13 @@ They do not depend on the fit, so one run of each sample finds those of many lay
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from qtool.calibration.collect import holds_state
 from qtool.model import Array, Graph, Model, Operator, Tensor, constant
-from qtool.operators import Range, Trait, has_trait
+from qtool.operators import Trait, has_trait
 from qtool.quantizer.techniques.gptq import patches
 from qtool.quantizer.techniques.gptq.rows import RowChoice
 from qtool.quantizer.techniques.gptq.walker import Walker
@@ -48,10 +47,9 @@ def find_aims(
     choose_rows: Callable[[Operator], RowChoice],
     threads: int,
     ops: Sequence[Operator],
-    limits: Mapping[Tensor, Range],
 ) -> Iterator[list[Aim]]:
-    """For each of the layers in turn. The model clips each tensor in `limits`."""
-    spelled = {op: _clipped(op, limits) for op in graph.operators}
+    """For each of the layers in turn."""
+    spelled = {op: [op] for op in graph.operators}
     for op in ops:
         spelled[op][:1] = (_after_a_copy if keeps_inputs(op) else _unfused)(spelled[op][0])
     walker = Walker(model, replace(graph, operators=[each for op in spelled for each in spelled[op]]), seeds, threads)
@@ -84,14 +82,3 @@ def _unfused(op: Operator) -> list[Operator]:
     result = op.outputs[0].replace()
     bare = op.replace(outputs=[result], options=op.options | {"fused_activation_function": "NONE"})
     return [bare, Operator(op.activation, [result], op.outputs)]
-
-
-def _clipped(op: Operator, limits: Mapping[Tensor, Range]) -> list[Operator]:
-    raw = {tensor: tensor.replace() for tensor in op.outputs if tensor in limits and tensor.dtype == "float32"}
-    if not raw or holds_state(op):
-        return [op]
-    steps = [op.replace(outputs=[raw.get(tensor, tensor) for tensor in op.outputs])]
-    for tensor, unclipped in raw.items():
-        (low, high), raised = (constant("limit", end, "float32") for end in limits[tensor]), tensor.replace()
-        steps += [Operator("MAXIMUM", [unclipped, low], [raised]), Operator("MINIMUM", [raised, high], [tensor])]
-    return steps

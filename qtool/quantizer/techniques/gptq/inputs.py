@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from qtool.calibration.collect import values_of
 from qtool.evaluation.focus import Focus
 from qtool.evaluation.importance import by_position, importance
 from qtool.model import Array, Model, Operator, Tensor
-from qtool.operators import Range
 from qtool.quantizer.options.efforts import FitBudget
 from qtool.quantizer.techniques.gptq.aims import find_aims
 from qtool.quantizer.techniques.gptq.moments import LayerInputs
@@ -34,12 +33,11 @@ class GraphInputs:
         index: int,
         ops: Sequence[Operator],
         seeds: dict[Tensor, list[Array]],
-        limits: Mapping[Tensor, Range],
         context: Context,
         simulate: bool,
         threads: int,
     ) -> None:
-        """`models` are the float and the quantized one. The float one clips each tensor in `limits`."""
+        """`models` are the float and the quantized one."""
         model, quantized = models
         graph, twin, focus = model.graphs[index], quantized.graphs[index], context.focuses.get(index)
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
@@ -53,7 +51,7 @@ class GraphInputs:
             return RowChoice(row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
 
         self._find_aims = partial(find_aims, model, graph, seeds, choose_rows, threads)
-        self._aims = self._find_aims(ops, limits)
+        self._aims = self._find_aims(ops)
         self._float_walker = partial(Walker, model, graph, seeds, threads)
         self._actual = Walker(quantized, twin, stored, threads, simulate)
 

@@ -49,10 +49,6 @@ class _Pass:
         target, model = prepared.settings.target, before_opaque_operators(prepared.model)
         rewritten = rewrite(prepared.model, plan, target, "tflite")
         quantized, self._counterparts = before_opaque_operators(rewritten.model), rewritten.operators
-        # Clipping that was measured to be harmless causes large errors in a few rows, and a fit that tried to mend
-        # those would spoil all the others. So the float model clips too.
-        encodings = plan.encodings.items() if prepared.clips_harmlessly else ()
-        limits = {tensor: encoding.range for tensor, encoding in encodings if encoding.scale}
         indices = dict.fromkeys(subset.samples.graph_index for subset in context.fitting)
         self._queues: dict[GraphInputs, list[Operator]] = {}
         for index in indices:
@@ -64,7 +60,7 @@ class _Pass:
                 budget = _budget_for(todo, plan, context.budget)
                 seeds = choose_seeds(model, index, subsets, budget, MEMORY_CAP // len(indices), self._threads)
                 simulate = target.needs_simulation(quantized)
-                inputs = GraphInputs((model, quantized), index, todo, seeds, limits, context, simulate, self._threads)
+                inputs = GraphInputs((model, quantized), index, todo, seeds, context, simulate, self._threads)
                 self._queues[inputs] = todo
 
     def run(self) -> dict[Slot, Tensor]:

@@ -12,7 +12,6 @@ from qtool.quantizer.plan.precision import weight_positions
 from qtool.quantizer.techniques.candidates import Candidate, CandidateBuilder
 from qtool.quantizer.techniques.clipping import CLIPPING
 from qtool.quantizer.techniques.gptq.walker import products
-from qtool.quantizer.techniques.logits import LOGIT_RANGES
 from qtool.quantizer.techniques.mixed_precision.hazards import may_widen, widened, wider_types
 from qtool.runtime.subsets import at_most
 
@@ -90,7 +89,7 @@ class _Search:
         builder, start = self._builder, self._start
         positions = [position for region in wide for position in region]
         added = widened(builder, positions, precision, f"needed for {' '.join(map(str, self._goals))}")
-        techniques = start.techniques - {CLIPPING.name, LOGIT_RANGES.name} if budget is FAST.fit else start.techniques
+        techniques = start.techniques - {CLIPPING.name} if budget is FAST.fit else start.techniques
         return builder.build({**start.widening, **added}, techniques, budget)
 
     def with_dropped_techniques(self, found: Candidate, dropped: Set[str]) -> Candidate:
