@@ -64,7 +64,7 @@ class GraphInputs:
     def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
         """The float model's inputs to some of the layers."""
         walker = self._float_walker()
-        for op, aims in zip(ops, self._find_aims(ops, {}), strict=True):
+        for op, aims in zip(ops, self._find_aims(ops), strict=True):
             yield LayerInputs(walker.input_of(op, layers.input_position(op)), None, aims)
 
 
