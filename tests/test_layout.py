@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tomllib
 
+import numpy as np
 import pytest
+from scipy.sparse.csgraph import connected_components
 
 from qtool.formats.builtins import BUILTINS
 from qtool.targets import TARGETS
@@ -16,6 +18,7 @@ LAYERS = """cli quantizer search analysis language evaluation calibration target
     operators model numerics kernels"""
 ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "errors", "text"]
 PACKAGE = ROOT / "qtool"
+KNOWN_CIRCLES = ("qtool.evaluation.tasks", "qtool.quantizer")
 MODULE_OF = {
     "litert-lm-api": "litert_lm",
     "circle-schema": "circle_schema",
@@ -54,6 +57,35 @@ def test_every_part_of_the_package_has_its_place():
 def test_a_layer_imports_only_from_those_below_it(layer):
     used = {name.split(".")[1] for name in imports_in(PACKAGE / layer) if name.startswith("qtool.")}
     assert used <= {*ORDER[ORDER.index(layer) :], "__version__"}
+
+
+def circles_in(imports):
+    """The groups of modules that import one another."""
+    names = sorted(imports)
+    edges = np.array([[b in imports[a] for b in names] for a in names])
+    _, groups = connected_components(edges, connection="strong")
+    members = ([name for name, own in zip(names, groups, strict=True) if own == group] for group in set(groups))
+    return sorted(circle for circle in members if len(circle) > 1)
+
+
+def imports_by_module():
+    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
+    # A package's lazy exports are spelled out as imports only for the type checker.
+    return {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports_in(file)}
+        for module, file in files.items()
+        if "on_first_use(" not in file.read_text("utf-8")
+    }
+
+
+def test_a_circle_is_noticed():
+    assert circles_in({"a": {"b"}, "b": {"c"}, "c": {"a", "d"}, "d": set()}) == [["a", "b", "c"]]
+
+
+def test_no_modules_import_one_another_however_late():
+    circles = circles_in(imports_by_module())
+    assert [circle for circle in circles if not all(name.startswith(KNOWN_CIRCLES) for name in circle)] == []
 
 
 def test_the_architecture_page_lists_the_layers_in_this_order():

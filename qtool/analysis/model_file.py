@@ -14,7 +14,7 @@ from qtool.errors import FileError
 from qtool.model import Model
 from qtool.runtime.litert import Program
 from qtool.runtime.simulate import simulated
-from qtool.targets.litert import is_foreign_to_litert
+from qtool.targets.litert_kernels import is_foreign_to_litert
 
 ModelSource = Model | str | os.PathLike[str]
 

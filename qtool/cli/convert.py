@@ -52,10 +52,9 @@ def _to_model(model: Model, output: str) -> Report:
 
 def _litert_warnings(model: Model) -> list[str]:
     """What loading does not show. One warning stands for every layer."""
-    from qtool.targets.litert_rules import per_channel_int16_weights
+    from qtool.targets.litert_versions import findings
 
-    finding = next(per_channel_int16_weights(model), None)
-    return [f"{finding.message} {finding.remedy}"] if finding else []
+    return list(dict.fromkeys(f"{finding.message} {finding.remedy}" for finding in findings(model)))
 
 
 def _prove(path: Path, source: Model) -> str:

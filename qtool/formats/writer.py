@@ -66,7 +66,8 @@ class _Contents:
         self.size = 0
 
     def lay_out(self, offset_layout: bool) -> None:
-        weights = [t.data for tensors in self.indices.values() for t in tensors if t.data and t.data.nbytes]
+        # Even a constant without elements keeps its buffer, or the GPU accelerator takes it for an activation.
+        weights = [t.data for tensors in self.indices.values() for t in tensors if t.data]
         if offset_layout:
             self.metadata[schema.OFFSET_LAYOUT_KEY] = _bytes_buffer(b"outside flatbuffers")
             self.outside = {buffer for buffer in weights if buffer.nbytes > _SMALL_BYTES}

@@ -8,10 +8,11 @@ from typing import ClassVar
 
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule, record_of
+from qtool.targets.capabilities import STATIC, Bounds
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.micro import TFLITE_MICRO
-from qtool.targets.target import STATIC, Bounds, Target
+from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
 from qtool.transforms.respell.steps import mend

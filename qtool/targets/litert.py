@@ -11,13 +11,12 @@ from typing import ClassVar
 from qtool import formats
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
-from qtool.operators import RECORDS, record_of
+from qtool.operators import RECORDS
 from qtool.runtime import runtimes
 from qtool.runtime.litert import Session
-from qtool.targets import litert_rules
+from qtool.targets import litert_rules, litert_versions
 from qtool.targets.finding import Finding
-from qtool.targets.kernels import kernel_table
-from qtool.targets.target import STATIC
+from qtool.targets.litert_kernels import KERNELS
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
 from qtool.targets.xnnpack import XNNPACK
@@ -25,31 +24,7 @@ from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
 from qtool.transforms.respell.spellings import matmuls_as_dense
 from qtool.transforms.statistics import Statistics
 
-_KERNELS = kernel_table(
-    {
-        "float32 int8 int16 uint8 dynamic": "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV",
-        "float32 int8 int16 dynamic": "BATCH_MATMUL",
-        "float32 int8 int16 uint8": """
-            ADD ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DIV DYNAMIC_UPDATE_SLICE
-            EQUAL EXPAND_DIMS FILL GATHER GATHER_ND GELU GREATER GREATER_EQUAL LEAKY_RELU LESS LESS_EQUAL LOGISTIC
-            MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NOT_EQUAL PACK PAD PADV2 PRELU READ_VARIABLE REDUCE_MAX
-            REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SHAPE
-            SLICE SOFTMAX SPACE_TO_BATCH_ND SPLIT SPLIT_V SQUEEZE STRIDED_SLICE SUB SUM TANH TILE TOPK_V2 TRANSPOSE
-            UNPACK
-        """,
-        "float32 int8 uint8 dynamic": "EMBEDDING_LOOKUP LSTM",
-        "float32 int8 dynamic": "SVDF UNIDIRECTIONAL_SEQUENCE_LSTM",
-        "float32 int8 int16": "ABS EXP LOG REDUCE_PROD RSQRT SQRT",
-        "float32 int8 uint8": """
-            ARG_MAX ARG_MIN DEPTH_TO_SPACE HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX RELU_0_TO_1 RELU_N1_TO_1
-            SPACE_TO_DEPTH
-        """,
-        "float32 dynamic": "BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN RNN UNIDIRECTIONAL_SEQUENCE_RNN",
-        "float32 int16": "NEG",
-        "float32 int8": "ELU SQUARED_DIFFERENCE",
-        "float32": "ADD_N COS POW SIN SQUARE WHERE",
-    }
-)
+_FEWEST_UNITS_IN_BLOCKS, _SHORTEST_ROW_IN_BLOCKS = 4, 32  # of a FULLY_CONNECTED, without XNNPACK
 
 
 class LiteRT(TFLiteKernels):
@@ -100,7 +75,7 @@ class LiteRT(TFLiteKernels):
         "int32": ("int8", "int16"),
     }
 
-    kernels = _KERNELS
+    kernels = KERNELS
     miscomputed: ClassVar = {"EMBEDDING_LOOKUP": ("int16",), "NEG": ("int8",), "WHERE": ("int8", "uint8")}
     float_only = TFLiteKernels.float_only | {"CUMSUM", "ZEROS_LIKE"}
     operator_rules = (litert_rules.version, litert_rules.scatter)
@@ -121,6 +96,9 @@ class LiteRT(TFLiteKernels):
         forms = super().accepted_forms(op, precision)
         if op.kind == "EMBEDDING_LOOKUP" and precision == "dynamic" and math.prod(op.operand(1).shape[-1:]) % 2:
             return [code for code in forms if "8" in code]  # the kernel takes each row to start on a whole byte
+        if op.kind == "FULLY_CONNECTED" and len(shape := op.operand(1).shape) == 2:
+            takes_blocks = shape[0] >= _FEWEST_UNITS_IN_BLOCKS and shape[1] >= _SHORTEST_ROW_IN_BLOCKS
+            return [code for code in forms if takes_blocks or not code.endswith("b")]
         return forms
 
     def tolerates(self, op: Operator, dtype: str) -> bool:
@@ -147,28 +125,8 @@ class LiteRT(TFLiteKernels):
     def weight_findings(self, model: Model) -> Iterator[Finding]:
         yield from litert_rules.overwritten_tensors(model)
         yield from litert_rules.lowest_weight_codes(model)
-        yield from litert_rules.per_channel_int16_weights(model)
+        yield from litert_versions.findings(model)
         yield from litert_rules.slow_kernels(model)
 
 
 LITERT = LiteRT()
-
-
-def is_foreign_to_litert(model: Model) -> bool:
-    """Whether it has quantized operators that LiteRT lacks, or would run without complaint and wrongly."""
-    return any(_lacks_kernel(op) or (model.format == "circle" and _has_foreign_weights(op)) for op in model.operators())
-
-
-def _lacks_kernel(op: Operator) -> bool:
-    result = op.outputs[0] if op.kind in RECORDS and op.outputs else None
-    return bool(result and result.quantization and result.dtype in STATIC and LITERT.kernel_fault(op, result.dtype))
-
-
-def _has_foreign_weights(op: Operator) -> bool:
-    """ONE's schemes have int16 weights, and unsigned ones with a zero point for each channel."""
-    role = record_of(op).weights
-    weights = op.input(role.position) if role else None
-    if not (weights and weights.is_constant and weights.quantization):
-        return False
-    unsigned, is_hybrid = weights.dtype.startswith("u"), not op.outputs[0].quantization
-    return weights.dtype == "int16" or (unsigned and (weights.quantization.per_channel or is_hybrid))

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from qtool.model import Model, Tensor
 from qtool.operators import Trait, has_trait, record_of, required_version
 from qtool.targets.activation_rules import WIDEN_OUTPUT
+from qtool.targets.capabilities import STATIC
 from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.finding import Finding
-from qtool.targets.target import STATIC
 from qtool.targets.view import OperatorView, scale
 from qtool.targets.weight_rules import product_scale
 from qtool.targets.xnnpack import XNNPACK
@@ -66,16 +66,6 @@ def _holds_lowest_int8(weights: Tensor) -> bool:
     if weights.dtype != "int8" or not weights.is_constant or weights.sparsity:
         return False
     return any(codes.min(initial=0) == -128 for _, codes in weights.slabs())
-
-
-def per_channel_int16_weights(model: Model) -> Iterator[Finding]:
-    """Only a warning, since the file does not tell which version will run it."""
-    for op in model.operators():
-        weights = op.input(1) if op.kind == "FULLY_CONNECTED" else None
-        if weights and weights.dtype == "int16" and weights.quantization and weights.quantization.per_channel:
-            message = "LiteRT 2.3 runs a FULLY_CONNECTED with per-channel int16 weights, but computes it wrongly."
-            remedy = "Run it on LiteRT 2.4 or later, or quantize the float model with `qtool quantize --target litert`."
-            yield Finding("warning", weights.name, "runtime-version", message, remedy, "run")
 
 
 def slow_kernels(model: Model) -> Iterator[Finding]:

@@ -8,9 +8,9 @@ from qtool.model import Model, Operator
 from qtool.operators import ScaleRule
 from qtool.runtime import runtimes
 from qtool.targets.arena import METHOD, estimate_arena
+from qtool.targets.capabilities import Bounds
 from qtool.targets.kernels import kernel_table
 from qtool.targets.micro_quirks import QUIRKS, misreads_int4
-from qtool.targets.target import Bounds
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
 from qtool.transforms.reach_signatures import reach_signatures, unreachable_signatures

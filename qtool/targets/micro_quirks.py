@@ -7,12 +7,17 @@ import math
 from qtool.model import Operator
 from qtool.targets.quirks import Quirk, always, has_many_axes, is_grouped, lacks_type, shared_quirks
 from qtool.transforms.respell import fewer_axes, pieces, windows
+from qtool.transforms.respell.steps import Mend
 
 _MOST_CONCATENATED = 10
-_HIGHEST_TRANSPOSED_RANK = 5
 _MOST_CHANNELS_BY_ROWS = 16  # with more, and strides up to 2, CMSIS-NN runs TRANSPOSE_CONV as a plain convolution
 _INTEGER = ("int8", "int16")
 _FOUR_AXES = "TFLite Micro with CMSIS-NN runs this {kind} on at most four axes"
+
+
+def _at_most_axes(count: int, kinds: str, mend: Mend | None) -> Quirk:
+    fault = f"TFLite Micro runs {{kind}} on at most {count} axes"
+    return Quirk(kinds, lambda op: len(op.outputs[0].shape) > count, fault, mend)
 
 
 def _pads(op: Operator) -> bool:
@@ -56,12 +61,12 @@ QUIRKS = (
         f"TFLite Micro concatenates at most {_MOST_CONCATENATED} tensors",
         pieces.join_in_stages,
     ),
-    Quirk(
-        "TRANSPOSE",
-        lambda op: len(op.operand(0).shape) > _HIGHEST_TRANSPOSED_RANK,
-        f"TFLite Micro transposes at most {_HIGHEST_TRANSPOSED_RANK} axes",
-        fewer_axes.transposition,
-    ),
+    _at_most_axes(5, "TRANSPOSE", fewer_axes.transposition),
+    _at_most_axes(5, "BROADCAST_TO", pieces.copies_as_concatenation),
+    _at_most_axes(5, "PAD PADV2", fewer_axes.padding),
+    _at_most_axes(5, "SLICE", fewer_axes.window),
+    _at_most_axes(4, "PRELU", fewer_axes.elementwise),
+    _at_most_axes(6, "REVERSE_V2", None),
     Quirk("GATHER GATHER_ND", lambda op: op.operand(1).dtype != "int32", "TFLite Micro needs int32 indices for {kind}"),
     Quirk(
         "FULLY_CONNECTED",

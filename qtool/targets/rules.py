@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from qtool.model import Model, Operator, Tensor
 from qtool.model.dtypes import code_range
 from qtool.targets import activation_rules, weight_rules
+from qtool.targets.capabilities import STATIC
 from qtool.targets.finding import Finding
-from qtool.targets.target import STATIC, Target
+from qtool.targets.target import Target
 from qtool.targets.view import OperatorView, same_parameters, scale, zero_point
 
 
@@ -17,7 +18,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
     found = [finding for tensor in model.tensors() for finding in _parameters(tensor)]
     if not found:  # the other rules compute with the parameters
         for op in model.operators():
-            found += _operator(OperatorView(op, target))
+            found += _operator(op, target)
         found += _variables(model, target)
         found += target.model_findings(model)
     return sorted(dict.fromkeys(found), key=lambda finding: finding.severity != "error")
@@ -37,8 +38,9 @@ def _parameters(tensor: Tensor) -> Iterator[Finding]:
     yield Finding("error", tensor.name, "invalid-parameters", message, "Quantize the float model again.", "read")
 
 
-def _operator(view: OperatorView) -> Iterator[Finding]:
-    op, target, precision = view.op, view.target, view.precision
+def _operator(op: Operator, target: Target) -> Iterator[Finding]:
+    view = OperatorView(op, target)
+    precision = view.precision
     if fault := target.kernel_fault(op, precision):
         runs_in_float = not target.kernel_fault(op, "float32")
         missing = "Register one in your application." if op.custom_code else "Export the model without this operator."
@@ -53,10 +55,10 @@ def _operator(view: OperatorView) -> Iterator[Finding]:
         yield view.finding("warning", "cpu-fallback", f"{op.label} runs on the CPU, because {obstacle}", remedy)
     for rule in target.operator_rules:
         yield from rule(view)
-    yield from _recorded(view) if view.record else _unrecorded(view)
+    yield from _recorded(view, target) if view.record else _unrecorded(view)
 
 
-def _recorded(view: OperatorView) -> Iterator[Finding]:
+def _recorded(view: OperatorView, target: Target) -> Iterator[Finding]:
     if view.precision == "float32":
         return
     faults = [fault for weights in view.weights for fault in weight_rules.stored_form(view, weights, view.precision)]
@@ -64,7 +66,7 @@ def _recorded(view: OperatorView) -> Iterator[Finding]:
         faults += activation_rules.operand_types(view)
     yield from faults
     if view.precision in STATIC and not faults:
-        for rule in (*activation_rules.RULES, weight_rules.bias_rules, *view.target.integer_rules):
+        for rule in (*activation_rules.RULES, weight_rules.bias_rules, *target.integer_rules):
             yield from rule(view)
 
 

@@ -6,7 +6,9 @@ from qtool.model import Operator
 from qtool.model.dtypes import BITS
 from qtool.operators import ScaleRule, Trait, has_trait
 from qtool.targets.activation_rules import sums
-from qtool.targets.target import Bounds, Rule, Target
+from qtool.targets.capabilities import Bounds
+from qtool.targets.target import Target
+from qtool.targets.view import Rule
 
 
 class TFLiteKernels(Target):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 from qtool.model import Operator, Quantization, Tensor
 from qtool.operators import RECORDS
+from qtool.targets.capabilities import STATIC, Capabilities
 from qtool.targets.finding import Finding, Severity
-from qtool.targets.target import STATIC, Target
 
 
 class OperatorView:
-    def __init__(self, op: Operator, target: Target) -> None:
+    def __init__(self, op: Operator, target: Capabilities) -> None:
         self.op, self.target = op, target
         self.record = record = RECORDS.get(op.kind)
         self.weights: list[Tensor] = []
@@ -40,6 +42,9 @@ class OperatorView:
     def requantize(self) -> str:
         """The remedy for most faults."""
         return f"Quantize the float model with `qtool quantize --target {self.target.name}`."
+
+
+Rule = Callable[[OperatorView], Iterator[Finding]]
 
 
 def sentence(phrase: str) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 
 from qtool.model import Tensor
 from qtool.targets.finding import Finding
-from qtool.targets.target import either
 from qtool.targets.view import OperatorView, params, scale
 from qtool.targets.weight_forms import WeightForm, in_words
+from qtool.text import either
 
 
 def stored_form(view: OperatorView, weights: Tensor, precision: str) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ import qtool
 from qtool.analysis.layer import Replay, refusal
 from qtool.data import open_data
 from tests.support.builder import Builder
-from tests.support.litert import IS_LITERT_2_3
+from tests.support.litert import has_fault
 from tests.support.other_tool import quantized_case
 
 RUNTIMES = ("litert", "litert-reference", "tflite-micro")
@@ -56,8 +56,8 @@ def test_every_kind_of_layer_equals_the_runtime(tmp_path, runtime, dtype):
 @pytest.mark.parametrize("runtime", RUNTIMES[:2])
 @pytest.mark.parametrize("options", [{"granularity": "per-tensor"}, {"mode": "uint8"}, {"weights": "int4"}])
 def test_other_forms_of_weights_equal_the_runtime(runtime, options):
-    if IS_LITERT_2_3 and runtime == "litert-reference" and "weights" in options:
-        pytest.skip("LiteRT 2.3 has no reference kernel for an int4 DEPTHWISE_CONV_2D")
+    if has_fault("DEPTHWISE_CONV_2D", "4c") and runtime == "litert-reference" and "weights" in options:
+        pytest.skip("this LiteRT has no reference kernel for an int4 DEPTHWISE_CONV_2D")
     model, data = every_kind_of_layer()
 
     found = differences(

@@ -75,10 +75,10 @@ def test_int16_weights_for_one_come_with_a_warning_of_the_litert_that_miscompute
     assert cli("convert", tmp_path / "m.tflite", "-o", tmp_path / "back.circle").err == ""
     expected, actual = (litert.run(tmp_path / name, data) for name in ("float.tflite", "m.tflite"))
     is_wrong = litert.sqnr(expected, actual) < 40
-    assert is_wrong == litert.IS_LITERT_2_3
+    assert is_wrong == litert.has_fault("FULLY_CONNECTED", "16c")
 
 
-@pytest.mark.xfail(litert.IS_LITERT_2_3, reason="LiteRT 2.3 miscomputes per-channel int16 weights", strict=True)
+@pytest.mark.xfail(litert.has_fault("FULLY_CONNECTED", "16c"), reason="wrong on this LiteRT", strict=True)
 def test_a_result_for_one_that_narrows_int16_to_uint8_runs_as_tflite(cli, tmp_path):
     b = Builder()
     wide = b.op("MUL", [b.dense(b.input((1, 16)), 16), b.weights(16)], name="wide")

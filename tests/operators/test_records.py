@@ -9,7 +9,7 @@ from qtool.operators import RECORDS
 from qtool.targets import TARGETS
 from qtool.targets.rules import findings
 from tests.support.devices import command_for, left_on_cpu, outputs, refusal_by
-from tests.support.litert import IS_LITERT_2_3, sqnr
+from tests.support.litert import has_fault, sqnr
 from tests.support.operator_cases import CASES, build
 
 STATIC = ("int8", "int16", "uint8")
@@ -159,9 +159,9 @@ def weight_cases():
 
 @pytest.mark.parametrize(("kind", "target", "mode", "weights", "granularity", "block_size"), list(weight_cases()))
 def test_closest_weight_form_runs(request, kind, target, mode, weights, granularity, block_size):
-    wrong_on_2_3 = ("FULLY_CONNECTED", "litert", "dynamic", "int4", 0)
-    if IS_LITERT_2_3 and (kind, target, mode, weights, block_size) == wrong_on_2_3:
-        request.applymarker(pytest.mark.xfail(reason="LiteRT 2.3 computes this wrongly without XNNPACK"))
+    once_wrong = ("FULLY_CONNECTED", "litert", "dynamic", "int4", 0)
+    if has_fault("FULLY_CONNECTED", "4c") and (kind, target, mode, weights, block_size) == once_wrong:
+        request.applymarker(pytest.mark.xfail(reason="wrong on this LiteRT without XNNPACK"))
     model = quantized(kind, target, mode, weights=weights, granularity=granularity, block_size=block_size)
     form = TARGETS[target].weight_form(operator(case(kind)[0], kind), mode, weights, granularity, block_size)
     stored = max((tensor for tensor in model.tensors() if tensor.is_constant), key=lambda tensor: tensor.size)

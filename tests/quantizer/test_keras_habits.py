@@ -67,6 +67,15 @@ def test_weights_that_are_passed_to_a_call_are_quantized(tmp_path, kind, options
     assert result.sqnr > 28
 
 
+def test_an_int16_input_widens_too_if_it_cannot_hold_raw_features():
+    b, means, stds = Builder(), np.array([1e5, 20, 0.5, 3]), np.array([500, 5, 0.01, 1])
+    model = b.model(b.dense(b.op("MUL", [b.op("SUB", [b.input((1, 4)), means]), 1 / stds]), 4))
+    data = (b.random.normal(size=(64, 4)) * stds + means).astype(np.float32)
+    result = qtool.quantize(model, data, target="tflite-micro", mode="int16").model
+    assert result.graphs[0].inputs[0].dtype == "float32"
+    assert sqnr_on("tflite-micro", model, result, [data]) > 35
+
+
 def test_the_default_input_type_widens_for_raw_features():
     b, means, stds = Builder(), np.array([1000, 20, 0.5, 5e4]), np.array([10, 5, 0.01, 9e3])
     model = b.model(b.dense(b.op("MUL", [b.op("SUB", [b.input((1, 4)), means]), 1 / stds]), 4))

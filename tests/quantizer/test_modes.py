@@ -44,8 +44,8 @@ def test_without_data_the_mode_is_dynamic(tmp_path):
 @pytest.mark.parametrize("effort", ["fast", "normal"])
 @pytest.mark.parametrize(("mode", "block_size"), [("int8", 0), ("int16", 0), ("weight-only", 0), ("dynamic", 32)])
 def test_int4_weights(tmp_path, mode, block_size, effort):
-    if litert.IS_LITERT_2_3 and mode == "dynamic":
-        pytest.xfail("LiteRT 2.3 computes this wrongly without XNNPACK")
+    if litert.has_fault("FULLY_CONNECTED", "4c") and mode == "dynamic":
+        pytest.xfail("wrong on this LiteRT without XNNPACK")
     model = perceptron()
     result = trial(tmp_path, model, noise_for(model), mode=mode, weights="int4", block_size=block_size, effort=effort)
     packed = [tensor for tensor in result.model.tensors() if tensor.dtype == "int4"]

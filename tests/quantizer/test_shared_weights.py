@@ -84,7 +84,9 @@ def test_three_signatures_are_fitted_as_well_as_one(tmp_path, layer, block_size)
     assert three > max(one - 1.5, unfitted + 3)
 
 
-NEEDS_DYNAMIC_INT4 = pytest.mark.xfail(litert.IS_LITERT_2_3, reason="LiteRT 2.3 computes this wrongly without XNNPACK")
+NEEDS_DYNAMIC_INT4 = pytest.mark.xfail(
+    litert.has_fault("FULLY_CONNECTED", "4c"), reason="wrong on this LiteRT without XNNPACK"
+)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,20 @@ from importlib.metadata import version
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-IS_LITERT_2_3 = version("ai-edge-litert").startswith("2.3.")
+from qtool.targets.litert_versions import FAULTS
+
+VERSION = tuple(map(int, version("ai-edge-litert").split(".")[:2]))
 RESOLVERS = {
     "xnnpack": OpResolverType.AUTO,
     "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "reference": OpResolverType.BUILTIN_REF,
 }
+
+
+def has_fault(kind, weights):
+    """Whether the installed LiteRT is known to get this operator wrong, with weights of this form."""
+    (fault,) = (fault for fault in FAULTS if (fault.kind, fault.weights) == (kind, weights))
+    return fault.fixed_in > VERSION
 
 
 def run(path, arrays, kernels="xnnpack"):

@@ -30,9 +30,7 @@ def test_exactly_what_litert_gets_wrong_is_found(source, writer, read_later):
     model = branching(source, writer, read_later)
     samples = [array[:, None] for array in noise_for(model, 2)]
     figure = litert.sqnr(*(devices.outputs(model, samples, kernels) for kernels in ("litert", "builtin")))
-    found = any(overwrites(model.graphs[0]))
-    assert found or figure > 60
-    assert not (found and figure > 60 and litert.IS_LITERT_2_3)
+    assert any(overwrites(model.graphs[0])) == (figure < 60)
 
 
 @pytest.mark.parametrize("mode", ["int8", "int16", "dynamic"])

@@ -10,8 +10,9 @@ from qtool.model import Model
 from qtool.model.patterns import short_pattern
 from qtool.runtime.runtimes import Runtime
 from qtool.targets import TARGETS, target_for
+from qtool.targets.capabilities import STATIC
 from qtool.targets.rules import findings
-from qtool.targets.target import STATIC, Target
+from qtool.targets.target import Target
 
 
 def possible_targets(model: Model, runtime: Runtime) -> list[Target]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from qtool.model import Model
 from qtool.operators import record_of
-from qtool.targets.target import STATIC, Target
+from qtool.targets.capabilities import STATIC
+from qtool.targets.target import Target
 
 _BLOCK_SIZE = 32
 # Fitting runs a model hundreds of times, and LiteRT's int16 kernels take about 25 times as long as float. Past this

@@ -1,4 +1,4 @@
-"""An input whose features come in their own units needs more than 8 bits until the model has normalized them."""
+"""An input whose features come in their own units needs more bits than the rest until the model has normalized them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from qtool.model import Model, Operator, Tensor
 from qtool.transforms.canonicalize.fuse import as_affine
 
-_WIDE = ("int16", "float32")
+_WIDER = {"int8": ("int16", "float32"), "uint8": ("int16", "float32"), "int16": ("float32",)}
 
 
 def normalizes_an_input(model: Model) -> bool:
@@ -21,7 +21,7 @@ def default_input_type(
 ) -> str:
     """`dtype`, unless the arithmetic that normalizes this input was widened. Then its type, and a note says so."""
     scalers = (precision_of(op) for op in readers if _scales_each_feature(op, tensor))
-    if dtype in _WIDE or not (needed := next((precision for precision in scalers if precision in _WIDE), None)):
+    if not (needed := next((precision for precision in scalers if precision in _WIDER.get(dtype, ())), None)):
         return dtype
     notes.append(
         f"The input {tensor.name} is {needed}, not {dtype}, because one {dtype} scale cannot hold its features before "

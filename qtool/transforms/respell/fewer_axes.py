@@ -118,6 +118,15 @@ def padding(steps: Steps, op: Operator) -> list[Operator] | None:
     return steps.finish(x)
 
 
+def window(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For SLICE."""
+    if not op.operand(1).is_constant:
+        return None
+    limits = zip(op.operand(1).array().tolist(), op.outputs[0].shape, strict=True)
+    spans = {axis: range(start, start + size) for axis, (start, size) in enumerate(limits)}
+    return steps.finish(steps.cut(op.operand(0), spans))
+
+
 def concatenation(steps: Steps, op: Operator) -> list[Operator]:
     axis = op.options.get("axis", 0) % len(op.outputs[0].shape)
     parts = [steps.reshape(part, around(part.shape, axis)) for part in op.operands]
