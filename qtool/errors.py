@@ -37,6 +37,10 @@ class FileError(QtoolError):
         return f"{self.path}: {self.cause.rstrip('.')}. {self.remedy}"
 
 
+class RunError(FileError):
+    """A runtime refused to load or to run a model."""
+
+
 class MissingExtraError(QtoolError):
     """An optional dependency is needed and not installed."""
 

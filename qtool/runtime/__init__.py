@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qtool.errors import FileError
+from qtool.errors import RunError as RunError
 from qtool.lazy import Registry
 
 if TYPE_CHECKING:
@@ -19,7 +19,3 @@ RUNTIMES: Registry[Runtime] = Registry(
         "onert": "qtool.runtime.runtimes:ONERT",
     },
 )
-
-
-class RunError(FileError):
-    """A runtime refused to load or to run a model."""

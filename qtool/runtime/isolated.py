@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from qtool import formats
+from qtool.errors import RunError
 from qtool.model import Array, Model
-from qtool.runtime import RunError, limits
+from qtool.runtime import limits
 from qtool.runtime.steps import Runner
 
 # For loading a model, and for each sample. It trades the wait on a hang against the size of model that can be proved.

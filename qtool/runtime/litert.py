@@ -14,10 +14,10 @@ from typing import Any, Self
 import numpy as np
 
 from qtool import formats
+from qtool.errors import RunError
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.model.dtypes import code_range
 from qtool.operators import Trait, has_trait
-from qtool.runtime import RunError
 from qtool.transforms.canonicalize.replace_custom import is_replaceable, replace_custom_operators
 
 _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}

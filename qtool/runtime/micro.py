@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from qtool import formats
-from qtool.errors import MissingExtraError
+from qtool.errors import MissingExtraError, RunError
 from qtool.model import Array, Model
-from qtool.runtime import RunError
 from qtool.runtime.litert import to_real, to_stored
 
 _LARGEST_ARENA = (1 << 31) - 1

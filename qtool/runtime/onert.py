@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from qtool import formats
-from qtool.errors import MissingExtraError
+from qtool.errors import MissingExtraError, RunError
 from qtool.model import Array, Model, Tensor
-from qtool.runtime import RunError
 from qtool.runtime.litert import to_real, to_stored
 
 

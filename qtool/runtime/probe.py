@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from qtool.errors import RunError
 from qtool.model import Model, Operator
-from qtool.runtime import RunError
 from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program
 from qtool.transforms.canonicalize.infer_shapes import Fact

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from qtool import formats
-from qtool.errors import UsageError
+from qtool.errors import RunError, UsageError
 from qtool.model import Array, Model, Tensor
 from qtool.operators import Trait, has_trait
-from qtool.runtime import RunError, limits
+from qtool.runtime import limits
 from qtool.runtime.litert import to_real, to_stored
 
 # Long enough to flash a board, and to send it each sample over a serial line.
