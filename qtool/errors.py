@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 
+from qtool.text import printable
+
 
 class QtoolError(Exception):
-    """Base of every error that qtool raises on purpose."""
+    """Base of every error that qtool raises on purpose. Each argument is one line, whatever names it holds."""
 
     exit_code = 3
     kind = "file"
+
+    def __str__(self) -> str:
+        return "\n".join(printable(str(line)) for line in self.args)
 
 
 class GateError(QtoolError):
@@ -34,7 +39,7 @@ class FileError(QtoolError):
         self.path, self.cause, self.remedy = os.fspath(path), cause, remedy
 
     def __str__(self) -> str:
-        return f"{self.path}: {self.cause.rstrip('.')}. {self.remedy}"
+        return printable(f"{self.path}: {self.cause.rstrip('.')}. {self.remedy}")
 
 
 class RunError(FileError):

@@ -16,7 +16,7 @@ from tests.support.paths import ROOT
 
 LAYERS = """cli quantizer search analysis language evaluation calibration targets runtime data transforms formats
     operators model numerics kernels"""
-ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "errors", "text"]
+ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "arguments", "errors", "text"]
 PACKAGE = ROOT / "qtool"
 KNOWN_CIRCLES = ("qtool.evaluation.tasks", "qtool.quantizer")
 MODULE_OF = {

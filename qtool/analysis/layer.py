@@ -117,10 +117,11 @@ def find_layer(model: Model, wanted: str) -> tuple[Graph, Operator]:
         cause = f"has the operator {wanted!r}, but it {reason}"
     else:
         return named[0]
-    layers = [f"\n  {index}  {op.kind}  {op.name}" for _, index, op in found if not refusal(op)]
-    listing = "".join(layers[:_LAYERS_LISTED]) + "\n  ..." * (len(layers) > _LAYERS_LISTED)
-    remedy = f"Choose by index or name:{listing}" if layers else "It has no integer layer; quantize it with data first."
-    raise UsageError(f"{model.path} {cause}. {remedy}")
+    layers = [f"  {index}  {op.kind}  {op.name}" for _, index, op in found if not refusal(op)]
+    remedy = "Choose by index or name:" if layers else "It has no integer layer; quantize it with data first."
+    raise UsageError(
+        f"{model.path} {cause}. {remedy}", *layers[:_LAYERS_LISTED], *["  ..."] * (len(layers) > _LAYERS_LISTED)
+    )
 
 
 class Replay:

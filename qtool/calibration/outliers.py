@@ -1,4 +1,4 @@
-"""Finds the samples that may be corrupt, and would stretch every range."""
+"""Finds the samples that cannot be real. A large event that is merely rare is data, and stays."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from qtool.runtime.subsets import Subset
 
 _MIN_SAMPLES = 16
 _MAX_CORRUPT_SHARE = 0.05
-_CORRUPT_GAP = 5.0  # between the smallest corrupt input and the largest sound one
-_ALIKE = 2.0  # where the sound peaks stay within this of their median,
-_GAP_AMONG_ALIKE = 2.5  # one that is this far above them all needs no gap to its neighbour
+# Factors between the smallest suspect's input and the largest of the others. Samples that recur are believed until all
+# the others would share one int8 code, as when pixels of 0..255 stray among normalized ones. A sample that is alone of
+# its size has no second witness, and is believed until it would take five of the eight bits.
+_GAP_IF_SEVERAL, _GAP_IF_ALONE = 128.0, 32.0
 
 
 def without_outliers(
@@ -46,9 +47,8 @@ def _suspects(graph: Graph, subset: Subset, calibration: Calibration) -> dict[in
         )
         order = np.argsort(-peaks, kind="stable")[: most + 1]
         top = peaks[order]
-        apart = (top[:-1] > _CORRUPT_GAP * top[1:]) & (top[1:] > 0)
-        if top[-1] < _ALIKE * np.median(peaks):
-            apart |= top[:-1] > _GAP_AMONG_ALIKE * top[-1]
+        gap = np.where(np.arange(len(top) - 1) == 0, _GAP_IF_ALONE, _GAP_IF_SEVERAL)
+        apart = (top[:-1] > gap * top[1:]) & (top[1:] > 0)
         if gaps := np.flatnonzero(apart).tolist():
             suspects |= {subset.indices[row]: (peaks[row], top[gaps[-1] + 1]) for row in order[: gaps[-1] + 1]}
     return suspects

@@ -27,13 +27,15 @@ def command(
 
     Give one or more such files to `qtool quantize --ranges`, on this machine or another.
     """
-    from qtool.quantizer.documents import write_json
+    import json
+
+    from qtool.formats.output import RANGES, write_text
     from qtool.quantizer.ranges_file import record_ranges
 
-    require_outputs([output], [model], data)
+    require_outputs([(output, RANGES)], model, data)
     with progress_bar() as progress:
         ranges = record_ranges(model, list(data), data_options, threads, progress)
-    write_json(ranges, output)
+    write_text(output, json.dumps(ranges, allow_nan=False) + "\n", RANGES)
     report = {"schema": "calibrate", "version": 1, "ok": True, "output": output, "tensors": len(ranges["tensors"])}
     finish(report | {key: ranges[key] for key in ("model_sha256", "samples", "warnings")}, as_json, _show)
 

@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from qtool.cli import memory
 from qtool.cli.options import is_model_file
 from qtool.cli.output import fail
 from qtool.cli.scratch import Scratch
@@ -125,6 +126,9 @@ def _work(run: Run, arguments: list[str], scratch: Scratch, await_parent: Callab
         threading.Thread(target=follow_parent, daemon=True).start()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         exit_code = run(arguments)
+    except (MemoryError, RuntimeError, ImportError) as error:  # too early or too deep for `run` to report
+        if memory.explains(error):
+            exit_code = fail(arguments, 3, "file", memory.NOT_ENOUGH)
     finally:
         os._exit(_FINISHED + exit_code)  # unloading NumPy and LiteRT in good order would only cost time
 
@@ -142,13 +146,15 @@ def _hide_chatter(scratch: Scratch, debug: bool) -> None:
 def _crash_message(arguments: list[str], status: int, last_words: str) -> str:
     models = " or ".join(_models_among(arguments)) or "qtool"
     if -status == getattr(signal, "SIGKILL", None):
-        return (
-            f"{models}: the system killed the work, most likely for lack of memory. Try fewer --threads or --samples."
-        )
+        return f"{models}: the system killed the work, most likely for lack of memory. {memory.REMEDY}"
+    if memory.is_mentioned(last_words):
+        return memory.NOT_ENOUGH
     how = (signal.strsignal(-status) if -signal.NSIG < status < 0 else None) or f"exit status {status}"
+    crash = f"{models}: native code crashed ({'; '.join(filter(None, (how, last_words)))})"
+    if limit := memory.limit():
+        return f"{crash}, most likely for lack of memory under the limit of {limit >> 20:,} MB. {memory.REMEDY}"
     return (
-        f"{models}: native code crashed ({'; '.join(filter(None, (how, last_words)))})."
-        " The model is probably damaged, or holds something that the runtime mishandles."
+        f"{crash}. The model is probably damaged, or holds something that the runtime mishandles."
         " Export or download it again; --debug shows where it happens."
     )
 

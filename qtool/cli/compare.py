@@ -12,6 +12,7 @@ from qtool.cli.drawing import show_facts, show_table, wrapped
 from qtool.cli.language_text import show_continuations
 from qtool.cli.options import RUNTIMES, require_outputs
 from qtool.cli.output import Report
+from qtool.text import Redacted
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
@@ -51,7 +52,7 @@ _TENSOR_ROWS = 12
     help="Trace the error through the tensors on N samples; 0 skips it.  [default: 1 to 128, by the model's size]",
 )
 @click.option("--all-tensors", is_flag=True, help=f"List every tensor, not the {_TENSOR_ROWS} that do most harm.")
-@click.option("--html", metavar="FILE", help="Write a self-contained page with charts and pictures.")
+@click.option("--html", metavar="FILE", help="Write a self-contained page with charts, and photos from the data.")
 @click.option("--markdown", metavar="FILE", help="Write a summary for a pull request.")
 @click.option("--junit", metavar="FILE", help="Write the gates as JUnit test cases.")
 @options.threads_option
@@ -64,20 +65,19 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
     """
     from qtool.analysis.comparison.compare import compare
     from qtool.analysis.reports import junit, markdown, page
-    from qtool.formats.output import atomic_output
+    from qtool.formats.output import HTML, JUNIT, MARKDOWN, write_text
 
     has_page = flags["html"] is not None
-    renderers = {"html": page.render, "markdown": markdown.render, "junit": junit.render}
-    documents = [(path, render) for flag, render in renderers.items() if (path := flags.pop(flag)) is not None]
-    inputs = [flags[name] for name in ("float_model", "quantized_model", "labels", "baseline") if flags[name]]
-    require_outputs([path for path, _ in documents], inputs, flags["data"])
+    forms = {"html": (page.render, HTML), "markdown": (markdown.render, MARKDOWN), "junit": (junit.render, JUNIT)}
+    documents = [(path, *form) for flag, form in forms.items() if (path := flags.pop(flag)) is not None]
+    inputs = [flags[name] for name in ("float_model", "quantized_model", "data", "labels", "tokenizer", "baseline")]
+    require_outputs([(path, kind) for path, _, kind in documents], inputs)
     with output.progress_bar() as progress:
         report = compare(**flags, **data_options._asdict(), pictures=has_page, progress=progress)
-    for path, render in documents:
-        with atomic_output(path) as temporary:
-            temporary.write_text(render(report), "utf-8")
-    for sample in report["changed"]:
-        sample.pop("pictures", None)
+    for path, render, kind in documents:
+        write_text(path, render(report), kind)
+    if [sample.pop("pictures") for sample in report["changed"] if "pictures" in sample]:
+        click.echo("The HTML page shows photos from your data. Share it only with those who may see them.", err=True)
     output.finish(report, as_json, lambda report: _show(report, all_tensors))
 
 
@@ -97,6 +97,10 @@ def _show(report: Report, all_tensors: bool) -> None:
         count = len(report["tensors"])
         rest = f" These {len(tensors)} of {count} do most harm; --all-tensors lists all." * (len(tensors) < count)
         console.print(textwrap.fill(content.TENSOR_LEGEND + rest, console.width, break_on_hyphens=False), style="dim")
+    if named := [each["name"] for each in report["changed"] if Redacted.whole(each["name"]) != each["name"]]:
+        console.print("\nSamples that changed most", style="bold")
+        for name in named:
+            console.print(f"  {name}: {output.printable(Redacted.whole(name))}", soft_wrap=True)
     if report["gates"]:
         console.print(f"\n{content.verdict(report)}", style="bold")
     for gate in report["gates"]:

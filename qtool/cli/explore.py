@@ -35,19 +35,17 @@ if TYPE_CHECKING:
 def command(html: str | None, data_options: DataOptions, as_json: bool, **flags: Any) -> None:
     """Quantize MODEL in every form that the target allows, and compare their size, speed and accuracy."""
     from qtool.analysis.reports import choices
-    from qtool.formats.output import atomic_output
+    from qtool.formats.output import HTML, write_text
     from qtool.quantizer.explore.explore import explore
 
-    inputs = list(filter(None, (flags["model"], flags["labels"])))
-    options.require_outputs([] if html is None else [html], inputs, flags["calibration"] + flags["test"])
+    options.require_outputs([(html, HTML)], flags["model"])
     flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
     del flags["input_shapes"]
     given = {name: value for name, value in flags.items() if value is not False and value not in ((), {})}
     with output.progress_bar() as progress:
         report = explore(**given, progress=progress)
     if html is not None:
-        with atomic_output(html) as temporary:
-            temporary.write_text(choices.render(report), "utf-8")
+        write_text(html, choices.render(report), HTML)
     output.finish(report, as_json, _show)
 
 

@@ -8,6 +8,7 @@ import sys
 import click
 
 import qtool
+from qtool.cli import memory
 from qtool.cli.lazy import Entry, LazyGroup
 from qtool.cli.streams import guard_streams
 from qtool.errors import QtoolError
@@ -68,16 +69,15 @@ def _report(arguments: list[str], error: BaseException) -> int:
     if isinstance(error, click.ClickException):
         if isinstance(error, click.UsageError) and error.ctx:
             click.echo(f"{error.ctx.get_usage()}\nTry '{error.ctx.command_path} --help' for help.\n", err=True)
-        return fail(arguments, 2, "usage", error.format_message())
+        return fail(arguments, 2, "usage", error.format_message().replace("\n\t", " "))
     if "--debug" in arguments:
         import traceback
 
         traceback.print_exception(error)
+    if memory.explains(error):
+        return fail(arguments, 3, "file", memory.NOT_ENOUGH)
     if isinstance(error, QtoolError):
-        return fail(arguments, error.exit_code, error.kind, str(error))
-    if isinstance(error, MemoryError):
-        remedy = "Try fewer --threads or --samples, or a machine with more memory."
-        return fail(arguments, 3, "file", f"There is not enough memory for this model and data. {remedy}")
+        return fail(arguments, error.exit_code, error.kind, *str(error).split("\n"))
     if isinstance(error, OSError):
         remedy = "Check the path, its permissions and the free space, also of the temporary folder (TMPDIR)."
         return fail(arguments, 3, "file", f"{error.filename or 'A file'}: {error.strerror or error}. {remedy}")

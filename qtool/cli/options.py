@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from qtool import runtime
 from qtool.errors import UsageError
 from qtool.evaluation.tasks import TASKS
+
+if TYPE_CHECKING:
+    from qtool.formats.output import Kind, PathLike
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -39,19 +43,18 @@ def report_options(command: Command) -> Command:
     return click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")(command)
 
 
-def require_outputs(
-    paths: Sequence[str | os.PathLike[str]], inputs: Sequence[str | os.PathLike[str]], data: Sequence[str]
-) -> None:
-    """Fails ahead of the work if a file cannot be written, or would take the place of another."""
-    from qtool.data.kinds import require_no_sample
-    from qtool.formats.output import require_writable
+def require_outputs(outputs: Sequence[tuple[PathLike | None, Kind]], *inputs: object) -> None:
+    """Fails ahead of the work if a file cannot be written, or would replace another. `inputs` are paths or DATA."""
+    from qtool.data.inventory import files_of, paths_in
+    from qtool.formats.output import is_same_file, require_writable
 
-    if len(set(map(os.path.realpath, paths))) < len(paths):
-        raise UsageError("Two of the files to write have the same path. Give each its own.")
-    read = [*inputs, *data, *(source.partition("=")[2] for source in data)]
-    for path in paths:
-        require_writable(path, *read)
-        require_no_sample(path, *read)
+    given = [(path, kind) for path, kind in outputs if path is not None]
+    for (first, _), (second, _) in itertools.combinations(given, 2):
+        if is_same_file(first, second):
+            raise UsageError(f"Two of the files to write have the same path, {first}. Give each its own.")
+    for path, kind in given:
+        may_be_sample = kind.may_be_data and os.path.exists(path)
+        require_writable(path, *(files_of(inputs) if may_be_sample else paths_in(inputs)), kind=kind)
 
 
 def is_model_file(path: str) -> bool:

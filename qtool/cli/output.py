@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qtool.errors import FileError
+from qtool.text import Redacted
 from qtool.text import printable as printable
 
 if TYPE_CHECKING:
@@ -37,15 +38,16 @@ def print_json(report: Report) -> None:
 def finish(report: Report, as_json: bool, show: Callable[[Report], None]) -> None:
     """Prints the report's warnings and the report, then exits with 1 if it is not ok."""
     for warning in report.get("warnings", ()):
-        click.echo(f"Warning: {printable(warning)}", err=True)
+        click.echo(f"Warning: {printable(Redacted.whole(warning))}", err=True)
     (print_json if as_json else show)(report)
     if not report["ok"]:
         click.get_current_context().exit(1)
 
 
-def fail(arguments: list[str], exit_code: int, kind: str, message: str) -> int:
+def fail(arguments: list[str], exit_code: int, kind: str, *lines: str) -> int:
     """Says why a command line cannot finish, as JSON too if it asked for that, and returns the exit code."""
-    click.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+    message = "\n".join(map(printable, lines))
+    click.echo(f"Error: {message}", err=True)
     if "--json" in arguments:
         error = {"kind": kind, "message": message, "exit_code": exit_code}
         with suppress(FileError):  # standard output itself may be what failed

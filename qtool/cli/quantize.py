@@ -15,6 +15,7 @@ from qtool.cli.options import (
     goal_option,
     labels_option,
     report_options,
+    require_outputs,
     runner_option,
     task_options,
     threads_option,
@@ -110,8 +111,9 @@ def command(
     With --calibration, activations become integers too, and the result is measured by running it. Without, only
     weights shrink.
     """
-    from qtool.formats.output import is_same_file, require_writable
-    from qtool.quantizer.documents import write_json
+    import json
+
+    from qtool.formats.output import MODEL, RECIPE, write_text
     from qtool.quantizer.options.request import make_request
     from qtool.quantizer.options.settings import default_output
     from qtool.quantizer.pipeline import carry_out
@@ -122,15 +124,11 @@ def command(
     request = make_request(model, recipe, given)
     default = default_output(model, request.settings, "target" in request.options)
     output = request.output or default.with_suffix(f".{request.extension}")
-    require_writable(flags["output"] or output, *filter(None, [recipe]))
-    if save_recipe:
-        if any(is_same_file(save_recipe, other) for other in filter(None, [output, recipe])):
-            raise click.UsageError(f"--save-recipe {save_recipe} has the same path as -o or --recipe. Give it another.")
-        request.require_writable(save_recipe)
+    require_outputs([(flags["output"] or output, MODEL), (save_recipe or None, RECIPE)], model, recipe)
     with progress_bar() as progress:
         result = carry_out(request._replace(output=output), progress)
     if save_recipe:
-        write_json(result.recipe, save_recipe, indent=2)
+        write_text(save_recipe, json.dumps(result.recipe, indent=2, allow_nan=False) + "\n", RECIPE)
     finish(result.report, as_json, _show)
 
 

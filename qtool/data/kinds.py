@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-from pathlib import Path
 
 from qtool.data.text import StrPath, reading
 from qtool.errors import FileError
@@ -24,14 +23,6 @@ _BY_START = {b"\x93NUMPY": "npy", b"PK\3\4": "npz", b"PK\5\6": "npz", b"\x89HDF\
 def kind_by_name(name: str) -> str | None:
     """For the files that hold one sample: npy, npz, raw, image or sound."""
     return _BY_EXTENSION.get(os.path.splitext(name)[1][1:].lower())
-
-
-def require_no_sample(output: StrPath, *sources: StrPath) -> None:
-    """Refuses to write over a sample in one of the folders among `sources`."""
-    if kind_by_name(os.fspath(output)) and os.path.isfile(output):
-        folders = Path(output).resolve().parents
-        if any(Path(source).resolve() in folders for source in sources if os.path.isdir(source)):
-            raise FileError(output, "this is a sample, and qtool never writes over one", "Choose another output path.")
 
 
 def file_kind(path: StrPath) -> str:

@@ -16,7 +16,7 @@ from qtool.errors import FileError
 from qtool.formats.encoder import ALIGNMENT
 from qtool.formats.files import write
 from qtool.formats.limits import MAX_C_ARRAY_BYTES
-from qtool.formats.output import atomic_output, require_writable
+from qtool.formats.output import C_ARRAY, C_HEADER, atomic_output, require_writable
 from qtool.model import Model, Operator, Tensor
 
 EXTENSIONS = (".cc", ".cpp", ".cxx")
@@ -52,14 +52,13 @@ def save_c_array(model: Model, source: Path) -> CArray:
     texts = {source: _source(prefix, content), source.with_suffix(".h"): _header(prefix, model)}
     if model.format == "tflite":
         texts[source.with_name(f"{source.stem}_resolver.h")] = _resolver(prefix, model)
-    for path in texts:
-        require_writable(path, model.path)
-        if path != source and path.is_file() and path.stat().st_size and _BANNER.encode() not in path.read_bytes():
-            cause = f"it would be replaced by a header for {source.name}, and qtool did not write it"
-            raise FileError(path, cause, "Give -o another name, or remove the file.")
+    kinds = {path: C_ARRAY if path == source else C_HEADER for path in texts}
+    for path, kind in kinds.items():
+        require_writable(path, model.path, kind=kind)
     with ExitStack() as outputs:  # none takes its name until all are whole
         for path, lines in texts.items():
-            with outputs.enter_context(atomic_output(path)).open("w", encoding="ascii", newline="\n") as file:
+            temporary = outputs.enter_context(atomic_output(path, kinds[path]))
+            with temporary.open("w", encoding="ascii", newline="\n") as file:
                 file.writelines(f"{line}\n" for line in lines)
     return CArray(f"{prefix}_data", len(content), list(texts))
 

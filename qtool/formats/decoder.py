@@ -42,6 +42,10 @@ class Decoder:
         # Offsets may all point at one long vector, so that a small file stands for a huge model.
         self._allowance = MAX_DECODED_BYTES
 
+    def close(self) -> None:
+        """The plans refer back to the decoder, which would keep the file mapped until the next garbage collection."""
+        self._plans.clear()
+
     def root(self, layout: Layout) -> Fields:
         return self.table(layout, _UINT32(self._mapping, 0)[0])
 

@@ -113,6 +113,8 @@ def read_mapped(mapping: mmap.mmap, file: BinaryIO | None = None) -> Model:
     except struct.error:
         cause = f"the file is cut off or damaged: the model goes on past its {len(mapping):,} bytes"
         raise Fault(cause, EXPORT_AGAIN) from None
+    finally:
+        decoder.close()
     if file:
         model.attachments = read_attachments(file, mapping, decoder.end)
     validate(model)

@@ -13,6 +13,7 @@ class Foreign(NamedTuple):
     what: str  # follows "this is"
     remedy: str | None = None  # None where it depends on what the caller wanted
     is_model: bool = False
+    is_certain: bool = True  # False where a damaged model, or a few raw bytes, could look the same
 
 
 _TO_TFLITE = "Convert it to TFLite first, with {}."
@@ -26,7 +27,10 @@ _SIGNATURES = (
     (rb"\Z", Foreign("an empty file", "Download or export it again.")),
     (rb"....TFL3", Foreign("a TFLite model", is_model=True)),
     (rb"....CIR0", Foreign("a Circle model", is_model=True)),
-    (rb"version https://git-lfs", Foreign("a Git LFS pointer, not the file itself", "Fetch it with: git lfs pull")),
+    (
+        rb"version https://git-lfs",
+        Foreign("a Git LFS pointer, not the file itself", "Fetch it with: git lfs pull", is_certain=False),
+    ),
     (rb"(\.\./|/)*(\.git/)?annex/objects/", Foreign("a git-annex pointer", "Fetch the file with: git annex get")),
     (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--|\?xml)",
@@ -44,15 +48,15 @@ _SIGNATURES = (
     (rb"(\0\0)?PK\x03\x04", Foreign("a ZIP archive", _UNPACK)),
     (rb"\x1f\x8b|BZh\d|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar", Foreign("an archive", _UNPACK)),
     (rb"\x89HDF\r\n", Foreign("an HDF5 file, such as a Keras model", _FROM_KERAS)),
-    (rb"\x80[\x02-\x05]", Foreign("a Python pickle, which qtool never opens")),
+    (rb"\x80[\x02-\x05]", Foreign("a Python pickle, which qtool never opens", is_certain=False)),
     (rb"\x08\x01\x12.{1,5}?\x0a", Foreign("a TensorFlow SavedModel", _FROM_KERAS, True)),
     (rb"\x08[\x01-\x10][\x12\x1a\x22\x28\x3a]", Foreign("an ONNX model", _TO_TFLITE.format("onnx2tf"), True)),
     (rb"\x0a.{1,3}\x0a.{1,120}?\x12(\x0bPlaceholder|\x05Const)", Foreign("a TensorFlow graph", _FROM_KERAS, True)),
     (rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", Foreign("an image")),
     (rb"%PDF", Foreign("a PDF document")),
-    (rb"\0+\Z", Foreign("a file that starts with nothing but zeros", "Download or export it again.")),
+    (rb"\0+\Z", Foreign("a file that starts with nothing but zeros", "Download or export it again.", is_certain=False)),
     (rb'\s*(\{\s*"|\[\s*\{)', Foreign("a JSON file")),
-    (rb"[^\0-\x08\x0e-\x1f]+\Z", Foreign("a text file")),
+    (rb"[^\0-\x08\x0e-\x1f]+\Z", Foreign("a text file", is_certain=False)),
 )
 
 

@@ -122,16 +122,17 @@ def _validate_order(graph: Graph) -> None:
 
 def _validate_calls(model: Model) -> None:
     depths: dict[Graph, int] = {}
-
-    def depth(graph: Graph, callers: tuple[Graph, ...]) -> int:
-        if graph in callers:
-            raise Damaged(f"subgraph {model.graphs.index(graph)} calls itself, directly or through others")
-        if len(callers) + depths.get(graph, 0) > limits.MAX_NESTING:
-            raise Unsupported.beyond("more levels of nested subgraphs", limits.MAX_NESTING)
-        if graph not in depths:
-            callees = [callee for op in graph.operators for callee in op.subgraphs.values()]
-            depths[graph] = max((1 + depth(callee, (*callers, graph)) for callee in callees), default=0)
-        return depths[graph]
-
     for graph in model.graphs:
-        depth(graph, ())
+        _depth(model, graph, (), depths)
+
+
+def _depth(model: Model, graph: Graph, callers: tuple[Graph, ...], depths: dict[Graph, int]) -> int:
+    """Not a closure: one that calls itself would keep the model, and so its file's mapping, from being freed."""
+    if graph in callers:
+        raise Damaged(f"subgraph {model.graphs.index(graph)} calls itself, directly or through others")
+    if len(callers) + depths.get(graph, 0) > limits.MAX_NESTING:
+        raise Unsupported.beyond("more levels of nested subgraphs", limits.MAX_NESTING)
+    if graph not in depths:
+        callees = [callee for op in graph.operators for callee in op.subgraphs.values()]
+        depths[graph] = max((1 + _depth(model, callee, (*callers, graph), depths) for callee in callees), default=0)
+    return depths[graph]

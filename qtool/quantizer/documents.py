@@ -8,7 +8,6 @@ from typing import Any
 
 from qtool.data import read_text
 from qtool.errors import FileError
-from qtool.formats.output import atomic_output
 
 Document = dict[str, Any]
 PathLike = str | os.PathLike[str]
@@ -46,8 +45,3 @@ def require_valid(document: Any, schema_name: str, source: PathLike) -> Document
         cause = f"this is not a valid {schema_name} file: {fault}"
         raise FileError(source, cause, f"docs/recipes.md and {schema_name}.schema.json describe the format.")
     return dict(document)
-
-
-def write_json(document: Document, path: PathLike, indent: int | None = None) -> None:
-    with atomic_output(path) as temporary:
-        temporary.write_text(json.dumps(document, indent=indent, allow_nan=False) + "\n", encoding="utf-8")

@@ -14,6 +14,7 @@ import numpy as np
 
 from qtool import formats
 from qtool.calibration import collect
+from qtool.data.inventory import without_paths
 from qtool.data.options import DataOptions, split_data_options
 from qtool.data.ports import entries
 from qtool.errors import FileError
@@ -63,7 +64,7 @@ def record_ranges(
         "model_sha256": _digest(model),
         "samples": sum(map(len, sets)),
         "state": [list(link) for link in feedback_of(sets)],
-        "warnings": notes + [warning for samples in sets for warning in samples.warnings],
+        "warnings": without_paths(notes + [warning for samples in sets for warning in samples.warnings], data),
         "tensors": tensors,
     }
 

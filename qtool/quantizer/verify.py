@@ -165,10 +165,10 @@ def _require_runnable(model: Model, settings: Settings) -> list[str]:
     custom = {op.name for op in model.operators() if op.kind == "CUSTOM"}
     found = findings(model, settings.target)
     if errors := [finding for finding in found if finding.severity == "error" and finding.tensor not in custom]:
-        listed = "".join(f"\n  {line}" for line in _grouped(errors))
         hint = f"{_FIX_SHAPES}, which need fewer kinds of operator. " if _has_open_inputs(model) else ""
         raise GateError(
-            f"{settings.target.title} would not run {model.path} correctly, so nothing was written.{listed}\n"
-            f"{hint}You can also end the model before such an operator with --cut-at, or choose another --target."
+            f"{settings.target.title} would not run {model.path} correctly, so nothing was written.",
+            *(f"  {line}" for line in _grouped(errors)),
+            f"{hint}You can also end the model before such an operator with --cut-at, or choose another --target.",
         )
     return _grouped(found)

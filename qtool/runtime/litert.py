@@ -24,6 +24,7 @@ _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
 _OBSERVING_BYTES = 2_000_000_000
 _LONG_GRAPH = 1000  # operators
 _IN_MEMORY_BYTES = 1 << 23  # of constants; a larger model is mapped from a file, so that it is never resident twice
+_OPENS_ONLY_ASCII_PATHS = os.name == "nt"  # there LiteRT takes the bytes of a path to be in the local code page
 
 # Guards the process-wide warning filters, which each new interpreter must change for a moment.
 _creation = threading.Lock()
@@ -105,6 +106,8 @@ class Session:
     def __init__(self, file: Path | bytes, graph: Graph, kernels: str, keep_tensors: bool, shown_path: str) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+        if isinstance(file, Path) and _OPENS_ONLY_ASCII_PATHS and not str(file).isascii():
+            file = file.read_bytes()
         self.graph, self._shown_path = graph, shown_path
         self._index = {tensor: index for index, tensor in enumerate(graph.tensors)}
         # The sizes that stand in for dynamic ones need not fit together, so those graphs are allocated on first use.

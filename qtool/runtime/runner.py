@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from qtool.runtime.litert import to_real, to_stored
 _SECONDS_TO_START = 60
 _SECONDS_A_SAMPLE = 5
 _BYTES_A_CALL = 1 << 26  # of inputs and outputs: few calls, since each may flash a board, in bounded memory
+_GUARDIAN = Path(__file__).with_name("guardian.py")
 
 
 def split_command(command: object) -> list[str]:
@@ -113,17 +115,19 @@ class CommandSession:
         return path
 
     def _execute(self, arguments: Sequence[object], seconds: float, errors: int) -> str | None:
-        command, nothing = [*self._words, *map(str, arguments)], subprocess.DEVNULL
-        try:
-            finished = subprocess.run(
-                command, stdin=nothing, stdout=nothing, stderr=errors, timeout=seconds, check=False
-            )
-        except subprocess.TimeoutExpired:
-            return limits.overdue(seconds)
-        except OSError as error:
+        command = [sys.executable, "-P", str(_GUARDIAN), *self._words, *map(str, arguments)]
+        # Leaving the block, for whatever reason, closes the guardian's input and waits until it has cleaned up.
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors) as guardian:
+            assert guardian.stdout is not None
+            try:
+                guardian.wait(seconds)
+            except subprocess.TimeoutExpired:
+                return limits.overdue(seconds)
+            outcome = guardian.stdout.read().decode() or str(guardian.returncode)
+        if not outcome.lstrip("-").isdigit():
             remedy = "A script needs a first line such as #!/bin/sh, and line ends of Unix (LF), not of Windows."
-            raise UsageError(f"--runner: {command[0]} cannot be started: {error.strerror}. {remedy}") from None
-        return limits.ending(finished.returncode) if finished.returncode else None
+            raise UsageError(f"--runner: {self._words[0]} cannot be started: {outcome}. {remedy}")
+        return limits.ending(int(outcome)) if int(outcome) else None
 
     def _size_fault(self, paths: Sequence[Path], count: int) -> str | None:
         for tensor, path in zip(self.graph.outputs, paths, strict=True):

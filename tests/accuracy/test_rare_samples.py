@@ -12,7 +12,7 @@ def two_layers(b):
     return b.dense(b.dense(b.input((1, 24)), 24, "RELU"), 6)
 
 
-@pytest.mark.parametrize(("corrupt", "gain"), [([37], 60), ([0], 1e20), ([5, 80, 81, 150], 200)])
+@pytest.mark.parametrize(("corrupt", "gain"), [([37], 100), ([0], 1e20), ([5, 80, 81, 150], 1000)])
 def test_corrupt_samples_are_named_and_set_aside(b, trial, corrupt, gain):
     y = two_layers(b)
     (samples,) = b.samples(160)
@@ -27,12 +27,22 @@ def test_corrupt_samples_are_named_and_set_aside(b, trial, corrupt, gain):
 def test_keep_outliers_makes_room_for_them(b, trial):
     y = two_layers(b)
     (samples,) = b.samples(160)
-    samples[37] *= 60
+    samples[37] *= 100
     case = trial(y, calibration=[samples], fresh=[samples[37:38]])
     assert case.quantize().sqnr < 3
     kept = case.quantize(keep_outliers=True)
     assert kept.sqnr > 25
     assert "set aside" not in kept.warnings
+
+
+@pytest.mark.parametrize(("events", "gain"), [([9], 20), ([9, 70], 60), ([3, 9, 70, 71, 120], 100)])
+def test_large_events_are_data(b, trial, events, gain):
+    y = two_layers(b)
+    (samples,) = b.samples(160)
+    samples[events] *= gain
+    verdict = trial(y, calibration=[samples], fresh=[samples[events]]).quantize()
+    assert verdict.report["samples"]["used"] == len(samples)
+    assert verdict.sqnr > 25
 
 
 def test_sound_samples_are_all_used(b, trial):

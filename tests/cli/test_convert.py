@@ -202,4 +202,4 @@ def test_only_a_header_that_qtool_wrote_is_replaced(cli, tmp_path):
     (tmp_path / "main.h").write_text("void setup(void);")
     outcome = cli(*command)
     assert (outcome.code, (tmp_path / "main.h").read_text()) == (3, "void setup(void);")
-    assert "main.h: it would be replaced" in outcome.err
+    assert "main.h: this is not a header that qtool wrote" in outcome.err

@@ -42,6 +42,7 @@ if __name__ == "__main__":
     main()
 """
 WAIT, STAY_IN_NATIVE_CODE = "time.sleep(60)", "hashlib.pbkdf2_hmac('sha512', b'', b'', 10**8)"
+LIMIT_MEMORY = "import resource; resource.setrlimit(resource.RLIMIT_AS, (1 << 26,) * 2)"
 WITH_AND_WITHOUT_FORK = pytest.mark.parametrize("before", ["pass", "del os.fork"], ids=["fork", "spawn"])
 
 
@@ -154,6 +155,20 @@ def test_a_kill_takes_the_child_along(place, action, before):
     place.assert_untouched()
 
 
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL", "time limit", "the runner's own"])
+def test_a_runner_and_its_children_end_with_qtool(place, monkeypatch, ending):
+    note = place.root / "pids"
+    script = f"(setsid sleep 60 & echo $! >> {note}); sleep 60 & echo $! $$ >> {note}"
+    (place.root / "runner.sh").write_text(script + ("" if ending == "the runner's own" else "; wait"))
+    monkeypatch.setenv("QTOOL_TIME_LIMIT", "2" if ending == "time limit" else "60")
+    with place.start(["check", "model.tflite", "--runner", "sh ../runner.sh"]) as process:
+        wait_until(lambda: note.exists() and len(note.read_text().split()) == 3)
+        if ending.startswith("SIG"):
+            process.send_signal(getattr(signal, ending))
+        process.communicate()
+    wait_until(lambda: not any(map(is_running, note.read_text().split())))
+
+
 def test_a_child_killed_as_for_lack_of_memory(place):
     with place.held() as (process, child):
         os.kill(child, signal.SIGKILL)
@@ -195,7 +210,14 @@ def test_a_model_that_aborts_litert(place):
 
 @pytest.mark.parametrize(
     ("action", "code", "message"),
-    [("bytes(1 << 60)", 3, "not enough memory"), ("1 / 0", 4, "bug in qtool"), ("raise EOFError", 4, "bug in qtool")],
+    [
+        ("bytes(1 << 60)", 3, "not enough memory"),
+        ("raise ImportError('libm.so: failed to map segment from shared object')", 3, "not enough memory"),
+        (f"{LIMIT_MEMORY}; raise SystemError", 3, "not enough memory"),
+        ("os.write(2, b'what(): std::bad_alloc'); os.abort()", 3, "not enough memory"),
+        ("1 / 0", 4, "bug in qtool"),
+        ("raise EOFError", 4, "bug in qtool"),
+    ],
 )
 def test_errors_that_nothing_expects(place, action, code, message):
     outcome, out, _ = place.run([*QUANTIZE, "--json"], action=action)

@@ -15,7 +15,7 @@ def test_an_interrupted_write_leaves_the_earlier_output(tmp_path):
             temporary.write_text("half")
             raise KeyboardInterrupt
 
-    (path := tmp_path / "out.txt").write_text("earlier")
+    (path := tmp_path / "out.tflite").write_text("earlier")
     with pytest.raises(KeyboardInterrupt):
         interrupt()
     assert list(tmp_path.iterdir()) == [path]

@@ -16,6 +16,7 @@ from qtool.data.frames import image_layout
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.tasks.task import Answer, Task
 from qtool.model import Array
+from qtool.text import Redacted
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -50,7 +51,8 @@ class Changes:
         entries = []
         for _, samples, index, reference, actual in self._most:
             answers = [self._task.answer(each, reference) if self._task else Answer() for each in (reference, actual)]
-            entry: Report = {"index": index, "name": samples.name(index) if all(samples.files()) else f"sample {index}"}
+            name = Redacted(f"sample {index}", samples.name(index) if all(samples.files()) else None)
+            entry: Report = {"index": index, "name": name}
             entry |= {"float": answers[0].caption, "quantized": answers[1].caption}
             if with_pictures and (photo := _photo(samples, index)):
                 entry["pictures"] = list(dict.fromkeys(_address(_drawn(photo, answer)) for answer in answers))

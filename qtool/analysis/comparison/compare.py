@@ -21,7 +21,9 @@ from qtool.analysis.comparison.runnable import without_tensor_lists
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.analysis.reports.content import Report
+from qtool.arguments import checked
 from qtool.data import DataOptions, SampleSet, open_data
+from qtool.data.inventory import without_paths
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.goals import goals_from
@@ -48,6 +50,7 @@ _SUSPECTS = 3
 _SUSPECT_MARGIN_DB = 20
 
 
+@checked(DataOptions)
 def compare(
     float_model: ModelSource,
     quantized_model: ModelSource,
@@ -64,7 +67,7 @@ def compare(
     runner: str | None = None,
     min_sqnr: float | None = None,
     max_top1_drop: float | None = None,
-    max_bytes: int | None = None,
+    max_bytes: float | None = None,
     max_latency: float | None = None,
     min_metric: float | None = None,
     baseline: str | os.PathLike[str] | Report | None = None,
@@ -137,7 +140,9 @@ def compare(
         }
     report["gates"] = gates.judge(report, limits, goals, earlier)
     report["ok"] = all(gate["ok"] for gate in report["gates"])
-    report["warnings"] = comparison.warnings + (gates.baseline_warnings(report, earlier) if earlier else [])
+    report["warnings"] = without_paths(comparison.warnings, data, labels) + (
+        gates.baseline_warnings(report, earlier) if earlier else []
+    )
     return report
 
 

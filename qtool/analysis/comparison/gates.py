@@ -22,7 +22,7 @@ _BASELINE_GROWTH = 1.01
 class Limits:
     min_sqnr: float | None
     max_top1_drop: float | None
-    max_bytes: int | None
+    max_bytes: float | None
     min_metric: float | None
     baseline_tolerance: float
     max_latency: float | None = None

@@ -26,14 +26,16 @@ from qtool.language.decoding import Conversation, Engine
 from qtool.language.package import Package
 from qtool.language.scoring import Scores, step_milliseconds
 from qtool.language.text import is_text, sources_of
-from qtool.model import Array, Model
+from qtool.model import Model
 from qtool.progress import Progress
 from qtool.targets import target_for
 from qtool.workers import side_by_side
 
 # Each takes a step of both models, and so many tell the divergence to about a tenth. --samples asks for more.
 _TOKENS = 1536
-_CONTINUATIONS, _PROMPT_TOKENS, _CONTINUED_TOKENS = 3, 12, 24
+# Not from the user's text, since reports are committed and sent.
+_PROMPTS = ("Once upon a time, there was", "The best way to learn a language is", "Water boils when")
+_CONTINUED_TOKENS = 24
 
 
 class LanguagePair(NamedTuple):
@@ -121,7 +123,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
             ]
             scores.update(side_by_side(streams, kernels.thread_count()), passage[max(starts) + 1 :])
         before, after = map(step_milliseconds, sides)
-        continuations = _continuations(reader, sides, passages, progress)
+        continuations = _continuations(reader, sides, progress)
     decode = Timed(pair.quantized.model, pair.quantized.model.graphs.index(pair.quantized.decoder.decode.graph))
     times = {"ratio": round(after / before, 2), "float_ms": before, "quantized_ms": after}
     digest = hashlib.sha256(passages.tobytes()).hexdigest()
@@ -146,12 +148,15 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
     }
 
 
-def _continuations(reader: Package, sides: list[Conversation], passages: Array, progress: Progress) -> list[Report]:
-    """What each model finds likeliest after the first words of a few passages."""
-    prompt_length, decode = min(_PROMPT_TOKENS, passages.shape[1] // 2), reader.tokenizer.decode
-    count, found = min(_CONTINUED_TOKENS, passages.shape[1] - prompt_length), []
-    for done, prompt in enumerate(prompts := passages[:_CONTINUATIONS, :prompt_length]):
-        progress("Writing continuations", done, len(prompts))
-        texts = [decode(side.write(prompt, count, lambda logits: int(np.argmax(logits)))) for side in sides]
-        found.append({"prompt": decode(prompt.tolist()), "float": texts[0], "quantized": texts[1]})
+def _continuations(reader: Package, sides: list[Conversation], progress: Progress) -> list[Report]:
+    """What each model finds likeliest after a few words."""
+    room, found = reader.decoder.passage_length // 2, []
+    for done, words in enumerate(_PROMPTS):
+        progress("Writing continuations", done, len(_PROMPTS))
+        (ids,) = reader.with_start_tokens(np.array([[-1, *reader.tokenizer.encode(words)]]))
+        prompt = np.array([token for token in ids[:room] if 0 <= token < reader.decoder.vocabulary] or [0])
+        written = (side.write(prompt, min(_CONTINUED_TOKENS, room), lambda row: int(np.argmax(row))) for side in sides)
+        found.append(
+            {"prompt": words} | dict(zip(("float", "quantized"), map(reader.tokenizer.decode, written), strict=True))
+        )
     return found

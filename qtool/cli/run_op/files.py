@@ -14,7 +14,7 @@ from qtool.cli.output import Report, printable
 from qtool.data import read_array
 from qtool.errors import FileError
 from qtool.formats.c_array import c_identifier
-from qtool.formats.output import atomic_output
+from qtool.formats.output import C_HEADER, NUMBERS, Kind, atomic_output
 from qtool.numerics.arrays import Array, contiguous
 
 SUFFIXES = (".npy", ".bin", ".txt", ".h")
@@ -62,10 +62,14 @@ def read_numbers(path: Path, raw_dtype: str) -> Array:
     return values
 
 
+def kind_of(path: Path) -> Kind:
+    return C_HEADER if path.suffix.lower() == ".h" else NUMBERS
+
+
 def write_values(path: Path, values: Array, dtype: str | None = None) -> None:
     """In the format that the extension names. `dtype` tells bfloat16 from the float32 that it is held in."""
     suffix, values = path.suffix.lower(), _as_stored(path, values, dtype)
-    with atomic_output(path) as temporary, temporary.open("wb") as file:
+    with atomic_output(path, kind_of(path)) as temporary, temporary.open("wb") as file:
         if suffix == ".npy":
             np.save(file, values)
         elif suffix == ".bin":

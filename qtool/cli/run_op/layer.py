@@ -57,7 +57,7 @@ def command(
 
     targets = {"inputs": paths["inputs"], "accumulators": paths["accumulators"], "codes": paths["output"]}
     written = {field: target for field, target in targets.items() if target}
-    require_outputs(list(written.values()), [path, *filter(None, [expect])], data)
+    require_outputs([(target, files.kind_of(target)) for target in written.values()], path, expect, data)
     model = load(path)
     graph, op = find_layer(model, wanted)
     if op.kind == "RSQRT" and "accumulators" in written:

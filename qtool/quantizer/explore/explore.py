@@ -15,6 +15,7 @@ import qtool
 from qtool.analysis.comparison.compare import compare
 from qtool.analysis.comparison.language import open_with_package
 from qtool.analysis.model_file import ModelSource
+from qtool.data.inventory import without_paths
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
 from qtool.formats.output import atomic_output
@@ -26,6 +27,7 @@ from qtool.quantizer.options.recipe import checked_options
 from qtool.quantizer.options.request import Request, make_request
 from qtool.quantizer.pipeline import carry_out
 from qtool.runtime import RunError
+from qtool.text import Redacted
 
 Report = dict[str, Any]
 
@@ -76,7 +78,7 @@ def explore(
         "candidates": candidates,
         "recommended": best["name"],
         "reason": reason,
-        "warnings": list(dict.fromkeys(explorer.warnings)),
+        "warnings": without_paths(dict.fromkeys(map(Redacted.whole, explorer.warnings)), calibration, test, labels),
     }
 
 

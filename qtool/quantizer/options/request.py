@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from qtool import formats
 from qtool.calibration.collect import has_recorded_ranges
-from qtool.data.kinds import require_no_sample
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.formats.bundle import is_bundle
@@ -54,7 +53,6 @@ class Request(NamedTuple):
 
     def require_writable(self, path: PathLike) -> None:
         require_writable(path, *self.input_files)
-        require_no_sample(path, *self.input_files)
 
 
 def as_model(model: Model | PathLike) -> Model:

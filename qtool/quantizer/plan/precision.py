@@ -261,14 +261,16 @@ def _align_variables(model: Model, decisions: dict[Operator, Decision]) -> None:
 def require_all_quantized(prepared: Prepared, decisions: Mapping[Operator, Decision]) -> None:
     forced = [(op, decision) for op, decision in decisions.items() if decision.forced]
     if forced:
-        listed = "".join(f"\n  {op.label} {op.name}: {decision.reason}" for op, decision in forced[:20])
+        listed = [f"  {op.label} {op.name}: {decision.reason}" for op, decision in forced[:20]]
         path, mode = prepared.model.path, prepared.settings.mode
         if (target := prepared.settings.target).integer_only:
             raise GateError(
-                f"--target {target.name} is all {mode}, and {len(forced)} operators in {path} cannot be.{listed}\n"
-                "End the model before them with --cut-at, or choose another --target."
+                f"--target {target.name} is all {mode}, and {len(forced)} operators in {path} cannot be.",
+                *listed,
+                "End the model before them with --cut-at, or choose another --target.",
             )
         raise GateError(
-            f"--strict: {len(forced)} of the operators in {path} cannot be {mode}.{listed}\n"
-            "Leave out --strict, allow them with --keep-float, or end the model before them with --cut-at."
+            f"--strict: {len(forced)} of the operators in {path} cannot be {mode}.",
+            *listed,
+            "Leave out --strict, allow them with --keep-float, or end the model before them with --cut-at.",
         )
