@@ -24,13 +24,14 @@ def checked(*options: type) -> Callable[[Callable[Parameters, Result]], Callable
         @functools.wraps(function)
         def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
             hints = {name: hint for owner in (*options, function) for name, hint in get_type_hints(owner).items()}
+            hints["input_shape"] = hints.get("input_shapes", Any)  # as the flag is spelled
             for name, value in (
                 *zip(inspect.signature(function).parameters, arguments, strict=False),
                 *keywords.items(),
             ):
                 if not _fits(value, hint := hints.get(name, Any)):
                     wanted = re.sub(r"\w+\.|<class '|'>", "", str(hint))
-                    raise UsageError(f"The option {name} takes {wanted}, not {reprlib.repr(value)}.")
+                    raise UsageError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
             return function(*arguments, **keywords)
 
         return call
@@ -45,7 +46,9 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, part) for part in parts)
     if kind is Mapping:
         return isinstance(value, Mapping) and all(_fits(k, parts[0]) and _fits(v, parts[1]) for k, v in value.items())
-    if kind in (Sequence, tuple):
+    if kind is tuple:
+        return _fits(value, Sequence[Any]) and len(value) == len(parts) and all(map(_fits, value, parts))
+    if kind is Sequence:
         entries = value.items() if isinstance(value, Mapping) else value
         return isinstance(value, Collection) and not isinstance(value, str) and all(_fits(e, parts[0]) for e in entries)
     if kind is bool:

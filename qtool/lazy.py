@@ -23,7 +23,7 @@ class Registry(Mapping[str, Entry]):
         return cast(Entry, getattr(importlib.import_module(module), attribute))
 
     def __contains__(self, name: object) -> bool:
-        return name in self.places
+        return isinstance(name, str) and name in self.places
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.places)

@@ -13,6 +13,6 @@ def no_progress(step: str, done: int, total: int) -> None:
 
 def checked_progress(progress: Progress | None) -> Progress:
     """What a caller of the Python interface gave."""
-    if progress and not callable(progress):
+    if progress is not None and not callable(progress):
         raise UsageError(f"progress must be None or a function of (step, done, total), not {type(progress).__name__}.")
     return progress or no_progress

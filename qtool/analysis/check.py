@@ -9,7 +9,6 @@ from typing import Any
 from qtool import formats
 from qtool.analysis import second_reader
 from qtool.analysis.trial import load_finding, run_trial
-from qtool.arguments import checked
 from qtool.errors import MissingExtraError
 from qtool.formats.bundle import is_bundle
 from qtool.model import Model
@@ -19,7 +18,6 @@ from qtool.targets.finding import Finding
 from qtool.targets.rules import findings
 
 
-@checked()
 def check(
     model: Model | str | os.PathLike[str], target: str | None = None, strict: bool = False, runner: str | None = None
 ) -> dict[str, Any]:

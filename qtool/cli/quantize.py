@@ -113,7 +113,7 @@ def command(
     """
     import json
 
-    from qtool.formats.output import MODEL, RECIPE, write_text
+    from qtool.formats.output import MODEL, RECIPE, is_same_file, write_text
     from qtool.quantizer.options.request import make_request
     from qtool.quantizer.options.settings import default_output
     from qtool.quantizer.pipeline import carry_out
@@ -124,6 +124,8 @@ def command(
     request = make_request(model, recipe, given)
     default = default_output(model, request.settings, "target" in request.options)
     output = request.output or default.with_suffix(f".{request.extension}")
+    if recipe and save_recipe and is_same_file(recipe, save_recipe):
+        raise click.UsageError(f"--save-recipe {save_recipe} has the same path as --recipe. Give it another.")
     require_outputs([(flags["output"] or output, MODEL), (save_recipe or None, RECIPE)], model, recipe)
     with progress_bar() as progress:
         result = carry_out(request._replace(output=output), progress)

@@ -150,7 +150,7 @@ def test_a_line_break_in_a_name_starts_no_line(cli, flags):
     [{"goal": ["kl=1"]}, {"goal": {"kl": "1"}}, {"min_sqnr": "20"}, {"samples": 2.5}, {"mean": "1"}, {"baseline": 3}],
 )
 def test_an_argument_of_the_wrong_type_is_a_usage_error(options):
-    with pytest.raises(qtool.UsageError, match=f"The option {next(iter(options))} takes"):
+    with pytest.raises(qtool.UsageError, match=f"{next(iter(options))} must be"):
         qtool.compare("f.tflite", "q.tflite", "x.npy", **options)
 
 

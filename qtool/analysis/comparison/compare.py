@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,8 +60,8 @@ def compare(
     labels: Any = None,
     tokenizer: str | os.PathLike[str] | None = None,
     task: str | None = None,
-    logits: Any = None,
-    ignore_output: Any = None,
+    logits: str | int | Sequence[Any] | None = None,
+    ignore_output: str | int | Sequence[Any] | None = None,
     goal: Mapping[str, float] | None = None,
     runtime: str = "litert",
     runner: str | None = None,

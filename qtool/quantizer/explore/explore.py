@@ -15,6 +15,7 @@ import qtool
 from qtool.analysis.comparison.compare import compare
 from qtool.analysis.comparison.language import open_with_package
 from qtool.analysis.model_file import ModelSource
+from qtool.arguments import checked
 from qtool.data.inventory import without_paths
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
@@ -35,6 +36,7 @@ _TASK_OPTIONS = ("task", "logits", "ignore_output")
 _FEW_SAMPLES = 30
 
 
+@checked()
 def explore(
     model: ModelSource,
     calibration: Any = None,
