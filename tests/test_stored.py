@@ -74,7 +74,7 @@ def test_a_baseline_passes_its_own_model_and_fails_a_worse_one(cli, tiny, tmp_pa
 
 def test_origins_undo_the_scaling_of_channels(tiny):
     assert any(origin.factors is not None for origin in stored_origins(qtool.load(tiny[1])).values())
-    now, then = qtool.compare(*tiny, TEST, samples=100), json.loads(BASELINE.read_text())
+    now, then = qtool.compare(*tiny, np.load(TEST)[:100]), json.loads(BASELINE.read_text())
 
     assert now["traces"][0]["matching"] == "origins"
     found, saved = ({row["name"]: min(row["sqnr_db"], 100) for row in report["tensors"]} for report in (now, then))

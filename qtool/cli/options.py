@@ -92,7 +92,7 @@ def _shapes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
 
 
 _DATA_FLAGS = (
-    click.option("--samples", type=click.IntRange(1), metavar="N", help="Use only the first N samples."),
+    click.option("--samples", type=click.IntRange(1), metavar="N", help="Use only N samples, from all over the data."),
     click.option(
         "--input-shape",
         "input_shapes",
@@ -109,6 +109,7 @@ _DATA_FLAGS = (
         help="How images get the input's size.  [default: crop]",
     ),
     click.option("--bgr", is_flag=True, help="The model takes blue, green, red."),
+    click.option("--sample-rate", type=int, metavar="HZ", help="Clips are resampled to it.  [default: the metadata's]"),
     click.option(
         "--state",
         multiple=True,

@@ -80,7 +80,8 @@ def _read_header(path: StrPath, file: IO[bytes]) -> tuple[tuple[int, ...], bool,
         shape, fortran, dtype = read(file)
         if min(shape, default=0) < 0:
             raise ValueError(f"its shape is {list(shape)}")
-    require_numeric(dtype, path)
+    if dtype.kind not in "US":  # labels may be names
+        require_numeric(dtype, path)
     return shape, fortran, dtype
 
 
@@ -152,6 +153,7 @@ def open_array(path: StrPath, name: str | None = None) -> StoredArray:
     choices = {str(index): array for index, array in enumerate(arrays.values())} | arrays
     if name not in choices:
         raise UsageError(f"{os.fspath(path)} has no array {name!r}. It has: {', '.join(arrays)}.")
+    require_numeric(choices[name].dtype, path)
     return choices[name]
 
 

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from qtool.data.classes import class_key, class_lists
 from qtool.data.frames import Frame
 from qtool.data.naming import match_files, require_all
-from qtool.data.numbers import is_heading, row_numbers, split_rows
-from qtool.data.text import read_lines, reading
+from qtool.data.text import excerpt, reading
+from qtool.data.yolo import Box, read_yolo
 from qtool.errors import FileError
 from qtool.model import Array
 
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
 
 # COCO's 80 classes have ids up to 90.
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
-_YOLO_REMEDY = "Each line is a class index, then the box's centre x and y, width and height, as shares of the photo."
-
-Box = tuple[float, float, float, float, int, bool]  # corners as shares of the photo, the class, and whether a crowd
 
 
 class TrueBoxes(NamedTuple):
@@ -67,27 +65,7 @@ def _yolo(folder: str, photos: Sequence[str]) -> tuple[list[list[Box]], list[str
         example = os.path.splitext(os.path.basename(photos[0]))[0]
         raise FileError(folder, f"holds no text file for any photo, such as {example}.txt", "Check the folder.")
     note = f"{folder} has no text file for {missing} of {len(photos)} photos, so they count as showing no object."
-    return [[] if position is None else _yolo_file(files[position]) for position in positions], [note] * bool(missing)
-
-
-def _yolo_file(path: str) -> list[Box]:
-    boxes: list[Box] = []
-    lines = (line if ";" in line or "," in line else " ".join(line.split()) for line in read_lines(path))
-    for row in split_rows(lines, path):
-        if not boxes and is_heading(row):
-            continue
-        kind, *values = row_numbers(row, path)
-        if len(values) < 4 or kind < 0 or kind % 1 or not np.isfinite(values).all():
-            raise FileError(path, f"line {row.line} is not a class and a box", _YOLO_REMEDY)
-        if len(values) > 5 and len(values) % 2 == 0:  # an outline
-            corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
-        else:
-            x, y, width, height = values[:4]
-            corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        if max(values[:4]) > 1.5 or min(values[:4]) < -0.5:
-            raise FileError(path, f"line {row.line} has a value far outside 0 to 1, as pixels would be", _YOLO_REMEDY)
-        boxes.append((*corners, int(kind), False))
-    return boxes
+    return read_yolo([None if at is None else files[at] for at in positions], folder), [note] * bool(missing)
 
 
 def _coco(path: str, photos: Sequence[str], model: Model, classes: int | None) -> list[list[Box]]:
@@ -102,7 +80,9 @@ def _coco(path: str, photos: Sequence[str], model: Model, classes: int | None) -
             annotations[_id(annotation["image_id"])].append(annotation)
         names = {_id(category["id"]): category.get("name", "") for category in document.get("categories", ())}
         used = {_id(annotation["category_id"]) for annotation in document["annotations"]}
-        indices = _class_indices(dict.fromkeys(used, "") | names, used, model, classes)
+        indices = _class_indices(
+            dict.fromkeys(used, "") | names, used, class_lists(model, path, (), classes), path, classes
+        )
         positions = match_files(photos, (image["file_name"] for image in images), path)
         boxes = []
         for photo, position in zip(photos, require_all(photos, positions, path, "image"), strict=True):
@@ -132,14 +112,20 @@ def _coco_box(annotation: Any, size: tuple[int, int], indices: dict[int, int]) -
     return *corners, indices[_id(annotation["category_id"])], bool(int(annotation.get("iscrowd") or 0))
 
 
-def _class_indices(names: dict[int, str], used: set[int], model: Model, classes: int | None) -> dict[int, int]:
-    """From category ids: by the names that are packed with the model, else as the usual training scripts count."""
-    from qtool.data.classes import class_key, class_lists
-
-    for listed in class_lists(model):
+def _class_indices(
+    names: dict[int, str], used: set[int], lists: dict[str, list[str]], path: str, classes: int | None
+) -> dict[int, int]:
+    """From category ids: by name if there is a list of classes, else as the usual training scripts count."""
+    keys = {each: class_key(names[each]) for each in used}
+    for listed in lists.values():
         listed = listed[1:] if classes and len(listed) == classes + 1 else listed  # the background
-        if all(class_key(names[each]) in listed for each in used):
-            return {each: listed.index(class_key(names[each])) for each in used}
+        if {*keys.values()} <= {*listed}:
+            return {each: listed.index(key) for each, key in keys.items()}
+    for origin, listed in lists.items():
+        unknown = [key for key in keys.values() if key and key not in listed]
+        if unknown and (os.path.isfile(origin) or len(listed) == classes or len(unknown) < len(keys)):
+            cause = f"the category {excerpt(unknown[0])} is not among the class names of {origin}"
+            raise FileError(path, cause, "Spell it as they do, or put a classes.txt with it in the model's order.")
     ids = sorted(names)
     if classes == len(_COCO_IDS) != len(ids) and set(ids) <= set(_COCO_IDS):
         ids = _COCO_IDS

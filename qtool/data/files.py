@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qtool.data import sound
 from qtool.data.arrays import open_array, open_npz
+from qtool.data.classes import CLASS_LIST
+from qtool.data.delimited import split_rows, to_number
 from qtool.data.kinds import file_kind, kind_by_name
 from qtool.data.mapping import map_file
-from qtool.data.numbers import to_number
 from qtool.data.options import DataOptions
 from qtool.data.ports import Entry, Port, Shape
+from qtool.data.sound import SoundReader
 from qtool.data.sources import Row, Source, by_name, by_position, numbered
 from qtool.data.text import excerpt, read_lines, reading
 from qtool.errors import FileError
@@ -29,12 +30,12 @@ if TYPE_CHECKING:
 
 MAX_FILES = 1_000_000
 _CLUTTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r")
-_LINES_TO_TELL_A_LIST = _CLIPS_TO_SURVEY = 20
+_LINES_TO_TELL_A_LIST = 20
 
 
 def open_folder(entry: Entry, folder: str, options: DataOptions) -> Source:
     """Subfolders count too, as where each class has its own."""
-    paths = files_under(folder)
+    paths = [path for path in files_under(folder) if not CLASS_LIST.fullmatch(os.path.basename(path))]
     samples, others = [p for p in paths if kind_by_name(p)], [p for p in paths if not kind_by_name(p)]
     if not samples:
         found = f" (it has {os.path.basename(others[0])})" if others else ""
@@ -82,8 +83,8 @@ def _natural(name: str) -> tuple[list[str | int], str]:
 
 def is_list(path: str) -> bool:
     """Whether a text file names files, rather than holding numbers. A title may mention a file too."""
-    lines = itertools.islice(filter(str.strip, read_lines(path)), _LINES_TO_TELL_A_LIST)
-    names = [_names_samples(_fields(line)) for line in lines if len(line) < 10_000]
+    rows = (row for row in split_rows(read_lines(path, any_bytes=True), path) if not row.is_comment)
+    names = [_names_samples(" ".join(row.cells).split()) for row in itertools.islice(rows, _LINES_TO_TELL_A_LIST)]
     return 2 * sum(names) >= len(names) > 0
 
 
@@ -93,28 +94,25 @@ def _names_samples(fields: list[str]) -> bool:
     return bool(kinds) and (kinds != {"sound"} or sum(to_number(field) is not None for field in fields) < 2)
 
 
-def _fields(line: str, separators: str = r"[,;\s]+") -> list[str]:
-    return [field.strip(" \"'") for field in re.split(separators, line.strip())]
-
-
 def open_list(entry: Entry, path: str, options: DataOptions) -> Source:
     """Each line names a sample's file, or one file for each input. A label beside them is ignored."""
     groups: list[list[str]] = []
-    for number, line in enumerate(map(str.strip, read_lines(path)), 1):
-        if not line.strip(",;\t \"'") or line.startswith("#"):
+    for row in split_rows(lines := list(read_lines(path, any_bytes=True)), path):
+        if row.is_comment:
             continue
-        if group := _listed_files(line, os.path.dirname(path)):
+        line = lines[row.line - 1].strip()
+        if group := _listed_files(line, row.cells, os.path.dirname(path)):
             groups.append(group)
-        elif groups or any(map(kind_by_name, _fields(line))):
-            cause = f"line {number}: {excerpt(line)} names no .npy, .npz, .bin, .wav or image file that exists"
+        elif groups or any(map(kind_by_name, row.cells)):
+            cause = f"line {row.line}: {excerpt(line)} names no .npy, .npz, .bin, .wav or image file that exists"
             raise FileError(path, cause, "Give paths that are absolute, or relative to the list's folder.")
     return open_files(entry, groups, path, options)
 
 
-def _listed_files(line: str, folder: str) -> list[str] | None:
-    """A path may hold any separator itself, so the first way of cutting the line that finds its files wins."""
-    for separators in (r"\n", r"[;\t]", r",", r'"', r"\s+(?=\S+$)", r"[,;\s]+"):
-        found = [_locate(field, folder) for field in _fields(line, separators) if kind_by_name(field)]
+def _listed_files(line: str, cells: list[str], folder: str) -> list[str] | None:
+    """A path may hold a separator without quotes, so the first way of cutting the line that finds its files wins."""
+    for fields in ([line], cells, line.rsplit(maxsplit=1), line.split()):
+        found = [_locate(field, folder) for field in fields if kind_by_name(field)]
         if found and all(found):
             return found
     return None
@@ -134,12 +132,17 @@ def open_files(entry: Entry, groups: list[list[str]], label: str, options: DataO
 
         return ImageReader(entry, port, options)
 
+    @cache
+    def sound_reader(port: Port) -> SoundReader:
+        clips = [by_position(entry, group, label)[port] for group in groups]
+        return SoundReader(entry, port, options, [clip for clip in clips if file_kind(clip) == "sound"])
+
     def read_one(port: Port, path: str) -> Array:
         kind = file_kind(path)
         if kind == "image":
             return image_reader(port).read(path)
         if kind == "sound":
-            return sound.read_waveform(port, path)
+            return sound_reader(port).read(path)
         if kind == "raw":
             return _only_row(open_raw(entry.only(port), path))[port]
         return open_array(path).view()
@@ -156,12 +159,11 @@ def open_files(entry: Entry, groups: list[list[str]], label: str, options: DataO
     if not groups or not entry.ports_for(len(groups[0])):
         return source
     read(0)  # so that a file's own fault is the one reported
-    for column, (port, path) in reversed(list(enumerate(by_position(entry, groups[0], label).items()))):
+    for port, path in reversed(by_position(entry, groups[0], label).items()):
         if file_kind(path) == "image":
             source = source._replace(frame=image_reader(port).frame)
         elif file_kind(path) == "sound":
-            clips = [group[column] for group in groups[:_CLIPS_TO_SURVEY] if kind_by_name(group[column]) == "sound"]
-            source = source._replace(warnings=sound.doubts_about(port, clips or [path]))
+            source = source._replace(warnings=sound_reader(port).warnings)
     return source
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from qtool.data.frames import Frame, image_layout
-from qtool.data.metadata import described_inputs
-from qtool.data.options import DataOptions, per_channel
+from qtool.data.mapping import ArrayCache
+from qtool.data.normalization import normalization_of
+from qtool.data.options import DataOptions
 from qtool.data.ports import Entry, Port
 from qtool.errors import FileError, UsageError
 from qtool.model import Array
@@ -18,6 +19,7 @@ from qtool.model import Array
 MAX_PIXELS = 1 << 27
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")  # none that runs another program to decode
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LEVELS_A_STEP = 257  # 65535 / 255
 
 
 class ImageReader:
@@ -29,18 +31,44 @@ class ImageReader:
             raise FileError(entry.model.path, cause, remedy)
         self.frame = Frame(layout, options.resize or "crop", options.bgr)
         self._order = [2, 1, 0, 3][: layout.channels] if options.bgr and layout.channels > 1 else slice(None)
-        self._normalization = _normalization(entry, port, options, layout.channels)
+        self._port, self._framed = port, ArrayCache()
+        self._normalization = normalization_of(entry, port, options, layout.channels)
+        if not self._normalization and port.dtype.kind not in "iu":
+            raise UsageError(
+                f"{entry.model.path} does not say how images are normalized for {port}, and qtool never guesses."
+                " Give what training used: --mean 127.5 --std 127.5 for -1..1, --mean 0 --std 255 for 0..1,"
+                " or --mean 0 --std 1 for 0..255."
+            )
 
     def read(self, path: str) -> Array:
-        channels = self.frame.layout.channels
-        pixels: Array = np.atleast_3d(np.asarray(framed(_decode(path, _MODES[channels]), self.frame)))
+        pixels, channels = self._framed.get(path, lambda: self._pixels(path)), self.frame.layout.channels
         if pixels.shape[2] < channels:  # measurements, which have no colours
             pixels = pixels.repeat(channels, 2)
         pixels = pixels[..., self._order]
         if self._normalization:
-            mean, std = self._normalization
-            pixels = (pixels - mean) / std
+            pixels = self._normalization.apply(pixels)
         return pixels.transpose(2, 0, 1) if self.frame.layout.channels_first else pixels
+
+    def _pixels(self, path: str) -> Array:
+        """At the input's size, and in the units of the mean and std."""
+        with opened(path) as image:
+            # Float and 32-bit TIFFs hold measurements on no agreed scale, so they stay as they are.
+            is_measured = image.mode == "F" or (image.mode == "I" and image.format == "TIFF")
+            is_16_bits = image.mode.startswith("I") and not is_measured
+            mode = "F" if is_measured or is_16_bits else _MODES[self.frame.layout.channels]
+            coloured = image.convert("RGBA") if "transparency" in image.info and mode != "F" else image
+            pixels = np.atleast_3d(np.asarray(framed(coloured.convert(mode), self.frame)))
+        if is_16_bits:
+            return self._from_16_bits(pixels.clip(0, 0xFFFF))
+        if self._normalization and not is_measured:
+            self._normalization.require_for_8_bits(path)
+        return pixels
+
+    def _from_16_bits(self, levels: Array) -> Array:
+        """0..255 with fractions, unless the mean and std or the input's type are made for 16 bits."""
+        if self._normalization:
+            return levels if self._normalization.is_for_16_bits else levels / _LEVELS_A_STEP
+        return (levels if self._port.dtype.itemsize > 1 else levels / _LEVELS_A_STEP).round()
 
 
 def framed(image: Image.Image, frame: Frame) -> Image.Image:
@@ -63,18 +91,6 @@ def photo_size(path: str) -> tuple[int, int]:
         return (image.height, image.width) if is_turned and image.format != "TIFF" else image.size
 
 
-def _decode(path: str, mode: str) -> Image.Image:
-    with opened(path) as image:
-        # Float and 32-bit TIFFs hold measurements on no agreed scale, so they stay as they are.
-        if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-            return image.convert("F")
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scaling
-            return Image.fromarray(((np.asarray(image, np.int32) + 128) // 257).clip(0, 255).astype(np.uint8)).convert(
-                mode
-            )
-        return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
-
-
 @contextmanager
 def opened(path: str, upright: bool = True) -> Iterator[Image.Image]:
     """Whatever fails within is put down to the file."""
@@ -93,23 +109,3 @@ def opened(path: str, upright: bool = True) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # each decoder fails in its own ways
         raise FileError(path, f"is a damaged image ({error})", "Replace or remove it.") from error
-
-
-def _normalization(entry: Entry, port: Port, options: DataOptions, channels: int) -> tuple[Array, Array] | None:
-    """Mean and standard deviation, in the model's order of channels. None where the input is plain pixels."""
-    mean, std = options.mean, options.std
-    if mean is None and std is None:
-        if port.dtype.kind in "iu":
-            return None
-        described = described_inputs(entry).get(entry.ports.index(port))
-        if not described or not described.mean:
-            raise UsageError(
-                f"{entry.model.path} does not say how images are normalized for {port}, and qtool never guesses."
-                " Give what training used: --mean 127.5 --std 127.5 for -1..1, --mean 0 --std 255 for 0..1,"
-                " or --mean 0 --std 1 for 0..255."
-            )
-        mean, std = described.mean, described.std
-    means, stds = np.array(per_channel(mean, 0), np.float32), np.array(per_channel(std, 1), np.float32)
-    if not {means.size, stds.size} <= {1, channels}:
-        raise UsageError(f"--mean and --std need one number, or one for each of the {channels} channels of {port}.")
-    return means, stds

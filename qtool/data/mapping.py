@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import mmap
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -12,6 +16,7 @@ from qtool.data.text import StrPath, reading
 from qtool.errors import FileError
 from qtool.model import Array
 
+_CACHED_BYTES = 1 << 29  # 400 photos of 640 x 640, or 3,500 of 224 x 224
 _RESIDENT_BYTES = 1 << 23
 _LEAST_MAPPED_BYTES = 1 << 16  # the system maps about this much around any byte that is touched
 
@@ -62,6 +67,32 @@ def spill(pieces: Iterable[bytes]) -> Mapping:
         with _scratch_errors():
             file.write(b"\0")  # an empty file cannot be mapped
             return Mapping(file.fileno())
+
+
+class ArrayCache:
+    """Keeps arrays that are slow to make in a scratch file, for as long as there is room."""
+
+    def __init__(self) -> None:
+        import tempfile
+
+        with _scratch_errors():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._places: dict[str, tuple[int, tuple[int, ...], np.dtype[np.generic]]] = {}
+
+    def get(self, key: str, make: Callable[[], Array]) -> Array:
+        with self._lock:
+            if key in self._places:
+                offset, shape, dtype = self._places[key]
+                self._file.seek(offset)
+                return np.frombuffer(self._file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+        array = make()
+        with self._lock, suppress(OSError):  # a full disk only costs time
+            offset = self._file.seek(0, os.SEEK_END)
+            if offset + array.nbytes <= _CACHED_BYTES and self._file.write(array.tobytes()) == array.nbytes:
+                self._places[key] = offset, array.shape, array.dtype
+        return array
 
 
 @contextmanager

@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from qtool.data.kinds import kind_by_name
 from qtool.errors import FileError
 
 
 def plain_name(name: str) -> str:
-    """Without what differs between systems: letter case, the form of accents, and Latin-1 in place of UTF-8."""
-    if any("\udc80" <= character <= "\udcff" for character in name):
-        name = name.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
+    """Without what differs between systems: letter case, and the form of accents."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -23,17 +21,19 @@ def match_files(files: Sequence[str], names: Iterable[str], source: str) -> list
 
     Folders and the extension may be left out or differ. They decide only between names that are otherwise alike.
     """
-    by_stem: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    names = list(names)
+    by_ending: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for position, name in enumerate(names):
-        by_stem[_parts(name)[0]].append((position, name))
+        for ending in _endings(name):
+            by_ending[ending].append(position)
     claims: dict[int, list[tuple[tuple[int, bool], str]]] = defaultdict(list)
     for file in dict.fromkeys(files):
-        ranked = sorted((_likeness(file, name), position, name) for position, name in by_stem[_parts(file)[0]])
-        if len(ranked) > 1 and ranked[-1][0] == ranked[-2][0]:
-            cause = f"has two entries for {file}: {ranked[-2][2]!r} and {ranked[-1][2]!r}"
-            raise FileError(source, cause, "Keep one, or write each with its folder.")
-        if ranked:
-            claims[ranked[-1][1]].append((ranked[-1][0], file))
+        if best := next((ending for ending in _endings(os.path.abspath(file)) if ending in by_ending), None):
+            position, *others = by_ending[best][:2]
+            if others:
+                cause = f"has two entries for {file}: {names[position]!r} and {names[others[0]]!r}"
+                raise FileError(source, cause, "Keep one, or write each with its folder.")
+            claims[position].append(((len(best), bool(best[-1])), file))
     owners = {}
     for position, rivals in claims.items():
         rivals.sort()
@@ -51,13 +51,9 @@ def require_all(files: Sequence[str], positions: Sequence[int | None], source: s
     return [position for position in positions if position is not None]
 
 
-def _parts(name: str) -> list[str]:
-    """The name without its extension, and then its folders from the inside out."""
+def _endings(name: str) -> Iterator[tuple[str, ...]]:
+    """The last folders, the stem and the extension or "", from the most telling to the bare stem."""
     name = plain_name(name).replace("\\", "/")
-    return (os.path.splitext(name)[0] if kind_by_name(name) else name).split("/")[::-1]
-
-
-def _likeness(file: str, name: str) -> tuple[int, bool]:
-    pairs = zip(_parts(os.path.abspath(file)), _parts(name), strict=False)
-    same = [ours == theirs for ours, theirs in pairs]
-    return [*same, False].index(False), os.path.splitext(file)[1].lower() == os.path.splitext(name)[1].lower()
+    stem, extension = os.path.splitext(name) if kind_by_name(name) else (name, "")
+    parts = stem.split("/")
+    return ((*parts[start:], last) for start in range(len(parts)) for last in dict.fromkeys((extension, "")))

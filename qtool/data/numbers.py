@@ -2,118 +2,52 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from qtool.data.delimited import TYPESET, Number, Row, find_table, split_rows, to_number
 from qtool.data.text import StrPath, excerpt
 from qtool.errors import FileError
 from qtool.model import Array
 
-Number = int | float
-
-_TYPESET = str.maketrans("\u2212\u2013\u00a0\ufeff", "--  ")
-_C_SUFFIX = r"(?i)(?<=[\d.])(?:f|[ul]{1,3})$"
 _DECIMAL_COMMA = r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?"
 _MARKS = {",": "comma", ".": "point"}
-_COMMENT = r"```|#(?!#*[,;\t]|[A-Z]+[/!?,;\t])"  # but not a spreadsheet's error, such as #N/A
-_NO_VALUE = r"(?i)n/?a|null|none|-+|\?|#.*"
-_DATE = r"\d{4}([-/.])\d\d?\1\d|\d\d?([-/.])\d\d?\2\d\d"
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]  # without the empty ones at either end
-    indent: int = 0  # how many empty cells came first
-
-
-def to_number(cell: str) -> Number | None:
-    """Decimal or hexadecimal, with or without a suffix of C. None for anything else."""
-    try:
-        if "x" not in cell and "X" not in cell:
-            if not cell[-1:].isdigit():
-                cell = re.sub(_C_SUFFIX, "", cell)
-            return int(cell) if cell.lstrip("+-").isdigit() else float(cell)
-        return float.fromhex(cell.rstrip("fF")) if "p" in cell.lower() else int(cell.rstrip("uUlL"), 16)
-    except (ValueError, OverflowError):
-        return None
-
-
-def split_rows(lines: Iterable[str], source: StrPath) -> Iterator[Row]:
-    """The cells of each line that has any, between tabs, semicolons, commas or spaces. `#` starts a comment line."""
-    marks = _DecimalMarks()
-    for number, line in enumerate(lines, 1):
-        line = (line if line.isascii() else line.translate(_TYPESET)).strip()
-        cells = [] if re.match(_COMMENT, line) else _cells(line)
-        if filled := [index for index, cell in enumerate(cells) if cell]:
-            yield Row(number, marks.with_points(cells[filled[0] : filled[-1] + 1], number, ";" in line), filled[0])
-    marks.require_clear(source)
-
-
-class _DecimalMarks:
+def with_decimal_points(rows: Iterable[Row], source: StrPath) -> Iterator[Row]:
     """Whether 1,234 or 1.234 has decimals or thousands can be told only from the file as a whole."""
-
-    def __init__(self) -> None:
-        self._certain: set[str] = set()  # the marks that stand before decimals in some number
-        self._doubtful: dict[str, str] = {}  # for each mark, the first number in which it could group thousands
-        self._european = False
-
-    def with_points(self, cells: list[str], line: int, has_semicolons: bool) -> list[str]:
-        joined = ";".join(["", *cells, ""])
+    certain: set[str] = set()  # the marks that stand before decimals in some number
+    doubtful: dict[str, str] = {}  # for each mark, the first number in which it could group thousands
+    is_european = False
+    for row in rows:
+        joined = "" if row.is_comment else ";".join(["", *row.cells, ""])
         # Where commas mark decimals, semicolons part the cells and points group thousands, if anything does.
-        self._european = self._european or bool(has_semicolons and re.search(r";-?\d+;", joined))
+        is_european = is_european or bool(row.separator == ";" and re.search(r";-?\d+;", joined))
         for mark, name in _MARKS.items():
-            if mark not in self._certain and mark in joined:
+            if mark not in certain and mark in joined:
                 grouped = rf"(?<=;)[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}(?=;)"
                 if found := re.search(grouped, joined):
-                    self._doubtful.setdefault(mark, f"line {line}: the {name} in {found[0]!r}")
+                    doubtful.setdefault(mark, f"line {row.line}: the {name} in {found[0]!r}")
                 if re.search(rf";[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?;", re.sub(grouped, "", joined)):
-                    self._certain.add(mark)
-        if "," not in joined:
-            return cells
-        return [cell.replace(",", ".") if re.fullmatch(_DECIMAL_COMMA, cell) else cell for cell in cells]
-
-    def require_clear(self, source: StrPath) -> None:
-        for mark, where in self._doubtful.items():
-            if mark not in self._certain and (mark == "," or "," in self._certain or self._european):
-                remedy = "Write numbers with a decimal point and no grouping, and commas between them."
-                raise FileError(source, f"{where} could mark decimals or thousands", remedy)
+                    certain.add(mark)
+        if "," in joined:
+            row = row._replace(cells=[c.replace(",", ".") if re.fullmatch(_DECIMAL_COMMA, c) else c for c in row.cells])
+        yield row
+    for mark, where in doubtful.items():
+        if mark not in certain and (mark == "," or "," in certain or is_european):
+            remedy = "Write numbers with a decimal point and no grouping, and commas between them."
+            raise FileError(source, f"{where} could mark decimals or thousands", remedy)
 
 
-def _cells(line: str) -> list[str]:
-    # A tab or a space after a comma is only padding.
-    separator = next((mark for mark in ";\t," if mark in line.replace(",\t", ",").rstrip(";")), None)
-    if separator is None:
-        cells = line.rstrip(";").split()
-    elif '"' in line:
-        # Separators inside quotes are part of the cell.
-        cells = re.findall(rf'(?:^|{separator})( *"[^"]*" *|[^{separator}]*)', separator + line)[1:]
-    else:
-        cells = line.rstrip(";").split(separator)
-    return [cell.strip(" \t\"'") for cell in cells]
-
-
-def is_heading(row: Row) -> bool:
-    """Whether a row ahead of the numbers is a title or a header, and not numbers with a slip among them."""
-    filled = [cell for cell in row.cells if cell]
-    numeric = [to_number(cell) is not None for cell in filled]
-    if all(re.fullmatch(r"[-+]?[\d.]\S*(\s\d\S*)*", cell) for cell in filled):
-        return bool(re.match(_DATE, filled[0]))
-    if re.fullmatch(_NO_VALUE, filled[0]) and all(numeric[1:]):
-        return False
-    return 2 * sum(numeric) < len(filled) + (not numeric[0])
-
-
-def row_numbers(row: Row, source: StrPath) -> list[Number]:
+def row_numbers(row: Row, source: StrPath, columns: Iterable[int] | None = None) -> list[Number]:
     numbers = []
-    for column, cell in enumerate(row.cells, 1):
-        if (number := to_number(cell)) is None:
+    for column in range(row.indent, row.width) if columns is None else columns:
+        if (number := to_number(cell := row.cells[column])) is None:
             found = f"{excerpt(cell)} is not a number" if cell else "the value is missing"
             remedy = "Write numbers such as 12, -0.5, 1e-3 or 0x7f, with no grouping of thousands."
-            raise FileError(source, f"line {row.line}, value {column}: {found}", remedy)
+            raise FileError(source, f"line {row.line}, value {column + 1}: {found}", remedy)
         numbers.append(number)
     return numbers
 
@@ -138,9 +72,7 @@ def _tabled(text: str, source: StrPath) -> list[list[Number]]:
     if "," in text and not re.search(r"[;\t\n]", text.strip()):
         text = re.sub(r"(?<=[^\s,])\s+(?=[^\s,])", ",", text)  # a typed list may mix separators: "1, 2 3"
     lines = text.splitlines()
-    every = list(split_rows(lines, source))
-    # With nothing but headings, the last one's fault is the one to report.
-    data = list(itertools.dropwhile(is_heading, every)) or every[-1:]
+    data = list(find_table(with_decimal_points(split_rows(lines, source), source)).rows)
     for row in data:
         if row.indent > min(data[0].indent, data[-1].indent):
             raise FileError(source, f"line {row.line}: the first value is missing", "Fill it in.")
@@ -159,9 +91,9 @@ def _bracketed(text: str, source: StrPath) -> tuple[str, list[list[Number]]] | N
     rows, depth, start = [], 0, opening.end()
     line = text.count("\n", 0, start) + 1
     for bracket in re.compile(r"[{}\[\]]").finditer(text, start):
-        between = text[start : bracket.start()].translate(_TYPESET).split("\n")
-        parts = (Row(line + offset, part.replace(",", " ").split()) for offset, part in enumerate(between))
-        if numbers := [number for part in parts for number in row_numbers(part, source)]:
+        between = text[start : bracket.start()].translate(TYPESET).split("\n")
+        parts = (Row(line + offset, part.replace(",", " ").split(), ",") for offset, part in enumerate(between))
+        if numbers := [number for part in parts if part.cells for number in row_numbers(part, source)]:
             rows.append(numbers)
         line, start = line + len(between) - 1, bracket.end()
         depth += 1 if bracket[0] in "{[" else -1

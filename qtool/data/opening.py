@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from qtool.data.arrays import open_npy, open_npz
 from qtool.data.kinds import file_kind
+from qtool.data.normalization import image_ports, normalized
 from qtool.data.options import DataOptions
 from qtool.data.ports import Entry, entries
 from qtool.data.samples import SampleSet
@@ -33,12 +34,29 @@ def open_data(model: Model, sources: Any, options: DataOptions | None = None) ->
         candidates = [entry for entry in known if key is None or key in entry.keys]
         for entry, source in _open_for_each(candidates, data, options):
             opened[entry.graph_index].append(source)
+    _require_images(known, opened, options)
     sets = []
     for entry in known:
         found = opened[entry.graph_index]
         groups = [[source] for source in found] if options.sequence or entry.feedback else [found]
         sets += [SampleSet(entry, group, options) for group in groups if group]
     return sets
+
+
+def _require_images(known: list[Entry], opened: dict[int, list[Source]], options: DataOptions) -> None:
+    """A flag that nothing heeds would leave the data other than the user believes."""
+    sources = [source for found in opened.values() for source in found]
+    if not sources or any(source.frame for source in sources):
+        return
+    if options.bgr:
+        raise UsageError(
+            f"--bgr is for image files, and {sources[0].label} has none. Give arrays in the model's order."
+        )
+    if options.mentions_images and not any(image_ports(entry) for entry in known if opened[entry.graph_index]):
+        raise UsageError(
+            f"--mean, --std and --resize are for images, but {sources[0].label} feeds no input of real values that has"
+            " the shape of one. Leave them out, and give the values as the model takes them."
+        )
 
 
 def _is_path(value: Any) -> bool:
@@ -120,18 +138,25 @@ def _open_for_each(candidates: list[Entry], data: Any, options: DataOptions) -> 
 
 def _open(entry: Entry, data: Any, options: DataOptions) -> Source:
     entry.require_feedable()
-    if _is_path(data):
-        return _open_path(entry, os.fspath(data), options)
-    if _has_paths(data):
+    if _has_paths(data) and not _is_path(data):
         return _open_by_input(entry, data, options)
+    source = _open_path(entry, os.fspath(data), options) if _is_path(data) else _open_in_memory(entry, data, options)
+    return normalized(entry, source, options)
+
+
+def _open_in_memory(entry: Entry, data: Any, options: DataOptions) -> Source:
     one_for_each_input = isinstance(data, list | tuple) and entry.ports_for(len(data)) and all(map(is_array, data))
     if is_array(data) or isinstance(data, Mapping) or one_for_each_input:
         return stacked(from_python(entry, data, _IN_MEMORY), _IN_MEMORY)
     items = data() if callable(data) else data  # TensorFlow's representative datasets are functions
     if not isinstance(items, Iterable):
         raise UsageError(f"Data must be a path, arrays or an iterable of samples, not {type(data).__name__}.")
-    most = options.samples and options.samples * max(port.batch for port in entry.ports)
-    return spooled(itertools.islice(iterated(entry, items, _IN_MEMORY), most), _IN_MEMORY)
+    # Only a list is known to end, so anything else is read no further than --samples needs.
+    most = (
+        None if isinstance(items, Sequence) else options.samples and options.samples * max(p.batch for p in entry.ports)
+    )
+    source = spooled(itertools.islice(iterated(entry, items, _IN_MEMORY), most), _IN_MEMORY)
+    return source._replace(is_open_ended=source.rows == most)
 
 
 def _open_by_input(entry: Entry, data: Mapping[str, Any], options: DataOptions) -> Source:

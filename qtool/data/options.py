@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from qtool.errors import UsageError
 
 RESIZE_METHODS = ("stretch", "crop", "letterbox")
+MAX_SAMPLE_RATE = 1_000_000
 
 
 class DataOptions(NamedTuple):
-    samples: int | None = None  # the first so many of each sample set
+    samples: int | None = None  # so many of each sample set, from all over it; of a sequence, the first
     input_shapes: Mapping[str, Sequence[int]] = {}
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
@@ -20,14 +21,21 @@ class DataOptions(NamedTuple):
     bgr: bool = False
     state: Sequence[tuple[str, str]] = ()  # (output, input)
     sequence: bool = False
+    sample_rate: int | None = None  # of a waveform input, in Hz
+
+    @property
+    def normalizes(self) -> bool:
+        return self.mean is not None or self.std is not None
 
     @property
     def mentions_images(self) -> bool:
-        return self.bgr or any(value is not None for value in (self.mean, self.std, self.resize))
+        return self.bgr or self.normalizes or self.resize is not None
 
     def validate(self) -> None:
         if self.samples is not None and self.samples < 1:
             raise UsageError(f"--samples must be 1 or more, not {self.samples}.")
+        if self.sample_rate is not None and not 1 <= self.sample_rate <= MAX_SAMPLE_RATE:
+            raise UsageError(f"--sample-rate must be from 1 to {MAX_SAMPLE_RATE:,} Hz, not {self.sample_rate}.")
         if self.resize not in (None, *RESIZE_METHODS):
             raise UsageError(f"--resize must be one of {', '.join(RESIZE_METHODS)}, not {self.resize!r}.")
         if not all(map(math.isfinite, per_channel(self.mean, 0))):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qtool.data.arrays import require_numeric
 from qtool.data.options import DataOptions
 from qtool.errors import FileError, UsageError
 from qtool.model import Array, Graph, Model, Tensor
@@ -68,6 +69,7 @@ class Port:
         if self.is_quantized and values.dtype.name == self.tensor.dtype:
             assert self.tensor.quantization is not None
             return self.tensor.quantization.dequantize(values)
+        require_numeric(values.dtype, source)
         if values.dtype.kind == "c" and self.dtype.kind != "c":
             raise FileError(source, f"holds complex numbers, but {self} takes {self.dtype}", "Give real values.")
         with np.errstate(invalid="ignore", over="ignore"):

@@ -5,15 +5,15 @@ from __future__ import annotations
 import bisect
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from qtool.data.frames import Frame
-from qtool.data.options import DataOptions, per_channel
+from qtool.data.options import DataOptions
 from qtool.data.plausibility import Survey
 from qtool.data.ports import MAX_SAMPLE_ELEMENTS, Entry, Port
-from qtool.data.sources import Source
+from qtool.data.sources import Source, scattered
 from qtool.errors import FileError
 from qtool.model import Array
 
@@ -25,19 +25,14 @@ class SampleSet:
 
     def __init__(self, entry: Entry, sources: list[Source], options: DataOptions) -> None:
         self.graph_index, self.feedback, self.sequence = entry.graph_index, entry.feedback, options.sequence
-        self._ports, self._sources = entry.ports, sources
+        self._entry, self._ports, self._sources = entry, entry.ports, sources
         self._starts = [0, *itertools.accumulate(source.rows for source in sources)]
         self._label = sources[0].label + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
         self._notes = [warning for source in sources for warning in source.warnings]
-        if options.mentions_images and not any(source.frame for source in sources):
-            flags = "--mean, --std, --resize and --bgr"
-            self._notes.append(f"{self._label} holds no image files, so {flags} are not applied to it.")
-        elif max(per_channel(options.std, 1)) < 1:
-            self._notes.append("--mean and --std apply to pixels of 0..255. If yours are for 0..1, multiply by 255.")
-        self._batch = self._rows_per_sample()
-        self.available = self._starts[-1] // self._batch  # before --samples
-        self._count = min(self.available, options.samples or self.available)
-        self._note_spare_rows()
+        self.paths, self.is_open_ended = [source.label for source in sources], sources[-1].is_open_ended
+        self.row_count, self._batch = self._starts[-1], self._rows_per_sample()  # before --samples
+        self.rows = self._choose_rows(options.samples)  # where in the data those in use are
+        self._count = len(self.rows) // self._batch
         self._survey = Survey(entry, self._count)
         self._digest = ""
         self._held: dict[int, Sample] = {}
@@ -53,7 +48,7 @@ class SampleSet:
         index = range(self._count)[index]
         if index in self._held:
             return self._held[index]
-        rows = [self._read(index * self._batch + offset) for offset in range(self._batch)]
+        rows = [self._read(row) for row in self.rows[index * self._batch : (index + 1) * self._batch]]
         sample = rows[0] if self._batch == 1 else tuple(map(self._join, self._ports, zip(*rows, strict=True)))
         self._survey.record(index, sample, self.name(index))
         return sample
@@ -64,13 +59,24 @@ class SampleSet:
         twin._held = {index: self[index] for index in indices}
         return twin
 
+    def leading(self) -> SampleSet:
+        """A copy with as many samples, but the first ones."""
+        twin = copy.copy(self)
+        twin.rows, twin._digest, twin._held = range(len(self.rows)), "", {}
+        twin._survey = Survey(self._entry, self._count)
+        return twin
+
+    def position(self, index: int) -> int:
+        """Where a sample stands in all the data."""
+        return self.rows[index * self._batch] // self._batch
+
     def name(self, index: int) -> str:
-        source, row = self._locate(index * self._batch)
+        source, row = self._locate(self.rows[index * self._batch])
         return source.name(row)
 
-    def files(self) -> list[str]:
+    def files(self, every: bool = False) -> list[str]:
         """The file of each sample in use, or of each entry of a fixed batch. Empty for one that has none of its own."""
-        rows = map(self._locate, range(self._count * self._batch))
+        rows = map(self._locate, range(self.row_count) if every else self.rows)
         return [source.name(row) if source.has_files else "" for source, row in rows]
 
     @property
@@ -109,14 +115,18 @@ class SampleSet:
         first = self._sources[0].read(0)
         return max((port.batch for port, array in first.items() if port.fit(array.shape) is None), default=1)
 
-    def _note_spare_rows(self) -> None:
-        rows = self._starts[-1]
-        if not self.available:
-            cause = f"holds {rows} samples, but the model takes {self._batch} at a time"
+    def _choose_rows(self, wanted: int | None) -> Sequence[int]:
+        available, spare = divmod(self.row_count, self._batch)
+        if not available:
+            cause = f"holds {self.row_count} samples, but the model takes {self._batch} at a time"
             raise FileError(self._label, cause, f"Give at least {self._batch}.")
-        if rows % self._batch and self._count == self.available:
-            note = f"the last {rows % self._batch} of {rows} samples do not fill a batch of {self._batch}"
+        if wanted and wanted < available:
+            is_ordered = self.sequence or self.feedback  # each step depends on those before it
+            return range(wanted * self._batch) if is_ordered else scattered(self.row_count, wanted * self._batch)
+        if spare:
+            note = f"the last {spare} of {self.row_count} samples do not fill a batch of {self._batch}"
             self._notes.append(f"{self._label}: {note}, and are left out.")
+        return range(available * self._batch)
 
     def _read(self, index: int) -> Sample:
         source, position = self._locate(index)

@@ -20,6 +20,8 @@ Row = dict[Port, Array]
 Item = TypeVar("Item")
 Shaped = TypeVar("Shaped", bound=Array | StoredArray)
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 class Source(NamedTuple):
     label: str
@@ -29,10 +31,22 @@ class Source(NamedTuple):
     warnings: Sequence[str] = ()
     frame: Frame | None = None  # how its photos become the input, if it has photos
     has_files: bool = False  # whether each row's name is the path of its own file
+    is_open_ended: bool = False  # whether these are only the first rows of an iterator
 
 
 def numbered(label: str) -> Callable[[int], str]:
     return lambda index: f"{label}, sample {index}"
+
+
+def scattered(total: int, count: int) -> list[int]:
+    """Up to `count` of `total` positions in rising order, one from each equal stretch, as data is often sorted.
+
+    The place within the stretch moves on by the golden ratio, since even steps would keep meeting the same one
+    of several classes that take turns.
+    """
+    count = min(count, total)
+    stretches = itertools.pairwise(step * total // count for step in range(count + 1))
+    return [start + int(step * _GOLDEN_RATIO % 1 * (end - start)) for step, (start, end) in enumerate(stretches)]
 
 
 def by_position(entry: Entry, arrays: Sequence[Item], label: str) -> dict[Port, Item]:
@@ -93,6 +107,7 @@ def stacked(arrays: Mapping[Port, Array | StoredArray], label: str) -> Source:
     """Axis 0 counts rows; an array that lacks such an axis is one row."""
     stacks: dict[Port, Array | StoredArray] = {}
     for port, array in arrays.items():
+        require_numeric(array.dtype, label)
         if not (array.shape and port.takes(array.shape[1:])):
             if not port.takes(array.shape):
                 raise port.misfit(label, array.shape)

@@ -44,6 +44,10 @@ class Reader:
         offset = _offset(parent, slot)
         return int(parent.Get(self._types.Uint8Flags, parent.Pos + offset)) if offset else 0
 
+    def uint32(self, parent: Any, slot: int) -> int:
+        offset = _offset(parent, slot)
+        return int(parent.Get(self._types.Uint32Flags, parent.Pos + offset)) if offset else 0
+
     def floats(self, parent: Any, slot: int) -> tuple[float, ...]:
         """Empty where they are absent or not finite."""
         values = tuple(parent.Get(self._types.Float32Flags, position) for position in self._items(parent, slot))

@@ -15,7 +15,7 @@ from qtool.quantizer.options.choices import STATIC
 from qtool.quantizer.options.request import Request
 from qtool.quantizer.options.rules import match_rules
 from qtool.quantizer.options.settings import Settings
-from qtool.quantizer.pixels import clipped_pixels
+from qtool.quantizer.pixels import require_pixels_in_range
 from qtool.quantizer.plan.planner import Planner
 from qtool.quantizer.plan.precision import UNSEEN, decide
 from qtool.quantizer.prepare import is_unchanged, prepare
@@ -85,7 +85,7 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
         feedback += declared_feedback(model, request.data_options)
     elif settings.is_static and not sets:
         merge_recorded_ranges(model, calibration.stats)
-    warnings += clipped_pixels(model, request.data_options, settings.input_type, calibration.stats)
+    require_pixels_in_range(model, request.data_options, settings.input_type, calibration.stats)
     evaluator = None
     if sets:  # it gets a copy, since later steps edit the model
         criteria = Criteria(settings.target, settings.task, settings.threads, _labels(request, model, sets, warnings))

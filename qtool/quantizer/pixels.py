@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qtool.data.metadata import described_inputs
+from qtool.data.normalization import SLACK
 from qtool.data.options import DataOptions, per_channel
 from qtool.data.ports import entries
+from qtool.errors import UsageError
 from qtool.model import Model, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.operators import Range
 from qtool.transforms.statistics import Statistics
-
-_SLACK = 0.1  # of the range; resizing overshoots a little
 
 
 class ImageInput(NamedTuple):
@@ -38,7 +38,7 @@ def image_inputs(model: Model, options: DataOptions) -> Iterator[ImageInput]:
             shape, about = port.tensor.shape, described.get(position)
             if len(shape) not in (3, 4) or {shape[-1], shape[-3]}.isdisjoint((1, 3, 4)):
                 continue
-            if options.mean is not None or options.std is not None:
+            if options.normalizes:
                 yield ImageInput(port.tensor, per_channel(options.mean, 0), per_channel(options.std, 1))
             elif about and about.mean and about.std:
                 yield ImageInput(port.tensor, about.mean, about.std)
@@ -49,12 +49,12 @@ def pixel_ranges(model: Model, options: DataOptions, input_type: str) -> dict[Te
     return {image.tensor: image.pixel_range for image in images if image.pixel_range}
 
 
-def clipped_pixels(model: Model, options: DataOptions, input_type: str, stats: Statistics) -> Iterator[str]:
-    """Arrays are taken as already normalized, and may have been so in another way."""
+def require_pixels_in_range(model: Model, options: DataOptions, input_type: str, stats: Statistics) -> None:
+    """A ranges file may have been made from data that was normalized in another way."""
     for tensor, (least, most) in pixel_ranges(model, options, input_type).items():
-        (low, high), slack = stats.ranges.get(tensor, (least, most)), _SLACK * (most - least)
+        (low, high), slack = stats.ranges.get(tensor, (least, most)), SLACK * (most - least)
         if low < least - slack or high > most + slack:
-            yield (
+            raise UsageError(
                 f"The data for {tensor.name} ranges from {low:.4g} to {high:.4g}, but by its mean and std a uint8 "
                 f"input holds only {least:.4g} to {most:.4g}. Give --mean and --std as the data was normalized."
             )

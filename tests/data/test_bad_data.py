@@ -45,7 +45,7 @@ CASES = [
     ("d.npy", saved(np.save, np.full_like(GOOD, -np.inf)), "sample 0: holds infinity"),
     ("d.npz", saved(np.savez, a=GOOD, b=GOOD), "holds 'a', 'b', but the model takes 'x0'"),
     ("d.bin", bytes(25), "has 25 bytes, but the model takes 24 bytes"),
-    ("d.csv", b"a,b\n", "no samples"),
+    ("d.csv", b"# a,b\n", "no samples"),
     ("d.csv", b"1,2,3,4,5,6\n1,2,3\n", "line 2 has 3 values"),
     ("d.csv", b"1,2,3,4,5,6\n\n1,2,,4,5,6\n", "line 3, value 3: the value is missing"),
     ("d.csv", b"1,2,x,4,5,6\n1,2,3,4,5,6\n", "line 1, value 3: 'x' is not a number"),

@@ -97,10 +97,49 @@ def test_normalization_is_given_or_recorded_but_never_guessed(tmp_path):
     np.testing.assert_array_equal(opened(taking((1, 4, 6, 3), dtype="uint8"), tmp_path)[0][0][0], PIXELS)
 
 
-@pytest.mark.parametrize(("data", "contradicts"), [(PIXELS / 127.5 - 1, False), (PIXELS / 255, True), (PIXELS, True)])
-def test_a_range_that_contradicts_the_metadata(data, contradicts):
-    warnings = opened(with_normalization(taking((1, 4, 6, 3)), 127.5, 127.5), data).warnings
-    assert any("metadata says -1 to 1" in warning for warning in warnings) == contradicts
+@pytest.mark.parametrize("data", [PIXELS, PIXELS.astype(float), PIXELS.ravel(), PIXELS / 127.5 - 1])
+@pytest.mark.parametrize("flags", [{}, {"mean": 127.5, "std": 127.5}])
+def test_arrays_of_pixels_are_normalized_once(data, flags):
+    model = taking((1, 4, 6, 3)) if flags else with_normalization(taking((1, 4, 6, 3)), 127.5, 127.5)
+    np.testing.assert_allclose(opened(model, data, **flags)[0][0][0], PIXELS / 127.5 - 1, atol=1e-6)
+
+
+def test_each_channel_of_an_array_gets_its_own_mean():
+    found = opened(taking((1, 3, 4, 6)), PIXELS.transpose(2, 0, 1), mean=(10, 20, 30), std=2)[0][0][0]
+    np.testing.assert_array_equal(found.transpose(1, 2, 0), (PIXELS - [10, 20, 30]) / 2)
+
+
+@pytest.mark.parametrize("data", [PIXELS / 255, (PIXELS - 120.0) / 58, PIXELS * 100.0])
+def test_arrays_in_other_units_are_refused_unless_the_flags_say_to_leave_them(data):
+    model = with_normalization(taking((1, 4, 6, 3)), 127.5, 127.5)
+    with pytest.raises(FileError, match="neither pixels of 0 to 255 nor the -1 to 1"):
+        opened(model, data)
+    as_it_is = opened(model, data, mean=0, std=1)
+    np.testing.assert_array_equal(as_it_is[0][0][0], np.float32(data))
+    assert "metadata says -1 to 1" in as_it_is.warnings[-1]
+
+
+@pytest.mark.parametrize(("shape", "flags"), [((1, 72), {"std": 255}), ((1, 4, 6, 3), {"bgr": True})])
+def test_image_flags_that_nothing_would_heed_are_refused(shape, flags):
+    with pytest.raises(UsageError, match="for image"):
+        opened(taking(shape), PIXELS.ravel(), **flags)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flags", "unit"), [("float32", {"std": 255}, 65535), ("float32", {"std": 1000}, 1000), ("int32", {}, 1)]
+)
+def test_16_bits_keep_their_levels(tmp_path, dtype, flags, unit):
+    Image.fromarray(levels := GREY.astype(np.uint16) + 7800).save(tmp_path / "a.png")
+    found = opened(taking((1, 4, 6, 1), dtype=dtype), tmp_path, **flags)[0][0]
+    np.testing.assert_allclose(found[0, ..., 0], levels / unit, rtol=1e-6)
+
+
+def test_a_photo_is_decoded_once(tmp_path):
+    for name in "ab":
+        PHOTO.save(tmp_path / f"{name}.png")
+    first = list(samples := opened(taking((1, 4, 4, 3)), tmp_path, std=1))
+    Image.new("RGB", (4, 4)).save(tmp_path / "b.png")
+    np.testing.assert_array_equal(samples[1], first[1])
 
 
 def test_damaged_metadata_describes_nothing():
@@ -118,13 +157,13 @@ def described(model):
 @pytest.mark.parametrize("std", [0, np.nan])
 def test_statistics_stand_in_for_a_useless_normalization(std):
     model = with_normalization(taking((1, 4, 6, 3)), 0, std, stats=([1, 3], [-2, 0]))
-    assert described(model) == {0: (None, None, (-2, 3))}
+    assert described(model) == {0: (None, None, (-2, 3), None)}
 
 
 def test_no_damaged_byte_of_metadata_raises():
     model = with_normalization(taking((1, 4, 6, 3)), 127.5, 127.5, stats=(1, -1))
     whole = model.metadata["TFLITE_METADATA"]
-    assert described(model) == {0: ((127.5,), (127.5,), (-1, 1))}
+    assert described(model) == {0: ((127.5,), (127.5,), (-1, 1), None)}
     for position in range(len(whole)):
         for byte in b"\0", b"\1", b"\x7f", b"\xff":
             model.metadata["TFLITE_METADATA"] = whole[:position] + byte + whole[position + 1 :]
@@ -136,11 +175,14 @@ def test_metadata_that_repeats_one_long_list_describes_nothing():
     assert described(model) == {}
 
 
-@pytest.mark.parametrize(("std", "doubted"), [((0.229, 0.224, 0.225), True), (1, False)])
-def test_a_normalization_for_pixels_of_0_to_1_is_doubted(tmp_path, std, doubted):
+@pytest.mark.parametrize(
+    ("mean", "std", "advice"), [(0.5, (0.2, 0.4, 0.6), "127.5 --std 51,102,153"), (0.5, 1, "127.5 --std 255")]
+)
+def test_a_normalization_for_pixels_of_0_to_1_is_refused(tmp_path, mean, std, advice):
     PHOTO.save(tmp_path / "a.png")
-    warnings = opened(taking((1, 4, 6, 3)), tmp_path, std=std).warnings
-    assert any("multiply by 255" in warning for warning in warnings) == doubted
+    for data in (tmp_path, PIXELS):
+        with pytest.raises(UsageError, match=f"give --mean {advice}"):
+            opened(taking((1, 4, 6, 3)), data, mean=mean, std=std)
 
 
 def test_a_cut_off_image_is_named(tmp_path):

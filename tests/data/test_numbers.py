@@ -3,8 +3,14 @@
 import numpy as np
 import pytest
 
-from qtool.data import parse_numbers, read_array, read_labels
+from qtool.data import labels, parse_numbers, read_array
 from qtool.errors import FileError
+from tests.support.samples import noise, opened, taking
+
+
+def read_labels(path, count):
+    model = taking((1, 4))
+    return labels.read_labels(path, [opened(model, noise(count, 4))], model, 3)
 
 
 @pytest.mark.parametrize(
@@ -61,16 +67,10 @@ def test_headings_and_empty_rows_that_end_in_a_comma_keep_the_shape(text):
     assert parse_numbers(text, "values").tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
-def test_too_few_labels_say_where_they_start(tmp_path):
-    (path := tmp_path / "labels.csv").write_text("name,label\na,n/a\nb,1\nc,2\n")
-    with pytest.raises(FileError, match="2 labels for 3 samples, from line 3 on"):
-        read_labels(path, 3)
-
-
 def test_a_faulty_first_label_does_not_shift_the_others(tmp_path):
     (path := tmp_path / "labels.csv").write_text("name,label\na.png,n/a\nb.png,1\nc.png,2\n")
-    with pytest.raises(FileError, match=r"line 2.*'n/a' is not a number"):
-        read_labels(path, 2, more_allowed=True)
+    with pytest.raises(FileError, match="'n/a' is not a class index"):
+        read_labels(path, 3)
 
 
 def test_labels_beside_the_samples_in_an_archive(tmp_path):
@@ -115,7 +115,6 @@ def test_labels_as_text(tmp_path, text):
 def test_labels_as_arrays(tmp_path, array):
     np.save(tmp_path / "labels.npy", array)
     assert read_labels(tmp_path / "labels.npy", 3).tolist() == [2, 0, 1]
-    assert read_labels(tmp_path / "labels.npy", 2, more_allowed=True).tolist() == [2, 0]
 
 
 @pytest.mark.parametrize(
@@ -123,10 +122,10 @@ def test_labels_as_arrays(tmp_path, array):
     [
         ("1\n2\n", "2 labels for 3 samples"),
         ("1\n2\n3\n4\n", "4 labels for 3 samples"),
-        ("1\n2.5\n3\n", r"sample 1 is 2\.5"),
-        ("1\n-1\n3\n", "sample 1 is -1"),
-        ("cat\ndog\nowl\n", "not a name"),
-        ("5,6\n7,8\n1,1\n", "not labels"),
+        ("1\n2.5\n3\n", r"'2\.5' is not a class index"),
+        ("1\n-1\n3\n", "'-1' is not a class index"),
+        ("cat\ndog\ncat\n", "names 2 classes"),
+        ("5,6,1\n7,8,1\n1,1,1\n", "several values"),
     ],
 )
 def test_wrong_labels(tmp_path, text, cause):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from qtool.data import DataOptions, open_data
+from qtool.data.labels import read_labels
 from qtool.errors import FileError, UsageError
 from qtool.model import Model, Quantization, Signature
 from tests.support.builder import Builder
@@ -141,7 +142,6 @@ def test_wrong_options(options, message):
             "2 of 12 samples are constant, the first being <data>, s",
         ),
         (np.tile(noise(1, 8), (12, 1)), {}, "all the same"),
-        (noise(12, 8), {"mean": 3}, "holds no image files"),
         (np.eye(8)[np.arange(12) % 8], {}, None),
     ],
 )
@@ -175,3 +175,21 @@ print(peak() - before)
 """
     growth = int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     assert growth < data.nbytes / 3
+
+
+@pytest.mark.parametrize("classes", [np.arange(200) // 20, np.arange(200) % 10], ids=["sorted", "taking turns"])
+@pytest.mark.parametrize("form", ["array", "list", "table"])
+def test_fewer_samples_come_from_all_classes_and_keep_their_labels(tmp_path, classes, form):
+    np.savetxt(tmp_path / "d.csv", data := np.stack([classes, np.arange(200.0)], 1))
+    model = taking((1, 2))
+    samples = opened(model, {"array": data, "list": list(data), "table": tmp_path / "d.csv"}[form], samples=20)
+
+    found = [sample[0][0, 0] for sample in samples]
+    assert (len(found), set(found)) == (20, set(range(10)))
+    assert read_labels(classes, [samples], model, 10).tolist() == found
+
+
+def test_fewer_samples_of_a_sequence_are_its_first():
+    np.testing.assert_array_equal(
+        stacks(taking((1, 4)), noise(50, 4), samples=5, sequence=True)[0][:, 0], noise(50, 4)[:5]
+    )

@@ -41,7 +41,7 @@ TABLES = {
     "another order": "filename,label\ncafé.png,2\ndark green/1.png,1\nsky 2.png,0\nblue/1.png,0\nmore.png,1\n".encode(),
     "spaces": "café.png 2\ndark green/1.png 1\nsky 2.png 0\nblue/1.png 0\n".encode(),
     "excel": "My photos;;\nClass;Note;File\nred;;CAFÉ.JPG\ndark green;ok;C:\\p\\dark green\\1.jpg\n;;\n"
-    "blue;;sky 2.jpg\nblue;;blue\\1.jpg\n".encode("cp1252"),
+    "blue;;sky 2.jpg\nblue;;blue\\1.jpg\n".encode("utf-8-sig"),
     "stems": '\ufeff"id","label"\n"café","red"\n"dark green/1","dark green"\nsky 2,blue\nblue/1,blue\n'.encode(),
     "one-hot": "file,b,g,r\ncafé.png,0,0,1\ndark green/1.png,0,1,0\nsky 2.png,1,0,0\nblue/1.png,1,0,0\n".encode(),
 }

@@ -16,7 +16,6 @@ from tests.support.paths import ROOT
 LINES = [words(40, seed) for seed in range(4)]
 FORMS = {
     "a.txt": "\r\n\r\n".join(LINES).encode("utf-8-sig"),
-    "wide.txt": "\n".join(LINES).encode("utf-16"),
     "a.jsonl": "\n\n".join(json.dumps({"id": "ban", "Text": line}) for line in LINES).encode("utf-8-sig"),
     "chat.JSONL": json.dumps({"messages": [{"role": "user", "content": line} for line in LINES]}).encode(),
     "list.json": json.dumps(LINES, indent=2).encode(),

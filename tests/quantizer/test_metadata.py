@@ -42,10 +42,12 @@ def test_the_codes_of_a_uint8_image_are_its_pixels(mean, std, zero_point, from_f
     assert not any("raw pixels" in warning for warning in result.report["warnings"])
 
 
-@pytest.mark.parametrize(("mean", "is_clipped"), [(0, True), (127.5, False)])
-def test_arrays_that_lie_outside_the_range_of_pixels_get_a_warning(mean, is_clipped):
-    report = qtool.quantize(convolution(), (DIM_PIXELS - 127.5) / 255, input_type="uint8", mean=mean, std=255).report
-    assert any("a uint8 input holds only 0 to 1" in warning for warning in report["warnings"]) == is_clipped
+def test_ranges_that_lie_outside_those_of_pixels_are_refused():
+    ranges = qtool.calibrate(convolution(), (DIM_PIXELS - 127.5) / 255)
+    options = {"ranges": [ranges], "input_type": "uint8", "std": 255}
+    qtool.quantize(convolution(), mean=127.5, **options)
+    with pytest.raises(qtool.UsageError, match="a uint8 input holds only 0 to 1"):
+        qtool.quantize(convolution(), mean=0, **options)
 
 
 def test_a_mean_for_each_channel_cannot_be_a_zero_point():
@@ -59,7 +61,8 @@ def test_an_integer_input_is_described_by_its_codes(dtype, ends):
     model = with_normalization(convolution(), 127.5, 127.5, stats=(1, -1))
     result = qtool.quantize(model, DIM_PIXELS / 127.5 - 1, input_type=dtype, effort="fast").model
     assert statistics(result, metadata.SUBGRAPH_INPUTS) == [ends]
-    assert open_data(result, DIM_PIXELS / 255)[0].warnings[-1].count("metadata says -1 to 1")
+    with pytest.raises(qtool.FileError, match="the -1 to 1 that the metadata makes"):
+        open_data(result, DIM_PIXELS / 255)
 
 
 def test_no_damaged_byte_raises():

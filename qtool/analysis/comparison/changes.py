@@ -51,8 +51,9 @@ class Changes:
         entries = []
         for _, samples, index, reference, actual in self._most:
             answers = [self._task.answer(each, reference) if self._task else Answer() for each in (reference, actual)]
-            name = Redacted(f"sample {index}", samples.name(index) if all(samples.files()) else None)
-            entry: Report = {"index": index, "name": name}
+            place = samples.position(index)
+            name = Redacted(f"sample {place}", samples.name(index) if all(samples.files()) else None)
+            entry: Report = {"index": place, "name": name}
             entry |= {"float": answers[0].caption, "quantized": answers[1].caption}
             if with_pictures and (photo := _photo(samples, index)):
                 entry["pictures"] = list(dict.fromkeys(_address(_drawn(photo, answer)) for answer in answers))

@@ -121,6 +121,8 @@ def compare(
             raise UsageError(f"--max-top1-drop is for classifiers. Gate --task {task_options.name} with --goal.")
         goals = goals_from(goal or {}, None, task_options)
         sets = open_data(comparison.whole.original.model, data, options)
+        if earlier and options.samples:
+            sets = _as_in_baseline(sets, earlier)
         findings = comparison.run(sets, labels, metric, task_options, tensor_samples, pictures)
         report = {
             "schema": "compare",
@@ -144,6 +146,12 @@ def compare(
         gates.baseline_warnings(report, earlier) if earlier else []
     )
     return report
+
+
+def _as_in_baseline(sets: list[SampleSet], baseline: Report) -> list[SampleSet]:
+    """In baselines of release 0.1, --samples took the first samples. Figures compare only on the same ones."""
+    digests = {entry["sha256"] for entry in baseline["data"]}
+    return [s if s.digest() in digests or (first := s.leading()).digest() not in digests else first for s in sets]
 
 
 def _plain(options: DataOptions) -> Report:

@@ -113,7 +113,7 @@ class Classify(Task):
         ]
 
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
-        from qtool.data.classes import labels_by_name
+        from qtool.data.labels import read_labels
         from qtool.evaluation.tasks.truth import Labels
 
         if not self._is_one_row:
@@ -123,38 +123,13 @@ class Classify(Task):
             )
         is_path, classes = isinstance(labels, str | os.PathLike), max(self._width(self._output), 2)
         self._labels_name = os.fspath(labels) if is_path else "<labels>"
-        files = [file for samples in sets for file in samples.files()]
-        found = labels_by_name(labels, files, model, classes)
-        truth = found.indices if found.indices is not None and found.is_matched else None
-        if truth is None:
-            truth = self._by_position(labels if found.indices is None else found.indices, sets)
+        truth = read_labels(labels, sets, model, classes, self._batch)
         holds_scores = self._output.dtype.startswith("float") or self._width(self._output) > 1
         if holds_scores and truth.max() >= classes:
             cause = f"holds the label {truth.max()}, but the output {self._output.name!r} has {classes} classes"
             raise FileError(self._labels_name, cause, "Give this model's labels, counted from 0.")
-        if truth.size != self._batch * sum(map(len, sets)):
-            raise UsageError(f"--labels {self._labels_name}: each file holds several samples. List a label for each.")
         rows = truth.reshape(-1, self._batch)
-        return Labels(sets, rows.__getitem__, [rows.astype("<i8")], found.warnings)
-
-    def _by_position(self, labels: Any, sets: Sequence[SampleSet]) -> Array:
-        """The labels of the rows in use. They cover all the data, even where --samples shortens a set."""
-        from qtool.data import read_labels
-
-        used, available = ([self._batch * n for n in ns] for ns in (map(len, sets), (s.available for s in sets)))
-        needed, is_shortened = sum(available[:-1]) + used[-1], used != available or self._batch > 1
-        if isinstance(labels, str | os.PathLike):
-            truth = read_labels(labels, needed, more_allowed=is_shortened)
-        else:
-            truth = np.asarray(labels).reshape(-1)
-            fits = truth.size >= needed if is_shortened else truth.size == needed
-            if not fits and self._labels_name != "<labels>":
-                cause = f"holds {truth.size} labels for {needed} samples"
-                raise FileError(self._labels_name, cause, "Give one for each sample, and head the column 'label'.")
-            if not fits or truth.dtype.kind not in "iub" or truth.min() < 0:
-                raise UsageError(f"labels must be {needed} class indices from 0, not {truth.size} of {truth.dtype}.")
-        starts = np.cumsum([0, *available[:-1]])
-        return np.concatenate([truth[i : i + n] for i, n in zip(starts, used, strict=True)])
+        return Labels(sets, rows.__getitem__, [rows.astype("<i8")])
 
     def _width(self, tensor: Tensor) -> int:
         return tensor.size // max(self._stored_batch, 1)
