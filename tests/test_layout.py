@@ -18,7 +18,7 @@ LAYERS = """cli quantizer search analysis language evaluation calibration target
     operators model numerics kernels"""
 ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "arguments", "errors", "text"]
 PACKAGE = ROOT / "qtool"
-KNOWN_CIRCLES = ("qtool.evaluation.tasks", "qtool.quantizer")
+KNOWN_CIRCLES = ("qtool.quantizer",)
 MODULE_OF = {
     "litert-lm-api": "litert_lm",
     "circle-schema": "circle_schema",

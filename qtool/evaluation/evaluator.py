@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from qtool.errors import GateError
+from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.focus import Focus, FocusedError
-from qtool.evaluation.goals import SQNR
+from qtool.evaluation.goals import SQNR, Goal, goal_figures
 from qtool.evaluation.metric import Metric, Outputs
 from qtool.evaluation.output_error import OutputError, PartError
 from qtool.evaluation.sqnr import BEST_DB
+from qtool.evaluation.tasks import start_task
+from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, recognize_task, suggest_flags
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.runtime.subsets import OutputsBySample, Subset, at_most, outputs_of, sample_ids
@@ -49,7 +53,7 @@ class Score(NamedTuple):
 
     @property
     def figures(self) -> dict[str, float]:
-        return {**(self.task.result() if self.task else {}), SQNR: self.sqnr}
+        return goal_figures(self.task, self.sqnr)
 
     def is_worse_than(self, other: Score) -> bool:
         """In its worst output, and in all of them together, so that the others are not given up for that one.
@@ -91,6 +95,10 @@ class Evaluator:
         self._rows: dict[int, list[int]] = {}  # of each graph's samples
         for row, (samples, _) in enumerate(self.samples):
             self._rows.setdefault(samples.graph_index, []).append(row)
+        first = subsets[0].samples
+        some = [known[sample] for sample in sample_ids(at_most(subsets[:1], RECOGNIZING_SAMPLES))]
+        task = recognize_task(criteria.task.for_data(first), self._graphs[first.graph_index], some)
+        self._criteria = criteria._replace(task=criteria.task._replace(name=task.name, is_settled=True))
 
     @cached_property
     def focuses(self) -> dict[int, Focus]:
@@ -98,14 +106,14 @@ class Evaluator:
         options, found = self._criteria.task, {}
         for index in self._rows:
             graph, is_declared = self._graphs[index], bool(options.name or options.logits)
-            found[index] = Focus(graph, options.reading(graph), self._outputs_of(index), is_declared)
+            found[index] = Focus(graph, options.postprocessing(graph), self._outputs_of(index), is_declared)
         return {index: focus for index, focus in found.items() if focus.outputs}
 
     def small_columns(self) -> list[tuple[int, int]]:
         """The graph and the position of each output that has columns in unlike units."""
         found = []
         for index in self._rows:
-            metric = OutputError(self._graphs[index], self._criteria.task.reading(self._graphs[index]))
+            metric = OutputError(self._graphs[index], self._criteria.task.postprocessing(self._graphs[index]))
             for outputs in self._outputs_of(index) if metric.has_columns else ():
                 metric.update(outputs, outputs)
             found += [(index, error.part.output) for error in metric.errors if error.part.column is not None]
@@ -113,10 +121,19 @@ class Evaluator:
 
     def suggestions(self) -> list[str]:
         """Warnings that name the task flags which the float model's outputs call for."""
-        from qtool.evaluation.tasks.guessing import suggest_flags
-
         index = next(iter(self._rows))
         return suggest_flags(self._graphs[index], self._criteria.task, self._outputs_of(index))
+
+    def require_evidence(self, goals: Sequence[Goal], everything: Sequence[Subset]) -> None:
+        """Refuses goals that a dead model could meet. What these samples lack is looked for in all the data."""
+        if goals and self._gaps(goals) and (gaps := self.on(everything)._gaps(goals)):
+            raise GateError(f"{goals[0]} cannot be shown on this data. {gaps[0]}")
+
+    def _gaps(self, goals: Sequence[Goal]) -> list[str]:
+        exact = self.score_outputs(self._expected)
+        doubt = exact.task.doubt() if exact.task and any(goal.name != SQNR for goal in goals) else None
+        signatures = unmeasured_signatures(self.reference, self._rows, self._criteria.task)
+        return [*signatures, *unmeasured_outputs(exact.errors, exact.task), *filter(None, [doubt])]
 
     def on(self, subsets: Sequence[Subset]) -> Evaluator:
         """An evaluator for other samples."""
@@ -156,11 +173,14 @@ class Evaluator:
     def score_outputs(self, actual: OutputsBySample) -> Score:
         """The task is measured on the first signature that has samples."""
         options, labels, first = self._criteria.task, self._criteria.labels, self.samples[0][0]
-        task = options.for_data(first).start(self._graphs[first.graph_index])
+        task = start_task(options.for_data(first), self._graphs[first.graph_index])
         score = Score([], [], np.zeros(len(self.samples)), task, actual)
         for index, rows in self._rows.items():
             graph, focus = self._graphs[index], self.focuses.get(index)
-            plain, focused = OutputError(graph, options.reading(graph)), FocusedError(graph, focus) if focus else None
+            plain, focused = (
+                OutputError(graph, options.postprocessing(graph)),
+                FocusedError(graph, focus) if focus else None,
+            )
             metrics: list[Metric | None] = [plain, focused, score.task if index == first.graph_index else None]
             for sample in (self.samples[row] for row in rows):
                 for metric in filter(None, metrics):
@@ -169,6 +189,8 @@ class Evaluator:
             weighted = [error for error in focused.errors if any(error.signals)] if focused else []
             score.errors.extend(errors)
             score.focused.extend(weighted)
+            if task and index != first.graph_index:
+                task.other_errors += errors
             for error in errors + weighted:
                 with np.errstate(all="ignore"):
                     score.noise[rows] += np.nan_to_num(np.divide(error.noises, sum(error.signals)), nan=0)

@@ -15,9 +15,8 @@ import numpy as np
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.output_error import PartError
 from qtool.evaluation.parts import Part
-from qtool.evaluation.reading import Reading, sigmoid, softmax
+from qtool.evaluation.postprocessing import OutputPostprocessing, is_mostly_no, last_step, sigmoid, softmax
 from qtool.model import Array, Graph
-from qtool.operators import Trait, has_trait, record_of
 
 _MIN_ROWS = 64  # fewer are a list of results, and have no background
 # A response is strong above this probability, the lowest at which detectors show a box, and rare below this share.
@@ -33,20 +32,22 @@ RowWeights = Callable[[Array], Array]  # from an output to its weights, with the
 
 
 class Focus:
-    def __init__(self, graph: Graph, reading: Reading, samples: Sequence[Outputs], is_declared: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, postprocessing: OutputPostprocessing, samples: Sequence[Outputs], is_declared: bool = False
+    ) -> None:
         """`samples` are outputs of the float model. `is_declared` says that the user named a task or logits."""
         self._weighers: dict[int, tuple[int, RowWeights]] = {}  # for each output: whose values decide, and how
         self._logits: set[int] = set()
-        self.ignored = reading.ignored
+        self.ignored = postprocessing.ignored
         self.background = _DECLARED_BACKGROUND if is_declared else _BACKGROUND
-        maps = [at for at, values in enumerate(samples[0]) if at not in reading.ignored and _has_rows(values)]
+        maps = [at for at, values in enumerate(samples[0]) if at not in postprocessing.ignored and _has_rows(values)]
         detections = {}
         for at in maps:
-            function, values = reading.functions.get(at), [outputs[at] for outputs in samples]
-            are_logits = function == "sigmoid" or (function is None and _is_mostly_far_below_zero(values))
+            function, values = postprocessing.functions.get(at), [outputs[at] for outputs in samples]
+            are_logits = function == "sigmoid" or (function is None and is_mostly_no(values))
             if function != "softmax" and (rare := _rare_channels(values, are_logits)).any():
                 detections[at] = partial(_response, channels=rare, are_logits=are_logits)
-            elif function or are_logits or _ends_in_probabilities(graph, at):
+            elif function or are_logits or last_step(graph, graph.outputs[at]) in ("LOGISTIC", "SOFTMAX"):
                 self._weighers[at] = at, partial(_doubt, function="sigmoid" if are_logits else function)
             self._logits |= {at} if are_logits else set()
         for at in maps:  # a box matters where its score does
@@ -112,11 +113,6 @@ def _has_rows(values: Array) -> bool:
     )
 
 
-def _is_mostly_far_below_zero(samples: Sequence[Array]) -> bool:
-    """As logits of a rare event are, and features, which are centred, are not."""
-    return bool(np.mean([(values < -2 * _TEMPERATURE).mean() for values in samples]) > 0.5)
-
-
 def _rare_channels(samples: Sequence[Array], are_logits: bool) -> Array:
     """Those that hold probabilities, of which a few are strong and the rest next to nothing."""
     axes = tuple(axis for axis in range(samples[0].ndim) if axis != _channel_axis(samples[0]))
@@ -137,11 +133,3 @@ def _doubt(values: Array, function: str | None) -> Array:
     """The slope of the function, which is where an error in the logits shows."""
     chances = values if function is None else (softmax if function == "softmax" else sigmoid)(values / _TEMPERATURE)
     return np.asarray(np.maximum(chances * (1 - chances), 0).sum(_channel_axis(values), keepdims=True))
-
-
-def _ends_in_probabilities(graph: Graph, position: int) -> bool:
-    producers = graph.producers()
-    op = producers.get(graph.outputs[position])
-    while op and has_trait(op, Trait.REORDERS):
-        op = producers.get(op.operand(0))
-    return op is not None and (fixed := record_of(op).fixed) is not None and fixed[1] == -128  # its range is 0..1

@@ -8,9 +8,16 @@ from typing import NamedTuple
 
 from qtool.errors import UsageError
 from qtool.evaluation.tasks import TASKS
-from qtool.evaluation.tasks.task import Figure, TaskOptions
+from qtool.evaluation.tasks.task import Figure, Task, TaskOptions
 
 SQNR = "sqnr_db"  # the one figure that needs no task
+_CHECKS = "checks"  # among the figures: by how much the worst of the task's checks is over its limit
+
+
+def goal_figures(task: Task | None, sqnr: float) -> dict[str, float]:
+    """All that `Goal.margin` needs."""
+    slack = min((check.value - check.limit for check in task.checks()), default=0) if task else 0
+    return {**(task.result() if task else {}), SQNR: sqnr, _CHECKS: slack}
 
 
 class Goal(NamedTuple):
@@ -22,14 +29,15 @@ class Goal(NamedTuple):
         return f"--min-sqnr {self.value:g}" if self.name == SQNR else f"--goal {self.name}={self.value:g}"
 
     def margin(self, figures: Mapping[str, float]) -> float:
-        """By how much the figure is better than this; negative where it falls short."""
+        """By how much the figure is better than this; negative where it falls short, or a task's check fails."""
         if self.name not in figures:
             remedy = (
                 "Add --labels" if self.figure.needs_labels else "Use samples in which the float model finds something"
             )
             raise UsageError(f"{self} cannot be measured on this data. {remedy}, or choose another figure.")
         difference = figures[self.name] - self.value
-        return difference if self.figure.higher_is_better else -difference
+        margin, slack = difference if self.figure.higher_is_better else -difference, figures.get(_CHECKS, 0)
+        return min(margin, slack) if slack < 0 and self.name != SQNR else margin
 
 
 def goals_from(values: Mapping[str, float], min_sqnr: float | None, task: TaskOptions) -> tuple[Goal, ...]:

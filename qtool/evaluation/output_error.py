@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.parts import Part, output_columns, output_parts
-from qtool.evaluation.reading import Reading
+from qtool.evaluation.postprocessing import OutputPostprocessing
 from qtool.evaluation.sqnr import decibels, energies, energy, flat_reals, rounded_decibels
 from qtool.model import Array, Graph
 
@@ -27,14 +26,17 @@ class PartError:
         self.signals: list[float] = []  # of each sample
         self.noises: list[float] = []
         self._actual_energy = self._largest = 0.0
+        self.has_nan = False  # in either model's values
 
     def add(self, expected: Array, actual: Array) -> None:
         signal, noise = energies(expected, actual)
+        self.has_nan |= math.isnan(noise)
         self.signals.append(signal)
         self.noises.append(math.inf if math.isnan(noise) else noise)
         if math.isfinite(noise):
             expected, actual = flat_reals(expected), flat_reals(actual)
             if not (finite := np.isfinite(expected)).all():
+                self.has_nan |= bool(np.isnan(expected).any())
                 expected, actual = expected[finite], actual[finite]
             missed = np.subtract(expected, actual, dtype=np.float64)
             self._actual_energy += energy(actual)
@@ -58,16 +60,18 @@ class PartError:
 class OutputError:
     """The metric that always applies: SQNR, for each output of a float graph and each part of one."""
 
-    def __init__(self, graph: Graph, reading: Reading | None = None) -> None:
-        self._reading = reading or Reading.of(graph)
+    def __init__(self, graph: Graph, postprocessing: OutputPostprocessing | None = None) -> None:
+        self._postprocessing = postprocessing or OutputPostprocessing.of(graph)
         parts = (
             part
             for part in output_parts(graph)
-            if graph.outputs[part.output].dtype not in _NOT_NUMBERS and part.output not in self._reading.ignored
+            if graph.outputs[part.output].dtype not in _NOT_NUMBERS and part.output not in self._postprocessing.ignored
         )
         self._errors = list(map(PartError, parts))
         wholes = (
-            e.part.output for e in self._errors if e.part.is_whole and e.part.output not in self._reading.functions
+            e.part.output
+            for e in self._errors
+            if e.part.is_whole and e.part.output not in self._postprocessing.functions
         )
         self._columns = {at: list(map(PartError, output_columns(graph, at))) for at in wholes}
         self._rows = [0] * len(graph.outputs)
@@ -91,7 +95,7 @@ class OutputError:
         return errors
 
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
-        reference, actual = self._reading.apply(reference), self._reading.apply(actual)
+        reference, actual = self._postprocessing.apply(reference), self._postprocessing.apply(actual)
         for error in itertools.chain(self._errors, *self._columns.values()):
             error.add(error.part.of(reference), error.part.of(actual))
         for position, (wanted, got) in enumerate(zip(reference, actual, strict=True)):
@@ -121,15 +125,3 @@ class OutputError:
         """By their error in the worst part, the worst first."""
         noises = min(self.errors, key=lambda error: error.sqnr).noises
         return sorted(range(len(noises)), key=lambda sample: (noises[sample], sample), reverse=True)
-
-
-def silent_outputs(errors: Sequence[PartError]) -> list[str]:
-    """A warning, since an output that never fires scores as exact however wrong it would be once it does."""
-    silent = [error for error in errors if error.part.is_whole and error.signals and not any(error.signals)]
-    if not silent:
-        return []
-    others = f" {len(silent)} outputs are like this." if len(silent) > 1 else ""
-    return [
-        f"The float model's output {silent[0].part.name} is zero on every sample that was judged, so its SQNR says "
-        f"nothing.{others} Add samples that give other values."
-    ]

@@ -85,14 +85,19 @@ def output_parts(graph: Graph) -> list[Part]:
     return parts
 
 
-def output_columns(graph: Graph, position: int) -> list[Part]:
-    """The columns of an output that may be a table of quantities: a few, from a layer with no activation."""
-    producers, tensor = graph.producers(), graph.outputs[position]
+def ends_in_linear_layer(graph: Graph, tensor: Tensor) -> bool:
+    """Whether the values come from a layer with no activation, at most scaled and shifted since."""
+    producers = graph.producers()
     op = producers.get(tensor)
     while op and op.activation == "NONE" and has_trait(op, Trait.RESHAPES | Trait.CONVERTS | Trait.ARITHMETIC):
         op = next(filter(None, (producers.get(source) for source in op.operands if source.size == tensor.size)), None)
-    is_linear = op is not None and record_of(op).is_layer and op.activation == "NONE"
-    width = tensor.declared_shape[-1] if tensor.shape and is_linear else 0
+    return op is not None and record_of(op).is_layer and op.activation == "NONE"
+
+
+def output_columns(graph: Graph, position: int) -> list[Part]:
+    """The columns of an output that may be a table of quantities: a few, from a layer with no activation."""
+    tensor = graph.outputs[position]
+    width = tensor.declared_shape[-1] if tensor.shape and ends_in_linear_layer(graph, tensor) else 0
     return [
         Part(f"{tensor.name}[{at}]", position, column=at) for at in range(width if 1 < width <= _MOST_COLUMNS else 0)
     ]

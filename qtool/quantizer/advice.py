@@ -6,12 +6,12 @@ from typing import Any
 
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.evaluation.latency import is_slower, why_slower
+from qtool.evaluation.tasks.task import POOR_DB
 from qtool.model import Graph, Model
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.raw_inputs import normalizes_an_input
 
 _LONGEST_NAME = 40
-POOR_DB = 20.0  # an error of a tenth
 _BROKEN_DB = 6.0  # no way of reading the outputs survives an error of half
 # Where nothing was timed. The target's costs can be off by a third.
 _LIKELY_SLOWER, _NOTICEABLE_NANOSECONDS = 1.3, 20_000
@@ -52,7 +52,9 @@ def poor_result(model: Model, settings: Settings, score: Score | None, evaluator
     if score is None or evaluator is None:
         return []
     suggestions, task = evaluator.suggestions(), score.task
-    if task and (is_poor := task.is_poor()) is not None:
+    if task and (check := task.failed_check()) and not task.is_headline_poor():
+        return [f"The result is poor. {check.message}"]
+    if task and (is_poor := task.is_headline_poor()) is not None:
         figure = f"{task.headline} is {task.result()[task.headline]:.4g}{task.figures[task.headline].unit}"
         finding = f"{figure} against the {'labels' if task.is_against_labels else 'float model'}"
     else:
@@ -102,6 +104,6 @@ def _remedies(model: Model, settings: Settings, score: Score, original: Model) -
 
 def _modest_goal(score: Score) -> str:
     task = score.task
-    if task and task.is_poor() and not task.is_against_labels:
+    if task and task.is_headline_poor() and task.figures[task.headline].poor and not task.is_against_labels:
         return f"--goal {task.headline}={task.figures[task.headline].poor:g}"
     return f"--min-sqnr {max(POOR_DB, round(score.sqnr + 6)) if score.sqnr >= POOR_DB else POOR_DB:g}"

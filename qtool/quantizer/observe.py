@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from qtool.calibration.collect import Calibration, calibrate, merge_recorded_ranges
 from qtool.evaluation.evaluator import Criteria, Evaluator
+from qtool.evaluation.tasks import start_task
 from qtool.model import Model
 from qtool.progress import Progress
 from qtool.quantizer.options.choices import STATIC
@@ -90,13 +91,14 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
     if sets:  # it gets a copy, since later steps edit the model
         criteria = Criteria(settings.target, settings.task, settings.threads, _labels(request, model, sets, warnings))
         evaluator = Evaluator(model.copy(), samples.validation, criteria, calibration.outputs, file)
+        evaluator.require_evidence(settings.goals, samples.all)
     return Observed(calibration.stats.read_only(), sorted(set(feedback)), samples, evaluator, warnings)
 
 
 def _labels(request: Request, model: Model, sets: list[SampleSet], warnings: list[str]) -> Labels | None:
     """Those of the first signature that has data."""
     index = sets[0].graph_index
-    task = request.settings.task.for_data(sets[0]).start(before_opaque_operators(model).graphs[index])
+    task = start_task(request.settings.task.for_data(sets[0]), before_opaque_operators(model).graphs[index])
     if task is None or request.labels is None:
         return None
     labels = task.read_labels(request.labels, model, [samples for samples in sets if samples.graph_index == index])

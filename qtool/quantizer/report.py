@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from qtool.evaluation.evidence import unmeasured_outputs
 from qtool.evaluation.intervals import sqnr_interval, task_interval
-from qtool.evaluation.output_error import silent_outputs
 from qtool.evaluation.tasks.task import Task
 from qtool.model import Model
 from qtool.quantizer.advice import poor_result, slow_result
@@ -68,8 +68,8 @@ def build_report(
         *_unseen(model, plan),
         *proof.warnings,
         *interface_warnings(request, model),
-        *(score.task.warnings() if score and score.task and score.task.float_records else ()),
-        *silent_outputs(score.errors if score else []),
+        *filter(None, [score.task.doubt()] if score and score.task and score.task.float_records else ()),
+        *(unmeasured_outputs(score.errors, score.task) if score else ()),
         *_lost_sparsity(original, proof.size, before),
         *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
         *poor_result(model, settings, score, observed.evaluator),

@@ -33,7 +33,7 @@ def test_average_precision_is_that_of_pycocotools(seed):
             random.random(count) < 0.15,
         )
         picks = random.integers(count, size=3 * count) if count else []
-        strays = 450 if photo == 0 else 3  # more than COCO counts of one class
+        strays = 450 if photo == 0 else 3  # more than COCO's default counts of one class
         found = np.vstack([boxes[picks] + random.normal(0, 2, (len(picks), 4)), random.uniform(10, 60, (strays, 4))])
         classes, scores = np.append(kinds[picks], random.integers(4, size=strays)), random.random(len(found))
         detections = Detections(corners(found), scores, classes).pick(np.argsort(-scores))
@@ -48,12 +48,14 @@ def test_average_precision_is_that_of_pycocotools(seed):
     truth.dataset |= {"images": [{"id": n} for n in range(12)], "categories": [{"id": n} for n in range(4)]}
     truth.createIndex()
     reference = evaluation.COCOeval(truth, truth.loadRes(results), "bbox")
-    reference.evaluate(), reference.accumulate(), reference.summarize()
+    reference.params.maxDets = [1000]
+    reference.evaluate(), reference.accumulate()
 
     ours = average_precisions(matches, by_class=True)
 
     assert 0.02 < ours.mean() < 0.9
-    assert [ours.mean(), ours[0], ours[5]] == pytest.approx(reference.stats[:3], abs=1e-9)
+    curves = np.ma.masked_less(reference.eval["precision"][..., 0, 0], 0)
+    assert ours == pytest.approx(curves.mean((1, 2)).data, abs=1e-9)
 
 
 def laid_out(layout, boxes):
@@ -90,7 +92,7 @@ def test_each_layout_of_outputs_gives_the_same_boxes(layout):
 
     task = measured("detect", [reference], [moved])
 
-    assert task.result() == {"ap50": 100, "ap75": 50, "map": 70}
+    assert task.result() == {"ap50": 100, "ap75": 50, "map": 70, "f1": 100}
     (first, kind, _), _ = task.answer(reference, reference).boxes
     assert (first, kind) == (pytest.approx([0.125, 0.125, 0.375, 0.375]), 0)
 
@@ -99,7 +101,7 @@ def test_photos_in_which_nothing_is_found_give_no_figure():
     task = measured("detect", [[yolo_rows([])]], [[yolo_rows(BOXES)]])
 
     assert (task.result(), task.is_poor()) == ({}, None)
-    assert "detects nothing" in task.warnings()[0]
+    assert "detects nothing" in task.silence()
 
 
 def test_an_ssd_is_judged_by_its_boxes_and_traced_up_to_its_post_processor():
@@ -148,7 +150,7 @@ def test_true_boxes_follow_the_photo_through_resizing(tmp_path, kind, resize, bo
     labels = write_labels(tmp_path, kind, [60, 10, 40, 40])
     task = qtool.compare(right, wrong, photos, labels=labels, resize=resize, **NORMALIZED)["task"]
 
-    assert task["float_figures"] == {"ap50": 100, "ap75": 100, "map": 100}
+    assert task["float_figures"] == {"ap50": 100, "ap75": 100, "map": 100, "f1": 100}
     assert (task["figures"]["ap50"], task["poor"]) == (0, True)
 
 

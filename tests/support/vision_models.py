@@ -4,6 +4,7 @@ import numpy as np
 from flatbuffers import flexbuffers
 from PIL import Image
 
+from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Graph, Operator, Tensor
 from tests.support.builder import Builder
@@ -13,7 +14,7 @@ def measured(name, reference, actual, side=64, **options):
     """The task, after it has seen two lists of samples, each a list of outputs."""
     outputs = [Tensor(f"y{at}", values.shape, str(values.dtype)) for at, values in enumerate(reference[0])]
     graph = Graph("main", [Tensor("image", (1, side, side, 3), "float32")], outputs, [])
-    task = TaskOptions(name, **options).start(graph)
+    task = start_task(TaskOptions(name, **options), graph)
     for wanted, got in zip(reference, actual, strict=True):
         task.update(wanted, got)
     return task

@@ -26,20 +26,23 @@ from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.inventory import without_paths
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
+from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.goals import goals_from
 from qtool.evaluation.latency import Timed, is_slower, measure_latency, why_slower
 from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
-from qtool.evaluation.output_error import OutputError, silent_outputs
+from qtool.evaluation.output_error import OutputError, PartError
+from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.classify import Classify
 from qtool.evaluation.tasks.detectors import post_processor
-from qtool.evaluation.tasks.guessing import suggest_flags
-from qtool.evaluation.tasks.task import TaskOptions
+from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, recognize_task, resolve_task, suggest_flags
+from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.progress import Progress, checked_progress
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import LITERT, Runtime
 from qtool.runtime.steps import run_samples, usable_threads
+from qtool.runtime.subsets import at_most, everything
 from qtool.targets import target_for
 from qtool.workers import side_by_side
 
@@ -115,8 +118,9 @@ def compare(
             raise UsageError(
                 "--max-latency times both models on LiteRT, so it needs --runtime litert and no simulation."
             )
+        task = task or ((earlier or {}).get("task") or {}).get("name")
         given = TaskOptions.from_options({"task": task, "logits": logits, "ignore_output": ignore_output})
-        task_options = given.resolved(comparison.whole.original.model, has_labels=labels is not None)
+        task_options = resolve_task(given, comparison.whole.original.model, goal or (), has_labels=labels is not None)
         if max_top1_drop is not None and task_options.name != "classify":
             raise UsageError(f"--max-top1-drop is for classifiers. Gate --task {task_options.name} with --goal.")
         goals = goals_from(goal or {}, None, task_options)
@@ -140,7 +144,7 @@ def compare(
             },
             **findings,
         }
-    report["gates"] = gates.judge(report, limits, goals, earlier)
+    report["gates"] = gates.judge(report, limits, goals, earlier, comparison.task, comparison.gaps)
     report["ok"] = all(gate["ok"] for gate in report["gates"])
     report["warnings"] = without_paths(comparison.warnings, data, labels) + (
         gates.baseline_warnings(report, earlier) if earlier else []
@@ -187,6 +191,8 @@ class _Comparison:
         self._tensors: list[Report] = []
         self._suspects: list[Report] = []
         self.warnings: list[str] = []
+        self.gaps: list[str] = []  # in the evidence
+        self.task: Task | None = None
         if self.is_simulated:
             self.warnings.append(
                 f"LiteRT has no kernels for the scheme of {quantized.model.path}, so it is simulated in float. "
@@ -208,14 +214,20 @@ class _Comparison:
         pictures: bool,
     ) -> Report:
         """The task and the labels are those of the first signature that has data."""
-        model, first = self.whole.original.model, sets[0].graph_index
+        model = self.whole.original.model
+        if not (sets := [s for s in sets if not options.ignores(model.graphs[s.graph_index])]):
+            raise UsageError("--ignore-output leaves no output to measure on this data. Name fewer.")
+        first = sets[0].graph_index
+        options = options if options.name else self._recognize(options, sets[0])
         groups = {s.graph_index: [t for t in sets if t.graph_index == s.graph_index] for s in sets}
         pairs = [pair_up(self._bodies.original.model, self._bodies.model, index) for index in groups]
-        task, mean = options.for_data(sets[0]).start(model.graphs[first]), MeanOf(metric) if metric else None
+        task = self.task = start_task(options.for_data(sets[0]), model.graphs[first])
+        mean = MeanOf(metric) if metric else None
+        all_errors: list[PartError] = []
         truths = task.read_labels(labels, model, groups[first]) if task and labels is not None else None
         changes, outputs, data, traces = Changes(task), [], [], []
         for pair, group in zip(pairs, groups.values(), strict=True):
-            errors = OutputError(pair.original, options.reading(pair.original))
+            errors = OutputError(pair.original, options.postprocessing(pair.original))
             for samples, index, reference, actual in self._measure(pair, group, errors):
                 if mean:
                     mean.update(reference, actual)
@@ -223,18 +235,19 @@ class _Comparison:
                     if task:
                         task.update(reference, actual, truths and truths.of(samples, index))
                     changes.add(samples, index, reference, actual, errors.last_noise())
-                    if samples is sets[0] and index == 0:
-                        self.warnings += suggest_flags(model.graphs[first], options, [reference])
             outputs += [{"signature": pair.signature, **output} for output in errors.result()["outputs"]]
-            self.warnings += silent_outputs(errors.errors)
+            all_errors += errors.errors
+            if task and pair is not pairs[0]:
+                task.other_errors += errors.errors
             data += [{"signature": pair.signature, "samples": len(s), "sha256": s.digest()} for s in group]
             if tensor_samples != 0 and (trace := self._trace(pair, group, errors, options, tensor_samples)):
                 traces.append(trace)
         self.warnings += [warning for samples in sets for warning in samples.warnings]
         self.warnings += (truths.warnings if truths else []) + (task.warnings() if task else [])
-        for signature in model.signatures:
-            if model.graphs.index(signature.graph) not in groups:
-                self.warnings.append(f"The signature {signature.key!r} has no data, so it is not compared.")
+        self.gaps += [*unmeasured_signatures(model, groups, options), *unmeasured_outputs(all_errors, task)]
+        self.warnings += filter(None, [*self.gaps, task.doubt() if task and truths else None])
+        if task and not task.has_classes:
+            outputs = [output | {"top1_agreement": None} for output in outputs]
         return {
             "data": data,
             "labels_sha256": truths.digest if truths else None,
@@ -251,6 +264,14 @@ class _Comparison:
             "tensors": self._tensors,
             "blame": self._most_to_blame(),
         }
+
+    def _recognize(self, options: TaskOptions, samples: SampleSet) -> TaskOptions:
+        graph = self.whole.original.model.graphs[samples.graph_index]
+        indices = at_most(everything([samples]), RECOGNIZING_SAMPLES)[0].indices
+        outputs = list(run_samples(self.whole.original.session(samples.graph_index), samples, indices))
+        found = recognize_task(options.for_data(samples), graph, outputs)
+        self.warnings += suggest_flags(graph, found, outputs)
+        return options._replace(name=found.name)
 
     def _latency(self, pair: Pair, samples: SampleSet) -> Report:
         """LiteRT's own target is asked even of a Circle model, since LiteRT is what ran it."""
@@ -306,7 +327,7 @@ class _Comparison:
         self, pair: Pair, sets: list[SampleSet], outputs: OutputError, options: TaskOptions, count: int | None
     ) -> Report | None:
         original, model, traced, _ = self._bodies
-        trace = Trace(pair, original, traced, model, self._runtime.kernels, options.reading(pair.original))
+        trace = Trace(pair, original, traced, model, self._runtime.kernels, options.postprocessing(pair.original))
         self._stack.enter_context(trace.probe)
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
         try:

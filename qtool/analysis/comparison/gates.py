@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from qtool.analysis.reports.content import Report, in_decibels, significance, title_of
+from qtool.analysis.reports.content import Report, in_decibels, significance, title_of, truth_of
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.goals import SQNR, Goal
+from qtool.evaluation.tasks import TASKS
+from qtool.evaluation.tasks.task import Figure, Task
 
 # A file grows by a few bytes whenever a name or a version changes.
 _BASELINE_GROWTH = 1.01
@@ -33,9 +35,27 @@ class Limits:
                 raise UsageError(f"--{name.replace('_', '-')} must be a finite number, not {limit}.")
 
 
-def judge(report: Report, limits: Limits, goals: Sequence[Goal], baseline: Report | None) -> list[Report]:
-    relative = _relative(report, baseline, limits.baseline_tolerance) if baseline else ()
-    return [*_absolute(report, limits), *_goals(report, goals), *relative]
+def judge(
+    report: Report,
+    limits: Limits,
+    goals: Sequence[Goal],
+    baseline: Report | None,
+    task: Task | None = None,
+    gaps: Sequence[str] = (),
+) -> list[Report]:
+    """`gaps` says what the run could not measure. Any of them fails a run that has a gate on accuracy."""
+    gates, gaps = [*_absolute(report, limits), *_goals(report, goals)], [*gaps]
+    is_for_task = limits.max_top1_drop is not None or any(goal.name != SQNR for goal in goals)
+    if task and is_for_task:
+        gates += [_gate(*check[:3], check.value >= check.limit, check.message) for check in task.checks()]
+    if task and (is_for_task or (baseline and task.float_records)):
+        gaps += filter(None, [task.doubt()])
+    if baseline:
+        gates += _relative(report, baseline, limits.baseline_tolerance)
+        gaps += _not_held(report, baseline)
+    if gaps and any(gate["name"] not in ("max-bytes", "max-latency") for gate in gates):
+        gates.append(_gate("evidence", len(gaps), 0, False, " ".join(gaps)))
+    return gates
 
 
 def _goals(report: Report, goals: Sequence[Goal]) -> Iterator[Report]:
@@ -109,6 +129,36 @@ def _relative(report: Report, baseline: Report, tolerance: float) -> Iterator[Re
         limit = round(earlier + math.hypot(*((high - low) / 2 for low, high in intervals)), 3)
         yield _at_most("baseline-top1", drop, limit, f"Top-1 drops by {drop:g} points, against {earlier:g} before")
 
+    task, past = report["task"], baseline.get("task")
+    if task and past and (task["name"], truth_of(task)) == (past["name"], truth_of(past)):
+        # A report without a loss is from when a regressor's error was set against its size.
+        comparable = past["figures"] if "loss" in past or past["name"] != "regress" else {}
+        for name, figure in TASKS[task["name"]].figures.items():
+            if name in comparable and name in task["figures"] and name != "top1":
+                value, earlier = task["figures"][name], comparable[name]
+                limit = float(f"{_worst_allowed(figure, earlier, tolerance, report['samples']):.6g}")
+                bound = _at_least if figure.higher_is_better else _at_most
+                yield bound(f"baseline-task-{name}", value, limit, f"{name} is {value:g}, against {earlier:g} before")
+
+
+def _worst_allowed(figure: Figure, earlier: float, tolerance: float, samples: int) -> float:
+    """A share may fall by two points for each dB of tolerance, or in percent by its standard error if that is more."""
+    if figure.whole:
+        noise = math.sqrt(max(earlier * (100 - earlier), 0) / samples) if figure.unit == "%" else 0
+        return earlier - max(0.02 * tolerance * figure.whole, min(noise, 10 * tolerance))
+    if figure.unit == "dB":
+        return earlier - tolerance
+    return float(earlier * 10 ** (tolerance / (-10 if figure.higher_is_better else 10)))
+
+
+def _not_held(report: Report, baseline: Report) -> Iterator[str]:
+    """What the baseline measured and this run did not."""
+    task, past = report["task"], baseline.get("task")
+    if past and (not task or task["name"] != past["name"]):
+        yield f"The baseline has the figures of --task {past['name']}, and this run does not."
+    elif (baseline["accuracy"] and not report["accuracy"]) or (past and truth_of(task) != truth_of(past)):
+        yield "Only one of this run and the baseline has --labels, so their figures cannot be compared."
+
 
 def baseline_warnings(report: Report, baseline: Report) -> list[str]:
     def conditions(each: Report) -> dict[str, object]:
@@ -119,14 +169,11 @@ def baseline_warnings(report: Report, baseline: Report) -> list[str]:
         }
 
     earlier = conditions(baseline)
-    warnings = [
+    return [
         f"The baseline was measured with {what}, so its figures may differ for that reason alone."
         for what, value in conditions(report).items()
         if value != earlier[what]
     ]
-    if bool(report["accuracy"]) != bool(baseline["accuracy"]):
-        warnings.append("Only one of this run and the baseline has labels, so top-1 is not held to the baseline.")
-    return warnings
 
 
 def read_baseline(source: str | os.PathLike[str] | Report) -> Report:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from qtool.analysis.comparison.tensor_meter import TensorMeter
 from qtool.data import SampleSet
 from qtool.evaluation.metric import shaped_like
 from qtool.evaluation.parts import output_parts
-from qtool.evaluation.reading import Reading
+from qtool.evaluation.postprocessing import OutputPostprocessing
 from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe, Sessions
 from qtool.evaluation.sqnr import energies, rounded_decibels
 from qtool.kernels import thread_count
@@ -59,7 +58,13 @@ def choose_episodes(sets: list[SampleSet], worst: list[int], count: int) -> list
 
 class Trace:
     def __init__(
-        self, pair: Pair, original: Program, quantized: Program, model: Model, kernels: str, reading: Reading
+        self,
+        pair: Pair,
+        original: Program,
+        quantized: Program,
+        model: Model,
+        kernels: str,
+        postprocessing: OutputPostprocessing,
     ) -> None:
         """`model` is the quantized one; its program may hold a simulation of it."""
         self._pair, self._path = pair, model.path
@@ -67,8 +72,8 @@ class Trace:
         origins = {t: o for t, o in (stored_origins(model) or {}).items() if o.graph == pair.original_index}
         matches, self.matching = match_tensors(self.wiring, self.twin_wiring, origins)
         self.meters = [TensorMeter(match, self.wiring, self.twin_wiring) for match in matches]
-        self._reading = reading
-        self._parts = [part for part in output_parts(pair.original) if part.output not in reading.ignored]
+        self._postprocessing = postprocessing
+        self._parts = [part for part in output_parts(pair.original) if part.output not in postprocessing.ignored]
         self._episodes: list[Episode] = []
         self._arithmetic = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in pair.original.tensors)
         self._overhead = _WORK_OF_AN_OPERATOR * (len(pair.original.operators) + 2 * len(pair.original.inputs))
@@ -151,7 +156,7 @@ class Trace:
         return figures
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
-        read = self._reading.apply
+        read = self._postprocessing.apply
         steps = [(read(wanted), read(shaped_like(wanted, got))) for wanted, got in zip(expected, actual, strict=True)]
         figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]
         return np.asarray(np.sum(figures, axis=0))

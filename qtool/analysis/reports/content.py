@@ -60,6 +60,8 @@ def facts(report: Report) -> dict[str, str]:
     if task := report["task"]:
         found["Task"] = f"{task['name']}, against {truth_of(task)}: {task_figures(task)}"
         found["Task"] += ". That is poor." * bool(task["poor"])
+    else:
+        found["Task"] = "none that qtool recognizes, so the outputs are judged by SQNR alone. --task names one"
     found["SQNR"] = f"{in_decibels(report['sqnr_db'])} (worst output or part)"
     if accuracy := report["accuracy"]:
         low, high = accuracy["drop_interval"]
@@ -116,7 +118,8 @@ def outputs_table(report: Report) -> Table:
     for output in report["outputs"]:
         rows.append(row(title_of(output), output))
         rows += [row(f"part {shortened(printable(part['name']))}", part) for part in output["parts"]]
-    return Table(["Output", "SQNR", "Cosine", "Max error", "Same top-1"], rows)
+    count = 5 if report["task"] and TASKS[report["task"]["name"]].has_classes else 4
+    return Table(["Output", "SQNR", "Cosine", "Max error", "Same top-1"][:count], [row[:count] for row in rows])
 
 
 def tensors_table(tensors: list[Report]) -> Table:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from qtool.lazy import Registry
 
 if TYPE_CHECKING:
-    from qtool.evaluation.tasks.task import Task
+    from qtool.evaluation.tasks.task import Task, TaskOptions
+    from qtool.model import Graph
 
 TASKS: Registry[type[Task]] = Registry(
     "--task",
@@ -22,3 +23,8 @@ TASKS: Registry[type[Task]] = Registry(
         "language": "qtool.evaluation.tasks.language:Language",
     },
 )
+
+
+def start_task(options: TaskOptions, graph: Graph) -> Task | None:
+    """A new metric for this graph of the float model."""
+    return TASKS[options.name](graph, options) if options.name else None

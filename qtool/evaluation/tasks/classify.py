@@ -11,7 +11,8 @@ import numpy as np
 
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.metric import Outputs, percent
-from qtool.evaluation.tasks.task import Answer, Figure, Task
+from qtool.evaluation.postprocessing import last_step, sigmoid
+from qtool.evaluation.tasks.task import Answer, Figure, Task, kappa
 from qtool.model import Array, Model, Tensor
 
 if TYPE_CHECKING:
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from qtool.evaluation.tasks.truth import Labels
 
 _Z_95 = 1.959964
+# An int8 softmax hides what is below this, so all models are read with it as their lowest probability.
+_LEAST_PROBABILITY = 1 / 256
+# Decisions count as close within this share of the median margin. Narrower is less biased, and noisier.
+_CLOSE_SHARE = 0.25
 
 
 def paired_interval(lost: int, gained: int, count: int) -> tuple[float, float]:
@@ -32,27 +37,34 @@ def paired_interval(lost: int, gained: int, count: int) -> tuple[float, float]:
     return max((difference - margin) / total, -1.0), min((difference + margin) / total, 1.0)
 
 
-class Counts(NamedTuple):
-    rows: int
-    agreeing: int
-    labelled: int = 0
-    top1: int = 0
-    top5: int = 0
-    lost: int = 0  # right in the float model only
-    gained: int = 0
+class Decisions(NamedTuple):
+    """Of one output, for each row of a sample."""
+
+    before: Array  # the float model's class
+    after: Array  # -1 where the scores are not numbers
+    margins: Array  # in each model, by how many logits the float model's class leads
+
+
+class Record(NamedTuple):
+    heads: list[Decisions]  # labels are for the first
+    truth: Array | None = None
+    among_five: Array | None = None
 
 
 class Classify(Task):
-    """Scores the first output that holds a score for each class; failing that, one score or the class itself."""
+    """Scores the first output that holds a score for each class; failing that, one score or the class itself.
+
+    Other outputs that hold probabilities are further heads, and the agreement is that of the worst.
+    """
 
     figures: ClassVar = {
-        "agreement": Figure("%", poor=90, ignores_labels=True),
-        "top1": Figure("%", needs_labels=True),
-        "top5": Figure("%", needs_labels=True),
+        "agreement": Figure("%", poor=90, ignores_labels=True, whole=100),
+        "top1": Figure("%", needs_labels=True, whole=100),
+        "top5": Figure("%", needs_labels=True, whole=100),
     }
+    has_classes = True
 
-    def choose_outputs(self) -> None:
-        super().choose_outputs()
+    def choose_outputs(self) -> Sequence[int]:
         graph, self._labels_name = self.graph, "the labels"
         shape = graph.inputs[0].shape if graph.inputs else ()
         has_batch = len(shape) > 1 and any(tensor.shape[:1] == shape[:1] for tensor in graph.outputs)
@@ -60,63 +72,89 @@ class Classify(Task):
         self._stored_batch, self._batch = (shape[0], self.input_shapes[0][0]) if has_batch else (1, 1)
         outputs = {position: graph.outputs[position] for position in self.answers}
         whole = [position for position, tensor in outputs.items() if self._width(tensor) in (1, *tensor.shape)]
-        self._is_one_row = bool(whole)  # otherwise there are scores for each step or token
+        self._whole = whole  # the others have scores for each step or token
         self._position = min(whole, key=lambda position: self._width(outputs[position]) == 1, default=self.answers[0])
         self._output = outputs[self._position]
-        producer = graph.producers().get(self._output)
-        self._threshold = 0.5 if producer and producer.kind == "LOGISTIC" else 0.0
+        functions = {"SOFTMAX": "softmax", "LOGISTIC": "sigmoid"}
+        applied = {
+            at: functions.get(last_step(graph, outputs[at]) or "") for at in whole
+        } | self.postprocessing.functions
+        self._heads = [self._position, *(at for at in whole if at != self._position and applied[at])]
+        # Where each class has a sigmoid of its own, the best class is only a part of the answer.
+        return [at for at in self._heads if applied.get(at) != "sigmoid" or self._width(outputs[at]) == 1]
 
-    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Counts:
-        wanted, got = self._rows(reference), self._rows(actual)
-        before, after = self._classes(wanted), self._classes(got)
-        agreeing = int((before == after).sum()) if before.shape == after.shape else 0
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Record:
+        heads = [self._decide(at, reference, actual) for at in self._heads]
         if truth is None:
-            return Counts(len(before), agreeing)
-        was_right, is_right = before == truth, after == truth
-        among_five = (np.argsort(-got.astype(float), axis=1, kind="stable")[:, :5] == truth[:, None]).any(1)
-        hits = (is_right, among_five if got.shape[1] > 1 else is_right, was_right & ~is_right, is_right & ~was_right)
-        return Counts(len(before), agreeing, len(before), *(int(each.sum()) for each in hits))
+            return Record(heads)
+        got = self._rows(actual, self._position).astype(float)
+        among_five = (np.argsort(-got, axis=1, kind="stable")[:, :5] == truth[:, None]).any(1) & (heads[0].after >= 0)
+        return Record(heads, truth, among_five if got.shape[1] > 1 else heads[0].after == truth)
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
-        total = _total(records)
-        figures = {"agreement": percent(total.agreeing, total.rows)}
-        if total.labelled:
-            figures |= {"top1": percent(total.top1, total.labelled), "top5": percent(total.top5, total.labelled)}
+        heads = _heads(records)
+        figures = {"agreement": min(_share(head.before == head.after) for head in heads)}
+        if records[0].truth is not None:
+            among_five = np.concatenate([record.among_five for record in records])
+            figures |= {"top1": _share(heads[0].after == _truth(records)), "top5": _share(among_five)}
         return figures
 
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        """The share of changed decisions, with a soft step in place of each margin's sign.
+
+        The step's width follows the float margins, so that scaling all logits changes nothing.
+        """
+        losses = []
+        for head, everything in zip(_heads(records), _heads(self.records), strict=True):
+            width = _CLOSE_SHARE * float(np.median(everything.margins[:, 0])) + 1e-12
+            before, after = sigmoid(head.margins.T / width)
+            losses.append(float(np.abs(before - after).mean()))
+        return max(losses)
+
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
-        row = self._rows(outputs)[:1]
-        return Answer(f"class {int(self._classes(row)[0])}, score {float(row.max()):.3g}")
+        chosen = int(self._decide(self._position, reference, outputs).after[0])
+        return Answer(f"class {chosen}, score {float(self._rows(outputs, self._position)[0].max()):.3g}")
 
     def accuracy(self) -> dict[str, Any]:
         """Against the labels. Figures are in percent, and drops in percentage points."""
-        total = _total(self.records)
-        low, high = paired_interval(total.lost, total.gained, total.labelled)
+        head, truth = _heads(self.records)[0], _truth(self.records)
+        was_right, is_right = head.before == truth, head.after == truth
+        lost, gained = int((was_right & ~is_right).sum()), int((is_right & ~was_right).sum())
+        low, high = paired_interval(lost, gained, len(truth))
         return {
             "output": self._output.name,
-            "float_top1": percent(total.top1 + total.lost - total.gained, total.labelled),
-            "top1": percent(total.top1, total.labelled),
-            "drop": percent(total.lost - total.gained, total.labelled),
+            "float_top1": _share(was_right),
+            "top1": _share(is_right),
+            "drop": percent(lost - gained, len(truth)),
             "drop_interval": [percent(low, 1), percent(high, 1)],
             "significant": low > 0 or high < 0,
-            "lost": total.lost,
-            "gained": total.gained,
+            "lost": lost,
+            "gained": gained,
         }
 
-    def warnings(self) -> list[str]:
-        classes, right = self._width(self._output), (self.float_result() or {}).get("top1", 100) / 100
-        if classes <= 2 or right > min(max(2 / classes, 0.02), 0.4):
-            return []
-        return [
-            f"Even the float model gets only {right:.1%} of {self._labels_name} right. Check that the labels count "
-            "from 0, are in the order of the samples, and allow for any background class."
-        ]
+    def doubt(self) -> str | None:
+        heads = _heads(self.records)
+        if self.float_records and _is_at_chance(heads[0].before, truth := _truth(self.records)):
+            return (
+                f"Even the float model gets only {(heads[0].before == truth).mean():.1%} of {self._labels_name} right, "
+                "which chance explains. Check that the labels count from 0, are in the order of the samples, "
+                "and allow for any background class."
+            )
+        for at, head in zip(self._heads, heads, strict=True):
+            # Equal scores for each class are evidence of their own. One score that never fires is not.
+            is_moved = self._width(self.graph.outputs[at]) == 1 or np.ptp(head.margins, axis=1).any()
+            if is_moved and not np.ptp(head.before):
+                return (
+                    f"The float model's output {self.graph.outputs[at].name} gives class {head.before[0]} for every "
+                    "sample, so a model that always does would agree. Add samples of other classes."
+                )
+        return None
 
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
         from qtool.data.labels import read_labels
         from qtool.evaluation.tasks.truth import Labels
 
-        if not self._is_one_row:
+        if not self._whole:
             raise UsageError(
                 "--labels needs a model with an output that holds one score for each class. "
                 "For boxes or masks, add --task detect or --task segment."
@@ -134,16 +172,45 @@ class Classify(Task):
     def _width(self, tensor: Tensor) -> int:
         return tensor.size // max(self._stored_batch, 1)
 
-    def _rows(self, outputs: Outputs) -> Array:
-        values = np.atleast_1d(outputs[self._position])
-        width = self._width(self._output) if self._is_one_row else values.shape[-1]
+    def _rows(self, outputs: Outputs, position: int) -> Array:
+        values = np.atleast_1d(outputs[position])
+        width = self._width(self.graph.outputs[position]) if position in self._whole else values.shape[-1]
         return values.reshape(-1, width if width and values.size % width == 0 else values.shape[-1])
 
-    def _classes(self, rows: Array) -> Array:
-        if rows.shape[1] > 1:
-            return np.asarray(rows.argmax(axis=1))
-        return rows[:, 0] > self._threshold if rows.dtype.kind == "f" else rows[:, 0]
+    def _decide(self, position: int, reference: Outputs, actual: Outputs) -> Decisions:
+        wanted, got = self._rows(reference, position), self._rows(actual, position)
+        if wanted.shape != got.shape:
+            got = np.full(wanted.shape, np.nan)
+        if wanted.shape[1] == 1 and wanted.dtype.kind != "f":  # the class itself
+            margins = np.hstack([np.ones(wanted.shape), np.where(wanted == got, 1, -1)])
+            return Decisions(wanted[:, 0].astype(int), np.nan_to_num(got[:, 0], nan=-1).astype(int), margins)
+        scores, are_logits = np.array([wanted, got], np.float64), self.postprocessing.holds_logits(position, wanted)
+        if wanted.shape[1] == 1:
+            scores = np.concatenate([np.zeros_like(scores) if are_logits else 1 - scores, scores], 2)
+        before, after = scores.argmax(2)
+        after[np.isnan(scores[1]).any(1)] = -1
+        logits = scores.clip(-1e30, 1e30) if are_logits else np.log(scores.clip(0, 2) + _LEAST_PROBABILITY)
+        is_chosen = np.arange(logits.shape[2]) == before[:, None]
+        margins = logits[:, is_chosen] - np.where(is_chosen, -np.inf, logits).max(2)
+        return Decisions(before, after, np.nan_to_num(margins.T))
 
 
-def _total(records: Sequence[Counts]) -> Counts:
-    return Counts(*map(sum, zip(*records, strict=True)))
+def _heads(records: Sequence[Record]) -> list[Decisions]:
+    heads = zip(*(record.heads for record in records), strict=True)
+    return [Decisions(*map(np.concatenate, zip(*samples, strict=True))) for samples in heads]
+
+
+def _truth(records: Sequence[Any]) -> Array:
+    return np.concatenate([record.truth for record in records])
+
+
+def _share(hits: Array) -> float:
+    return percent(int(hits.sum()), hits.size)
+
+
+def _is_at_chance(chosen: Array, truth: Array) -> bool:
+    """Unless it is right far more often than chance, or a little more often and by three standard errors."""
+    _, indices = np.unique([chosen, truth], return_inverse=True)
+    first, second = (np.bincount(each, minlength=indices.max() + 1) for each in indices.reshape(2, -1))
+    skill, chance = kappa((chosen == truth).sum(), first, second), float(first @ second) / len(truth) ** 2
+    return skill < 0.5 and (skill < 0.05 or skill < 3 * math.sqrt(chance / (1 - chance) / len(truth)))

@@ -3,72 +3,138 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from qtool.data.boxes import TrueBoxes, read_boxes
 from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.output_error import PartError
 from qtool.evaluation.tasks.detectors import find_detector, post_processor
-from qtool.evaluation.tasks.precision import OVERLAPS, Detections, Matches, average_precisions, match
-from qtool.evaluation.tasks.task import Answer, Figure, Task
+from qtool.evaluation.tasks.precision import OVERLAPS, Detections, Matches, average_precisions, match, pair_scores
+from qtool.evaluation.tasks.task import Answer, Check, Figure, Task
 from qtool.evaluation.tasks.truth import Labels, photos_of
-from qtool.model import Model
+from qtool.model import Array, Model
 
 if TYPE_CHECKING:
     from qtool.data import SampleSet
 
 # Against labels, the faintest boxes still add recall. Against the float model's confident boxes they add only time.
 _FAINTEST_WITH_LABELS, _FAINTEST = 0.001, 0.05
-_HOPELESS_AP50 = 5
+_CHANCE_AP50 = 5
+# A score that crosses the threshold by moving less than this was a matter of chance in the float model too.
+_SCORE_JITTER = 0.1
+# The share of the float model's F1 that a model must keep. Without labels the headline has judged that already.
+_KEPT_F1_WITH_LABELS, _KEPT_F1 = 0.85, 0.5
+# Points of AP50 for a point of soft disagreement. int8 YOLOv5n gives 0.15, and YOLO11n 0.4.
+_AP_PER_DISAGREEMENT = 0.25
+
+
+class Record(NamedTuple):
+    photos: list[Matches]
+    pairs: Array | None  # see `pair_scores`; None against labels
 
 
 class Detect(Task):
     """Without labels, the boxes that the float model is confident of are the true ones."""
 
-    figures: ClassVar = {"ap50": Figure("%", poor=85), "ap75": Figure("%"), "map": Figure("%")}
+    figures: ClassVar = {
+        "ap50": Figure("%", poor=85, whole=100),
+        "ap75": Figure("%", whole=100),
+        "map": Figure("%", whole=100),
+        "f1": Figure("%", whole=100),
+    }
 
-    def choose_outputs(self) -> None:
-        detector = find_detector(self.graph, self.answers, self.reading, self.image_size)
+    def choose_outputs(self) -> Sequence[int]:
+        detector = find_detector(self.graph, self.answers, self.postprocessing, self.image_size)
         if not detector:
             raise self.misfit("the outputs of YOLO or of TFLite_Detection_PostProcess, or boxes with scores by anchor")
         self.detector = detector
+        self._extras: PartError | None = None
+        return detector.positions
 
-    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> tuple[list[Matches], bool]:
-        if truth is None:
-            found = self.detector.detect(actual, reference, _FAINTEST)
-            return list(map(match, found, map(_as_truth, self._confident(reference, reference)))), False
-        found = self.detector.detect(actual, reference, _FAINTEST_WITH_LABELS)
-        return list(map(match, (each._replace(corners=each.corners.clip(0, 1)) for each in found), truth)), True
+    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+        super().update(reference, actual, truth)
+        if (wanted := self.detector.extras(reference, reference)).size:
+            self._extras = self._extras or self.judge_by_error(self.detector.positions[0], "key points or masks")
+            self._extras.add(wanted, self.detector.extras(actual, reference))
+
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Record:
+        if truth is not None:
+            found = self.detector.detect(actual, reference, _FAINTEST_WITH_LABELS, validating=True)
+            return Record(
+                list(map(match, (each._replace(corners=each.corners.clip(0, 1)) for each in found), truth)), None
+            )
+        before, after = (self.detector.detect(outputs, reference, _FAINTEST) for outputs in (reference, actual))
+        truths = (_as_truth(each.pick(each.scores > self.detector.confident)) for each in before)
+        return Record(list(map(match, after, truths)), np.vstack(list(map(pair_scores, before, after))))
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
-        precisions = average_precisions([photo for photos, _ in records for photo in photos], by_class=records[0][1])
+        photos, has_labels = [photo for record in records for photo in record.photos], records[0].pairs is None
+        precisions = average_precisions(photos, by_class=has_labels)
         if precisions is None:
             return {}
-        values = precisions[0], precisions[OVERLAPS.searchsorted(0.75)], precisions.mean()
+        if not has_labels:  # AP only ranks, so it would see neither scores that all fall nor a false box ranked last
+            precisions = np.minimum(precisions, self._agreement(np.vstack([record.pairs for record in records])))
+        shown = np.concatenate([photo.hits[0, photo.scores > self.detector.confident] for photo in photos])
+        f1 = 2 * (shown > 0).sum() / ((shown >= 0).sum() + sum(len(photo.true_classes) for photo in photos))
+        values = precisions[0], precisions[OVERLAPS.searchsorted(0.75)], precisions.mean(), f1
         return {name: percent(float(value), 1) for name, value in zip(self.figures, values, strict=True)}
 
+    def _agreement(self, pairs: Array) -> float:
+        """Of the boxes that either model shows, the share that is neither clearly lost nor clearly new."""
+        low, high = np.sort(pairs[pairs[:, :2].max(1) > self.detector.confident, :2]).T
+        return 1 - float(((low <= self.detector.confident) & (high - low > _SCORE_JITTER)).mean())
+
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        changed, total = self._soft_changes(np.vstack([record.pairs for record in records]))
+        share = changed / max(total, 1)
+        return max(_AP_PER_DISAGREEMENT * share, share**2)
+
+    def _soft_changes(self, pairs: Array) -> tuple[float, float]:
+        """How many boxes changed, and how many either model shows. One that is near the threshold counts in part."""
+        threshold, scores = self.detector.confident, pairs[:, :2].clip(0, 1)
+        # A soft step at the threshold, which is flat at 0 so that the faintest boxes come and go unnoticed.
+        shown = (scores * (1 - threshold)) ** 2
+        low, high = np.sort(shown / (shown + (threshold * (1 - scores)) ** 2)).T
+        return float((high - low * pairs[:, 2]).sum()), float(high.sum())
+
+    def checks(self) -> list[Check]:
+        if (f1 := self.result().get("f1")) is None:
+            return super().checks()
+        labelled = self.float_result()
+        limit = round(_KEPT_F1_WITH_LABELS * labelled["f1"] if labelled else _KEPT_F1 * 100, 1)
+        shown = f"The boxes with a score above {self.detector.confident:g} have an F1 of {f1:.1f}"
+        return [*super().checks(), Check("threshold", f1, limit, f"{shown}; the minimum is {limit:g}.")]
+
     def change(self, reference: Outputs, actual: Outputs) -> float:
-        """The confident boxes that were lost or are new. One that moved counts in part."""
-        before, after = (self._confident(outputs, reference) for outputs in (reference, actual))
-        photos = map(match, after, map(_as_truth, before))
-        return sum(len(photo.scores) + len(photo.true_classes) - 2 * photo.hits.mean(0).sum() for photo in photos)
+        before, after = (self.detector.detect(outputs, reference, _FAINTEST) for outputs in (reference, actual))
+        return self._soft_changes(np.vstack(list(map(pair_scores, before, after))))[0]
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
-        found = self._confident(outputs, reference)[0]
+        found = self.detector.detect(outputs, reference, self.detector.confident)[0]
         boxes = [(corners.tolist(), int(kind), float(score)) for corners, score, kind in zip(*found, strict=True)]
         return Answer(f"{len(boxes)} box{'es' * (len(boxes) != 1)}", boxes=boxes)
 
-    def warnings(self) -> list[str]:
+    def silence(self) -> str | None:
+        if any(len(photo.true_classes) for record in self._float_truth_records for photo in record.photos):
+            return None
+        return (
+            "The float model detects nothing in these samples. Check --mean and --std, and use photos of its objects."
+        )
+
+    def doubt(self) -> str | None:
         labelled = self.float_result()
-        if self.records and not self.result():
-            cause = "The float model detects nothing in" if labelled is None else "The labels have no box in"
-            return [f"{cause} these samples, so there is no AP. Check --mean and --std, and use photos of its objects."]
-        if labelled and labelled["ap50"] < _HOPELESS_AP50:
-            return [
-                f"Even the float model has an AP50 of only {labelled['ap50']:.1f} on these labels. "
-                "Check that they count the classes as the model does, and check --mean, --std and --resize."
-            ]
+        if labelled is None or labelled.get("ap50", 0) >= _CHANCE_AP50:
+            return None
+        if not labelled:
+            return "The labels have no box in these samples, so there is no AP."
+        return (
+            f"Even the float model has an AP50 of only {labelled['ap50']:.1f} on these labels. "
+            "Check that they count the classes as the model does, and check --mean, --std and --resize."
+        )
+
+    def warnings(self) -> list[str]:
         if self.detector.is_sorted and not post_processor(self.graph):
             return ["The model sorts its boxes by score, so SQNR says little. Go by AP, and gate with --goal ap50=N."]
         return []
@@ -78,9 +144,6 @@ class Detect(Task):
         boxes, warnings = read_boxes(path, photos, frame, model, self.detector.classes)
         content = (field for photo in boxes for field in photo)
         return Labels(sets, lambda index: boxes[index * batch : (index + 1) * batch], content, warnings)
-
-    def _confident(self, outputs: Outputs, reference: Outputs) -> list[Detections]:
-        return self.detector.detect(outputs, reference, self.detector.confident)
 
 
 def _as_truth(found: Detections) -> TrueBoxes:

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtool.evaluation.metric import Outputs
-from qtool.evaluation.reading import Reading, sigmoid
-from qtool.evaluation.tasks.precision import Detections, suppress
-from qtool.evaluation.tasks.task import holds_logits
+from qtool.evaluation.postprocessing import OutputPostprocessing
+from qtool.evaluation.tasks.precision import Detections, nms
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
 
 # YOLOv5's defaults for suppression, which most applications copy.
 _MOST_OVERLAP = 0.45
-_MOST_CANDIDATES = 600
+_VALIDATION_OVERLAP = 0.7  # Ultralytics' against labels, where a box may also have several classes
 _FEWEST_ANCHORS = 16
 _COCO_WITH_BACKGROUND = 91
 _SSD_SCALES = (10, 10, 5, 5)
@@ -33,55 +32,74 @@ class Detector(ABC):
     confident = 0.5  # the score from which this family's own examples show a box
     classes: int | None = None  # how many, if the graph says
     is_sorted = False  # whether a row is a rank and not an anchor, so that the two models' rows do not correspond
+    positions: Sequence[int]  # of the outputs that it reads
 
     @abstractmethod
-    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
-        """For each photo of the batch. What the shapes leave open is decided by `reference`, the float outputs."""
+    def detect(
+        self, outputs: Outputs, reference: Outputs, least: float, *, validating: bool = False
+    ) -> list[Detections]:
+        """For each photo of the batch. What the shapes leave open is decided by `reference`, the float outputs.
+
+        `validating` suppresses as the family does for its published AP, and not as for showing boxes.
+        """
+
+    def extras(self, outputs: Outputs, reference: Outputs) -> Array:
+        """The key points or mask coefficients in the first of `positions`, where the float model finds an object."""
+        return np.zeros(0)
 
     def is_plausible(self, reference: Outputs) -> bool:
         """Whether the values are a detector's too, as a table of features for each token has the same shape."""
         return True
 
 
-def find_detector(graph: Graph, answers: Sequence[int], reading: Reading, size: tuple[int, int]) -> Detector | None:
+def find_detector(
+    graph: Graph, answers: Sequence[int], postprocessing: OutputPostprocessing, size: tuple[int, int]
+) -> Detector | None:
     if op := post_processor(graph):
-        return Finished([graph.outputs.index(tensor) for tensor in op.outputs[:3]], op)
+        return Finished([graph.outputs.index(tensor) for tensor in op.outputs if tensor in graph.outputs], op)
     shapes = {position: graph.outputs[position].shape for position in sorted(answers)}
     lists = {position: shape for position, shape in shapes.items() if len(shape) == 3}
     for boxes, shape in lists.items():
         columns = [position for position, other in shapes.items() if other == shape[:2]]
         if shape[2] == 4 and len(columns) == 2:
-            return Finished([boxes, *columns])
+            return Finished([boxes, *columns, *(at for at, other in shapes.items() if other == shape[:1])])
     pairs = [
         (boxes, scores)
         for boxes, shape in lists.items()
         for scores, other in shapes.items()
         if scores != boxes and other[:2] == shape[:2] and len(other) <= 3 and shape[2] >= 4
     ]
-    if pairs := [pair for pair in pairs if shapes[pair[0]][1] >= _FEWEST_ANCHORS and pair[0] not in reading.functions]:
+    if pairs := [
+        pair for pair in pairs if shapes[pair[0]][1] >= _FEWEST_ANCHORS and pair[0] not in postprocessing.functions
+    ]:
         boxes, scores = min(pairs, key=lambda pair: (shapes[pair[0]][2] != 4, math.prod(shapes[pair[1]])))
-        return Anchored(graph, boxes, scores, reading, size)
+        return Anchored(graph, boxes, scores, postprocessing, size)
     tables = [position for position, shape in lists.items() if min(shape[1:]) >= 5 and max(shape[1:]) > 6]
-    return Yolo(graph, tables[0], reading, size) if tables else None
+    return Yolo(graph, tables[0], postprocessing, size) if tables else None
 
 
 class Finished(Detector):
-    """Boxes (top, left, bottom, right), classes and scores, as TensorFlow's detectors return them."""
+    """Boxes (top, left, bottom, right), classes, scores and perhaps a count, as TensorFlow's detectors return them."""
 
     is_sorted = True
 
     def __init__(self, positions: Sequence[int], op: Operator | None = None) -> None:
-        self._positions, self._is_known = positions, op is not None
+        self.positions, self._is_known = positions, op is not None
         if op:
             from flatbuffers import flexbuffers
 
             self.classes = flexbuffers.Loads(op.custom_options).get("num_classes")
 
-    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
-        boxes, classes, scores = self._positions
+    def detect(
+        self, outputs: Outputs, reference: Outputs, least: float, *, validating: bool = False
+    ) -> list[Detections]:
+        boxes, classes, scores = self.positions[:3]
         if not self._is_known and not _is_whole(reference[classes]):
             classes, scores = scores, classes
-        photos = zip(outputs[boxes], outputs[scores], outputs[classes], strict=True)
+        chances = outputs[scores]
+        for count in self.positions[3:]:  # an application reads no further
+            chances = np.where(np.arange(chances.shape[1]) < outputs[count].reshape(-1, 1), chances, 0)
+        photos = zip(outputs[boxes], chances, outputs[classes], strict=True)
         return [_best(corners[:, [1, 0, 3, 2]], score, kind.round(), least) for corners, score, kind in photos]
 
 
@@ -93,9 +111,11 @@ class Yolo(Detector):
 
     confident = 0.25
 
-    def __init__(self, graph: Graph, position: int, reading: Reading, size: tuple[int, int]) -> None:
-        self._position, self._reading, self._size = position, reading, np.array(size * 2)
-        tensor = graph.outputs[position]
+    def __init__(
+        self, graph: Graph, position: int, postprocessing: OutputPostprocessing, size: tuple[int, int]
+    ) -> None:
+        self._position, self._postprocessing, self._size = position, postprocessing, np.array(size * 2)
+        tensor, self.positions = graph.outputs[position], [position]
         self._is_transposed = tensor.shape[1] < tensor.shape[2]
         width, anchors = sorted(tensor.shape[1:])
         cells = sum(math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in (8, 16, 32))
@@ -112,53 +132,80 @@ class Yolo(Detector):
         widths = [part.shape[axis] for part in op.operands]
         return next((width for at, width in enumerate(widths) if sum(widths[:at]) == self._first), None)
 
-    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
-        tables, exact = (each[self._position] for each in (outputs, reference))
-        if self._is_transposed:
-            tables, exact = tables.swapaxes(1, 2), exact.swapaxes(1, 2)
-        unit = self._size if exact[..., :2].mean() > 2 else 1  # pixels, or shares of the input
-        if not self._is_transposed and exact.shape[2] > 5 and _is_whole(exact[..., 5]) and _is_falling(exact[..., 4]):
+    def detect(
+        self, outputs: Outputs, reference: Outputs, least: float, *, validating: bool = False
+    ) -> list[Detections]:
+        tables, exact = self._rows(outputs), self._rows(reference)
+        unit = self._size if exact[..., :2].max(initial=0) > 4 else 1  # pixels, or shares of the input
+        if self._is_ranked(exact):
             self.is_sorted = True
             return [_best(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
-        found, end = [], self._first + (self.classes or 0)
-        is_raw = self._position in self._reading.functions or holds_logits(exact[..., 4])
+        found = []
         for rows in tables:
             if self._has_objectness:  # which no score exceeds, and which rules out nearly all rows
-                rows = rows[(sigmoid(rows[:, 4]) if is_raw else rows[:, 4]) > least]
-            chances = sigmoid(rows[:, 4:end]) if is_raw else rows[:, 4:end]
-            chances = chances[:, :1] * chances[:, 1:] if self._has_objectness else chances
-            found.append(_suppressed(rows[:, :4] / unit, chances, least))
+                rows = rows[self._probabilities(rows[:, 4], exact) > least]
+            found.append(_suppressed(rows[:, :4] / unit, self._chances(rows, exact), least, validating=validating))
         return found
 
+    def extras(self, outputs: Outputs, reference: Outputs) -> Array:
+        exact, end = self._rows(reference), self._first + (self.classes or 0)
+        if end == exact.shape[2] or self._is_ranked(exact):
+            return super().extras(outputs, reference)
+        return np.asarray(self._rows(outputs)[self._chances(exact, exact).max(-1) > self.confident][:, end:])
+
     def is_plausible(self, reference: Outputs) -> bool:
-        table = reference[self._position]
-        scores = table[:, 4] if self._is_transposed else table[..., 4]
-        return not holds_logits(scores) and _is_mostly_background(scores)
+        exact = self._rows(reference)
+        if self._postprocessing.holds_logits(self._position, exact[..., 4:5]):
+            return False
+        if self._is_ranked(exact):
+            return True
+        # A box has a size, whereas features and the logits of tokens are of either sign.
+        return bool((exact[..., 2:4] >= 0).mean() > 0.9) and _is_mostly_background(exact[..., 4])
+
+    def _rows(self, outputs: Outputs) -> Array:
+        return outputs[self._position].swapaxes(1, 2) if self._is_transposed else outputs[self._position]
+
+    def _is_ranked(self, exact: Array) -> bool:
+        if self._is_transposed or exact.shape[2] < 6:
+            return False
+        return _is_whole(exact[..., 5]) and _is_falling(exact[..., 4])
+
+    def _probabilities(self, scores: Array, exact: Array) -> Array:
+        return self._postprocessing.probabilities(self._position, scores, exact[..., 4:5])
+
+    def _chances(self, rows: Array, exact: Array) -> Array:
+        chances = self._probabilities(rows[..., 4 : self._first + (self.classes or 0)], exact)
+        return chances[..., :1] * chances[..., 1:] if self._has_objectness else chances
 
 
 class Anchored(Detector):
     """One output with a box for each anchor, and one with its scores."""
 
-    def __init__(self, graph: Graph, boxes: int, scores: int, reading: Reading, size: tuple[int, int]) -> None:
-        self._graph, self._boxes, self._scores, self._reading = graph, boxes, scores, reading
+    def __init__(
+        self, graph: Graph, boxes: int, scores: int, postprocessing: OutputPostprocessing, size: tuple[int, int]
+    ) -> None:
+        self._graph, self._boxes, self._scores, self._postprocessing = graph, boxes, scores, postprocessing
         self._size, self._anchors = np.array(size * 2), _anchors(graph, graph.outputs[boxes])
         width, producer = math.prod(graph.outputs[scores].shape[2:]), graph.producers().get(graph.outputs[scores])
-        is_softmax = reading.functions.get(scores) == "softmax" or (producer and producer.kind == "SOFTMAX")
+        is_softmax = postprocessing.functions.get(scores) == "softmax" or (producer and producer.kind == "SOFTMAX")
         self._first = int(bool(is_softmax) or width == _COCO_WITH_BACKGROUND)  # the background is no detection
-        self.classes = width - self._first
+        self.classes, self.positions = width - self._first, [boxes, scores]
 
-    def detect(self, outputs: Outputs, reference: Outputs, least: float) -> list[Detections]:
-        chances, exact = np.atleast_3d(outputs[self._scores]), reference[self._boxes][..., :4]
-        if self._scores in self._reading.functions:
-            chances = self._reading.read(self._scores, chances)
-        elif holds_logits(reference[self._scores]):
-            chances = sigmoid(chances)
-        photos = zip(self._decoded(outputs[self._boxes][..., :4], exact), chances[..., self._first :], strict=True)
-        return [_suppressed(boxes, scores, least) for boxes, scores in photos]
+    def detect(
+        self, outputs: Outputs, reference: Outputs, least: float, *, validating: bool = False
+    ) -> list[Detections]:
+        boxes = self._decoded(outputs[self._boxes][..., :4], reference[self._boxes][..., :4])
+        return [_suppressed(*photo, least) for photo in zip(boxes, self._chances(outputs, reference), strict=True)]
+
+    def extras(self, outputs: Outputs, reference: Outputs) -> Array:
+        return np.asarray(outputs[self._boxes][self._chances(reference, reference).max(-1) > self.confident][:, 4:])
 
     def is_plausible(self, reference: Outputs) -> bool:
-        scores = np.atleast_3d(reference[self._scores])[..., self._first :]
-        return _is_mostly_background(sigmoid(scores) if holds_logits(scores) else scores)
+        return _is_mostly_background(self._chances(reference, reference))
+
+    def _chances(self, outputs: Outputs, reference: Outputs) -> Array:
+        scores, exact = (np.atleast_3d(each[self._scores]) for each in (outputs, reference))
+        return self._postprocessing.probabilities(self._scores, scores, exact)[..., self._first :]
 
     def _decoded(self, boxes: Array, exact: Array) -> Array:
         """Centres and sizes, as shares of the input."""
@@ -201,17 +248,20 @@ def _anchors(graph: Graph, boxes: Tensor) -> Array:
     return anchors if len(anchors) == count else np.tile([0.5, 0.5, 1, 1], (count, 1))
 
 
-def _suppressed(boxes: Array, chances: Array, least: float) -> Detections:
+def _suppressed(boxes: Array, chances: Array, least: float, *, validating: bool = False) -> Detections:
     """From each anchor's centre and size, and its chance for each class."""
-    scores = chances.max(1)
-    boxes, chances, scores = (values[scores > least] for values in (boxes, chances, scores))
-    corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
-    return suppress(_best(corners, scores, chances.argmax(1), least), _MOST_OVERLAP)
+    anchors = np.flatnonzero(chances.max(1) > least)
+    classes = chances[anchors].argmax(1)
+    if validating:
+        anchors, classes = np.nonzero(chances > least)
+    centres, sizes = boxes[anchors, :2], boxes[anchors, 2:]
+    found = _best(np.hstack([centres - sizes / 2, centres + sizes / 2]), chances[anchors, classes], classes, least)
+    return nms(found, _VALIDATION_OVERLAP if validating else _MOST_OVERLAP)
 
 
 def _best(corners: Array, scores: Array, classes: Array, least: float) -> Detections:
     usable = np.flatnonzero((scores > least) & np.isfinite(corners).all(1) & np.isfinite(classes))
-    order = usable[np.argsort(-scores[usable], kind="stable")[:_MOST_CANDIDATES]]
+    order = usable[np.argsort(-scores[usable], kind="stable")]
     return Detections(corners[order].astype(np.float64), scores[order], classes[order].astype(np.int64))
 
 

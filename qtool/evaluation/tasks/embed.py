@@ -23,7 +23,10 @@ class Vectors(NamedTuple):
 
 
 class Embed(Task):
-    figures: ClassVar = {"cosine": Figure(poor=0.95), "neighbours": Figure("%")}
+    figures: ClassVar = {"cosine": Figure(poor=0.95, whole=1), "neighbours": Figure("%", whole=100)}
+
+    def choose_outputs(self) -> Sequence[int]:
+        return self.answers[:1]
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Vectors:
         wanted, got = (outputs[self.answers[0]] for outputs in (reference, actual))
@@ -43,6 +46,11 @@ class Embed(Task):
         count = min(_NEIGHBOURS, (vectors.shape[1] - 1) // 2)
         before, after = (_nearest(side, count) for side in vectors)
         return figures | {"neighbours": percent(int((before[:, :, None] == after[:, None]).sum()), before.size)}
+
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        """Above a cosine of 0.99 it follows the angle, as 1 - cosine falls with the square of the error."""
+        lost = max(1 - float(np.concatenate([record.cosines for record in records]).mean()), 0)
+        return max(lost, 0.1 * math.sqrt(lost))
 
 
 def _unit(vectors: Array) -> Array:

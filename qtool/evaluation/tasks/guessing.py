@@ -1,27 +1,68 @@
-"""What a model's graph and outputs say about its job."""
+"""What a model's graph and outputs say about its job. Where they leave a doubt, there is no task."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from qtool.data.frames import image_layout
 from qtool.evaluation.metric import Outputs
-from qtool.evaluation.tasks.detectors import find_detector, post_processor
+from qtool.evaluation.parts import ends_in_linear_layer
+from qtool.evaluation.postprocessing import is_mostly_no, last_step, resolve_outputs, tail
+from qtool.evaluation.tasks import TASKS
+from qtool.evaluation.tasks.detectors import Detector, find_detector, post_processor
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model
 
-# Below this a sigmoid gives under 2%, so the values are all the same "no" to whoever reads them.
-_BACKGROUND = -4.0
-_FEWEST_LOGITS = 256
+RECOGNIZING_SAMPLES = 16
+_FEWEST_SAMPLES = 4
+_FEWEST_LOGITS, _FEWEST_FEATURES, _MOST_QUANTITIES = 256, 64, 16
+_POOLS = {"MEAN", "SUM", "AVERAGE_POOL_2D", "REDUCE_MAX", "L2_NORMALIZATION", "STABLEHLO_COMPOSITE"}
+# A value this many times its own variation is no logit, and a step of 8 bits would hide much of that variation.
+_OFFSET = 10
 
 
-def infer_task(model: Model, options: TaskOptions) -> str | None:
-    """Only where there is no doubt.
+def resolve_task(
+    given: TaskOptions, model: Model, goals: Iterable[str] = (), *, has_labels: bool = False
+) -> TaskOptions:
+    """Checks the options, and fills in the task that the graph, the goals' figures or the labels call for."""
+    options = TaskOptions(given.name, *resolve_outputs(model, given.logits, given.ignore_output))
+    if options.name:
+        return options
+    wanted = {name.lower() for name in goals}
+    by_goal = next((name for name in TASKS if wanted & TASKS[name].figures.keys()), None) if wanted else None
+    name = by_goal or _by_graph(model, options)
+    if not name and has_labels:
+        name = "detect" if _detector(model.graphs[0], options) else "classify"
+    return options._replace(name=name)
 
-    That is an SSD's last operator, or one row of probabilities, or of as many scores as the model has class names.
-    """
+
+def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs]) -> TaskOptions:
+    """Fills in the task that the float model's outputs show. `samples` should be spread over the data."""
+    if options.name or options.is_settled:
+        return options
+    answers = options.answers(graph)
+    if (detector := _detector(graph, options)) and all(map(detector.is_plausible, samples)):
+        return options._replace(name="detect")
+    names = {_kind_of(graph, at, options, [outputs[at] for outputs in samples]) for at in answers}
+    return options._replace(name=names.pop() if len(names) == 1 else None)
+
+
+def suggest_flags(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]) -> list[str]:
+    """A warning for maps that say "no" nearly everywhere, where no task judges them."""
+    postprocessing = options.postprocessing(graph)
+    unread = [] if options.name else [at for at in options.answers(graph) if at not in postprocessing.functions]
+    maps = {at: [outputs[at] for outputs in samples] for at in unread if samples[0][at].ndim > 2}
+    logits = [at for at, values in maps.items() if values[0].size >= _FEWEST_LOGITS and is_mostly_no(values)]
+    if not logits:
+        return []
+    flags = " ".join(f"--logits {at}" for at in logits)
+    subject = f"Output {logits[0]} looks" if len(logits) == 1 else f"Outputs {', '.join(map(str, logits))} look"
+    return [f"{subject} like logits, mostly far below 0. If you read them through a sigmoid, add {flags}."]
+
+
+def _by_graph(model: Model, options: TaskOptions) -> str | None:
+    """An SSD's last operator, or one row of probabilities, or of as many scores as the model has class names."""
     graph = model.graphs[0]
     if len(model.entry_graphs()) == 1 and post_processor(graph):
         return "detect"
@@ -30,38 +71,55 @@ def infer_task(model: Model, options: TaskOptions) -> str | None:
     output = graph.outputs[0]
     if len(output.shape) != 2 or output.shape[1] < 2:
         return None
-    producer = graph.producers().get(output)
     named = any(len(text.splitlines()) == output.shape[1] for text in model.attachments.values())
-    is_softmax = options.reading(graph).functions.get(0) == "softmax" or (producer and producer.kind == "SOFTMAX")
+    is_softmax = options.postprocessing(graph).functions.get(0) == "softmax" or last_step(graph, output) == "SOFTMAX"
     return "classify" if named or is_softmax else None
 
 
-def suggest_flags(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]) -> list[str]:
-    """Warnings that name the task flags which the float model's outputs on a few samples call for."""
-    reading = options.reading(graph)
-    unread = [at for at in range(len(graph.outputs)) if at not in reading.ignored and at not in reading.functions]
-    logits = [at for at in unread if samples and _looks_like_logits([outputs[at] for outputs in samples])]
-    flags = " ".join(f"--logits {at}" for at in logits)
-    if not options.name and samples and _looks_like_detector(graph, options, samples):
-        return [f"The outputs look like a detector's, which SQNR judges badly. Add {f'--task detect {flags}'.strip()}."]
-    if not logits:
-        return []
-    subject = f"Output {logits[0]} looks" if len(logits) == 1 else f"Outputs {', '.join(map(str, logits))} look"
-    return [f"{subject} like logits, mostly far below 0. If you read them through a sigmoid, add {flags}."]
+def _detector(graph: Graph, options: TaskOptions) -> Detector | None:
+    size = options.image_size(graph) if any(len(tensor.shape) == 4 for tensor in graph.inputs) else None
+    return find_detector(graph, options.answers(graph), options.postprocessing(graph), size) if size else None
 
 
-def _looks_like_detector(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]) -> bool:
-    """It takes a photo, has the shapes of one, and nearly all of its anchors find nothing."""
-    reading = options.reading(graph)
-    layouts = [layout for t in graph.inputs if len(t.shape) == 4 and (layout := image_layout(t.shape))]
-    answers = [at for at in range(len(graph.outputs)) if at not in reading.ignored]
-    detector = find_detector(graph, answers, reading, (layouts[0].width, layouts[0].height)) if layouts else None
-    return detector is not None and all(map(detector.is_plausible, samples))
+def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequence[Array]) -> str | None:
+    """The task of one output that is a row of numbers."""
+    tensor, first = graph.outputs[position], samples[0]
+    if first.dtype.kind != "f" or not first.size or any(each.shape != first.shape for each in samples):
+        return None
+    width = first.size // len(first) if first.ndim > 1 else first.size
+    if width not in (1, *first.shape) or not np.isfinite(rows := np.reshape(samples, (-1, width)).astype(float)).all():
+        return None
+    step, postprocessing = last_step(graph, tensor), options.postprocessing(graph)
+    if width > 1 and (step in ("SOFTMAX", "LOG_SOFTMAX") or postprocessing.functions.get(position) == "softmax"):
+        return "classify"
+    if ends_in_linear_layer(graph, tensor):
+        is_open = (
+            position not in postprocessing.functions and len(rows) >= _FEWEST_SAMPLES and np.ptp(rows, axis=0).any()
+        )
+        return _kind_of_linear_head(rows) if is_open else None
+    is_pooled = any(op.kind in _POOLS for op in tail(graph, tensor))
+    if width >= _FEWEST_FEATURES and is_pooled and not np.allclose(rows.sum(1), 1) and step != "LOGISTIC":
+        return "embed"
+    is_unit = np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-3) and np.abs(rows).max() < 0.99
+    return "embed" if width > _MOST_QUANTITIES and is_unit else None
 
 
-def _looks_like_logits(samples: list[Array]) -> bool:
-    """A map or a list of anchors that says "no" nearly everywhere."""
-    if samples[0].dtype.kind != "f" or samples[0].ndim < 3 or samples[0].size < _FEWEST_LOGITS:
-        return False
-    background = np.mean([(values < _BACKGROUND).mean() for values in samples])
-    return bool(background > 0.5 and max(values.max() for values in samples) > _BACKGROUND)
+def _kind_of_linear_head(rows: Array) -> str | None:
+    """Logits, quantities and projected embeddings all come from such a layer. Training leaves its marks on logits."""
+    count, width = rows.shape
+    means, spreads = rows.mean(0), rows.std(0)
+    has_offset = (spreads > 0) & (np.abs(means) > _OFFSET * np.maximum(spreads, width > 1))
+    if width <= _MOST_QUANTITIES and has_offset.any():
+        return "regress"
+    if width == 1 or len(set(rows.argmax(1))) < 2:
+        return None
+    # A softmax's gradients sum to 0, so logits move against each other: their sum varies far less than by chance.
+    is_balanced = rows.sum(1).var() < 0.1 * np.square(spreads).sum() and count >= 2 * _FEWEST_SAMPLES
+    # Among many classes, the chosen one stands further out than the largest of as many normal values would.
+    moves = rows - means
+    peaks = (moves.max(1) - moves.mean(1)) / np.maximum(moves.std(1), 1e-30)
+    troughs = (moves.mean(1) - moves.min(1)) / np.maximum(moves.std(1), 1e-30)
+    is_peaked = width > _MOST_QUANTITIES and np.median(peaks) > 1.25 * max(
+        np.sqrt(2 * np.log(width)), np.median(troughs)
+    )
+    return "classify" if is_peaked or (is_balanced and spreads.max() < _OFFSET * spreads.min()) else None

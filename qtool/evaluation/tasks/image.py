@@ -17,12 +17,14 @@ class Picture(Task):
 
     figures: ClassVar = {"psnr": Figure("dB", poor=30)}
 
-    def choose_outputs(self) -> None:
-        super().choose_outputs()
+    def choose_outputs(self) -> Sequence[int]:
         self._position = max(self.answers, key=lambda position: self.graph.outputs[position].size)
+        return [self._position]
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> tuple[float, int, float, float]:
-        wanted, got = (self.reading.read(self._position, outputs[self._position]) for outputs in (reference, actual))
+        wanted, got = (
+            self.postprocessing.read(self._position, outputs[self._position]) for outputs in (reference, actual)
+        )
         finite = np.nan_to_num(wanted, posinf=0, neginf=0)
         return energies(wanted, got)[1], wanted.size, float(finite.min()), float(finite.max())
 
@@ -30,11 +32,18 @@ class Picture(Task):
         noises, sizes, lows, highs = zip(*records, strict=True)
         return {"psnr": rounded_decibels(_peak(min(lows), max(highs)) ** 2 * sum(sizes), sum(noises))}
 
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        """The rms error as a share of the peak. A photo varies by about a quarter of that, so there all is lost."""
+        error = super().estimate_loss(records)
+        return max(error, (4 * error) ** 2)
+
     def change(self, reference: Outputs, actual: Outputs) -> float:
         return self.measure(reference, actual, None)[0]
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
-        values, exact = (self.reading.read(self._position, each[self._position]) for each in (outputs, reference))
+        values, exact = (
+            self.postprocessing.read(self._position, each[self._position]) for each in (outputs, reference)
+        )
         return Answer(picture=(values - exact.min()) / (float(exact.max()) - float(exact.min()) or 1))
 
 

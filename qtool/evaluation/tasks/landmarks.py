@@ -33,7 +33,7 @@ class Landmarks(Task):
 
     figures: ClassVar = {"error": Figure(higher_is_better=False)}
 
-    def choose_outputs(self) -> None:
+    def choose_outputs(self) -> Sequence[int]:
         shapes = {at: self.graph.outputs[at].shape for at in sorted(self.answers)}
         maps = [at for at, shape in shapes.items() if len(shape) == 4 and min(shape[1:3]) > 1]
         lists = [at for at, shape in shapes.items() if at not in maps and math.prod(shape[1:]) > 1]
@@ -42,6 +42,11 @@ class Landmarks(Task):
         self._position, self._is_map = (lists or maps)[0], not lists
         self._presence = Presence(self)
         self._stride = 0
+        return [self._position, *self._presence.positions]
+
+    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+        super().update(reference, actual, truth)
+        self._presence.update(reference, actual)
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Shift:
         wanted, got = self._points(reference, reference), self._points(actual, reference)
@@ -55,9 +60,17 @@ class Landmarks(Task):
         shift = self.measure(reference, actual, None)
         return shift.distance * shift.is_present
 
-    def is_poor(self) -> bool | None:
-        extent = float(np.mean([record.extent for record in present(self.records)])) if self.records else 0
-        return self.result()["error"] > _POOR_SHARE * extent if extent else None
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        """The error as a share of the object's size. One point has no size, so the input stands in."""
+        distance, extent, _ = np.mean(present(records), 0)
+        return float(distance / (extent or max(self.image_size)))
+
+    def is_headline_poor(self) -> bool | None:
+        has_size = any(record.extent for record in self.records)
+        return self.estimate_loss(self.records) > _POOR_SHARE if has_size else None
+
+    def silence(self) -> str | None:
+        return self._presence.silence(self.records)
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
         points, exact = self._points(outputs, reference), reference[self._position]

@@ -30,18 +30,20 @@ class Language(Task):
 
     # Rounding int4 to nearest gives a small model about 0.4, which users report as unusable.
     figures: ClassVar = {
-        "kl": Figure("nats", higher_is_better=False, poor=0.3),
+        "kl": Figure("nats", higher_is_better=False, poor=0.3, ignores_labels=True),
         "perplexity": Figure(higher_is_better=False, needs_labels=True),
-        "agreement": Figure("%"),
+        "agreement": Figure("%", whole=100),
     }
+    has_classes = True
 
-    def choose_outputs(self) -> None:
+    def choose_outputs(self) -> Sequence[int]:
         outputs = self.graph.outputs
         fed = {tensor.shape for tensor in self.graph.inputs}
         scores = [at for at in self.answers if outputs[at].shape[-1:] > (1,) and outputs[at].shape not in fed]
         if not scores:
             raise self.misfit("an output with a logit for each token of the vocabulary")
         self.answers = [max(scores, key=lambda at: ("logit" in outputs[at].name.lower(), outputs[at].shape[-1]))]
+        return self.answers
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Tokens:
         wanted, got = (log_probabilities(outputs[self.answers[0]]) for outputs in (reference, actual))
@@ -60,10 +62,9 @@ class Language(Task):
         figures = super().float_result()
         return figures and {"perplexity": figures["perplexity"]}
 
-    def is_poor(self) -> bool | None:
-        """The divergence is from the float model even where the true tokens are known."""
-        limit = self.figures["kl"].poor
-        return self.result()["kl"] > limit if self.records and limit else None
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        """The root of the divergence bounds the probability that has moved to other tokens (Pinsker)."""
+        return math.sqrt(sum(record.divergence for record in records) / sum(record.rows for record in records)) / 2
 
 
 def log_probabilities(logits: Array) -> Array:

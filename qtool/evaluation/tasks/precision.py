@@ -12,7 +12,6 @@ from qtool.model import Array
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
-_MOST_OF_A_CLASS = 100
 
 
 class Detections(NamedTuple):
@@ -35,7 +34,7 @@ class Matches(NamedTuple):
     true_classes: Array
 
 
-def overlaps(first: Array, second: Array, crowds: Array | bool = False) -> Array:
+def iou(first: Array, second: Array, crowds: Array | bool = False) -> Array:
     """Intersection over union of each pair. With a crowd it is over the first box alone, as any part of one will do."""
     sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
     shared = sides.clip(0).prod(-1)
@@ -43,22 +42,35 @@ def overlaps(first: Array, second: Array, crowds: Array | bool = False) -> Array
     return np.asarray(shared / np.maximum(np.where(crowds, own[:, None], own[:, None] + other - shared), 1e-20))
 
 
-def suppress(found: Detections, most_overlap: float) -> Detections:
-    """Keeps the best of the boxes of one class that overlap."""
-    rivals = (overlaps(found.corners, found.corners) > most_overlap) & (found.classes[:, None] == found.classes)
-    beaten, kept = np.zeros(len(rivals), bool), []
-    for index in range(len(rivals)):
-        if not beaten[index]:
-            kept.append(index)
-            beaten |= rivals[index]
-    return found.pick(kept)
+def nms(found: Detections, most_overlap: float) -> Detections:
+    """Keeps the best of the boxes of one class that overlap. Its memory grows only as the candidates do."""
+    kept = []
+    for kind in np.unique(found.classes):
+        left = np.flatnonzero(found.classes == kind)
+        while left.size:
+            kept.append(int(left[0]))
+            left = left[1:][iou(found.corners[left[:1]], found.corners[left[1:]])[0] <= most_overlap]
+    return found.pick(sorted(kept))
+
+
+def pair_scores(first: Detections, second: Detections) -> Array:
+    """Two models' detections as sets. Each row is an object's score in each, 0 where it is missing, and the overlap."""
+    rows, free = np.zeros((len(first.scores), 3)), np.ones(len(second.scores), bool)
+    rows[:, 0] = first.scores
+    for index, row in enumerate(rows):
+        rivals = np.flatnonzero(free & (second.classes == first.classes[index]))
+        shares = iou(first.corners[index : index + 1], second.corners[rivals])[0]
+        shares[(second.corners[rivals] == first.corners[index]).all(1)] = 1  # even without an area
+        if shares.max(initial=0) >= OVERLAPS[0]:
+            # The same box if it is there; else the best, which is the one that an application would show.
+            best = np.lexsort((shares, second.scores[rivals], shares >= OVERLAPS[0], shares == 1))[-1]
+            row[1:], free[rivals[best]] = (second.scores[rivals[best]], shares[best]), False
+    return np.vstack([rows, second.scores[free, None] * (0, 1, 0)])
 
 
 def match(found: Detections, truth: TrueBoxes) -> Matches:
     """Each detection in turn takes the free true box of its class that it overlaps most."""
-    ranks = np.tril(found.classes[:, None] == found.classes, -1).sum(1)
-    found = found.pick(ranks < _MOST_OF_A_CLASS)
-    shares = overlaps(found.corners, truth.corners, truth.crowds) * (found.classes[:, None] == truth.classes)
+    shares = iou(found.corners, truth.corners, truth.crowds) * (found.classes[:, None] == truth.classes)
     hits = np.zeros((len(OVERLAPS), len(shares)), np.int8)
     free = np.tile(~truth.crowds, (len(OVERLAPS), 1))
     for index in np.flatnonzero(shares.max(1, initial=0) >= OVERLAPS[0]):

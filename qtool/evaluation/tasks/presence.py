@@ -7,30 +7,40 @@ from typing import Any
 
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.tasks.task import Task
-from qtool.operators import Trait, has_trait
 
 
 class Presence:
+    """That score is judged by the error of its probability."""
+
     def __init__(self, task: Task) -> None:
-        outputs, producers = task.graph.outputs, task.graph.producers()
+        outputs, self._postprocessing = task.graph.outputs, task.postprocessing
         scores = [at for at in task.answers if outputs[at].size == 1 and outputs[at].dtype.startswith("float")]
-        self._position = scores[0] if len(scores) == 1 else None
-        op = producers.get(outputs[scores[0]]) if scores else None
-        while op and has_trait(op, Trait.RESHAPES | Trait.CONVERTS):
-            op = producers.get(op.operand(0))
-        self._threshold = 0.5 if op and op.kind == "LOGISTIC" else 0.0
+        self._errors = {at: task.judge_by_error(at, "presence") for at in (scores if len(scores) == 1 else ())}
+        self.positions = list(self._errors)  # one, or none
+
+    def update(self, reference: Outputs, actual: Outputs) -> None:
+        for at, error in self._errors.items():
+            error.add(
+                *(self._postprocessing.probabilities(at, each[at], reference[at]) for each in (reference, actual))
+            )
 
     def is_present(self, reference: Outputs) -> bool:
-        return self._position is None or bool((reference[self._position] > self._threshold).any())
+        chances = (self._postprocessing.probabilities(at, reference[at], reference[at]) for at in self.positions)
+        return all((each > 0.5).any() for each in chances)
+
+    def silence(self, records: Sequence[Any]) -> str | None:
+        if any(record.is_present for record in records):
+            return None
+        return f"By its output {self.positions[0]}, the float model sees nothing in any sample. Check --mean and --std."
 
     def warnings(self, records: Sequence[Any]) -> list[str]:
-        absent, source = sum(not record.is_present for record in records), f"By its output {self._position}"
-        if absent and absent == len(records):
-            return [f"{source}, the float model sees nothing in any sample, so the task's figures mean little."]
-        note = (
-            f"{source}, the float model sees nothing in {absent} of {len(records)} samples. The task leaves them out."
-        )
-        return [note] if absent else []
+        absent = sum(not record.is_present for record in records)
+        if absent in (0, len(records)):
+            return []
+        return [
+            f"By its output {self.positions[0]}, the float model sees nothing in {absent} of {len(records)} samples. "
+            "The task leaves them out."
+        ]
 
 
 def present(records: Sequence[Any]) -> Sequence[Any]:

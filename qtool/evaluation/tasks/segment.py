@@ -11,7 +11,7 @@ import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.tasks.presence import Presence, present
-from qtool.evaluation.tasks.task import Answer, Figure, Task, holds_logits
+from qtool.evaluation.tasks.task import Answer, Figure, Task, kappa
 from qtool.evaluation.tasks.truth import Labels, photos_of
 from qtool.model import Array, Model
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from qtool.data import SampleSet
 
 _MOST_CLASSES = 1 << 16
-_HOPELESS_IOU = 0.1
+_CHANCE = 0.1  # of the IoU, and of Cohen's kappa
 
 
 class Overlap(NamedTuple):
@@ -30,15 +30,21 @@ class Overlap(NamedTuple):
 class Segment(Task):
     """Scores the output with the most pixels. It holds a score for each class, one score, or the class itself."""
 
-    figures: ClassVar = {"iou": Figure(poor=0.8), "pixels": Figure("%")}
+    figures: ClassVar = {"iou": Figure(poor=0.8, whole=1), "pixels": Figure("%", whole=100)}
+    has_classes = True
 
-    def choose_outputs(self) -> None:
+    def choose_outputs(self) -> Sequence[int]:
         maps = [at for at in self.answers if len(self.graph.outputs[at].shape) in (3, 4)]
         if not maps:
             raise self.misfit("an output with a height and a width")
-        declared = [at for at in maps if at in self.reading.functions]
+        declared = [at for at in maps if at in self.postprocessing.functions]
         self._position = max(declared or maps, key=lambda at: math.prod(self._axes(self.graph.outputs[at].shape)[:2]))
         self._presence = Presence(self)
+        return [self._position, *self._presence.positions]
+
+    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
+        super().update(reference, actual, truth)
+        self._presence.update(reference, actual)
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Overlap:
         got = self._classes(actual, reference)
@@ -52,10 +58,7 @@ class Segment(Task):
         return Overlap(counts, truth is not None or self._presence.is_present(reference))
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
-        totals = np.zeros((3, max(record.counts.shape[1] for record in records)), np.int64)
-        for counts, _ in present(records):
-            totals[:, : counts.shape[1]] += counts
-        wanted, got, both = totals
+        wanted, got, both = _totals(records)
         # Of two classes the first is the background, which is nearly always right and would flatter the figure.
         counted = np.flatnonzero(wanted) if len(wanted) > 2 else np.flatnonzero((wanted + got) * (0, 1))
         shares = both[counted] / (wanted + got - both)[counted]
@@ -71,14 +74,25 @@ class Segment(Task):
         return Answer(f"{(mask > 0).mean():.1%} of the pixels are not class 0", mask=mask)
 
     def warnings(self) -> list[str]:
-        if self.records and "iou" not in self.result():
-            return ["Every mask of these samples is empty, so there is no IoU. Check --mean and --std, and the photos."]
-        if (iou := (self.float_result() or {}).get("iou", 1)) < _HOPELESS_IOU:
-            return [
-                f"Even the float model has an IoU of only {iou:.2f} on these labels. "
-                "Check that the masks count the classes as the model does, and check --mean, --std and --resize."
-            ]
         return self._presence.warnings(self.records)
+
+    def silence(self) -> str | None:
+        shown = _totals(self.float_records)[1] if self.float_records else _totals(self.records)[0]
+        if not shown[1:].any():
+            return "Every mask of the float model is empty on these samples. Check --mean and --std, and the photos."
+        return self._presence.silence(self.records)
+
+    def doubt(self) -> str | None:
+        if not self.float_records:
+            return None
+        wanted, got, both = _totals(self.float_records)
+        iou = self.summarize(self.float_records).get("iou", 0)
+        if iou >= _CHANCE and kappa(both.sum(), wanted, got) >= _CHANCE:
+            return None
+        return (
+            f"Even the float model has an IoU of only {iou:.2f} on these labels, which chance explains. "
+            "Check that the masks count the classes as the model does, and check --mean, --std and --resize."
+        )
 
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
         from qtool.data.masks import find_masks
@@ -108,5 +122,12 @@ class Segment(Task):
         if channels > 1:
             return np.asarray(values.argmax(1 if channels_first else 3))
         if exact.dtype.kind == "f":
-            values = values > (0 if self._position in self.reading.functions or holds_logits(exact) else 0.5)
+            values = values > (0 if self.postprocessing.holds_logits(self._position, exact) else 0.5)
         return values.reshape(-1, height, width).astype(np.int64).clip(0, _MOST_CLASSES)
+
+
+def _totals(records: Sequence[Overlap]) -> Array:
+    totals = np.zeros((3, max(record.counts.shape[1] for record in records)), np.int64)
+    for counts, _ in present(records):
+        totals[:, : counts.shape[1]] += counts
+    return totals

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from qtool.errors import UsageError
 from qtool.evaluation.goals import Goal, goals_from
+from qtool.evaluation.tasks import start_task
+from qtool.evaluation.tasks.guessing import resolve_task
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.formats.files import require_model_name
 from qtool.model import Model
@@ -129,11 +131,13 @@ def _task(options: Mapping[str, Any], model: Model) -> TaskOptions:
         model = model.copy()
         inline_composites(model)
         cut_at(model, names)
-    task = TaskOptions.from_options(options).resolved(model, has_labels="labels" in options)
+    task = resolve_task(
+        TaskOptions.from_options(options), model, options.get("goal", ()), has_labels="labels" in options
+    )
     try:
-        task.start(before_opaque_operators(model).graphs[0])
+        start_task(task, before_opaque_operators(model).graphs[0])
     except UsageError:
-        if not options.keys() & {"task", "labels"}:
+        if not options.keys() & {"task", "labels", "goal"}:
             return task._replace(name=None)
     return task
 

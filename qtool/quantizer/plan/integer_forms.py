@@ -23,7 +23,7 @@ def use_integer_forms(model: Model, settings: Settings, stats: Statistics, match
 
     fold_input_scaling(model, stats, matches.keep)
     for graph in model.entry_graphs():
-        for position, function in settings.task.reading(graph).functions.items():
+        for position, function in settings.task.postprocessing(graph).functions.items():
             if function == "sigmoid":
                 stats.saturating[graph.outputs[position]] = -depth_at(mode), depth_at(mode)
     note_flat_swishes(model, stats, mode)

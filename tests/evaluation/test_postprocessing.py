@@ -5,7 +5,7 @@ import qtool
 from qtool.model import Signature
 from tests.support.builder import Builder
 from tests.support.reports import untimed
-from tests.support.vision_models import answering, yolo_rows
+from tests.support.vision_models import answering
 
 PHOTOS = np.random.default_rng(0).normal(size=(12, 32, 32, 3))
 LOGITS = np.where(np.arange(300) < 3, 2.0, -100.0).reshape(1, 300, 1)
@@ -69,19 +69,8 @@ def test_flags_that_do_not_fit_the_model_are_refused(options, message):
         compare(model, model, **options)
 
 
-@pytest.mark.parametrize(
-    ("outputs", "flags"),
-    [
-        ([LOGITS], "--logits 0"),
-        ([np.ones((1, 300, 16)), LOGITS], "--task detect --logits 1"),
-        ([yolo_rows([(0.5, 0.5, 0.2, 0.2, 0.9, 0)])], "--task detect."),
-        ([np.random.default_rng(0).normal(size=(1, 197, 64))], None),  # a transformer's tokens
-    ],
-)
-def test_outputs_that_call_for_a_flag_get_a_warning_that_names_it(outputs, flags):
-    model = answering(*outputs)
-
-    report = compare(model, model)
+def test_a_map_of_logits_that_no_task_reads_gets_a_warning_that_names_the_flag():
+    report = compare(answering(LOGITS), answering(LOGITS))
 
     assert report["task"] is None
-    assert [flags in warning for warning in untimed(report)["warnings"]] == [True] * bool(flags)
+    assert ["--logits 0" in warning for warning in untimed(report)["warnings"]] == [True]

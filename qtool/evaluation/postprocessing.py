@@ -11,8 +11,8 @@ import numpy as np
 
 from qtool.errors import UsageError
 from qtool.evaluation.metric import Outputs
-from qtool.model import Array, Graph, Model, Tensor
-from qtool.operators import Trait, has_trait
+from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms.cut import before_opaque_operators
 
 
@@ -29,21 +29,45 @@ def softmax(values: Array) -> Array:
 FUNCTIONS = {"sigmoid": sigmoid, "softmax": softmax}
 # A second such function would squeeze their errors out of sight.
 _APPLIED = ("LOGISTIC", "SOFTMAX")
+# With those, what converters build a hard or a spelled-out sigmoid from.
+_SQUASHING = {*_APPLIED, "EXP", "MINIMUM", "RELU6", "RELU_0_TO_1"}
+# Below this a sigmoid gives under 2%, so the values are all the same "no" to whoever reads them.
+_BACKGROUND_LOGIT = -4.0
 
 
-class Reading(NamedTuple):
+class OutputPostprocessing(NamedTuple):
     """--logits and --ignore-output, by the positions of one graph's outputs."""
 
     ignored: frozenset[int]
     functions: dict[int, str]  # keys of FUNCTIONS
+    squashed: frozenset[int]  # a sigmoid or the like lies between these and the last layers
 
     @classmethod
-    def of(cls, graph: Graph, logits: Sequence[str] = (), ignore_output: Sequence[str] = ()) -> Reading:
+    def of(cls, graph: Graph, logits: Sequence[str] = (), ignore_output: Sequence[str] = ()) -> OutputPostprocessing:
         """What matches nothing here is left for another signature; `resolve_outputs` is what complains."""
         ports = list(enumerate(graph.outputs))
         ignored = {at for at, tensor in ports for pattern in ignore_output if _matches(pattern, at, tensor.name)}
         functions = {at: how for at, t in ports for name, how in map(_split, logits) if name in (t.name, str(at))}
-        return cls(frozenset(ignored), functions)
+        tails = {at: {name for op in tail(graph, tensor) for name in (op.kind, op.activation)} for at, tensor in ports}
+        return cls(frozenset(ignored), functions, frozenset(at for at, names in tails.items() if names & _SQUASHING))
+
+    def holds_logits(self, position: int, scores: Array) -> bool:
+        """Whether these scores, from the float model's output, are logits and not probabilities."""
+        if position in self.functions:
+            return True
+        if scores.size and (scores.min() < -0.5 or scores.max() > 1.5):  # a head without a sigmoid overshoots a little
+            return True
+        # The logits of a map or of many anchors would leave that range. A few may lie within it by chance.
+        if position in self.squashed or (scores.ndim > 2 and scores.size > scores.shape[-1]):
+            return False
+        return not (
+            scores.shape[-1:] > (1,) and scores.min(initial=0) >= 0 and np.allclose(scores.sum(-1), 1, atol=0.02)
+        )
+
+    def probabilities(self, position: int, scores: Array, reference: Array) -> Array:
+        """`scores` are either model's, and `reference` the float model's."""
+        function = FUNCTIONS[self.functions.get(position, "sigmoid")]
+        return function(scores) if self.holds_logits(position, reference) else scores
 
     def apply(self, outputs: Outputs) -> Outputs:
         """Ignored outputs keep their places."""
@@ -53,11 +77,26 @@ class Reading(NamedTuple):
         return FUNCTIONS[self.functions[position]](values) if position in self.functions else values
 
 
+def is_mostly_no(samples: Sequence[Array]) -> bool:
+    """As the logits of a rare event are, and features, which are centred, are not."""
+    return bool(np.mean([(values < _BACKGROUND_LOGIT).mean() for values in samples]) > 0.5)
+
+
+def tail(graph: Graph, tensor: Tensor) -> set[Operator]:
+    """The last layers ahead of a tensor, and all the operators from there on."""
+    producers, found, waiting = graph.producers(), set(), [tensor]
+    while waiting:
+        if (op := producers.get(waiting.pop())) and op not in found:
+            found.add(op)
+            waiting += [] if record_of(op).is_layer else op.operands
+    return found
+
+
 class _Port(NamedTuple):
     position: int | None  # None for what is handed to a custom operator, which only `quantize` measures
     tensor: Tensor
     names: list[str]  # its own, and those in signatures
-    last_step: str | None  # the kind of operator that computed its values
+    last_step: str | None
 
 
 def resolve_outputs(
@@ -87,9 +126,8 @@ def resolve_outputs(
         if not (found := [p for p in ports if any(_matches(pattern, p.position, name) for name in p.names)]):
             raise _no_output(f"--ignore-output {pattern}", ports)
         ignored += found
-    for graph in model.entry_graphs():
-        if graph.outputs and {port.tensor for port in ignored} >= set(graph.outputs):
-            raise UsageError("--ignore-output leaves no output to measure. Name fewer.")
+    if ignored and {port.tensor for port in ignored} >= {t for graph in model.entry_graphs() for t in graph.outputs}:
+        raise UsageError("--ignore-output leaves no output to measure. Name fewer.")
     return tuple(spelled), tuple(glob.escape(_own_name(port, ports)) for port in ignored)
 
 
@@ -100,13 +138,14 @@ def _ports(model: Model) -> list[_Port]:
         measured = before_opaque_operators(model).graphs[model.graphs.index(graph)].outputs
         for position, tensor in [*enumerate(graph.outputs), *((None, t) for t in measured if t not in graph.outputs)]:
             names = [tensor.name, *(name for name, t in aliases if t is tensor)]
-            ports.append(_Port(position, tensor, names, _last_step(graph, tensor)))
+            ports.append(_Port(position, tensor, names, last_step(graph, tensor)))
     return ports
 
 
-def _last_step(graph: Graph, tensor: Tensor) -> str | None:
+def last_step(graph: Graph, tensor: Tensor) -> str | None:
+    """The kind of operator that computed its values."""
     writers = graph.producers()
-    while (op := writers.get(tensor)) and has_trait(op, Trait.REORDERS):
+    while (op := writers.get(tensor)) and has_trait(op, Trait.REORDERS | Trait.CONVERTS):
         tensor = op.operand(0)
     return op.kind if op else None
 

@@ -1,0 +1,33 @@
+"""What a measurement says nothing about. No gate and no goal on accuracy passes while there is such a gap."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+from qtool.evaluation.output_error import PartError
+from qtool.evaluation.tasks.task import Task, TaskOptions
+from qtool.model import Model
+
+
+def unmeasured_signatures(model: Model, measured: Collection[int], options: TaskOptions) -> Iterator[str]:
+    """`measured` holds the indices of the graphs that had data."""
+    for signature in model.signatures:
+        if model.graphs.index(signature.graph) not in measured and not options.ignores(signature.graph):
+            yield (
+                f"The signature {signature.key!r} has no data, so it is not compared. "
+                f"Give it some as {signature.key}=DATA, or leave out its outputs with --ignore-output."
+            )
+
+
+def unmeasured_outputs(errors: Sequence[PartError], task: Task | None) -> Iterator[str]:
+    """An output that never fires scores as exact, however wrong it would be once it does."""
+    if nans := [error for error in errors if error.has_nan]:
+        yield f"The output {nans[0].part.name} holds NaN on some samples."
+    elif silent := [error for error in errors if error.part.is_whole and error.signals and not any(error.signals)]:
+        others = f" {len(silent)} outputs are like this." if len(silent) > 1 else ""
+        yield (
+            f"The float model's output {silent[0].part.name} is zero on every sample that was judged, so its SQNR says "
+            f"nothing.{others} Add samples that give other values, or leave it out with --ignore-output."
+        )
+    if task and (silence := task.silence()):
+        yield silence
