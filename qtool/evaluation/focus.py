@@ -15,7 +15,7 @@ import numpy as np
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.output_error import PartError
 from qtool.evaluation.parts import Part
-from qtool.evaluation.postprocessing import OutputPostprocessing, is_mostly_no, last_step, sigmoid, softmax
+from qtool.evaluation.postprocessing import APPLIED, OutputPostprocessing, is_mostly_no, last_step, sigmoid, softmax
 from qtool.model import Array, Graph
 
 _MIN_ROWS = 64  # fewer are a list of results, and have no background
@@ -47,7 +47,7 @@ class Focus:
             are_logits = function == "sigmoid" or (function is None and is_mostly_no(values))
             if function != "softmax" and (rare := _rare_channels(values, are_logits)).any():
                 detections[at] = partial(_response, channels=rare, are_logits=are_logits)
-            elif function or are_logits or last_step(graph, graph.outputs[at]) in ("LOGISTIC", "SOFTMAX"):
+            elif function or are_logits or last_step(graph, graph.outputs[at]) in APPLIED:
                 self._weighers[at] = at, partial(_doubt, function="sigmoid" if are_logits else function)
             self._logits |= {at} if are_logits else set()
         for at in maps:  # a box matters where its score does

@@ -28,9 +28,9 @@ def softmax(values: Array) -> Array:
 
 FUNCTIONS = {"sigmoid": sigmoid, "softmax": softmax}
 # A second such function would squeeze their errors out of sight.
-_APPLIED = ("LOGISTIC", "SOFTMAX")
+APPLIED = {"LOGISTIC": "sigmoid", "SOFTMAX": "softmax"}
 # With those, what converters build a hard or a spelled-out sigmoid from.
-_SQUASHING = {*_APPLIED, "EXP", "MINIMUM", "RELU6", "RELU_0_TO_1"}
+_SQUASHING = {*APPLIED, "EXP", "MINIMUM", "RELU6", "RELU_0_TO_1"}
 # Below this a sigmoid gives under 2%, so the values are all the same "no" to whoever reads them.
 _BACKGROUND_LOGIT = -4.0
 
@@ -116,7 +116,7 @@ def resolve_outputs(
                 raise UsageError(f"--logits {output}: a softmax over one value is always 1. Use {output}=sigmoid.")
             if not port.tensor.dtype.startswith("float") and not port.tensor.quantization:
                 raise UsageError(f"--logits {output}: that output is {port.tensor.dtype}, so it holds no logits.")
-            if port.last_step in _APPLIED:
+            if port.last_step in APPLIED:
                 raise UsageError(
                     f"--logits {output}: that output has been through {port.last_step}. Leave out the flag."
                 )

@@ -11,7 +11,7 @@ import numpy as np
 
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.metric import Outputs, percent
-from qtool.evaluation.postprocessing import last_step, sigmoid
+from qtool.evaluation.postprocessing import APPLIED, last_step, sigmoid
 from qtool.evaluation.tasks.task import Answer, Figure, Task, kappa
 from qtool.model import Array, Model, Tensor
 
@@ -75,10 +75,7 @@ class Classify(Task):
         self._whole = whole  # the others have scores for each step or token
         self._position = min(whole, key=lambda position: self._width(outputs[position]) == 1, default=self.answers[0])
         self._output = outputs[self._position]
-        functions = {"SOFTMAX": "softmax", "LOGISTIC": "sigmoid"}
-        applied = {
-            at: functions.get(last_step(graph, outputs[at]) or "") for at in whole
-        } | self.postprocessing.functions
+        applied = {at: APPLIED.get(last_step(graph, outputs[at]) or "") for at in whole} | self.postprocessing.functions
         self._heads = [self._position, *(at for at in whole if at != self._position and applied[at])]
         # Where each class has a sigmoid of its own, the best class is only a part of the answer.
         return [at for at in self._heads if applied.get(at) != "sigmoid" or self._width(outputs[at]) == 1]

@@ -12,12 +12,12 @@ from qtool.evaluation.postprocessing import is_mostly_no, last_step, resolve_out
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.detectors import Detector, find_detector, post_processor
 from qtool.evaluation.tasks.task import TaskOptions
-from qtool.model import Array, Graph, Model
+from qtool.model import Array, Graph, Model, Tensor
+from qtool.operators import record_of
 
 RECOGNIZING_SAMPLES = 16
 _FEWEST_SAMPLES = 4
 _FEWEST_LOGITS, _FEWEST_FEATURES, _MOST_QUANTITIES = 256, 64, 16
-_POOLS = {"MEAN", "SUM", "AVERAGE_POOL_2D", "REDUCE_MAX", "L2_NORMALIZATION", "STABLEHLO_COMPOSITE"}
 # A value this many times its own variation is no logit, and a step of 8 bits would hide much of that variation.
 _OFFSET = 10
 
@@ -97,11 +97,23 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
             position not in postprocessing.functions and len(rows) >= _FEWEST_SAMPLES and np.ptp(rows, axis=0).any()
         )
         return _kind_of_linear_head(rows) if is_open else None
-    is_pooled = any(op.kind in _POOLS for op in tail(graph, tensor))
-    if width >= _FEWEST_FEATURES and is_pooled and not np.allclose(rows.sum(1), 1) and step != "LOGISTIC":
+    if (
+        width >= _FEWEST_FEATURES
+        and _is_pooled(graph, tensor)
+        and not np.allclose(rows.sum(1), 1)
+        and step != "LOGISTIC"
+    ):
         return "embed"
     is_unit = np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-3) and np.abs(rows).max() < 0.99
     return "embed" if width > _MOST_QUANTITIES and is_unit else None
+
+
+def _is_pooled(graph: Graph, tensor: Tensor) -> bool:
+    """Whether the last layers' features, of many pixels or tokens, are averaged or one token is picked."""
+    operators = tail(graph, tensor)
+    others = [op for op in operators if not record_of(op).is_layer]
+    pools = (source for op in others for source in op.operands[:1] if source.size > op.outputs[0].size)
+    return len(others) < len(operators) and any(len(source.shape) > 2 for source in pools)
 
 
 def _kind_of_linear_head(rows: Array) -> str | None:
