@@ -107,7 +107,12 @@ def test_a_baseline_passes_the_same_model_and_fails_a_worse_or_larger_one(cli, d
         return cli(*digits._replace(quantized=model).arguments, "--baseline", baseline, *flags, *more)
 
     assert against_baseline(digits.quantized).code == 0
-    assert failed_gates(against_baseline(worse)) == ["baseline-sqnr", "baseline-top1", "baseline-task-agreement", "baseline-task-top5"]
+    assert failed_gates(against_baseline(worse)) == [
+        "baseline-sqnr",
+        "baseline-top1",
+        "baseline-task-agreement",
+        "baseline-task-top5",
+    ]
     assert failed_gates(against_baseline(digits.original)) == ["baseline-bytes"]
     assert "measured with other data" in against_baseline(digits.quantized, "--samples", 50).err
 

@@ -187,9 +187,7 @@ def test_the_page_draws_both_answers_and_a_goal_survives_as_a_baseline(tmp_path,
     outcome = cli(*command, "--goal", "ap50=90", "--html", tmp_path / "page.html")
 
     assert (outcome.code, outcome.report["gates"][0]["value"]) == (1, 50)
-    assert outcome.report["changed"] == [
-        {"index": 0, "name": str(tmp_path / "night.png"), "float": "2 boxes", "quantized": "1 box"}
-    ]
+    assert outcome.report["changed"] == [{"index": 0, "name": "sample 0", "float": "2 boxes", "quantized": "1 box"}]
     encoded = re.findall(r'base64,([^"]+)', (tmp_path / "page.html").read_text("utf-8"))
     before, after = (np.asarray(Image.open(io.BytesIO(base64.b64decode(each)))) for each in encoded)
     assert before[260:, 260:].max() > 150 > 30 > after[260:, 260:].max()
