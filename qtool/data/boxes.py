@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qtool.data.classes import class_key, class_lists
+from qtool.data.classes import class_indices, class_key, class_lists, packed_lists
 from qtool.data.frames import Frame
 from qtool.data.naming import match_files, require_all
 from qtool.data.text import excerpt, reading
@@ -38,6 +38,8 @@ def read_boxes(
     from qtool.data.images import photo_size
 
     boxes, warnings = _yolo(path, photos) if os.path.isdir(path) else (_coco(path, photos, model, classes), [])
+    if classes and os.path.isdir(path):
+        boxes = _in_models_order(boxes, path, model, classes)
     highest = max((box[4] for photo in boxes for box in photo), default=0)
     if classes and highest >= classes:
         cause = f"has a box of class {highest}, but the model has {classes} classes"
@@ -66,6 +68,17 @@ def _yolo(folder: str, photos: Sequence[str]) -> tuple[list[list[Box]], list[str
         raise FileError(folder, f"holds no text file for any photo, such as {example}.txt", "Check the folder.")
     note = f"{folder} has no text file for {missing} of {len(photos)} photos, so they count as showing no object."
     return read_yolo([None if at is None else files[at] for at in positions], folder), [note] * bool(missing)
+
+
+def _in_models_order(boxes: list[list[Box]], folder: str, model: Model, classes: int) -> list[list[Box]]:
+    """Labelling tools count the classes by the list that they leave in the folder."""
+    packed = {origin: names for origin, names in packed_lists(model, classes).items() if len(names) == classes}
+    own = [names for origin, names in class_lists(model, folder, (), None).items() if os.path.isfile(origin)]
+    if not packed or not own:
+        return boxes
+    indices = class_indices(own[0], packed, folder, classes)
+    places = {place: indices[name] for place, name in enumerate(own[0])}
+    return [[(*box[:4], places.get(box[4], box[4]), box[5]) for box in photo] for photo in boxes]
 
 
 def _coco(path: str, photos: Sequence[str], model: Model, classes: int | None) -> list[list[Box]]:

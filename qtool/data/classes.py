@@ -32,8 +32,10 @@ def parse_class_list(lines: Iterable[str], source: str, classes: int | None) -> 
         names = [cell for row in split_rows([names[0].strip("[]")], source) for cell in row.cells if cell]
     for pattern in (_INDEX_FIRST, _INDEX_LAST):
         found = [re.fullmatch(pattern, name.replace('"', "")) for name in names]
+        if classes and not any(found[:-classes]):  # a title
+            found = found[-classes:]
         numbered = {int(match["index"]): match["name"] for match in found if match}
-        if sorted(numbered) in (list(range(len(names))), list(range(1, len(names) + 1))):
+        if sorted(numbered) in (list(range(len(found))), list(range(1, len(found) + 1))):
             return [class_key(numbered[index]) for index in sorted(numbered)]
     return list(map(class_key, names))
 
@@ -49,7 +51,11 @@ def class_lists(model: Model, labels: str, data: Iterable[str], classes: int | N
             has_files or 2 * len({*names}) <= len(names)
         ):
             found[path] = names
-    return found or {
+    return found or packed_lists(model, classes)
+
+
+def packed_lists(model: Model, classes: int | None) -> dict[str, list[str]]:
+    return {
         f"{name} in {model.path}": parse_class_list(text.decode("utf-8-sig", "replace").splitlines(), name, classes)
         for name, text in model.attachments.items()
         if name.endswith(".txt")

@@ -121,6 +121,8 @@ def find_table(rows: Iterator[Row], is_known: Callable[[str], bool] = lambda key
         return any(is_known(column_key(cell)) and cell not in typical.cells for cell in row.cells)
 
     above = list(itertools.takewhile(lambda row: row.is_comment or has_known(row) or _is_heading(row, typical), head))
+    if [row.width for row in above[-2:] if not row.is_comment] == [typical.width] * 2 and _has_quantity(above[-1]):
+        above.pop()  # below the header, "about 1.5" is a faulty value and no second heading
     named = [row for row in above if row.width >= typical.width - (not row.is_comment) and has_known(row)]
     if not any(map(_is_numeral, typical.cells)):  # in a table of words, only a known heading shows the header
         named = named[:1]
@@ -136,6 +138,10 @@ def _is_numeral(cell: str) -> bool:
     return to_number(cell) is not None or bool(re.fullmatch(_NUMERAL, cell))
 
 
+def _has_quantity(row: Row) -> bool:
+    return any(re.search(r"^\d+ |(^| )-?\d+\.\d+( |$)", cell) for cell in row.cells)
+
+
 def _is_heading(row: Row, typical: Row) -> bool:
     if row.indent == typical.indent + 1 and row.cells[1:] == list(map(str, range(len(typical.cells) - 1))):
         return True  # pandas numbers unnamed columns, and leaves the heading of its index blank
@@ -143,7 +149,8 @@ def _is_heading(row: Row, typical: Row) -> bool:
         cells = [row.cells[row.indent]] if _is_numeral(typical.cells[typical.indent]) else row.cells
     else:
         cells = [cell for cell, below in zip(row.cells, typical.cells, strict=False) if _is_numeral(below)]
-    return not any(_is_numeral(cell) or re.fullmatch(_NO_VALUE, cell) for cell in cells)
+    missing = [bool(re.fullmatch(_NO_VALUE, cell)) for cell in cells if cell]
+    return not any(map(_is_numeral, cells)) and not (missing and all(missing))
 
 
 def counts_rows(cells: list[str]) -> bool:

@@ -22,7 +22,9 @@ from qtool.model import Array
 LABEL_HEADERS = ("label", "labels", "class", "class_id", "target", "y")
 INDEX_HEADERS = ("", "#", "index", "unnamed:_0")
 _NOT_INPUTS = (*LABEL_HEADERS, *INDEX_HEADERS, "id", "name", "file", "filename")
-_REMARKS = ("date", "time", "datetime", "timestamp", "note", "notes", "comment", "comments")  # unless they hold numbers
+# These are not inputs either, unless they hold numbers.
+_REMARKS = ("date", "time", "datetime", "timestamp", "note", "notes", "comment", "comments", "remark", "remarks")
+_TOTALS = r"(?i)((grand|sub) ?)?(totals?|sum|average|mean):?"
 _SAY_WHICH = "Remove any column that is not an input, or head it 'label', 'id' or 'notes'."
 
 
@@ -46,6 +48,8 @@ def open_table(entry: Entry, path: str) -> Source:
             else:
                 taken = _in_row(entry, columns, header, row, path)
             yield _split(entry, _values(entry, row, taken, header, path), row.line, path)
+        if lines and re.fullmatch(_TOTALS, word := row.cells[row.indent]):
+            raise FileError(path, f"line {row.line} is headed {word!r}, so it seems to be no sample", "Remove it.")
 
     source = spooled(samples(), path)
     return source._replace(name=lambda index: f"{path}, line {lines[index]}", warnings=warnings)

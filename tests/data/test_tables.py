@@ -24,7 +24,7 @@ def read(tmp_path, text, **sizes):
         "wind_0,wind_1,age\n1,0,30\n",
         "Age (years);town;Wind[1];Wind[0];price\n30;Bad Ems;0;1;900\n",
         "# age,wind0,wind1\n30,1,0\n",
-        "age,wind_0,wind_1\nyears,m/s,m/s\n30,1,0\n",
+        "age,wind_0,wind_1\nyears,-,m/s\n30,1,0\n",
         "sunny,rainy,age\nTrue,FALSE,30\n",
         'date,time,name,a,b,c,notes\n2026-01-05,10:00,Ann Lee,1,0,30,"late; then,\nleft"\n',
     ],
@@ -36,6 +36,8 @@ def test_columns_reach_their_inputs(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("name,a,b,c\nAnn,1,2,3\nTotal,1,2,3\n", "line 3 is headed 'Total'"),
+        ("a,b,c\n1 m,2 m,3 kg\n1,2,3\n", "'1 m' is not a number"),
         ("age,u,v\n30,1,0\n", "'age' stands where input 'wind' is expected"),
         ("a,b,garden,price\n1,2,yes,900\n", "column 'garden': 'yes' is not a number"),
         ("a,b,garden,price\n1,2,True,900\n", "4 values a line"),
@@ -88,7 +90,7 @@ def test_labels_with_names_never_go_by_position(tmp_path, labels_of, text, cause
         "fox, cat, dog",
         "['fox', 'cat', 'dog']",
         "1: cat\n0: fox\n2: dog",
-        "name;id\nfox;1\ncat;2\ndog;3",
+        "My animals\nname;id\nfox;1\ncat;2\ndog;3",
     ],
 )
 def test_a_list_of_classes_sets_their_order(tmp_path, labels_of, text):

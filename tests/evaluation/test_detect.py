@@ -207,3 +207,14 @@ def test_an_ssd_gets_the_shapes_of_its_detections_for_a_microcontroller(cli, tmp
     assert [finding["rule"] for finding in unsized.report["findings"]].count("output-shape") == 3
     with pytest.raises(qtool.FileError, match=r"returns output 0 as \[\], where the float model has \[1, 10, 4\]"):
         qtool.compare(model, tmp_path / "litert.tflite", data, **options)
+
+
+def test_yolo_labels_are_counted_by_their_own_list_of_classes(tmp_path):
+    model, photos = answering(yolo_rows([(0.5, 0.5, 0.2, 0.2, 0.9, 2)])), save_photos(tmp_path / "photos", ["a.png"])
+    model.attachments["labels.txt"] = b"cat\ndog\nfox\n"
+    (tmp_path / "a.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    (tmp_path / "classes.txt").write_text("fox\ncat\n")
+
+    task = qtool.compare(model, model, photos, labels=tmp_path, resize="stretch", **NORMALIZED)["task"]
+
+    assert task["float_figures"]["ap50"] == 100
