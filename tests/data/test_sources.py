@@ -128,4 +128,4 @@ def test_names_in_latin_1_work_in_every_report(tmp_path, cli):
         flags = ("--data", data, "--mean", 0, "--std", 255)
         assert cli("quantize", model, *flags, "-o", folder / "q.tflite", "--effort", "fast").code == 0
         assert cli("compare", model, folder / "q.tflite", *flags, *documents).code == 0
-    assert "caf" in (folder / "html").read_text("utf-8")
+    assert "donn" in (folder / "html").read_text("utf-8")
