@@ -14,7 +14,8 @@ from qtool.formats.builtins import BUILTINS
 from qtool.targets import TARGETS
 from tests.support.paths import ROOT
 
-LAYERS = """cli quantizer search analysis language evaluation calibration targets runtime data transforms formats
+LAYERS = """cli quantizer search analysis language workloads solvers
+    evaluation calibration targets runtime data transforms formats
     operators model numerics kernels"""
 ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "arguments", "errors", "text"]
 PACKAGE = ROOT / "qtool"

@@ -14,7 +14,7 @@ from qtool.language.decoding import Conversation, Embedder, checked_logits
 from qtool.language.package import Package
 from qtool.language.ports import Decoder
 from qtool.language.products import float_outputs, head_outputs
-from qtool.language.walk import Walk
+from qtool.language.stages import Stages
 from qtool.model import Array, Graph, Tensor
 from qtool.progress import Progress
 
@@ -59,15 +59,15 @@ class Reference:
 
     def __init__(self, package: Package, passages: Array, threads: int) -> None:
         self.passages, self._path = passages, package.path
-        self._walk = Walk(package.model, package.decoder, embedded(package, passages), threads)
-        for stage in self._walk.stages():
+        self._stages = Stages(package.model, package.decoder, embedded(package, passages), threads)
+        for stage in self._stages:
             for op in () if stage.is_head else stage.layers:
-                self._walk.give(op, float_outputs(op, stage.inputs, threads))
+                self._stages.give(op, float_outputs(op, stage.inputs, threads))
         self._last_hidden = stage.inputs
 
     def __iter__(self) -> Iterator[Array]:
         for hidden in self._last_hidden:
-            yield checked_logits(self._walk.logits(head_outputs(self._walk.layers[-1], hidden)), self._path)
+            yield checked_logits(self._stages.logits(head_outputs(self._stages.layers[-1], hidden)), self._path)
 
 
 def score(conversation: Conversation, reference: Reference, progress: Progress) -> Scores:

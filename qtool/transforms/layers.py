@@ -73,6 +73,13 @@ def output_channels(op: Operator) -> int:
     return weights_of(op).shape[role_of(op).axis(op)]
 
 
+def macs(op: Operator) -> int:
+    """About how many multiplications by float weights one run takes."""
+    operands, result = map(op.input, record_of(op).weight_positions), op.outputs[0]
+    weights = sum(tensor.size for tensor in operands if tensor and is_float_constant(tensor))
+    return weights * result.size // max(result.shape[-1:] or (1,)) if result.size else 0
+
+
 def set_weights(op: Operator, weights: Tensor) -> None:
     op.inputs[role_of(op).position] = weights
 

@@ -9,7 +9,7 @@ import qtool
 from qtool.formats.bundle import MODEL, read_bundle
 from qtool.language import litert_lm
 from qtool.language.package import Package
-from qtool.quantizer.language.budgets import TEXT_BUDGETS
+from qtool.quantizer.language import passages
 from tests.language.decoders import Layout
 
 INT4 = {"weights": "int4", "block_size": 32}
@@ -68,7 +68,7 @@ def test_text_lowers_the_divergence_at_the_same_size(quantized, kl):
 
 
 def test_so_does_text_that_the_model_writes(quantized, kl, monkeypatch):
-    monkeypatch.setitem(TEXT_BUDGETS, "normal", TEXT_BUDGETS["normal"]._replace(own_tokens=0))  # the fewest, for time
+    monkeypatch.setitem(passages.OWN_TOKENS, "normal", 0)  # the fewest, for time
     path, report = quantized(self_calibrate=True, **INT4)
     assert kl(path) < 0.85 * kl(quantized(**INT4)[0])
     assert report["language"]["text"] == "own"
@@ -78,11 +78,17 @@ def test_int4_per_channel_gains_too(quantized, kl):
     assert kl(quantized(text=True, weights="int4")[0]) < 0.7 * kl(quantized(weights="int4")[0])
 
 
-def test_best_is_as_good_and_adds_no_operator(quantized, kl, bundle):
-    normal, best = quantized(text=True, **INT4)[0], quantized(text=True, effort="best", **INT4)[0]
-    original, model = Package.of_bundle(bundle).model, Package.of_bundle(best).model
-    assert [op.kind for op in model.operators()] == [op.kind for op in original.operators()]
-    assert kl(best) < 1.2 * kl(normal)
+def test_best_uses_more_of_a_long_text_to_err_less_and_adds_no_operator(kl, bundle, texts, tmp_path, monkeypatch):
+    monkeypatch.setattr(passages, "_FEWEST_TOKENS", 0)
+    monkeypatch.setattr(passages, "_JUDGED_TOKENS", 32)
+    monkeypatch.setattr(passages, "GIVEN_TOKENS", {effort: n // 32 for effort, n in passages.GIVEN_TOKENS.items()})
+    normal, best = (
+        qtool.quantize(bundle, texts[0], effort=effort, output=tmp_path / f"{effort}.litertlm", **INT4)
+        for effort in ("normal", "best")
+    )
+    assert [op.kind for op in best.model.operators()] == [op.kind for op in Package.of_bundle(bundle).model.operators()]
+    assert kl(tmp_path / "best.litertlm") < 0.9 * kl(tmp_path / "normal.litertlm")
+    assert best.report["language"]["fitted_tokens"] == 2 * normal.report["language"]["fitted_tokens"]
 
 
 def test_signatures_and_a_tied_table_still_share_their_weights(quantized):

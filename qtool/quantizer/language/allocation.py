@@ -12,15 +12,15 @@ from qtool import formats
 from qtool.errors import GateError
 from qtool.formats.bundle import bundle_size
 from qtool.language.products import is_dense, is_lookup
-from qtool.model import Array, Buffer, LazyBuffer, Tensor
+from qtool.model import Array, LazyBuffer, Tensor
 from qtool.model.dtypes import stored_bytes
 from qtool.progress import Progress
-from qtool.quantizer.language import codes
-from qtool.quantizer.language.drafts import Drafts, Weights
-from qtool.quantizer.language.survey import survey
+from qtool.quantizer.language.plans import ModelPlans, Weights, can_fit
+from qtool.quantizer.language.sensitivity import layer_sensitivity
+from qtool.quantizer.plan.weights import as_params
 from qtool.targets.weight_forms import WeightForm
 
-Allocation = Mapping[Buffer | None, WeightForm]
+Allocation = Mapping[Weights, WeightForm]
 
 _BLOCK_SIZES = (128, 64, 32)  # XNNPACK takes multiples of 32
 _SIZE_STEPS = 8192  # between the smallest and the largest result
@@ -29,11 +29,11 @@ _SIZE_STEPS = 8192  # between the smallest and the largest result
 class Allocator:
     """With `may_shrink`, weights can also get a smaller form than the one that was asked for."""
 
-    def __init__(self, drafts: Drafts, passages: Array, may_shrink: bool, progress: Progress) -> None:
-        self._drafts, self._passages, self._progress = drafts, passages, progress
-        choices = {buffer: _forms(drafts, weights, may_shrink) for buffer, weights in drafts.weights.items()}
+    def __init__(self, plans: ModelPlans, passages: Array, may_shrink: bool, progress: Progress) -> None:
+        self._plans, self._passages, self._progress = plans, passages, progress
+        choices = {weights: _forms(plans, weights, may_shrink) for weights in plans.weights}
         self._forms = {buffer: forms for buffer, forms in choices.items() if len(forms) > 1}
-        self.asked = {buffer: drafts.weights[buffer].form for buffer in self._forms}
+        self.asked = {buffer: buffer.form for buffer in self._forms}
         self.smallest = {buffer: forms[0] for buffer, forms in self._forms.items()}
         self.largest = {buffer: forms[-1] for buffer, forms in self._forms.items()}
 
@@ -42,7 +42,7 @@ class Allocator:
             return self.largest
         if (least := self._size(self.smallest)) > max_bytes:
             raise GateError(
-                f"--max-bytes {max_bytes} cannot be met: with the smallest weights, {self._drafts.package.path} "
+                f"--max-bytes {max_bytes} cannot be met: with the smallest weights, {self._plans.package.path} "
                 f"takes {least:,} bytes. Nothing was written."
             )
         spare = max_bytes - least
@@ -58,25 +58,23 @@ class Allocator:
         return self._best(int(reaching[0])) if reaching.size else self.largest
 
     @cached_property
-    def _losses(self) -> dict[Buffer | None, Array]:
-        return survey(self._drafts, self._forms, self._passages, self._progress)
+    def _losses(self) -> dict[Weights, Array]:
+        return layer_sensitivity(self._plans, self._forms, self._passages, self._progress)
 
     @cached_property
-    def _extra_bytes(self) -> dict[Buffer | None, Array]:
-        sizes = {
-            key: np.array([_bytes(self._drafts.weights[key], f) for f in forms]) for key, forms in self._forms.items()
-        }
+    def _extra_bytes(self) -> dict[Weights, Array]:
+        sizes = {key: np.array([_bytes(key, f) for f in forms]) for key, forms in self._forms.items()}
         return {buffer: each - each[0] for buffer, each in sizes.items()}
 
     @cached_property
     def _step(self) -> int:
         return sum(int(extra[-1]) for extra in self._extra_bytes.values()) // _SIZE_STEPS + 1
 
-    def _steps(self, buffer: Buffer | None) -> Array:
+    def _steps(self, buffer: Weights) -> Array:
         return np.asarray(-(-self._extra_bytes[buffer] // self._step))
 
     @cached_property
-    def _table(self) -> tuple[Array, dict[Buffer | None, Array]]:
+    def _table(self) -> tuple[Array, dict[Weights, Array]]:
         """A knapsack: for each size, the least divergence, and each buffer's choice given those before it."""
         least, choices = np.zeros(_SIZE_STEPS + len(self._forms) + 1), {}
         for buffer, losses in self._losses.items():
@@ -96,27 +94,25 @@ class Allocator:
 
     def _size(self, allocation: Allocation) -> int:
         """Of the whole result. It leaves the plans with blank weights, until `apply` is called."""
-        for buffer, form in allocation.items():
-            weights = self._drafts.weights[buffer]
+        for weights, form in allocation.items():
             weights.store(_blank(weights, form), form)
         with open(os.devnull, "wb") as sink:
             sizes = {
-                section: formats.write(model, sink, model.format) for section, model in self._drafts.rewritten().items()
+                section: formats.write(model, sink, model.format) for section, model in self._plans.rewritten().items()
             }
-        bundle = self._drafts.package.bundle
+        bundle = self._plans.package.bundle
         return bundle_size(bundle, sizes) if bundle else sum(sizes.values())
 
     def apply(self, allocation: Allocation) -> None:
         """Puts these forms in the plans, with plain rounding for the fit to improve on."""
-        for buffer, form in allocation.items():
-            weights = self._drafts.weights[buffer]
-            weights.store(codes.nearest(weights.tensor, form, search=False), form)
+        for weights, form in allocation.items():
+            weights.round_to_nearest(form, search=False)
 
 
-def _forms(drafts: Drafts, weights: Weights, may_shrink: bool) -> list[WeightForm]:
+def _forms(plans: ModelPlans, weights: Weights, may_shrink: bool) -> list[WeightForm]:
     """Those that the target runs for every user, smallest first. Weights that a rule has set keep their form."""
-    settings, (prepared, plan) = drafts.settings, weights.draft
-    is_driven = prepared.model in (drafts.package.model, drafts.package.embedder)
+    settings, (prepared, plan) = plans.settings, weights.owner
+    is_driven = prepared.model in (plans.package.model, plans.package.embedder)
     if not is_driven or not all(is_dense(op) or is_lookup(op) for op, _ in weights.users):
         return []
     if any(prepared.choice_for(op).weights or prepared.choice_for(op).granularity for op, _ in weights.users):
@@ -130,7 +126,7 @@ def _forms(drafts: Drafts, weights: Weights, may_shrink: bool) -> list[WeightFor
             for op, _ in weights.users
         }
         if len(forms) == 1:
-            found |= {form for form in forms if form and codes.can_fit(form)}
+            found |= {form for form in forms if form and can_fit(form)}
     return sorted({*found, weights.form}, key=lambda form: (_bytes(weights, form), form)) if found else []
 
 
@@ -148,7 +144,8 @@ def _blank(weights: Weights, form: WeightForm) -> Tensor:
     def zeros() -> Iterator[Array]:
         yield np.zeros(size, np.uint8)
 
-    params = codes.with_scales(np.ones((rows, columns // (form.block_size or columns)), np.float32), form)
+    scales = np.ones(rows * columns // (form.block_size or columns))
+    params = as_params(scales, np.broadcast_to(np.int64(0), scales.shape), form, 0, tensor.shape)
     return tensor.replace(
         dtype=form.dtype, data=LazyBuffer(size, zeros), quantization=params, recorded_range=None, origin=None
     )

@@ -11,12 +11,14 @@ from qtool.language.sampling import sample_passages
 from qtool.language.text import sources_of
 from qtool.model import Array
 from qtool.progress import Progress
-from qtool.quantizer.language.budgets import TEXT_BUDGETS
-from qtool.quantizer.language.drafts import Drafts
-from qtool.quantizer.options.efforts import FAST
+from qtool.quantizer.language.plans import ModelPlans
+from qtool.quantizer.options.efforts import BEST, FAST, NORMAL
 from qtool.quantizer.options.request import Request
 from qtool.runtime.subsets import spread
 
+# That the weights are fitted on. Time and memory grow in step with them, and the error falls ever more slowly.
+GIVEN_TOKENS = {FAST.name: 0, NORMAL.name: 12_288, BEST.name: 24_576}
+OWN_TOKENS = {FAST.name: 0, NORMAL.name: 7_168, BEST.name: 16_384}  # writing them takes as long again
 # Each takes a step of decoding, and so many tell the divergence to about a tenth.
 _JUDGED_TOKENS = 1024
 _FEWEST_TOKENS = 3072  # so that a search for sizes has something to go by at any effort
@@ -37,11 +39,11 @@ def enough_tokens(package: Package) -> int:
 
 
 def gather_passages(request: Request, package: Package, progress: Progress) -> Passages | None:
-    budget, is_own = TEXT_BUDGETS[request.settings.effort.name], bool(request.options.get("self_calibrate"))
+    effort, is_own = request.settings.effort, bool(request.options.get("self_calibrate"))
     if not is_own and request.calibration is None:
         return None
-    enough = enough_tokens(package) + package.decoder.passage_length if budget.tokens else 0  # whole passages are cut
-    tokens = max(budget.own_tokens if is_own else budget.tokens, enough, _FEWEST_TOKENS) + _JUDGED_TOKENS
+    enough = enough_tokens(package) + package.decoder.passage_length if effort.refines else 0  # whole passages are cut
+    tokens = max((OWN_TOKENS if is_own else GIVEN_TOKENS)[effort.name], enough, _FEWEST_TOKENS) + _JUDGED_TOKENS
     if is_own:
         passages = sample_passages(_quick_copy(request, package), tokens, request.settings.threads, progress)
     else:
@@ -59,4 +61,4 @@ def _quick_copy(request: Request, package: Package) -> Package:
     settings = request.settings._replace(
         mode="dynamic", weights="int8", block_size=0, granularity="per-channel", effort=FAST, rules=()
     )
-    return package.with_models(Drafts(package, settings, will_fit=False).rewritten())
+    return package.with_models(ModelPlans(package, settings, will_fit=False).rewritten())

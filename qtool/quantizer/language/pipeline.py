@@ -21,10 +21,9 @@ from qtool.language.scoring import Reference, Scores
 from qtool.model import Model
 from qtool.progress import Progress
 from qtool.quantizer.language.allocation import Allocator
-from qtool.quantizer.language.budgets import TEXT_BUDGETS
-from qtool.quantizer.language.drafts import Drafts, Weights
-from qtool.quantizer.language.fit import fit_decoder
+from qtool.quantizer.language.fit import DecoderFit
 from qtool.quantizer.language.passages import Passages, gather_passages
+from qtool.quantizer.language.plans import ModelPlans, Weights
 from qtool.quantizer.language.proof import Written, prove_bundle, write_and_run
 from qtool.quantizer.language.report import build_report
 from qtool.quantizer.options.recipe import recipe_of
@@ -49,20 +48,20 @@ def quantize_language(
         passages = gather_passages(request, package, progress)
         progress("Planning", 0, 1)
         will_fit = passages is not None and settings.effort.refines and settings.mode != "float16"
-        drafts = Drafts(package, settings, will_fit)
-        for draft in drafts.by_section.values() if settings.strict else ():
-            require_all_quantized(draft.prepared, draft.plan.decisions)
-        asked = {buffer: weights.form for buffer, weights in drafts.weights.items()}
+        plans = ModelPlans(package, settings, will_fit)
+        for owner in plans.by_section.values() if settings.strict else ():
+            require_all_quantized(owner.prepared, owner.plan.decisions)
+        asked = {weights: weights.form for weights in plans.weights}
         path = stack.enter_context(atomic_output(request.output)) if request.output else scratch / "result"
         if passages:
-            written = _on_text(request, drafts, passages, path, progress)
+            written = _on_text(request, plans, passages, path, progress)
         else:
-            written = write_and_run(drafts, path, None, progress)
+            written = write_and_run(plans, path, None, progress)
         written = prove_bundle(package, written, path)
-        report = build_report(request, drafts, passages, written)
-    recipe = recipe_of(request.options, settings, drafts.main.plan)
+        report = build_report(request, plans, passages, written)
+    recipe = recipe_of(request.options, settings, plans.main.plan)
     if settings.max_bytes is None:  # which the recipe keeps, unlike a goal
-        recipe["rules"] += _rules_for(each for buffer, each in drafts.weights.items() if each.form != asked[buffer])
+        recipe["rules"] += _rules_for(each for each in plans.weights if each.form != asked[each])
     return written.package.model, report, recipe
 
 
@@ -72,19 +71,19 @@ def _rules_for(widened: Iterable[Weights]) -> list[dict[str, str]]:
     return [{"tensor": glob.escape(name), "weights": dtype} for name, dtype in types.items()]
 
 
-def _on_text(request: Request, drafts: Drafts, passages: Passages, path: Path, progress: Progress) -> Written:
+def _on_text(request: Request, plans: ModelPlans, passages: Passages, path: Path, progress: Progress) -> Written:
     """Fits and measures. While a goal is missed, it does so again with wider weights where they gain most."""
     settings, max_bytes = request.settings, request.settings.max_bytes
-    allocator = Allocator(drafts, passages.fitting, max_bytes is not None, progress)
+    allocator = Allocator(plans, passages.fitting, max_bytes is not None, progress)
     allocation = allocator.asked if max_bytes is None else allocator.within(max_bytes)
     progress("Running the float model", 0, 1)
-    reference, tries = Reference(drafts.package, passages.judging, settings.threads), 0
+    reference, tries = Reference(plans.package, passages.judging, settings.threads), 0
     while True:
         if max_bytes is not None or tries:
             allocator.apply(allocation)
-        if drafts.is_fitted:
-            fit_decoder(drafts, passages.fitting, TEXT_BUDGETS[settings.effort.name], progress)
-        written = write_and_run(drafts, path, reference, progress)
+        if plans.is_fitted:
+            DecoderFit(plans, passages.fitting).run(progress)
+        written = write_and_run(plans, path, reference, progress)
         assert written.scores is not None
         if max_bytes is not None and written.size > max_bytes:
             raise GateError(f"--max-bytes {max_bytes} cannot be met: the result takes {written.size:,} bytes.")

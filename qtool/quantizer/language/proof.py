@@ -17,7 +17,7 @@ from qtool.language.decoding import Conversation, Engine
 from qtool.language.package import Package
 from qtool.language.scoring import Reference, Scores, score, step_milliseconds
 from qtool.progress import Progress
-from qtool.quantizer.language.drafts import Drafts
+from qtool.quantizer.language.plans import ModelPlans
 from qtool.quantizer.verify import verify
 from qtool.runtime import RunError
 
@@ -35,21 +35,21 @@ class Written(NamedTuple):
     continuation: str | None = None  # of LiteRT-LM's prompt
 
 
-def write_and_run(drafts: Drafts, path: Path, reference: Reference | None, progress: Progress) -> Written:
+def write_and_run(plans: ModelPlans, path: Path, reference: Reference | None, progress: Progress) -> Written:
     progress("Writing", 0, 1)
-    models, bundle = drafts.rewritten(), drafts.package.bundle
+    models, bundle = plans.rewritten(), plans.package.bundle
     with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
         files, proofs = {section: Path(folder, f"{number}.tflite") for number, section in enumerate(models)}, []
         for section, model in models.items():
             with files[section].open("wb") as stream:
                 formats.write(model, stream, model.format)
-            proofs.append(verify(model, files[section], drafts.settings, None))
+            proofs.append(verify(model, files[section], plans.settings, None))
         if bundle:
             with path.open("wb") as stream:
                 write_bundle(bundle, files, stream)
         else:
             shutil.copyfile(next(iter(files.values())), path)
-    package, method = drafts.package.with_models(models), proofs[0].method
+    package, method = plans.package.with_models(models), proofs[0].method
     warnings = [warning for proof in proofs for warning in proof.warnings]
     written = Written(package, path.stat().st_size, method, None, warnings)
     return written if package.fault or method != "loaded" else _run(written, reference, progress)

@@ -10,19 +10,19 @@ from typing import Any
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.bundle import FORMAT
 from qtool.language import litert_lm
-from qtool.quantizer.language.drafts import Drafts, Weights
 from qtool.quantizer.language.passages import Passages, enough_tokens
+from qtool.quantizer.language.plans import ModelPlans, Weights
 from qtool.quantizer.language.proof import Written
 from qtool.quantizer.options.request import Request
 from qtool.quantizer.report import shown_settings, wide_operators
 from qtool.targets.weight_forms import WeightForm, in_words
 
 
-def build_report(request: Request, drafts: Drafts, passages: Passages | None, written: Written) -> dict[str, Any]:
+def build_report(request: Request, plans: ModelPlans, passages: Passages | None, written: Written) -> dict[str, Any]:
     settings, package, scores, path = request.settings, written.package, written.scores, request.model.path
-    plans = [draft.plan for draft in drafts.by_section.values()]
+    section_plans = [owner.plan for owner in plans.by_section.values()]
     timed = Timed(package.model, 0 if package.fault else package.model.graphs.index(package.decoder.decode.graph))
-    fitted = passages.fitting.size if passages and drafts.is_fitted else 0
+    fitted = passages.fitting.size if passages and plans.is_fitted else 0
     judged = len(passages.judging) if passages else 0
     return {
         "schema": "quantize",
@@ -35,8 +35,10 @@ def build_report(request: Request, drafts: Drafts, passages: Passages | None, wr
             "format": FORMAT if package.bundle else package.model.format,
         },
         "settings": shown_settings(settings),
-        "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
-        "wide_operators": [op for plan in plans for op in wide_operators(plan)],
+        "operators": dict(
+            Counter(each.precision for plan in section_plans for each in plan.decisions.values()).most_common()
+        ),
+        "wide_operators": [op for plan in section_plans for op in wide_operators(plan)],
         "proof": written.method,
         "proved_on": written.proved_on,
         "sqnr_db": scores and scores.sqnr_db,
@@ -54,25 +56,25 @@ def build_report(request: Request, drafts: Drafts, passages: Passages | None, wr
             "text": passages and ("own" if passages.is_own else "given"),
             "fitted_tokens": fitted,
             "judged_tokens": scores.tokens if scores else 0,
-            "weights": _weights_by_form(drafts.weights.values()),
-            "sections": _sections(drafts, is_measured=scores is not None),
+            "weights": _weights_by_form(plans.weights),
+            "sections": _sections(plans, is_measured=scores is not None),
             "continuation": None if written.continuation is None else litert_lm.PROMPT + written.continuation,
         },
         "warnings": [
-            *(note for plan in plans for note in plan.notes),
+            *(note for plan in section_plans for note in plan.notes),
             *written.warnings,
-            *_advice(drafts, fitted, written),
+            *_advice(plans, fitted, written),
         ],
     }
 
 
-def _sections(drafts: Drafts, is_measured: bool) -> list[dict[str, Any]]:
-    package = drafts.package
+def _sections(plans: ModelPlans, is_measured: bool) -> list[dict[str, Any]]:
+    package = plans.package
     return [
         {
             "role": section.role or "model",
-            "already_quantized": section not in drafts.by_section,
-            "weights": _weights_by_form(w for w in drafts.weights.values() if w.draft.prepared.model is model),
+            "already_quantized": section not in plans.by_section,
+            "weights": _weights_by_form(w for w in plans.weights if w.owner.prepared.model is model),
             "measured": is_measured and package.runs_on_text(section),
         }
         for section, model in package.models.items()
@@ -89,9 +91,9 @@ def _weights_by_form(buffers: Iterable[Weights]) -> dict[str, int]:
     return dict(counts.most_common())
 
 
-def _advice(drafts: Drafts, fitted: int, written: Written) -> list[str]:
+def _advice(plans: ModelPlans, fitted: int, written: Written) -> list[str]:
     scores, advice = written.scores, []
-    forms = {weights.form for weights in drafts.weights.values()}
+    forms = {weights.form for weights in plans.weights}
     has_int4 = any(form.dtype == "int4" for form in forms)
     if fault := written.package.fault:
         advice.append(f"Only the weights were rounded, since qtool cannot run this model on text: {fault}.")
@@ -100,10 +102,10 @@ def _advice(drafts: Drafts, fitted: int, written: Written) -> list[str]:
             "Without text, int4 makes a small model much worse. "
             "Add --calibration TEXT, or --self-calibrate, which needs no data."
         )
-    if has_int4 and 0 < fitted < (enough := enough_tokens(drafts.package)):
+    if has_int4 and 0 < fitted < (enough := enough_tokens(plans.package)):
         advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: give it more text.")
     if scores and scores.task.is_poor():
-        remedies = [] if drafts.is_fitted else ["--effort normal"]
+        remedies = [] if plans.is_fitted else ["--effort normal"]
         remedies += ["--block-size 32"] if has_int4 and not any(form.block_size for form in forms) else []
         remedies.append(f"--goal kl={scores.task.figures['kl'].poor:g}")
         advice.append(

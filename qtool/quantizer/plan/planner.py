@@ -47,6 +47,13 @@ class Plan:
     def precision_of(self, op: Operator) -> str:
         return self.decisions[op].precision if op in self.decisions else "float32"
 
+    def weight_users(self) -> dict[Tensor, list[Slot]]:
+        """All that read each of the quantized weights, in any signature."""
+        users: dict[Tensor, list[Slot]] = {}
+        for slot in self.weight_forms:
+            users.setdefault(self.constants[slot], []).append(slot)
+        return users
+
     def input_scale(self, op: Operator) -> float:
         """Of a full-integer operator's first data input."""
         return self.reads[op, data_positions(op)[0]].scale

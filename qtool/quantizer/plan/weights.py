@@ -12,19 +12,10 @@ from qtool.model.buffers import PIECE_BYTES
 from qtool.model.dtypes import code_range, pack_int4, stored_bytes
 from qtool.numerics import QuantParams, quantize
 from qtool.numerics.statistics import row_min_max
+from qtool.solvers.scales import best_shrinks, block_scales, scales_for, weight_bounds
 from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.canonicalize.fold_constants import real_slabs
 from qtool.transforms.canonicalize.trained_weights import trained_scales
-
-_MIN_SCALE = 1e-12
-_MIN_BLOCK_SCALE = 2.0**-17  # float16 holds eight significant bits down to here
-_SHRINKS = np.linspace(0.95, 0.45, 11, dtype=np.float32)
-
-
-def weight_bounds(dtype: str) -> tuple[int, int]:
-    """Kernels assume that signed weights of 8 bits and more never take the lowest code."""
-    first, last = code_range(dtype)
-    return (-last, last) if dtype in ("int8", "int16") else (first, last)
 
 
 def as_rows(values: Array, form: WeightForm, axis: int) -> Array:
@@ -57,36 +48,12 @@ def weight_params(tensor: Tensor, form: WeightForm, axis: int, search: bool = Fa
     return as_params(scale * np.concatenate(shrinks) if shrinks else scale, zero_point, form, axis, tensor.shape)
 
 
-def scales_for(low: Array, high: Array, form: WeightForm) -> tuple[Array, Array]:
-    first, last = weight_bounds(form.dtype)
-    low, high = np.minimum(low, 0), np.maximum(high, 0)
-    if form.symmetric:
-        return np.maximum(np.maximum(low / first, high / last), _MIN_SCALE), np.zeros(low.shape, np.int64)
-    scale = np.maximum((high - low) / (last - first), _MIN_SCALE)
-    return scale, np.clip(first - np.rint(low / scale), first, last).astype(np.int64)
-
-
 def as_params(scale: Array, zero_point: Array, form: WeightForm, axis: int, shape: tuple[int, ...]) -> Quantization:
     scale = scale.astype(np.float32)
     if not form.block_size:
         return Quantization(scale, zero_point, axis if form.per_channel else 0)
-    # The file holds float16 and XNNPACK computes with bfloat16, so a block's scale must be exact in both.
-    bits = np.maximum(scale, np.float32(_MIN_BLOCK_SCALE)).view(np.uint32)
-    scale = ((bits + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
     blocks = (math.prod(shape[:-1]), -1)
-    return Quantization(scale.reshape(blocks), zero_point.reshape(blocks), 0, form.block_size)
-
-
-def best_shrinks(rows: Array, scale: Array, form: WeightForm, importance: Array | None = None) -> Array:
-    """For each row, the fraction of its symmetric scale with the least squared error, weighted by `importance`."""
-    steps = (rows / scale[:, None]).astype(np.float32)
-
-    def error(shrink: np.float32) -> Array:
-        missed = np.clip(np.rint(steps / shrink), *weight_bounds(form.dtype)) * shrink - steps
-        return np.asarray(np.einsum("ij,ij->i", missed, missed if importance is None else missed * importance))
-
-    shrinks = np.concatenate([np.ones(1, np.float32), _SHRINKS])
-    return np.asarray(shrinks[np.argmin([error(shrink) for shrink in shrinks], axis=0)])
+    return Quantization(block_scales(scale).reshape(blocks), zero_point.reshape(blocks), 0, form.block_size)
 
 
 def quantized_constant(tensor: Tensor, dtype: str, params: Quantization, is_weights: bool = True) -> Tensor:
@@ -104,7 +71,7 @@ def quantized_constant(tensor: Tensor, dtype: str, params: Quantization, is_weig
 
 
 def with_codes(tensor: Tensor, codes: Array, dtype: str, params: Quantization) -> Tensor:
-    data = ArrayBuffer(pack_int4(codes.astype(np.int8)) if dtype == "int4" else codes.astype(dtype))
+    data = ArrayBuffer(pack_int4(np.ascontiguousarray(codes, np.int8)) if dtype == "int4" else codes.astype(dtype))
     return tensor.replace(dtype=dtype, data=data, quantization=params, recorded_range=None, origin=None)
 
 

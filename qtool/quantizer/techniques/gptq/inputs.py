@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from qtool.calibration.collect import values_of
@@ -10,20 +10,22 @@ from qtool.evaluation.focus import Focus
 from qtool.evaluation.importance import by_position, importance
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.quantizer.options.efforts import FitBudget
-from qtool.quantizer.techniques.gptq.aims import find_aims
-from qtool.quantizer.techniques.gptq.moments import LayerInputs
-from qtool.quantizer.techniques.gptq.padding import live_tokens
-from qtool.quantizer.techniques.gptq.rows import RowChoice, row_budget
-from qtool.quantizer.techniques.gptq.walker import Walker, live_bytes, seed_tensors
 from qtool.quantizer.techniques.technique import Context
 from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import Subset, at_most, sample_ids
 from qtool.transforms import layers
 from qtool.workers import map_in_order
+from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor, live_bytes, seed_tensors
+from qtool.workloads.hessians import patches
+from qtool.workloads.hessians.moments import LayerInputs
+from qtool.workloads.hessians.padding import live_tokens
+from qtool.workloads.hessians.reference_outputs import reference_outputs
+from qtool.workloads.hessians.rows import RowChoice
 
 MEMORY_CAP = 1 << 30  # for the activations of all samples and graphs, float and quantized together
 _FREE_MEMORY, _FREE_SAMPLES = 1 << 22, 512  # small models take more samples than the budget says, up to these
+_FEWEST_COLUMNS = (512, 192)  # short filters get as many rows as these would: without groups, and with
 
 
 class GraphInputs:
@@ -31,13 +33,13 @@ class GraphInputs:
         self,
         models: tuple[Model, Model],
         index: int,
-        ops: Sequence[Operator],
+        counterparts: Mapping[Operator, Operator],
         seeds: dict[Tensor, list[Array]],
         context: Context,
         simulate: bool,
         threads: int,
     ) -> None:
-        """`models` are the float and the quantized one."""
+        """`models` are the float and the quantized one, and `counterparts` pairs their layers, in order."""
         model, quantized = models
         graph, twin, focus = model.graphs[index], quantized.graphs[index], context.focuses.get(index)
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
@@ -48,24 +50,29 @@ class GraphInputs:
             own = live if op.kind == "FULLY_CONNECTED" else None
             if weights:
                 own = [maps[op] for maps in weights] if op in weights[0] else None
-            return RowChoice(row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
+            return RowChoice(_row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
 
-        self._find_aims = partial(find_aims, model, graph, seeds, choose_rows, threads)
-        self._aims = self._find_aims(ops)
-        self._float_walker = partial(Walker, model, graph, seeds, threads)
-        self._actual = Walker(quantized, twin, stored, threads, simulate)
+        self._find_references = partial(reference_outputs, model, graph, seeds, choose_rows, threads)
+        self._references = self._find_references(list(counterparts))
+        self._float_executor = partial(LayerwiseExecutor, model, Dataflow([Calls(graph)]), seeds, threads=threads)
+        self._inputs = {op: layers.input_of(counterpart) for op, counterpart in counterparts.items()}
+        flow, wanted = Dataflow([Calls(twin)]), self._inputs.values()
+        self._actual = LayerwiseExecutor(quantized, flow, stored, wanted, threads, simulate=simulate)
 
-    def of_next(self, counterpart: Operator) -> LayerInputs:
-        """For each of the layers in turn, given its operator in the quantized model."""
-        position = layers.input_position(counterpart)
-        actual = self._actual.input_of(counterpart, position)
-        return LayerInputs(actual, counterpart.operand(position).quantization, next(self._aims))
+    def of_next(self, op: Operator) -> LayerInputs:
+        """For each of the layers in turn."""
+        return LayerInputs(self._actual.take(self._inputs[op]), self._inputs[op].quantization, next(self._references))
 
     def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
         """The float model's inputs to some of the layers."""
-        walker = self._float_walker()
-        for op, aims in zip(ops, self._find_aims(ops), strict=True):
-            yield LayerInputs(walker.input_of(op, layers.input_position(op)), None, aims)
+        executor = self._float_executor(map(layers.input_of, ops))
+        for op, references in zip(ops, self._find_references(ops), strict=True):
+            yield LayerInputs(executor.take(layers.input_of(op)), None, references)
+
+
+def _row_budget(op: Operator, budget: FitBudget) -> int:
+    groups, _, columns = patches.grouped_shape(op)
+    return min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
 
 
 def _importance(
@@ -85,7 +92,7 @@ def _importance(
 def choose_seeds(
     model: Model, index: int, subsets: list[Subset], budget: FitBudget, memory: int, threads: int
 ) -> dict[Tensor, list[Array]]:
-    """The values that a walk starts from, for as many samples as the budget and the memory allow."""
+    """The values that an executor starts from, for as many samples as the budget and the memory allow."""
     graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
     first = sum(array.size for array in subsets[0].samples[0])
     each = 2 * live_bytes(graph) * max(first // max(sum(tensor.size for tensor in graph.inputs), 1), 1)

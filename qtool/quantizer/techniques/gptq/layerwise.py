@@ -5,7 +5,7 @@ Layers that share weights are fitted together, on the sum of their statistics, a
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 from qtool.model import Operator, Tensor
@@ -16,12 +16,13 @@ from qtool.quantizer.prepared import Prepared
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.techniques.gptq import fit
 from qtool.quantizer.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_seeds
-from qtool.quantizer.techniques.gptq.moments import Moments, measure, pooled
 from qtool.quantizer.techniques.technique import Context, Technique
+from qtool.solvers.hessian import Hessian
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.respell.gates import is_gate
+from qtool.workloads.hessians.moments import Moments, measure, pooled
 
 
 def _applies(prepared: Prepared) -> bool:
@@ -42,9 +43,7 @@ class _Pass:
     def __init__(self, prepared: Prepared, plan: Plan, context: Context) -> None:
         self._plan, self._context, self._threads = plan, context, prepared.settings.threads
         self._fitted: dict[Slot, Tensor] = {}
-        self._users: defaultdict[Tensor, list[Slot]] = defaultdict(list)  # by the plan's weights
-        for slot in plan.weight_forms:
-            self._users[plan.constants[slot]].append(slot)
+        self._users = plan.weight_users()
 
         target, model = prepared.settings.target, before_opaque_operators(prepared.model)
         rewritten = rewrite(prepared.model, plan, target, "tflite")
@@ -60,7 +59,8 @@ class _Pass:
                 budget = _budget_for(todo, plan, context.budget)
                 seeds = choose_seeds(model, index, subsets, budget, MEMORY_CAP // len(indices), self._threads)
                 simulate = target.needs_simulation(quantized)
-                inputs = GraphInputs((model, quantized), index, todo, seeds, context, simulate, self._threads)
+                pairs = {op: self._counterparts[op] for op in todo}
+                inputs = GraphInputs((model, quantized), index, pairs, seeds, context, simulate, self._threads)
                 self._queues[inputs] = todo
 
     def run(self) -> dict[Slot, Tensor]:
@@ -74,32 +74,32 @@ class _Pass:
             refits = is_first and fit.can_refit(self._plan, self._users[planned], self._context.budget)
             measured: dict[Operator, Moments] = {}
             for op in ops:
-                found = inputs[op].of_next(self._counterparts[op])
-                if moments := measure(op, found, refits, self._threads):
+                if moments := measure(op, inputs[op].of_next(op), refits, self._threads):
                     measured[op] = moments
             if refits and measured:
-                self._fit_weights(self._users[planned], pooled([*measured.values(), *ahead.pop(planned, [])]))
+                hessians = [*(each.hessian for each in measured.values()), *ahead.pop(planned, [])]
+                self._fit_weights(self._users[planned], pooled(hessians))
             for op, moments in measured.items():
                 self._set_bias(op, moments)
             self._context.progress("Refining weights", done, len(rounds))
         return self._fitted
 
-    def _preview(self, late: set[Operator]) -> dict[Tensor, list[Moments]]:
+    def _preview(self, late: set[Operator]) -> dict[Tensor, list[Hessian]]:
         """A later user's input depends on the very weights that are to be fitted, so the float model's stands in."""
-        ahead: dict[Tensor, list[Moments]] = {}
+        ahead: dict[Tensor, list[Hessian]] = {}
         for graph, todo in self._queues.items():
             users = {op: self._users[self._plan.constants[op, 1]] for op in todo if op in late}
             ops = [op for op in users if fit.can_refit(self._plan, users[op], self._context.budget)]
             for op, found in zip(ops, graph.float_preview(ops), strict=True):
                 if moments := measure(op, found, True, self._threads):
                     planned = self._plan.constants[op, 1]
-                    ahead[planned] = [pooled([*ahead.get(planned, []), moments])]
+                    ahead[planned] = [pooled([*ahead.get(planned, []), moments.hessian])]
         return ahead
 
-    def _fit_weights(self, users: list[Slot], moments: Moments) -> None:
+    def _fit_weights(self, users: list[Slot], hessian: Hessian) -> None:
         # A regression shrinks its results towards their mean, which takes most from a rare, strong response.
         regress = not any(focus.has_rare_responses for focus in self._context.focuses.values())
-        stored = fit.fit_weights(self._plan, users, moments, self._context.budget, regress, self._threads)
+        stored = fit.fit_weights(self._plan, users, hessian, self._context.budget, regress, self._threads)
         for slot in users:
             self._set(slot, stored)
             if layers.is_layer(slot[0]):  # the scale of an integer bias follows that of the weights

@@ -11,9 +11,9 @@ from qtool.quantizer.options.efforts import FAST, NORMAL, FitBudget
 from qtool.quantizer.plan.precision import weight_positions
 from qtool.quantizer.techniques.candidates import Candidate, CandidateBuilder
 from qtool.quantizer.techniques.clipping import CLIPPING
-from qtool.quantizer.techniques.gptq.walker import products
 from qtool.quantizer.techniques.mixed_precision.hazards import may_widen, widened, wider_types
 from qtool.runtime.subsets import at_most
+from qtool.transforms.layers import macs
 
 Region = tuple[int, ...]  # neighbouring operators, by position
 
@@ -168,6 +168,6 @@ def _regions(builder: CandidateBuilder, start: Candidate) -> list[Region]:
 
 def _costs(builder: CandidateBuilder, regions: list[Region]) -> dict[Region, float]:
     """What widening gives up: the region's share of the operators, plus its share of the multiplications."""
-    work = {region: sum(products(builder.operators[position]) for position in region) for region in regions}
+    work = {region: sum(macs(builder.operators[position]) for position in region) for region in regions}
     operators, total = sum(map(len, regions)), sum(work.values()) or 1
     return {region: len(region) / operators + work[region] / total for region in regions}

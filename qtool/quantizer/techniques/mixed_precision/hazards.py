@@ -19,11 +19,11 @@ from qtool.quantizer.plan.encodings import Encoding
 from qtool.quantizer.plan.precision import weight_positions
 from qtool.quantizer.prepared import Widening
 from qtool.quantizer.techniques.candidates import CandidateBuilder
-from qtool.quantizer.techniques.gptq.walker import products
 from qtool.quantizer.techniques.technique import Technique, may_widen_activations
 from qtool.runtime.subsets import at_most
 from qtool.transforms.canonicalize.fuse import as_affine
 from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.layers import macs
 from qtool.transforms.statistics import Statistics
 
 _SOUND_DB = 36.0  # a result this good is not destroyed
@@ -82,7 +82,7 @@ def widen_where_destroyed(builder: CandidateBuilder, earlier: Widening) -> Widen
     if alone >= _SOUND_DB + _MINOR_DB:
         return {}
 
-    work = sum(products(op) for op in builder.operators if op.outputs) * len(builder.evaluator.samples)
+    work = sum(macs(op) for op in builder.operators if op.outputs) * len(builder.evaluator.samples)
     trimmed = [
         each for each in regions.values() if len(each) <= _MAX_TRIMMED and len(each) * work <= _TRIMMING_PRODUCTS
     ]
@@ -147,7 +147,7 @@ def _is_small(operators: list[Operator]) -> bool:
     working = [op for op in operators if op.outputs]
     if any(-1 in op.outputs[0].declared_shape[1:-1] for op in working):
         return False  # only the data tells
-    return sum(products(op) + op.outputs[0].size for op in working) <= _SMALL_MODEL_PRODUCTS
+    return sum(macs(op) + op.outputs[0].size for op in working) <= _SMALL_MODEL_PRODUCTS
 
 
 def _needed_gain(narrow: float, overflows: bool) -> float | None:

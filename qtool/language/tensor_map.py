@@ -11,17 +11,17 @@ from qtool.model import Tensor
 _SMALL_BYTES = 1 << 16  # converters store a small constant once for each graph, so those go by their content
 
 
-def find_twins(decode: Ports, prefill: Ports) -> dict[Tensor, Tensor]:
-    """Twins are made by the same operators from the same weights, and hold one row for each token."""
+def map_tensors(decode: Ports, prefill: Ports) -> dict[Tensor, Tensor]:
+    """Both of a pair are made by the same operators from the same weights, and hold one row for each token."""
     numbers: dict[Hashable, int] = {}
     in_prefill: dict[int, Tensor] = {}
     for tensor, number in _derivations(prefill, numbers).items():
         if tensor.shape and tensor.size == prefill.length * tensor.shape[-1]:
             in_prefill.setdefault(number, tensor)
     return {
-        tensor: twin
+        tensor: match
         for tensor, number in _derivations(decode, numbers).items()
-        if (twin := in_prefill.get(number)) and tensor.shape[-1:] == twin.shape[-1:] == (tensor.size,)
+        if (match := in_prefill.get(number)) and tensor.shape[-1:] == match.shape[-1:] == (tensor.size,)
     }
 
 

@@ -5,9 +5,8 @@ import pytest
 
 from qtool.model import Quantization
 from qtool.numerics.products import MAX_LEADING, MAX_OTHER, MAX_ROWS, column_products
-from qtool.quantizer.techniques.gptq.cholesky import factorize, solve
-from qtool.quantizer.techniques.gptq.rows import RowChoice
-from qtool.quantizer.techniques.gptq.sums import sums_of
+from qtool.workloads.hessians.rows import RowChoice
+from qtool.workloads.hessians.sums import sums_of
 from tests.support.kernel_paths import every_path  # noqa: F401
 
 
@@ -36,25 +35,6 @@ def test_sums_of_codes_are_those_of_their_values(dtype, zero_point, groups, rows
         assert (np.abs(found - left.mT @ right) <= 1e-4 * sizes).all()
     np.testing.assert_allclose(sums.x, x.sum(axis=1), rtol=1e-4)
     np.testing.assert_allclose(sums.y, y.sum(axis=1), rtol=1e-3)
-
-
-@pytest.mark.parametrize("size", [1, 9, 64, 65, 200])
-def test_a_factor_solves_as_numpy_does(size):
-    random = np.random.default_rng(size)
-    rows, targets = random.normal(size=(3, 4 * size, size)), random.normal(size=(3, size, 5))
-    matrices = rows.mT @ rows + np.eye(size)
-
-    factor = factorize(np.float32(matrices))
-
-    np.testing.assert_allclose(factor.lower, np.linalg.cholesky(matrices), atol=1e-4)
-    np.testing.assert_allclose(solve(factor, np.float32(targets)), np.linalg.solve(matrices, targets), atol=1e-5)
-
-
-@pytest.mark.usefixtures("every_path")
-@pytest.mark.parametrize("last", [-1.0, 0.0, np.nan])
-def test_a_matrix_that_is_not_positive_definite_has_no_factor(last):
-    with pytest.raises(np.linalg.LinAlgError):
-        factorize(np.diag(np.float32([1, 2, last]))[None])
 
 
 def test_rows_are_spread_over_each_sample_and_avoid_what_is_ruled_out():

@@ -8,7 +8,7 @@ import pytest
 from qtool.language.decoding import Conversation, Engine
 from qtool.language.package import Package
 from qtool.language.scoring import Reference
-from qtool.language.walk import Walk
+from qtool.language.stages import Stages
 from tests.language.decoders import BLOCKS, VOCABULARY, Layout
 
 LAYOUTS = {
@@ -38,8 +38,8 @@ def test_it_equals_prefill_and_decode(bundle_of, layout):
 
 def test_each_layer_comes_once_and_decode_does_only_what_prefill_leaves(bundle):
     package = Package.of_bundle(bundle)
-    walk = Walk(package.model, package.decoder, np.zeros((1, 8), np.int32), threads=1)
-    names = [op.operand(1).name for op in walk.layers]
-    decoded = [op.operand(1).name for op in walk.layers if op in package.decoder.decode.graph.operators]
+    stages = Stages(package.model, package.decoder, np.zeros((1, 8), np.int32), threads=1)
+    names = [op.operand(1).name for op in stages.layers]
+    decoded = [op.operand(1).name for op in stages.layers if op in package.decoder.decode.graph.operators]
     assert len(names) == 7 * BLOCKS + 2
     assert decoded == ["q1", "o1", "gate1", "up1", "down1", "table"]

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from qtool.model import Array, Graph, Model, Operator, Tensor, constant
 from qtool.operators import Trait, has_trait
-from qtool.quantizer.techniques.gptq import patches
-from qtool.quantizer.techniques.gptq.rows import RowChoice
-from qtool.quantizer.techniques.gptq.walker import Walker
 from qtool.transforms import layers
+from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor, Picker
+from qtool.workloads.hessians import patches
+from qtool.workloads.hessians.rows import RowChoice
 
 # In the results of the layers that are run at once, and in the rows that are kept of them. It trades memory against
 # the number of times that a large model's samples are picked up again.
 _VALUES_AT_ONCE = 1 << 24
 
 
-class Aim(NamedTuple):
+class ReferenceOutput(NamedTuple):
     """For one layer and one sample."""
 
     all_positions: int
@@ -40,35 +40,37 @@ def keeps_inputs(op: Operator) -> bool:
     return is_pointwise and groups == 1 and outputs > 2 * columns
 
 
-def find_aims(
+def reference_outputs(
     model: Model,
     graph: Graph,
     seeds: dict[Tensor, list[Array]],
     choose_rows: Callable[[Operator], RowChoice],
     threads: int,
     ops: Sequence[Operator],
-) -> Iterator[list[Aim]]:
+) -> Iterator[list[ReferenceOutput]]:
     """For each of the layers in turn."""
     spelled = {op: [op] for op in graph.operators}
     for op in ops:
-        spelled[op][:1] = (_after_a_copy if keeps_inputs(op) else _unfused)(spelled[op][0])
-    walker = Walker(model, replace(graph, operators=[each for op in spelled for each in spelled[op]]), seeds, threads)
-    pickers: dict[Operator, Callable[[int, Array], Aim]] = {}
+        spelled[op] = (_after_a_copy if keeps_inputs(op) else _unfused)(op)
+    flow = Dataflow([Calls(replace(graph, operators=[each for op in spelled for each in spelled[op]]))])
+    results = {op: spelled[op][0].outputs[0] for op in ops}
+    executor = LayerwiseExecutor(model, flow, seeds, results.values(), threads)
+    pickers: dict[Tensor, Picker] = {}
     values = 0
     for op in ops:
         choice, width = choose_rows(op), patches.pixel_width(op) if keeps_inputs(op) else layers.output_channels(op)
-        pickers[spelled[op][0]] = partial(_picked, choice, width)
-        values += max(spelled[op][0].outputs[0].size, choice.rows * width)
+        pickers[results[op]] = partial(_picked, choice, width)
+        values += max(results[op].size, choice.rows * width)
         if values >= _VALUES_AT_ONCE or op is ops[-1]:
-            found = walker.results_of(pickers)
-            yield from (found.pop(each) for each in pickers)
+            found = executor.pick(pickers)
+            yield from (found.pop(0) for _ in pickers)
             pickers, values = {}, 0
 
 
-def _picked(choice: RowChoice, width: int, sample: int, results: Array) -> Aim:
+def _picked(choice: RowChoice, width: int, sample: int, results: Array) -> ReferenceOutput:
     rows = results.reshape(-1, width)
     positions = choice.positions(sample, len(rows))
-    return Aim(len(rows), positions, rows.take(positions, axis=0))
+    return ReferenceOutput(len(rows), positions, rows.take(positions, axis=0))
 
 
 def _after_a_copy(op: Operator) -> list[Operator]:

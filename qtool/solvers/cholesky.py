@@ -31,7 +31,8 @@ def factorize(matrices: Array) -> Factor:
     return Factor(lower, inverses)
 
 
-def solve(factor: Factor, targets: Array) -> Array:
+def substitute(factor: Factor, targets: Array) -> Array:
+    """The matrices' inverses times `targets`."""
     lower, result = factor.lower, np.empty_like(targets)
     for block, inverse in factor.inverses:
         result[:, block] = inverse @ (targets[:, block] - lower[:, block, : block.start] @ result[:, : block.start])

@@ -6,16 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtool.model import Array, Operator
-from qtool.quantizer.options.efforts import FitBudget
-from qtool.quantizer.techniques.gptq import patches
-
-_FEWEST_COLUMNS = (512, 192)  # short filters get as many rows as these would: without groups, and with
-
-
-def row_budget(op: Operator, budget: FitBudget) -> int:
-    groups, _, columns = patches.grouped_shape(op)
-    return min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
+from qtool.model import Array
 
 
 class RowChoice:

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.model import Array, Operator, Quantization
-from qtool.quantizer.techniques.gptq import patches
-from qtool.quantizer.techniques.gptq.aims import Aim, keeps_inputs
-from qtool.quantizer.techniques.gptq.sums import Sums, sums_of
+from qtool.solvers.hessian import Hessian, Share
 from qtool.transforms import layers
 from qtool.workers import map_in_order, threads_for
+from qtool.workloads.executor import Values
+from qtool.workloads.hessians import patches
+from qtool.workloads.hessians.reference_outputs import ReferenceOutput, keeps_inputs
+from qtool.workloads.hessians.sums import Sums, sums_of
 
 # The split must not depend on the number of threads, since it decides how sums are rounded.
 _CHUNK_ELEMENTS = 1 << 20
@@ -22,30 +24,20 @@ _MIN_CHUNK_ROWS = 3500  # each chunk also costs a few passes over its sums
 _WIDE_COLUMNS = 1024
 
 
-class Products(NamedTuple):
-    covariance: Array  # of X: [groups, columns, columns]
-    cross: Array  # covariance of X and E: [groups, columns, outputs]; zero where it was not worth finding
-
-
 class Moments(NamedTuple):
-    """For each group.
+    """For each group."""
 
-    X is the quantized model's input, as rows of patches; E is what the float weights
-    then miss of the float model's results.
-    """
-
-    rows: int
-    mean: Array  # of X: [groups, columns]
-    aimed_mean: Array  # of the float model's results, without the bias: [groups, outputs]
-    halves: list[Products]  # of the even and the odd samples; each is a share, and they add up to the whole
+    mean: Array  # of the quantized model's input, as rows of patches: [groups, columns]
+    reference_mean: Array  # of the float model's results, without the bias: [groups, outputs]
+    hessian: Hessian
 
 
 class LayerInputs(NamedTuple):
     """With an entry for each sample."""
 
-    actual: Sequence[Array]
+    actual: Values
     params: Quantization | None  # of `actual`
-    aims: Sequence[Aim]
+    references: Sequence[ReferenceOutput]
 
 
 class _Origins(NamedTuple):
@@ -62,14 +54,14 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     taps = {shape: patches.taps(op, shape) for shape in dict.fromkeys(values.shape for values in inputs.actual)}
     # A shape that depends on the values can differ between the two models.
     counts = [
-        len(aim.positions) * (aim.all_positions == len(taps[values.shape]))
-        for values, aim in zip(inputs.actual, inputs.aims, strict=True)
+        len(reference.positions) * (reference.all_positions == len(taps[values.shape]))
+        for values, reference in zip(inputs.actual, inputs.references, strict=True)
     ]
     if not (rows := sum(counts)):
         return None
     crossed = inputs.params is not None or columns <= max(rows, _WIDE_COLUMNS)
     first = [next(index for index, count in enumerate(counts) if count)]
-    width = groups * columns + inputs.aims[first[0]].values.shape[1]
+    width = groups * columns + inputs.references[first[0]].values.shape[1]
     step = max(max(_CHUNK_ELEMENTS // width, _MIN_CHUNK_ROWS) * len(counts) // rows, 1)
     chunks = [
         (half, samples)
@@ -80,7 +72,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
 
     def sums(samples: list[int], origins: _Origins, full: bool) -> Sums:
         with np.errstate(all="ignore"):
-            results = np.concatenate([inputs.aims[index].values for index in samples])
+            results = np.concatenate([inputs.references[index].values for index in samples])
             results -= origins.y.reshape(-1)
             return sums_of(_patches(op, inputs, taps, samples), inputs.params, results, full, origins.x, crossed)
 
@@ -104,13 +96,13 @@ def _moments(op: Operator, weights: Array, halves: list[Sums], origins: _Origins
     mean = np.array([half.x for half in halves], np.float64).sum(axis=0) / rows + (
         0 if origins.x is None else origins.x
     )
-    aimed_mean = np.array([half.y for half in halves], np.float64).sum(axis=0) / rows + origins.y
+    reference_mean = np.array([half.y for half in halves], np.float64).sum(axis=0) / rows + origins.y
     if keeps_inputs(op):
-        aimed_mean = (weights @ aimed_mean[:, :, None])[:, :, 0]
+        reference_mean = (weights @ reference_mean[:, :, None])[:, :, 0]
     elif bias := layers.bias_of(op):
-        aimed_mean -= np.broadcast_to(bias.real().reshape(-1), aimed_mean.size).reshape(aimed_mean.shape)
+        reference_mean -= np.broadcast_to(bias.real().reshape(-1), reference_mean.size).reshape(reference_mean.shape)
 
-    def products(half: Sums) -> Products:
+    def share(half: Sums) -> Share:
         covariance = _centred(half.xx, half, half.x, rows)
         if half.xy.size:
             cross = _centred(half.xy, half, half.y, rows)
@@ -120,21 +112,21 @@ def _moments(op: Operator, weights: Array, halves: list[Sums], origins: _Origins
         # This drowns the rounding of the inputs and of their products, and so keeps the result positive definite.
         variances = np.einsum("gii->gi", covariance)
         variances += 1e-5 * (variances + np.square(mean) * int(half.rows) / rows)
-        return Products(covariance, cross)
+        return Share(covariance, cross)
 
     threads = threads_for(weights.size * weights.shape[2], threads)
-    return Moments(rows, mean, aimed_mean, map_in_order(products, halves, threads) if full else [])
+    return Moments(mean, reference_mean, Hessian(rows, map_in_order(share, halves, threads) if full else []))
 
 
-def pooled(parts: Sequence[Moments]) -> Moments:
-    """Of several layers that share weights. Each has a bias of its own, so only the covariances mean anything."""
+def pooled(parts: Sequence[Hessian]) -> Hessian:
+    """Of several layers that share weights."""
     if len(parts) == 1:
         return parts[0]
     rows, halves = sum(part.rows for part in parts), []
     for half in range(max(len(part.halves) for part in parts)):
         shares = [(part.rows / rows, part.halves[half]) for part in parts if half < len(part.halves)]
-        halves.append(Products(*(np.asarray(sum(share * each[field] for share, each in shares)) for field in range(2))))
-    return parts[0]._replace(rows=rows, halves=halves)
+        halves.append(Share(*(np.asarray(sum(share * each[field] for share, each in shares)) for field in range(2))))
+    return Hessian(rows, halves)
 
 
 def _centred(products: Array, half: Sums, totals: Array, rows: int) -> Array:
@@ -147,7 +139,7 @@ def _centred(products: Array, half: Sums, totals: Array, rows: int) -> Array:
 def _patches(op: Operator, inputs: LayerInputs, taps: Mapping[tuple[int, ...], Array], samples: list[int]) -> Array:
     """Stored values, as [groups, rows, taps, channels]."""
     width, groups, params = patches.pixel_width(op), patches.group_count(op), inputs.params
-    tables = [taps[inputs.actual[index].shape].take(inputs.aims[index].positions, axis=0) for index in samples]
+    tables = [taps[inputs.actual[index].shape].take(inputs.references[index].positions, axis=0) for index in samples]
     table, start = np.concatenate(tables), 0
     stored = np.empty((*table.shape, width), inputs.actual[0].dtype)
     for index, own in zip(samples, tables, strict=True):

@@ -14,16 +14,15 @@ import numpy as np
 from qtool.evaluation.tasks.language import divergence, log_probabilities
 from qtool.language.products import float_outputs, head_outputs, is_lookup, row_slabs
 from qtool.language.scoring import embedded
-from qtool.language.walk import Stage, Walk
-from qtool.model import Array, Buffer, Operator
+from qtool.language.stages import Stage, Stages
+from qtool.model import Array, Operator
 from qtool.progress import Progress
-from qtool.quantizer.language import codes
-from qtool.quantizer.language.drafts import Drafts
-from qtool.quantizer.language.statistics import damped_covariance, half_products, row_weights
-from qtool.quantizer.techniques.gptq.rounding import feedback_for
+from qtool.quantizer.language.plans import ModelPlans, Weights
+from qtool.solvers.scales import scales_for
 from qtool.targets.weight_forms import WeightForm
+from qtool.workloads.hessians.tokens import row_weights, token_hessian
 
-Forms = Mapping[Buffer | None, Sequence[WeightForm]]
+Forms = Mapping[Weights, Sequence[WeightForm]]
 
 # Layers differ in harm by a factor of a hundred, which a short probe is enough to tell.
 _PROBE_TOKENS = 64
@@ -31,23 +30,24 @@ _PROBE_TOKENS = 64
 _MOST_PROBE_TOKENS = 14_000
 _COVARIANCE_TOKENS = 3072
 _PROBES_AT_ONCE = 4
+_SLAB_ROWS = 768
 
 
-def survey(drafts: Drafts, forms: Forms, passages: Array, progress: Progress) -> dict[Buffer | None, Array]:
-    """The divergence, in nats for each token, that is expected of each buffer in each of its forms."""
-    return _Survey(drafts, forms, passages).run(progress)
+def layer_sensitivity(plans: ModelPlans, forms: Forms, passages: Array, progress: Progress) -> dict[Weights, Array]:
+    """The divergence, in nats for each token, that is expected of each matrix in each of its forms."""
+    return _Probes(plans, forms, passages).run(progress)
 
 
-class _Survey:
-    def __init__(self, drafts: Drafts, forms: Forms, passages: Array) -> None:
-        package, self._threads = drafts.package, drafts.settings.threads
-        decoder, self._drafts, self._forms = package.decoder, drafts, forms
+class _Probes:
+    def __init__(self, plans: ModelPlans, forms: Forms, passages: Array) -> None:
+        package, self._threads = plans.package, plans.settings.threads
+        decoder, self._plans, self._forms = package.decoder, plans, forms
         length = min(-(-_PROBE_TOKENS // decoder.chunk) * decoder.chunk, passages.shape[1])
         plain = embedded(package, passages[: max(_COVARIANCE_TOKENS // length, 1), :length])
-        self._layers = Walk(package.model, decoder, plain, self._threads).layers
-        probed = [op for op in self._layers if op.operand(1).data in forms]
+        self._layers = Stages(package.model, decoder, plain, self._threads).layers
+        probed = [op for op in self._layers if plans.weights_of.get(op) in forms]
         embedder = package.embedder.operators() if package.embedder and decoder.decode.takes_embeddings else ()
-        tables = {op.operand(1).data: op for op in embedder if is_lookup(op) and op.operand(1).data in forms}
+        tables = {op.operand(1).data: op for op in embedder if is_lookup(op) and plans.weights_of.get(op) in forms}
         groups = [*_in_groups(probed, _MOST_PROBE_TOKENS // length), *([op] for op in tables.values())]
         self._plain, self._groups = slice(len(plain)), dict(enumerate(groups, len(plain)))
         self._copy_of = {op: copy for copy, group in self._groups.items() for op in group}
@@ -56,10 +56,10 @@ class _Survey:
         tokens = np.concatenate([plain, np.repeat(plain[:1], len(groups), axis=0)])
         for op in tables.values():
             self._disturb_lookup(op, tokens[self._copy_of[op]])
-        self._walk = Walk(package.model, decoder, tokens, self._threads)
+        self._stages = Stages(package.model, decoder, tokens, self._threads)
 
-    def run(self, progress: Progress) -> dict[Buffer | None, Array]:
-        for stage in self._walk.stages():
+    def run(self, progress: Progress) -> dict[Weights, Array]:
+        for stage in self._stages:
             progress("Weighing layers", self._layers.index(stage.layers[0]), len(self._layers))
             noises = {} if is_lookup(stage.layers[0]) else self._noises(stage)
             for op in () if stage.is_head else stage.layers:
@@ -68,14 +68,13 @@ class _Survey:
                     outputs[self._copy_of[op]] += noises[op]
                 elif op in self._copy_of:
                     self._disturb_lookup(op, outputs[self._copy_of[op]])
-                self._walk.give(op, outputs)
+                self._stages.give(op, outputs)
         return self._divergences(stage.inputs, noises)
 
     def _noises(self, stage: Stage) -> dict[Operator, Array]:
         """For each probed layer, what to add to its output in its own copy."""
         plain, noises = stage.inputs[self._plain], {}
-        halves = half_products(plain, None, row_weights(plain), self._threads)
-        costs = codes.column_costs(feedback_for(damped_covariance(halves, plain[..., 0].size, is_tied=False)))
+        costs = token_hessian(plain, self._threads).factor().column_costs[0]
         lengths = np.linalg.norm(plain * row_weights(plain), axis=2, keepdims=True)
         relative = lengths[0] / (np.sqrt(np.square(lengths).mean()) + 1e-20)
         for op in stage.layers:
@@ -90,32 +89,38 @@ class _Survey:
         """Relative to each row's size, since a model may scale what it has looked up."""
         table = op.operand(1)
         noise = self._variances(op, np.ones(table.shape[1])).sum()
-        signal = sum(float(np.square(slab).sum()) for slab in row_slabs(table, codes.SLAB_ROWS)) + 1e-20
+        signal = sum(float(np.square(slab).sum()) for slab in row_slabs(table, _SLAB_ROWS)) + 1e-20
         sizes = np.sqrt(np.square(outputs).mean(axis=-1, keepdims=True) * noise / signal)
         outputs += sizes * self._random.standard_normal(outputs.shape)
 
     def _variances(self, op: Operator, costs: Array) -> Array:
         """Of each output, in the finest int4. The noise of int8 would be lost in float32's own."""
-        forms, slabs = self._forms[op.operand(1).data], row_slabs(op.operand(1), codes.SLAB_ROWS)
-        variances = np.concatenate(
-            [[codes.rounding_noise(slab, form, costs) for form in forms] for slab in slabs], axis=1
-        )
+        forms, slabs = self._forms[self._plans.weights_of[op]], row_slabs(op.operand(1), _SLAB_ROWS)
+        variances = np.concatenate([[_rounding_noise(slab, form, costs) for form in forms] for slab in slabs], axis=1)
         self._shares[op] = variances.sum(axis=1) / (variances[-2].sum() + 1e-30)
         return np.asarray(variances[-2])
 
-    def _divergences(self, hidden: Array, noises: Mapping[Operator, Array]) -> dict[Buffer | None, Array]:
+    def _divergences(self, hidden: Array, noises: Mapping[Operator, Array]) -> dict[Weights, Array]:
         head, copies = self._layers[-1], list(self._groups)
-        wanted = log_probabilities(self._walk.logits(head_outputs(head, hidden[0])))
-        found: dict[Buffer | None, Array] = {buffer: np.zeros(len(forms)) for buffer, forms in self._forms.items()}
+        wanted = log_probabilities(self._stages.logits(head_outputs(head, hidden[0])))
+        found: dict[Weights, Array] = {weights: np.zeros(len(forms)) for weights, forms in self._forms.items()}
         for start in range(0, len(copies), _PROBES_AT_ONCE):
             batch = copies[start : start + _PROBES_AT_ONCE]
             outputs = head_outputs(head, hidden[batch].reshape(-1, hidden.shape[2]))
             for copy, own in zip(batch, np.split(outputs, len(batch)), strict=True):
                 group = self._groups[copy]
-                got = log_probabilities(self._walk.logits(own + noises[head] if head in group else own))
+                got = log_probabilities(self._stages.logits(own + noises[head] if head in group else own))
+                each = divergence(wanted, got) / len(got) / len(group)
                 for op in group:
-                    found[op.operand(1).data] += divergence(wanted, got) / len(got) / len(group) * self._shares[op]
+                    found[self._plans.weights_of[op]] += each * self._shares[op]
         return found
+
+
+def _rounding_noise(matrix: Array, form: WeightForm, costs: Array) -> Array:
+    """The variance that rounding should add to each output. A uniform error has a twelfth of its step squared."""
+    blocks = matrix.reshape(len(matrix), -1, form.block_size or matrix.shape[1])
+    scales = scales_for(blocks.min(axis=2), blocks.max(axis=2), form)[0]
+    return np.asarray(np.square(scales) @ costs.reshape(scales.shape[1], -1).sum(axis=1) / 12)
 
 
 def _in_groups(layers: list[Operator], most: int) -> list[list[Operator]]:

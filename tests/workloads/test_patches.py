@@ -1,4 +1,4 @@
-"""Patches times weights must be what LiteRT computes, or the sweep fits the wrong problem."""
+"""Patches times weights must be what LiteRT computes, or GPTQ fits the wrong problem."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.quantizer.techniques.gptq import patches
+from qtool.workloads.hessians import patches
 from tests.support import litert
 from tests.support.builder import Builder
 
@@ -58,7 +58,8 @@ def test_convolution(tmp_path, kind, outputs, depth, padding):
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("strides", STRIDES, ids=str)
 @pytest.mark.parametrize("size", FILTERS, ids=str)
-def test_transposed_convolution(b, tmp_path, size, strides, padding):
+def test_transposed_convolution(tmp_path, size, strides, padding):
+    b = Builder()
     overhang = np.maximum(np.subtract(size, strides), 0) * (padding == "VALID")
     shape = (IMAGE[0], *(np.multiply(IMAGE[1:3], strides) + overhang).tolist(), 5)
     inputs = [shape, b.weights(5, *size, IMAGE[3]), b.input(IMAGE)]
@@ -67,6 +68,7 @@ def test_transposed_convolution(b, tmp_path, size, strides, padding):
 
 
 @pytest.mark.parametrize("width", [4, 32], ids=["each pixel", "flattened rows"])
-def test_dense(b, tmp_path, width):
+def test_dense(tmp_path, width):
+    b = Builder()
     y = b.op("FULLY_CONNECTED", [b.input(IMAGE), b.weights(5, width), None], (np.prod(IMAGE) // width, 5))
     assert_same_as_litert(b, y, tmp_path / "model.tflite")
