@@ -83,8 +83,8 @@ def test_neither_a_huge_channel_nor_many_dead_ones_set_the_damping():
     _, covariance = layer(groups=1, columns=32)
     padded = np.pad(covariance, ((0, 0), (0, 96), (0, 96)))
     padded[0, 32, 32] = 1000 * covariance[0, 0, 0]
-    alone, among = (hessian_of(each).factor().column_costs[0, :32] for each in (covariance, padded))
-    np.testing.assert_allclose(among, alone, rtol=0.25)
+    alone, among = (Hessian(1000 * each.shape[1], [Share(each, each)]).factor() for each in (covariance, padded))
+    np.testing.assert_allclose(among.column_costs[0, :32], alone.column_costs[0], rtol=0.05)
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e-4, 1e6])
