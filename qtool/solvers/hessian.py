@@ -90,6 +90,9 @@ def refit(weights: Array, hessian: Hessian, threads: int = 1) -> Array:
     macs = halves[0].covariance.size * (weights.shape[1] + weights.shape[2])
     changes, gains, squares = zip(*map_in_order(correction, (0, 1), threads_for(macs, threads)), strict=True)
     trust = min(max(sum(gains) / sum(squares), 0), 1) if sum(squares) > 0 else 0
+    # Where a few large events fill one half, the other is no check on it. The halves' variances then differ.
+    even, odd = (np.einsum("gii->gi", half.covariance).astype(np.float64) for half in halves)
+    trust *= max(4 * np.vdot(even, odd) / (np.vdot(even + odd, even + odd) + 1e-300), 0)
     # The mean of two corrections has half the noise of one.
     return np.asarray(weights + trust / (1 + trust) * (changes[0] + changes[1]).mT, np.float32)
 

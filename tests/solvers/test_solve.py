@@ -130,3 +130,9 @@ def test_a_factor_solves_as_numpy_does(size):
 def test_a_matrix_that_is_not_positive_definite_has_no_factor(last):
     with pytest.raises(np.linalg.LinAlgError):
         factorize(np.diag(np.float32([1, 2, last]))[None])
+
+
+def test_a_refit_does_not_follow_an_event_that_fills_one_half():
+    weights, covariance = layer()
+    halves = [Share(size * covariance, size * covariance @ weights.mT) for size in (1, 1e4)]
+    np.testing.assert_allclose(refit(weights, Hessian(ROWS, halves)), weights, atol=0.01)
