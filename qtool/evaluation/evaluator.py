@@ -18,10 +18,10 @@ from qtool.evaluation.metric import Metric, Outputs
 from qtool.evaluation.output_error import OutputError, PartError
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import start_task
-from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, recognize_task, suggest_flags
+from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, needs_many_samples, recognize_task, suggest_flags
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
-from qtool.runtime.subsets import OutputsBySample, Subset, at_most, outputs_of, sample_ids
+from qtool.runtime.subsets import OutputsBySample, Subset, at_most, everything, outputs_of, sample_ids
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
 
@@ -95,10 +95,17 @@ class Evaluator:
         self._rows: dict[int, list[int]] = {}  # of each graph's samples
         for row, (samples, _) in enumerate(self.samples):
             self._rows.setdefault(samples.graph_index, []).append(row)
-        first = subsets[0].samples
-        some = [known[sample] for sample in sample_ids(at_most(subsets[:1], RECOGNIZING_SAMPLES))]
-        task = recognize_task(criteria.task.for_data(first), self._graphs[first.graph_index], some)
-        self._criteria = criteria._replace(task=criteria.task._replace(name=task.name, is_settled=True))
+        self._criteria = criteria._replace(task=self._recognized(criteria.task, file))
+
+    def _recognized(self, options: TaskOptions, file: Path | None) -> TaskOptions:
+        """Where it matters, from the same samples as `compare` takes."""
+        first, outputs = self._subsets[0].samples, self._expected
+        graph, some = self._graphs[first.graph_index], at_most(self._subsets[:1], RECOGNIZING_SAMPLES)
+        if needs_many_samples(options, graph):
+            some = at_most(everything([first]), RECOGNIZING_SAMPLES)
+            outputs = outputs_of(self.reference, some, self._criteria.threads, file)
+        found = recognize_task(options.for_data(first), graph, [outputs[sample] for sample in sample_ids(some)])
+        return options._replace(name=found.name, is_settled=True)
 
     @cached_property
     def focuses(self) -> dict[int, Focus]:
@@ -124,9 +131,9 @@ class Evaluator:
         index = next(iter(self._rows))
         return suggest_flags(self._graphs[index], self._criteria.task, self._outputs_of(index))
 
-    def require_evidence(self, goals: Sequence[Goal], everything: Sequence[Subset]) -> None:
+    def require_evidence(self, goals: Sequence[Goal], data: Sequence[Subset]) -> None:
         """Refuses goals that a dead model could meet. What these samples lack is looked for in all the data."""
-        if goals and self._gaps(goals) and (gaps := self.on(everything)._gaps(goals)):
+        if goals and self._gaps(goals) and (gaps := self.on(data)._gaps(goals)):
             raise GateError(f"{goals[0]} cannot be shown on this data. {gaps[0]}")
 
     def _gaps(self, goals: Sequence[Goal]) -> list[str]:

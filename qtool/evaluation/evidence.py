@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 from qtool.evaluation.output_error import PartError
@@ -21,13 +22,16 @@ def unmeasured_signatures(model: Model, measured: Collection[int], options: Task
 
 def unmeasured_outputs(errors: Sequence[PartError], task: Task | None) -> Iterator[str]:
     """An output that never fires scores as exact, however wrong it would be once it does."""
-    if nans := [error for error in errors if error.has_nan]:
-        yield f"The output {nans[0].part.name} holds NaN on some samples."
-    elif silent := [error for error in errors if error.part.is_whole and error.signals and not any(error.signals)]:
+    wholes = [error for error in errors if error.part.is_whole and error.signals]
+    if broken := [error for error in wholes if error.has_nan or math.inf in error.noises]:
+        yield f"The output {broken[0].part.name} is not finite on some samples."
+    elif task and (silence := task.silence()):
+        yield silence
+    elif silent := [error for error in wholes if error.awaits_firing or not any(error.signals)]:
+        level = "next to zero" if any(silent[0].signals) else "zero"
         others = f" {len(silent)} outputs are like this." if len(silent) > 1 else ""
         yield (
-            f"The float model's output {silent[0].part.name} is zero on every sample that was judged, so its SQNR says "
-            f"nothing.{others} Add samples that give other values, or leave it out with --ignore-output."
+            f"The float model's output {silent[0].part.name} is {level} on every sample "
+            f"that was judged, so its SQNR says nothing.{others} Add samples that give other values, or leave it out "
+            "with --ignore-output."
         )
-    if task and (silence := task.silence()):
-        yield silence

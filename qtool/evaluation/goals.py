@@ -17,7 +17,12 @@ _CHECKS = "checks"  # among the figures: by how much the worst of the task's che
 def goal_figures(task: Task | None, sqnr: float) -> dict[str, float]:
     """All that `Goal.margin` needs."""
     slack = min((check.value - check.limit for check in task.checks()), default=0) if task else 0
-    return {**(task.result() if task else {}), SQNR: sqnr, _CHECKS: slack}
+    return {**with_sqnr(task.result() if task else {}, sqnr), _CHECKS: slack}
+
+
+def with_sqnr(figures: Mapping[str, float], sqnr: float) -> dict[str, float]:
+    """A task's figures and the SQNR that goals go by. A regressor's own, against its variation, counts as well."""
+    return {**figures, SQNR: min(sqnr, figures.get("sqnr", sqnr))}
 
 
 class Goal(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.parts import Part, output_columns, output_parts
-from qtool.evaluation.postprocessing import OutputPostprocessing
+from qtool.evaluation.postprocessing import APPLIED, OutputPostprocessing, last_step
 from qtool.evaluation.sqnr import decibels, energies, energy, flat_reals, rounded_decibels
 from qtool.model import Array, Graph
 
@@ -18,6 +18,7 @@ _NOT_NUMBERS = ("string", "resource", "variant")
 # On the 8-bit step of a column that is this much larger, another is left with about 20 dB. Columns in one unit differ
 # by up to half as much by chance.
 _UNLIKE = 20
+_FIRING = 0.05  # no application acts on a lower probability
 
 
 class PartError:
@@ -27,10 +28,12 @@ class PartError:
         self.noises: list[float] = []
         self._actual_energy = self._largest = 0.0
         self.has_nan = False  # in either model's values
+        self.awaits_firing = False  # it is a sigmoid, and the float model's has stayed next to 0 so far
 
     def add(self, expected: Array, actual: Array) -> None:
         signal, noise = energies(expected, actual)
         self.has_nan |= math.isnan(noise)
+        self.awaits_firing = self.awaits_firing and not (expected > _FIRING).any()
         self.signals.append(signal)
         self.noises.append(math.inf if math.isnan(noise) else noise)
         if math.isfinite(noise):
@@ -68,6 +71,10 @@ class OutputError:
             if graph.outputs[part.output].dtype not in _NOT_NUMBERS and part.output not in self._postprocessing.ignored
         )
         self._errors = list(map(PartError, parts))
+        for error in self._errors:
+            at = error.part.output
+            function = self._postprocessing.functions.get(at) or APPLIED.get(last_step(graph, graph.outputs[at]) or "")
+            error.awaits_firing = function == "sigmoid"
         wholes = (
             e.part.output
             for e in self._errors

@@ -9,7 +9,9 @@ from PIL import Image
 
 import qtool
 from qtool.data.boxes import TrueBoxes
+from qtool.evaluation.tasks.guessing import recognize_task
 from qtool.evaluation.tasks.precision import Detections, average_precisions, match
+from qtool.evaluation.tasks.task import TaskOptions
 from tests.support.vision_models import answering, measured, save_photos, ssd, yolo_rows
 
 BOXES = [(0.25, 0.25, 0.25, 0.25, 0.9, 0), (0.75, 0.75, 0.25, 0.25, 0.8, 2)]
@@ -93,6 +95,7 @@ def test_each_layout_of_outputs_gives_the_same_boxes(layout):
     task = measured("detect", [reference], [moved])
 
     assert task.result() == {"ap50": 100, "ap75": 50, "map": 70, "f1": 100}
+    assert recognize_task(TaskOptions(), task.graph, [reference]).name == "detect"
     (first, kind, _), _ = task.answer(reference, reference).boxes
     assert (first, kind) == (pytest.approx([0.125, 0.125, 0.375, 0.375]), 0)
 
@@ -102,6 +105,107 @@ def test_photos_in_which_nothing_is_found_give_no_figure():
 
     assert (task.result(), task.is_poor()) == ({}, None)
     assert "detects nothing" in task.silence()
+
+
+def grid(count, score=0.9):
+    return [(0.04 + at % 13 / 13, 0.04 + at // 13 / 13, 0.06, 0.06, score - at / 1000, 0) for at in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("boxes", "ap50"),
+    [
+        (grid(9, score=0.2), 0),  # every box keeps its rank, and none is shown
+        (grid(10), 90),  # a false box, ranked last
+        (grid(9, score=0.6), 100),
+    ],
+)
+def test_a_detector_is_judged_at_its_threshold(boxes, ap50):
+    task = measured("detect", [[yolo_rows(grid(9))]], [[yolo_rows(boxes)]])
+
+    assert (task.result()["ap50"], task.is_broken()) == (ap50, ap50 == 0)
+
+
+def test_a_score_that_barely_crosses_the_threshold_costs_no_ap():
+    before, after = ([[yolo_rows([*BOXES, (0.5, 0.5, 0.1, 0.1, score, 1)])]] for score in (0.26, 0.24))
+
+    assert measured("detect", before, after).result() == {"ap50": 100, "ap75": 100, "map": 100, "f1": 80}
+
+
+def test_sorted_rows_are_compared_as_sets():
+    before, after = (
+        laid_out("without suppression", boxes)
+        for boxes in ([(*BOXES[0][:4], 0.81, 0), BOXES[1]], [BOXES[1], (*BOXES[0][:4], 0.79, 0)])
+    )
+
+    assert measured("detect", [before], [after]).loss() < 0.001
+
+
+def test_key_points_behind_the_boxes_are_judged_by_their_error():
+    scores, boxes = laid_out("decoded anchors", BOXES)
+    before, after = ([[scores, np.concatenate([boxes, sign * boxes], -1)]] for sign in (1, -1))
+
+    task = measured("detect", before, after)
+
+    assert (task.result()["ap50"], task.failed_check().name) == (100, "other-outputs")
+
+
+def labelled(tmp_path, truth, original, other=None, **options):
+    save_photos(tmp_path, ["a.png"])
+    (tmp_path / "a.txt").write_text("".join(f"{kind} {x} {y} {w} {h}\n" for x, y, w, h, _, kind in truth))
+    models = answering(original), answering(original if other is None else other)
+    return qtool.compare(*models, tmp_path / "a.png", labels=tmp_path, mean=0, std=255, tensor_samples=0, **options)
+
+
+def test_a_crowd_that_is_found_whole_scores_100(tmp_path):
+    crowd = yolo_rows(grid(150) * 6, anchors=1000)
+
+    assert labelled(tmp_path, grid(150), crowd)["task"]["figures"]["ap50"] == 100
+    assert measured("detect", [[crowd]], [[crowd]]).result()["ap50"] == 100
+
+
+def test_against_labels_lost_scores_fail_although_coco_s_ap_stays(tmp_path):
+    report = labelled(tmp_path, grid(9), yolo_rows(grid(9)), yolo_rows(grid(9, score=0.1)), goal={"ap50": 95})
+
+    assert [(gate["name"], gate["ok"]) for gate in report["gates"]] == [("goal-ap50", True), ("threshold", False)]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_yolo_s_ap_is_that_of_pycocotools_after_ultralytics_suppression(tmp_path):
+    coco, evaluation, mask = (pytest.importorskip(f"pycocotools.{name}") for name in ("coco", "cocoeval", "mask"))
+    random = np.random.default_rng(0)
+    centres, kinds = np.hstack([random.uniform(0.2, 0.8, (30, 2)), np.full((30, 2), 0.2)]), random.integers(3, size=30)
+    boxes = centres.repeat(30, 0) + random.normal(0, 0.008, (900, 4))
+    chances = (
+        (0.3 + 0.7 * np.eye(3)[kinds].repeat(30, 0)) * random.random((900, 3)) * random.random((30, 1)).repeat(30, 0)
+    )
+    table = np.float32(np.hstack([boxes, chances]).T[None])
+
+    def in_pixels(box):
+        return [100 * float(each) for each in (*(box[:2] - box[2:] / 2), *box[2:])]
+
+    results = []
+    for kind in range(3):
+        kept = []
+        for at in sorted(np.flatnonzero(chances[:, kind] > 0.001), key=lambda at: -chances[at, kind]):
+            if not kept or mask.iou([in_pixels(boxes[at])], kept, [0] * len(kept)).max() <= 0.7:
+                kept.append(in_pixels(boxes[at]))
+                results.append({"image_id": 0, "category_id": kind, "bbox": kept[-1], "score": chances[at, kind]})
+    truth = coco.COCO()
+    truth.dataset = {"info": {}, "images": [{"id": 0}], "categories": [{"id": n} for n in range(3)]}
+    truth.dataset["annotations"] = [
+        {"id": at + 1, "image_id": 0, "category_id": int(kind), "bbox": in_pixels(box), "area": 400, "iscrowd": 0}
+        for at, (box, kind) in enumerate(zip(centres, kinds, strict=True))
+    ]
+    truth.createIndex()
+    reference = evaluation.COCOeval(truth, truth.loadRes(results), "bbox")
+    reference.evaluate(), reference.accumulate(), reference.summarize()
+
+    ours = labelled(tmp_path, [(*box, 1, kind) for box, kind in zip(centres, kinds, strict=True)], table)["task"]
+
+    assert 20 < ours["figures"]["ap50"] < 90
+    assert [ours["figures"][name] for name in ("map", "ap50", "ap75")] == pytest.approx(
+        100 * reference.stats[:3], abs=0.5
+    )
 
 
 def test_an_ssd_is_judged_by_its_boxes_and_traced_up_to_its_post_processor():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.vision_models import measured
+from tests.support.vision_models import measured, yolo_rows
 
 RANDOM = np.random.default_rng(0)
 
@@ -92,3 +92,48 @@ def test_an_output_that_is_not_finite_is_poor_and_still_a_number(name):
 
     assert np.isfinite(list(task.result().values())).all()
     assert task.is_poor()
+    assert task.is_broken()
+
+
+def test_a_regressor_s_error_is_set_against_its_variation():
+    pressures = np.float32([1012, 1014] * 4).reshape(8, 1, 1, 1)
+
+    assert measured("regress", pressures, pressures + 0.125).result() == {"sqnr": 18.06}
+    assert measured("regress", pressures, 0 * pressures + 1013).is_broken()
+
+
+def outputs_for(name, random):
+    """32 samples, and the size of an error that costs a few points."""
+    if name == "detect":
+        boxes = [[(0.1 + 0.2 * at, 0.5, 0.15, 0.15, random.uniform(0.1, 0.9), 0) for at in range(5)] for _ in range(32)]
+        return np.array([[yolo_rows(each)] for each in boxes]), 0.004
+    shape = {"segment": (24, 24, 3), "image": (8, 8, 3), "landmarks": (20, 2), "embed": (64,)}.get(name, (10,))
+    return random.normal(size=(32, 1, 1, *shape)), 0.04
+
+
+@pytest.mark.parametrize(
+    "name", ["classify", "detect", "segment", "landmarks", "embed", "image", "regress", "language"]
+)
+def test_the_loss_is_zero_for_equal_outputs_and_grows_as_the_error_does(name):
+    random = np.random.default_rng(0)
+    wanted, size = outputs_for(name, random)
+    noise = size * random.normal(size=wanted.shape)
+
+    equal, small, large = (measured(name, wanted, wanted + factor * noise) for factor in (0, 0.25, 1))
+
+    assert equal.loss() == pytest.approx(0, abs=1e-7)
+    assert 3 < large.loss() / small.loss() < 5
+    assert not large.is_broken()
+
+
+@pytest.mark.parametrize("confidence", [0.1, 3, 100])
+def test_the_loss_on_a_few_samples_estimates_the_changed_decisions_of_many(confidence):
+    random = np.random.default_rng(0)
+    logits = confidence * random.normal(size=(2000, 1, 1, 10))
+
+    task = measured("classify", logits, logits + 0.04 * confidence * random.normal(size=logits.shape))
+
+    changed = 1 - task.result()["agreement"] / 100
+    estimates = [task.loss(range(start, start + 32)) for start in range(0, 1984, 32)]
+    assert changed / 1.5 < np.median(estimates) < 1.5 * changed
+    assert changed / 5 < min(estimates) < max(estimates) < 2 * changed

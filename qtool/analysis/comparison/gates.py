@@ -12,7 +12,8 @@ from pathlib import Path
 
 from qtool.analysis.reports.content import Report, in_decibels, significance, title_of, truth_of
 from qtool.errors import FileError, UsageError
-from qtool.evaluation.goals import SQNR, Goal
+from qtool.evaluation.goals import SQNR, Goal, with_sqnr
+from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.task import Figure, Task
 
@@ -48,7 +49,8 @@ def judge(
     is_for_task = limits.max_top1_drop is not None or any(goal.name != SQNR for goal in goals)
     if task and is_for_task:
         gates += [_gate(*check[:3], check.value >= check.limit, check.message) for check in task.checks()]
-    if task and (is_for_task or (baseline and task.float_records)):
+    # Against the float model, outputs that are equal to the bit are evidence whatever the classes are.
+    if task and ((is_for_task or baseline) if task.float_records else is_for_task and report["sqnr_db"] < BEST_DB):
         gaps += filter(None, [task.doubt()])
     if baseline:
         gates += _relative(report, baseline, limits.baseline_tolerance)
@@ -58,8 +60,12 @@ def judge(
     return gates
 
 
+def _goal_figures(report: Report) -> dict[str, float]:
+    return with_sqnr(report["task"]["figures"] if report["task"] else {}, report["sqnr_db"])
+
+
 def _goals(report: Report, goals: Sequence[Goal]) -> Iterator[Report]:
-    figures = {**(report["task"]["figures"] if report["task"] else {}), SQNR: report["sqnr_db"]}
+    figures = _goal_figures(report)
     for goal in goals:
         ok, bound = goal.margin(figures) >= 0, "minimum" if goal.figure.higher_is_better else "maximum"
         message = f"{goal.name} is {figures[goal.name]:g}; the {bound} is {goal.value:g}."
@@ -96,7 +102,8 @@ def _drop(accuracy: Report) -> str:
 def _absolute(report: Report, limits: Limits) -> Iterator[Report]:
     size, accuracy = report["models"]["quantized"]["bytes"], report["accuracy"]
     if limits.min_sqnr is not None:
-        name, sqnr = min(_figures(report).items(), key=lambda item: item[1])
+        figures = _figures(report) | {"Against its variation, the worst column": _goal_figures(report)[SQNR]}
+        name, sqnr = min(figures.items(), key=lambda item: item[1])
         yield _at_least("min-sqnr", sqnr, limits.min_sqnr, f"{name} has {sqnr:g} dB", " dB")
     if limits.max_top1_drop is not None:
         yield _at_most("max-top1-drop", accuracy["drop"], limits.max_top1_drop, _drop(accuracy))

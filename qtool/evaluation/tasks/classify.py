@@ -12,7 +12,7 @@ import numpy as np
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.postprocessing import APPLIED, last_step, sigmoid
-from qtool.evaluation.tasks.task import Answer, Figure, Task, kappa
+from qtool.evaluation.tasks.task import Answer, Check, Figure, Task, kappa
 from qtool.model import Array, Model, Tensor
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from qtool.evaluation.tasks.truth import Labels
 
 _Z_95 = 1.959964
+_POOR_AGREEMENT = 90
 # An int8 softmax hides what is below this, so all models are read with it as their lowest probability.
 _LEAST_PROBABILITY = 1 / 256
 # Decisions count as close within this share of the median margin. Narrower is less biased, and noisier.
@@ -58,7 +59,7 @@ class Classify(Task):
     """
 
     figures: ClassVar = {
-        "agreement": Figure("%", poor=90, ignores_labels=True, whole=100),
+        "agreement": Figure("%", poor=_POOR_AGREEMENT, ignores_labels=True, whole=100),
         "top1": Figure("%", needs_labels=True, whole=100),
         "top5": Figure("%", needs_labels=True, whole=100),
     }
@@ -129,18 +130,29 @@ class Classify(Task):
             "gained": gained,
         }
 
+    def checks(self) -> list[Check]:
+        """Labels are for the first head alone, so a goal on them would not see the others."""
+        if not self.float_records or len(self._heads) == 1:
+            return super().checks()
+        worst, limit = min(_share(head.before == head.after) for head in _heads(self.records)[1:]), _POOR_AGREEMENT
+        message = f"A head without labels has an agreement of {worst:g}; the minimum is {limit:g}."
+        return [*super().checks(), Check("other-heads", worst, limit, message)]
+
+    def silence(self) -> str | None:
+        return self._one_class([at for at in self._heads if self._width(self.graph.outputs[at]) == 1])
+
     def doubt(self) -> str | None:
-        heads = _heads(self.records)
-        if self.float_records and _is_at_chance(heads[0].before, truth := _truth(self.records)):
+        chosen = _heads(self.records)[0].before
+        if self.float_records and _is_at_chance(chosen, truth := _truth(self.records)):
             return (
-                f"Even the float model gets only {(heads[0].before == truth).mean():.1%} of {self._labels_name} right, "
-                "which chance explains. Check that the labels count from 0, are in the order of the samples, "
-                "and allow for any background class."
+                f"Even the float model gets only {(chosen == truth).mean():.1%} of the labels right, which chance "
+                "explains. Check that they count from 0, are in the order of the samples, and allow for any background."
             )
-        for at, head in zip(self._heads, heads, strict=True):
-            # Equal scores for each class are evidence of their own. One score that never fires is not.
-            is_moved = self._width(self.graph.outputs[at]) == 1 or np.ptp(head.margins, axis=1).any()
-            if is_moved and not np.ptp(head.before):
+        return None if self.silence() else self._one_class(self._heads)
+
+    def _one_class(self, positions: Sequence[int]) -> str | None:
+        for at, head in zip(self._heads, _heads(self.records), strict=True):
+            if at in positions and not np.ptp(head.before):
                 return (
                     f"The float model's output {self.graph.outputs[at].name} gives class {head.before[0]} for every "
                     "sample, so a model that always does would agree. Add samples of other classes."

@@ -74,7 +74,9 @@ def find_detector(
     ]:
         boxes, scores = min(pairs, key=lambda pair: (shapes[pair[0]][2] != 4, math.prod(shapes[pair[1]])))
         return Anchored(graph, boxes, scores, postprocessing, size)
-    tables = [position for position, shape in lists.items() if min(shape[1:]) >= 5 and max(shape[1:]) > 6]
+    tables = [
+        position for position, shape in lists.items() if shape[2] == 6 or (min(shape[1:]) >= 5 and max(shape[1:]) > 6)
+    ]
     return Yolo(graph, tables[0], postprocessing, size) if tables else None
 
 
@@ -116,8 +118,8 @@ class Yolo(Detector):
     ) -> None:
         self._position, self._postprocessing, self._size = position, postprocessing, np.array(size * 2)
         tensor, self.positions = graph.outputs[position], [position]
-        self._is_transposed = tensor.shape[1] < tensor.shape[2]
-        width, anchors = sorted(tensor.shape[1:])
+        self._is_transposed = tensor.shape[1] < tensor.shape[2] != 6  # a few finished boxes are rows too
+        width, anchors = tensor.shape[1:] if self._is_transposed else tensor.shape[:0:-1]
         cells = sum(math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in (8, 16, 32))
         # One anchor for each cell marks YOLOv8 and later, unless the width is that of objectness and COCO's classes.
         self._has_objectness = not self._is_transposed and width > 5 and (anchors != cells or width == 85)

@@ -48,6 +48,12 @@ def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs
     return options._replace(name=names.pop() if len(names) == 1 else None)
 
 
+def needs_many_samples(options: TaskOptions, graph: Graph) -> bool:
+    """A few show any other task, but logits and quantities are told apart by how they vary."""
+    outputs = [] if options.name or options.is_settled else [graph.outputs[at] for at in options.answers(graph)]
+    return any(sum(side > 1 for side in t.shape[1:]) <= 1 and ends_in_linear_layer(graph, t) for t in outputs)
+
+
 def suggest_flags(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]) -> list[str]:
     """A warning for maps that say "no" nearly everywhere, where no task judges them."""
     postprocessing = options.postprocessing(graph)

@@ -7,7 +7,7 @@ from typing import Any
 
 from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
-from qtool.quantizer.advice import POOR_DB
+from qtool.evaluation.tasks.task import POOR_DB
 from qtool.targets.capabilities import STATIC
 
 Candidate = dict[str, Any]  # as the report lists it

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import qtool
+from tests.support.builder import Builder
+from tests.support.vision_models import answering, yolo_rows
+
+RANDOM = np.random.default_rng(0)
+
+
+def linear(weights, inputs):
+    b = Builder()
+    return b.model(b.dense(b.input((1, weights.shape[1])), len(weights), weights=weights)), np.float32(inputs)
+
+
+def pooled():
+    b = Builder()
+    features = b.conv(b.input((1, 4, 4, 3)), 64, activation="RELU")
+    return b.model(b.op("MEAN", [features, [1, 2]], (1, 64))), b.samples(16)
+
+
+def constant(values):
+    return answering(values), np.float32(RANDOM.random((4, 32, 32, 3)))
+
+
+MODELS = {
+    "many classes": ("classify", lambda: linear(np.eye(50), 8 * np.eye(50) + RANDOM.normal(size=(50, 50)))),
+    "two classes": ("classify", lambda: linear(np.outer([1, -0.9], np.ones(4)), RANDOM.normal(size=(32, 4)))),
+    "features": ("embed", pooled),
+    "boxes": ("detect", lambda: constant(yolo_rows([(0.5, 0.5, 0.2, 0.2, 0.9, 0)]))),
+    "a few quantities": (None, lambda: linear(np.eye(3), RANDOM.normal(size=(32, 3)))),
+    "many quantities": (None, lambda: linear(np.eye(50), RANDOM.normal(size=(32, 50)))),
+    "tokens": (None, lambda: constant(RANDOM.normal(size=(1, 197, 64)))),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_both_commands_recognize_the_same_task_or_none(kind):
+    expected, make = MODELS[kind]
+    model, data = make()
+
+    result = qtool.quantize(model, data, mode="float16")
+    compared = qtool.compare(model, result.model, data, tensor_samples=0)
+
+    assert [report["task"] and report["task"]["name"] for report in (result.report, compared)] == [expected] * 2
+
+
+@pytest.mark.parametrize(("kind", "said"), [("boxes", "detect, against"), ("a few quantities", "none that qtool")])
+def test_only_classes_get_a_top_1(kind, said, cli, tmp_path):
+    model, data = MODELS[kind][1]()
+    qtool.save(model, path := tmp_path / "model.tflite")
+    np.save(tmp_path / "data.npy", data)
+
+    text = cli("compare", path, path, "--data", tmp_path / "data.npy", "--tensor-samples", 0).out
+
+    assert said in text
+    assert "Same top-1" not in text
