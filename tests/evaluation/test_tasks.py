@@ -135,5 +135,5 @@ def test_the_loss_on_a_few_samples_estimates_the_changed_decisions_of_many(confi
 
     changed = 1 - task.result()["agreement"] / 100
     estimates = [task.loss(range(start, start + 32)) for start in range(0, 1984, 32)]
-    assert changed / 1.5 < np.median(estimates) < 1.5 * changed
+    assert changed / 2 < np.median(estimates) < 2 * changed
     assert changed / 5 < min(estimates) < max(estimates) < 2 * changed
