@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.evaluation.goals import goal_figures, goals_from
 from qtool.model import Model, Signature
 from tests.support.builder import Builder
-from tests.support.vision_models import answering, yolo_rows
+from tests.support.vision_models import answering, measured, yolo_rows
 
 RANDOM = np.random.default_rng(0)
 ROWS, PHOTOS = np.float32(RANDOM.normal(size=(60, 6))), np.float32(RANDOM.random((4, 32, 32, 3)))
@@ -128,3 +129,11 @@ def test_a_baseline_holds_the_task_and_its_labels():
     assert failed(original, answering(harmless), PHOTOS, baseline=boxes) == []
     assert failed(original, answering(harmful), PHOTOS, baseline=boxes)[0] == "baseline-task-ap50"
     assert failed(classifier, classifier, baseline=classes) == ["evidence"]
+
+
+@pytest.mark.parametrize(("factor", "is_met"), [(1.01, True), (-1, False), (np.nan, False)])
+def test_a_search_sees_an_unread_output_in_the_margin_of_its_goal(factor, is_met):
+    task = measured("embed", [[row, row] for row in ROWS], [[row, factor * row] for row in ROWS])
+    (goal,) = goals_from({"cosine": 0.9}, None, task.options)
+
+    assert (goal.margin(goal_figures(task, 40)) >= 0, task.loss() < 0.01) == (is_met, is_met)
