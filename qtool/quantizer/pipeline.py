@@ -74,7 +74,8 @@ def carry_out(
     if request.package:
         from qtool.quantizer.language.pipeline import quantize_language
 
-        return Result(*quantize_language(request, request.package, progress))
+        with kernels.limit_threads(settings.threads), _destination(request.output) as path:
+            return Result(*quantize_language(request, request.package, path, progress))
     with kernels.limit_threads(settings.threads):
         model = plain_float(request.model, settings, request.data_options.input_shapes)
         require_measurable_goals(model, settings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from qtool.quantizer.advice import poor_result, slow_result
 from qtool.quantizer.interface import interface_warnings
 from qtool.quantizer.observe import Observed, Samples
 from qtool.quantizer.options.request import Request
-from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.planner import Plan
 from qtool.quantizer.plan.precision import UNSEEN
 from qtool.quantizer.verify import Proof
@@ -42,9 +42,24 @@ def wide_operators(plan: Plan) -> list[dict[str, Any]]:
     ]
 
 
-def shown_settings(settings: Settings) -> dict[str, Any]:
+def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> dict[str, Any]:
+    """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
+    settings, path = request.settings, request.model.path
     shown = {name: getattr(settings, name) for name in _SHOWN_SETTINGS}
-    return {"target": settings.target.name, "effort": settings.effort.name, **shown}
+    forms = [(op, form) for plan in plans for (op, _), form in plan.weight_forms.items()]
+    return {
+        "schema": "quantize",
+        "version": 1,
+        "ok": True,
+        "input": {"path": path, "bytes": os.path.getsize(path) if os.path.isfile(path) else None},
+        "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": file_format},
+        "settings": {"target": settings.target.name, "effort": settings.effort.name, **shown},
+        "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
+        "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
+        "wide_operators": [op for plan in plans for op in wide_operators(plan)],
+        "proof": proof.method,
+        "proved_on": proof.runtime,
+    }
 
 
 def build_report(
@@ -59,7 +74,7 @@ def build_report(
     original, settings, score, timed = request.model, request.settings, proof.score, observed.timed_graph
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
-    before = os.path.getsize(original.path) if os.path.isfile(original.path) else None
+    report = file_report(request, [plan], model.format, proof)
     warnings = [
         *_misleading_name(request.output, model),
         *(warning for samples in sets for warning in samples.warnings),
@@ -70,22 +85,11 @@ def build_report(
         *interface_warnings(request, model),
         *filter(None, [score.task.doubt()] if score and score.task and score.task.float_records else ()),
         *(unmeasured_outputs(score.errors, score.task) if score else ()),
-        *_lost_sparsity(original, proof.size, before),
+        *_lost_sparsity(original, proof.size, report["input"]["bytes"]),
         *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
         *poor_result(model, settings, score, observed.evaluator),
     ]
-    return {
-        "schema": "quantize",
-        "version": 1,
-        "ok": True,
-        "input": {"path": original.path, "bytes": before},
-        "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": model.format},
-        "settings": shown_settings(settings),
-        "operators": dict(Counter(decision.precision for decision in plan.decisions.values()).most_common()),
-        "int4_operators": [op.name for (op, _), form in plan.weight_forms.items() if form.dtype == "int4"],
-        "wide_operators": wide_operators(plan),
-        "proof": proof.method,
-        "proved_on": proof.runtime,
+    return report | {
         "sqnr_db": round(score.sqnr, 2) if score and is_whole else None,
         "sqnr_interval": list(sqnr_interval(score.errors)) if score and score.errors and is_whole else None,
         "task": _task(score.task) if score and score.task else None,

@@ -11,6 +11,7 @@ from qtool.language import litert_lm
 from qtool.language.package import Package
 from qtool.quantizer.language import passages
 from tests.language.decoders import Layout
+from tests.support.builder import Builder
 
 INT4 = {"weights": "int4", "block_size": 32}
 FLAGS = ("--weights", "int4", "--block-size", 32)
@@ -51,6 +52,12 @@ def test_the_command_writes_a_bundle_beside_the_input_and_keeps_its_other_sectio
     assert before.identity != after.identity
 
 
+def test_the_report_has_every_key_that_another_models_has(quantized):
+    builder = Builder()
+    other = qtool.quantize(builder.model(builder.dense(builder.input((1, 32)), 8))).report
+    assert quantized(**INT4)[1].keys() == {*other, "language"}
+
+
 def test_googles_own_tool_unpacks_the_result(quantized, tmp_path):
     from litert_lm_builder import unpack
 
@@ -79,15 +86,17 @@ def test_int4_per_channel_gains_too(quantized, kl):
 
 
 def test_best_uses_more_of_a_long_text_to_err_less_and_adds_no_operator(kl, bundle, texts, tmp_path, monkeypatch):
+    """The budgets shrink with the model. The table stays float, since no fit lowers the error of its lookup."""
     monkeypatch.setattr(passages, "_FEWEST_TOKENS", 0)
+    monkeypatch.setattr(passages, "_FEWEST_TOKENS_PER_COLUMN", 0)
     monkeypatch.setattr(passages, "_JUDGED_TOKENS", 32)
-    monkeypatch.setattr(passages, "GIVEN_TOKENS", {effort: n // 32 for effort, n in passages.GIVEN_TOKENS.items()})
+    monkeypatch.setattr(passages, "GIVEN_TOKENS", {effort: n // 128 for effort, n in passages.GIVEN_TOKENS.items()})
     normal, best = (
-        qtool.quantize(bundle, texts[0], effort=effort, output=tmp_path / f"{effort}.litertlm", **INT4)
+        qtool.quantize(bundle, texts[0], effort=effort, keep_float="table", output=tmp_path / f"{effort}.litertlm", **INT4)
         for effort in ("normal", "best")
     )
     assert [op.kind for op in best.model.operators()] == [op.kind for op in Package.of_bundle(bundle).model.operators()]
-    assert kl(tmp_path / "best.litertlm") < 0.9 * kl(tmp_path / "normal.litertlm")
+    assert kl(tmp_path / "best.litertlm") < 0.85 * kl(tmp_path / "normal.litertlm")
     assert best.report["language"]["fitted_tokens"] == 2 * normal.report["language"]["fitted_tokens"]
 
 
@@ -118,6 +127,7 @@ def test_a_goal_widens_some_of_the_weights_and_its_recipe_does_so_again(bundle, 
     assert (again["language"]["weights"], again["task"]) == (report["language"]["weights"], report["task"])
     assert report["task"]["figures"]["kl"] <= 0.01
     assert set(report["language"]["weights"]) == {"int4 in blocks of 32", "int8 per channel"}
+    assert 0 < len(report["int4_operators"]) < report["operators"]["dynamic"]
 
 
 @pytest.mark.parametrize("demand", [("--max-bytes", 1000), ("--goal", "kl=1e-9")])

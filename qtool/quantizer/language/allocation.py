@@ -1,4 +1,4 @@
-"""Chooses the form of each layer's weights, for the least divergence within a size."""
+"""Chooses the form of each layer's weights, for the least divergence within a size, or the least size for a goal."""
 
 from __future__ import annotations
 
@@ -18,98 +18,68 @@ from qtool.progress import Progress
 from qtool.quantizer.language.plans import ModelPlans, Weights, can_fit
 from qtool.quantizer.language.sensitivity import layer_sensitivity
 from qtool.quantizer.plan.weights import as_params
+from qtool.search.allocator import Allocator, Option
 from qtool.targets.weight_forms import WeightForm
 
-Allocation = Mapping[Weights, WeightForm]
-
 _BLOCK_SIZES = (128, 64, 32)  # XNNPACK takes multiples of 32
-_SIZE_STEPS = 8192  # between the smallest and the largest result
 
 
-class Allocator:
-    """With `may_shrink`, weights can also get a smaller form than the one that was asked for."""
+class FormChooser:
+    """Puts its choices in the plans, with plain rounding for the fit to improve on."""
 
-    def __init__(self, plans: ModelPlans, passages: Array, may_shrink: bool, progress: Progress) -> None:
+    def __init__(self, plans: ModelPlans, passages: Array, progress: Progress) -> None:
         self._plans, self._passages, self._progress = plans, passages, progress
-        choices = {weights: _forms(plans, weights, may_shrink) for weights in plans.weights}
-        self._forms = {buffer: forms for buffer, forms in choices.items() if len(forms) > 1}
-        self.asked = {buffer: buffer.form for buffer in self._forms}
-        self.smallest = {buffer: forms[0] for buffer, forms in self._forms.items()}
-        self.largest = {buffer: forms[-1] for buffer, forms in self._forms.items()}
+        self._forms = {weights: forms for weights in plans.weights if len(forms := _forms(plans, weights)) > 1}
 
-    def within(self, max_bytes: int) -> Allocation:
-        if self._size(self.largest) <= max_bytes:
-            return self.largest
-        if (least := self._size(self.smallest)) > max_bytes:
-            raise GateError(
-                f"--max-bytes {max_bytes} cannot be met: with the smallest weights, {self._plans.package.path} "
-                f"takes {least:,} bytes. Nothing was written."
-            )
-        spare = max_bytes - least
-        # The bytes of each form are known but for padding and names, so the file has the last word.
-        while (excess := self._size(chosen := self._best(max(spare, 0) // self._step)) - max_bytes) > 0:
-            spare -= max(excess, self._step)
-        return chosen
+    @property
+    def is_widest(self) -> bool:
+        return all(weights.form == forms[-1] for weights, forms in self._forms.items())
 
-    def improving(self, current: Allocation, share: float) -> Allocation:
-        """The smallest that is expected to leave at most this share of the divergence that `current` has."""
-        now = sum(self._losses[buffer][self._forms[buffer].index(form)] for buffer, form in current.items())
-        reaching = np.flatnonzero(self._table[0] <= share * now)
-        return self._best(int(reaching[0])) if reaching.size else self.largest
+    def fill(self, max_bytes: int) -> None:
+        if self._size(chosen := dict.fromkeys(self._forms, -1)) > max_bytes:
+            if (least := self._size(smallest := dict.fromkeys(self._forms, 0))) > max_bytes:
+                raise GateError(
+                    f"--max-bytes {max_bytes} cannot be met: with the smallest weights, {self._plans.package.path} "
+                    f"takes {least:,} bytes. Nothing was written."
+                )
+            allocator = Allocator(self._options)
+            floor = allocator.within_cost(0).cost
+            best = allocator.within_cost(floor + max_bytes - least)
+            # The bytes of each form are known but for padding and names, so the file has the last word.
+            while (excess := self._size(chosen := best.chosen if best.cost > floor else smallest) - max_bytes) > 0:
+                best = allocator.within_cost(best.cost - excess)
+        self._apply(chosen)
 
-    @cached_property
-    def _losses(self) -> dict[Weights, Array]:
-        return layer_sensitivity(self._plans, self._forms, self._passages, self._progress)
+    def widen(self, share: float) -> None:
+        """To the smallest forms that are expected to leave this share of the present divergence, or to the widest."""
+        now = sum(options[self._forms[each].index(each.form)].error for each, options in self._options.items())
+        self._apply(
+            Allocator(self._options).within_error(share * now).chosen if share else dict.fromkeys(self._forms, -1)
+        )
 
     @cached_property
-    def _extra_bytes(self) -> dict[Weights, Array]:
-        sizes = {key: np.array([_bytes(key, f) for f in forms]) for key, forms in self._forms.items()}
-        return {buffer: each - each[0] for buffer, each in sizes.items()}
+    def _options(self) -> dict[Weights, list[Option]]:
+        errors = layer_sensitivity(self._plans, self._forms, self._passages, self._progress)
+        return {
+            weights: [Option(_bytes(weights, form), error) for form, error in zip(forms, errors[weights], strict=True)]
+            for weights, forms in self._forms.items()
+        }
 
-    @cached_property
-    def _step(self) -> int:
-        return sum(int(extra[-1]) for extra in self._extra_bytes.values()) // _SIZE_STEPS + 1
-
-    def _steps(self, buffer: Weights) -> Array:
-        return np.asarray(-(-self._extra_bytes[buffer] // self._step))
-
-    @cached_property
-    def _table(self) -> tuple[Array, dict[Weights, Array]]:
-        """A knapsack: for each size, the least divergence, and each buffer's choice given those before it."""
-        least, choices = np.zeros(_SIZE_STEPS + len(self._forms) + 1), {}
-        for buffer, losses in self._losses.items():
-            totals = np.full((len(losses), len(least)), np.inf)
-            for row, loss, steps in zip(totals, losses, self._steps(buffer), strict=True):
-                row[steps:] = least[: len(least) - steps] + loss
-            least, choices[buffer] = totals.min(axis=0), totals.argmin(axis=0)
-        return least, choices
-
-    def _best(self, steps: int) -> Allocation:
-        least, choices = self._table
-        chosen, steps = {}, min(steps, len(least) - 1)
-        for buffer, by_size in reversed(choices.items()):
-            chosen[buffer] = self._forms[buffer][by_size[steps]]
-            steps -= self._steps(buffer)[by_size[steps]]
-        return chosen
-
-    def _size(self, allocation: Allocation) -> int:
-        """Of the whole result. It leaves the plans with blank weights, until `apply` is called."""
-        for weights, form in allocation.items():
-            weights.store(_blank(weights, form), form)
+    def _size(self, chosen: Mapping[Weights, int]) -> int:
+        """Of the whole result. It leaves the plans with blank weights."""
+        for weights, position in chosen.items():
+            weights.store(_blank(weights, form := self._forms[weights][position]), form)
         with open(os.devnull, "wb") as sink:
-            sizes = {
-                section: formats.write(model, sink, model.format) for section, model in self._plans.rewritten().items()
-            }
+            sizes = {key: formats.write(model, sink, model.format) for key, model in self._plans.rewritten().items()}
         bundle = self._plans.package.bundle
         return bundle_size(bundle, sizes) if bundle else sum(sizes.values())
 
-    def apply(self, allocation: Allocation) -> None:
-        """Puts these forms in the plans, with plain rounding for the fit to improve on."""
-        for weights, form in allocation.items():
-            weights.round_to_nearest(form, search=False)
+    def _apply(self, chosen: Mapping[Weights, int]) -> None:
+        for weights, position in chosen.items():
+            weights.round_to_nearest(self._forms[weights][position], search=False)
 
 
-def _forms(plans: ModelPlans, weights: Weights, may_shrink: bool) -> list[WeightForm]:
+def _forms(plans: ModelPlans, weights: Weights) -> list[WeightForm]:
     """Those that the target runs for every user, smallest first. Weights that a rule has set keep their form."""
     settings, (prepared, plan) = plans.settings, weights.owner
     is_driven = prepared.model in (plans.package.model, plans.package.embedder)
@@ -119,7 +89,7 @@ def _forms(plans: ModelPlans, weights: Weights, may_shrink: bool) -> list[Weight
         return []
     blocks = [settings.block_size] if settings.block_size else [0, *_BLOCK_SIZES]
     blocks = [size for size in blocks if not size or settings.mode in settings.target.block_modes]
-    found = set()
+    found, may_shrink = set(), settings.max_bytes is not None
     for dtype, size in [("int8", 0), *(("int4", size) for size in blocks if may_shrink)]:
         forms = {
             settings.target.weight_form(op, plan.precision_of(op), dtype, settings.granularity, size)

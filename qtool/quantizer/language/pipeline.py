@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import glob
 import math
-import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from qtool import kernels
 from qtool.errors import GateError
 from qtool.evaluation.goals import Goal
-from qtool.formats.output import atomic_output
 from qtool.language.package import Package
 from qtool.language.scoring import Reference, Scores
 from qtool.model import Model
 from qtool.progress import Progress
-from qtool.quantizer.language.allocation import Allocator
+from qtool.quantizer.language.allocation import FormChooser
 from qtool.quantizer.language.fit import DecoderFit
 from qtool.quantizer.language.passages import Passages, gather_passages
 from qtool.quantizer.language.plans import ModelPlans, Weights
@@ -30,21 +26,17 @@ from qtool.quantizer.options.recipe import recipe_of
 from qtool.quantizer.options.request import Request
 from qtool.quantizer.plan.precision import require_all_quantized
 
-# Each try is a whole fit. After so many, every layer gets its widest form.
-_TRIES_FOR_GOALS = 2
-# The survey leaves out the activations' own rounding, and a miss costs another fit, so it aims this much lower.
-_AIM = 0.85
+# Of the error that a goal allows, for each further fit. The probes leave out the activations' own rounding, and a miss
+# costs another fit, so they aim low. At last every layer gets its widest form.
+_AIMS = (0.85, 0.85, 0)
 
 
 def quantize_language(
-    request: Request, package: Package, progress: Progress
+    request: Request, package: Package, path: Path, progress: Progress
 ) -> tuple[Model, dict[str, Any], dict[str, Any]]:
-    """The decoder, the report and the recipe."""
+    """Writes to `path`, and returns the decoder, the report and the recipe."""
     settings = request.settings
-    with ExitStack() as stack:
-        stack.enter_context(kernels.limit_threads(settings.threads))
-        stack.enter_context(threadpool_limits(1, "blas"))  # its own threads would change how sums are rounded
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)))
+    with threadpool_limits(1, "blas"):  # its own threads would change how sums are rounded
         passages = gather_passages(request, package, progress)
         progress("Planning", 0, 1)
         will_fit = passages is not None and settings.effort.refines and settings.mode != "float16"
@@ -52,11 +44,7 @@ def quantize_language(
         for owner in plans.by_section.values() if settings.strict else ():
             require_all_quantized(owner.prepared, owner.plan.decisions)
         asked = {weights: weights.form for weights in plans.weights}
-        path = stack.enter_context(atomic_output(request.output)) if request.output else scratch / "result"
-        if passages:
-            written = _on_text(request, plans, passages, path, progress)
-        else:
-            written = write_and_run(plans, path, None, progress)
+        written = _on_text(plans, passages, path, progress) if passages else write_and_run(plans, path, None, progress)
         written = prove_bundle(package, written, path)
         report = build_report(request, plans, passages, written)
     recipe = recipe_of(request.options, settings, plans.main.plan)
@@ -71,30 +59,29 @@ def _rules_for(widened: Iterable[Weights]) -> list[dict[str, str]]:
     return [{"tensor": glob.escape(name), "weights": dtype} for name, dtype in types.items()]
 
 
-def _on_text(request: Request, plans: ModelPlans, passages: Passages, path: Path, progress: Progress) -> Written:
+def _on_text(plans: ModelPlans, passages: Passages, path: Path, progress: Progress) -> Written:
     """Fits and measures. While a goal is missed, it does so again with wider weights where they gain most."""
-    settings, max_bytes = request.settings, request.settings.max_bytes
-    allocator = Allocator(plans, passages.fitting, max_bytes is not None, progress)
-    allocation = allocator.asked if max_bytes is None else allocator.within(max_bytes)
+    settings, chooser = plans.settings, FormChooser(plans, passages.fitting, progress)
+    if (max_bytes := settings.max_bytes) is not None:
+        chooser.fill(max_bytes)
     progress("Running the float model", 0, 1)
-    reference, tries = Reference(plans.package, passages.judging, settings.threads), 0
+    reference = Reference(plans.package, passages.judging, settings.threads)
+    aims = list(_AIMS)
     while True:
-        if max_bytes is not None or tries:
-            allocator.apply(allocation)
         if plans.is_fitted:
             DecoderFit(plans, passages.fitting).run(progress)
         written = write_and_run(plans, path, reference, progress)
-        assert written.scores is not None
-        if max_bytes is not None and written.size > max_bytes:
-            raise GateError(f"--max-bytes {max_bytes} cannot be met: the result takes {written.size:,} bytes.")
-        if not (missed := [goal for goal in settings.goals if goal.margin(written.scores.figures) < 0]):
+        scores = written.scores
+        assert scores is not None
+        if max_bytes is not None and written.proof.size > max_bytes:
+            raise GateError(f"--max-bytes {max_bytes} cannot be met: the result takes {written.proof.size:,} bytes.")
+        if not (missed := [goal for goal in settings.goals if goal.margin(scores.figures) < 0]):
             return written
-        if max_bytes is not None or allocation == allocator.largest:
+        if max_bytes is not None or chooser.is_widest:
             limit = "with the widest weights" if max_bytes is None else f"within --max-bytes {max_bytes}"
-            figure = written.scores.figures[missed[0].name]
+            figure = scores.figures[missed[0].name]
             raise GateError(f"{missed[0]} cannot be met: {limit}, the figure is {figure:g}. Nothing was written.")
-        share, tries = _AIM * min(_share_allowed(goal, written.scores) for goal in missed), tries + 1
-        allocation = allocator.improving(allocation, share) if tries <= _TRIES_FOR_GOALS else allocator.largest
+        chooser.widen(aims.pop(0) * min(_share_allowed(goal, scores) for goal in missed))
 
 
 def _share_allowed(goal: Goal, scores: Scores) -> float:

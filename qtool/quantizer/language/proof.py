@@ -18,7 +18,7 @@ from qtool.language.package import Package
 from qtool.language.scoring import Reference, Scores, score, step_milliseconds
 from qtool.progress import Progress
 from qtool.quantizer.language.plans import ModelPlans
-from qtool.quantizer.verify import verify
+from qtool.quantizer.verify import Proof, verify
 from qtool.runtime import RunError
 
 _TRIED_TOKENS = 16  # decoded without text, to see that it runs and how fast
@@ -26,10 +26,7 @@ _TRIED_TOKENS = 16  # decoded without text, to see that it runs and how fast
 
 class Written(NamedTuple):
     package: Package
-    size: int
-    method: str  # as in `Proof`
-    proved_on: str | None
-    warnings: list[str]
+    proof: Proof
     scores: Scores | None = None
     step_ms: float | None = None
     continuation: str | None = None  # of LiteRT-LM's prompt
@@ -49,10 +46,11 @@ def write_and_run(plans: ModelPlans, path: Path, reference: Reference | None, pr
                 write_bundle(bundle, files, stream)
         else:
             shutil.copyfile(next(iter(files.values())), path)
-    package, method = plans.package.with_models(models), proofs[0].method
     warnings = [warning for proof in proofs for warning in proof.warnings]
-    written = Written(package, path.stat().st_size, method, None, warnings)
-    return written if package.fault or method != "loaded" else _run(written, reference, progress)
+    written = Written(
+        plans.package.with_models(models), proofs[0]._replace(size=path.stat().st_size, warnings=warnings)
+    )
+    return written if written.package.fault or written.proof.method != "loaded" else _run(written, reference, progress)
 
 
 def _run(written: Written, reference: Reference | None, progress: Progress) -> Written:
@@ -62,9 +60,9 @@ def _run(written: Written, reference: Reference | None, progress: Progress) -> W
         scores = score(conversation, reference, progress) if reference else None
         ids = np.arange(min(decoder.chunk + _TRIED_TOKENS, decoder.context)) % decoder.vocabulary
         list(conversation.score(ids))
-        return written._replace(
-            method="run", proved_on="litert", scores=scores, step_ms=step_milliseconds(conversation)
-        )
+    return Written(
+        package, written.proof._replace(method="run", runtime="litert"), scores, step_milliseconds(conversation)
+    )
 
 
 def prove_bundle(original: Package, written: Written, path: Path) -> Written:
@@ -77,5 +75,5 @@ def prove_bundle(original: Package, written: Written, path: Path) -> Written:
         if litert_lm.can_run(original.path):
             raise RunError(original.path, f"the quantized bundle does not work: {error.cause}", error.remedy) from None
         warning = "LiteRT-LM runs neither the float bundle nor the result on this CPU, so that is not proved."
-        return written._replace(warnings=[*written.warnings, warning])
-    return written._replace(method="run", proved_on=litert_lm.NAME, continuation=text)
+        return written._replace(proof=written.proof._replace(warnings=[*written.proof.warnings, warning]))
+    return written._replace(proof=written.proof._replace(method="run", runtime=litert_lm.NAME), continuation=text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -14,33 +13,17 @@ from qtool.quantizer.language.passages import Passages, enough_tokens
 from qtool.quantizer.language.plans import ModelPlans, Weights
 from qtool.quantizer.language.proof import Written
 from qtool.quantizer.options.request import Request
-from qtool.quantizer.report import shown_settings, wide_operators
+from qtool.quantizer.report import file_report
 from qtool.targets.weight_forms import WeightForm, in_words
 
 
 def build_report(request: Request, plans: ModelPlans, passages: Passages | None, written: Written) -> dict[str, Any]:
-    settings, package, scores, path = request.settings, written.package, written.scores, request.model.path
+    settings, package, scores = request.settings, written.package, written.scores
     section_plans = [owner.plan for owner in plans.by_section.values()]
     timed = Timed(package.model, 0 if package.fault else package.model.graphs.index(package.decoder.decode.graph))
     fitted = passages.fitting.size if passages and plans.is_fitted else 0
     judged = len(passages.judging) if passages else 0
-    return {
-        "schema": "quantize",
-        "version": 1,
-        "ok": True,
-        "input": {"path": path, "bytes": os.path.getsize(path) if os.path.isfile(path) else None},
-        "output": {
-            "path": request.output and str(request.output),
-            "bytes": written.size,
-            "format": FORMAT if package.bundle else package.model.format,
-        },
-        "settings": shown_settings(settings),
-        "operators": dict(
-            Counter(each.precision for plan in section_plans for each in plan.decisions.values()).most_common()
-        ),
-        "wide_operators": [op for plan in section_plans for op in wide_operators(plan)],
-        "proof": written.method,
-        "proved_on": written.proved_on,
+    return file_report(request, section_plans, FORMAT if package.bundle else package.model.format, written.proof) | {
         "sqnr_db": scores and scores.sqnr_db,
         "sqnr_interval": None,  # a passage's tokens are not independent, and the passages are too few
         "task": scores and scores.task.report() | {"unit": scores.task.figures["kl"].unit, "interval": None},
@@ -62,7 +45,7 @@ def build_report(request: Request, plans: ModelPlans, passages: Passages | None,
         },
         "warnings": [
             *(note for plan in section_plans for note in plan.notes),
-            *written.warnings,
+            *written.proof.warnings,
             *_advice(plans, fitted, written),
         ],
     }
