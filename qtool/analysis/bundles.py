@@ -11,7 +11,7 @@ from qtool.analysis.inspection import describe_model
 from qtool.formats.bundle import FORMAT
 from qtool.formats.output import PathLike
 from qtool.language import litert_lm
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.runtime import RunError
 from qtool.targets.finding import Finding
 
@@ -20,9 +20,9 @@ Report = dict[str, Any]
 
 def describe_bundle(path: PathLike) -> Report:
     """The report of its main model, with the sections and what qtool makes of the ports."""
-    package = Package.of_bundle(path)
-    assert package.bundle is not None
-    described = {section: describe_model(model) for section, model in package.models.items()}
+    lm = LanguageModel.of_bundle(path)
+    assert lm.bundle is not None
+    described = {section: describe_model(model) for section, model in lm.models.items()}
     sections = [
         {
             "type": section.kind,
@@ -30,31 +30,31 @@ def describe_bundle(path: PathLike) -> Report:
             "bytes": section.size,
             "constant_bytes": described[section]["constant_bytes"] if section in described else None,
         }
-        for section in package.bundle.sections
+        for section in lm.bundle.sections
     ]
-    bundle = {"version": ".".join(map(str, package.bundle.version)), "sections": sections}
-    warnings = [f"qtool cannot run this model on text: {package.fault}."] if package.fault else []
-    found = {"format": FORMAT, "bundle": bundle, "language": _describe_decoder(package), "warnings": warnings}
+    bundle = {"version": ".".join(map(str, lm.bundle.version)), "sections": sections}
+    warnings = [f"qtool cannot run this model on text: {lm.fault}."] if lm.fault else []
+    found = {"format": FORMAT, "bundle": bundle, "language": _describe_decoder(lm), "warnings": warnings}
     return next(iter(described.values())) | found
 
 
-def _describe_decoder(package: Package) -> Report | None:
-    if package.fault:
+def _describe_decoder(lm: LanguageModel) -> Report | None:
+    if lm.fault:
         return None
-    decoder = package.decoder
+    decoder = lm.decoder
     return {"vocabulary": decoder.vocabulary, "context": decoder.context, "caches": len(decoder.decode.caches)}
 
 
 def check_bundle(path: PathLike, check_model: Callable[[Path], Report]) -> Report:
     """Checks each model in it as a file of its own, and then runs the whole on LiteRT-LM if that is installed."""
-    package = Package.of_bundle(path)
+    lm = LanguageModel.of_bundle(path)
     reports: list[Report] = []
-    assert package.bundle is not None
+    assert lm.bundle is not None
     with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
-        for section in package.models:
+        for section in lm.models:
             file = Path(folder, f"{len(reports)}.tflite")
             with file.open("wb") as stream:
-                package.bundle.copy_out(section, stream)
+                lm.bundle.copy_out(section, stream)
             reports.append(check_model(file))
     report, findings = reports[0], [finding for each in reports for finding in each["findings"]]
     warnings = list(dict.fromkeys(warning for each in reports for warning in each["warnings"]))
@@ -63,7 +63,7 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], Report]) -> Repor
         warnings.append("The bundle itself was not loaded, since LiteRT-LM is missing. The extra litert-lm has it.")
     elif not any(each["counts"]["error"] for each in reports):  # it may abort on what the rules have found already
         try:
-            litert_lm.continue_prompt(path, package.path)
+            litert_lm.continue_prompt(path, lm.path)
             loaded_on.append("LiteRT-LM")
         except RunError as error:
             findings.append(Finding("error", None, "load", f"{error.cause}.", error.remedy, "run")._asdict())
@@ -72,7 +72,7 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], Report]) -> Repor
     return report | {
         "ok": not (findings if report["strict"] else errors),
         "warnings": warnings,
-        "model": package.path,
+        "model": lm.path,
         "counts": {"error": errors, "warning": len(findings) - errors},
         "findings": findings,
         "loaded_on": loaded_on,

@@ -77,12 +77,12 @@ def tensor_command(path: str, name: str | None, graph: int | None, as_json: bool
     from qtool.analysis import inspection
     from qtool.formats import load
     from qtool.formats.bundle import is_bundle
-    from qtool.language.package import Package
+    from qtool.language.language_model import LanguageModel
 
     if not (is_model_file(path) or is_bundle(path) or path.lower().endswith((".tflite", ".circle", ".litertlm"))):
         report = inspection.describe_array(path, name)
     else:
-        model = Package.of_bundle(path).model if is_bundle(path) else load(path)
+        model = LanguageModel.of_bundle(path).model if is_bundle(path) else load(path)
         if name is None:
             raise click.UsageError(f"Give a tensor's name or index. `qtool inspect {path}` lists them.")
         report = inspection.describe_tensor(model, *inspection.find_tensor(model, name, graph))

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from qtool.errors import FileError
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.ports import Ports
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.runtime import RunError
@@ -32,15 +32,15 @@ def checked_logits(logits: Array, path: str) -> Array:
 class Embedder:
     """Turns token ids into what the decoder takes: themselves, or the output of the bundle's embedder."""
 
-    def __init__(self, package: Package, stack: ExitStack) -> None:
+    def __init__(self, lm: LanguageModel, stack: ExitStack) -> None:
         self._session: Session | None = None
         self._lock = threading.Lock()
-        port, model = package.decoder.decode.tokens, package.embedder
-        if package.decoder.decode.takes_embeddings and model:
+        port, model = lm.decoder.decode.tokens, lm.embedder
+        if lm.decoder.decode.takes_embeddings and model:
             shaped = (g for g in model.entry_graphs() if [t.size for t in g.inputs + g.outputs] == [1, port.size])
             if (graph := next(shaped, None)) is None:
                 cause = f"its embedder has no signature that turns one token into {port.size} numbers"
-                raise FileError(package.path, cause, "Export the model again.")
+                raise FileError(lm.path, cause, "Export the model again.")
             self._session = stack.enter_context(_alone(model, graph)).session()
 
     def __call__(self, ids: Array) -> Array:
@@ -54,10 +54,10 @@ class Embedder:
 class Engine:
     """The files of one model. Each thread opens a `Conversation` of its own."""
 
-    def __init__(self, package: Package, stack: ExitStack) -> None:
-        self.path, self.decoder, self.embed = package.path, package.decoder, Embedder(package, stack)
+    def __init__(self, lm: LanguageModel, stack: ExitStack) -> None:
+        self.path, self.decoder, self.embed = lm.path, lm.decoder, Embedder(lm, stack)
         self._programs = {
-            ports.graph: stack.enter_context(_alone(package.model, ports.graph))
+            ports.graph: stack.enter_context(_alone(lm.model, ports.graph))
             for ports in (self.decoder.decode, self.decoder.prefill)
             if ports
         }

@@ -10,20 +10,20 @@ from functools import partial
 import numpy as np
 
 from qtool.language.decoding import Conversation, Engine
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.model import Array
 from qtool.progress import Progress
 from qtool.workers import share_out
 
 
-def sample_passages(package: Package, tokens: int, threads: int, progress: Progress) -> Array:
+def sample_passages(lm: LanguageModel, tokens: int, threads: int, progress: Progress) -> Array:
     """Each passage opens with a token drawn from the whole vocabulary, so that their subjects differ.
 
     Each has a seed of its own, so the text is the same on any number of threads.
     """
-    length, vocabulary = package.decoder.passage_length, min(package.decoder.vocabulary, package.tokenizer.size)
+    length, vocabulary = lm.decoder.passage_length, min(lm.decoder.vocabulary, lm.tokenizer.size)
     count = max(tokens // length, 1)
-    passages = package.with_start_tokens(np.random.default_rng(0).integers(vocabulary, size=(count, length)))
+    passages = lm.with_start_tokens(np.random.default_rng(0).integers(vocabulary, size=(count, length)))
     done = itertools.count(1)
 
     def work(numbers: Iterator[int]) -> None:
@@ -35,7 +35,7 @@ def sample_passages(package: Package, tokens: int, threads: int, progress: Progr
 
     progress("Writing text", 0, count)
     with ExitStack() as stack:
-        engine = Engine(package, stack)
+        engine = Engine(lm, stack)
         share_out(work, range(count), threads)
     return passages
 

@@ -11,7 +11,7 @@ from qtool.evaluation.output_error import OutputError
 from qtool.evaluation.tasks.language import Language
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.language.decoding import Conversation, Embedder, checked_logits
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.ports import Decoder
 from qtool.language.products import float_outputs, head_outputs
 from qtool.language.stages import Stages
@@ -48,18 +48,18 @@ class Scores:
         return {**self.task.result(), "sqnr_db": self.sqnr_db}
 
 
-def embedded(package: Package, passages: Array) -> Array:
+def embedded(lm: LanguageModel, passages: Array) -> Array:
     """The passages as the decoder takes them."""
     with ExitStack() as stack:
-        return Embedder(package, stack)(passages)
+        return Embedder(lm, stack)(passages)
 
 
 class Reference:
     """The float model's logits for a few passages, found a layer at a time so that it is never in memory whole."""
 
-    def __init__(self, package: Package, passages: Array, threads: int) -> None:
-        self.passages, self._path = passages, package.path
-        self._stages = Stages(package.model, package.decoder, embedded(package, passages), threads)
+    def __init__(self, lm: LanguageModel, passages: Array, threads: int) -> None:
+        self.passages, self._path = passages, lm.path
+        self._stages = Stages(lm.model, lm.decoder, embedded(lm, passages), threads)
         for stage in self._stages:
             for op in () if stage.is_head else stage.layers:
                 self._stages.give(op, float_outputs(op, stage.inputs, threads))

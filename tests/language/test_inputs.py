@@ -9,7 +9,7 @@ import pytest
 
 import qtool
 from qtool.formats.bundle import read_bundle
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from tests.language.decoders import WORDS, Layout, decoder, hugging_face_tokenizer, words
 from tests.support.paths import ROOT
 
@@ -28,18 +28,18 @@ def test_every_form_of_text_gives_the_same_tokens(bundle, tmp_path):
     for name, content in (FORMS | files).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    package = Package.of_bundle(bundle)
-    expected = package.passages([tmp_path / "plain"], 1000)
+    lm = LanguageModel.of_bundle(bundle)
+    expected = lm.passages([tmp_path / "plain"], 1000)
 
     assert expected.shape == (5, 32)
     assert (expected[:, 0] == WORDS.index("<s>")).tolist() == [False, True, False, True, False]
     for name in (*FORMS, "folder"):
-        np.testing.assert_array_equal(package.passages([tmp_path / name], 1000), expected, name)
+        np.testing.assert_array_equal(lm.passages([tmp_path / name], 1000), expected, name)
 
 
 def test_passages_come_from_all_over_a_long_text(bundle, tmp_path):
     (tmp_path / "long.txt").write_text("".join(f"{word} " * 3000 for word in WORDS[10:14]))
-    assert Package.of_bundle(bundle).passages([tmp_path / "long.txt"], 128)[:, 9].tolist() == [10, 11, 12, 13]
+    assert LanguageModel.of_bundle(bundle).passages([tmp_path / "long.txt"], 128)[:, 9].tolist() == [10, 11, 12, 13]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_no_damage_to_the_header_ends_in_a_traceback(bundle, tmp_path):
             content[:at] + bytes([content[at] ^ 0xA5]) + content[at + 1 :]
         )
         try:
-            Package.of_bundle(path)
+            LanguageModel.of_bundle(path)
         except qtool.FileError:
             refused += 1
         path.unlink()
@@ -103,7 +103,8 @@ def test_no_damage_to_the_header_ends_in_a_traceback(bundle, tmp_path):
 def test_a_model_is_read_where_the_system_cannot_map_its_offset(bundle, monkeypatch):
     monkeypatch.setattr(mmap, "ALLOCATIONGRANULARITY", 1 << 30)
     tables = (
-        next(t for t in m.tensors() if t.name == "table") for m in (Package.of_bundle(bundle).model, decoder(Layout()))
+        next(t for t in m.tensors() if t.name == "table")
+        for m in (LanguageModel.of_bundle(bundle).model, decoder(Layout()))
     )
     np.testing.assert_array_equal(*(table.real() for table in tables))
 

@@ -8,7 +8,7 @@ import pytest
 import qtool
 from qtool.formats.bundle import MODEL, read_bundle
 from qtool.language import litert_lm
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.quantizer.language import passages
 from tests.language.decoders import Layout
 from tests.support.builder import Builder
@@ -92,16 +92,20 @@ def test_best_uses_more_of_a_long_text_to_err_less_and_adds_no_operator(kl, bund
     monkeypatch.setattr(passages, "_JUDGED_TOKENS", 32)
     monkeypatch.setattr(passages, "GIVEN_TOKENS", {effort: n // 128 for effort, n in passages.GIVEN_TOKENS.items()})
     normal, best = (
-        qtool.quantize(bundle, texts[0], effort=effort, keep_float="table", output=tmp_path / f"{effort}.litertlm", **INT4)
+        qtool.quantize(
+            bundle, texts[0], effort=effort, keep_float="table", output=tmp_path / f"{effort}.litertlm", **INT4
+        )
         for effort in ("normal", "best")
     )
-    assert [op.kind for op in best.model.operators()] == [op.kind for op in Package.of_bundle(bundle).model.operators()]
+    assert [op.kind for op in best.model.operators()] == [
+        op.kind for op in LanguageModel.of_bundle(bundle).model.operators()
+    ]
     assert kl(tmp_path / "best.litertlm") < 0.85 * kl(tmp_path / "normal.litertlm")
     assert best.report["language"]["fitted_tokens"] == 2 * normal.report["language"]["fitted_tokens"]
 
 
 def test_signatures_and_a_tied_table_still_share_their_weights(quantized):
-    model = Package.of_bundle(quantized(text=True, **INT4)[0]).model
+    model = LanguageModel.of_bundle(quantized(text=True, **INT4)[0]).model
     assert len({tensor.data for tensor in model.tensors() if tensor.dtype == "int4"}) == 15
 
 
@@ -142,7 +146,7 @@ def test_a_separate_embedder_is_quantized_too(bundle_of, texts, kl, tmp_path, mo
     source = bundle_of(Layout(prefills=(4, 16), separate_embedder=True, tied=False), sentencepiece=True)
     qtool.quantize(source, texts[0], output=tmp_path / "q.litertlm", **INT4, **more)
 
-    assert any(tensor.quantization for tensor in Package.of_bundle(tmp_path / "q.litertlm").embedder.tensors())
+    assert any(tensor.quantization for tensor in LanguageModel.of_bundle(tmp_path / "q.litertlm").embedder.tensors())
     assert kl(tmp_path / "q.litertlm", source) < 0.05
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import qtool
 from qtool.formats.bundle import read_bundle
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.model import constant
 from tests.language import decoders
 from tests.language.decoders import Layout, write_bundle
@@ -28,7 +28,7 @@ def test_int4_goes_to_the_decoder_and_the_embedder_and_the_rest_is_named(cli, te
     summary = cli("quantize", source, *flags, "-o", result).out
     compared = cli("compare", source, result, "--data", texts[1], "--samples", 1, "--json").report
 
-    models = Package.of_bundle(result).models
+    models = LanguageModel.of_bundle(result).models
     types = {each.role: {t.dtype for t in model.tensors() if t.quantization} for each, model in models.items()}
     assert types == {"prefill_decode": {"int4"}, "embedder": {"int4"}, "vision_encoder": {"int8"}}
     assert [line.split()[1] for line in summary.splitlines() if "not measured" in line] == ["vision_encoder:"]

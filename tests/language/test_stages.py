@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qtool.language.decoding import Conversation, Engine
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.scoring import Reference
 from qtool.language.stages import Stages
 from tests.language.decoders import BLOCKS, VOCABULARY, Layout
@@ -26,20 +26,20 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_it_equals_prefill_and_decode(bundle_of, layout):
-    package = Package.of_bundle(bundle_of(layout))
-    passages = np.random.default_rng(0).integers(VOCABULARY, size=(2, package.decoder.passage_length), dtype=np.int32)
+    lm = LanguageModel.of_bundle(bundle_of(layout))
+    passages = np.random.default_rng(0).integers(VOCABULARY, size=(2, lm.decoder.passage_length), dtype=np.int32)
     with ExitStack() as stack:
-        conversation = Conversation(Engine(package, stack))
-        for passage, logits in zip(passages, Reference(package, passages, threads=2), strict=True):
+        conversation = Conversation(Engine(lm, stack))
+        for passage, logits in zip(passages, Reference(lm, passages, threads=2), strict=True):
             decoded = np.array(list(conversation.score(passage)))
             assert len(decoded) >= 15
             np.testing.assert_allclose(logits[-1 - len(decoded) : -1], decoded, atol=1e-4)
 
 
 def test_each_layer_comes_once_and_decode_does_only_what_prefill_leaves(bundle):
-    package = Package.of_bundle(bundle)
-    stages = Stages(package.model, package.decoder, np.zeros((1, 8), np.int32), threads=1)
+    lm = LanguageModel.of_bundle(bundle)
+    stages = Stages(lm.model, lm.decoder, np.zeros((1, 8), np.int32), threads=1)
     names = [op.operand(1).name for op in stages.layers]
-    decoded = [op.operand(1).name for op in stages.layers if op in package.decoder.decode.graph.operators]
+    decoded = [op.operand(1).name for op in stages.layers if op in lm.decoder.decode.graph.operators]
     assert len(names) == 7 * BLOCKS + 2
     assert decoded == ["q1", "o1", "gate1", "up1", "down1", "table"]

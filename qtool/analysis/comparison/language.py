@@ -23,7 +23,7 @@ from qtool.evaluation.tasks.task import TaskOptions
 from qtool.formats.bundle import is_bundle
 from qtool.formats.output import PathLike
 from qtool.language.decoding import Conversation, Engine
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.scoring import Scores, step_milliseconds
 from qtool.language.text import is_text, sources_of
 from qtool.model import Model
@@ -39,8 +39,8 @@ _CONTINUED_TOKENS = 24
 
 
 class LanguagePair(NamedTuple):
-    original: Package
-    quantized: Package
+    original: LanguageModel
+    quantized: LanguageModel
 
 
 def is_for_text(sources: Sequence[ModelSource], data: Any, tokenizer: PathLike | None) -> bool:
@@ -48,7 +48,9 @@ def is_for_text(sources: Sequence[ModelSource], data: Any, tokenizer: PathLike |
     if tokenizer is not None or any(map(is_bundle, sources)):
         return True
     first = sources[0]
-    return is_text(data) and not Package.of_model(first if isinstance(first, Model) else formats.load(first)).fault
+    return (
+        is_text(data) and not LanguageModel.of_model(first if isinstance(first, Model) else formats.load(first)).fault
+    )
 
 
 def refuse_for_text(**flags: Any) -> None:
@@ -86,15 +88,17 @@ def compare_on_text(
     return report | {"gates": judged, "ok": all(gate["ok"] for gate in judged), "warnings": warnings}
 
 
-def open_with_package(source: ModelSource, tokenizer: PathLike | None, stack: ExitStack) -> tuple[Package, ModelFile]:
+def open_with_package(
+    source: ModelSource, tokenizer: PathLike | None, stack: ExitStack
+) -> tuple[LanguageModel, ModelFile]:
     if is_bundle(source):
-        package = Package.of_bundle(source, tokenizer)
-        return package, ModelFile(package.model, Path(source))
+        lm = LanguageModel.of_bundle(source, tokenizer)
+        return lm, ModelFile(lm.model, Path(source))
     file = ModelFile.open(source, stack)
-    return Package.of_model(file.model, tokenizer), file
+    return LanguageModel.of_model(file.model, tokenizer), file
 
 
-def _require_alike(original: Package, quantized: Package) -> None:
+def _require_alike(original: LanguageModel, quantized: LanguageModel) -> None:
     before, after = original.decoder, quantized.decoder
     if before.vocabulary != after.vocabulary or after.context < before.passage_length:
         cause = (
@@ -114,7 +118,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
     passages = reader.passages(sources_of(data), count * reader.decoder.passage_length if count else _TOKENS)
     scores = Scores(pair.original.decoder)
     with ExitStack() as stack:
-        sides = [Conversation(Engine(package, stack)) for package in (pair.original, pair.quantized)]
+        sides = [Conversation(Engine(lm, stack)) for lm in (pair.original, pair.quantized)]
         for done, passage in enumerate(passages):
             progress("Running both models", done, len(passages))
             starts = [side.engine.prompt_length(passage) for side in sides]
@@ -148,7 +152,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
     }
 
 
-def _continuations(reader: Package, sides: list[Conversation], progress: Progress) -> list[Report]:
+def _continuations(reader: LanguageModel, sides: list[Conversation], progress: Progress) -> list[Report]:
     """What each model finds likeliest after a few words."""
     room, found = reader.decoder.passage_length // 2, []
     for done, words in enumerate(_PROMPTS):

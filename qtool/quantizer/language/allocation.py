@@ -39,7 +39,7 @@ class FormChooser:
         if self._size(chosen := dict.fromkeys(self._forms, -1)) > max_bytes:
             if (least := self._size(smallest := dict.fromkeys(self._forms, 0))) > max_bytes:
                 raise GateError(
-                    f"--max-bytes {max_bytes} cannot be met: with the smallest weights, {self._plans.package.path} "
+                    f"--max-bytes {max_bytes} cannot be met: with the smallest weights, {self._plans.lm.path} "
                     f"takes {least:,} bytes. Nothing was written."
                 )
             allocator = Allocator(self._options)
@@ -71,7 +71,7 @@ class FormChooser:
             weights.store(_blank(weights, form := self._forms[weights][position]), form)
         with open(os.devnull, "wb") as sink:
             sizes = {key: formats.write(model, sink, model.format) for key, model in self._plans.rewritten().items()}
-        bundle = self._plans.package.bundle
+        bundle = self._plans.lm.bundle
         return bundle_size(bundle, sizes) if bundle else sum(sizes.values())
 
     def _apply(self, chosen: Mapping[Weights, int]) -> None:
@@ -82,7 +82,7 @@ class FormChooser:
 def _forms(plans: ModelPlans, weights: Weights) -> list[WeightForm]:
     """Those that the target runs for every user, smallest first. Weights that a rule has set keep their form."""
     settings, (prepared, plan) = plans.settings, weights.owner
-    is_driven = prepared.model in (plans.package.model, plans.package.embedder)
+    is_driven = prepared.model in (plans.lm.model, plans.lm.embedder)
     if not is_driven or not all(is_dense(op) or is_lookup(op) for op, _ in weights.users):
         return []
     if any(prepared.choice_for(op).weights or prepared.choice_for(op).granularity for op, _ in weights.users):

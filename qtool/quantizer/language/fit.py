@@ -31,8 +31,8 @@ class DecoderFit:
 
     def __init__(self, plans: ModelPlans, passages: Array) -> None:
         self._plans, self._threads = plans, plans.settings.threads
-        tokens, package = embedded(plans.package, passages), plans.package
-        self._stages = Stages(package.model, package.decoder, np.concatenate([tokens, tokens]), self._threads)
+        tokens, lm = embedded(plans.lm, passages), plans.lm
+        self._stages = Stages(lm.model, lm.decoder, np.concatenate([tokens, tokens]), self._threads)
         self._exact, self._actual = slice(len(passages)), slice(len(passages), None)
         self._todo = {weights for weights in plans.weights if can_fit(weights.form)}
         self._uses = Counter(op.operand(1).data for op in self._stages.layers)
@@ -115,5 +115,5 @@ class DecoderFit:
     def _checked(self, hessian: Hessian) -> Hessian:
         if not all(np.isfinite(part).all() for half in hessian.halves for part in half):
             cause = "the model computes NaN or infinity on this text"
-            raise FileError(self._plans.package.path, cause, "Check that the float model works, or export it again.")
+            raise FileError(self._plans.lm.path, cause, "Check that the float model works, or export it again.")
         return hessian

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.sampling import sample_passages
 from qtool.language.text import sources_of
 from qtool.model import Array
@@ -33,21 +33,21 @@ class Passages(NamedTuple):
     is_own: bool
 
 
-def enough_tokens(package: Package) -> int:
-    widths = (op.operand(1).shape[-1] for op in package.model.operators() if op.kind == "FULLY_CONNECTED")
+def enough_tokens(lm: LanguageModel) -> int:
+    widths = (op.operand(1).shape[-1] for op in lm.model.operators() if op.kind == "FULLY_CONNECTED")
     return _FEWEST_TOKENS_PER_COLUMN * max(widths, default=0)
 
 
-def gather_passages(request: Request, package: Package, progress: Progress) -> Passages | None:
+def gather_passages(request: Request, lm: LanguageModel, progress: Progress) -> Passages | None:
     effort, is_own = request.settings.effort, bool(request.options.get("self_calibrate"))
     if not is_own and request.calibration is None:
         return None
-    enough = enough_tokens(package) + package.decoder.passage_length if effort.refines else 0  # whole passages are cut
+    enough = enough_tokens(lm) + lm.decoder.passage_length if effort.refines else 0  # whole passages are cut
     tokens = max((OWN_TOKENS if is_own else GIVEN_TOKENS)[effort.name], enough, _FEWEST_TOKENS) + _JUDGED_TOKENS
     if is_own:
-        passages = sample_passages(_quick_copy(request, package), tokens, request.settings.threads, progress)
+        passages = sample_passages(_quick_copy(request, lm), tokens, request.settings.threads, progress)
     else:
-        passages = package.passages(sources_of(request.calibration), tokens)
+        passages = lm.passages(sources_of(request.calibration), tokens)
     passages = passages[spread(range(len(passages)), request.data_options.samples or len(passages))]
     if len(passages) == 1:
         return Passages(passages, passages, False, is_own)
@@ -56,9 +56,9 @@ def gather_passages(request: Request, package: Package, progress: Progress) -> P
     return Passages(np.delete(passages, held, axis=0), passages[held], True, is_own)
 
 
-def _quick_copy(request: Request, package: Package) -> Package:
+def _quick_copy(request: Request, lm: LanguageModel) -> LanguageModel:
     """The float model with int8 weights. It writes the same kind of text in a third of the time and memory."""
     settings = request.settings._replace(
         mode="dynamic", weights="int8", block_size=0, granularity="per-channel", effort=FAST, rules=()
     )
-    return package.with_models(ModelPlans(package, settings, will_fit=False).rewritten())
+    return lm.with_models(ModelPlans(lm, settings, will_fit=False).rewritten())

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from qtool.errors import GateError
 from qtool.evaluation.goals import Goal
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.scoring import Reference, Scores
 from qtool.model import Model
 from qtool.progress import Progress
@@ -32,25 +32,25 @@ _AIMS = (0.85, 0.85, 0)
 
 
 def quantize_language(
-    request: Request, package: Package, path: Path, progress: Progress
+    request: Request, lm: LanguageModel, path: Path, progress: Progress
 ) -> tuple[Model, dict[str, Any], dict[str, Any]]:
     """Writes to `path`, and returns the decoder, the report and the recipe."""
     settings = request.settings
     with threadpool_limits(1, "blas"):  # its own threads would change how sums are rounded
-        passages = gather_passages(request, package, progress)
+        passages = gather_passages(request, lm, progress)
         progress("Planning", 0, 1)
         will_fit = passages is not None and settings.effort.refines and settings.mode != "float16"
-        plans = ModelPlans(package, settings, will_fit)
+        plans = ModelPlans(lm, settings, will_fit)
         for owner in plans.by_section.values() if settings.strict else ():
             require_all_quantized(owner.prepared, owner.plan.decisions)
         asked = {weights: weights.form for weights in plans.weights}
         written = _on_text(plans, passages, path, progress) if passages else write_and_run(plans, path, None, progress)
-        written = prove_bundle(package, written, path)
+        written = prove_bundle(lm, written, path)
         report = build_report(request, plans, passages, written)
     recipe = recipe_of(request.options, settings, plans.main.plan)
     if settings.max_bytes is None:  # which the recipe keeps, unlike a goal
         recipe["rules"] += _rules_for(each for each in plans.weights if each.form != asked[each])
-    return written.package.model, report, recipe
+    return written.lm.model, report, recipe
 
 
 def _rules_for(widened: Iterable[Weights]) -> list[dict[str, str]]:
@@ -65,7 +65,7 @@ def _on_text(plans: ModelPlans, passages: Passages, path: Path, progress: Progre
     if (max_bytes := settings.max_bytes) is not None:
         chooser.fill(max_bytes)
     progress("Running the float model", 0, 1)
-    reference = Reference(plans.package, passages.judging, settings.threads)
+    reference = Reference(plans.lm, passages.judging, settings.threads)
     aims = list(_AIMS)
     while True:
         if plans.is_fitted:

@@ -1,4 +1,4 @@
-"""The plans of a package's models, seen as one list of weights that can be replaced."""
+"""The plans of a bundle's models, seen as one list of weights that can be replaced."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qtool.errors import UsageError
 from qtool.formats.bundle import Section
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.model import Model, Tensor
 from qtool.quantizer.options.efforts import FAST
 from qtool.quantizer.options.rules import Rule, match_rules
@@ -61,24 +61,24 @@ def can_fit(form: WeightForm) -> bool:
 class ModelPlans:
     """If `will_fit`, no time goes into searching scales for the decoder, since the fit replaces them."""
 
-    def __init__(self, package: Package, settings: Settings, will_fit: bool) -> None:
+    def __init__(self, lm: LanguageModel, settings: Settings, will_fit: bool) -> None:
         self.settings, self.is_fitted = settings, will_fit
         plain = {
             section: plain_float(model, settings)
-            for section, model in package.models.items()
-            if model is package.model or not is_quantized(model)
+            for section, model in lm.models.items()
+            if model is lm.model or not is_quantized(model)
         }
         rules = [rule for rule in settings.rules if not rule.found]
         # A rule must match in one of the models, and need not in all.
-        match_rules(Model([graph for model in plain.values() for graph in model.graphs], path=package.path), rules)
+        match_rules(Model([graph for model in plain.values() for graph in model.graphs], path=lm.path), rules)
         self.by_section: dict[Section, SectionPlan] = {}
         for section, model in plain.items():
             own = settings._replace(effort=FAST) if will_fit and not self.by_section else settings
-            if not package.is_decoder_or_embedder(section):  # int4 ruins an encoder, and no text would show it
+            if not lm.is_decoder_or_embedder(section):  # int4 ruins an encoder, and no text would show it
                 own = own._replace(weights="int8", block_size=0)
             prepared = prepare(model, own, Statistics(), match_rules(model, _matching(model, rules)))
             self.by_section[section] = SectionPlan(prepared, Planner().plan(prepared))
-        self.package = package.with_models({section: each.prepared.model for section, each in self.by_section.items()})
+        self.lm = lm.with_models({section: each.prepared.model for section, each in self.by_section.items()})
         owners = self.by_section.values()
         self.weights = [Weights(owner, users) for owner in owners for users in owner.plan.weight_users().values()]
         self.weights_of = {op: each for each in self.weights for op, position in each.users if position == 1}

@@ -14,7 +14,7 @@ from qtool import formats
 from qtool.formats.bundle import write_bundle
 from qtool.language import litert_lm
 from qtool.language.decoding import Conversation, Engine
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.scoring import Reference, Scores, score, step_milliseconds
 from qtool.progress import Progress
 from qtool.quantizer.language.plans import ModelPlans
@@ -25,7 +25,7 @@ _TRIED_TOKENS = 16  # decoded without text, to see that it runs and how fast
 
 
 class Written(NamedTuple):
-    package: Package
+    lm: LanguageModel
     proof: Proof
     scores: Scores | None = None
     step_ms: float | None = None
@@ -34,7 +34,7 @@ class Written(NamedTuple):
 
 def write_and_run(plans: ModelPlans, path: Path, reference: Reference | None, progress: Progress) -> Written:
     progress("Writing", 0, 1)
-    models, bundle = plans.rewritten(), plans.package.bundle
+    models, bundle = plans.rewritten(), plans.lm.bundle
     with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
         files, proofs = {section: Path(folder, f"{number}.tflite") for number, section in enumerate(models)}, []
         for section, model in models.items():
@@ -47,25 +47,21 @@ def write_and_run(plans: ModelPlans, path: Path, reference: Reference | None, pr
         else:
             shutil.copyfile(next(iter(files.values())), path)
     warnings = [warning for proof in proofs for warning in proof.warnings]
-    written = Written(
-        plans.package.with_models(models), proofs[0]._replace(size=path.stat().st_size, warnings=warnings)
-    )
-    return written if written.package.fault or written.proof.method != "loaded" else _run(written, reference, progress)
+    written = Written(plans.lm.with_models(models), proofs[0]._replace(size=path.stat().st_size, warnings=warnings))
+    return written if written.lm.fault or written.proof.method != "loaded" else _run(written, reference, progress)
 
 
 def _run(written: Written, reference: Reference | None, progress: Progress) -> Written:
-    package, decoder = written.package, written.package.decoder
+    lm, decoder = written.lm, written.lm.decoder
     with ExitStack() as stack:
-        conversation = Conversation(Engine(package, stack))
+        conversation = Conversation(Engine(lm, stack))
         scores = score(conversation, reference, progress) if reference else None
         ids = np.arange(min(decoder.chunk + _TRIED_TOKENS, decoder.context)) % decoder.vocabulary
         list(conversation.score(ids))
-    return Written(
-        package, written.proof._replace(method="run", runtime="litert"), scores, step_milliseconds(conversation)
-    )
+    return Written(lm, written.proof._replace(method="run", runtime="litert"), scores, step_milliseconds(conversation))
 
 
-def prove_bundle(original: Package, written: Written, path: Path) -> Written:
+def prove_bundle(original: LanguageModel, written: Written, path: Path) -> Written:
     """On LiteRT-LM, if that is installed. A refusal counts only if the float bundle runs there."""
     if not (original.bundle and litert_lm.is_installed()):
         return written

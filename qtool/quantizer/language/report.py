@@ -18,12 +18,12 @@ from qtool.targets.weight_forms import WeightForm, in_words
 
 
 def build_report(request: Request, plans: ModelPlans, passages: Passages | None, written: Written) -> dict[str, Any]:
-    settings, package, scores = request.settings, written.package, written.scores
+    settings, lm, scores = request.settings, written.lm, written.scores
     section_plans = [owner.plan for owner in plans.by_section.values()]
-    timed = Timed(package.model, 0 if package.fault else package.model.graphs.index(package.decoder.decode.graph))
+    timed = Timed(lm.model, 0 if lm.fault else lm.model.graphs.index(lm.decoder.decode.graph))
     fitted = passages.fitting.size if passages and plans.is_fitted else 0
     judged = len(passages.judging) if passages else 0
-    return file_report(request, section_plans, FORMAT if package.bundle else package.model.format, written.proof) | {
+    return file_report(request, section_plans, FORMAT if lm.bundle else lm.model.format, written.proof) | {
         "sqnr_db": scores and scores.sqnr_db,
         "sqnr_interval": None,  # a passage's tokens are not independent, and the passages are too few
         "task": scores and scores.task.report() | {"unit": scores.task.figures["kl"].unit, "interval": None},
@@ -52,15 +52,15 @@ def build_report(request: Request, plans: ModelPlans, passages: Passages | None,
 
 
 def _sections(plans: ModelPlans, is_measured: bool) -> list[dict[str, Any]]:
-    package = plans.package
+    lm = plans.lm
     return [
         {
             "role": section.role or "model",
             "already_quantized": section not in plans.by_section,
             "weights": _weights_by_form(w for w in plans.weights if w.owner.prepared.model is model),
-            "measured": is_measured and package.runs_on_text(section),
+            "measured": is_measured and lm.runs_on_text(section),
         }
-        for section, model in package.models.items()
+        for section, model in lm.models.items()
     ]
 
 
@@ -78,14 +78,14 @@ def _advice(plans: ModelPlans, fitted: int, written: Written) -> list[str]:
     scores, advice = written.scores, []
     forms = {weights.form for weights in plans.weights}
     has_int4 = any(form.dtype == "int4" for form in forms)
-    if fault := written.package.fault:
+    if fault := written.lm.fault:
         advice.append(f"Only the weights were rounded, since qtool cannot run this model on text: {fault}.")
     elif has_int4 and not scores:
         advice.append(
             "Without text, int4 makes a small model much worse. "
             "Add --calibration TEXT, or --self-calibrate, which needs no data."
         )
-    if has_int4 and 0 < fitted < (enough := enough_tokens(plans.package)):
+    if has_int4 and 0 < fitted < (enough := enough_tokens(plans.lm)):
         advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: give it more text.")
     if scores and scores.task.is_poor():
         remedies = [] if plans.is_fitted else ["--effort normal"]

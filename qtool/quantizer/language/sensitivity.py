@@ -40,13 +40,13 @@ def layer_sensitivity(plans: ModelPlans, forms: Forms, passages: Array, progress
 
 class _Probes:
     def __init__(self, plans: ModelPlans, forms: Forms, passages: Array) -> None:
-        package, self._threads = plans.package, plans.settings.threads
-        decoder, self._plans, self._forms = package.decoder, plans, forms
+        lm, self._threads = plans.lm, plans.settings.threads
+        decoder, self._plans, self._forms = lm.decoder, plans, forms
         length = min(-(-_PROBE_TOKENS // decoder.chunk) * decoder.chunk, passages.shape[1])
-        plain = embedded(package, passages[: max(_COVARIANCE_TOKENS // length, 1), :length])
-        self._layers = Stages(package.model, decoder, plain, self._threads).layers
+        plain = embedded(lm, passages[: max(_COVARIANCE_TOKENS // length, 1), :length])
+        self._layers = Stages(lm.model, decoder, plain, self._threads).layers
         probed = [op for op in self._layers if plans.weights_of.get(op) in forms]
-        embedder = package.embedder.operators() if package.embedder and decoder.decode.takes_embeddings else ()
+        embedder = lm.embedder.operators() if lm.embedder and decoder.decode.takes_embeddings else ()
         tables = {op.operand(1).data: op for op in embedder if is_lookup(op) and plans.weights_of.get(op) in forms}
         groups = [*_in_groups(probed, _MOST_PROBE_TOKENS // length), *([op] for op in tables.values())]
         self._plain, self._groups = slice(len(plain)), dict(enumerate(groups, len(plain)))
@@ -56,7 +56,7 @@ class _Probes:
         tokens = np.concatenate([plain, np.repeat(plain[:1], len(groups), axis=0)])
         for op in tables.values():
             self._disturb_lookup(op, tokens[self._copy_of[op]])
-        self._stages = Stages(package.model, decoder, tokens, self._threads)
+        self._stages = Stages(lm.model, decoder, tokens, self._threads)
 
     def run(self, progress: Progress) -> dict[Weights, Array]:
         for stage in self._stages:

@@ -9,7 +9,7 @@ from typing import Any
 from qtool import formats
 from qtool.errors import UsageError
 from qtool.formats.bundle import FORMAT
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.language.text import is_text
 from qtool.model import Model
 from qtool.quantizer.options.choices import STATIC
@@ -23,15 +23,15 @@ _NOT_FOR_TEXT = ("ranges", "cut_at", "labels", "logits", "ignore_output", "keep_
 
 
 def for_language(
-    bundled: Package | None, model: Model, options: Mapping[str, Any]
-) -> tuple[Package | None, dict[str, Any]]:
-    """The package if this is a run on a language model, and the options with the defaults that suit the model.
+    bundled: LanguageModel | None, model: Model, options: Mapping[str, Any]
+) -> tuple[LanguageModel | None, dict[str, Any]]:
+    """The language model if this is a run on one, and the options with the defaults that suit the model.
 
     A bare decoder with arrays for its ports is calibrated as any other model is, but not to full integer by default.
     """
     data, asked = options.get("calibration"), bundled or any(map(options.get, LANGUAGE_OPTIONS))
-    package = bundled or Package.of_model(model, options.get("tokenizer"))
-    if not asked and package.fault:
+    lm = bundled or LanguageModel.of_model(model, options.get("tokenizer"))
+    if not asked and lm.fault:
         return None, dict(options)
     file_format = formats.format_for(options.get("output", ""), model.format)
     target = target_for(options.get("target"), file_format)
@@ -43,12 +43,12 @@ def for_language(
             return None, {"mode": _MODE, **options}
     if not is_usual:
         raise UsageError(f"{model.path} is a language model, which qtool writes only as TFLite, for --target litert.")
-    _validate(package, options)
-    return package, {"mode": _MODE, "task": "language", **options}
+    _validate(lm, options)
+    return lm, {"mode": _MODE, "task": "language", **options}
 
 
-def _validate(package: Package, options: Mapping[str, Any]) -> None:
-    subject = f"{package.path} is a language model"
+def _validate(lm: LanguageModel, options: Mapping[str, Any]) -> None:
+    subject = f"{lm.path} is a language model"
     if (mode := options.get("mode")) in STATIC:
         raise UsageError(f"{subject}, and with --mode {mode} it would write gibberish. Leave out --mode.")
     if (task := options.get("task", "language")) != "language":
@@ -62,5 +62,5 @@ def _validate(package: Package, options: Mapping[str, Any]) -> None:
         flag = name.replace("_", "-")
         raise UsageError(f"--{flag} needs text to measure on. Add --calibration TEXT or --self-calibrate.")
     output = Path(options.get("output", ""))
-    if package.bundle and output.suffix.lower() not in (f".{FORMAT}", ""):
+    if lm.bundle and output.suffix.lower() not in (f".{FORMAT}", ""):
         raise UsageError(f"The result of a bundle is a bundle, so {output} needs the extension .{FORMAT}.")

@@ -13,7 +13,7 @@ from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.formats.bundle import is_bundle
 from qtool.formats.output import require_distinct, require_writable
-from qtool.language.package import Package
+from qtool.language.language_model import LanguageModel
 from qtool.model import Model
 from qtool.quantizer.documents import PathLike
 from qtool.quantizer.options.language import LANGUAGE_OPTIONS, for_language
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     output: Path | None
     options: dict[str, Any]  # as given
     labels: Any = None
-    package: Package | None = None  # of a language model
+    package: LanguageModel | None = None  # of a language model
 
     @property
     def extension(self) -> str:
@@ -71,7 +71,7 @@ def make_request(
     if recipe is not None:
         options = read_recipe(recipe) | options
     data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
-    bundled = Package.of_bundle(model, rest.get("tokenizer")) if is_bundle(model) else None
+    bundled = LanguageModel.of_bundle(model, rest.get("tokenizer")) if is_bundle(model) else None
     given_model, model = model, bundled.model if bundled else as_model(model)
     package, rest = for_language(bundled, model, rest)
     file = None if model is given_model else Path(model.path)

@@ -24,27 +24,27 @@ _DECODERS = (MAIN, "artisan_text_decoder", "")  # old bundles name no role
 
 
 @dataclass(eq=False)
-class Package:
+class LanguageModel:
     models: dict[Section, Model]  # the decoder comes first
     bundle: Bundle | None = None
     tokenizer_path: PathLike | None = None
 
     @classmethod
-    def of_bundle(cls, path: PathLike, tokenizer_path: PathLike | None = None) -> Package:
+    def of_bundle(cls, path: PathLike, tokenizer_path: PathLike | None = None) -> LanguageModel:
         bundle = read_bundle(path)
         sections = sorted(
             bundle.find(MODEL), key=lambda section: (section.role != MAIN, section.role not in _DECODERS, -section.size)
         )
-        package = cls({section: bundle.load(section) for section in sections}, bundle, tokenizer_path)
-        package._require_whole_sections()
-        return package
+        lm = cls({section: bundle.load(section) for section in sections}, bundle, tokenizer_path)
+        lm._require_whole_sections()
+        return lm
 
     @classmethod
-    def of_model(cls, model: Model, tokenizer_path: PathLike | None = None) -> Package:
+    def of_model(cls, model: Model, tokenizer_path: PathLike | None = None) -> LanguageModel:
         return cls({Section(MODEL, MAIN, 0, 0): model}, None, tokenizer_path)
 
-    def with_models(self, models: dict[Section, Model]) -> Package:
-        return Package(self.models | models, self.bundle, self.tokenizer_path)
+    def with_models(self, models: dict[Section, Model]) -> LanguageModel:
+        return LanguageModel(self.models | models, self.bundle, self.tokenizer_path)
 
     @property
     def model(self) -> Model:
@@ -110,12 +110,12 @@ class Package:
                 raise FileError(given.path, cause, "Leave out --tokenizer, or give the one that belongs to this model.")
         return given
 
-    def reads_text_as(self, other: Package) -> bool:
+    def reads_text_as(self, other: LanguageModel) -> bool:
         """Whether an application gives both the same ids for every text. A bare model has no say in that."""
 
-        def reading(package: Package) -> tuple[bytes | None, int | None]:
-            tokenizer = package._bundled_tokenizer
-            return tokenizer and tokenizer.definition, package._bundled_start()
+        def reading(lm: LanguageModel) -> tuple[bytes | None, int | None]:
+            tokenizer = lm._bundled_tokenizer
+            return tokenizer and tokenizer.definition, lm._bundled_start()
 
         return not (self.bundle and other.bundle) or reading(self) == reading(other)
 
