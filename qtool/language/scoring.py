@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from statistics import median
 from typing import Any
 
+from qtool.evaluation.goals import goal_figures
 from qtool.evaluation.output_error import OutputError
 from qtool.evaluation.tasks.language import Language
 from qtool.evaluation.tasks.task import TaskOptions
@@ -45,7 +46,7 @@ class Scores:
     @property
     def figures(self) -> dict[str, Any]:
         """All that a goal can name."""
-        return {**self.task.result(), "sqnr_db": self.sqnr_db}
+        return goal_figures(self.task, self.sqnr_db)
 
 
 def embedded(lm: LanguageModel, passages: Array) -> Array:

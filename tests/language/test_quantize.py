@@ -10,7 +10,7 @@ from qtool.formats.bundle import MODEL, read_bundle
 from qtool.language import litert_lm
 from qtool.language.language_model import LanguageModel
 from qtool.quantizer.language import passages
-from tests.language.decoders import Layout
+from tests.language.decoders import HIDDEN, Layout
 from tests.support.builder import Builder
 
 INT4 = {"weights": "int4", "block_size": 32}
@@ -102,6 +102,15 @@ def test_best_uses_more_of_a_long_text_to_err_less_and_adds_no_operator(kl, bund
     ]
     assert kl(tmp_path / "best.litertlm") < 0.85 * kl(tmp_path / "normal.litertlm")
     assert best.report["language"]["fitted_tokens"] == 2 * normal.report["language"]["fitted_tokens"]
+
+
+def test_a_wide_model_gets_the_text_that_it_needs_whatever_the_budget(bundle, texts, monkeypatch):
+    monkeypatch.setattr(passages, "_FEWEST_TOKENS", 0)
+    monkeypatch.setattr(passages, "_JUDGED_TOKENS", 32)
+    monkeypatch.setitem(passages.GIVEN_TOKENS, "normal", 32)
+    report = qtool.quantize(bundle, texts[0], **INT4).report
+    assert report["language"]["fitted_tokens"] >= 2 * HIDDEN
+    assert not any("The fit had only" in warning for warning in report["warnings"])
 
 
 def test_signatures_and_a_tied_table_still_share_their_weights(quantized):
