@@ -53,3 +53,10 @@ class MissingExtraError(QtoolError):
 
     def __init__(self, package: str, purpose: str) -> None:
         super().__init__(f"{purpose} needs the package {package}. Install it with: pip install {package}")
+
+
+class MissingDriverError(MissingExtraError):
+    """LiteRT's GPU accelerator finds nothing to run on."""
+
+    def __init__(self) -> None:
+        QtoolError.__init__(self, "LiteRT finds no GPU. Install a Vulkan driver, such as Mesa's lavapipe.")

@@ -13,6 +13,7 @@ from qtool.formats.output import PathLike
 from qtool.language import litert_lm
 from qtool.language.language_model import LanguageModel
 from qtool.runtime import RunError
+from qtool.runtime.runtimes import Runtime
 from qtool.targets.finding import Finding
 
 Report = dict[str, Any]
@@ -45,7 +46,7 @@ def _describe_decoder(lm: LanguageModel) -> Report | None:
     return {"vocabulary": decoder.vocabulary, "context": decoder.context, "caches": len(decoder.decode.caches)}
 
 
-def check_bundle(path: PathLike, check_model: Callable[[Path], Report]) -> Report:
+def check_bundle(path: PathLike, check_model: Callable[[Path], Report], runtime: Runtime | None) -> Report:
     """Checks each model in it as a file of its own, and then runs the whole on LiteRT-LM if that is installed."""
     lm = LanguageModel.of_bundle(path)
     reports: list[Report] = []
@@ -63,8 +64,9 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], Report]) -> Repor
         warnings.append("The bundle itself was not loaded, since LiteRT-LM is missing. The extra litert-lm has it.")
     elif not any(each["counts"]["error"] for each in reports):  # it may abort on what the rules have found already
         try:
-            litert_lm.continue_prompt(path, lm.path)
-            loaded_on.append("LiteRT-LM")
+            on_gpu = bool(runtime and runtime.is_gpu and runtime.is_installed())
+            litert_lm.continue_prompt(path, lm.path, on_gpu)
+            loaded_on.append("LiteRT-LM's GPU backend" if on_gpu else "LiteRT-LM")
         except RunError as error:
             findings.append(Finding("error", None, "load", f"{error.cause}.", error.remedy, "run")._asdict())
     findings.sort(key=lambda finding: finding["severity"] != "error")

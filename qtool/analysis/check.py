@@ -29,11 +29,23 @@ def check(
     if is_bundle(model):
         from qtool.analysis.bundles import check_bundle
 
-        return check_bundle(model, lambda file: check(file, target, strict, runner))
+        runtime = target_for(target, "tflite").runtime
+        return check_bundle(model, lambda file: _check_model(file, target, strict, runner, is_bundled=True), runtime)
+    return _check_model(model, target, strict, runner)
+
+
+def _check_model(
+    model: Model | str | os.PathLike[str],
+    target: str | None,
+    strict: bool,
+    runner: str | None,
+    is_bundled: bool = False,
+) -> dict[str, Any]:
     device = None if runner is None else runtimes.runner(runner)
     loaded = model if isinstance(model, Model) else formats.load(model)
     path = None if isinstance(model, Model) else os.fspath(model)
     chosen = target_for(target, loaded.format)
+    loaded.is_bundled |= is_bundled
 
     found = [
         *file_rules.findings(loaded, chosen, is_file=bool(path)),
@@ -47,6 +59,8 @@ def check(
     try:
         if runtime and runtime.is_litert:
             loaded_on.extend(chosen.load(loaded, path))
+        elif runtime and runtime.is_gpu and is_bundled:
+            runtime.require_installed()  # LiteRT-LM runs the whole
         elif runtime:
             trial = run_trial(loaded, Path(path) if path else None, chosen, runtime)
             found, warnings = found + trial.findings, trial.warnings

@@ -34,7 +34,12 @@ _PROOFS = {
     "loaded": "loaded on LiteRT, but not run: accuracy is not measured",
     "validated": "validated and read back, but not run: accuracy is not measured",
 }
-_RUNTIMES = {"litert": "LiteRT", "tflite-micro": "TFLite Micro's reference kernels", "runner": "the runner"}
+_RUNTIMES = {
+    "litert": "LiteRT",
+    "gpu": "LiteRT's GPU accelerator",
+    "tflite-micro": "TFLite Micro's reference kernels",
+    "runner": "the runner",
+}
 
 
 def _choice(name: str, help_text: str) -> Callable[[Any], Any]:
@@ -136,7 +141,7 @@ def command(
 
 def _show(report: Report) -> None:
     if "language" in report:
-        return show_quantized(report, _wide_operators(report["wide_operators"]))
+        return show_quantized(report, _unproved_target(report) + _wide_operators(report["wide_operators"]))
     settings, before, after = report["settings"], report["input"]["bytes"], report["output"]["bytes"]
     weights = ", int4 weights" if settings["weights"] == "int4" else ""
     counts = ", ".join(f"{count} {precision}" for precision, count in report["operators"].items())
@@ -164,7 +169,7 @@ def _show(report: Report) -> None:
             "--prefer integer forbids that" if settings["mode"] == "dynamic" else "For an NPU, add --prefer integer"
         )
         lines.append(f"Some operators compute in float since that costs no time on a CPU. {remedy}.")
-    if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only"):
+    if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only") and _prefers_integers(report):
         lines.append("Activations are still float. For full integer, add --calibration DATA.")
     click.echo("\n".join(map(printable, lines)))
 
@@ -206,12 +211,17 @@ def _accuracy(report: Report) -> str:
     return f"Proof      {proof}"
 
 
+def _prefers_integers(report: Report) -> bool:
+    return TARGETS[report["settings"]["target"]].mode_with_data != "dynamic"
+
+
 def _unproved_target(report: Report) -> list[str]:
     target = report["settings"]["target"]
     own = TARGETS[target].runtime
     if report["proved_on"] in (target, "runner") or (own and own.is_litert):  # LiteRT's proof is on its own line
         return []
-    return [f"  Target     {target} was not run: only its rules were applied. --runner COMMAND measures on it."]
+    remedy = "" if own and own.is_gpu else " --runner COMMAND measures on it."
+    return [f"  Target     {target} was not run: only its rules were applied.{remedy}"]
 
 
 def _wide_operators(operators: list[Report]) -> list[str]:

@@ -65,7 +65,7 @@ class Bundle(NamedTuple):
             raise FileError(
                 self.path, f"in section {self.sections.index(section)}, {fault.cause}", fault.remedy
             ) from None
-        model.path = self.path
+        model.path, model.is_bundled = self.path, True
         return model
 
     def _mapped(self, section: Section) -> mmap.mmap:

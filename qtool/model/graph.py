@@ -136,6 +136,7 @@ class Model:
     description: str = ""
     format: str = "tflite"  # or "circle"
     path: str = "<model>"  # the file that it came from, for messages
+    is_bundled: bool = False  # it is a section of a LiteRT-LM bundle
     extras: dict[str, Any] = field(default_factory=dict)
 
     def operators(self) -> Iterator[Operator]:

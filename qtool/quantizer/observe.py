@@ -78,6 +78,8 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
     samples, calibration = _split(everything(sets), settings), Calibration(Statistics(), {}, {}, {})
     if sets and settings.is_static:
         samples, calibration = _calibrate(model, file, samples, settings, progress, warnings)
+    elif sets and settings.target.needs_ranges:
+        calibration = calibrate(model, samples.all, settings.threads, False, (), progress, file)
     feedback = feedback_of(sets)
     if request.ranges:
         from qtool.quantizer.ranges_file import declared_feedback, merge_ranges

@@ -52,7 +52,12 @@ def verify(
         runtime.require_installed()
     except MissingExtraError as error:
         return proof._replace(warnings=[*proof.warnings, f"The result was not run on {runtime.title}. {error}"])
+    if model.is_bundled:
+        return proof  # LiteRT-LM runs the whole
     try:
+        for index in _unjudged(model, evaluator) if settings.target.calls_any_signature else ():
+            if index or evaluator:  # the trial loads the first
+                runtime.open(Program(model), index)
         if evaluator:
             return _measured_on(runtime, model, path, settings, evaluator, proof)
         if settings.runner or settings.target.static_memory:  # the others may be far too large to run on a whim
@@ -146,11 +151,15 @@ def _tried_on(runtime: Runtime, model: Model, path: Path, settings: Settings, pr
 
 def _load(model: Model, path: Path, evaluator: Evaluator | None, partly_run: bool) -> None:
     """Without delegates, which would copy all the weights. Graphs that the evaluator runs whole need no more proof."""
-    judged = {samples.graph_index for samples, _ in evaluator.samples} if evaluator and not partly_run else set()
     with Program(model, path) as program:
-        for index in map(model.graphs.index, model.entry_graphs()):
-            if index not in judged:
-                program.session(index, kernels="builtin")
+        for index in _unjudged(model, None if partly_run else evaluator):
+            program.session(index, kernels="builtin")
+
+
+def _unjudged(model: Model, evaluator: Evaluator | None) -> list[int]:
+    """The indices of the entry graphs that no sample runs."""
+    judged = {samples.graph_index for samples, _ in evaluator.samples} if evaluator else set()
+    return [index for index in map(model.graphs.index, model.entry_graphs()) if index not in judged]
 
 
 def _grouped(found: list[Finding]) -> list[str]:

@@ -15,6 +15,7 @@ RUNTIMES: Registry[Runtime] = Registry(
     {
         "litert": "qtool.runtime.runtimes:LITERT",
         "litert-reference": "qtool.runtime.runtimes:LITERT_REFERENCE",
+        "gpu": "qtool.runtime.gpu:GPU",
         "tflite-micro": "qtool.runtime.runtimes:TFLITE_MICRO",
         "onert": "qtool.runtime.runtimes:ONERT",
     },

@@ -25,8 +25,6 @@ from qtool.model import Array, Model
 from qtool.runtime import limits
 from qtool.runtime.steps import Runner
 
-# For loading a model, and for each sample. It trades the wait on a hang against the size of model that can be proved.
-_SECONDS = 30
 _TIMED_OUT = b"Timeout ("  # how faulthandler begins
 
 
@@ -88,8 +86,12 @@ def _stop_idle_hosts() -> None:
 class IsolatedSession:
     """`session` is a class or function of a module, which the other process calls with the model."""
 
+    # For loading a model, and for each sample. It trades the wait on a hang against the size of model that is proved.
+    seconds = 30
+    warnings: tuple[str, ...] = ()
+
     def __init__(self, session: Callable[[Model], Runner], model: Model, title: str) -> None:
-        self._title, self._shown_path, self._seconds = title, model.path, limits.time_limit(_SECONDS)
+        self._title, self._shown_path, self._seconds = title, model.path, limits.time_limit(self.seconds)
         try:
             self._host = _idle[os.getpid()].pop()
         except IndexError:
@@ -105,11 +107,14 @@ class IsolatedSession:
         outputs: list[Array] = self._ask("run", list(sample), reset)
         return outputs
 
+    def _printed(self) -> bytes:
+        return self._host.printed()
+
     def _ask(self, action: str, *arguments: object) -> Any:
         outcome, result = self._host.ask(action, self._seconds, *arguments)
         if outcome == "done":
             return result
-        printed = self._host.printed()
+        printed = self._printed()
         if outcome == "refused":
             cause, remedy = result
             raise RunError(self._shown_path, limits.with_last_words(cause.rstrip("."), printed), remedy)

@@ -22,13 +22,17 @@ class Runtime(NamedTuple):
     session: Callable[[Model], Runner] | None = None  # runs a model's first graph; None for LiteRT and for a runner
     rsqrt: str = "litert"  # its variant in `qtool.numerics.rsqrt`
     command: tuple[str, ...] = ()  # of a runner
+    is_gpu: bool = False  # it unpacks weights, and never rounds activations for them
 
     @property
     def is_litert(self) -> bool:
         return self.session is None and not self.command
 
+    def is_installed(self) -> bool:
+        return not self.session or importlib.util.find_spec(self.name.replace("-", "_")) is not None
+
     def require_installed(self) -> None:
-        if self.session and not importlib.util.find_spec(self.name.replace("-", "_")):
+        if not self.is_installed():
             raise MissingExtraError(self.name, f"Running on {self.title}")
 
     def open(self, program: Program, graph_index: int = 0, path: Path | None = None) -> Runner:
@@ -43,9 +47,13 @@ class Runtime(NamedTuple):
 
             return CommandSession(self.command, model, path)
 
+        self.require_installed()
+        return self.isolated(model)
+
+    def isolated(self, model: Model) -> Runner:
         from qtool.runtime.isolated import IsolatedSession
 
-        self.require_installed()
+        assert self.session is not None
         return IsolatedSession(self.session, model, self.title)
 
 

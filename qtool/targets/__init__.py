@@ -22,6 +22,7 @@ TARGETS: Registry[Target] = Registry(
         "onert": "qtool.targets.onert:ONERT",
         "onert-micro": "qtool.targets.onert_micro:ONERT_MICRO",
         "npu": "qtool.targets.npu:NPU",
+        "gpu": "qtool.targets.gpu:GPU",
     },
 )
 

@@ -44,7 +44,7 @@ def _static_memory(model: Model, target: Target) -> Iterator[Finding]:
         message = f"{target.title} sets aside {list(tensor.shape)} for this output, and then writes {list(shape)}."
         remedy = f"Quantize the float model with --target {target.name}, which stores the shape."
         yield Finding("error", tensor.name, "output-shape", message, remedy, target.evidence)
-    if len(model.entry_graphs()) > 1:
+    if len(model.entry_graphs()) > 1 and not target.calls_any_signature:
         message = f"{target.title} calls only the first of the model's signatures."
         if unreachable_signatures(model):
             message += " The others can crash a microcontroller as it loads the file."

@@ -14,7 +14,7 @@ from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import RECORDS
 from qtool.runtime import runtimes
 from qtool.runtime.litert import Session
-from qtool.targets import litert_rules, litert_versions
+from qtool.targets import gpu_hazards, litert_rules, litert_versions
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
 from qtool.targets.tflite_kernels import TFLiteKernels
@@ -108,6 +108,14 @@ class LiteRT(TFLiteKernels):
         if mode in ("dynamic", "weight-only"):
             gather_as_lookup(graph, keep)
             matmuls_as_dense(graph, stats, keep)
+
+    def finish(self, model: Model) -> list[str]:
+        gpu_hazards.avoid_hazards(model)
+        return []
+
+    def model_findings(self, model: Model) -> Iterator[Finding]:
+        yield from gpu_hazards.findings(model, "warning", self.name)
+        yield from gpu_hazards.int16_findings(model)
 
     def needs_simulation(self, model: Model) -> bool:
         return False

@@ -8,7 +8,7 @@ from typing import ClassVar
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import ScaleRule
 from qtool.targets.finding import Finding
-from qtool.targets.quirks import Quirk, always, has_many_axes, is_grouped, shared_quirks
+from qtool.targets.quirks import Quirk, always, four_axes_quirks, is_grouped, shared_quirks
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
@@ -28,10 +28,6 @@ _BY_VERSION = {
     5: "FULLY_CONNECTED",
 }
 _VERSIONS = {kind: version for version, kinds in _BY_VERSION.items() for kind in kinds.split()}
-_FOUR_AXES = "an NPU runs {kind} on at most four axes"
-_ELEMENTWISE = """
-    ADD SUB MUL MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU LOGISTIC TANH RELU RELU6 RELU_N1_TO_1 RSQRT
-"""
 
 
 def _has_computed_parameters(op: Operator) -> bool:
@@ -65,20 +61,7 @@ _QUIRKS = (
         "an NPU needs constant weights and parameters in {kind}",
     ),
     Quirk("RESHAPE", lambda op: op.input(1) is None, "an NPU needs the new shape of a RESHAPE as an operand"),
-    *(
-        Quirk(kinds, has_many_axes, _FOUR_AXES, mend)
-        for kinds, mend in (
-            (_ELEMENTWISE, fewer_axes.elementwise),
-            ("SOFTMAX L2_NORMALIZATION", fewer_axes.rows),
-            ("MEAN REDUCE_MAX REDUCE_MIN", fewer_axes.reduction),
-            ("PAD PADV2", fewer_axes.padding),
-            ("CONCATENATION", fewer_axes.concatenation),
-            ("TRANSPOSE", fewer_axes.transposition),
-            ("SLICE STRIDED_SLICE", pieces.plain_slice),
-            ("SPLIT", pieces.split_as_slices),
-            ("FULLY_CONNECTED", fewer_axes.dense),
-        )
-    ),
+    *four_axes_quirks("an NPU"),
 )
 
 

@@ -69,3 +69,20 @@ def shared_quirks(title: str) -> tuple[Quirk, ...]:
         ),
         Quirk("ARG_MAX ARG_MIN", lambda op: op.outputs[0].dtype != "int32", f"{title} has {{kind}} only into int32"),
     )
+
+
+def four_axes_quirks(title: str) -> tuple[Quirk, ...]:
+    elementwise = "ADD SUB MUL MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU LOGISTIC TANH RELU RELU6 RELU_N1_TO_1 RSQRT"
+    mends: dict[str, Mend] = {
+        elementwise: fewer_axes.elementwise,
+        "SOFTMAX L2_NORMALIZATION": fewer_axes.rows,
+        "MEAN REDUCE_MAX REDUCE_MIN": fewer_axes.reduction,
+        "PAD PADV2": fewer_axes.padding,
+        "CONCATENATION": fewer_axes.concatenation,
+        "TRANSPOSE": fewer_axes.transposition,
+        "SLICE STRIDED_SLICE": pieces.plain_slice,
+        "SPLIT": pieces.split_as_slices,
+        "FULLY_CONNECTED": fewer_axes.dense,
+    }
+    fault = f"{title} runs {{kind}} on at most four axes"
+    return tuple(Quirk(kinds, has_many_axes, fault, mend) for kinds, mend in mends.items())

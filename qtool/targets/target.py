@@ -30,7 +30,9 @@ class Target(Capabilities):
     imports: tuple[str, ...] = ()  # other formats that its own tools convert
     reads_offset_buffers = True  # weights that are stored after the flatbuffer
     reads_sparse_weights = False
-    static_memory = False  # it runs one signature, at the stored shapes
+    static_memory = False  # it runs at the stored shapes
+    calls_any_signature = False  # even so
+    needs_ranges = False  # for `lower`, even where activations stay float
 
     mode_with_data = "int8"
     mode_without_data: str | None = None

@@ -6,7 +6,7 @@ import pytest
 
 import qtool
 from qtool.operators import RECORDS
-from qtool.targets import TARGETS
+from qtool.targets import TARGETS, gpu_hazards
 from qtool.targets.rules import findings
 from tests.support.devices import command_for, left_on_cpu, outputs, refusal_by
 from tests.support.litert import has_fault, sqnr
@@ -17,6 +17,12 @@ RUNTIMES = {"litert": ("litert", "builtin"), "tflite-micro": ("tflite-micro",), 
 
 # Other tools' models have these forms; qtool writes none of them.
 ONLY_CHECKED = {("LSTM", "int8"), ("LSTM", "uint8"), ("SVDF", "int8"), ("UNIDIRECTIONAL_SEQUENCE_LSTM", "int16")}
+
+
+@pytest.fixture(autouse=True)
+def _as_planned(monkeypatch):
+    """The claims are about kernels, some of which would otherwise give way to forms that also suit the GPU."""
+    monkeypatch.setattr(gpu_hazards, "avoid_hazards", lambda _: None)
 
 
 def claims(target, precisions=STATIC):

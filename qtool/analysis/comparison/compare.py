@@ -41,7 +41,7 @@ from qtool.progress import Progress, checked_progress
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import LITERT, Runtime
-from qtool.runtime.steps import run_samples, usable_threads
+from qtool.runtime.steps import Runner, run_samples, usable_threads
 from qtool.runtime.subsets import at_most, everything
 from qtool.targets import target_for
 from qtool.workers import side_by_side
@@ -305,13 +305,18 @@ class _Comparison:
                 for programs, each in runs
                 for runner in (
                     programs.original.session(each.original_index),
-                    Reordered(self._runtime.open(programs.run, each.quantized_index), each),
+                    Reordered(self._open(programs.run, each.quantized_index), each),
                 )
             ]
             for index, results in enumerate(side_by_side(streams, kernels.thread_count())):
                 self._progress("Running both models", index, len(samples))
                 errors.update(results[0], shaped_like(results[0], results[1]))
                 yield samples, index, results[-2], self._alike(results[-2], results[-1])
+
+    def _open(self, program: Program, graph_index: int) -> Runner:
+        session = self._runtime.open(program, graph_index)
+        self.warnings += [warning for warning in getattr(session, "warnings", ()) if warning not in self.warnings]
+        return session
 
     def _alike(self, reference: Outputs, actual: Outputs) -> Outputs:
         """An output's length may depend on the values, but its number of axes cannot."""

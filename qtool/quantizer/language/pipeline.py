@@ -20,7 +20,7 @@ from qtool.quantizer.language.allocation import FormChooser
 from qtool.quantizer.language.fit import DecoderFit
 from qtool.quantizer.language.passages import Passages, gather_passages
 from qtool.quantizer.language.plans import ModelPlans, Weights
-from qtool.quantizer.language.proof import Written, prove_bundle, write_and_run
+from qtool.quantizer.language.proof import Written, prove_bundle, prove_on_gpu, write_and_run
 from qtool.quantizer.language.report import build_report
 from qtool.quantizer.options.recipe import recipe_of
 from qtool.quantizer.options.request import Request
@@ -45,7 +45,7 @@ def quantize_language(
             require_all_quantized(owner.prepared, owner.plan.decisions)
         asked = {weights: weights.form for weights in plans.weights}
         written = _on_text(plans, passages, path, progress) if passages else write_and_run(plans, path, None, progress)
-        written = prove_bundle(lm, written, path)
+        written = prove_on_gpu(prove_bundle(lm, written, path), path, settings.target)
         report = build_report(request, plans, passages, written)
     recipe = recipe_of(request.options, settings, plans.main.plan)
     if settings.max_bytes is None:  # which the recipe keeps, unlike a goal

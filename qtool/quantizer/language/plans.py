@@ -89,11 +89,14 @@ class ModelPlans:
 
     def rewritten(self) -> dict[Section, Model]:
         """The quantized models. Another model with nothing to quantize is left out, and so keeps its bytes."""
-        return {
+        models = {
             section: rewrite(owner.prepared.model, owner.plan, self.settings.target, self.settings.format).model
             for section, owner in self.by_section.items()
             if owner.plan.constants or owner is self.main
         }
+        for model in models.values():
+            self.settings.target.finish(model)
+        return models
 
 
 def is_quantized(model: Model) -> bool:

@@ -20,6 +20,7 @@ from qtool.progress import Progress
 from qtool.quantizer.language.plans import ModelPlans
 from qtool.quantizer.verify import Proof, verify
 from qtool.runtime import RunError
+from qtool.targets.target import Target
 
 _TRIED_TOKENS = 16  # decoded without text, to see that it runs and how fast
 
@@ -58,7 +59,8 @@ def _run(written: Written, reference: Reference | None, progress: Progress) -> W
         scores = score(conversation, reference, progress) if reference else None
         ids = np.arange(min(decoder.chunk + _TRIED_TOKENS, decoder.context)) % decoder.vocabulary
         list(conversation.score(ids))
-    return Written(lm, written.proof._replace(method="run", runtime="litert"), scores, step_milliseconds(conversation))
+    proof = written.proof._replace(method="run", runtime=written.proof.runtime or "litert")
+    return Written(lm, proof, scores, step_milliseconds(conversation))
 
 
 def prove_bundle(original: LanguageModel, written: Written, path: Path) -> Written:
@@ -73,3 +75,15 @@ def prove_bundle(original: LanguageModel, written: Written, path: Path) -> Writt
         warning = "LiteRT-LM runs neither the float bundle nor the result on this CPU, so that is not proved."
         return written._replace(proof=written.proof._replace(warnings=[*written.proof.warnings, warning]))
     return written._replace(proof=written.proof._replace(method="run", runtime=litert_lm.NAME), continuation=text)
+
+
+def prove_on_gpu(written: Written, path: Path, target: Target) -> Written:
+    """For a bundle that LiteRT-LM has run on the CPU. Rounding may part the two texts, but hardly at once."""
+    runtime, expected = target.runtime, written.continuation
+    if expected is None or not (runtime and runtime.is_gpu and runtime.is_installed()):
+        return written
+    text = litert_lm.continue_prompt(path, written.lm.path, on_gpu=True)
+    if text.split()[:1] != expected.split()[:1]:
+        warning = f"It is not proved on the GPU, where LiteRT-LM writes {text!r}, against {expected!r} on the CPU."
+        return written._replace(proof=written.proof._replace(warnings=[*written.proof.warnings, warning]))
+    return written._replace(proof=written.proof._replace(runtime=runtime.name), continuation=text)

@@ -79,6 +79,9 @@ def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
         peak = max(map(abs, prepared.stats.range_of(tensor) or (0,))) if settings.mode == "float16" else 0
         if peak and not _FLOAT16_RANGE[0] <= peak <= _FLOAT16_RANGE[1]:
             return forced_float(f"{tensor.name} reaches {peak:.3g}, which float16 cannot hold")
+    if settings.mode == "float16" and "float16t" not in settings.target.accepted_forms(op, "weight-only"):
+        precision = "weight-only" if settings.target.refusal(op, "dynamic") else "dynamic"
+        return Decision(precision, f"{settings.target.title} cannot read its weights as float16")
     if settings.mode == "dynamic" and (reason := settings.target.refusal(op, "dynamic")):
         return Decision("weight-only", reason)
     return Decision(settings.mode)

@@ -71,3 +71,28 @@ def sum_as_mean(steps: Steps, op: Operator) -> list[Operator] | None:
         return None
     mean = steps.add("MEAN", op.inputs, result.shape, (sums[0] / count, sums[1] / count), **op.options)
     return steps.finish(steps.add("MUL", [mean, constant(f"{op.name}/count", count)], result.shape, result))
+
+
+def clamp_in_two_steps(steps: Steps, op: Operator) -> list[Operator]:
+    """For RELU_0_TO_1."""
+    result = op.outputs[0]
+    capped = steps.add("MINIMUM", [op.operand(0), constant(f"{op.name}/one", 1)], result.shape, op.operand(0))
+    return steps.finish(steps.add("RELU", [capped], result.shape, result))
+
+
+def log_softmax_in_steps(steps: Steps, op: Operator) -> list[Operator]:
+    x = op.operand(0)
+    shifted = steps.add("SUB", [x, _of_each_row(steps, "REDUCE_MAX", x)], x.shape, None)
+    total = _of_each_row(steps, "SUM", steps.add("EXP", [shifted], x.shape, None))
+    return steps.finish(steps.add("SUB", [shifted, steps.add("LOG", [total], total.shape, None)], x.shape, None))
+
+
+def l2_normalization_in_steps(steps: Steps, op: Operator) -> list[Operator]:
+    x = op.operand(0)
+    total = _of_each_row(steps, "SUM", steps.add("SQUARE", [x], x.shape, None))
+    guarded = steps.add("MAXIMUM", [total, constant(f"{op.name}/epsilon", 1e-12)], total.shape, None)  # the kernel's
+    return steps.finish(steps.add("MUL", [x, steps.add("RSQRT", [guarded], total.shape, None)], x.shape, None))
+
+
+def _of_each_row(steps: Steps, reduction: str, x: Tensor) -> Tensor:
+    return steps.add(reduction, [x, steps.integers([len(x.shape) - 1])], (*x.shape[:-1], 1), None, keep_dims=True)

@@ -83,3 +83,7 @@ def depth_to_space(steps: Steps, op: Operator) -> list[Operator]:
     (batch, height, width, channels), block = op.operand(0).shape, op.options["block_size"]
     blocks = steps.reshape(op.operand(0), (batch * height, width, block, channels // block))
     return steps.finish(steps.transpose(blocks, (0, 2, 1, 3)))
+
+
+def as_reshape(steps: Steps, op: Operator) -> list[Operator]:
+    return steps.finish(op.operand(0))

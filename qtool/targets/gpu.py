@@ -1,0 +1,182 @@
+"""LiteRT's GPU accelerator, which must take the whole graph and computes in float16."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+from typing import ClassVar
+
+from qtool.errors import GateError
+from qtool.model import ArrayBuffer, Graph, Model, Operator, Tensor
+from qtool.operators import Trait, has_trait, record_of
+from qtool.runtime import gpu
+from qtool.runtime.probe import probe
+from qtool.targets import gpu_hazards
+from qtool.targets.finding import Finding
+from qtool.targets.kernels import kernel_table
+from qtool.targets.litert import LITERT
+from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes, shared_quirks
+from qtool.targets.tflite_kernels import TFLiteKernels
+from qtool.targets.weight_forms import FormTable, WeightForm
+from qtool.transforms.canonicalize.fold_constants import real_slabs
+from qtool.transforms.editing import replace_operators
+from qtool.transforms.respell import arithmetic, fewer_axes, float16_limits, gathers, pieces
+from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
+from qtool.transforms.respell.spellings import matmuls_as_dense
+from qtool.transforms.respell.steps import MOST_AXES
+from qtool.transforms.statistics import Statistics
+
+_KERNELS = kernel_table(
+    {
+        "float32 int8 dynamic": "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV",
+        "float32 dynamic": "BATCH_MATMUL EMBEDDING_LOOKUP",
+        "float32 int8": """
+            ADD AVERAGE_POOL_2D CONCATENATION GATHER HARD_SWISH LEAKY_RELU LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM
+            MUL PAD PRELU RELU RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX STRIDED_SLICE SUB
+            TANH TRANSPOSE
+        """,
+        "float32": """
+            ABS ADD_N ARG_MAX ATAN2 CAST CEIL COS CUMSUM DEPTH_TO_SPACE DEQUANTIZE DIV DYNAMIC_UPDATE_SLICE ELU EQUAL
+            EXP FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT
+            LOGICAL_OR MIRROR_PAD NEG NOT_EQUAL ONE_HOT PACK PADV2 POW QUANTIZE REDUCE_ALL REDUCE_ANY REDUCE_MAX
+            REDUCE_MIN REDUCE_PROD RELU_N1_TO_1 REVERSE_V2 ROUND RSQRT SELECT SELECT_V2 SIGN SIN SPACE_TO_DEPTH SPLIT
+            SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE STABLEHLO_COMPOSITE SUM TILE TOPK_V2 UNPACK
+        """,
+    }
+)
+_ACTIVATION_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
+# Below this peak, an int8 scale keeps fewer than four bits in float16. Float weights then lose less.
+_SMALLEST_WEIGHTS = 127 * 2.0**-20
+_GPU = "the GPU"
+
+
+def _steps_backwards(op: Operator) -> bool:
+    return op.operand(3).is_constant and bool((op.operand(3).array() < 0).any())
+
+
+_QUIRKS = (
+    *shared_quirks(_GPU),
+    Quirk("BROADCAST_TO", always, None, pieces.copies_as_concatenation),
+    Quirk("EXPAND_DIMS SQUEEZE", always, None, pieces.as_reshape),
+    Quirk("GATHER_ND", always, None, gathers.constant_gather_nd),
+    Quirk("L2_NORMALIZATION", always, None, arithmetic.l2_normalization_in_steps),
+    Quirk("LOG_SOFTMAX", always, None, arithmetic.log_softmax_in_steps),
+    Quirk("RELU_0_TO_1", always, None, arithmetic.clamp_in_two_steps),
+    Quirk("GATHER", lambda op: len(op.operand(1).shape) != 1, "the GPU gathers only by a vector", gathers.by_a_vector),
+    Quirk(
+        "STRIDED_SLICE",
+        lambda op: bool(op.options.get("shrink_axis_mask")),
+        "the GPU drops no axis in a STRIDED_SLICE",
+        pieces.plain_slice,
+    ),
+    Quirk("STRIDED_SLICE", _steps_backwards, "the GPU takes no negative stride"),
+    Quirk("MIRROR_PAD", lambda op: bool(op.options.get("mode")), "the GPU has MIRROR_PAD only in the mode REFLECT"),
+    Quirk("DYNAMIC_UPDATE_SLICE", lambda op: op.operand(2).is_constant, "the GPU needs a computed start in {kind}"),
+    *four_axes_quirks(_GPU),
+    Quirk("ABS DIV EXP GELU NEG POW SELECT_V2 SQRT SQUARE", has_many_axes, None, fewer_axes.elementwise),
+    Quirk("SUM", has_many_axes, None, fewer_axes.reduction),
+    Quirk("BATCH_MATMUL", has_many_axes, None, fewer_axes.matrix_product),
+    Quirk("PACK", has_many_axes, None, pieces.pack_as_concatenation),
+    Quirk("SPLIT_V UNPACK", has_many_axes, None, pieces.split_as_slices),
+    Quirk("TILE", has_many_axes, None, pieces.copies_as_concatenation),
+)
+
+
+class Gpu(TFLiteKernels):
+    name = "gpu"
+    title = gpu.TITLE
+    runtime = gpu.WHOLE_GPU
+    static_memory = True
+    calls_any_signature = True
+    needs_ranges = True
+    mode_with_data = "dynamic"  # it only imitates integer activations, by rounding floats after each operator
+    mode_without_data = "dynamic"
+    wider_types = ("float32",)
+    modes = ("dynamic", "float16", "int8")
+    int4_modes = ("dynamic",)
+    block_modes = ("dynamic",)
+    kernels = _KERNELS
+    quirks = _QUIRKS
+    weight_forms: ClassVar[FormTable] = {
+        "int8": {"*": "8c 8t"},
+        "dynamic": {
+            "CONV_2D": "8c 8t 4c 4t",
+            "DEPTHWISE_CONV_2D": "8c",
+            "FULLY_CONNECTED": "8c 8t 4c 4t 4b",
+            "EMBEDDING_LOOKUP": "8c 8t 4c 4t 4b",
+            "*": "8c 8t",
+        },
+        "weight-only": {"EMBEDDING_LOOKUP": "8c 8t", "GATHER": "8c 8t", "*": "8c 8t float16t"},
+    }
+    conversions: ClassVar = {
+        "float32": ("int8", "uint8"),
+        "int8": ("float32", "int8", "uint8"),
+        "uint8": ("float32", "int8", "uint8"),
+    }
+
+    def operand_fault(self, op: Operator, precision: str) -> str | None:
+        for tensor in (tensor for tensor in op.operands + op.outputs if not tensor.is_constant):
+            if tensor.dtype not in _ACTIVATION_TYPES:
+                return f"the GPU has no {tensor.dtype} tensors"
+            if len(tensor.shape) > MOST_AXES:
+                return f"the GPU runs {op.kind} on at most four axes"
+        return super().operand_fault(op, precision)
+
+    def accepted_forms(self, op: Operator, precision: str) -> list[str]:
+        """Applications fall back on the CPU, so that must run them too."""
+        on_cpu = LITERT.accepted_forms(op, precision)
+        return [code for code in super().accepted_forms(op, precision) if code in on_cpu]
+
+    def weight_form(
+        self, op: Operator, precision: str, weights: str, granularity: str, block_size: int
+    ) -> WeightForm | None:
+        if precision == "dynamic" and record_of(op).is_layer and _are_tiny(op.operand(1)):
+            return None
+        return super().weight_form(op, precision, weights, granularity, block_size)
+
+    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        self._fold_refused_constants(graph)
+        gather_as_lookup(graph, keep)
+        matmuls_as_dense(graph, stats, keep)
+        super().lower(graph, mode, stats, keep)
+        float16_limits.fit_float16(graph, stats, keep)
+        if peaks := float16_limits.overflowing(graph, stats):
+            tensor, peak = next(iter(peaks.items()))
+            raise GateError(
+                f"{self.title} computes in float16, which ends at 65,504, and {tensor.name} reaches {peak:,.0f}.",
+                "Nothing was written. Scale such values down before you export the model, or use --target litert.",
+            )
+
+    def _fold_refused_constants(self, graph: Graph) -> None:
+        for op in list(graph.operators):
+            is_fixed = not (op.subgraphs or has_trait(op, Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE))
+            is_inner = op.outputs and set(op.outputs).isdisjoint(graph.outputs)
+            if is_fixed and is_inner and all(t.is_constant for t in op.operands) and self.refusal(op, "float32"):
+                results = [fact.values for fact in probe(op) if fact.values is not None]
+                if len(results) == len(op.outputs):
+                    for tensor, values in zip(op.outputs, results, strict=True):
+                        tensor.data, tensor.shape, tensor.shape_signature = ArrayBuffer(values), values.shape, None
+                    replace_operators(graph, {op: []})
+
+    def finish(self, model: Model) -> list[str]:
+        gpu_hazards.avoid_hazards(model)
+        return []
+
+    def needs_simulation(self, model: Model) -> bool:
+        return False
+
+    def model_findings(self, model: Model) -> Iterator[Finding]:
+        yield from gpu_hazards.findings(model, "error", self.name)
+
+    def weight_findings(self, model: Model) -> Iterator[Finding]:
+        remedy = f"Quantize the float model with `qtool quantize --target {self.name}`."
+        for graph in model.graphs:
+            for op in float16_limits.infinite_products(graph):
+                message = "It multiplies by a constant that is infinite in float16, which makes NaN of a zero."
+                yield Finding("error", op.name, "float16-range", message, remedy, "run")
+
+
+def _are_tiny(weights: Tensor) -> bool:
+    return weights.is_constant and all(abs(slab).max(initial=0) < _SMALLEST_WEIGHTS for _, slab in real_slabs(weights))
+
+
+GPU = Gpu()

@@ -1,0 +1,136 @@
+"""Quantized forms that LiteRT's GPU accelerator takes and then gets wrong, each beside an equivalent.
+
+Applications choose the accelerator at run time, so these matter to every model for LiteRT.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from qtool.model import Graph, Model, Operator
+from qtool.model.origins import store_origins
+from qtool.operators import required_version
+from qtool.targets.finding import Finding, Severity
+from qtool.targets.quirks import is_grouped
+from qtool.targets.weight_forms import WeightForm
+from qtool.transforms.respell import quantized_layers as layers
+from qtool.transforms.respell.guard_shared_buffers import guard_shared_buffers
+from qtool.transforms.respell.quantized_layers import Producers, unpacked_codes
+from qtool.transforms.respell.windows import strides
+
+
+class Hazard(NamedTuple):
+    kinds: str  # between spaces
+    holds: Callable[[Operator, Producers], bool]
+    fault: str  # what the accelerator does, with {kind} to fill in
+    mend: Callable[[Operator, Producers], list[Operator] | None]
+    in_bundles: bool = True  # LiteRT-LM prepares weights in a way of its own
+
+
+def _reads_codes(op: Operator) -> bool:
+    return op.operand(1).is_constant and op.operand(1).quantization is not None
+
+
+def _is_pointwise(op: Operator) -> bool:
+    return op.operand(1).shape[1:3] == (1, 1) and len(op.operand(0).shape) == 4
+
+
+def _skips_pixels(op: Operator, _: Producers) -> bool:
+    return _reads_codes(op) and _is_pointwise(op) and max(strides(op)) > 1
+
+
+def _mixes_groups(op: Operator, producers: Producers) -> bool:
+    is_wrong = (_reads_codes(op) and _is_pointwise(op)) or unpacked_codes(op.operand(1), producers) is not None
+    has_plain_bias = (bias := op.input(2)) is None or bias.is_constant
+    return is_wrong and len(op.operand(0).shape) == 4 and is_grouped(op) and has_plain_bias
+
+
+def _flattens(op: Operator, _: Producers) -> bool:
+    """The accelerator takes the first axis for the rows, and the last for the features."""
+    shape = op.operand(0).declared_shape
+    has_rows = len(shape) > 1 and shape[-1] == op.operand(1).shape[-1] and set(shape[1:-1]) <= {1}
+    return _reads_codes(op) and bool(shape) and not (has_rows or op.options.get("keep_num_dims"))
+
+
+def _unpacks_matrix(op: Operator, producers: Producers) -> bool:
+    return any(1 < len(tensor.shape) < 4 and unpacked_codes(tensor, producers) for tensor in op.operands)
+
+
+def _unpacks_weights(op: Operator, producers: Producers) -> bool:
+    return len(op.operand(1).shape) == 2 and unpacked_codes(op.operand(1), producers) is not None
+
+
+def _has_table(code: str) -> Callable[[Operator, Producers], bool]:
+    return lambda op, _: _reads_codes(op) and op.operand(1).shape[0] > 1 and WeightForm.of(op.operand(1)).code == code
+
+
+_UNPACKED = "refuses a model in which a DEQUANTIZE of integer weights feeds {kind}"
+_ONE_SCALE = "miscomputes an EMBEDDING_LOOKUP whose table has one scale"
+_HAZARDS = (
+    Hazard("CONV_2D", _skips_pixels, "ignores the stride of a quantized 1x1 CONV_2D", layers.stride_as_slice),
+    Hazard("CONV_2D", _mixes_groups, "ignores the groups of this quantized CONV_2D", layers.convolution_for_each_group),
+    Hazard(
+        "FULLY_CONNECTED",
+        _flattens,
+        "refuses or miscomputes a quantized FULLY_CONNECTED that flattens its input",
+        layers.dense_on_rows,
+    ),
+    Hazard("FULLY_CONNECTED", _unpacks_weights, _UNPACKED, layers.dense_as_convolution),
+    Hazard("EMBEDDING_LOOKUP", _unpacks_weights, _UNPACKED, layers.lookup_of_codes),
+    Hazard("BATCH_MATMUL GATHER", _unpacks_matrix, _UNPACKED, layers.unpack_on_four_axes),
+    Hazard("EMBEDDING_LOOKUP", _has_table("8t"), _ONE_SCALE, layers.lookup_as_gather),
+    Hazard("EMBEDDING_LOOKUP", _has_table("4t"), _ONE_SCALE, layers.scale_for_each_row),
+    Hazard(
+        "EMBEDDING_LOOKUP",
+        _has_table("4b"),
+        "crashes on a table in blocks, outside a LiteRT-LM bundle",
+        layers.scales_in_a_second_lookup,
+        in_bundles=False,
+    ),
+)
+
+
+def avoid_hazards(model: Model) -> None:
+    if [graph for graph in model.graphs if _mend(graph, model)]:
+        store_origins(model)
+
+
+def findings(model: Model, severity: Severity, target: str) -> Iterator[Finding]:
+    remedy = f"Quantize the float model with `qtool quantize --target {target}`, which writes an equivalent form."
+    for graph in model.graphs:
+        for op, hazard in _hazards(graph, model):
+            message = f"LiteRT's GPU accelerator {hazard.fault.format(kind=op.kind)}."
+            yield Finding(severity, op.name, "gpu", message, remedy, "run")
+
+
+def int16_findings(model: Model) -> Iterator[Finding]:
+    """The one hazard without an equivalent."""
+    results = (tensor for op in model.operators() for tensor in op.outputs)
+    if first := next((tensor for tensor in results if tensor.dtype == "int16" and tensor.quantization), None):
+        message = "LiteRT's GPU accelerator takes some operators with int16 activations, and miscomputes them."
+        yield Finding("warning", first.name, "gpu", message, "Keep this model off the GPU, or use --mode int8.", "run")
+
+
+def _hazards(graph: Graph, model: Model) -> Iterator[tuple[Operator, Hazard]]:
+    producers = graph.producers()
+    for hazard in _HAZARDS:
+        kinds = hazard.kinds.split() if hazard.in_bundles or not model.is_bundled else ()
+        yield from ((op, hazard) for op in graph.operators if op.kind in kinds and hazard.holds(op, producers))
+
+
+def _mend(graph: Graph, model: Model) -> bool:
+    """Whether anything changed. One mend may need another, as a convolution with a stride and groups does."""
+    producers = graph.producers()
+    mended = {op: steps for op, hazard in _hazards(graph, model) if (steps := hazard.mend(op, producers))}
+    if not mended:
+        return False
+    for step in (step for steps in mended.values() for step in steps):
+        step.version = required_version(step)
+    operators = [step for op in graph.operators for step in mended.get(op, [op])]
+    read = {tensor for op in operators for tensor in op.operands}.union(graph.outputs)
+    graph.operators = [op for op in operators if op.kind != "DEQUANTIZE" or op.outputs[0] in read]
+    guard_shared_buffers(graph)
+    graph.tidy()
+    _mend(graph, model)
+    return True

@@ -1,0 +1,189 @@
+"""Other spellings of layers whose weights are quantized already. They keep the codes, and any open axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from qtool.model import ArrayBuffer, Operator, Quantization, Tensor, constant
+from qtool.model.dtypes import pack_int4
+from qtool.transforms.editing import Shape, integers
+from qtool.transforms.layers import conv_groups
+from qtool.transforms.respell.windows import strides
+
+Producers = Mapping[Tensor, Operator]
+
+
+def unpacked_codes(tensor: Tensor, producers: Producers) -> Tensor | None:
+    """The integer constant that a DEQUANTIZE turns into this tensor."""
+    source = producers.get(tensor)
+    codes = source.operand(0) if source and source.kind == "DEQUANTIZE" else None
+    return codes if codes and codes.is_constant and codes.quantization else None
+
+
+def stride_as_slice(op: Operator, _: Producers) -> list[Operator]:
+    """For a 1x1 CONV_2D, which never pads."""
+    x, (down, across) = op.operand(0), strides(op)
+    picked = _like(op.outputs[0], "picked", x.shape[-1], x)
+    limits = [[0] * 4, [0] * 4, [1, down, across, 1]]
+    pick = _slice(x, limits, picked, whole_axes=0b1111)
+    return [pick, op.replace(inputs=[picked, *op.inputs[1:]], options=op.options | {"stride_h": 1, "stride_w": 1})]
+
+
+def convolution_for_each_group(op: Operator, producers: Producers) -> list[Operator]:
+    x, weights, result = op.operand(0), op.operand(1), op.outputs[0]
+    groups, width = conv_groups(op), weights.shape[-1]
+    count, steps, parts = weights.shape[0] // groups, list[Operator](), list[Tensor]()
+
+    def share(tensor: Tensor | None, group: int) -> Tensor | None:
+        if tensor is None:
+            return None
+        stored = tensor if tensor.is_constant else producers[tensor].operand(0)
+        rows = _rows(stored, group * count, count)
+        return rows if stored is tensor else _dequantize(rows, steps)
+
+    for group in range(groups):
+        channels = _like(x, f"{op.name}/channels_{group}", width)
+        limits = [[0, 0, 0, group * width], [0, 0, 0, (group + 1) * width], [1] * 4]
+        steps.append(_slice(x, limits, channels, whole_axes=0b0111))
+        parts.append(_like(result, f"group_{group}", count))
+        inputs = [channels, share(weights, group), share(op.input(2), group)]
+        steps.append(op.replace(inputs=inputs, outputs=parts[-1:]))
+    return [*steps, Operator("CONCATENATION", list(parts), [result], {"axis": 3})]
+
+
+def dense_on_rows(op: Operator, _: Producers) -> list[Operator]:
+    """A RESHAPE does the flattening that FULLY_CONNECTED would do itself."""
+    x, features = op.operand(0), op.operand(1).shape[-1]
+    rows = _regrouped(x, f"{op.name}/rows", (x.size // features, features))
+    return [_reshape(x, rows), op.replace(inputs=[rows, *op.inputs[1:]])]
+
+
+def dense_as_convolution(op: Operator, producers: Producers) -> list[Operator] | None:
+    """For weights behind a DEQUANTIZE. XNNPACK unpacks them once, and multiplies as fast, either way."""
+    x, codes, result = op.operand(0), producers[op.operand(1)].operand(0), op.outputs[0]
+    if result.declared_shape.count(-1) > 1:
+        return None
+    (units, features), count = codes.shape, x.size // codes.shape[1]
+    pixels = _regrouped(x, f"{op.name}/pixels", (count, 1, 1, features))
+    products = _regrouped(result, f"{op.name}/products", (count, 1, 1, units))
+    steps = [_reshape(x, pixels)]
+    filters = _dequantize(codes.replace(shape=(units, 1, 1, features), shape_signature=None), steps)
+    bias = op.input(2) or constant(f"{op.name}/bias", np.zeros(units))
+    options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "fused_activation_function": op.activation}
+    return [*steps, Operator("CONV_2D", [pixels, filters, bias], [products], options), _reshape(products, result)]
+
+
+def unpack_on_four_axes(op: Operator, producers: Producers) -> list[Operator]:
+    steps, twin = list[Operator](), op.replace()
+    for position, tensor in enumerate(op.inputs):
+        if tensor and (codes := unpacked_codes(tensor, producers)) and (added := 4 - len(codes.shape)) > 0:
+            params = _params(codes)
+            params = params._replace(axis=params.axis + added * params.per_channel)
+            padded = codes.replace(shape=(1,) * added + codes.shape, shape_signature=None, quantization=params)
+            twin.inputs[position] = restored = tensor.replace()
+            unpacked = _dequantize(padded, steps)
+            steps.append(_reshape(unpacked, restored))
+    return [*steps, twin]
+
+
+def lookup_of_codes(op: Operator, producers: Producers) -> list[Operator] | None:
+    """EMBEDDING_LOOKUP unpacks just the rows that it reads, if each starts on a whole byte."""
+    codes = producers[op.operand(1)].operand(0)
+    if _params(codes).zero_point.any() or (codes.dtype == "int4" and codes.shape[-1] % 2):
+        return unpack_on_four_axes(op, producers)
+    return [op.replace(inputs=[op.operand(0), codes])]
+
+
+def lookup_as_gather(op: Operator, _: Producers) -> list[Operator]:
+    """For an int8 table of one scale."""
+    (ids, table), result = op.operands, op.outputs[0]
+    if result.quantization:
+        return [Operator("GATHER", [table, ids], [result])]
+    codes = result.replace(name=f"{op.name}/codes", dtype=table.dtype, quantization=table.quantization, origin=None)
+    return [Operator("GATHER", [table, ids], [codes]), Operator("DEQUANTIZE", [codes], [result])]
+
+
+def scale_for_each_row(op: Operator, _: Producers) -> list[Operator]:
+    """For an EMBEDDING_LOOKUP whose table has one scale."""
+    table = op.operand(1)
+    return [op.replace(inputs=[op.operand(0), _with_row_scales(table, _params(table).scale)])]
+
+
+def scales_in_a_second_lookup(op: Operator, _: Producers) -> list[Operator]:
+    """For an EMBEDDING_LOOKUP in blocks: one reads the codes and one the scales, and a MUL joins them."""
+    (ids, table), result = op.operands, op.outputs[0]
+    params, count = _params(table), ids.size
+    blocks = table.shape[-1] // params.block_size
+    scales = constant(f"{table.name}/scales", params.scale.reshape(table.shape[0], -1))
+    codes, factors = _like(result, "codes", table.shape[-1]), _like(result, "scales", blocks)
+    code_blocks = _regrouped(result, f"{op.name}/code_blocks", (count, 1, blocks, params.block_size))
+    factor_blocks = _regrouped(result, f"{op.name}/scale_blocks", (count, 1, blocks, 1))
+    products = code_blocks.replace(name=f"{op.name}/products")
+    return [
+        op.replace(inputs=[ids, _with_row_scales(table, 1)], outputs=[codes]),
+        op.replace(inputs=[ids, scales], outputs=[factors], version=1),
+        _reshape(codes, code_blocks),
+        _reshape(factors, factor_blocks),
+        Operator("MUL", [code_blocks, factor_blocks], [products]),
+        _reshape(products, result),
+    ]
+
+
+def _params(codes: Tensor) -> Quantization:
+    assert codes.quantization is not None
+    return codes.quantization
+
+
+def _with_row_scales(table: Tensor, scale: Any) -> Tensor:
+    rows = table.shape[0]
+    return table.replace(quantization=Quantization(np.full(rows, scale, np.float32), np.zeros(rows, np.int64)))
+
+
+def _like(tensor: Tensor, name: str, channels: int, values: Tensor | None = None) -> Tensor:
+    """An activation of this one's shape but for the last axis, in the encoding of `values` if that is given."""
+    return (values or tensor).replace(
+        name=f"{tensor.name}/{name}",
+        shape=(*tensor.shape[:-1], channels),
+        shape_signature=tensor.shape_signature and (*tensor.shape_signature[:-1], channels),
+        data=None,
+        origin=None,
+    )
+
+
+def _regrouped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
+    """An activation of as many values. Its first axis is open if any of this one's is."""
+    signature = (-1, *shape[1:]) if -1 in tensor.declared_shape else None
+    return tensor.replace(name=name, shape=shape, shape_signature=signature, data=None, is_variable=False, origin=None)
+
+
+def _reshape(x: Tensor, result: Tensor) -> Operator:
+    """One axis is left to the runtime, since applications also resize batches that the file does not call open."""
+    shape = result.declared_shape if -1 in result.declared_shape else (-1, *result.shape[1:])
+    return Operator("RESHAPE", [x, integers(f"{result.name}/shape", shape)], [result])
+
+
+def _slice(x: Tensor, limits: list[list[int]], result: Tensor, whole_axes: int) -> Operator:
+    names = ("begin", "end", "strides")
+    operands = [integers(f"{result.name}/{name}", values) for name, values in zip(names, limits, strict=True)]
+    return Operator("STRIDED_SLICE", [x, *operands], [result], {"begin_mask": whole_axes, "end_mask": whole_axes})
+
+
+def _dequantize(codes: Tensor, steps: list[Operator]) -> Tensor:
+    values = Tensor(f"{codes.name}/float32", codes.shape, has_rank=True)
+    steps.append(Operator("DEQUANTIZE", [codes], [values]))
+    return values
+
+
+def _rows(tensor: Tensor, start: int, count: int) -> Tensor:
+    """Of a constant, along its first axis."""
+    values = tensor.array()[start : start + count]
+    return tensor.replace(
+        name=f"{tensor.name}/from_{start}",
+        shape=values.shape,
+        shape_signature=None,
+        data=ArrayBuffer(pack_int4(values) if tensor.dtype == "int4" else values.copy()),
+        quantization=tensor.quantization and tensor.quantization.of_slab(start, values.shape, tensor.shape),
+    )

@@ -1,0 +1,94 @@
+"""Small float models that the GPU would refuse or get wrong, unless qtool respells them."""
+
+import numpy as np
+
+from qtool.model import Graph, Model
+from tests.support.operator_cases import IMAGE, ROWS, build
+
+INT4 = {"mode": "dynamic", "weights": "int4"}
+
+
+def convolution(size=1, stride=1, groups=1):
+    def case(b):
+        inputs = [b.x((1, 7, 8, 64)), b.weights(32, size, size, 64 // groups), b.random.normal(size=32) / 10]
+        shape = (1, -(-7 // stride), 8 // stride, 32)
+        return b.op("CONV_2D", inputs, shape, padding="SAME", stride_h=stride, stride_w=stride)
+
+    return case
+
+
+def flattening(*shape):
+    return lambda b: b.op("FULLY_CONNECTED", [b.x(shape), b.weights(32, 64), None], (int(np.prod(shape)) // 64, 32))
+
+
+# Each is a case, and the options that bring the hazard about.
+HAZARDS = {
+    "stride": (convolution(stride=2), {"mode": "dynamic"}),
+    "stride in int8": (convolution(stride=2), {"mode": "int8"}),
+    "groups": (convolution(groups=2), {"mode": "int8"}),
+    "groups and a stride": (convolution(stride=2, groups=4), INT4),
+    "unpacked groups": (convolution(3, groups=2), {"mode": "weight-only"}),
+    "flattened rows": (flattening(1, 4, 64), {"mode": "dynamic"}),
+    "flattened image": (flattening(1, 2, 2, 16), {"mode": "int8"}),
+    "unpacked matrix": (flattening(1, 4, 64), {"mode": "weight-only"}),
+    "unpacked matrices": ("BATCH_MATMUL", {"mode": "weight-only"}),
+    "unpacked table": ("EMBEDDING_LOOKUP", {"mode": "weight-only"}),
+    "table in int8": ("EMBEDDING_LOOKUP", {"mode": "int8"}),
+    "table of one scale": ("EMBEDDING_LOOKUP", {"mode": "dynamic", "granularity": "per-tensor"}),
+    "int4 table of one scale": ("EMBEDDING_LOOKUP", INT4 | {"granularity": "per-tensor"}),
+    "table in blocks": ("EMBEDDING_LOOKUP", INT4 | {"block_size": 32}),
+}
+
+
+def layer_norm(b, size=400):
+    x = b.x(ROWS, -size, size)
+    mean = b.op("MEAN", [x, [2]], (1, 4, 1), keep_dims=True)
+    variance = b.op("MEAN", [b.op("SQUARED_DIFFERENCE", [x, mean]), [0, 2]], (4,))
+    factor = b.op("RESHAPE", [b.op("RSQRT", [b.op("ADD", [variance, 1e-12])]), [1, 4, 1]], (1, 4, 1))
+    return b.op("MUL", [b.op("SUB", [x, mean]), factor])
+
+
+def length(b):
+    x = b.x(ROWS, -100, 100)
+    return b.op("SQRT", [b.op("SUM", [b.op("MUL", [x, x]), [-1]], (1, 4))])
+
+
+def masked(b):
+    hidden = b.op("CAST", [b.op("GREATER", [b.x(ROWS), 0.5], dtype="bool")])
+    return b.op("SOFTMAX", [b.op("ADD", [b.y(ROWS), b.op("MUL", [hidden, -1e9])])], beta=1.0)
+
+
+def scaled_sum(b):
+    return b.op("MUL", [b.op("SUM", [b.x((1, 32, 32, 4), 100, 200), [1, 2]], (1, 4)), 1 / 1024])
+
+
+def share_of_sum(b):
+    x = b.x((1, 4, 1024), 100, 200)
+    return b.op("DIV", [x, b.op("SUM", [x, [2]], (1, 4, 1), keep_dims=True)])
+
+
+OVERFLOWS = [layer_norm, length, masked, scaled_sum]
+
+DECLINED = [
+    *["BROADCAST_TO", "EXPAND_DIMS", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "RELU_0_TO_1", "SQUEEZE"],
+    lambda b: b.op("GATHER", [b.x(), 2], (1, 6, 4), axis=1),
+    lambda b: b.op("GATHER", [b.weights(32, 64), b.x((1, 5), 0, 32, "int32")], (1, 5, 64)),
+    lambda b: b.op("GATHER_ND", [b.x((1, 3)), [[[[[0, 0], [0, 1], [0, 2]]]]]], (1, 1, 1, 3)),
+    lambda b: b.op("STRIDED_SLICE", [b.x(), [0, 2, 0, 0], [1, 3, 6, 4], [1] * 4], (1, 6, 4), shrink_axis_mask=2),
+    lambda b: b.op("ADD", [b.x(), b.op("FILL", [IMAGE, 0.5], IMAGE)]),
+    lambda b: b.op("SUM", [b.op("RESHAPE", [b.x(), [1, 6, 2, 3, 4]], (1, 6, 2, 3, 4)), [2]], (1, 6, 3, 4)),
+]
+
+
+def side_by_side(cases):
+    """One model, since each costs the GPU a compilation. With its samples."""
+    whole, arrays = Graph("main", [], [], []), []
+    for number, (model, samples) in enumerate(map(build, cases)):
+        for tensor in model.tensors():
+            tensor.name = f"{number}/{tensor.name}"
+        whole.inputs += model.graphs[0].inputs
+        whole.outputs += model.graphs[0].outputs
+        whole.operators += model.graphs[0].operators
+        arrays += samples
+    whole.tidy()
+    return Model([whole]), arrays
