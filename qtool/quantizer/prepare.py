@@ -14,10 +14,11 @@ from qtool.quantizer.options.rules import Choice, Matches, anchor, match_rules
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.integer_forms import use_integer_forms
 from qtool.quantizer.prepared import Prepared
-from qtool.runtime.probe import probe
+from qtool.runtime.probe import probe, run_part
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
+from qtool.transforms.canonicalize.fold_indices import fold_indices
 from qtool.transforms.canonicalize.fuse import fuse
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.narrow_ids import narrow_ids
@@ -29,12 +30,18 @@ from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
 from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
 from qtool.transforms.cut import cut_at
+from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
+from qtool.transforms.patterns.curves import ACTIVATIONS
+from qtool.transforms.patterns.matcher import Context, replace_patterns
+from qtool.transforms.patterns.unit_length import UNIT_LENGTH
 from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
 from qtool.transforms.respell.spellings import respell
 from qtool.transforms.respell.tile_as_resize import tile_as_resize
 from qtool.transforms.respell.unroll_loops import unroll_loops
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import keeps_values
+
+_PATTERNS = (ADAPTIVE_POOL, UNIT_LENGTH, ACTIVATIONS)  # ahead of those that could lie within them
 
 
 def plain_float(model: Model, settings: Settings | None = None, input_shapes: GivenShapes | None = None) -> Model:
@@ -112,19 +119,28 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
     _cover_unread_results(model, stats)
 
-    def accepts(op: Operator) -> bool:
-        return op.outputs[0] not in matches.choices and target.refusal(op, precision) is None
+    lowering = target.lowering(precision, stats)
+
+    def takes(op: Operator) -> bool:
+        return op.outputs[0] not in matches.choices and lowering.takes(op)
+
+    def takes_unchanged(op: Operator) -> bool:
+        return op.outputs[0] not in matches.choices and target.accelerates(op, precision)
 
     def runs(op: Operator) -> bool:
         return target.refusal(op, "float32") is None
 
+    wants_integers, approximations = settings.is_static and not settings.costs, []
+    context = Context(stats, precision, wants_integers, takes, lambda op: target.accelerates(op, "float32"), run_part)
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     for graph in model.graphs:
+        fold_indices(graph, probe, runs)
+        approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:
             respell_masks_and_ids(graph, stats, runs)
-        tile_as_resize(graph, stats, lambda op: accepts(op) and not target.fallback(op, precision), matches.keep)
-        respell(graph, stats, accepts, improve=settings.is_static)
+        tile_as_resize(graph, stats, takes_unchanged, matches.keep)
+        respell(graph, stats, takes, improve=settings.is_static)
     if settings.is_static:
         fuse(model, stats, matches.keep)
         use_integer_forms(model, settings, stats, matches)
@@ -140,7 +156,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
     _free_averages(model, matches.ranges, trained)
-    return Prepared(model, settings, stats, choices, matches.ranges)
+    return Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations)
 
 
 def _trained_ranges(model: Model, stats: Statistics, matches: Matches, mode: str) -> dict[Tensor, Range]:

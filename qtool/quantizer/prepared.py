@@ -10,6 +10,7 @@ from qtool.operators import Range
 from qtool.quantizer.options.rules import Choice, anchor
 from qtool.quantizer.options.settings import Settings
 from qtool.targets.weight_forms import WeightForm
+from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.statistics import Statistics
 
 Widening = Mapping[int, Choice]  # other precisions, by the operator's position among all of the model's
@@ -26,6 +27,7 @@ class Prepared:
     has_integer_activations: bool = True  # False where the mode, or the choice for speed, leaves none
     # Each operator's anchor, by the positions that a widening uses. It outlasts edits that add operators.
     anchors: list[Tensor | None] = field(default_factory=list)
+    approximations: list[Approximation] = field(default_factory=list)  # where the model is not quite the user's
 
     def __post_init__(self) -> None:
         self.anchors = self.anchors or list(map(anchor, self.model.operators()))

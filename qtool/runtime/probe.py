@@ -1,11 +1,11 @@
-"""Asks LiteRT what one operator makes of operands of which only the shapes may be known."""
+"""Asks LiteRT what a few operators make of their operands, of which only the shapes may be known."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from qtool.errors import RunError
-from qtool.model import Model, Operator
+from qtool.model import Array, Model, Operator, Tensor
 from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program
 from qtool.transforms.canonicalize.infer_shapes import Fact
@@ -26,3 +26,15 @@ def probe(op: Operator) -> Sequence[Fact]:
             return [Fact(view.shape if view.size else None) for view in session.views(op.outputs)]
     except RunError:
         return []
+
+
+def run_part(operators: Sequence[Operator], values: Array) -> dict[Tensor, Array]:
+    """All that these operators make of their one input. Nothing, if LiteRT cannot run them."""
+    model = excerpt(Model([]), operators)
+    try:
+        with Program(model) as program:
+            session = program.session(kernels="builtin")
+            session.invoke([values])
+            return {tensor: session.read(tensor) for tensor in model.graphs[0].outputs}
+    except RunError:
+        return {}

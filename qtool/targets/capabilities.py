@@ -73,6 +73,10 @@ class Capabilities:
         """Why it runs correctly, but not on the target's accelerator."""
         return None
 
+    def accelerates(self, op: Operator, precision: str) -> bool:
+        """Whether it runs correctly, and on the accelerator if there is one."""
+        return not (self.refusal(op, precision) or self.fallback(op, precision))
+
     def weight_form(
         self, op: Operator, precision: str, weights: str, granularity: str, block_size: int
     ) -> WeightForm | None:

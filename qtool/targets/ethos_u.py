@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from typing import ClassVar
 
-from qtool.model import Array, Graph, Operator, Tensor
+from qtool.model import Array, Operator
 from qtool.operators import RECORDS, ScaleRule, record_of
 from qtool.targets.capabilities import STATIC, Bounds
 from qtool.targets.finding import Finding
@@ -15,8 +15,8 @@ from qtool.targets.micro import TFLITE_MICRO
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
-from qtool.transforms.respell.steps import mend
-from qtool.transforms.statistics import Statistics
+from qtool.transforms.respell.fewer_axes import LONGEST_REDUCED
+from qtool.transforms.respell.steps import Mend
 
 # What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
 _KERNELS = kernel_table(
@@ -97,8 +97,8 @@ class EthosU(Target):
     def misreads_int32_bias(self, op: Operator) -> bool:
         return False
 
-    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
-        mend(graph, stats, lambda op: self._executor(op, mode).mends(op, mode))
+    def mends(self, op: Operator, mode: str) -> list[Mend]:
+        return self._executor(op, mode).mends(op, mode)
 
     def _executor(self, op: Operator, precision: str) -> Target:
         return TFLITE_MICRO if self.fallback(op, precision) else Target()
@@ -123,8 +123,8 @@ def _obstacle(op: Operator, precision: str) -> str | None:
             return "the NPU runs TRANSPOSE_CONV only with strides of 1 or 2"
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
             return _resize_obstacle(op)
-        case "MEAN" if len(shape) == 4 and 3 in op.operand(1).array().ravel() % 4 and 1 not in shape[1:]:
-            return "the NPU averages over channels only where height or width is 1"
+        case "MEAN" if shape:
+            return _mean_obstacle(shape, set(op.operand(1).array().ravel() % len(shape)))
         case "ARG_MAX" if math.prod(shape[-1:]) > 127 or not _along_last_axis(op):
             return "the NPU runs ARG_MAX only along a last axis of at most 127"
         case "STRIDED_SLICE" if not _strides_fit(op.operand(3).array().ravel()):
@@ -145,6 +145,16 @@ def _strides_fit(strides: Array) -> bool:
 def _along_last_axis(op: Operator) -> bool:
     axis = op.operand(1)
     return axis.is_constant and int(axis.array().flat[0]) in (-1, len(op.operand(0).shape) - 1)
+
+
+def _mean_obstacle(shape: tuple[int, ...], axes: set[int]) -> str | None:
+    if math.prod(shape[:-3]) > 1:
+        return "the NPU averages only within a batch of 1"
+    if len(shape) - 1 in axes and len(shape) > 2 and 1 not in shape[-3:]:
+        return "the NPU averages over channels only where height or width is 1"
+    if any(shape[axis] > LONGEST_REDUCED for axis in axes):
+        return f"the NPU averages over axes of at most {LONGEST_REDUCED}"
+    return None
 
 
 def _window_obstacle(op: Operator) -> str | None:

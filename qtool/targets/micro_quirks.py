@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from qtool.model import Operator
-from qtool.targets.quirks import Quirk, always, has_many_axes, is_grouped, lacks_type, shared_quirks
+from qtool.targets.quirks import Quirk, has_many_axes, is_grouped, lacks_type, shared_quirks
 from qtool.transforms.respell import fewer_axes, pieces, windows
 from qtool.transforms.respell.steps import Mend
 
@@ -82,7 +82,6 @@ QUIRKS = (
     ),
     Quirk("STRIDED_SLICE", lambda op: len(op.operand(0).shape) > 4, _FOUR_AXES, pieces.plain_slice),
     Quirk("L2_NORMALIZATION", has_many_axes, _FOUR_AXES, fewer_axes.rows),
-    Quirk("TILE", always, None, pieces.copies_as_concatenation),
     lacks_type(
         "TFLite Micro",
         "bool",

@@ -8,12 +8,12 @@ from typing import ClassVar
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import ScaleRule
 from qtool.targets.finding import Finding
-from qtool.targets.quirks import Quirk, always, four_axes_quirks, is_grouped, shared_quirks
+from qtool.targets.quirks import Quirk, four_axes_quirks, has_many_axes, is_grouped, shared_quirks
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
 from qtool.transforms import layers
-from qtool.transforms.respell import arithmetic, fewer_axes, pieces, windows
+from qtool.transforms.respell import fewer_axes, pieces, windows
 from qtool.transforms.statistics import Statistics
 
 # The kinds that it has, by the highest version allowed: the first that has int8, or that adds an option in common use.
@@ -27,7 +27,9 @@ _BY_VERSION = {
     3: "CONV_2D DEPTHWISE_CONV_2D MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR TRANSPOSE_CONV",
     5: "FULLY_CONNECTED",
 }
-_VERSIONS = {kind: version for version, kinds in _BY_VERSION.items() for kind in kinds.split()}
+# Only some NPUs have these. The others leave them to the CPU, which has an int8 kernel for each.
+_RARE = {"ARG_MAX": 2, "ARG_MIN": 2, "BATCH_MATMUL": 2, "EXP": 2, "GATHER": 2, "GATHER_ND": 1, "LOG": 2}
+_VERSIONS = {kind: version for version, kinds in _BY_VERSION.items() for kind in kinds.split()} | _RARE
 
 
 def _has_computed_parameters(op: Operator) -> bool:
@@ -36,13 +38,6 @@ def _has_computed_parameters(op: Operator) -> bool:
 
 _QUIRKS = (
     *shared_quirks("an NPU"),
-    Quirk("BROADCAST_TO TILE", always, None, pieces.copies_as_concatenation),
-    Quirk("DEPTH_TO_SPACE", always, None, pieces.depth_to_space),
-    Quirk("HARD_SWISH", always, None, arithmetic.hard_swish_as_product),
-    Quirk("LEAKY_RELU", always, None, arithmetic.leaky_relu_as_prelu),
-    Quirk("PACK", always, None, pieces.pack_as_concatenation),
-    Quirk("SPLIT_V UNPACK", always, None, pieces.split_as_slices),
-    Quirk("SUM", always, None, arithmetic.sum_as_mean),
     Quirk("CONV_2D", is_grouped, "an NPU has no grouped CONV_2D", windows.split_groups),
     Quirk("TRANSPOSE_CONV", lambda op: op.activation != "NONE", None, windows.separate_activation),
     Quirk("FULLY_CONNECTED", lambda op: len(op.outputs[0].shape) != 2, None, fewer_axes.dense),
@@ -62,6 +57,7 @@ _QUIRKS = (
     ),
     Quirk("RESHAPE", lambda op: op.input(1) is None, "an NPU needs the new shape of a RESHAPE as an operand"),
     *four_axes_quirks("an NPU"),
+    Quirk("BATCH_MATMUL", has_many_axes, "an NPU runs {kind} on at most four axes", fewer_axes.matrix_product),
 )
 
 
@@ -90,6 +86,9 @@ class Npu(TFLiteKernels):
 
     def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
         return "same" if op.kind == "RELU6" else super().scale_rule(op, dtype)
+
+    def fallback(self, op: Operator, precision: str) -> str | None:
+        return f"only some NPUs have {op.kind}" if op.kind in _RARE else None
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         super().lower(graph, mode, stats, keep)

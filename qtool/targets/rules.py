@@ -51,8 +51,9 @@ def _operator(op: Operator, target: Target) -> Iterator[Finding]:
         runs_in_float = not target.operand_fault(op, "float32")
         yield view.finding("error", "operands", fault, view.requantize if runs_in_float else "Export it differently.")
     if obstacle := target.fallback(op, precision):
+        runs = "runs" if target.evidence == "run" else "may run"
         remedy = "Accept the cost, or quantize fully and export the model without this operator."
-        yield view.finding("warning", "cpu-fallback", f"{op.label} runs on the CPU, because {obstacle}", remedy)
+        yield view.finding("warning", "cpu-fallback", f"{op.label} {runs} on the CPU, because {obstacle}", remedy)
     for rule in target.operator_rules:
         yield from rule(view)
     yield from _recorded(view, target) if view.record else _unrecorded(view)

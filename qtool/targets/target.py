@@ -12,7 +12,8 @@ from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import is_foreign_to_litert
 from qtool.targets.view import Rule
 from qtool.text import either
-from qtool.transforms.respell.steps import Mend, mend
+from qtool.transforms.respell.lowering import Lowering
+from qtool.transforms.respell.steps import Mend
 from qtool.transforms.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -82,8 +83,10 @@ class Target(Capabilities):
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         """Applies its own passes to a float graph, after those that every target gets. The tensors in `keep` stay."""
-        if self.quirks:
-            mend(graph, stats, lambda op: self.mends(op, mode))
+        self.lowering(mode, stats).apply(graph)
+
+    def lowering(self, precision: str, stats: Statistics) -> Lowering:
+        return Lowering(stats, precision, self.accelerates, lambda op: self.mends(op, precision))
 
     def mends(self, op: Operator, mode: str) -> list[Mend]:
         """For float too, since any operator may yet be kept so."""

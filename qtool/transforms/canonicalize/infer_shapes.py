@@ -14,7 +14,7 @@ from qtool.operators import Trait, has_trait
 from qtool.transforms.editing import Shape, has_fixed_shape
 
 # A larger result stays an operator, or the file would grow. A larger constant is not copied to find a shape.
-_MAX_FOLDED = 1 << 14
+MAX_FOLDED = 1 << 14
 _LIST_PREFIX = "FlexTensorList"
 
 
@@ -87,7 +87,7 @@ class Inference:
             self.facts[tensor] = fact if fact.shape is not None or fact.items else _declared(tensor)
 
     def _fact(self, tensor: Tensor) -> Fact:
-        if tensor.is_constant and tensor.size <= _MAX_FOLDED and tensor.dtype not in ("string", "variant", "resource"):
+        if tensor.is_constant and tensor.size <= MAX_FOLDED and tensor.dtype not in ("string", "variant", "resource"):
             return Fact(tensor.shape, tensor.array())
         return self.facts.get(tensor) or _declared(tensor)
 
@@ -104,13 +104,13 @@ class Inference:
         if op.kind in ("SHAPE", "ZEROS_LIKE"):
             shape, dtype = operands[0].shape or (), op.outputs[0].dtype
             values = np.array(shape, dtype) if op.kind == "SHAPE" else np.zeros(shape, dtype)
-            return [Fact(values.shape, values if values.size <= _MAX_FOLDED else None)]
+            return [Fact(values.shape, values if values.size <= MAX_FOLDED else None)]
         folds = all(fact.values is not None for fact in operands) and not has_trait(op, Trait.RANDOM | Trait.CONVERTS)
         as_stored = all(fact.shape == tensor.shape for tensor, fact in zip(op.operands, operands, strict=True))
         if as_stored and not folds and all(_declared(tensor).shape is not None for tensor in op.outputs):
             return []
         return [
-            fact if folds and math.prod(fact.shape or ()) <= _MAX_FOLDED else Fact(fact.shape)
+            fact if folds and math.prod(fact.shape or ()) <= MAX_FOLDED else Fact(fact.shape)
             for fact in self._probe(self._standing_alone(op))
         ]
 

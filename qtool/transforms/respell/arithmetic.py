@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from qtool.model import Operator, Tensor, constant
 from qtool.transforms.respell.fewer_axes import merged_shapes
 from qtool.transforms.respell.steps import MOST_AXES, Steps
+
+_TINY = 1e-24  # the square of PyTorch's epsilon for a length
+_WIDEST_DIVISORS = 32  # the smallest then has eight steps of int8, so no quotient is off by more than a sixteenth
 
 
 def overflows_in_place(op: Operator) -> bool:
@@ -50,10 +55,36 @@ def transposed_operands(steps: Steps, op: Operator) -> list[Operator]:
     return steps.finish(steps.again(inputs, op.outputs[0].shape, adj_x=False, adj_y=False))
 
 
-def leaky_relu_as_prelu(steps: Steps, op: Operator) -> list[Operator]:
-    x, result = op.operand(0), op.outputs[0]
-    slopes = np.full((1,) * (len(x.shape) - 2) + x.shape[-1:], op.options.get("alpha", 0.0))
+def as_prelu(steps: Steps, op: Operator) -> list[Operator]:
+    """For LEAKY_RELU and ABS."""
+    x, result, slope = op.operand(0), op.outputs[0], -1 if op.kind == "ABS" else op.options.get("alpha", 0.0)
+    slopes = np.full((1,) * (len(x.shape) - 2) + x.shape[-1:], slope)
     return steps.finish(steps.add("PRELU", [x, constant(f"{op.name}/slopes", slopes)], result.shape, result))
+
+
+def reciprocal_root(steps: Steps, x: Tensor) -> Tensor:
+    """Of a tensor that has a range. It stays finite at zero, and saturates where int8 cannot tell `x` from that."""
+    low, high = steps.stats.ranges[x]
+    guarded = steps.add("MAXIMUM", [x, constant(f"{steps.op.name}/tiny", _TINY)], x.shape, x)
+    return steps.add("RSQRT", [guarded], x.shape, (high**-0.5, max(low, high / 510) ** -0.5))
+
+
+def root_as_product(steps: Steps, op: Operator) -> list[Operator] | None:
+    x, result = op.operand(0), op.outputs[0]
+    if not 0 < steps.stats.ranges.get(x, (0, 0))[1] < math.inf:
+        return None
+    return steps.finish(steps.add("MUL", [x, reciprocal_root(steps, x)], result.shape, result))
+
+
+def quotient_as_product(steps: Steps, op: Operator) -> list[Operator] | None:
+    """x * rsqrt(divisor)^2, where the divisor keeps well above zero."""
+    (x, divisor), result = op.operands, op.outputs[0]
+    low, high = steps.stats.ranges.get(divisor, (0, 0))
+    if not 0 < high <= _WIDEST_DIVISORS * low:
+        return None
+    root = reciprocal_root(steps, divisor)
+    inverse = steps.add("MUL", [root, root], divisor.shape, (1 / high, 1 / low))
+    return steps.finish(steps.add("MUL", [x, inverse], result.shape, result, fused_activation_function=op.activation))
 
 
 def hard_swish_as_product(steps: Steps, op: Operator) -> list[Operator]:

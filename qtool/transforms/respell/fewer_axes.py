@@ -10,6 +10,8 @@ import numpy as np
 from qtool.model import Operator, Tensor
 from qtool.transforms.respell.steps import MOST_AXES, Shape, Steps, around, resized
 
+LONGEST_REDUCED = 4096  # by an Ethos-U's MEAN, along one axis
+
 
 def merged_shapes(*shapes: Shape) -> list[Shape]:
     """Shapes that broadcast as these do, with neighbouring axes merged wherever they behave alike."""
@@ -102,6 +104,35 @@ def reduction(steps: Steps, op: Operator) -> list[Operator] | None:
     before = x.size // (count * after)
     inputs = [steps.reshape(x, (before, 1, count, after)), steps.integers([1, 2])]
     return steps.finish(steps.again(inputs, (before, 1, 1, after), keep_dims=True))
+
+
+def reduction_in_one_image(steps: Steps, op: Operator) -> list[Operator] | None:
+    """As `reduction`, for an NPU that takes no batch and no long axis. All that is kept becomes channels."""
+    x, kept = op.operand(0), op.outputs[0].size
+    if not op.operand(1).is_constant or not x.shape or not op.operand(1).size:
+        return None
+    axes = sorted(set((op.operand(1).array().ravel() % len(x.shape)).tolist()))
+    count, after = x.size // kept, math.prod(x.shape[axes[-1] + 1 :])
+    if math.prod(x.shape[axes[0] : axes[-1] + 1]) != count:
+        x, after = steps.transpose(x, [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)]), kept
+    if count <= LONGEST_REDUCED:
+        shape, reduced = (1, kept // after, count, after), [2]
+    else:
+        if after != kept:
+            x = steps.transpose(steps.reshape(x, (kept // after, count, after)), (1, 0, 2))
+        width = next(size for size in range(LONGEST_REDUCED, 0, -1) if count % size == 0)
+        shape, reduced = (1, count // width, width, kept), [1, 2]
+    result = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
+    return steps.finish(steps.again([steps.reshape(x, shape), steps.integers(reduced)], result, keep_dims=True))
+
+
+def along_last_axis(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For ARG_MAX."""
+    x, axis = op.operands
+    if not axis.is_constant or (place := axis.array().item() % len(x.shape)) == len(x.shape) - 1:
+        return None
+    turned = steps.transpose(x, [*(other for other in range(len(x.shape)) if other != place), place])
+    return steps.finish(steps.again([turned, steps.integers([len(x.shape) - 1])], op.outputs[0].shape))
 
 
 def padding(steps: Steps, op: Operator) -> list[Operator] | None:

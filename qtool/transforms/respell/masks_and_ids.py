@@ -29,14 +29,14 @@ def _spelled(
         return None
     result = op.outputs[0]
     if op.kind in ("SELECT", "SELECT_V2") and result.dtype != "bool":
-        if op.kind == "SELECT" and op.operand(0).shape not in ((), result.shape):
-            return None  # its condition picks rows
+        if _picks_rows(op):
+            return None
         if result.dtype == "int32":
             return _select_by_arithmetic(op, producers)
         if runs(op):
             return None
         newer = op.replace(kind="SELECT_V2", version=1, extras={})
-        return [newer] if runs(newer) else _select_by_products(op, stats)
+        return [newer] if runs(newer) else select_by_products(op, stats)
     if result.dtype == "float32" or op.kind == "RESHAPE":
         return None
     if has_trait(op, Trait.RESHAPES) or _moves_only_unit_axes(op):
@@ -44,6 +44,10 @@ def _spelled(
     if result.dtype == "bool" and op.kind == "REDUCE_ANY":
         return _through_numbers(op.replace(kind="REDUCE_MAX", version=1), stats)
     return _through_numbers(op, stats) if result.dtype == "bool" and keeps_values(op) else None
+
+
+def _picks_rows(select: Operator) -> bool:
+    return select.kind == "SELECT" and select.operand(0).shape not in ((), select.outputs[0].shape)
 
 
 def _moves_only_unit_axes(op: Operator) -> bool:
@@ -73,11 +77,13 @@ def _select_by_arithmetic(op: Operator, producers: Mapping[Tensor, Operator]) ->
     return [*steps, Operator("MUL", [flags, difference], [offsets]), Operator("ADD", [offsets, otherwise], [result])]
 
 
-def _select_by_products(op: Operator, stats: Statistics) -> list[Operator] | None:
+def select_by_products(op: Operator, stats: Statistics) -> list[Operator] | None:
     """chosen * condition + otherwise * (1 - condition), which needs both to be finite."""
     (condition, chosen, otherwise), result = op.operands, op.outputs[0]
     ranges = [stats.range_of(tensor) for tensor in (chosen, otherwise)]
     if result.dtype != "float32" or not all(extremes and np.isfinite(extremes).all() for extremes in ranges):
+        return None
+    if _picks_rows(op):
         return None
 
     def step(kind: str, inputs: list[Tensor], extremes: Range | None) -> Tensor:
@@ -87,12 +93,21 @@ def _select_by_products(op: Operator, stats: Statistics) -> list[Operator] | Non
         steps.append(Operator(kind, list(inputs), [output]))
         return output
 
+    def masked(values: Tensor, mask: Tensor) -> Tensor:
+        if values.is_constant and mask.is_constant:
+            return constant(f"{result.name}/masked", values.array() * mask.array())
+        return step("MUL", [values, mask], stats.range_of(result))
+
     steps: list[Operator] = []
-    ones = step("CAST", [condition], (0.0, 1.0))
-    total = step("MUL", [chosen, ones], stats.range_of(result))
-    if not (otherwise.is_constant and ranges[1] == (0, 0) and total.shape == result.shape):
-        others = step("SUB", [constant(f"{result.name}/one", np.ones(ones.shape)), ones], (0.0, 1.0))
-        step("ADD", [total, step("MUL", [otherwise, others], stats.range_of(result))], None)
+    if condition.is_constant:
+        ones, others = (constant(f"{result.name}/mask", condition.array() == truth) for truth in (True, False))
+    else:
+        ones = step("CAST", [condition], (0.0, 1.0))
+    total = masked(chosen, ones)
+    if not (steps and otherwise.is_constant and ranges[1] == (0, 0) and total.shape == result.shape):
+        if not condition.is_constant:
+            others = step("SUB", [constant(f"{result.name}/one", np.ones(ones.shape)), ones], (0.0, 1.0))
+        step("ADD", [total, masked(otherwise, others)], None)
     steps[-1].outputs = [result]
     return steps
 

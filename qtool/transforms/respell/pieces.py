@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import math
+from typing import Literal
 
-from qtool.model import Operator
+import numpy as np
+
+from qtool.model import Array, Operator, Tensor
 from qtool.operators import record_of
 from qtool.transforms.respell.fewer_axes import tiled
-from qtool.transforms.respell.steps import Steps, around
+from qtool.transforms.respell.steps import Steps, around, runs_of
 
 MOST_JOINED = 6  # onert-micro's limit, which is the lowest
+_MOST_SLICES = 256  # for one operator: each is a pass of its own on an NPU, and a few hundred bytes of the file
 
 
 def split_axis(op: Operator) -> int | None:
@@ -87,3 +92,47 @@ def depth_to_space(steps: Steps, op: Operator) -> list[Operator]:
 
 def as_reshape(steps: Steps, op: Operator) -> list[Operator]:
     return steps.finish(op.operand(0))
+
+
+def space_to_depth(steps: Steps, op: Operator) -> list[Operator]:
+    (batch, height, width, channels), block = op.outputs[0].shape, op.options["block_size"]
+    blocks = steps.reshape(op.operand(0), (batch * height, block, width, channels // block))
+    return steps.finish(steps.transpose(blocks, (0, 2, 1, 3)))
+
+
+def mirror_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
+    x, paddings = op.operands
+    if not paddings.is_constant:
+        return None
+    mode: Literal["symmetric", "reflect"] = "symmetric" if op.options.get("mode") else "reflect"
+    sides = enumerate(zip(x.shape, paddings.array(), strict=True))
+    return _taken(steps, x, {axis: np.pad(np.arange(size), amounts, mode) for axis, (size, amounts) in sides})
+
+
+def reverse_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
+    x, axes = op.operands
+    if not axes.is_constant:
+        return None
+    return _taken(steps, x, {axis: np.arange(x.shape[axis])[::-1] for axis in (axes.array() % len(x.shape)).tolist()})
+
+
+def gather_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For constant indices, as in PyTorch's padding of sequences."""
+    x, indices = op.operands
+    if x.is_constant or not indices.is_constant or op.options.get("batch_dims"):
+        return None
+    if op.kind == "GATHER":
+        rows, shape = indices.array(), around(x.shape, op.options.get("axis", 0) % len(x.shape))
+    else:
+        indexed = x.shape[: indices.shape[-1]]
+        rows = np.asarray(np.ravel_multi_index(tuple(np.moveaxis(indices.array(), -1, 0)), indexed, mode="wrap"))
+        shape = 1, math.prod(indexed), x.size // math.prod(indexed)
+    return _taken(steps, steps.reshape(x, shape), {1: rows.ravel() % shape[1]})
+
+
+def _taken(steps: Steps, x: Tensor, indices: dict[int, Array]) -> list[Operator] | None:
+    if sum(len(runs_of(chosen.tolist())) for chosen in indices.values()) > _MOST_SLICES:
+        return None
+    for axis, chosen in indices.items():
+        x = steps.take(x, axis, chosen.tolist())
+    return steps.finish(x)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from qtool.model import Array, ArrayBuffer, Graph, Operator, Tensor, constant
+from qtool.model import Array, ArrayBuffer, Operator, Tensor, constant
 from qtool.operators import Range
 from qtool.transforms.statistics import Statistics
 
@@ -72,6 +72,11 @@ class Steps:
         shape = tuple(map(len, every))
         return self.add("STRIDED_SLICE", [x, *map(self.integers, limits)], shape, x, end_mask=to_the_start)
 
+    def take(self, x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
+        """These indices of an axis, with one slice for each run of neighbours."""
+        slices = {run: self.cut(x, {axis: run}) for run in dict.fromkeys(runs_of(indices))}
+        return self.join([slices[run] for run in runs_of(indices)], axis, x)
+
     def repeat(self, x: Tensor, axis: int, count: int) -> Tensor:
         """By doubling, since devices join only a few tensors at once."""
         if count == 1:
@@ -104,39 +109,12 @@ class Steps:
 # It returns None where it cannot help.
 Mend = Callable[[Steps, Operator], list[Operator] | None]
 
-_MOST_ROUNDS = 8  # one mend may need another, as a slice of five axes does
 
-
-def mend(graph: Graph, stats: Statistics, choose: Callable[[Operator], Sequence[Mend]]) -> None:
-    """Replaces each operator by the first of its mends that helps, and so again with the new operators."""
-
-    def mended(op: Operator, rounds: int) -> list[Operator]:
-        for spelling in choose(op) if rounds and _has_fixed_shapes(op) else ():
-            if steps := spelling(Steps(op, stats), op):
-                return [final for step in steps for final in mended(step, rounds - 1)]
-        return [op]
-
-    original = set(graph.operators)
-    graph.operators = [step for op in graph.operators for step in mended(op, _MOST_ROUNDS)]
-    _skip_reshapes(graph, original)
-    graph.tidy()
-
-
-def _has_fixed_shapes(op: Operator) -> bool:
-    """A device runs an open batch at its stored size."""
-    return all(-1 not in tensor.declared_shape[1:] and tensor.size for tensor in op.outputs)
-
-
-def _skip_reshapes(graph: Graph, original: set[Operator]) -> None:
-    """Two in a row are one, where a mend has made either."""
-    producers, skipped = graph.producers(), set()
-    for op in graph.operators:
-        source = producers.get(op.operand(0)) if op.kind == "RESHAPE" else None
-        if source and source.kind == "RESHAPE" and not {op, source} <= original:
-            op.inputs[0] = source.inputs[0]
-            skipped.add(source)
-    read = {tensor for op in graph.operators for tensor in op.operands}.union(graph.outputs)
-    graph.operators = [op for op in graph.operators if op not in skipped or op.outputs[0] in read]
+def runs_of(indices: Sequence[int]) -> list[range]:
+    runs: list[range] = []
+    for index in indices:
+        runs.append(range(runs.pop().start if runs and runs[-1].stop == index else index, index + 1))
+    return runs
 
 
 def holding(tensor: Tensor, values: Array) -> Tensor:

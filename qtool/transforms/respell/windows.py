@@ -96,6 +96,19 @@ def crop_afterwards(steps: Steps, op: Operator) -> list[Operator] | None:
     return steps.finish(steps.cut(whole, spans))
 
 
+def pad_beforehand(steps: Steps, op: Operator) -> list[Operator] | None:
+    """A PAD, then the convolution without padding."""
+    x, result = op.operand(0), op.outputs[0]
+    if op.options.get("padding", "SAME") != "SAME" or dilations(op) != (1, 1) or len(x.shape) != 4:
+        return None
+    shape, paddings = x.shape, np.zeros((4, 2), int)
+    for axis, stride in enumerate(strides(op), 1):
+        total = max((result.shape[axis] - 1) * stride + op.operand(1).shape[axis] - x.shape[axis], 0)
+        shape, paddings[axis] = resized(shape, axis, x.shape[axis] + total), (total // 2, total - total // 2)
+    padded = steps.add("PAD", [x, steps.integers(paddings)], shape, x) if paddings.any() else x
+    return steps.finish(steps.again([padded, *op.inputs[1:]], result.shape, padding="VALID"))
+
+
 def separate_activation(steps: Steps, op: Operator) -> list[Operator] | None:
     """What the activation would clamp may as well saturate before it, so both get the same range."""
     if not has_trait(op.activation, Trait.CLAMPS):

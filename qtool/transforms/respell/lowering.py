@@ -1,0 +1,88 @@
+"""Replaces what a target lacks or gets wrong by what it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from qtool.model import Graph, Operator
+from qtool.transforms.respell import arithmetic, fewer_axes, masks_and_ids, pieces, windows
+from qtool.transforms.respell.steps import Mend, Steps
+from qtool.transforms.statistics import Statistics
+
+_MOST_ROUNDS = 8  # one mend may need another, as a slice of five axes does
+
+# For any target whose accelerator lacks the operator, and takes all that stands in for it.
+EQUIVALENTS: dict[str, Mend] = {
+    kind: equivalent
+    for kinds, equivalent in {
+        "ABS LEAKY_RELU": arithmetic.as_prelu,
+        "ARG_MAX": fewer_axes.along_last_axis,
+        "BROADCAST_TO TILE": pieces.copies_as_concatenation,
+        "CONV_2D": windows.pad_beforehand,
+        "DEPTH_TO_SPACE": pieces.depth_to_space,
+        "DIV": arithmetic.quotient_as_product,
+        "GATHER GATHER_ND": pieces.gather_as_slices,
+        "HARD_SWISH": arithmetic.hard_swish_as_product,
+        "MEAN": fewer_axes.reduction_in_one_image,
+        "MIRROR_PAD": pieces.mirror_as_slices,
+        "PACK": pieces.pack_as_concatenation,
+        "REVERSE_V2": pieces.reverse_as_slices,
+        "SELECT SELECT_V2": lambda steps, op: masks_and_ids.select_by_products(op, steps.stats),
+        "SPACE_TO_DEPTH": pieces.space_to_depth,
+        "SPLIT_V UNPACK": pieces.split_as_slices,
+        "SQRT": arithmetic.root_as_product,
+        "SUM": arithmetic.sum_as_mean,
+    }.items()
+    for kind in kinds.split()
+}
+
+
+class Lowering(NamedTuple):
+    stats: Statistics
+    precision: str
+    accelerates: Callable[[Operator, str], bool]  # at a precision
+    mends: Callable[[Operator], Sequence[Mend]]  # the target's own, for what it gets wrong
+
+    def apply(self, graph: Graph) -> None:
+        original = set(graph.operators)
+        graph.operators = [step for op in graph.operators for step in self._lowered(op)]
+        _skip_reshapes(graph, original)
+        graph.tidy()
+
+    def takes(self, op: Operator) -> bool:
+        """Whether the accelerator will run all that the operator is lowered to."""
+        return self._takes_all([op]) or self._takes_all(self._lowered(op))
+
+    def _takes_all(self, operators: Sequence[Operator]) -> bool:
+        return all(self.accelerates(op, self.precision) for op in operators)
+
+    def _lowered(self, op: Operator, rounds: int = _MOST_ROUNDS) -> list[Operator]:
+        def by(mend: Mend) -> list[Operator]:
+            return [
+                final for step in mend(Steps(op, self.stats), op) or () for final in self._lowered(step, rounds - 1)
+            ]
+
+        if not (rounds and _has_fixed_shapes(op)):
+            return [op]
+        is_lacking = op.kind in EQUIVALENTS and not (self._takes_all([op]) or self.accelerates(op, "float32"))
+        if is_lacking and (steps := by(EQUIVALENTS[op.kind])) and self._takes_all(steps):
+            return steps
+        return next(filter(None, map(by, self.mends(op))), [op])
+
+
+def _has_fixed_shapes(op: Operator) -> bool:
+    """A device runs an open batch at its stored size."""
+    return all(-1 not in tensor.declared_shape[1:] and tensor.size for tensor in op.outputs)
+
+
+def _skip_reshapes(graph: Graph, original: set[Operator]) -> None:
+    """Two in a row are one, where a mend has made either."""
+    producers, skipped = graph.producers(), set()
+    for op in graph.operators:
+        source = producers.get(op.operand(0)) if op.kind == "RESHAPE" else None
+        if source and source.kind == "RESHAPE" and not {op, source} <= original:
+            op.inputs[0] = source.inputs[0]
+            skipped.add(source)
+    read = {tensor for op in graph.operators for tensor in op.operands}.union(graph.outputs)
+    graph.operators = [op for op in graph.operators if op not in skipped or op.outputs[0] in read]
