@@ -156,6 +156,9 @@ def _show(report: Report) -> None:
     ]
     if report["int4_operators"] and not weights:
         lines.append(f"  Weights    int4 in {len(report['int4_operators'])} of those, which --json names")
+    for each in report["approximations"]:
+        where = f"{each['count']} {each['function']}, which the target lacks"
+        lines.append(f"  Replaced   {where}, by an approximation that is off by at most {each['max_error']:.2g}")
     for step in report["steps"]:
         if "latency_ratio" in step:
             lines.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from qtool.transforms.cut import has_opaque_operators
 
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
 _HARDLY_SMALLER = 0.8
+_PARTLY_TIMED = "The latency is that of the part ahead of the custom operators, which qtool cannot run."
 _SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr", "prefer")
 
 
@@ -42,6 +43,16 @@ def wide_operators(plan: Plan) -> list[dict[str, Any]]:
     ]
 
 
+def _approximations(plans: Sequence[Plan]) -> list[dict[str, Any]]:
+    errors = defaultdict(list)
+    for function, formula, error in (each for plan in plans for each in plan.approximations):
+        errors[function, formula].append(error)
+    return [
+        {"function": function, "formula": formula, "count": len(each), "max_error": float(f"{max(each):.2g}")}
+        for (function, formula), each in errors.items()
+    ]
+
+
 def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> dict[str, Any]:
     """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
     settings, path = request.settings, request.model.path
@@ -57,6 +68,7 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof
         "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
         "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
         "wide_operators": [op for plan in plans for op in wide_operators(plan)],
+        "approximations": _approximations(plans),
         "proof": proof.method,
         "proved_on": proof.runtime,
     }
@@ -86,6 +98,7 @@ def build_report(
         *filter(None, [score.task.doubt()] if score and score.task and score.task.float_records else ()),
         *(unmeasured_outputs(score.errors, score.task) if score else ()),
         *_lost_sparsity(original, proof.size, report["input"]["bytes"]),
+        *([] if is_whole or latency["ratio"] is None else [_PARTLY_TIMED]),
         *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
         *poor_result(model, settings, score, observed.evaluator),
     ]
@@ -106,8 +119,10 @@ def _unseen(model: Model, plan: Plan) -> list[str]:
         return []
     several = len(model.entry_graphs()) > 1
     hint = "Give each signature data with --calibration SIGNATURE=DATA. " if several else ""
+    shrunk = any(each.reason == UNSEEN and each.precision != "float32" for each in plan.decisions.values())
+    weights = " Their weights are quantized as without data, and what that costs was not measured." if shrunk else ""
     return [
-        f"Calibration never reached {count} of the operators, so they stay float. {hint}"
+        f"Calibration never reached {count} of the operators, so their activations stay float.{weights} {hint}"
         "It cannot see into a branch that no sample takes or a loop that uses variables, nor past a custom operator. "
         "--set-range can stand in for it."
     ]

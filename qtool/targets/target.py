@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.targets.capabilities import STATIC, Capabilities
+from qtool.targets.equivalents import EQUIVALENTS
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import is_foreign_to_litert
 from qtool.targets.view import Rule
@@ -86,7 +87,7 @@ class Target(Capabilities):
         self.lowering(mode, stats).apply(graph)
 
     def lowering(self, precision: str, stats: Statistics) -> Lowering:
-        return Lowering(stats, precision, self.accelerates, lambda op: self.mends(op, precision))
+        return Lowering(stats, precision, self.accelerates, EQUIVALENTS, lambda op: self.mends(op, precision))
 
     def mends(self, op: Operator, mode: str) -> list[Mend]:
         """For float too, since any operator may yet be kept so."""

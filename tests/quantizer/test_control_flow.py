@@ -58,7 +58,7 @@ def test_both_branches_are_quantized(tmp_path, effort):
 
 
 @pytest.mark.parametrize("effort", ["fast", "normal"])
-def test_a_branch_never_taken_stays_float_and_works(tmp_path, effort):
+def test_a_branch_never_taken_has_small_weights_and_works(tmp_path, effort):
     model = models.branch(10.0)
     x, switch = noise_for(model)
     result = trial(tmp_path, model, [x, switch], effort=effort, keep_float=["SUM", "GREATER"])
@@ -66,7 +66,8 @@ def test_a_branch_never_taken_stays_float_and_works(tmp_path, effort):
     assert any("a branch that no sample takes" in warning for warning in result.report["warnings"])
     assert result.sqnr > 30
     expected, actual = (litert.run(tmp_path / name, [x, switch + 20]) for name in ("float.tflite", "quantized.tflite"))
-    assert litert.sqnr(expected, actual) > 100
+    assert litert.sqnr(expected, actual) > 30
+    assert weight_types(result.model) == {"int8"}
 
 
 def test_each_call_of_a_composite_gets_its_own_ranges(tmp_path):

@@ -14,6 +14,7 @@ from qtool.runtime.micro import MicroSession
 from qtool.runtime.onert import OnertSession
 from qtool.runtime.simulate import simulated
 from qtool.runtime.steps import run_all
+from tests.support.litert import sqnr
 
 # The int16 GREATER of TFLite Micro reads parameters that it never sets, and is right by luck where an int8 comparison
 # left its own. No heap of a test run has this much free in one piece, so the arena is mapped afresh, full of zeros.
@@ -60,3 +61,9 @@ def left_on_cpu(model, folder):
     graph = compiled.Subgraphs(0)
     codes = [compiled.OperatorCodes(graph.Operators(i).OpcodeIndex()) for i in range(graph.OperatorsLength())]
     return [tflite.opcode2name(code.BuiltinCode()) for code in codes if code.CustomCode() != b"ethos-u"]
+
+
+def fidelity(model, result, arrays, runtime="builtin"):
+    """The SQNR of `result` on a runtime. Axis 0 of the arrays counts samples, in place of a batch of one."""
+    samples = [np.expand_dims(array, 1) for array in arrays]
+    return sqnr(outputs(model, samples, "builtin"), outputs(result, samples, runtime))

@@ -252,12 +252,15 @@ def resize(side, **options):
         (resize(11, align_corners=True), False),
         (lambda b: b.op("MEAN", [b.x(), [3]], (1, 6, 6, 1), keep_dims=True), True),
         (lambda b: b.op("MEAN", [b.x(), 3], (1, 6, 6, 1), keep_dims=True), True),
+        (lambda b: b.op("MEAN", [b.x((1, 1, 4096, 2)), [2]], (1, 1, 1, 2), keep_dims=True), False),
+        (lambda b: b.op("MEAN", [b.x((1, 1, 4097, 2)), [2]], (1, 1, 1, 2), keep_dims=True), True),
+        (lambda b: b.op("MEAN", [b.x((2, 3, 3, 2)), [2]], (2, 3, 1, 2), keep_dims=True), True),
         (lambda b: b.op("STRIDED_SLICE", [b.x(), [0, 0, 0, 0], IMAGE, [1, 1, 1, 2]], (1, 6, 6, 2)), True),
         ("GATHER", True),
     ],
 )
 def test_cpu_fallback_is_foreseen(case, on_cpu, tmp_path):
-    model = quantized(case, target="ethos-u")[0]
+    model = quantized(case, target="tflite-micro")[0]  # which leaves it as it is
     assert not reported(model, "ethos-u")
     assert ("cpu-fallback" in reported(model, "ethos-u", "warning")) == on_cpu
     assert bool(left_on_cpu(model, tmp_path)) == on_cpu

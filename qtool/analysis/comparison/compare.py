@@ -17,7 +17,7 @@ from qtool.analysis.comparison.advice import Advice, possible_targets
 from qtool.analysis.comparison.blame import Diagnoser
 from qtool.analysis.comparison.changes import Changes
 from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_processor, cut_alike, pair_up, require_order
-from qtool.analysis.comparison.runnable import without_tensor_lists
+from qtool.analysis.comparison.runnable import without_misread_weights, without_tensor_lists
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.analysis.reports.content import Report
@@ -177,7 +177,8 @@ class _Comparison:
     ) -> None:
         require_order(original.model, quantized.model)
         self._runtime, self._stack, self._progress = runtime, stack, progress
-        cut = cut_alike(without_tensor_lists(original.model, quantized.model), quantized.model)
+        reference, self.warnings = without_misread_weights(original.model)
+        cut = cut_alike(without_tensor_lists(reference, quantized.model), quantized.model)
         # The task is measured on the whole models, and SQNR on as much of them as it makes sense for.
         self.whole = self._bodies = self._programs(cut, original.file if cut is original.model else None, quantized)
         if post_processor(cut.graphs[0]) and post_processor(quantized.model.graphs[0]):
@@ -190,7 +191,6 @@ class _Comparison:
         self.can_time = runtime is LITERT and not self.is_simulated
         self._tensors: list[Report] = []
         self._suspects: list[Report] = []
-        self.warnings: list[str] = []
         self.gaps: list[str] = []  # in the evidence
         self.task: Task | None = None
         if self.is_simulated:

@@ -27,6 +27,7 @@ from qtool.quantizer.plan.precision import (
 from qtool.quantizer.plan.raw_inputs import default_input_type
 from qtool.quantizer.prepared import Prepared
 from qtool.targets.weight_forms import WeightForm
+from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.useful_ranges import useful_ranges
 
 Slot = tuple[Operator, int]
@@ -43,6 +44,7 @@ class Plan:
     weight_forms: dict[Slot, WeightForm] = field(default_factory=dict)
     lowest_codes: dict[Slot, int] = field(default_factory=dict)  # the kernel stops on a lower one
     notes: list[str] = field(default_factory=list)
+    approximations: list[Approximation] = field(default_factory=list)
 
     def precision_of(self, op: Operator) -> str:
         return self.decisions[op].precision if op in self.decisions else "float32"
@@ -68,7 +70,7 @@ class Planner:
         self._constants: dict[object, Tensor] = {}
 
     def plan(self, prepared: Prepared) -> Plan:
-        plan = Plan(decide(prepared))
+        plan = Plan(decide(prepared), approximations=prepared.approximations)
         params = {
             slot: self._weight_params(prepared, slot, form) for slot, form in _weight_forms(prepared, plan).items()
         }

@@ -102,6 +102,8 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
             decision = forced_float(obstacle)
             if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and not target.refusal(op, "dynamic"):
                 decision = decision._replace(precision="dynamic")  # at least the table shrinks
+            elif obstacle == UNSEEN:
+                decision = decision._replace(precision=_without_ranges(prepared, op))
         elif precision == "dynamic" and (not weight_positions(op) or target.refusal(op, precision)):
             decision = forced_float(f"{target.title} cannot run it in dynamic range")
         decisions[op] = decision
@@ -111,6 +113,15 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
         _keep_epsilons(graph, decisions)
         _spare_round_trips(graph, decisions)
     return decisions
+
+
+def _without_ranges(prepared: Prepared, op: Operator) -> str:
+    """What the target would give it without any data, so that its weights are small at least."""
+    target = prepared.settings.target
+    if not (target.mode_without_data and stored_positions(op, target.mode_without_data)):
+        return "float32"
+    is_dynamic = target.mode_without_data == "dynamic" and not target.refusal(op, "dynamic")
+    return "dynamic" if is_dynamic else "weight-only"
 
 
 def _obstacle(

@@ -145,8 +145,9 @@ def _computes_the_same(part: Part, operators: list[Operator]) -> bool:
     def agrees(points: Array) -> bool:
         values = computed(part.operators, part.source, points)
         x, wanted = values[part.source], values[part.result]
+        slack = _TOLERANCE * (np.abs(x) + np.abs(wanted)) + np.finfo(np.float64).eps * 8
         with np.errstate(all="ignore"):
-            is_close = np.abs(_values(part, operators, points) - wanted) <= _TOLERANCE * (np.abs(x) + np.abs(wanted))
+            is_close = np.abs(_values(part, operators, points) - wanted) <= slack
         return bool(np.where(np.isfinite(wanted), is_close, np.abs(x) > _OVERFLOW).all())
 
     return agrees(_AT_A_GLANCE) and agrees(_EVERYWHERE)

@@ -4,62 +4,20 @@ from __future__ import annotations
 
 import ast
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from qtool.model import Array, Operator, Tensor, constant
-from qtool.operators import Trait, has_trait, record_of
+from qtool.operators.pointwise import applied, can_apply
 
 _MOST_PARAMETERS = 1 << 13  # more than one for each channel is a mask or a table
 
 
-def _gelu(x: Array, approximate: bool = False) -> Array:
-    if approximate:
-        return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2)
-    return np.asarray(x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2)
-
-
-def _leaky(x: Array, alpha: Any = 0.0) -> Array:
-    return np.where(x > 0, x, alpha * x)
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "ABS": np.abs,
-    "ADD": np.add,
-    "CAST": np.float64,
-    "DIV": np.divide,
-    "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "EXP": np.exp,
-    "GELU": _gelu,
-    "GREATER": np.greater,
-    "GREATER_EQUAL": np.greater_equal,
-    "LEAKY_RELU": _leaky,
-    "LESS": np.less,
-    "LESS_EQUAL": np.less_equal,
-    "LOG": np.log,
-    "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
-    "MAXIMUM": np.maximum,
-    "MINIMUM": np.minimum,
-    "MUL": np.multiply,
-    "NEG": np.negative,
-    "POW": np.power,
-    "PRELU": _leaky,
-    "SELECT": np.where,
-    "SELECT_V2": np.where,
-    "SIGN": np.sign,
-    "SQUARE": np.square,
-    "SUB": np.subtract,
-    "TANH": np.tanh,
-}
-
-
 def is_pointwise(op: Operator) -> bool:
     """Whether `computed` knows it, and it keeps its input's shape."""
-    kinds = {op.kind, op.activation} - {"NONE"}
-    if not all(kind in _FUNCTIONS or has_trait(kind, Trait.CLAMPS) for kind in kinds):
+    if not all(map(can_apply, {op.kind, op.activation} - {"NONE"})):
         return False
     result = op.outputs[0]
     return result.dtype in ("float32", "bool") and all(
@@ -83,15 +41,9 @@ def computed(operators: Sequence[Operator], source: Tensor, points: Array) -> di
         for op in operators:
             operands = [_compact(t.array()).astype(np.float64) if t.is_constant else values[t] for t in op.operands]
             options = {name: op.options[name] for name in ("alpha", "approximate") if name in op.options}
-            result = _applied(op.kind, *operands, **options)
-            values[op.outputs[0]] = result if op.activation == "NONE" else _applied(op.activation, result)
+            result = applied(op.kind, *operands, **options)
+            values[op.outputs[0]] = result if op.activation == "NONE" else applied(op.activation, result)
     return values
-
-
-def _applied(kind: str, *operands: Array, **options: Any) -> Array:
-    if has_trait(kind, Trait.CLAMPS) and (limits := record_of(kind).flat_outside):
-        return np.asarray(np.clip(operands[0], *limits))
-    return np.asarray(_FUNCTIONS[kind](*operands, **options))
 
 
 def written(formula: str, parameters: Mapping[str, Array], source: Tensor, result: Tensor) -> list[Operator]:
@@ -101,7 +53,7 @@ def written(formula: str, parameters: Mapping[str, Array], source: Tensor, resul
 
     def step(kind: str, *operands: Any, **options: Any) -> Any:
         if not any(isinstance(operand, Tensor) for operand in operands):
-            return _applied(kind, *operands)
+            return applied(kind, *operands)
         if kind == "MUL" and not isinstance(operands[0], Tensor):
             return operands[1] if np.allclose(operands[0], 1, rtol=1e-6) else step(kind, *operands[::-1])
         name = f"{result.name}/{kind.lower()}_{len(operators)}"

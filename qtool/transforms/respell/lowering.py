@@ -2,46 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from qtool.model import Graph, Operator
-from qtool.transforms.respell import arithmetic, fewer_axes, masks_and_ids, pieces, windows
 from qtool.transforms.respell.steps import Mend, Steps
 from qtool.transforms.statistics import Statistics
 
 _MOST_ROUNDS = 8  # one mend may need another, as a slice of five axes does
-
-# For any target whose accelerator lacks the operator, and takes all that stands in for it.
-EQUIVALENTS: dict[str, Mend] = {
-    kind: equivalent
-    for kinds, equivalent in {
-        "ABS LEAKY_RELU": arithmetic.as_prelu,
-        "ARG_MAX": fewer_axes.along_last_axis,
-        "BROADCAST_TO TILE": pieces.copies_as_concatenation,
-        "CONV_2D": windows.pad_beforehand,
-        "DEPTH_TO_SPACE": pieces.depth_to_space,
-        "DIV": arithmetic.quotient_as_product,
-        "GATHER GATHER_ND": pieces.gather_as_slices,
-        "HARD_SWISH": arithmetic.hard_swish_as_product,
-        "MEAN": fewer_axes.reduction_in_one_image,
-        "MIRROR_PAD": pieces.mirror_as_slices,
-        "PACK": pieces.pack_as_concatenation,
-        "REVERSE_V2": pieces.reverse_as_slices,
-        "SELECT SELECT_V2": lambda steps, op: masks_and_ids.select_by_products(op, steps.stats),
-        "SPACE_TO_DEPTH": pieces.space_to_depth,
-        "SPLIT_V UNPACK": pieces.split_as_slices,
-        "SQRT": arithmetic.root_as_product,
-        "SUM": arithmetic.sum_as_mean,
-    }.items()
-    for kind in kinds.split()
-}
 
 
 class Lowering(NamedTuple):
     stats: Statistics
     precision: str
     accelerates: Callable[[Operator, str], bool]  # at a precision
+    equivalents: Mapping[str, Mend]  # by kind, for what it takes neither so nor in float
     mends: Callable[[Operator], Sequence[Mend]]  # the target's own, for what it gets wrong
 
     def apply(self, graph: Graph) -> None:
@@ -65,8 +40,8 @@ class Lowering(NamedTuple):
 
         if not (rounds and _has_fixed_shapes(op)):
             return [op]
-        is_lacking = op.kind in EQUIVALENTS and not (self._takes_all([op]) or self.accelerates(op, "float32"))
-        if is_lacking and (steps := by(EQUIVALENTS[op.kind])) and self._takes_all(steps):
+        is_lacking = op.kind in self.equivalents and not (self._takes_all([op]) or self.accelerates(op, "float32"))
+        if is_lacking and (steps := by(self.equivalents[op.kind])) and self._takes_all(steps):
             return steps
         return next(filter(None, map(by, self.mends(op))), [op])
 

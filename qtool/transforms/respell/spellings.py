@@ -18,9 +18,9 @@ def respell(graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool]
     """A spelling is used only if the target `accepts` all of it. Unless `improve`, only refused operators change."""
 
     def spelled(op: Operator) -> list[Operator]:
-        spelling = _BETTER.get(op.kind) if improve else None
-        spelling = spelling or (_FALLBACKS[op.kind] if op.kind in _FALLBACKS and not accepts(op) else None)
-        steps = spelling(op, stats) if spelling and op.outputs[0].dtype == "float32" else None
+        spelling, is_better = _SPELLINGS.get(op.kind, (None, False))
+        is_wanted = spelling and op.outputs[0].dtype == "float32" and (improve if is_better else not accepts(op))
+        steps = spelling(op, stats) if spelling and is_wanted else None
         return steps if steps and all(map(accepts, steps)) else [op]
 
     graph.operators = [step for op in graph.operators for step in spelled(op)]
@@ -160,20 +160,19 @@ def _activation(op: Operator) -> dict[str, str]:
     return {"fused_activation_function": op.activation}
 
 
-_BETTER: dict[str, Spelling] = {
-    "AVERAGE_POOL_2D": _global_pool,
-    "BATCH_MATMUL": _constant_matmul,
-    "DIV": _constant_divisor,
-}
-_FALLBACKS: dict[str, Spelling] = {
-    "ADD_N": _sum_of_many,
-    "EMBEDDING_LOOKUP": _lookup_as_gather,
-    "EXPAND_DIMS": _as_reshape,
-    "MEAN": _mean_with_all_axes,
-    "RESHAPE": _as_reshape,
-    "SQUEEZE": _as_reshape,
-    "NEG": _negation,
-    "POW": _power,
-    "SQUARE": _square,
-    "SQUARED_DIFFERENCE": _squared_difference,
+# Each with whether it quantizes better, and so is used even where the target accepts the operator.
+_SPELLINGS: dict[str, tuple[Spelling, bool]] = {
+    "ADD_N": (_sum_of_many, False),
+    "AVERAGE_POOL_2D": (_global_pool, True),
+    "BATCH_MATMUL": (_constant_matmul, True),
+    "DIV": (_constant_divisor, True),
+    "EMBEDDING_LOOKUP": (_lookup_as_gather, False),
+    "EXPAND_DIMS": (_as_reshape, False),
+    "MEAN": (_mean_with_all_axes, False),
+    "NEG": (_negation, False),
+    "POW": (_power, False),
+    "RESHAPE": (_as_reshape, False),
+    "SQUARE": (_square, False),
+    "SQUARED_DIFFERENCE": (_squared_difference, False),
+    "SQUEEZE": (_as_reshape, False),
 }

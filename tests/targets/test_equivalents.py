@@ -1,0 +1,109 @@
+"""What an accelerator lacks is written with what it has."""
+
+import numpy as np
+import pytest
+
+import qtool
+from qtool.targets.equivalents import EQUIVALENTS
+from qtool.transforms.respell.lowering import Lowering
+from tests.support.builder import Builder
+from tests.support.devices import fidelity, left_on_cpu, outputs
+from tests.support.quantizing import kinds, noise_for
+from tests.support.transforming import transformed
+
+IMAGE = (1, 6, 6, 4)
+MASK = np.arange(144).reshape(IMAGE) % 5 > 1
+
+
+def mirror(mode):
+    return lambda b, x: b.op("MIRROR_PAD", [x, [[0, 0], [2, 1], [0, 3], [0, 0]]], (1, 9, 9, 4), mode=mode)
+
+
+def above_one(b, x):
+    return b.op("ADD", [b.op("LOGISTIC", [x]), 1.0])
+
+
+def strided(b, x):
+    options = {"padding": "SAME", "stride_w": 4, "stride_h": 4}
+    return b.op("CONV_2D", [x, b.weights(3, 5, 5, 4), np.zeros(3)], (1, 2, 2, 3), **options)
+
+
+CASES = {
+    "abs": lambda b, x: b.op("ABS", [x]),
+    "reflect": mirror(0),
+    "symmetric": mirror(1),
+    "reverse": lambda b, x: b.op("REVERSE_V2", [x, [-2]], IMAGE),
+    "gather": lambda b, x: b.op("GATHER", [x, [[1, 2, 3], [0, 0, 5]]], (1, 2, 3, 6, 4), axis=1),
+    "gather_nd": lambda b, x: b.op("GATHER_ND", [x, [[[0, 4], [0, 5], [0, 1]]]], (1, 3, 6, 4)),
+    "select": lambda b, x: b.op("SELECT", [MASK, x, b.op("TANH", [x])]),
+    "fill": lambda b, x: b.op("SELECT_V2", [MASK, 0.5, x]),
+    "divide": lambda b, x: b.op("DIV", [x, above_one(b, x)], fused_activation_function="RELU"),
+    "root": lambda b, x: b.op("SQRT", [above_one(b, x)]),
+    "space_to_depth": lambda b, x: b.op("SPACE_TO_DEPTH", [x], (1, 3, 3, 16), block_size=2),
+    "broadcast": lambda b, x: b.op("BROADCAST_TO", [x, (1, 2, *IMAGE[1:])], (1, 2, *IMAGE[1:])),
+    "strided": strided,
+    "group_mean": lambda b, x: b.op("MEAN", [x, [2, 3]], (1, 6, 1, 1), keep_dims=True),
+    "split_mean": lambda b, x: b.op("MEAN", [x, [1, 3]], (1, 6)),
+}
+
+
+def model_of(function, shape=IMAGE):
+    b = Builder()
+    return b.model(function(b, b.input(shape)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_equivalent_computes_the_same(name):
+    def lower_the_last(graph, stats):
+        last = graph.operators[-1]
+        Lowering(stats, "int8", lambda op, _: op is not last, EQUIVALENTS, lambda _: ()).apply(graph)
+        assert last not in graph.operators
+
+    transformed(model_of(CASES[name]), lower_the_last)
+
+
+@pytest.mark.parametrize("target", ["npu", "ethos-u"])
+@pytest.mark.parametrize("name", CASES)
+def test_nothing_is_left_to_the_cpu(name, target, tmp_path):
+    model = model_of(CASES[name])
+    arrays = noise_for(model)
+    result, report, _ = qtool.quantize(model, arrays, target=target, effort="fast")
+    assert (list(report["operators"]), report["warnings"]) == (["int8"], [])
+    assert fidelity(model, result, arrays) > 30
+    assert target != "ethos-u" or left_on_cpu(result, tmp_path) == []
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 2, 4096), (1, 2, 3, 4200), (1, 1, 2, 2048), (1, 2, 3, 70, 70), (2, 3, 5, 4)])
+def test_large_groups_are_averaged_on_an_ethos_u(shape, tmp_path):
+    def centred(b, x):
+        groups = b.op("RESHAPE", [x, shape], shape)
+        means = b.op("MEAN", [groups, list(range(2, len(shape)))], shape[:2] + (1,) * (len(shape) - 2), keep_dims=True)
+        return b.op("RESHAPE", [means, [1, means.size]], (1, means.size))
+
+    model = model_of(centred, (1, int(np.prod(shape))))
+    arrays = [noise_for(model)[0] + np.linspace(0, 4, np.prod(shape), dtype="f")]
+    result, report, _ = qtool.quantize(model, arrays, target="ethos-u", effort="fast")
+    assert (report["warnings"], left_on_cpu(result, tmp_path)) == ([], [])
+    assert fidelity(model, result, arrays) > 30
+
+
+def test_arg_max_over_pytorchs_channels_runs_on_an_ethos_u(tmp_path):
+    model = model_of(lambda b, x: b.op("ARG_MAX", [x, [1]], (1, 6, 4), "int32", output_type="int32"))
+    result = qtool.quantize(model, arrays := noise_for(model), target="ethos-u", effort="fast").model
+    assert left_on_cpu(result, tmp_path) == []
+    assert np.mean(outputs(result, [arrays[0][:, None]], "builtin")[0][:, 0] == arrays[0].argmax(1)) > 0.95
+
+
+def test_a_divisor_that_nears_zero_is_not_turned_into_a_product():
+    model = model_of(lambda b, x: b.op("DIV", [x, b.op("EXP", [x])]))
+    with pytest.raises(qtool.GateError, match="DIV"):
+        qtool.quantize(model, noise_for(model), target="npu", effort="fast")
+
+
+def test_what_only_some_npus_have_stays_int8_and_is_named():
+    model = model_of(lambda b, x: b.op("BATCH_MATMUL", [x, b.op("TANH", [x])], (1, 6, 6, 6), adj_y=True))
+    result, report, _ = qtool.quantize(model, noise_for(model), target="npu", effort="fast")
+    assert (kinds(result), report["operators"]) == (["TANH", "BATCH_MATMUL"], {"int8": 2})
+    [warning] = report["warnings"]
+    assert "may run on the CPU, because only some NPUs have BATCH_MATMUL" in warning
+    assert qtool.check(result, "npu")["ok"]
