@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import ClassVar
 
-from qtool.model import Array, Operator
+from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule, record_of
 from qtool.targets.capabilities import STATIC, Bounds
 from qtool.targets.finding import Finding
@@ -17,6 +17,8 @@ from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
 from qtool.transforms.respell.fewer_axes import LONGEST_REDUCED
 from qtool.transforms.respell.steps import Mend
+from qtool.transforms.respell.windows import shield_padding, strides
+from qtool.transforms.statistics import Statistics
 
 # What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
 _KERNELS = kernel_table(
@@ -35,6 +37,7 @@ _KERNELS = kernel_table(
     }
 )
 _BIAS_LIMIT = 1 << 40
+_LONGEST_STRIDE = 3  # with padding or a dilation
 _WITH_CONSTANT_PARAMETERS = ("MEAN", "PAD", "PADV2", "MIRROR_PAD", "SLICE", "STRIDED_SLICE", "TRANSPOSE")
 
 
@@ -97,6 +100,11 @@ class EthosU(Target):
     def misreads_int32_bias(self, op: Operator) -> bool:
         return False
 
+    def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        super().lower(graph, mode, stats, keep)
+        # Vela merges a PAD into its reader, and then fails where that may have no padding.
+        shield_padding(graph, stats, lambda op: max(strides(op)) > _LONGEST_STRIDE and self.accelerates(op, mode))
+
     def mends(self, op: Operator, mode: str) -> list[Mend]:
         return self._executor(op, mode).mends(op, mode)
 
@@ -119,7 +127,7 @@ def _obstacle(op: Operator, precision: str) -> str | None:
             return _window_obstacle(op)
         case "FULLY_CONNECTED" if precision == "int16" and not op.operand(1).is_constant:
             return "the NPU multiplies two activations only in int8"
-        case "TRANSPOSE_CONV" if _strides(op) not in ((1, 1), (2, 2)) and 1 not in op.operand(2).shape[1:3]:
+        case "TRANSPOSE_CONV" if strides(op) not in ((1, 1), (2, 2)) and 1 not in op.operand(2).shape[1:3]:
             return "the NPU runs TRANSPOSE_CONV only with strides of 1 or 2"
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
             return _resize_obstacle(op)
@@ -132,10 +140,6 @@ def _obstacle(op: Operator, precision: str) -> str | None:
         case "SOFTMAX" if math.prod(shape[-3:-1]) >= 1 << 16:
             return "the NPU runs SOFTMAX on fewer than 65,536 rows"
     return None
-
-
-def _strides(op: Operator) -> tuple[int, int]:
-    return op.options.get("stride_h", 1), op.options.get("stride_w", 1)
 
 
 def _strides_fit(strides: Array) -> bool:
@@ -160,8 +164,8 @@ def _mean_obstacle(shape: tuple[int, ...], axes: set[int]) -> str | None:
 def _window_obstacle(op: Operator) -> str | None:
     padded = op.options.get("padding", "SAME") == "SAME"
     dilated = max(op.options.get(f"dilation_{axis}_factor", 1) for axis in "hw") > 1
-    if max(_strides(op)) > 3 and (padded or dilated or op.kind == "DEPTHWISE_CONV_2D"):
-        return f"the NPU runs this {op.kind} only with strides up to 3"
+    if max(strides(op)) > _LONGEST_STRIDE and (padded or dilated or op.kind == "DEPTHWISE_CONV_2D"):
+        return f"the NPU runs this {op.kind} only with strides up to {_LONGEST_STRIDE}"
     if op.kind == "AVERAGE_POOL_2D" and padded and max(op.options["filter_height"], op.options["filter_width"]) > 8:
         return "the NPU pads an AVERAGE_POOL_2D only up to a window of 8"
     return None

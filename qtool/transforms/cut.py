@@ -64,9 +64,9 @@ def _clear_part(graph: Graph) -> Graph:
             kept.append(op)
     if len(kept) == len(graph.operators):
         return graph
-    # A custom operator's float16 weights are no result, and XNNPACK fails on a graph that returns them.
+    # Weights that are unpacked for the rest are no result, and XNNPACK fails on a graph that returns them.
     read = {tensor for op in kept for tensor in op.operands}
-    unpacked = {op.outputs[0] for op in kept if op.kind == "DEQUANTIZE" and op.operand(0).is_constant}
+    unpacked = {op.outputs[0] for op in kept if op.operands and op.outputs and all(t.is_constant for t in op.operands)}
     kept = [op for op in kept if read.issuperset(unpacked.intersection(op.outputs))]
     left_out = unknown | unpacked
     outputs = [t for t in dict.fromkeys(graph.outputs + handed_over) if t not in left_out and not t.is_constant]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.model import Signature, Tensor
+from qtool.model import Quantization, Signature, Tensor, constant
 from tests.support.builder import Builder
 from tests.support.format_models import normalizing_circle
 from tests.support.other_tool import edited, quantized_case
@@ -247,3 +247,19 @@ def test_onert_runs_the_comparison(case):
 
     assert on_onert["sqnr_db"] == pytest.approx(on_litert["sqnr_db"], abs=1)
     assert 25 < on_onert["sqnr_db"] < 60
+
+
+def test_an_original_that_litert_miscomputes_is_named_and_not_trusted(tmp_path):
+    b = Builder()
+    model = b.model(b.depthwise(b.conv(b.input((1, 6, 6, 3)), 16)))
+    weights = (layer := model.graphs[0].operators[1]).operand(1)
+    scale = np.abs(weights.array()).max() / 127
+    layer.inputs[1] = constant("codes", np.round(weights.array() / scale), "int8")
+    layer.inputs[1].quantization = Quantization.per_tensor(scale)
+    model.graphs[0].tidy()
+    data = b.samples(40)
+
+    report = qtool.compare(model, qtool.quantize(model, data, effort="fast").model, data)
+
+    assert report["sqnr_db"] > 30
+    assert "LiteRT does not compute the original" in report["warnings"][0]

@@ -140,12 +140,12 @@ def test_signatures_get_their_own_data_and_still_share_weights(tmp_path, mode):
 
 
 @pytest.mark.parametrize("effort", ["fast", "normal"])
-def test_a_signature_without_data_stays_float_with_a_warning(tmp_path, effort):
+def test_a_signature_without_data_gets_small_weights_and_a_warning(tmp_path, effort):
     model = models.two_signatures()
     qtool.save(model, tmp_path / "float.tflite")
     (data,) = noise_for(model)
     report = qtool.quantize(model, {"decode": data}, effort=effort, output=tmp_path / "out.tflite").report
-    assert report["operators"] == {"int8": 2, "float32": 2}
+    assert report["operators"] == {"int8": 2, "dynamic": 2}
     assert "SIGNATURE=DATA" in report["warnings"][0]
-    assert signature_sqnr(tmp_path, "encode", data) > 100
+    assert signature_sqnr(tmp_path, "encode", data) > 30
     assert signature_sqnr(tmp_path, "decode", data) > 28

@@ -101,6 +101,10 @@ def test_an_unknown_custom_operator_is_kept(target):
     (custom,) = (op for op in result.model.operators() if op.kind == "CUSTOM")
     assert (custom.custom_options, custom.inputs[0].dtype) == (b"secret", "float32")
     assert [op["name"] for op in result.report["wide_operators"]] == ["unknown", "after"]
+    assert ("float32" in weight_types(result.model)) == (target in ("tflite-micro", "ethos-u"))  # which need data
+    assert any("latency is that of the part" in warning for warning in result.report["warnings"]) == (
+        target == "litert"
+    )
     assert (result.report["sqnr_db"], result.report["outputs"]) == (None, [])
     assert any("not measured" in warning for warning in result.report["warnings"])
     given = qtool.quantize(model, b.samples(), target=target, set_range={"unknown": (-4, 4), "after": (-4, 4)})

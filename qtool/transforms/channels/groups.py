@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.model import Array, Model, Operator, Tensor
-from qtool.operators import EVERYTHING
 from qtool.transforms import layers
 from qtool.transforms.channels import layouts
 from qtool.transforms.channels.tracer import Term, Tracer
@@ -111,7 +110,9 @@ def storable(factors: Array) -> Array:
 
 
 def _bound(tensor: Tensor, largest_factor: float, producer: Operator, stats: Statistics) -> None:
-    low, high = hull(stats.ranges.get(tensor, EVERYTHING), (0.0, 0.0))
+    if tensor not in stats.ranges:
+        return
+    low, high = hull(stats.ranges[tensor], (0.0, 0.0))
     stats.set_range(tensor, clamp((low * largest_factor, high * largest_factor), passed_on(producer, stats)))
 
 

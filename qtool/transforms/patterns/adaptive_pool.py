@@ -41,12 +41,13 @@ def _spellings(part: Part, context: Context) -> Iterator[Spelling]:
     if not counts or result.size != math.prod(counts) * channels or len(part.operators) == 1:
         return
     means = np.random.default_rng(0).normal(size=x.shape).astype(np.float32)
-    found = context.run(part.operators, means).get(result)
+    if not (found := context.run(part.operators, means)):
+        return
     for axis, count in enumerate(counts):
         means = np.stack([means.take(window, axis).mean(axis) for window in _windows(x.shape[axis], count)], axis)
     by_window = means.reshape(-1, channels)
-    for order in ((0, 1), (1, 0)) if found is not None else ():
-        if np.allclose(np.ravel(found), by_window.transpose(order).ravel(), atol=1e-5):
+    for order in ((0, 1), (1, 0)):
+        if np.allclose(found[result].ravel(), by_window.transpose(order).ravel(), atol=1e-5):
             steps = Steps(part.operators[-1], context.stats)
             pooled = steps.reshape(_pooled(steps, x, counts), by_window.shape)
             yield Spelling(steps.finish(pooled if order == (0, 1) else steps.transpose(pooled, order)))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from qtool.model import Operator, Tensor
+from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms import layers
+from qtool.transforms.editing import replace_operators
 from qtool.transforms.respell.steps import Steps, holding, resized
+from qtool.transforms.statistics import Statistics
 
 
 def dilations(op: Operator) -> tuple[int, int]:
@@ -101,12 +104,23 @@ def pad_beforehand(steps: Steps, op: Operator) -> list[Operator] | None:
     x, result = op.operand(0), op.outputs[0]
     if op.options.get("padding", "SAME") != "SAME" or dilations(op) != (1, 1) or len(x.shape) != 4:
         return None
-    shape, paddings = x.shape, np.zeros((4, 2), int)
+    shape, paddings = tuple[int, ...](x.shape), np.zeros((4, 2), int)
     for axis, stride in enumerate(strides(op), 1):
         total = max((result.shape[axis] - 1) * stride + op.operand(1).shape[axis] - x.shape[axis], 0)
         shape, paddings[axis] = resized(shape, axis, x.shape[axis] + total), (total // 2, total - total // 2)
     padded = steps.add("PAD", [x, steps.integers(paddings)], shape, x) if paddings.any() else x
     return steps.finish(steps.again([padded, *op.inputs[1:]], result.shape, padding="VALID"))
+
+
+def shield_padding(graph: Graph, stats: Statistics, concerns: Callable[[Operator], bool]) -> None:
+    """Keeps a compiler from merging a PAD into these readers of it, by a MAXIMUM that changes nothing."""
+    producers, replacements = graph.producers(), {}
+    for op in filter(concerns, graph.operators):
+        if (source := producers.get(x := op.operand(0))) and has_trait(source, Trait.PADS):
+            steps = Steps(op, stats)
+            shielded = steps.add("MAXIMUM", [x, x], x.shape, x)
+            replacements[op] = [*steps.operators, op.replace(inputs=[shielded, *op.inputs[1:]])]
+    replace_operators(graph, replacements)
 
 
 def separate_activation(steps: Steps, op: Operator) -> list[Operator] | None:
