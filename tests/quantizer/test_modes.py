@@ -144,9 +144,9 @@ def test_vela_places_everything_on_the_accelerator(tmp_path):
 
 def test_an_operator_that_the_target_lacks_writes_nothing(tmp_path):
     b = Builder()
-    model = b.model(b.op("GELU", [b.dense(b.input((1, 8)), 8, name="hidden")], name="y"))
+    model = b.model(b.op("SIGN", [b.dense(b.input((1, 8)), 8, name="hidden")], name="y"))
     options = {"target": "tflite-micro", "output": tmp_path / "out.tflite"}
-    with pytest.raises(qtool.GateError, match=r"(?s)TFLite Micro has no kernel for GELU.*--cut-at"):
+    with pytest.raises(qtool.GateError, match=r"(?s)TFLite Micro has no kernel for SIGN.*--cut-at"):
         qtool.quantize(model, b.samples(), **options)
     assert not list(tmp_path.iterdir())
     assert qtool.quantize(model, b.samples(), cut_at="hidden", **options).report["sqnr_db"] > 30
