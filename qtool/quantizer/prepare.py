@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 from qtool.errors import FileError
 from qtool.model import Model, Operator, Tensor
@@ -119,7 +120,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
     _cover_unread_results(model, stats)
 
-    lowering = target.lowering(precision, stats)
+    lowering = target.lowering(settings.mode, stats)
 
     def takes(op: Operator) -> bool:
         return op.outputs[0] not in matches.choices and lowering.takes(op)
@@ -131,7 +132,10 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         return target.refusal(op, "float32") is None
 
     wants_integers, approximations = settings.is_static and not settings.costs, []
-    context = Context(stats, precision, wants_integers, takes, lambda op: target.accelerates(op, "float32"), run_part)
+    takes_float = partial(target.accelerates, precision="float32")
+    context = Context(
+        stats, precision, wants_integers, wants_integers or target.needs_ranges, takes, takes_float, run_part
+    )
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     for graph in model.graphs:
         fold_indices(graph, probe, runs)

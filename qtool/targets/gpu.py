@@ -6,10 +6,9 @@ from collections.abc import Iterator, Set
 from typing import ClassVar
 
 from qtool.errors import GateError
-from qtool.model import ArrayBuffer, Graph, Model, Operator, Tensor
-from qtool.operators import Trait, has_trait, record_of
+from qtool.model import Graph, Model, Operator, Tensor
+from qtool.operators import record_of
 from qtool.runtime import gpu
-from qtool.runtime.probe import probe
 from qtool.targets import gpu_hazards
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
@@ -18,7 +17,6 @@ from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes,
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable, WeightForm
 from qtool.transforms.canonicalize.fold_constants import real_slabs
-from qtool.transforms.editing import replace_operators
 from qtool.transforms.respell import arithmetic, fewer_axes, float16_limits, gathers, pieces
 from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
 from qtool.transforms.respell.spellings import matmuls_as_dense
@@ -55,7 +53,6 @@ def _steps_backwards(op: Operator) -> bool:
 
 _QUIRKS = (
     *shared_quirks(_GPU),
-    Quirk("BROADCAST_TO", always, None, pieces.copies_as_concatenation),
     Quirk("EXPAND_DIMS SQUEEZE", always, None, pieces.as_reshape),
     Quirk("GATHER_ND", always, None, gathers.constant_gather_nd),
     Quirk("L2_NORMALIZATION", always, None, arithmetic.l2_normalization_in_steps),
@@ -134,7 +131,6 @@ class Gpu(TFLiteKernels):
         return super().weight_form(op, precision, weights, granularity, block_size)
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
-        self._fold_refused_constants(graph)
         gather_as_lookup(graph, keep)
         matmuls_as_dense(graph, stats, keep)
         super().lower(graph, mode, stats, keep)
@@ -145,17 +141,6 @@ class Gpu(TFLiteKernels):
                 f"{self.title} computes in float16, which ends at 65,504, and {tensor.name} reaches {peak:,.0f}.",
                 "Nothing was written. Scale such values down before you export the model, or use --target litert.",
             )
-
-    def _fold_refused_constants(self, graph: Graph) -> None:
-        for op in list(graph.operators):
-            is_fixed = not (op.subgraphs or has_trait(op, Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE))
-            is_inner = op.outputs and set(op.outputs).isdisjoint(graph.outputs)
-            if is_fixed and is_inner and all(t.is_constant for t in op.operands) and self.refusal(op, "float32"):
-                results = [fact.values for fact in probe(op) if fact.values is not None]
-                if len(results) == len(op.outputs):
-                    for tensor, values in zip(op.outputs, results, strict=True):
-                        tensor.data, tensor.shape, tensor.shape_signature = ArrayBuffer(values), values.shape, None
-                    replace_operators(graph, {op: []})
 
     def finish(self, model: Model) -> list[str]:
         gpu_hazards.avoid_hazards(model)

@@ -13,7 +13,7 @@ from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_forms import FormTable
 from qtool.transforms import layers
-from qtool.transforms.respell import fewer_axes, pieces, windows
+from qtool.transforms.respell import fewer_axes, windows
 from qtool.transforms.statistics import Statistics
 
 # The kinds that it has, by the highest version allowed: the first that has int8, or that adds an option in common use.

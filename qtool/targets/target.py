@@ -86,8 +86,9 @@ class Target(Capabilities):
         """Applies its own passes to a float graph, after those that every target gets. The tensors in `keep` stay."""
         self.lowering(mode, stats).apply(graph)
 
-    def lowering(self, precision: str, stats: Statistics) -> Lowering:
-        return Lowering(stats, precision, self.accelerates, EQUIVALENTS, lambda op: self.mends(op, precision))
+    def lowering(self, mode: str, stats: Statistics) -> Lowering:
+        precision = mode if mode in STATIC else "float32"
+        return Lowering(stats, precision, self.accelerates, EQUIVALENTS, lambda op: self.mends(op, mode))
 
     def mends(self, op: Operator, mode: str) -> list[Mend]:
         """For float too, since any operator may yet be kept so."""

@@ -97,7 +97,7 @@ def model_of(function):
 
 def recognized(model, lacking=(), keep=()):
     def transform(graph, stats):
-        context = Context(stats, "int8", True, lambda op: op.kind not in lacking, lambda _: True, run_part)
+        context = Context(stats, "int8", True, True, lambda op: op.kind not in lacking, lambda _: True, run_part)
         kept = {tensor for tensor in graph.tensors if tensor.name in keep}
         replace_patterns(graph, (ADAPTIVE_POOL, UNIT_LENGTH, ACTIVATIONS), context, kept)
 
@@ -218,3 +218,10 @@ def test_a_decomposition_keeps_its_open_batch():
     result = qtool.quantize(model, noise_for(model), prefer="integer", effort="fast").model
     assert "ELU" in kinds(result)
     assert {tensor.declared_shape[0] for tensor in result.tensors() if not tensor.is_constant} == {-1}
+
+
+def test_softplus_stays_within_float16_on_the_gpu():
+    model = model_of(softplus)
+    result = qtool.quantize(model, arrays := [5 * noise_for(model)[0]], target="gpu", effort="fast").model
+    assert " ".join(kinds(result)) == "RELU ABS MUL EXP ADD LOG ADD"
+    assert fidelity(model, result, arrays) > 100

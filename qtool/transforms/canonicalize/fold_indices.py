@@ -12,14 +12,15 @@ _NOT_CONSTANT = Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE | Trait.CONVERTS
 
 
 def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool]) -> None:
-    """What follows from them is folded too. A large result stays an operator where the target `runs` that."""
+    """Also what follows from them, unless it is large, and any work on constants but what the target `runs`."""
     folded: dict[Tensor, Tensor] = {}
     kept = []
     for op in graph.operators:
         follows = not folded.keys().isdisjoint(op.operands)
         op.inputs = [tensor and folded.get(tensor, tensor) for tensor in op.inputs]
-        folds = _is_constant(op, graph) and (follows or op.kind == "CAST" or _is_whole(op.outputs[0]))
-        facts = probe(op) if folds and (op.outputs[0].size <= MAX_FOLDED or not runs(op)) else ()
+        is_index = follows or op.kind == "CAST" or any(map(_is_whole, op.outputs))
+        is_small = sum(tensor.size for tensor in op.outputs) <= MAX_FOLDED
+        facts = probe(op) if _is_constant(op, graph) and ((is_index and is_small) or not runs(op)) else ()
         if facts and len(facts) == len(op.outputs):
             folded |= {t: constant(t.name, fact.values, t.dtype) for t, fact in zip(op.outputs, facts, strict=True)}
         else:

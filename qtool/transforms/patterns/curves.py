@@ -87,9 +87,8 @@ def _spellings(part: Part, context: Context) -> Iterator[Spelling]:
     if (is_taken and len(part.operators) == 1) or _adds_epsilon(part.operators[-1]):
         return
     can_be_float = all(map(context.takes_float, part.operators))
-    # No scale holds an exponential, even where there is a kernel for it.
-    suits_integers = is_taken and not any(op.kind == "EXP" for op in part.operators)
-    may_grow = not suits_integers and (context.wants_integers or not can_be_float)
+    may_overflow = context.fears_overflow and any(op.kind == "EXP" for op in part.operators)
+    may_grow = may_overflow or (not is_taken and (context.wants_integers or not can_be_float))
 
     def at(point: float) -> Array:
         return np.asarray(_values(part, part.operators, np.array(point))[0])

@@ -30,6 +30,7 @@ class Context(NamedTuple):
     stats: Statistics
     precision: str
     wants_integers: bool  # even at the cost of more operators
+    fears_overflow: bool  # in integers or in float16
     takes: Callable[[Operator], bool]  # whether the target's accelerator runs it at the precision, once it is lowered
     takes_float: Callable[[Operator], bool]
     run: Callable[[Sequence[Operator], Array], Mapping[Tensor, Array]]  # all that they make of their one input

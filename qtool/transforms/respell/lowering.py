@@ -40,10 +40,11 @@ class Lowering(NamedTuple):
 
         if not (rounds and _has_fixed_shapes(op)):
             return [op]
-        is_lacking = op.kind in self.equivalents and not (self._takes_all([op]) or self.accelerates(op, "float32"))
-        if is_lacking and (steps := by(self.equivalents[op.kind])) and self._takes_all(steps):
-            return steps
-        return next(filter(None, map(by, self.mends(op))), [op])
+        mended = next(filter(None, map(by, self.mends(op))), [op])
+        if op.kind not in self.equivalents or self._takes_all(mended):
+            return mended
+        steps = [] if self.accelerates(op, "float32") else by(self.equivalents[op.kind])
+        return steps if steps and self._takes_all(steps) else mended
 
 
 def _has_fixed_shapes(op: Operator) -> bool:
