@@ -111,6 +111,7 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
         decisions |= speed.faster_precisions(prepared, graph, decisions)
     if not prepared.settings.strict:
         _keep_epsilons(graph, decisions)
+        _keep_means(graph, decisions)
         _spare_round_trips(graph, decisions)
     return decisions
 
@@ -204,6 +205,22 @@ def _steps_from_epsilon(tensor: Tensor, producers: dict[Tensor, Operator]) -> li
             break
         tensor = step.operand(0)
     return []
+
+
+def _keep_means(graph: Graph, decisions: dict[Operator, Decision]) -> None:
+    """A constant row less its own mean must be zero, since a normalization magnifies whatever is left.
+
+    A GPU rounds to int8 in float16, where not even zero stays exact.
+    """
+    producers = graph.producers()
+    for op, decision in decisions.items():
+        if op.kind in ("SUB", "SQUARED_DIFFERENCE") and decision.precision == "float32":
+            steps = [producers.get(op.operand(1))]
+            while steps[-1] and has_trait(steps[-1], Trait.RESHAPES):
+                steps.append(producers.get(steps[-1].operand(0)))
+            if (mean := steps[-1]) and mean.kind == "MEAN" and mean.inputs[0] is op.inputs[0]:
+                narrow = [step for step in steps if step and decisions[step].precision in STATIC]
+                decisions |= dict.fromkeys(narrow, Decision("float32", "its mean is subtracted in float"))
 
 
 def _spare_round_trips(graph: Graph, decisions: dict[Operator, Decision]) -> None:
