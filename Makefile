@@ -2,16 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 CORPUS ?= ../shared/corpus
+# Any release with a wheel for Python 3.9: from tflite-2.7.0 to litert-2.1.0.
+OLD_RUNTIMES ?= tflite-2.9.1 tflite-2.14.0 litert-1.4.0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+OLD_PYTHON := build/runtimes/python/bin/python
+OLD_INSTALL := $(OLD_PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qtool/kernels/c/*)
 # The requirement of each extra, quoted for the shell.
 EXTRAS = $(shell $(BIN)/python -c "import tomllib; \
 	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
 	print(*(repr(each) for name in ('h5', 'lm', 'litert-lm', 'micro', 'onert', 'vela') for each in extras[name]))")
 
-.PHONY: demo test lint bench bench-accuracy fuzz test-neon sanitize clean
+.PHONY: demo test lint bench bench-accuracy fuzz test-neon runtimes test-runtimes sanitize clean
 
 demo: $(VENV)/.installed
 	mkdir -p build
@@ -40,11 +44,27 @@ fuzz: $(VENV)/.installed-for-development
 test-neon: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.kernels.other_builds neon
 
+runtimes: $(OLD_RUNTIMES:%=build/runtimes/%)
+
+test-runtimes: runtimes $(VENV)/.installed-for-development
+	$(BIN)/python -m pytest -m runtimes -ra $(ARGS)
+
 sanitize: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.kernels.other_builds sanitize
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info qtool/kernels/_native*.so
+
+# The last Python that the oldest releases have wheels for, and the last NumPy that they import.
+$(OLD_PYTHON):
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/runtimes/python --channel conda-forge python=3.9 pip
+	$(OLD_INSTALL) numpy==1.26.4
+
+build/runtimes/tflite-%: | $(OLD_PYTHON)
+	$(OLD_INSTALL) --target $@ tflite-runtime==$*
+
+build/runtimes/litert-%: | $(OLD_PYTHON)
+	$(OLD_INSTALL) --target $@ ai-edge-litert==$*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,6 +15,7 @@ from qtool.model import Model
 from qtool.runtime import RunError, runtimes
 from qtool.targets import file_rules, target_for
 from qtool.targets.finding import Finding
+from qtool.targets.litert_versions import runtimes_report
 from qtool.targets.rules import findings
 
 
@@ -82,6 +83,7 @@ def _check_model(
         "findings": [finding._asdict() for finding in found],
         "loaded_on": loaded_on,
         "ran_on": ran_on,
+        **(runtimes_report(None) if _errors(found) else chosen.runtimes_report(loaded)),
         "arena": chosen.arena(loaded),
     }
 

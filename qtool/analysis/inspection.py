@@ -12,6 +12,7 @@ from qtool.analysis.statistics import Pieces
 from qtool.errors import UsageError
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.model.dtypes import BITS, code_range
+from qtool.targets.litert_versions import runtimes_report
 
 if TYPE_CHECKING:
     from qtool.analysis.reports.content import Report
@@ -31,6 +32,7 @@ def describe_model(model: Model) -> Report:
         "path": model.path,
         "format": model.format,
         "bytes": os.path.getsize(model.path),
+        **runtimes_report(model),
         "description": model.description,
         "metadata": {name: len(content) for name, content in model.metadata.items()},
         "attachments": {name: len(content) for name, content in model.attachments.items()},

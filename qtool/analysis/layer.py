@@ -22,6 +22,7 @@ from qtool.runtime import RUNTIMES
 from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import Runner, is_ordered, run_samples
+from qtool.transforms.respell.quantized_layers import layer_behind
 
 KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "RSQRT")
 _LAYERS_LISTED = 20
@@ -111,6 +112,7 @@ def find_layer(model: Model, wanted: str) -> tuple[Graph, Operator]:
     found = [(graph, index, op) for graph in model.entry_graphs() for index, op in enumerate(graph.operators)]
     named = [(graph, op) for graph, _, op in found if op.name == wanted]
     named = named or [(graph, op) for graph, index, op in found if graph is model.graphs[0] and str(index) == wanted]
+    named = [(graph, layer_behind(op, graph.producers())) for graph, op in named]
     if len(named) != 1:
         cause = f"has {len(named)} operators named {wanted!r}" if named else f"has no operator {wanted!r}"
     elif reason := refusal(named[0][1]):

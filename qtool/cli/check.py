@@ -50,6 +50,8 @@ def _show(report: Report) -> None:
     counts = ", ".join(f"{count} {word}{'' if count == 1 else 's'}" for word, count in report["counts"].items())
     verdict = click.style("passes", fg="green") if report["ok"] else click.style("fails", fg="red")
     click.echo(f"{printable(report['model'])} {verdict} for {report['target']}: {counts}.")
+    if runtimes := output.runtimes_in_words(report):
+        click.echo(f"It needs {runtimes}.")
     loaded_on = " and on ".join(report["loaded_on"])
     if report["ran_on"]:
         click.echo(f"It loads on {loaded_on}, and was run there on made-up samples.")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from qtool.cli.output import Report, printable
+from qtool.cli.output import Report, printable, runtimes_in_words
 
 Facts = dict[str, str | list[str]]
 
@@ -69,6 +69,7 @@ def show_model(report: Report) -> None:
     facts: Facts = {
         "Model": f"{format_name}, {report['bytes']:,} bytes, {operators:,} operators, {tensors:,} tensors",
         **_bundle_facts(report),
+        "Runtime": runtimes_in_words(report),
         "Description": report["description"],
         "Operators": [f"{count} {kind}" for kind, count in report["operator_counts"].items()],
         "Constants": [f"{size:,} bytes of {dtype}" for dtype, size in report["constant_bytes"].items()],

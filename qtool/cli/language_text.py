@@ -6,7 +6,7 @@ import textwrap
 
 import click
 
-from qtool.cli.output import Report, printable
+from qtool.cli.output import Report, printable, runtimes_in_words
 
 _PROOFS = {
     "litert-lm": "run on LiteRT and LiteRT-LM",
@@ -45,6 +45,8 @@ def show_quantized(report: Report, more: list[str]) -> None:
         lines.append(f"  Decoding   {1e3 / milliseconds:,.0f} tokens a second, on one thread of this machine")
     proof = _PROOFS[report["proved_on"] or report["proof"]]
     lines.append(f"  Proof      {proof}{'' if task else '; accuracy is not measured'}")
+    if runtimes := "the current LiteRT-LM" if report["output"]["format"] == "litertlm" else runtimes_in_words(report):
+        lines.append(f"  Runtime    {runtimes}")
     if language["continuation"]:
         lines.append(f"  It wrote   {language['continuation']!r}")
     click.echo("\n".join(map(printable, lines + more)))

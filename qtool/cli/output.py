@@ -35,6 +35,18 @@ def print_json(report: Report) -> None:
     click.echo(json.dumps(report, indent=2, allow_nan=False))
 
 
+def runtimes_in_words(report: Report) -> str:
+    """Empty where no release is known to compute the model."""
+
+    def title(name: str) -> str:
+        return name.replace("tflite-", "TensorFlow Lite ").replace("litert-", "LiteRT ")
+
+    if not (oldest := report["oldest_runtime"]):
+        return ""
+    faulty = ", ".join(map(title, report["faulty_runtimes"]))
+    return f"{title(oldest)} or later" + (f"; these may miscompute it: {faulty}" if faulty else "")
+
+
 def finish(report: Report, as_json: bool, show: Callable[[Report], None]) -> None:
     """Prints the report's warnings and the report, then exits with 1 if it is not ok."""
     for warning in report.get("warnings", ()):

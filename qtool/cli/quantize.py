@@ -20,7 +20,7 @@ from qtool.cli.options import (
     task_options,
     threads_option,
 )
-from qtool.cli.output import Report, finish, printable, progress_bar
+from qtool.cli.output import Report, finish, printable, progress_bar, runtimes_in_words
 from qtool.evaluation.tasks import TASKS
 from qtool.quantizer.options.choices import CHOICES
 from qtool.targets import TARGETS
@@ -84,6 +84,12 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @click.option("--tokenizer", metavar="FILE", help="For a language model that is not in a bundle.")
 @click.option("--ranges", multiple=True, metavar="FILE", help="Ranges from `qtool calibrate`; several are merged.")
 @_choice("target", "The device's runtime. It picks the defaults.  [default: litert; one for Circle]")
+@click.option(
+    "--oldest-runtime",
+    type=click.Choice(CHOICES["oldest_runtime"], case_sensitive=False),
+    metavar="NAME",
+    help="That must run the result, such as litert-1.4.  [default: tflite-2.14, or what the model or a flag needs]",
+)
 @_choice("mode", "[default: int8 with data, else dynamic]")
 @_choice("weights", "[default: int8]")
 @click.option("--block-size", type=click.IntRange(1), metavar="N", help="Give every N int4 weights a scale.")
@@ -154,6 +160,8 @@ def _show(report: Report) -> None:
         *_latency(report["latency"]),
         f"  Operators  {counts or 'none on float tensors'}",
     ]
+    if runtimes := runtimes_in_words(report):
+        lines.append(f"  Runtime    {runtimes}")
     if report["int4_operators"] and not weights:
         lines.append(f"  Weights    int4 in {len(report['int4_operators'])} of those, which --json names")
     for each in report["approximations"]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from qtool.model import Model
 
+MIN_RUNTIME_KEY, REQUIRED_CODE_KEY = "min_runtime_version", "qtool.requires"
+
 _KEYS = {
-    "min_runtime_version",  # follows from the operators' versions
+    MIN_RUNTIME_KEY,  # these two follow from the operators
+    REQUIRED_CODE_KEY,
     "model_control_dependencies",  # the rest name operators or tensors by index
     "OfflineMemoryAllocation",
     "ONE_execution_plan_table",

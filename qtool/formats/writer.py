@@ -13,6 +13,7 @@ from qtool.formats.encoder import ALIGNMENT, Encoder
 from qtool.formats.faults import Unsupported
 from qtool.formats.layout import Field, Layout
 from qtool.formats.option_tables import ENUMS, SECOND_UNION, options_layout
+from qtool.formats.requirements import required_code
 from qtool.formats.staleness import current_metadata
 from qtool.model import ArrayBuffer, Buffer, Graph, Model, Operator, Signature, Tensor
 
@@ -109,6 +110,8 @@ class _Tables:
         out, contents, model = self._out, self._contents, self._contents.model
         buffers = [out.table(schema.BUFFER), *(self._buffer(*entry) for entry in contents.starts.items())]
         graphs = [self._graph(graph) for graph in model.graphs]
+        if self._dialect is schema.TFLITE and (required := required_code(model)):
+            self._codes.setdefault((required[0], "", required[1]), len(self._codes))
         metadata = [
             out.table(schema.METADATA, name=out.string(name), buffer=self._buffers[buffer])
             for name, buffer in contents.metadata.items()

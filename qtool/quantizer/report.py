@@ -103,6 +103,7 @@ def build_report(
         *poor_result(model, settings, score, observed.evaluator),
     ]
     return report | {
+        **settings.target.runtimes_report(model),
         "sqnr_db": round(score.sqnr, 2) if score and is_whole else None,
         "sqnr_interval": list(sqnr_interval(score.errors)) if score and score.errors and is_whole else None,
         "task": _task(score.task) if score and score.task else None,

@@ -71,7 +71,9 @@ def size_of(model: Model) -> int:
 
 
 def _plain(prepared: Prepared, planner: Planner) -> Model:
-    return rewrite(prepared.model, planner.plan(prepared), prepared.settings.target, prepared.settings.format).model
+    model = rewrite(prepared.model, planner.plan(prepared), prepared.settings.target, prepared.settings.format).model
+    prepared.settings.target.finish(model)  # which changes its size
+    return model
 
 
 def _narrowed(prepared: Prepared, steps: Sequence[_Step]) -> Prepared:

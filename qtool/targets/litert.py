@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import tempfile
 from collections.abc import Iterator, Set
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from qtool import formats
 from qtool.errors import UsageError
@@ -15,10 +16,12 @@ from qtool.operators import RECORDS
 from qtool.runtime import runtimes
 from qtool.runtime.litert import Session
 from qtool.targets import gpu_hazards, litert_rules, litert_versions
+from qtool.targets.capabilities import Bounds
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
+from qtool.targets.oldest_runtime import OldestRuntime
 from qtool.targets.tflite_kernels import TFLiteKernels
-from qtool.targets.weight_forms import FormTable
+from qtool.targets.weight_forms import FormTable, WeightForm
 from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
 from qtool.transforms.respell.spellings import matmuls_as_dense
@@ -32,6 +35,7 @@ class LiteRT(TFLiteKernels):
     title = "LiteRT"
     runtime = runtimes.LITERT
     costs = XNNPACK
+    oldest = OldestRuntime()
     reads_sparse_weights = True
     mode_without_data = "dynamic"
     wider_types: tuple[str, ...] = ("float32",)  # XNNPACK takes no int16, so float is the faster of the two
@@ -81,6 +85,27 @@ class LiteRT(TFLiteKernels):
     operator_rules = (litert_rules.version, litert_rules.scatter)
     integer_rules = (*TFLiteKernels.integer_rules, litert_rules.xnnpack_sums, litert_rules.xnnpack_output_stage)
 
+    def for_runtime(self, name: str | None, model: Model, insists: bool) -> LiteRT:
+        target = copy.copy(self)
+        target.oldest = OldestRuntime.of(name, model, insists)
+        return target
+
+    def runtimes_report(self, model: Model) -> dict[str, Any]:
+        return litert_versions.runtimes_report(model)
+
+    def refusal(self, op: Operator, precision: str, bounds: Bounds | None = None) -> str | None:
+        return super().refusal(op, precision, bounds) or self.oldest.refusal(op, precision)
+
+    def weight_form(
+        self, op: Operator, precision: str, weights: str, granularity: str, block_size: int
+    ) -> WeightForm | None:
+        """Where the oldest runtime lacks it, more bits rather than fewer scales."""
+        for dtype, size in ((weights, block_size), ("int8", 0), ("int16", 0)):
+            form = super().weight_form(op, precision, dtype, granularity, size)
+            if not (form and self.oldest.lacks(op, precision, form)):
+                return form
+        return None
+
     def precisions(self, op: Operator) -> tuple[str, ...]:
         """LiteRT defines the format, so it runs any other kind in float. Each result is loaded on it to make sure."""
         return super().precisions(op) if op.kind in RECORDS else ("float32",)
@@ -89,6 +114,8 @@ class LiteRT(TFLiteKernels):
         self, mode: str, weights: str, block_size: int, granularity: str, input_type: str, output_type: str
     ) -> None:
         super().validate(mode, weights, block_size, granularity, input_type, output_type)
+        if weights == "int4":
+            self.oldest.require_int4(mode, block_size)
         if mode == "uint8" and granularity == "per-channel":
             raise UsageError("LiteRT runs uint8 weights only per tensor. Use --mode int8 or --granularity per-tensor.")
 
@@ -111,6 +138,8 @@ class LiteRT(TFLiteKernels):
 
     def finish(self, model: Model) -> list[str]:
         gpu_hazards.avoid_hazards(model)
+        if not model.is_bundled:
+            self.oldest.finish(model)
         return []
 
     def model_findings(self, model: Model) -> Iterator[Finding]:

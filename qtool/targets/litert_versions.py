@@ -1,35 +1,179 @@
-"""What each supported version of LiteRT gets wrong, and later ones get right."""
+"""What each release of LiteRT lacks or gets wrong, and so the oldest that computes a model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from qtool.model import Model
+from qtool.formats.builtins import builtin_of
+from qtool.formats.requirements import required_code
+from qtool.model import Model, Operator
+from qtool.operators import required_version
 from qtool.targets.finding import Finding
+from qtool.targets.litert_releases import ADDITIONS, LAST_CODE_OF_THE_FIRST, RELEASES, first_to_load, release_named
+from qtool.targets.quirks import always, has_many_axes, is_grouped
+from qtool.targets.view import Operands
 from qtool.targets.weight_forms import WeightForm, in_words
+
+DEFAULT_RELEASE = release_named("tflite-2.14")  # the last of the package tflite-runtime
+_OLDEST_SUPPORTED = release_named("litert-2.3")  # by qtool itself
 
 
 class Fault(NamedTuple):
-    fixed_in: tuple[int, int]
-    kind: str
-    weights: str  # a `WeightForm.code`
-    kernels: str  # that have the fault, as `Program.session` names them; "default" is what applications run
+    """An operator that fails or gives wrong values, even where its declared version lets it load."""
+
+    fixed_in: str
+    kinds: str  # between spaces, as are the next two
+    precisions: str
+    weights: str = ""  # `WeightForm.code`s; any, if empty
+    holds: Callable[[Operator], bool] = always
+    kernels: str = "default"  # that have it, as `Program.session` names them; "default" is what applications run
+    since: str | None = None  # where earlier releases were right
+
+    def concerns(self, op: Operator, precision: str, weights: str) -> bool:
+        has_weights = not self.weights or weights in self.weights.split()
+        return precision in self.precisions.split() and has_weights and self.holds(op)
 
 
+def _broadcasts_many_axes(op: Operator) -> bool:
+    return has_many_axes(op) and op.operand(0).shape != op.operand(1).shape
+
+
+def _keeps_axes(op: Operator) -> bool:
+    return len(op.outputs[0].shape) != 2
+
+
+def _holds_spatial_filters(op: Operator) -> bool:
+    """Of a DEQUANTIZE."""
+    shape = op.operand(0).shape
+    return len(shape) == 4 and shape[0] > 1 and shape[1:3] != (1, 1)
+
+
+_INTEGERS = "int8 int16 uint8"
+_ALL = f"float32 dynamic {_INTEGERS}"
+
+# Each was seen on the releases' wheels for x86-64. The precision of a DEQUANTIZE of weights is "weight-only".
 FAULTS = (
-    Fault((2, 4), "FULLY_CONNECTED", "16c", "default"),
-    Fault((2, 4), "FULLY_CONNECTED", "4c", "builtin"),  # in dynamic range
-    Fault((2, 4), "DEPTHWISE_CONV_2D", "4c", "reference"),
+    Fault("tflite-2.8", "CONV_2D", _ALL, holds=is_grouped),
+    Fault("tflite-2.8", "ADD MUL SUB SQUARED_DIFFERENCE", _ALL, holds=_broadcasts_many_axes),
+    Fault("tflite-2.8", "WHERE", "float32", holds=lambda op: op.operand(0).dtype != "bool"),
+    Fault("tflite-2.8", "FULLY_CONNECTED", "int16", "8t", _keeps_axes),
+    Fault("tflite-2.9", "GELU", "uint8"),
+    Fault("tflite-2.9", "BIDIRECTIONAL_SEQUENCE_LSTM", "dynamic"),
+    Fault("tflite-2.10", "FULLY_CONNECTED", "int8 int16", "8c"),
+    Fault("tflite-2.10", "BATCH_MATMUL", _ALL, holds=has_many_axes),
+    Fault("tflite-2.12", "UNIDIRECTIONAL_SEQUENCE_LSTM", "int8"),
+    Fault("tflite-2.12", "TRANSPOSE", _ALL, holds=lambda op: len(op.operand(0).shape) > 5),
+    Fault("tflite-2.12", "TRANSPOSE_CONV", "float32 int16", holds=lambda op: op.activation != "NONE"),
+    Fault("tflite-2.12", "CONV_2D", "int8", "4c 4t"),
+    Fault("tflite-2.13", "DEPTHWISE_CONV_2D FULLY_CONNECTED", "int8", "4c 4t"),
+    Fault("tflite-2.13", "ADD SQUARED_DIFFERENCE", _INTEGERS, holds=_broadcasts_many_axes),
+    Fault("litert-1.0", "MUL", _INTEGERS, holds=_broadcasts_many_axes),
+    Fault("litert-1.0", "FULLY_CONNECTED EMBEDDING_LOOKUP", "dynamic", "8c 4c"),
+    Fault("litert-1.0", "EMBEDDING_LOOKUP", "dynamic", "4t"),
+    Fault("litert-1.0", "FULLY_CONNECTED", "int16", "4c 4t"),
+    Fault("litert-1.0", "DEQUANTIZE", "weight-only", "4c 4t"),
+    Fault("litert-1.0", "TRANSPOSE_CONV", "dynamic"),
+    Fault("litert-1.1", "TRANSPOSE_CONV", "dynamic", "8t"),
+    Fault("litert-1.1", "CONV_2D", "dynamic int16", "4c 4t"),
+    Fault("litert-1.1", "FULLY_CONNECTED", "int8", "4c"),
+    Fault("litert-1.1", "FULLY_CONNECTED", "int16", "8c 4c", _keeps_axes),
+    Fault("litert-1.3", "BATCH_MATMUL", "dynamic", "8c"),
+    Fault("litert-1.3", "FULLY_CONNECTED", "dynamic", "4b"),
+    Fault("litert-1.3", "GELU NEG SUM", "int16"),
+    Fault("litert-1.4", "DEQUANTIZE", "weight-only", "float16t", _holds_spatial_filters, since="litert-1.1"),
+    Fault("litert-2.0", "DIV PRELU", "int16"),
+    Fault("litert-2.0", "EMBEDDING_LOOKUP", "dynamic", "4b"),  # right on 1.4, but no file tells that from 1.3
+    Fault("litert-2.2", "FULLY_CONNECTED", "dynamic", "4t"),
+    Fault("litert-2.2", "BATCH_MATMUL", "int16", "8t"),
+    Fault("litert-2.2", "BATCH_MATMUL", "int8", holds=lambda op: not op.operand(1).is_constant, since="litert-2.0"),
+    Fault("litert-2.2", "DIV", "int8"),
+    Fault("litert-2.2", "DYNAMIC_UPDATE_SLICE FILL", "uint8"),
+    Fault("litert-2.2", "GREATER LESS_EQUAL TILE", "int16"),
+    Fault("litert-2.2", "GREATER", _ALL, holds=_broadcasts_many_axes),
+    Fault("litert-2.2", "SOFTMAX", "int16", holds=has_many_axes),
+    Fault("litert-2.4", "FULLY_CONNECTED", "int16", "16c"),
+    Fault("litert-2.4", "FULLY_CONNECTED", "dynamic", "4c 4t 4b", kernels="builtin"),
+    Fault("litert-2.4", "DEPTHWISE_CONV_2D", "int8", "4c", kernels="reference"),
 )
+
+_BY_KIND = {
+    kind: [fault for fault in FAULTS if kind in fault.kinds.split() and fault.kernels == "default"]
+    for kind in {kind for fault in FAULTS for kind in fault.kinds.split()}
+}
+
+
+def first_without_faults(op: Operator, precision: str, weights: str = "") -> int:
+    """Of an operator, float or finished, were it at this precision and its weights of this form."""
+    faults = (fault for fault in _BY_KIND.get(op.kind, ()) if fault.concerns(op, precision, weights))
+    return max((release_named(fault.fixed_in) for fault in faults if not fault.since), default=0)
+
+
+def has_int4(precision: str, in_blocks: bool, release: int) -> bool:
+    """Whether the release computes any layer with such weights, a scale for each channel or each block."""
+    kinds = ["DEQUANTIZE"] if precision == "weight-only" else ["FULLY_CONNECTED", *["CONV_2D"] * (not in_blocks)]
+    code = "4b" if in_blocks else "4c"
+
+    def is_lacking(fault: Fault) -> bool:
+        is_general = fault.holds is always and precision in fault.precisions.split()
+        return is_general and code in fault.weights.split() and release < release_named(fault.fixed_in)
+
+    return not all(any(map(is_lacking, _BY_KIND[kind])) for kind in kinds)
+
+
+def first_to_compute(op: Operator) -> int:
+    loads = first_to_load(op.kind, required_version(op))
+    return max(loads, first_without_faults(op, *_form(op))) if op.kind in _BY_KIND else loads
+
+
+def first_to_accept(model: Model) -> int:
+    """Earlier ones refuse the file as they open it."""
+    codes = {(op.kind, op.version) for op in model.operators()} | set(filter(None, [required_code(model)]))
+    return max((first_to_load(*code) for code in codes), default=0)
+
+
+def oldest_release(model: Model) -> int | None:
+    """None if no release is known to run it. Custom operators are the application's own affair."""
+    kinds = {op.kind for op in model.operators()} - ADDITIONS.keys()
+    if model.format != "tflite" or not all(0 <= builtin_of(kind).code <= LAST_CODE_OF_THE_FIRST for kind in kinds):
+        return None
+    return max([first_to_accept(model), *map(first_to_compute, model.operators())])
+
+
+def runtimes_report(model: Model | None) -> dict[str, str | list[str] | None]:
+    """The keys that reports share. A later release can have a fault that the oldest did not."""
+    if model is None or model.is_bundled or (oldest := oldest_release(model)) is None:
+        return {"oldest_runtime": None, "faulty_runtimes": []}
+    spans = {(fault.since, fault.fixed_in) for op in model.operators() for fault in _faults(op) if fault.since}
+    faulty = {release for since, fixed_in in spans for release in range(release_named(since), release_named(fixed_in))}
+    while oldest in faulty:
+        oldest += 1
+    later = [RELEASES[release] for release in sorted(faulty) if release > oldest]
+    return {"oldest_runtime": RELEASES[oldest], "faulty_runtimes": later}
 
 
 def findings(model: Model) -> Iterator[Finding]:
-    """Only warnings, since the file does not tell which version will run it."""
-    faults = {(fault.kind, fault.weights): fault.fixed_in for fault in FAULTS if fault.kernels == "default"}
+    """For the releases that qtool supports. Only warnings, since the file does not tell which will run it."""
     for op in model.operators():
-        if (weights := op.input(1)) and (fixed_in := faults.get((op.kind, code := WeightForm.of(weights).code))):
-            version = "LiteRT {}.{}".format(*fixed_in)
-            message = f"Before {version}, a {op.kind} with weights in {in_words(code)} runs, but is computed wrongly."
-            remedy = f"Run it on {version} or later, or quantize the float model with `qtool quantize --target litert`."
-            yield Finding("warning", weights.name, "runtime-version", message, remedy, "run")
+        for fault in _faults(op):
+            if release_named(fault.fixed_in) > _OLDEST_SUPPORTED:
+                version, weights = fault.fixed_in.replace("litert-", "LiteRT "), in_words(weights_code(op))
+                message = f"Before {version}, a {op.kind} with weights in {weights} runs, but is computed wrongly."
+                remedy = (
+                    f"Run it on {version} or later, or quantize the float model with `qtool quantize --target litert`."
+                )
+                yield Finding("warning", op.operand(1).name, "runtime-version", message, remedy, "run")
+
+
+def _faults(op: Operator) -> list[Fault]:
+    return [fault for fault in _BY_KIND.get(op.kind, ()) if fault.concerns(op, *_form(op))]
+
+
+def weights_code(op: Operator) -> str:
+    """The `WeightForm.code` of a finished operator's weights; empty if it has none."""
+    weights = op.input(0 if op.kind == "DEQUANTIZE" else 1)
+    return WeightForm.of(weights).code if weights and weights.is_constant else ""
+
+
+def _form(op: Operator) -> tuple[str, str]:
+    return "weight-only" if op.kind == "DEQUANTIZE" else Operands(op).precision, weights_code(op)

@@ -11,6 +11,7 @@ from qtool.targets.capabilities import STATIC, Capabilities
 from qtool.targets.equivalents import EQUIVALENTS
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import is_foreign_to_litert
+from qtool.targets.litert_versions import runtimes_report
 from qtool.targets.view import Rule
 from qtool.text import either
 from qtool.transforms.respell.lowering import Lowering
@@ -50,6 +51,19 @@ class Target(Capabilities):
     # Its own rules, beside those that hold everywhere.
     operator_rules: tuple[Rule, ...] = ()  # for every operator that it has a kernel for
     integer_rules: tuple[Rule, ...] = ()  # for full-integer operators whose types and weights are in order
+
+    def for_runtime(self, name: str | None, model: Model, insists: bool) -> Target:
+        """The target as it plans for this float model, given --oldest-runtime or not.
+
+        `insists` if the user demands integer kernels, by --strict or a rule.
+        """
+        if name:
+            raise UsageError(f"--oldest-runtime names a release of LiteRT, not of {self.title}. Leave it out.")
+        return self
+
+    def runtimes_report(self, model: Model) -> dict[str, Any]:
+        """Which releases of its runtime compute the model."""
+        return runtimes_report(None)
 
     def validate(
         self, mode: str, weights: str, block_size: int, granularity: str, input_type: str, output_type: str

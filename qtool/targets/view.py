@@ -10,9 +10,10 @@ from qtool.targets.capabilities import STATIC, Capabilities
 from qtool.targets.finding import Finding, Severity
 
 
-class OperatorView:
-    def __init__(self, op: Operator, target: Capabilities) -> None:
-        self.op, self.target = op, target
+class Operands:
+    """An operator's tensors by their roles, and the precision that they show."""
+
+    def __init__(self, op: Operator) -> None:
         self.record = record = RECORDS.get(op.kind)
         self.weights: list[Tensor] = []
         self.inputs: list[Tensor] = []  # the data operands that are not weights
@@ -30,6 +31,12 @@ class OperatorView:
             if tensor.quantization and tensor.dtype in STATIC:
                 return tensor.dtype
         return "dynamic" if any("int" in t.dtype and t.quantization for t in self.weights) else "float32"
+
+
+class OperatorView(Operands):
+    def __init__(self, op: Operator, target: Capabilities) -> None:
+        super().__init__(op)
+        self.op, self.target = op, target
 
     def finding(
         self, severity: Severity, rule: str, message: str, remedy: str, tensor: Tensor | None = None, read: bool = False

@@ -93,9 +93,8 @@ def test_weights_of_minus_128_are_a_warning(cli, write):
     def lower(op):
         op.operand(1).data = ArrayBuffer(np.full(op.operand(1).shape, -128, np.int8))
 
-    assert rules(cli("check", write("FULLY_CONNECTED", lower, mode="dynamic"), "--json")) == [
-        ("warning", "weight-range")
-    ]
+    path = write("FULLY_CONNECTED", lower, mode="dynamic", oldest_runtime="litert-1.0")  # which needs no MUL after it
+    assert rules(cli("check", path, "--json")) == [("warning", "weight-range")]
 
 
 def test_a_dynamic_axis_is_a_warning_on_a_microcontroller(cli, write):

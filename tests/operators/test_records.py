@@ -7,6 +7,7 @@ import pytest
 import qtool
 from qtool.operators import RECORDS
 from qtool.targets import TARGETS, gpu_hazards
+from qtool.targets.litert_releases import RELEASES
 from qtool.targets.rules import findings
 from tests.support.devices import command_for, left_on_cpu, outputs, refusal_by
 from tests.support.litert import has_fault, sqnr
@@ -47,6 +48,7 @@ def quantized(kind, target, mode, **options):
         target = "one" if mode == "uint8" else "litert"
         options |= {"input_type": mode, "output_type": mode} if mode != "dynamic" else {}
     options |= {"mode": mode, "target": target, "effort": "fast", "prefer": "integer"}
+    options |= {"oldest_runtime": RELEASES[-1]} if target == "litert" else {}  # whose kernels are the ones claimed
     return qtool.quantize(model, calibration=arrays, **options).model
 
 

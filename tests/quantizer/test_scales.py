@@ -39,7 +39,8 @@ def test_division_stays_float_where_tiny_quotients_would_saturate(tmp_path, mode
     b = Builder()
     model = b.model(b.op("DIV", [b.input((1, 256)), b.input((1, 256))]))
     arrays = [b.random.random((16, 256)) ** 4, b.random.uniform(lowest, 1, (16, 256))]
-    result = trial(tmp_path, model, [array.astype(np.float32) for array in arrays], mode=mode, prefer="integer")
+    options = {"mode": mode, "prefer": "integer", "oldest_runtime": "litert-2.2"}  # the first with an int8 DIV
+    result = trial(tmp_path, model, [array.astype(np.float32) for array in arrays], **options)
     assert bool(result.wide) == stays_float
     assert result.sqnr > 35
 

@@ -17,8 +17,8 @@ RESOLVERS = {
 
 def has_fault(kind, weights):
     """Whether the installed LiteRT is known to get this operator wrong, with weights of this form."""
-    (fault,) = (fault for fault in FAULTS if (fault.kind, fault.weights) == (kind, weights))
-    return fault.fixed_in > VERSION
+    fault = [fault for fault in FAULTS if kind in fault.kinds.split() and weights in fault.weights.split()][-1]
+    return tuple(map(int, fault.fixed_in.removeprefix("litert-").split("."))) > VERSION
 
 
 def run(path, arrays, kernels="xnnpack"):

@@ -8,6 +8,7 @@ from qtool.model import ArrayBuffer, Quantization, constant
 from qtool.runtime import RunError
 from qtool.targets import TARGETS
 from qtool.targets.arena import estimate_arena
+from qtool.targets.litert_releases import RELEASES
 from qtool.targets.rules import findings
 from tests.support.devices import left_on_cpu, outputs
 from tests.support.litert import sqnr
@@ -17,6 +18,7 @@ from tests.support.operator_cases import IMAGE, build
 def quantized(case, mode="int8", target="litert", **options):
     model, arrays = build(case)
     ports = {"input_type": mode, "output_type": mode} if "int" in mode else {"prefer": "integer"}
+    options |= {"oldest_runtime": RELEASES[-1]} if target == "litert" else {}  # which has every form
     result = qtool.quantize(model, calibration=arrays, mode=mode, target=target, effort="fast", **ports, **options)
     return result.model, arrays, outputs(model, arrays, "builtin")
 

@@ -162,11 +162,15 @@ class Diagnoser:
         if not op or not _exceeds_rounding(meter):
             return None
         role = RECORDS[op.kind].weights if op.kind in RECORDS else None
-        weights = self._trace.twin_wiring.source(op.operand(role.position)) if role else None
+        operand = (
+            op.operand(role.position) if role else op.operand(0) if meter.is_rescaled else None
+        )  # a GATHER's table
+        weights = operand and self._trace.twin_wiring.source(operand)
         if not (weights and weights.is_constant):
             explanation = "Its error comes from inside the operator, not from rounding its result."
             return Diagnosis("operator", explanation, self._keep_float(meter))
-        if weights.quantization and weights.quantization.scale.size == 1 and op.kind != "BATCH_MATMUL":
+        has_one_scale = weights.quantization and weights.quantization.scale.size == 1 and not meter.is_rescaled
+        if has_one_scale and op.kind != "BATCH_MATMUL":
             explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
             return Diagnosis("weights", explanation, self._advice.per_channel() or self._keep_float(meter))
         is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization

@@ -12,6 +12,7 @@ from qtool.evaluation.sqnr import BEST_DB, rounded_decibels
 from qtool.model import Array, Operator
 from qtool.model.dtypes import BITS, code_range
 from qtool.operators import RECORDS
+from qtool.transforms.respell.quantized_layers import layer_behind
 
 _BINS = 64
 _HISTOGRAM_VALUES_PER_STEP = 1 << 13
@@ -34,7 +35,10 @@ class TensorMeter:
 
     def __init__(self, match: Match, original: Wiring, quantized: Wiring) -> None:
         self.match = match
-        self.operator, self.quantized_operator = original.producer(match.original), quantized.producer(match.quantized)
+        self.operator, last = original.producer(match.original), quantized.producer(match.quantized)
+        self.quantized_operator = last and layer_behind(last, quantized.producers)
+        # Whether a MUL after the layer gives its channels their scales.
+        self.is_rescaled = last is not None and last is not self.quantized_operator and last.kind != "RESHAPE"
         self.step, self.clip_range = self._grid()
         self.inherits_range = self._has_range_of_inputs(quantized)
         shape = match.original.shape

@@ -24,6 +24,7 @@ def build_report(request: Request, plans: ModelPlans, passages: Passages | None,
     fitted = passages.fitting.size if passages and plans.is_fitted else 0
     judged = len(passages.judging) if passages else 0
     return file_report(request, section_plans, FORMAT if lm.bundle else lm.model.format, written.proof) | {
+        **settings.target.runtimes_report(lm.model),
         "sqnr_db": scores and scores.sqnr_db,
         "sqnr_interval": None,  # a passage's tokens are not independent, and the passages are too few
         "task": scores and scores.task.report() | {"unit": scores.task.figures["kl"].unit, "interval": None},

@@ -3,11 +3,13 @@
 from qtool.evaluation.tasks import TASKS
 from qtool.quantizer.options.efforts import EFFORTS
 from qtool.targets import TARGETS
+from qtool.targets.litert_releases import RELEASES
 
 STATIC = ("int8", "int16", "uint8")
 
 CHOICES = {
     "target": tuple(TARGETS),
+    "oldest_runtime": RELEASES,
     "mode": (*STATIC, "dynamic", "weight-only", "float16"),
     "weights": ("int8", "int4"),
     "granularity": ("per-channel", "per-tensor"),

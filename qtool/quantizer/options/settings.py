@@ -63,7 +63,8 @@ class Settings(NamedTuple):
 
 
 _DERIVED = {"format", "goals", "keeps_layers", "input_type_given"}
-OPTION_NAMES = frozenset(Settings._fields) - _DERIVED | {"goal", "logits", "ignore_output", "keep_float", "set_range"}
+_ABSORBED = {"goal", "logits", "ignore_output", "keep_float", "set_range", "oldest_runtime"}  # by other fields
+OPTION_NAMES = frozenset(Settings._fields) - _DERIVED | _ABSORBED
 
 
 def resolve(
@@ -72,6 +73,9 @@ def resolve(
     """`options` holds only what was given, in a recipe's types. `has_ranges` covers those stored in the model."""
     file_format = _format(options.get("target"), model, output)
     target = target_for(options.get("target"), file_format)
+    rules = rules_from(options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {}))
+    insists = options.get("strict", False) or any(rule.precision in STATIC and not rule.found for rule in rules)
+    target = target.for_runtime(options.get("oldest_runtime"), model, insists)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
     port_type = mode if target.integer_io and mode in STATIC else "float32"
     task = _task(options, model)
@@ -94,9 +98,7 @@ def resolve(
         strict=options.get("strict", False) or target.integer_only,
         keep_outliers=options.get("keep_outliers", False),
         cut_at=tuple(_as_list(options.get("cut_at", ()))),
-        rules=rules_from(
-            options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {})
-        ),
+        rules=rules,
         runner=runner(options["runner"]) if "runner" in options else None,
         threads=usable_threads(model, options.get("threads")),
         format=file_format,

@@ -15,6 +15,15 @@ from qtool.transforms.respell.windows import strides
 
 Producers = Mapping[Tensor, Operator]
 
+UNFINISHED = "/unfinished"  # ends the names of the tensors between a layer and its result
+
+
+def layer_behind(op: Operator, producers: Producers) -> Operator:
+    """The layer whose result this operator finishes, or else the operator itself."""
+    while (source := op.input(0)) and source.name.endswith(UNFINISHED) and source in producers:
+        op = producers[source]
+    return op
+
 
 def unpacked_codes(tensor: Tensor, producers: Producers) -> Tensor | None:
     """The integer constant that a DEQUANTIZE turns into this tensor."""
@@ -57,8 +66,8 @@ def convolution_for_each_group(op: Operator, producers: Producers) -> list[Opera
 def dense_on_rows(op: Operator, _: Producers) -> list[Operator]:
     """A RESHAPE does the flattening that FULLY_CONNECTED would do itself."""
     x, features = op.operand(0), op.operand(1).shape[-1]
-    rows = _regrouped(x, f"{op.name}/rows", (x.size // features, features))
-    return [_reshape(x, rows), op.replace(inputs=[rows, *op.inputs[1:]])]
+    rows = regrouped(x, f"{op.name}/rows", (x.size // features, features))
+    return [open_reshape(x, rows), op.replace(inputs=[rows, *op.inputs[1:]])]
 
 
 def dense_as_convolution(op: Operator, producers: Producers) -> list[Operator] | None:
@@ -67,13 +76,13 @@ def dense_as_convolution(op: Operator, producers: Producers) -> list[Operator] |
     if result.declared_shape.count(-1) > 1:
         return None
     (units, features), count = codes.shape, x.size // codes.shape[1]
-    pixels = _regrouped(x, f"{op.name}/pixels", (count, 1, 1, features))
-    products = _regrouped(result, f"{op.name}/products", (count, 1, 1, units))
-    steps = [_reshape(x, pixels)]
+    pixels = regrouped(x, f"{op.name}/pixels", (count, 1, 1, features))
+    products = regrouped(result, op.name + UNFINISHED, (count, 1, 1, units))
+    steps = [open_reshape(x, pixels)]
     filters = _dequantize(codes.replace(shape=(units, 1, 1, features), shape_signature=None), steps)
     bias = op.input(2) or constant(f"{op.name}/bias", np.zeros(units))
     options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "fused_activation_function": op.activation}
-    return [*steps, Operator("CONV_2D", [pixels, filters, bias], [products], options), _reshape(products, result)]
+    return [*steps, Operator("CONV_2D", [pixels, filters, bias], [products], options), open_reshape(products, result)]
 
 
 def unpack_on_four_axes(op: Operator, producers: Producers) -> list[Operator]:
@@ -85,7 +94,7 @@ def unpack_on_four_axes(op: Operator, producers: Producers) -> list[Operator]:
             padded = codes.replace(shape=(1,) * added + codes.shape, shape_signature=None, quantization=params)
             twin.inputs[position] = restored = tensor.replace()
             unpacked = _dequantize(padded, steps)
-            steps.append(_reshape(unpacked, restored))
+            steps.append(open_reshape(unpacked, restored))
     return [*steps, twin]
 
 
@@ -102,7 +111,7 @@ def lookup_as_gather(op: Operator, _: Producers) -> list[Operator]:
     (ids, table), result = op.operands, op.outputs[0]
     if result.quantization:
         return [Operator("GATHER", [table, ids], [result])]
-    codes = result.replace(name=f"{op.name}/codes", dtype=table.dtype, quantization=table.quantization, origin=None)
+    codes = result.replace(name=op.name + UNFINISHED, dtype=table.dtype, quantization=table.quantization, origin=None)
     return [Operator("GATHER", [table, ids], [codes]), Operator("DEQUANTIZE", [codes], [result])]
 
 
@@ -119,16 +128,16 @@ def scales_in_a_second_lookup(op: Operator, _: Producers) -> list[Operator]:
     blocks = table.shape[-1] // params.block_size
     scales = constant(f"{table.name}/scales", params.scale.reshape(table.shape[0], -1))
     codes, factors = _like(result, "codes", table.shape[-1]), _like(result, "scales", blocks)
-    code_blocks = _regrouped(result, f"{op.name}/code_blocks", (count, 1, blocks, params.block_size))
-    factor_blocks = _regrouped(result, f"{op.name}/scale_blocks", (count, 1, blocks, 1))
+    code_blocks = regrouped(result, f"{op.name}/code_blocks", (count, 1, blocks, params.block_size))
+    factor_blocks = regrouped(result, f"{op.name}/scale_blocks", (count, 1, blocks, 1))
     products = code_blocks.replace(name=f"{op.name}/products")
     return [
         op.replace(inputs=[ids, _with_row_scales(table, 1)], outputs=[codes]),
         op.replace(inputs=[ids, scales], outputs=[factors], version=1),
-        _reshape(codes, code_blocks),
-        _reshape(factors, factor_blocks),
+        open_reshape(codes, code_blocks),
+        open_reshape(factors, factor_blocks),
         Operator("MUL", [code_blocks, factor_blocks], [products]),
-        _reshape(products, result),
+        open_reshape(products, result),
     ]
 
 
@@ -153,13 +162,13 @@ def _like(tensor: Tensor, name: str, channels: int, values: Tensor | None = None
     )
 
 
-def _regrouped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
+def regrouped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
     """An activation of as many values. Its first axis is open if any of this one's is."""
     signature = (-1, *shape[1:]) if -1 in tensor.declared_shape else None
     return tensor.replace(name=name, shape=shape, shape_signature=signature, data=None, is_variable=False, origin=None)
 
 
-def _reshape(x: Tensor, result: Tensor) -> Operator:
+def open_reshape(x: Tensor, result: Tensor) -> Operator:
     """One axis is left to the runtime, since applications also resize batches that the file does not call open."""
     shape = result.declared_shape if -1 in result.declared_shape else (-1, *result.shape[1:])
     return Operator("RESHAPE", [x, integers(f"{result.name}/shape", shape)], [result])
