@@ -28,7 +28,16 @@ _BY_VERSION = {
     5: "FULLY_CONNECTED",
 }
 # Only some NPUs have these. The others leave them to the CPU, which has an int8 kernel for each.
-_RARE = {"ARG_MAX": 2, "ARG_MIN": 2, "BATCH_MATMUL": 2, "EXP": 2, "GATHER": 2, "GATHER_ND": 1, "LOG": 2}
+_RARE = {
+    "ARG_MAX": 2,
+    "ARG_MIN": 2,
+    "BATCH_MATMUL": 2,
+    "EXP": 2,
+    "GATHER": 2,
+    "GATHER_ND": 1,
+    "LOG": 2,
+    "LOG_SOFTMAX": 2,
+}
 _VERSIONS = {kind: version for version, kinds in _BY_VERSION.items() for kind in kinds.split()} | _RARE
 
 
@@ -37,7 +46,7 @@ def _has_computed_parameters(op: Operator) -> bool:
 
 
 _QUIRKS = (
-    *shared_quirks("an NPU"),
+    *(quirk for quirk in shared_quirks("an NPU") if _RARE.keys().isdisjoint(quirk.kinds.split())),
     Quirk("CONV_2D", is_grouped, "an NPU has no grouped CONV_2D", windows.split_groups),
     Quirk("TRANSPOSE_CONV", lambda op: op.activation != "NONE", None, windows.separate_activation),
     Quirk("FULLY_CONNECTED", lambda op: len(op.outputs[0].shape) != 2, None, fewer_axes.dense),

@@ -107,3 +107,9 @@ def test_what_only_some_npus_have_stays_int8_and_is_named():
     [warning] = report["warnings"]
     assert "may run on the CPU, because only some NPUs have BATCH_MATMUL" in warning
     assert qtool.check(result, "npu")["ok"]
+
+
+def test_an_npu_keeps_the_int64_classes_of_keras():
+    model = model_of(lambda b, x: b.op("ARG_MAX", [x, [3]], IMAGE[:3], "int64", output_type="int64"))
+    result = qtool.quantize(model, arrays := noise_for(model), target="npu", effort="fast").model
+    assert np.mean(outputs(result, [arrays[0][:, None]], "builtin")[0][:, 0] == arrays[0].argmax(3)) > 0.95

@@ -141,6 +141,8 @@ def test_lengths_that_differ_widely_get_the_operator():
         lambda b, x: where(b, "GREATER", x, 1e5, b.op("NEG", [x]), b.op("RELU", [x])),
         lambda b, x: b.op("ADD", [prelu_by_relus(b, b.op("ADD", [x, 1e-6])), x]),
         lambda b, x: normalize(b, x, epsilon=0.1),
+        lambda b, x: b.op("DIV", [1e-6, b.op("ADD", [b.op("EXP", [b.op("NEG", [b.op("TANH", [x])])]), 1.0])]),
+        lambda b, x: b.op("DIV", [b.op("SUB", [b.op("EXP", [b.op("TANH", [x])]), 1.0]), 1e6]),
     ],
 )
 def test_what_only_resembles_a_pattern_computes_the_same(function):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from qtool.model import Array, Operator
+from qtool.model import Array, Operator, Tensor
 from qtool.model.dtypes import BITS
 from qtool.transforms.layers import is_float_constant
 from qtool.transforms.patterns.formulas import computed, is_pointwise, written
@@ -42,7 +43,7 @@ CURVES = (
     Curve(
         "PReLU",
         lambda f: {"slope": -f(-1)},
-        ("LEAKY_RELU(x, alpha=ABS(slope))", "PRELU(x, slope)", "RELU(x) + slope * MINIMUM(x, 0)"),
+        ("LEAKY_RELU(x, alpha=RELU_0_TO_1(slope))", "PRELU(x, slope)", "RELU(x) + slope * MINIMUM(x, 0)"),
     ),
     Curve(
         "ELU",  # with SELU and CELU
@@ -74,8 +75,8 @@ CURVES = (
 )
 
 _MAGNITUDES = np.concatenate([np.geomspace(1 / _FAR, _FAR, 121), np.linspace(0, 8, 65)])
-_EVERYWHERE = np.concatenate([-_MAGNITUDES, _MAGNITUDES])
-_AT_A_GLANCE = np.array([-2.5, -0.4, 0.4, 2.5])
+_EVERYWHERE = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES])
+_LANDMARKS = (-_FAR, -2.5, -1, 0, 1, 2.5, _FAR)  # parameters are fitted at some of these
 _TOLERANCE = 2e-5  # wider than an exporter's polynomial for erf needs, and narrower than the two GELUs differ
 _OVERFLOW = 80  # beyond this, float32 may not hold an exponential
 _EPSILON = 1e-3
@@ -90,12 +91,9 @@ def _spellings(part: Part, context: Context) -> Iterator[Spelling]:
     may_overflow = context.fears_overflow and any(op.kind == "EXP" for op in part.operators)
     may_grow = may_overflow or (not is_taken and (context.wants_integers or not can_be_float))
 
-    def at(point: float) -> Array:
-        return np.asarray(_values(part, part.operators, np.array(point))[0])
-
-    for curve in CURVES:
-        with np.errstate(all="ignore"):
-            parameters = curve.parameters(at)
+    landmarks = _values(part, part.operators, np.array(_LANDMARKS))
+    for curve in _curves_through(tuple(landmarks.reshape(len(_LANDMARKS), -1)[:, 0].tolist())):
+        parameters = _fitted(curve, landmarks)
         if not _computes_the_same(part, written(curve.forms[-1], parameters, part.source, part.result)):
             continue
         if may_grow and part.owns_source and not parameters:
@@ -106,20 +104,33 @@ def _spellings(part: Part, context: Context) -> Iterator[Spelling]:
                 _measure(part, operators, context)
                 yield Spelling(operators)
         if may_grow:
-            yield from _approximations(part, curve, parameters, context, can_be_float)
+            yield from _approximations(part, curve, parameters, context, can_be_float and len(part.operators) == 1)
         return
 
 
+@functools.lru_cache(maxsize=64)
+def _curves_through(landmarks: tuple[float, ...]) -> list[Curve]:
+    """A first sieve, by one channel's values. A model repeats its few activations many times."""
+    x, y, points, wanted = Tensor("x", ()), Tensor("y", ()), np.array(_LANDMARKS), np.array(landmarks)
+    definitions = ((curve, written(curve.forms[-1], _fitted(curve, wanted), x, y)) for curve in CURVES)
+    return [curve for curve, operators in definitions if _agree(points, wanted, computed(operators, x, points)[y])]
+
+
+def _fitted(curve: Curve, landmarks: Array) -> dict[str, Array]:
+    with np.errstate(all="ignore"):
+        return curve.parameters(lambda point: landmarks[_LANDMARKS.index(point)])
+
+
 def _approximations(
-    part: Part, curve: Curve, parameters: dict[str, Array], context: Context, can_be_float: bool
+    part: Part, curve: Curve, parameters: dict[str, Array], context: Context, may_stay: bool
 ) -> Iterator[Spelling]:
-    """The cheapest that errs no more than rounding the result will. Failing that and float, the closest."""
+    """The cheapest that errs no more than rounding will. Failing that the closest, unless it may stay float."""
     low, high = context.stats.range_of(part.result) or (0.0, 0.0)
     rounding = (high - low) / 2 ** BITS[context.precision] / math.sqrt(12)  # its root mean square
     for formula in curve.approximations:
         operators = written(formula, parameters, part.source, part.result)
         error = _measure(part, operators, context)
-        if error <= rounding or (formula == curve.approximations[-1] and not can_be_float):
+        if error <= rounding or (formula == curve.approximations[-1] and not may_stay):
             yield Spelling(operators, Approximation(curve.name, formula, error))
 
 
@@ -141,15 +152,16 @@ def _values(part: Part, operators: list[Operator], points: Array) -> Array:
 
 
 def _computes_the_same(part: Part, operators: list[Operator]) -> bool:
-    def agrees(points: Array) -> bool:
-        values = computed(part.operators, part.source, points)
-        x, wanted = values[part.source], values[part.result]
-        slack = _TOLERANCE * (np.abs(x) + np.abs(wanted)) + np.finfo(np.float64).eps * 8
-        with np.errstate(all="ignore"):
-            is_close = np.abs(_values(part, operators, points) - wanted) <= slack
-        return bool(np.where(np.isfinite(wanted), is_close, np.abs(x) > _OVERFLOW).all())
+    values = computed(part.operators, part.source, _EVERYWHERE)
+    return _agree(values[part.source], values[part.result], _values(part, operators, _EVERYWHERE))
 
-    return agrees(_AT_A_GLANCE) and agrees(_EVERYWHERE)
+
+def _agree(x: Array, wanted: Array, found: Array) -> bool:
+    """The points are symmetric about zero. A tail that vanishes is judged by the size of the other side."""
+    with np.errstate(all="ignore"):
+        size = np.abs(wanted) + np.fmin(np.abs(wanted[::-1]), np.abs(x))
+        is_close = np.abs(found - wanted) <= _TOLERANCE * size + 8 * np.finfo(float).eps
+    return bool(np.where(np.isfinite(wanted), is_close, np.abs(x) > _OVERFLOW).all())
 
 
 def _measure(part: Part, operators: list[Operator], context: Context) -> float:
