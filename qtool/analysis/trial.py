@@ -51,8 +51,7 @@ def run_trial(model: Model, path: Path | None, target: Target, runtime: Runtime)
     samples, nudged = _made_up(model.graphs[0].inputs)
     warnings, expected = [], None
     try:
-        simulates = target.needs_simulation(model) or runtime.is_gpu
-        litert = IsolatedSession(_simulation if simulates else _on_litert, model, "LiteRT")
+        litert = IsolatedSession(_simulation if target.needs_simulation(model) else _on_litert, model, "LiteRT")
         expected = _outputs(litert, samples), _outputs(litert, nudged)
     except RunError as error:
         warnings.append(f"Nothing was compared. On made-up samples, {error.cause.rstrip('.')}.")

@@ -10,7 +10,7 @@ from qtool.cli.output import Report, printable, runtimes_in_words
 
 _PROOFS = {
     "litert-lm": "run on LiteRT and LiteRT-LM",
-    "gpu": "run on LiteRT, and tried on the GPU",
+    "gpu": "run on LiteRT's CPU kernels, then tried on the GPU",
     "litert": "run on LiteRT",
     "loaded": "loaded on LiteRT, but not run",
     "validated": "validated and read back, but not run",

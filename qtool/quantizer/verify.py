@@ -88,7 +88,8 @@ def _on_litert(
 ) -> Proof:
     opaque = [op for op in model.operators() if is_opaque(op)]
     simulate = settings.target.needs_simulation(model)
-    loadable = not simulate and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
+    runs_on_cpu = not simulate or bool(settings.target.runtime and settings.target.runtime.is_gpu)
+    loadable = runs_on_cpu and all(op.custom_code in _KNOWN_CUSTOM for op in opaque)
     try:
         if not loadable or model.format != "tflite":
             formats.load(path)

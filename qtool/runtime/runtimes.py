@@ -22,7 +22,7 @@ class Runtime(NamedTuple):
     session: Callable[[Model], Runner] | None = None  # runs a model's first graph; None for LiteRT and for a runner
     rsqrt: str = "litert"  # its variant in `qtool.numerics.rsqrt`
     command: tuple[str, ...] = ()  # of a runner
-    is_gpu: bool = False  # it unpacks weights, and never rounds activations for them
+    is_gpu: bool = False  # LiteRT's, so its models also run on the CPU, and its bundles on LiteRT-LM
 
     @property
     def is_litert(self) -> bool:

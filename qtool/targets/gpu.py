@@ -147,7 +147,8 @@ class Gpu(TFLiteKernels):
         return []
 
     def needs_simulation(self, model: Model) -> bool:
-        return False
+        """A CPU rounds the input of each layer in dynamic range, and weights fitted to that suit the GPU less."""
+        return True
 
     def model_findings(self, model: Model) -> Iterator[Finding]:
         yield from gpu_hazards.findings(model, "error", self.name)

@@ -9,6 +9,7 @@ from qtool.runtime import gpu
 from qtool.runtime.litert import Program
 from qtool.runtime.steps import run_all
 from qtool.targets import TARGETS, gpu_hazards
+from tests.language.decoders import Layout, write_bundle
 from tests.support import litert
 from tests.support.devices import outputs
 from tests.support.gpu_cases import DECLINED, HAZARDS, OVERFLOWS, convolution, share_of_sum, side_by_side
@@ -146,3 +147,12 @@ def test_the_commands_run_on_it(cli, tmp_path):
     assert ["leaves 1 to the CPU" in " ".join(report["warnings"]) for report in (whole, split)] == [False, True]
     with pytest.raises(RunError, match=r"leaves 1 to the CPU \(LOG_SOFTMAX"):
         gpu.WHOLE_GPU.open(Program(model))
+
+
+def test_a_bundle_decodes_on_the_gpu_backend(cli, tmp_path):
+    for name in ("litert_lm", "litert_lm_builder", "tokenizers", "sentencepiece"):
+        pytest.importorskip(name, reason="needs the extras lm and litert-lm")
+    output = tmp_path / "gpu.litertlm"
+    flags = ("--target", "gpu", "--weights", "int4", "--block-size", "32", "-o", output, "--json")
+    assert cli("quantize", write_bundle(tmp_path, Layout()), *flags).report["proved_on"] == "gpu"
+    assert cli("check", output, "--target", "gpu", "--json").report["loaded_on"] == ["LiteRT-LM's GPU backend"]

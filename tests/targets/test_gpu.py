@@ -116,7 +116,8 @@ def test_without_a_driver_nothing_is_claimed(cli, tmp_path):
     np.save(data := tmp_path / "data.npy", array)
     arguments = ("quantize", path, "--calibration", data, "--target", "gpu", "-o", tmp_path / "gpu.tflite")
     assert "gpu was not run" in cli(*arguments).out
-    assert cli(*arguments, "--json").report["proved_on"] == "litert"
+    report = cli(*arguments, "--json").report
+    assert (report["proof"], report["proved_on"]) == ("simulated", None)
     assert cli("check", tmp_path / "gpu.tflite", "--target", "gpu", "--json").report["ran_on"] is None
     outcome = cli("compare", path, tmp_path / "gpu.tflite", "--data", data, "--runtime", "gpu")
     assert (outcome.code, "Install a Vulkan driver" in outcome.err) == (3, True)
