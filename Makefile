@@ -9,6 +9,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_PYTHON := build/runtimes/python/bin/python
 OLD_INSTALL := $(OLD_PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
+VULKAN := $(CURDIR)/build/runtimes/vulkan
+# Unoptimized shaders compile three times as fast.
+ON_LAVAPIPE := LD_LIBRARY_PATH="$(VULKAN)/loader" VK_DRIVER_FILES="$(VULKAN)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json" \
+	GALLIVM_PERF=nopt LP_NUM_THREADS=1
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qtool/kernels/c/*)
 # The requirement of each extra, quoted for the shell.
 EXTRAS = $(shell $(BIN)/python -c "import tomllib; \
@@ -44,10 +48,10 @@ fuzz: $(VENV)/.installed-for-development
 test-neon: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.kernels.other_builds neon
 
-runtimes: $(OLD_RUNTIMES:%=build/runtimes/%)
+runtimes: $(OLD_RUNTIMES:%=build/runtimes/%) $(VULKAN)/loader
 
 test-runtimes: runtimes $(VENV)/.installed-for-development
-	$(BIN)/python -m pytest -m runtimes -ra $(ARGS)
+	$(ON_LAVAPIPE) $(BIN)/python -m pytest -m runtimes -ra $(ARGS)
 
 sanitize: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.kernels.other_builds sanitize
@@ -65,6 +69,12 @@ build/runtimes/tflite-%: | $(OLD_PYTHON)
 
 build/runtimes/litert-%: | $(OLD_PYTHON)
 	$(OLD_INSTALL) --target $@ ai-edge-litert==$*
+
+# A software driver for the GPU accelerator. The loader has a folder to itself, so that it hides no other library.
+$(VULKAN)/loader:
+	micromamba create --quiet --yes --prefix $(VULKAN) --channel conda-forge mesa-lavapipe libvulkan-loader
+	mkdir $@
+	ln -s ../lib/libvulkan.so.1 $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

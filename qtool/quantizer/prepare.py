@@ -60,6 +60,8 @@ def plain_float(model: Model, settings: Settings | None = None, input_shapes: Gi
     replace_custom_operators(plain)
     if settings is None or settings.is_static:
         inline_composites(plain)
+    else:
+        inline_composites(plain, lambda op: settings.target.operand_fault(op, "float32"))
     if settings and model.format == "circle" and any(_lacks_kernel(op, settings) for op in plain.operators()):
         from qtool.transforms.respell.lower_circle import lower_circle_operators
 

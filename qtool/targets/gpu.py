@@ -41,10 +41,19 @@ _KERNELS = kernel_table(
         """,
     }
 )
+# Those that its library names. Only rms_norm was run.
+_COMPOSITES = """
+    cache_update fused_sdpa_cache_update group_norm qkv_norm_rope rms_norm rope runtime_bmm
+    scaled_dot_product_attention sdpa_transposed swiglu
+"""
 _ACTIVATION_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 # Below this peak, an int8 scale keeps fewer than four bits in float16. Float weights then lose less.
 _SMALLEST_WEIGHTS = 127 * 2.0**-20
 _GPU = "the GPU"
+
+
+def _is_unknown_composite(op: Operator) -> bool:
+    return op.options.get("name") not in {f"odml.{name}" for name in _COMPOSITES.split()}
 
 
 def _steps_backwards(op: Operator) -> bool:
@@ -65,6 +74,8 @@ _QUIRKS = (
         "the GPU drops no axis in a STRIDED_SLICE",
         pieces.plain_slice,
     ),
+    Quirk("SOFTMAX", lambda op: op.options.get("beta") != 1, "the GPU needs a beta of 1", arithmetic.beta_as_product),
+    Quirk("STABLEHLO_COMPOSITE", _is_unknown_composite, "the GPU does not know this composite"),
     Quirk("STRIDED_SLICE", _steps_backwards, "the GPU takes no negative stride"),
     Quirk("MIRROR_PAD", lambda op: bool(op.options.get("mode")), "the GPU has MIRROR_PAD only in the mode REFLECT"),
     Quirk("DYNAMIC_UPDATE_SLICE", lambda op: op.operand(2).is_constant, "the GPU needs a computed start in {kind}"),

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.transforms.editing import drop_uncalled_graphs
 
 
-def inline_composites(model: Model) -> None:
-    if not any(op.kind == "STABLEHLO_COMPOSITE" for op in model.operators()):
+def inline_composites(model: Model, is_chosen: Callable[[Operator], object] = bool) -> None:
+    if not any(op.kind == "STABLEHLO_COMPOSITE" and is_chosen(op) for op in model.operators()):
         return
     for graph in model.graphs:
-        graph.operators = [inlined for op in graph.operators for inlined in _inlined(op)]
+        graph.operators = [inlined for op in graph.operators for inlined in (_inlined(op) if is_chosen(op) else [op])]
         graph.tidy()
     drop_uncalled_graphs(model)
 

@@ -111,6 +111,16 @@ def clamp_in_two_steps(steps: Steps, op: Operator) -> list[Operator]:
     return steps.finish(steps.add("RELU", [capped], result.shape, result))
 
 
+def beta_as_product(steps: Steps, op: Operator) -> list[Operator]:
+    x, beta = op.operand(0), op.options.get("beta", 0.0)
+    extremes = steps.stats.range_of(x) if beta > 0 else None
+    scaled_range = extremes and (extremes[0] * beta, extremes[1] * beta)
+    scaled = steps.add("MUL", [x, constant(f"{op.name}/beta", beta)], x.shape, scaled_range)
+    if op.outputs[0] in steps.stats.floors:
+        steps.stats.floors[op.outputs[0]] *= beta
+    return steps.finish(steps.again([scaled], x.shape, beta=1.0))
+
+
 def log_softmax_in_steps(steps: Steps, op: Operator) -> list[Operator]:
     x = op.operand(0)
     shifted = steps.add("SUB", [x, _of_each_row(steps, "REDUCE_MAX", x)], x.shape, None)
