@@ -43,6 +43,12 @@ def _keeps_axes(op: Operator) -> bool:
     return len(op.outputs[0].shape) != 2
 
 
+def _activates_short_blocks(op: Operator) -> bool:
+    """XNNPACK leaves these to a kernel that gets a fused activation wrong."""
+    params = op.operand(1).quantization
+    return op.activation != "NONE" and params is not None and params.block_size % 32 != 0
+
+
 def _holds_spatial_filters(op: Operator) -> bool:
     """Of a DEQUANTIZE."""
     shape = op.operand(0).shape
@@ -93,6 +99,7 @@ FAULTS = (
     Fault("litert-2.2", "GREATER", _ALL, holds=_broadcasts_many_axes),
     Fault("litert-2.2", "SOFTMAX", "int16", holds=has_many_axes),
     Fault("litert-2.4", "FULLY_CONNECTED", "int16", "16c"),
+    Fault("litert-2.4", "FULLY_CONNECTED", "dynamic", "4b", _activates_short_blocks),
     Fault("litert-2.4", "FULLY_CONNECTED", "dynamic", "4c 4t 4b", kernels="builtin"),
     Fault("litert-2.4", "DEPTHWISE_CONV_2D", "int8", "4c", kernels="reference"),
 )

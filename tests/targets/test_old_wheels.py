@@ -15,7 +15,7 @@ from qtool.targets.litert_releases import ADDITIONS, RELEASES, release_named
 from qtool.targets.litert_versions import DEFAULT_RELEASE
 from tests.support import old_runtimes
 from tests.support.devices import outputs
-from tests.support.layer_cases import LAYERS, pointwise, sequence_of_filters, wide_product
+from tests.support.layer_cases import LAYERS, dense, pointwise, sequence_of_filters, wide_product
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
 
@@ -102,7 +102,8 @@ def test_what_the_default_avoids_is_right_or_refused(wheel):
 
 
 def test_int4_weights_are_right_or_refused(wheel):
-    assert_as_reported(wheel, {case: result(*case[:2], weights="int4", block_size=case[2] or None) for case in INT4})
+    cases = [*INT4, (dense, "dynamic", 16), (dense, "dynamic", 32)]
+    assert_as_reported(wheel, {case: result(*case[:2], weights="int4", block_size=case[2] or None) for case in cases})
 
 
 def test_layers_are_right_on_the_release_that_is_asked_for(wheel):
