@@ -29,11 +29,6 @@ HARD_CASES = (
 ABLATED_MODELS = ("kws", "resnet8", "mobilenet_v1", "face_fp16")
 ABLATIONS = {
     "gates": (("mobilenet_v3",), ("--target", "ethos-u", "--input-type", "float32", "--output-type", "float32")),
-    "float-loops": (("loop",), INTEGER),
-    "float-heads": (("unlike_output_columns",), INTEGER),
-    "mixed-precision": (("layer_norm", "log_spectrum", "boxes_and_scores"), INTEGER),
-    "wide-state": (("runaway_cell",), INTEGER),
-    "dynamic-layers": (("loop", "wide_softmax"), ()),
     "smoothing": (("minilm",), ("--mode", "int8")),
     "rotation": (("minilm",), DYNAMIC),
     "headroom": (("kws", "resnet8", "internal_state", "streaming_state"), INTEGER),

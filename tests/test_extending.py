@@ -111,7 +111,7 @@ def test_a_new_technique_is_used_unless_it_harms(case, stretch, kept):
 def test_a_new_metric_is_reported_gated_and_steers_the_search(case, monkeypatch):
     monkeypatch.setitem(TASKS.places, "peak", f"{__name__}:LargestError")
     model, data = case
-    plain = qtool.quantize(model, data, task="peak")
+    plain = qtool.quantize(model, data, task="peak", prefer="integer")
     assert (plain.report["task"]["headline"], plain.report["wide_operators"]) == ("largest", [])
 
     goal = {"largest": 0.8 * plain.report["task"]["figures"]["largest"]}

@@ -98,16 +98,17 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @_choice("output_type", "[default: float32; integer on microcontrollers]")
 @_choice("prefer", "Leave operators float where that is faster, or never.  [default: speed on litert]")
 @_choice("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
-@click.option("--min-sqnr", type=float, metavar="DB", help="Widen as few operators as reach this safely, or exit 1.")
+@click.option("--min-sqnr", type=float, metavar="DB", help="Write the fastest form that reaches this, or exit 1.")
 @task_options
 @labels_option
 @goal_option
-@click.option("--max-bytes", type=Bytes(1), metavar="N", help="Choose each layer's weights to fit, or exit 1.")
+@click.option("--max-bytes", type=Bytes(1), metavar="N", help="Write the most accurate form that fits, or exit 1.")
 @click.option("--strict", is_flag=True, help="Widen nothing; exit 1 if an operator has no integer kernel.")
 @click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these tensors or operator types float.")
 @click.option("--set-range", multiple=True, metavar="GLOB=LO:HI", callback=_ranges, help="Replace calibrated ranges.")
 @click.option("--cut-at", multiple=True, metavar="TENSOR", help="Make these tensors the outputs.")
 @click.option("--keep-outliers", is_flag=True, help="Keep samples that look corrupt.")
+@click.option("--allow-broken", is_flag=True, help="Write a result even if it has lost most of its task.")
 @click.option("--recipe", metavar="FILE", help="Read options and rules from JSON, or from ONE's qconf.")
 @click.option("--save-recipe", metavar="FILE", help="Write the options, and the precisions that were found.")
 @runner_option
@@ -179,7 +180,7 @@ def _show(report: Report) -> None:
         remedy = (
             "--prefer integer forbids that" if settings["mode"] == "dynamic" else "For an NPU, add --prefer integer"
         )
-        lines.append(f"Some operators compute in float since that costs no time on a CPU. {remedy}.")
+        lines.append(f"Some operators compute in float, which is faster or more accurate on a CPU. {remedy}.")
     if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only") and _prefers_integers(report):
         lines.append("Activations are still float. For full integer, add --calibration DATA.")
     click.echo("\n".join(map(printable, lines)))

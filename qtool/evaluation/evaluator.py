@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -96,6 +96,7 @@ class Evaluator:
         for row, (samples, _) in enumerate(self.samples):
             self._rows.setdefault(samples.graph_index, []).append(row)
         self._criteria = criteria._replace(task=self._recognized(criteria.task, file))
+        self._criteria = criteria._replace(task=self._with_float_records(self._criteria.task))
 
     def _recognized(self, options: TaskOptions, file: Path | None) -> TaskOptions:
         """Where it matters, from the same samples as `compare` takes."""
@@ -106,6 +107,15 @@ class Evaluator:
             outputs = outputs_of(self.reference, some, self._criteria.threads, file)
         found = recognize_task(options.for_data(first), graph, [outputs[sample] for sample in sample_ids(some)])
         return options._replace(name=found.name, is_settled=True)
+
+    def _with_float_records(self, options: TaskOptions) -> TaskOptions:
+        """All the known outputs show how close a classifier's decisions are, and not only the judged ones."""
+        first, known = self._subsets[0].samples, self._expected
+        task = None if options.float_records else start_task(options.for_data(first), self._graphs[first.graph_index])
+        if not (task and task.has_classes):
+            return options
+        outputs = (known[first, at] for at in range(len(first)) if (first, at) in known)
+        return options._replace(float_records=[task.measure(each, each, None) for each in outputs])
 
     @cached_property
     def focuses(self) -> dict[int, Focus]:
@@ -146,6 +156,14 @@ class Evaluator:
         """An evaluator for other samples."""
         return Evaluator(self.reference, subsets, self._criteria, self._expected)
 
+    def thinned(self, count: int) -> Evaluator:
+        """An evaluator for at most so many of these samples."""
+        return self.on(at_most(self._subsets, count))
+
+    def against(self, outputs: OutputsBySample) -> Evaluator:
+        """An evaluator that takes these outputs for the float model's."""
+        return Evaluator(self.reference, self._subsets, self._criteria._replace(labels=None), outputs)
+
     def score(self, model: Model, path: Path | None = None, earlier: Score | None = None) -> Score:
         """`path` names a file that already holds the model.
 
@@ -161,21 +179,9 @@ class Evaluator:
                 return self.score_outputs(known)
         return self.score_outputs(outputs_of(model, self._subsets, self._criteria.threads, path))
 
-    def score_rounded(self, steps: Mapping[tuple[int, int], float]) -> Score:
-        """Of the float model, with some outputs rounded. `steps` goes by the graph's index and the output's."""
-
-        def rounded(values: Array, step: float | None) -> Array:
-            return np.rint(values / step) * step if step else values
-
-        return self.score_outputs(
-            {
-                sample: [
-                    rounded(values, steps.get((sample[0].graph_index, at)))
-                    for at, values in enumerate(self._expected[sample])
-                ]
-                for sample in self.samples
-            }
-        )
+    def exact(self) -> Score:
+        """Of the float model itself."""
+        return self.score_outputs(self._expected)
 
     def score_outputs(self, actual: OutputsBySample) -> Score:
         """The task is measured on the first signature that has samples."""

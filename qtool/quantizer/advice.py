@@ -6,7 +6,7 @@ from typing import Any
 
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.evaluation.latency import is_slower, why_slower
-from qtool.evaluation.tasks.task import POOR_DB
+from qtool.evaluation.tasks.task import POOR_DB, Task
 from qtool.model import Graph, Model
 from qtool.quantizer.options.settings import Settings
 from qtool.quantizer.plan.raw_inputs import normalizes_an_input
@@ -54,22 +54,33 @@ def poor_result(model: Model, settings: Settings, score: Score | None, evaluator
     suggestions, task = evaluator.suggestions(), score.task
     if task and (check := task.failed_check()) and not task.is_headline_poor():
         return [f"The result is poor. {check.message}"]
-    if task and (is_poor := task.is_headline_poor()) is not None:
-        figure = f"{task.headline} is {task.result()[task.headline]:.4g}{task.figures[task.headline].unit}"
-        finding = f"{figure} against the {'labels' if task.is_against_labels else 'float model'}"
-    else:
-        is_poor, finding = score.sqnr < (_BROKEN_DB if suggestions else POOR_DB), _worst_part(score)
+    is_poor = task.is_headline_poor() if task else None
+    if is_poor is None:
+        is_poor = score.sqnr < (_BROKEN_DB if suggestions else POOR_DB)
     if not is_poor:
         return suggestions
-    remedies = ", or ".join(_remedies(model, settings, score, evaluator.reference))
+    remedies = remedies_for(model, settings, score, evaluator.reference)
     explore = "`qtool explore` measures the other forms, and `qtool compare` shows which tensor is to blame."
     return [
         *suggestions,
-        f"The result is poor: {finding}. Try {remedies}. {explore}",
+        f"The result is poor: {finding_of(score)}. Try {remedies}. {explore}",
     ]
 
 
-def _worst_part(score: Score) -> str:
+def remedies_for(model: Model, settings: Settings, score: Score, original: Model) -> str:
+    return ", or ".join(_remedies(model, settings, score, original))
+
+
+def finding_of_task(task: Task) -> str:
+    figure, value = task.figures[task.headline], task.result()[task.headline]
+    unit = figure.unit if figure.unit in ("%", "") else f" {figure.unit}"
+    return f"{task.headline} is {value:.4g}{unit} against the {'labels' if task.is_against_labels else 'float model'}"
+
+
+def finding_of(score: Score) -> str:
+    """The figure that speaks against a result."""
+    if score.task and score.task.is_headline_poor() is not None:
+        return finding_of_task(score.task)
     if not score.errors:
         return ""
     worst = min(score.errors, key=lambda error: error.sqnr)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from qtool.calibration.collect import Calibration, calibrate, merge_recorded_ranges
 from qtool.evaluation.evaluator import Criteria, Evaluator
+from qtool.evaluation.goals import Goal
 from qtool.evaluation.tasks import start_task
 from qtool.model import Model
 from qtool.progress import Progress
@@ -42,7 +43,8 @@ if TYPE_CHECKING:
     from qtool.evaluation.tasks.truth import Labels
 
 # Where no samples are held back: enough to show a broken result, and enough to search for a goal by.
-_EVALUATED_FOR_THE_SUMMARY, _EVALUATED_FOR_A_GOAL = 8, 128
+_EVALUATED_FOR_THE_SUMMARY, CONFIRMING_SAMPLES = 8, 128
+_KEPT_VALUES = 1 << 21  # of the float outputs of other samples, which show how close a classifier's decisions are
 # A large sample may be a detector's only example, and losing that is far worse than a few decibels. So it stays
 # unless the others fall below the first figure with it, and gain the second, half a bit, without it.
 _UNHARMED_DB, _MIN_GAIN_DB = 30.0, 3.0
@@ -68,6 +70,15 @@ class Observed(NamedTuple):
     def timed_graph(self) -> int:
         """The index of the graph that a latency is about: the first one that has data."""
         return self.evaluator.samples[0][0].graph_index if self.evaluator else 0
+
+    def for_goals(self, goals: Sequence[Goal]) -> Observed:
+        """A goal that is a count is met on more samples than are held back, so the report counts on those too."""
+        if not (self.evaluator and any(goal.figure.unit == "%" for goal in goals)):
+            return self
+        judged = at_most(self.samples.all, CONFIRMING_SAMPLES)
+        return self._replace(
+            samples=Samples(self.samples.all, self.samples.all, judged), evaluator=self.evaluator.on(judged)
+        )
 
 
 def observe(request: Request, model: Model, progress: Progress) -> Observed:
@@ -112,7 +123,7 @@ def _split(subsets: list[Subset], settings: Settings, events: Sequence[SampleId]
     if settings.effort.refines:
         return Samples(subsets, *hold_back(subsets, events))
     return Samples(
-        subsets, subsets, at_most(subsets, _EVALUATED_FOR_A_GOAL if settings.goals else _EVALUATED_FOR_THE_SUMMARY)
+        subsets, subsets, at_most(subsets, CONFIRMING_SAMPLES if settings.goals else _EVALUATED_FOR_THE_SUMMARY)
     )
 
 
@@ -122,7 +133,9 @@ def _calibrate(
     """Returns the samples without any that are corrupt, and adds a warning for each of those."""
 
     def run(chosen: Samples) -> Calibration:
-        keep = sample_ids(chosen.validation)
+        values = max(sum(tensor.size for tensor in graph.outputs) for graph in model.entry_graphs())
+        more = at_most(chosen.all, min(CONFIRMING_SAMPLES, _KEPT_VALUES // (values + 1) + 1))
+        keep = sample_ids([*chosen.validation, *more])
         return calibrate(model, chosen.all, settings.threads, settings.effort.refines, keep, progress, file)
 
     if few := _enough_for_float_activations(model, file, samples, settings):

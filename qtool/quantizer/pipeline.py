@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.output import atomic_output
 from qtool.model import Model
 from qtool.progress import Progress, checked_progress
+from qtool.quantizer.broken import require_unbroken
 from qtool.quantizer.documents import PathLike
 from qtool.quantizer.interface import update_metadata
 from qtool.quantizer.observe import Observed, observe
@@ -31,10 +31,7 @@ from qtool.quantizer.report import build_report
 from qtool.quantizer.rewrite import rewrite
 from qtool.quantizer.unmeasured import require_measurable_goals, without_partial_score
 from qtool.quantizer.verify import verify
-from qtool.runtime.subsets import at_most
 from qtool.transforms.cut import has_opaque_operators
-
-_WEIGHING_SAMPLES = 64  # for --max-bytes; nothing is fitted yet, so any sample may judge
 
 
 class Result(NamedTuple):
@@ -45,7 +42,7 @@ class Result(NamedTuple):
 
 class _Choices(NamedTuple):
     plan: Plan
-    steps: list[dict[str, Any]]  # the techniques that were tried
+    steps: list[Any]  # the techniques that were tried
     score: Score | None  # if candidates were measured
 
 
@@ -83,11 +80,13 @@ def carry_out(
         observed = observer(request, model, progress)
         prepared = prepare(model, settings, observed.stats, matches)
         quantized, (plan, steps, score) = _quantized(request.model, prepared, observed, progress)
+        observed = observed.for_goals(settings.goals)
         progress("Writing", 0, 1)
         with _destination(request.output) as path:
             with path.open("wb") as stream:
                 formats.write(quantized, stream, settings.format)
             proof = without_partial_score(verify(quantized, path, settings, observed.evaluator, score), quantized)
+            require_unbroken(quantized, settings, proof.score, observed.evaluator)
             latency = _latency(request, observed, quantized, path)
             report = build_report(request, observed, plan, steps, quantized, proof, latency)
     return Result(quantized, report, recipe_of(request.options, settings, plan))
@@ -104,35 +103,21 @@ def _quantized(original: Model, prepared: Prepared, observed: Observed, progress
     settings, planner = prepared.settings, Planner(observed.feedback)
     if settings.strict:  # ahead of the long work
         require_all_quantized(prepared, decide(prepared))
-    plan_and_rewrite = partial(
-        _plan_and_rewrite, original=original, planner=planner, observed=observed, progress=progress
-    )
-    if settings.max_bytes is None:
-        return plan_and_rewrite(prepared)
 
-    from qtool.quantizer.size import within_size
+    def finished(plan: Plan, model: Model) -> Plan:
+        if settings.strict:  # again, since some kernels turn out not to suit the scales
+            require_all_quantized(prepared, plan.decisions)
+        update_metadata(original, model)
+        return replace(plan, notes=[*plan.notes, *settings.target.finish(model)])
 
-    evaluator = observed.evaluator and observed.evaluator.on(at_most(observed.samples.all, _WEIGHING_SAMPLES))
-    return within_size(prepared, planner, evaluator, plan_and_rewrite, progress)
+    if not (settings.max_bytes or settings.goals or (observed.evaluator and settings.effort.refines)):
+        model = rewrite(prepared.model, plan := planner.plan(prepared), settings.target, settings.format).model
+        return model, _Choices(finished(plan, model), [], None)
 
+    from qtool.quantizer.search.search import search
 
-def _plan_and_rewrite(
-    prepared: Prepared, original: Model, planner: Planner, observed: Observed, progress: Progress
-) -> tuple[Model, _Choices]:
-    settings = prepared.settings
-    if observed.evaluator and (settings.effort.refines or settings.goals):
-        from qtool.quantizer.refine import refine
-
-        candidate, steps = refine(prepared, planner, observed, progress)
-        plan, model, score = candidate.plan, candidate.model, candidate.score
-    else:
-        plan, steps, score = planner.plan(prepared), [], None
-        model = rewrite(prepared.model, plan, settings.target, settings.format).model
-    if settings.strict:  # again, since some kernels turn out not to suit the scales
-        require_all_quantized(prepared, plan.decisions)
-    update_metadata(original, model)
-    plan = replace(plan, notes=[*plan.notes, *settings.target.finish(model)])
-    return model, _Choices(plan, steps, score)
+    candidate, steps = search(prepared, planner, observed, finished, progress)
+    return candidate.model, _Choices(candidate.plan, steps, candidate.score if observed.evaluator else None)
 
 
 def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> dict[str, Any]:

@@ -160,7 +160,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
             if choice := next((choices[tensor] for tensor in op.outputs if tensor in choices), None):
                 choices |= {tensor: choice for tensor in op.operands if not (tensor in known or tensor.is_constant)}
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
-        choices[key] = choices.get(key, found)._replace(precision=found.precision, reason=found.reason)
+        choices[key] = choices.get(key, Choice()).updated(found)
     _free_averages(model, matches.ranges, trained)
     return Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations)
 

@@ -13,7 +13,11 @@ from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.statistics import Statistics
 
-Widening = Mapping[int, Choice]  # other precisions, by the operator's position among all of the model's
+Overrides = Mapping[int, Choice]  # of the precisions and weights, by the operator's position among all of the model's
+
+
+def merged(earlier: Overrides, later: Overrides) -> Overrides:
+    return {at: earlier.get(at, Choice()).updated(later.get(at, Choice())) for at in sorted({*earlier, *later})}
 
 
 @dataclass(eq=False, repr=False)
@@ -25,7 +29,7 @@ class Prepared:
     given_ranges: dict[Tensor, Range]  # the user's, which nothing may change
     chosen_ranges: dict[Tensor, Range] = field(default_factory=dict)  # by techniques, in place of the observed ones
     has_integer_activations: bool = True  # False where the mode, or the choice for speed, leaves none
-    # Each operator's anchor, by the positions that a widening uses. It outlasts edits that add operators.
+    # Each operator's anchor, by the positions that overrides use. It outlasts edits that add operators.
     anchors: list[Tensor | None] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)  # where the model is not quite the user's
 
@@ -50,15 +54,12 @@ class Prepared:
         """The statistics, as if the chosen ranges had been observed."""
         return replace(self.stats, ranges=self.stats.ranges | self.chosen_ranges)
 
-    def variant(self, widening: Widening) -> Prepared:
+    def variant(self, overrides: Overrides) -> Prepared:
         """A copy to edit, in which some operators get another precision."""
         choices = dict(self.choices)
-        for position, choice in widening.items():
+        for position, choice in overrides.items():
             if key := self.anchors[position]:
-                own = choices.get(key, Choice())
-                choices[key] = choice._replace(
-                    weights=own.weights, granularity=own.granularity, block_size=own.block_size
-                )
+                choices[key] = choices.get(key, Choice()).updated(choice)
         model, twins = self.model.copy_with_twins()
         given, chosen = (
             {twins[tensor]: extremes for tensor, extremes in ranges.items() if tensor in twins}

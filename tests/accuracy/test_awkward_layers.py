@@ -11,7 +11,9 @@ import qtool
 def test_a_large_mean_in_the_input_costs_the_fit_nothing(b, trial):
     hidden = b.dense(b.input((1, 16, 24)), 24, weights=np.eye(24) - 1 / 24)
     case = trial(b.dense(hidden, 8), draw=lambda count: [np.float32(b.random.normal(3000, 1, (count, 16, 24)))])
-    fitted, plain = (case.quantize(mode="weight-only", effort=effort).sqnr for effort in ("normal", "fast"))
+    fitted, plain = (
+        case.quantize(mode="weight-only", effort=effort, allow_broken=True).sqnr for effort in ("normal", "fast")
+    )
     assert fitted > max(plain, 30)
 
 

@@ -43,7 +43,9 @@ def test_logarithm_keeps_quiet_sounds(b, trial):
 
 
 def test_log_softmax_keeps_its_tail(b, trial):
-    verdict = trial(b.op("LOG_SOFTMAX", [b.dense(b.input((1, 12)), 40, weights=8 * b.weights(40, 12))])).quantize()
+    case = trial(b.op("LOG_SOFTMAX", [b.dense(b.input((1, 12)), 40, weights=8 * b.weights(40, 12))]))
+    assert case.quantize().actual[0].min() < -40
+    verdict = case.quantize(prefer="integer")
     assert verdict.actual[0].min() < -40  # the int8 kernel ends at -16
     assert verdict.sqnr > 30
     assert verdict.wide == {"LOG_SOFTMAX"}

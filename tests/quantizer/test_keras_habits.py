@@ -87,11 +87,11 @@ def test_the_default_input_type_widens_for_raw_features():
     ]
     assert any("x0 is float32, not int8" in warning for warning in result.report["warnings"])
     assert sqnr_on("tflite-micro", model, result.model, [data]) > 30
-    asked = qtool.quantize(model, data, target="tflite-micro", input_type="int8")
+    asked = qtool.quantize(model, data, target="tflite-micro", input_type="int8", allow_broken=True)
     assert asked.model.graphs[0].inputs[0].dtype == "int8"
     assert any("--input-type" in warning for warning in asked.report["warnings"])
     for target in ("npu", "ethos-u"):  # which compute nothing in float
-        (warning,) = qtool.quantize(model, data, target=target).report["warnings"]
+        (warning,) = qtool.quantize(model, data, target=target, allow_broken=True).report["warnings"]
         assert "already normalized" in warning
         assert "--input-type" not in warning
         assert "--strict" not in warning

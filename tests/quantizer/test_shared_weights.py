@@ -6,7 +6,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import qtool
 from qtool.model import Model, Signature
-from qtool.quantizer import refine
+from qtool.quantizer.search import candidates
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.quantizing import trial
@@ -101,7 +101,7 @@ def test_an_unrolled_cell_is_fitted_for_all_its_steps(tmp_path, monkeypatch, opt
     options = options | {"calibration": samples(4, 1, 96), "effort": "normal"}
     fitted = trial(tmp_path, model, fresh, **options)
     assert len(stored_matrices(fitted.model)) == 1
-    monkeypatch.setattr(refine, "TECHNIQUES", [each for each in refine.TECHNIQUES if each.name != "sweep"])
+    monkeypatch.setattr(candidates, "TECHNIQUES", [each for each in candidates.TECHNIQUES if each.name != "sweep"])
     assert fitted.sqnr > trial(tmp_path, model, fresh, **options).sqnr + (2 if "weights" in options else 0)
 
 

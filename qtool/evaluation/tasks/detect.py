@@ -53,6 +53,10 @@ class Detect(Task):
         self._extras: PartError | None = None
         return detector.positions
 
+    @property
+    def sorts_rows(self) -> bool:
+        return self.detector.is_sorted and not post_processor(self.graph)
+
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
         super().update(reference, actual, truth)
         if (wanted := self.detector.extras(reference, reference)).size:
@@ -135,7 +139,7 @@ class Detect(Task):
         )
 
     def warnings(self) -> list[str]:
-        if self.detector.is_sorted and not post_processor(self.graph):
+        if self.sorts_rows:
             return ["The model sorts its boxes by score, so SQNR says little. Go by AP, and gate with --goal ap50=N."]
         return []
 

@@ -62,6 +62,10 @@ class Language(Task):
         figures = super().float_result()
         return figures and {"perplexity": figures["perplexity"]}
 
+    def is_broken(self) -> bool:
+        """The headline is no share, so the agreement stands in."""
+        return self.result().get("agreement", 100) < 50
+
     def estimate_loss(self, records: Sequence[Any]) -> float:
         """The root of the divergence bounds the probability that has moved to other tokens (Pinsker)."""
         return math.sqrt(sum(record.divergence for record in records) / sum(record.rows for record in records)) / 2

@@ -63,6 +63,7 @@ class TaskOptions(NamedTuple):
     fed_back: tuple[int, ...] = ()  # the positions of outputs that are state, and so no answer
     input_shapes: tuple[tuple[int, ...], ...] = ()  # as the data has them, where the graph leaves them open
     is_settled: bool = False  # samples have been asked for the task, so other samples are not
+    float_records: Sequence[Any] = ()  # of a classifier against itself, on more samples than are judged
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> TaskOptions:
@@ -125,6 +126,11 @@ class Task(ABC):
         self.other_errors += self._unread
         self._float_truth_records: list[Any] = []  # with the float model as the truth, whether or not there are labels
         self._not_finite: set[int] = set()
+
+    @property
+    def sorts_rows(self) -> bool:
+        """Whether the two models' rows do not correspond, so that their SQNR says little."""
+        return False
 
     def choose_outputs(self) -> Sequence[int]:
         """The outputs among `answers` that the task reads; raises `misfit` if it finds none."""

@@ -146,7 +146,8 @@ class _Explorer:
         return str(path)
 
     def _request(self, options: Report) -> Request:
-        return make_request(self._model, None, self._quantizing | options | {"calibration": self._calibration})
+        given = {"calibration": self._calibration, "allow_broken": True}  # such a form is listed, as poor
+        return make_request(self._model, None, self._quantizing | options | given)
 
     def _candidate(self, form: forms.Form) -> tuple[Candidate, Report]:
         def progress(step: str, done: int, total: int) -> None:

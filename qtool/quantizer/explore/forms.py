@@ -43,9 +43,7 @@ def other_forms(model: Model, target: Target, default: Form, has_data: bool) -> 
     needless = {default.name, "uint8", *(["weight-only"] if "dynamic" in modes else [])}
     yield from (Form(mode, {"mode": mode}) for mode in modes if mode not in needless)
     if narrow := [mode for mode in target.int4_modes if mode in modes]:
-        # Full integer where the default is: in float, int4 weights are unpacked anew on every run.
-        integer = {"prefer": "integer"} if target.costs and default.name in STATIC else {}
-        yield Form("int4", {"weights": "int4", **(integer if default.name in narrow else {"mode": narrow[0]})})
+        yield Form("int4", {"weights": "int4", **({} if default.name in narrow else {"mode": narrow[0]})})
     if (blocks := [mode for mode in target.block_modes if mode in modes]) and _suits_blocks(model, target, blocks[0]):
         yield Form("int4-blocks", {"mode": blocks[0], "weights": "int4", "block_size": _BLOCK_SIZE})
 

@@ -16,6 +16,8 @@ from qtool.language.language_model import LanguageModel
 from qtool.language.scoring import Reference, Scores
 from qtool.model import Model
 from qtool.progress import Progress
+from qtool.quantizer.advice import finding_of_task
+from qtool.quantizer.broken import broken
 from qtool.quantizer.language.allocation import FormChooser
 from qtool.quantizer.language.fit import DecoderFit
 from qtool.quantizer.language.passages import Passages, gather_passages
@@ -45,6 +47,10 @@ def quantize_language(
             require_all_quantized(owner.prepared, owner.plan.decisions)
         asked = {weights: weights.form for weights in plans.weights}
         written = _on_text(plans, passages, path, progress) if passages else write_and_run(plans, path, None, progress)
+        if written.scores and not (settings.allow_broken or settings.goals) and written.scores.task.is_broken():
+            raise broken(
+                lm.path, finding_of_task(written.scores.task), "--weights int8, a smaller --block-size, or more text"
+            )
         written = prove_on_gpu(prove_bundle(lm, written, path), path, settings.target)
         report = build_report(request, plans, passages, written)
     recipe = recipe_of(request.options, settings, plans.main.plan)

@@ -18,31 +18,34 @@ class Effort(NamedTuple):
     level: int  # it uses the techniques of this level and below
     refines: bool  # it keeps statistics of each channel, holds samples back to judge by, and searches int4 scales
     fit: FitBudget
-    widening_tolerance_db: float  # what mixed precision may give up in order to widen less
-    refits_for_goals: bool = False  # once a search has reached its goal, the weights are fitted with the full budget
+    trials: int  # drafts that a search may run to find the layers that lose most
+    fits: int  # forms that it may fit in full
 
 
-# The budget of `fast` only ranks regions for a goal. That of `normal` takes about as long as other quantizers do.
+# `fast` fits no weights, and searches only for a goal or a size.
 FAST = Effort(
     "fast",
     level=0,
     refines=False,
     fit=FitBudget(samples=16, rows=3000, rows_per_column=4, columns=1536, scales=1),
-    widening_tolerance_db=0.75,
+    trials=36,
+    fits=3,
 )
+# This budget takes about as long as other quantizers do.
 NORMAL = Effort(
     "normal",
     level=1,
     refines=True,
     fit=FitBudget(samples=84, rows=12_000, rows_per_column=12, columns=3072, scales=12),
-    widening_tolerance_db=0.75,
+    trials=36,
+    fits=3,
 )
 BEST = Effort(
     "best",
     level=2,
     refines=True,
     fit=FitBudget(samples=512, rows=60_000, rows_per_column=100, columns=6144, scales=64),
-    widening_tolerance_db=0.2,
-    refits_for_goals=True,
+    trials=96,
+    fits=4,
 )
 EFFORTS = {effort.name: effort for effort in (FAST, NORMAL, BEST)}

@@ -96,8 +96,10 @@ def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan) -> Doc
     if not (settings.is_static and settings.costs):  # there, naming the mode would keep every layer in it
         recipe["mode"] = settings.mode
     recipe |= {name: value for name, value in options.items() if name not in _NOT_SAVED}
+    with_int8 = {op for (op, _), form in plan.weight_forms.items() if form.dtype == "int8"}
     found = [
         {"tensor": glob.escape(op.name), "precision": decision.precision, "found": True}
+        | ({"weights": "int8"} if settings.weights == "int4" and op in with_int8 else {})
         for op, decision in plan.decisions.items()
         if decision.measured
     ]

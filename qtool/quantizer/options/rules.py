@@ -40,6 +40,13 @@ class Choice(NamedTuple):
     for_speed: bool = False  # only because speed is preferred
     block_size: int | None = None
 
+    def updated(self, other: Choice) -> Choice:
+        """With the other's precision, and with its weights, as far as it has them."""
+        weights = other if other.weights else self
+        return (other if other.precision else self)._replace(
+            weights=weights.weights, block_size=weights.block_size, granularity=self.granularity
+        )
+
 
 class Matches(NamedTuple):
     choices: dict[Tensor, Choice]  # by the operator's anchor

@@ -44,6 +44,7 @@ class Settings(NamedTuple):
     max_bytes: int | None
     strict: bool
     keep_outliers: bool
+    allow_broken: bool
     cut_at: tuple[str, ...]
     rules: tuple[Rule, ...]
     runner: Runtime | None
@@ -97,6 +98,7 @@ def resolve(
         max_bytes=options.get("max_bytes"),
         strict=options.get("strict", False) or target.integer_only,
         keep_outliers=options.get("keep_outliers", False),
+        allow_broken=options.get("allow_broken", False),
         cut_at=tuple(_as_list(options.get("cut_at", ()))),
         rules=rules,
         runner=runner(options["runner"]) if "runner" in options else None,
@@ -165,7 +167,7 @@ def _validate(settings: Settings, has_data: bool, has_ranges: bool) -> None:
         for name in ("input_type", "output_type"):
             if getattr(settings, name) != "float32":
                 raise UsageError(f"{_flag(name)} needs a full-integer mode and --calibration DATA, not --mode {mode}.")
-        if any(rule.range or rule.precision not in (None, "float32") for rule in settings.rules):
+        if any(rule.range or rule.precision in STATIC for rule in settings.rules):
             raise UsageError(f"--mode {mode} quantizes no activations, so it takes no ranges or integer precisions.")
     settings.target.validate(
         mode, settings.weights, settings.block_size, settings.granularity, settings.input_type, settings.output_type

@@ -73,8 +73,8 @@ def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
     constants = [op.operand(position) for position in stored_positions(op, settings.mode)]
     if not constants:
         return Decision("float32")
-    if choice.precision:
-        return Decision("float32", choice.reason, measured=choice.measured)
+    if choice.precision and choice.precision != settings.mode:
+        return Decision(choice.precision, choice.reason, measured=choice.measured, for_speed=choice.for_speed)
     for tensor in constants:
         peak = max(map(abs, prepared.stats.range_of(tensor) or (0,))) if settings.mode == "float16" else 0
         if peak and not _FLOAT16_RANGE[0] <= peak <= _FLOAT16_RANGE[1]:

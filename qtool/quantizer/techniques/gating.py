@@ -8,11 +8,10 @@ from qtool.transforms.respell.gates import gate_hard_swishes, gate_swishes
 
 
 def _applies(prepared: Prepared) -> bool:
-    """Not where speed comes first, nor where a gate's weights would share one scale."""
+    """Not where layers may have float activations instead, nor where a gate's weights would share one scale."""
     settings, has_curves = prepared.settings, any(op.kind in ("HARD_SWISH", "MUL") for op in prepared.model.operators())
-    return (
-        has_curves and has_8_bit_activations(prepared) and not settings.costs and settings.granularity == "per-channel"
-    )
+    layers_stay = settings.keeps_layers or not settings.costs
+    return has_curves and has_8_bit_activations(prepared) and layers_stay and settings.granularity == "per-channel"
 
 
 def add_gates(prepared: Prepared, _: Context) -> bool:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from qtool.evaluation.focus import Focus
 from qtool.model import Tensor
 from qtool.progress import Progress
 from qtool.quantizer.options.efforts import NORMAL, Effort, FitBudget
 from qtool.quantizer.plan.planner import Plan, Planner, Slot
-from qtool.quantizer.prepared import Prepared, Widening
+from qtool.quantizer.prepared import Prepared
 from qtool.runtime.subsets import Subset
-
-if TYPE_CHECKING:
-    from qtool.quantizer.techniques.candidates import CandidateBuilder
 
 
 class Context(NamedTuple):
@@ -27,22 +24,20 @@ class Context(NamedTuple):
 
 
 class Technique(NamedTuple):
-    """It has one or more of three hooks, which are called in this order.
+    """It has one or both of two hooks, which are called in this order.
 
-    `widen` measures candidates, and returns the operators that need another precision, beside those that it is given.
     `edit` changes a copy of the float model, or chooses its ranges. It returns False if it found nothing to do.
     `fit` returns weights and biases to take the place of the plan's.
     """
 
     name: str  # in the report's steps
     applies: Callable[[Prepared], bool]
-    widen: Callable[[CandidateBuilder, Widening], Widening] | None = None
     edit: Callable[[Prepared, Context], bool] | None = None
     fit: Callable[[Prepared, Plan, Context], Mapping[Slot, Tensor]] | None = None
     effort: Effort = NORMAL  # the lowest that uses it
     needs: tuple[str, ...] = ()  # it is left out where one of these techniques is
     ignores_precisions: bool = False  # so it comes first, and one edit serves all candidates
-    cheap: bool = False  # enough to be part of each candidate of a search for precisions
+    cheap: bool = False  # enough to be part of each draft in the search for precisions
 
     # How it is judged. By default it is used unless the held-back samples speak against it.
     judged: bool = True  # False if it prepares for other data, which they cannot speak for

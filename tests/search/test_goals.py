@@ -22,7 +22,7 @@ def case(b, trial):
 
 
 def test_only_the_weak_spot_is_widened(case):
-    plain = case.quantize()
+    plain = case.quantize(prefer="integer")
     assert plain.sqnr < 20
     assert not plain.wide
     verdict = case.quantize(min_sqnr=25)
@@ -31,11 +31,15 @@ def test_only_the_weak_spot_is_widened(case):
     assert all("--min-sqnr 25" in op["reason"] for op in verdict.report["wide_operators"])
 
 
-def test_a_close_call_gets_one_more_region(case):
-    ample = case.quantize(min_sqnr=25)
-    close = case.quantize(min_sqnr=ample.report["sqnr_db"] - 0.45)
-    assert set(wide_operators(close.path)) > WEAK_SPOT
-    assert close.report["sqnr_db"] > ample.report["sqnr_db"]
+def test_weights_become_float_only_where_small_ones_cannot_reach_the_goal(case):
+    def precisions(goal):
+        verdict = case.quantize(min_sqnr=goal)
+        assert verdict.sqnr > goal - 1
+        return set(verdict.report["operators"])
+
+    best_with_small_weights = case.quantize(mode="weight-only").sqnr
+    assert "float32" not in precisions(best_with_small_weights - 3)
+    assert {"float32"} < precisions(best_with_small_weights + 5)
 
 
 def test_figure_that_int8_reaches_widens_nothing(case):

@@ -1,0 +1,1 @@
+"""Chooses precisions: one allocator, for the default, a goal and a size."""

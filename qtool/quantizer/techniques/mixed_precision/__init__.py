@@ -1,1 +1,0 @@
-"""Searches for the operators that need more than 8 bits."""

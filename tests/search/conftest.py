@@ -1,0 +1,3 @@
+from tests.accuracy.conftest import b, trial
+
+__all__ = ["b", "trial"]
