@@ -11,7 +11,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.cases import PEERS, Corpus, output_of, parse_arguments, print_table, write_json
-from qtool.quantizer.techniques import TECHNIQUES
+from qtool.techniques import TECHNIQUES
 
 INT4 = ("--weights", "int4")
 DYNAMIC = ("--mode", "dynamic")

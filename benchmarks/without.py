@@ -3,7 +3,7 @@
 import sys
 
 from qtool.cli.main import run
-from qtool.quantizer.techniques import TECHNIQUES
+from qtool.techniques import TECHNIQUES
 
 if __name__ == "__main__":
     name, *arguments = sys.argv[1:]

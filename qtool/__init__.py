@@ -8,13 +8,13 @@ from qtool.errors import FileError, GateError, QtoolError, UsageError
 from qtool.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from qtool.analysis.check import check
-    from qtool.analysis.comparison.compare import compare
+    from qtool.api.check import check
+    from qtool.api.compare import compare
+    from qtool.api.explore.explore import explore
+    from qtool.api.quantize import Result, quantize
+    from qtool.api.ranges_file import calibrate
     from qtool.formats import load, save
     from qtool.model import Model
-    from qtool.quantizer.explore.explore import explore
-    from qtool.quantizer.pipeline import Result, quantize
-    from qtool.quantizer.ranges_file import calibrate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,12 +37,12 @@ __all__ = [
 __getattr__, __dir__ = on_first_use(
     __name__,
     {
-        "qtool.analysis.check": ("check",),
-        "qtool.analysis.comparison.compare": ("compare",),
+        "qtool.api.check": ("check",),
+        "qtool.api.compare": ("compare",),
         "qtool.formats": ("load", "save"),
         "qtool.model": ("Model",),
-        "qtool.quantizer.explore.explore": ("explore",),
-        "qtool.quantizer.pipeline": ("Result", "quantize"),
-        "qtool.quantizer.ranges_file": ("calibrate",),
+        "qtool.api.explore.explore": ("explore",),
+        "qtool.api.quantize": ("Result", "quantize"),
+        "qtool.api.ranges_file": ("calibrate",),
     },
 )

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool import techniques
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.task import Figure, Task
-from qtool.quantizer import techniques
-from qtool.quantizer.techniques.technique import Technique, has_integer_activations
 from qtool.targets import TARGETS
 from qtool.targets.kernels import kernel_table
 from qtool.targets.target import Target
+from qtool.techniques.technique import Technique, has_integer_activations
 from tests.support.builder import Builder
 from tests.support.paths import ROOT
 

@@ -14,12 +14,10 @@ from qtool.formats.builtins import BUILTINS
 from qtool.targets import TARGETS
 from tests.support.paths import ROOT
 
-LAYERS = """cli quantizer search analysis language workloads solvers
-    evaluation calibration targets runtime data transforms formats
-    operators model numerics kernels"""
+LAYERS = """cli api analysis reports search techniques plan options workloads solvers evaluation targets runtime data
+    transforms formats operators model numerics kernels"""
 ORDER = [*LAYERS.split(), "workers", "progress", "lazy", "arguments", "errors", "text"]
 PACKAGE = ROOT / "qtool"
-KNOWN_CIRCLES = ("qtool.quantizer",)
 MODULE_OF = {
     "litert-lm-api": "litert_lm",
     "circle-schema": "circle_schema",
@@ -86,7 +84,7 @@ def test_a_circle_is_noticed():
 
 def test_no_modules_import_one_another_however_late():
     circles = circles_in(imports_by_module())
-    assert [circle for circle in circles if not all(name.startswith(KNOWN_CIRCLES) for name in circle)] == []
+    assert circles == []
 
 
 def test_the_architecture_page_lists_the_layers_in_this_order():

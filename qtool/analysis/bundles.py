@@ -10,11 +10,11 @@ from typing import Any
 from qtool.analysis.inspection import describe_model
 from qtool.formats.bundle import FORMAT
 from qtool.formats.output import PathLike
-from qtool.language import litert_lm
-from qtool.language.language_model import LanguageModel
 from qtool.runtime import RunError
 from qtool.runtime.runtimes import Runtime
 from qtool.targets.finding import Finding
+from qtool.workloads.language import litert_lm
+from qtool.workloads.language.language_model import LanguageModel
 
 Report = dict[str, Any]
 

@@ -15,7 +15,7 @@ from qtool.model.dtypes import BITS, code_range
 from qtool.targets.litert_versions import runtimes_report
 
 if TYPE_CHECKING:
-    from qtool.analysis.reports.content import Report
+    from qtool.reports.content import Report
 
 
 def describe_model(model: Model) -> Report:

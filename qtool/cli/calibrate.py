@@ -29,8 +29,8 @@ def command(
     """
     import json
 
+    from qtool.api.ranges_file import record_ranges
     from qtool.formats.output import RANGES, write_text
-    from qtool.quantizer.ranges_file import record_ranges
 
     require_outputs([(output, RANGES)], model, data)
     with progress_bar() as progress:

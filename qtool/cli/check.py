@@ -10,7 +10,7 @@ import click
 from qtool.cli import output
 from qtool.cli.options import report_options, runner_option
 from qtool.cli.output import Report, printable
-from qtool.quantizer.options.choices import CHOICES
+from qtool.options.choices import CHOICES
 
 _NAMED_AT_MOST = 3
 _EVIDENCE = {"run": "seen on the real runtime", "read": "read in its source or documents, not run"}
@@ -31,7 +31,7 @@ def command(model: str, target: str | None, strict: bool, runner: str | None, as
 
     Exits with 1 if there is an error. For tflite-micro, it also estimates the arena.
     """
-    from qtool.analysis.check import check
+    from qtool.api.check import check
 
     output.finish(check(model, target, strict, runner), as_json, _show)
 

@@ -63,9 +63,9 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
 
     QUANTIZED may come from any quantizer. The exit code is 1 if a gate fails; the reports are still written.
     """
-    from qtool.analysis.comparison.compare import compare
-    from qtool.analysis.reports import junit, markdown, page
+    from qtool.api.compare import compare
     from qtool.formats.output import HTML, JUNIT, MARKDOWN, write_text
+    from qtool.reports import junit, markdown, page
 
     has_page = flags["html"] is not None
     forms = {"html": (page.render, HTML), "markdown": (markdown.render, MARKDOWN), "junit": (junit.render, JUNIT)}
@@ -84,7 +84,7 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
 def _show(report: Report, all_tensors: bool) -> None:
     from rich.text import Text
 
-    from qtool.analysis.reports import content
+    from qtool.reports import content
 
     console = output.console()
     show_facts(console, content.facts(report))

@@ -84,7 +84,7 @@ def _to_array(model: Model, output: str) -> Report:
 
 
 def _device_warnings(model: Model) -> list[str]:
-    from qtool.analysis.check import check
+    from qtool.api.check import check
 
     if model.format == "circle":
         return ["The array holds a Circle model, for onert-micro. For TFLite Micro, convert it to .tflite first."]

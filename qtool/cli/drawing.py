@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from qtool.analysis.reports.content import Table
+    from qtool.reports.content import Table
 
 
 def show_facts(console: Console, facts: dict[str, str]) -> None:

@@ -9,7 +9,7 @@ import click
 from qtool.cli import options, output
 from qtool.cli.drawing import show_facts, show_table, wrapped
 from qtool.cli.output import Report
-from qtool.quantizer.options.choices import CHOICES
+from qtool.options.choices import CHOICES
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
@@ -34,9 +34,9 @@ if TYPE_CHECKING:
 @options.report_options
 def command(html: str | None, data_options: DataOptions, as_json: bool, **flags: Any) -> None:
     """Quantize MODEL in every form that the target allows, and compare their size, speed and accuracy."""
-    from qtool.analysis.reports import choices
+    from qtool.api.explore.explore import explore
     from qtool.formats.output import HTML, write_text
-    from qtool.quantizer.explore.explore import explore
+    from qtool.reports import choices
 
     options.require_outputs([(html, HTML)], flags["model"])
     flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
@@ -52,7 +52,7 @@ def command(html: str | None, data_options: DataOptions, as_json: bool, **flags:
 def _show(report: Report) -> None:
     import shlex
 
-    from qtool.analysis.reports import choices
+    from qtool.reports import choices
 
     console, best = output.console(), choices.recommended(report)
     show_facts(console, choices.facts(report))

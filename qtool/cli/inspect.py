@@ -77,7 +77,7 @@ def tensor_command(path: str, name: str | None, graph: int | None, as_json: bool
     from qtool.analysis import inspection
     from qtool.formats import load
     from qtool.formats.bundle import is_bundle
-    from qtool.language.language_model import LanguageModel
+    from qtool.workloads.language.language_model import LanguageModel
 
     if not (is_model_file(path) or is_bundle(path) or path.lower().endswith((".tflite", ".circle", ".litertlm"))):
         report = inspection.describe_array(path, name)

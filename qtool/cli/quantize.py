@@ -22,7 +22,7 @@ from qtool.cli.options import (
 )
 from qtool.cli.output import Report, finish, printable, progress_bar, runtimes_in_words
 from qtool.evaluation.tasks import TASKS
-from qtool.quantizer.options.choices import CHOICES
+from qtool.options.choices import CHOICES
 from qtool.targets import TARGETS
 
 if TYPE_CHECKING:
@@ -125,10 +125,10 @@ def command(
     """
     import json
 
+    from qtool.api.quantize import run_pipeline
+    from qtool.api.request import make_request
     from qtool.formats.output import MODEL, RECIPE, is_same_file, write_text
-    from qtool.quantizer.options.request import make_request
-    from qtool.quantizer.options.settings import default_output
-    from qtool.quantizer.pipeline import carry_out
+    from qtool.options.settings import default_output
 
     flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
     del flags["input_shapes"]
@@ -140,7 +140,7 @@ def command(
         raise click.UsageError(f"--save-recipe {save_recipe} has the same path as --recipe. Give it another.")
     require_outputs([(flags["output"] or output, MODEL), (save_recipe or None, RECIPE)], model, recipe)
     with progress_bar() as progress:
-        result = carry_out(request._replace(output=output), progress)
+        result = run_pipeline(request._replace(output=output), progress)
     if save_recipe:
         write_text(save_recipe, json.dumps(result.recipe, indent=2, allow_nan=False) + "\n", RECIPE)
     finish(result.report, as_json, _show)

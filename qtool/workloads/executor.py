@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qtool.calibration.collect import holds_state
 from qtool.errors import FileError
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.runtime.batches import batch_size, batched
@@ -15,6 +14,7 @@ from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program, Session, to_real, to_stored
 from qtool.runtime.simulate import simulated
 from qtool.workers import share_out
+from qtool.workloads.calibration.collect import holds_state
 
 Values = Sequence[Array] | Array  # of one tensor, for each sample
 # From a sample's number and a tensor's values to what is kept. The values may lie in LiteRT's memory, so it must copy.

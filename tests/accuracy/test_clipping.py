@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.quantizer.techniques.clipping import least_error_range
+from qtool.techniques.clipping import least_error_range
 from tests.support.builder import Builder
 
 COUNT = 400_000
@@ -65,6 +65,6 @@ def test_the_maps_that_a_classifier_averages_keep_their_peaks(is_averaged, monke
         return np.array([op.outputs[0].quantization.scale[0] for op in result.operators() if op.kind == "CONV_2D"])
 
     clipped = scales()
-    monkeypatch.setattr("qtool.quantizer.techniques.clipping.least_error_range", lambda _, span: span)
+    monkeypatch.setattr("qtool.techniques.clipping.least_error_range", lambda _, span: span)
 
     assert (clipped < scales()).tolist() == [True, not is_averaged, False]

@@ -6,7 +6,7 @@ import pytest
 import qtool
 from qtool.formats import writer
 from qtool.model import ArrayBuffer, Signature
-from qtool.quantizer.options.choices import CHOICES
+from qtool.options.choices import CHOICES
 from qtool.targets import TARGETS
 from tests.support.operator_cases import build
 

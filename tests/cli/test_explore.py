@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.quantizer.explore.forms import Form, takes_too_long
-from qtool.quantizer.explore.ranking import recommend
+from qtool.api.explore.forms import Form, takes_too_long
+from qtool.api.explore.ranking import recommend
 from qtool.targets import TARGETS
 from tests.support import litert
 from tests.support.builder import Builder

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from qtool.errors import FileError
-from qtool.language import text
+from qtool.workloads.language import text
 
 
 @pytest.mark.parametrize("content", ["one\ncafé".encode()[:-1], "one\ncafé".encode("cp1252"), "one".encode("utf-16")])

@@ -5,7 +5,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import qtool
-from qtool.language import litert_lm
+from qtool.workloads.language import litert_lm
 from tests.language.decoders import VOCABULARY, WORDS, Layout, words
 from tests.support.builder import Builder
 

@@ -9,7 +9,7 @@ import pytest
 
 import qtool
 from qtool.formats.bundle import read_bundle
-from qtool.language.language_model import LanguageModel
+from qtool.workloads.language.language_model import LanguageModel
 from tests.language.decoders import WORDS, Layout, decoder, hugging_face_tokenizer, words
 from tests.support.paths import ROOT
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.api.language import passages
 from qtool.formats.bundle import MODEL, read_bundle
-from qtool.language import litert_lm
-from qtool.language.language_model import LanguageModel
-from qtool.quantizer.language import passages
+from qtool.workloads.language import litert_lm
+from qtool.workloads.language.language_model import LanguageModel
 from tests.language.decoders import HIDDEN, Layout
 from tests.support.builder import Builder
 

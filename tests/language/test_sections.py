@@ -7,8 +7,8 @@ import pytest
 
 import qtool
 from qtool.formats.bundle import read_bundle
-from qtool.language.language_model import LanguageModel
 from qtool.model import constant
+from qtool.workloads.language.language_model import LanguageModel
 from tests.language import decoders
 from tests.language.decoders import Layout, write_bundle
 from tests.support.builder import Builder

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from qtool.language.decoding import Conversation, Engine
-from qtool.language.language_model import LanguageModel
-from qtool.language.scoring import Reference
-from qtool.language.stages import Stages
+from qtool.workloads.language.decoding import Conversation, Engine
+from qtool.workloads.language.language_model import LanguageModel
+from qtool.workloads.language.scoring import Reference
+from qtool.workloads.language.stages import Stages
 from tests.language.decoders import BLOCKS, VOCABULARY, Layout
 
 LAYOUTS = {

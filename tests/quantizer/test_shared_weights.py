@@ -6,7 +6,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import qtool
 from qtool.model import Model, Signature
-from qtool.quantizer.search import candidates
+from qtool.search import candidates
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.quantizing import trial

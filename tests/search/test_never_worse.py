@@ -6,7 +6,7 @@ All results within the default's margin count as equal, and so do those within t
 import pytest
 
 import qtool
-from qtool.quantizer.search.constraints import MARGIN_DB
+from qtool.search.constraints import MARGIN_DB
 from qtool.targets.xnnpack import XNNPACK
 from tests.fuzz.graph_maker import make_case
 from tests.fuzz.graphs import outputs_of

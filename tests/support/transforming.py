@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from qtool.calibration.collect import calibrate
 from qtool.data import open_data
 from qtool.runtime.subsets import everything
+from qtool.workloads.calibration.collect import calibrate
 from tests.support import devices, litert
 from tests.support.quantizing import noise_for
 

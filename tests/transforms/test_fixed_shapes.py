@@ -5,7 +5,7 @@ import pytest
 
 import qtool
 from qtool.errors import GateError, UsageError
-from qtool.quantizer.prepare import plain_float
+from qtool.plan.prepare import plain_float
 from qtool.runtime.probe import probe
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from qtool.analysis.reports.content import Report
 from qtool.data import SampleSet
 from qtool.data.frames import image_layout
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.tasks.task import Answer, Task
 from qtool.model import Array
+from qtool.reports.content import Report
 from qtool.text import Redacted
 
 if TYPE_CHECKING:

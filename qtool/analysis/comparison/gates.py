@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from qtool.analysis.reports.content import Report, in_decibels, significance, title_of, truth_of
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.goals import SQNR, Goal, with_sqnr
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.task import Figure, Task
+from qtool.reports.content import Report, in_decibels, significance, title_of, truth_of
 
 # A file grows by a few bytes whenever a name or a version changes.
 _BASELINE_GROWTH = 1.01

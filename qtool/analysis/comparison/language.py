@@ -15,21 +15,21 @@ import qtool
 from qtool import formats, kernels
 from qtool.analysis.comparison import gates
 from qtool.analysis.model_file import ModelFile, ModelSource
-from qtool.analysis.reports.content import Report
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.goals import goals_from
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.formats.bundle import is_bundle
 from qtool.formats.output import PathLike
-from qtool.language.decoding import Conversation, Engine
-from qtool.language.language_model import LanguageModel
-from qtool.language.scoring import Scores, step_milliseconds
-from qtool.language.text import is_text, sources_of
 from qtool.model import Model
 from qtool.progress import Progress
+from qtool.reports.content import Report
 from qtool.targets import target_for
 from qtool.workers import side_by_side
+from qtool.workloads.language.decoding import Conversation, Engine
+from qtool.workloads.language.language_model import LanguageModel
+from qtool.workloads.language.scoring import Scores, step_milliseconds
+from qtool.workloads.language.text import is_text, sources_of
 
 # Each takes a step of both models, and so many tell the divergence to about a tenth. --samples asks for more.
 _TOKENS = 1536

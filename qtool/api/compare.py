@@ -1,0 +1,362 @@
+"""Measures a quantized model against its float original."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import qtool
+from qtool import kernels
+from qtool.analysis.comparison import gates, language
+from qtool.analysis.comparison.advice import Advice, possible_targets
+from qtool.analysis.comparison.blame import Diagnoser
+from qtool.analysis.comparison.changes import Changes
+from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_processor, cut_alike, pair_up, require_order
+from qtool.analysis.comparison.runnable import without_misread_weights, without_tensor_lists
+from qtool.analysis.comparison.tracing import Trace, choose_episodes
+from qtool.analysis.model_file import ModelFile, ModelSource
+from qtool.arguments import checked
+from qtool.data import DataOptions, SampleSet, open_data
+from qtool.data.inventory import without_paths
+from qtool.data.options import split_data_options
+from qtool.errors import UsageError
+from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
+from qtool.evaluation.goals import goals_from
+from qtool.evaluation.latency import Timed, is_slower, measure_latency, why_slower
+from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
+from qtool.evaluation.output_error import OutputError, PartError
+from qtool.evaluation.tasks import start_task
+from qtool.evaluation.tasks.classify import Classify
+from qtool.evaluation.tasks.detectors import post_processor
+from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, recognize_task, resolve_task, suggest_flags
+from qtool.evaluation.tasks.task import Task, TaskOptions
+from qtool.model import Array, Model
+from qtool.progress import Progress, checked_progress
+from qtool.reports.content import Report
+from qtool.runtime import RUNTIMES, RunError, runtimes
+from qtool.runtime.litert import Program
+from qtool.runtime.runtimes import LITERT, Runtime
+from qtool.runtime.steps import Runner, run_samples, usable_threads
+from qtool.runtime.subsets import at_most, everything
+from qtool.targets import target_for
+from qtool.workers import side_by_side
+
+MetricFunction = Callable[[list[Array], list[Array]], float]
+
+_SUSPECTS = 3
+# A tensor this far behind the worst adds under 1% to the noise.
+_SUSPECT_MARGIN_DB = 20
+
+
+@checked(DataOptions)
+def compare(
+    float_model: ModelSource,
+    quantized_model: ModelSource,
+    data: Any,
+    metric: MetricFunction | None = None,
+    *,
+    labels: Any = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    task: str | None = None,
+    logits: str | int | Sequence[Any] | None = None,
+    ignore_output: str | int | Sequence[Any] | None = None,
+    goal: Mapping[str, float] | None = None,
+    runtime: str = "litert",
+    runner: str | None = None,
+    min_sqnr: float | None = None,
+    max_top1_drop: float | None = None,
+    max_bytes: float | None = None,
+    max_latency: float | None = None,
+    min_metric: float | None = None,
+    baseline: str | os.PathLike[str] | Report | None = None,
+    baseline_tolerance: float = 0.5,
+    tensor_samples: int | None = None,
+    pictures: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    **data_options: Any,
+) -> Report:
+    """Returns the report that `qtool compare --json` prints. A failed gate sets its `ok` to False.
+
+    `metric` is given the float and the quantized outputs of each sample, as two lists, and its results are averaged.
+    `pictures` adds images of both answers to the samples that changed most, as the HTML page shows them.
+    The other options are the flags of the command, the DATA flags included.
+    """
+    if runner is not None and RUNTIMES[runtime] is not LITERT:
+        raise UsageError("--runner and --runtime each say what runs the quantized model. Give one of them.")
+    device = RUNTIMES[runtime] if runner is None else runtimes.runner(runner)
+    limits = gates.Limits(min_sqnr, max_top1_drop, max_bytes, min_metric, baseline_tolerance, max_latency)
+    if max_top1_drop is not None and labels is None:
+        raise UsageError("--max-top1-drop needs --labels. Without labels, gate on --min-sqnr.")
+    if min_metric is not None and metric is None:
+        raise UsageError("min_metric needs a metric function.")
+    if tensor_samples is not None and tensor_samples < 0:
+        raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
+    if threads is not None and threads < 1:
+        raise UsageError(f"--threads must be 1 or more, not {threads}.")
+    options, _ = split_data_options(data_options, allowed=())
+    earlier = None if baseline is None else gates.read_baseline(baseline)
+    if language.is_for_text(models := (float_model, quantized_model), data, tokenizer):
+        others = {"task": task not in (None, "language"), "labels": labels is not None}
+        others |= {"runner": runner is not None, "runtime": device is not LITERT}
+        language.refuse_for_text(**others, metric=metric, logits=logits, ignore_output=ignore_output)
+        with kernels.limit_threads(threads):
+            return language.compare_on_text(
+                models, data, tokenizer, options.samples, limits, goal or {}, earlier, checked_progress(progress)
+            )
+
+    with ExitStack() as stack:
+        original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
+        stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
+        comparison = _Comparison(original, quantized, device, stack, checked_progress(progress))
+        if max_latency is not None and not comparison.can_time:
+            raise UsageError(
+                "--max-latency times both models on LiteRT, so it needs --runtime litert and no simulation."
+            )
+        task = task or ((earlier or {}).get("task") or {}).get("name")
+        given = TaskOptions.from_options({"task": task, "logits": logits, "ignore_output": ignore_output})
+        task_options = resolve_task(given, comparison.whole.original.model, goal or (), has_labels=labels is not None)
+        if max_top1_drop is not None and task_options.name != "classify":
+            raise UsageError(f"--max-top1-drop is for classifiers. Gate --task {task_options.name} with --goal.")
+        goals = goals_from(goal or {}, None, task_options)
+        sets = open_data(comparison.whole.original.model, data, options)
+        if earlier and options.samples:
+            sets = _as_in_baseline(sets, earlier)
+        findings = comparison.run(sets, labels, metric, task_options, tensor_samples, pictures)
+        report = {
+            "schema": "compare",
+            "version": 1,
+            "ok": True,
+            "qtool": qtool.__version__,
+            "models": {"float": original.identity(), "quantized": quantized.identity()},
+            "settings": {
+                "runtime": device.name,
+                **vars(limits),
+                "tensor_samples": tensor_samples,
+                **_plain(options),
+                "logits": list(task_options.logits),
+                "ignore_output": list(task_options.ignore_output),
+            },
+            **findings,
+        }
+    report["gates"] = gates.judge(report, limits, goals, earlier, comparison.task, comparison.gaps)
+    report["ok"] = all(gate["ok"] for gate in report["gates"])
+    report["warnings"] = without_paths(comparison.warnings, data, labels) + (
+        gates.baseline_warnings(report, earlier) if earlier else []
+    )
+    return report
+
+
+def _as_in_baseline(sets: list[SampleSet], baseline: Report) -> list[SampleSet]:
+    """In baselines of release 0.1, --samples took the first samples. Figures compare only on the same ones."""
+    digests = {entry["sha256"] for entry in baseline["data"]}
+    return [s if s.digest() in digests or (first := s.leading()).digest() not in digests else first for s in sets]
+
+
+def _plain(options: DataOptions) -> Report:
+    """As JSON would give them back, whatever sequences the caller used."""
+    shapes = {name: np.asarray(shape).tolist() for name, shape in options.input_shapes.items()}
+    return {name: np.asarray(value).tolist() for name, value in options._asdict().items()} | {"input_shapes": shapes}
+
+
+class _Programs(NamedTuple):
+    original: Program
+    model: Model  # the quantized one
+    traced: Program  # on LiteRT, where it may be a simulation
+    run: Program  # for the runtime that was asked for
+
+
+class _Comparison:
+    def __init__(
+        self, original: ModelFile, quantized: ModelFile, runtime: Runtime, stack: ExitStack, progress: Progress
+    ) -> None:
+        require_order(original.model, quantized.model)
+        self._runtime, self._stack, self._progress = runtime, stack, progress
+        reference, self.warnings = without_misread_weights(original.model)
+        cut = cut_alike(without_tensor_lists(reference, quantized.model), quantized.model)
+        # The task is measured on the whole models, and SQNR on as much of them as it makes sense for.
+        self.whole = self._bodies = self._programs(cut, original.file if cut is original.model else None, quantized)
+        if post_processor(cut.graphs[0]) and post_processor(quantized.model.graphs[0]):
+            body = ModelFile.open(before_post_processor(quantized.model), stack)
+            self._bodies = self._programs(before_post_processor(cut), None, body)
+        self.is_simulated = self.whole.run.model is not quantized.model
+        self._targets = possible_targets(quantized.model, runtime)
+        self._advice = Advice(original.model, quantized.model, self._targets)
+        self._files = original.file if cut is original.model else None, quantized.file
+        self.can_time = runtime is LITERT and not self.is_simulated
+        self._tensors: list[Report] = []
+        self._suspects: list[Report] = []
+        self.gaps: list[str] = []  # in the evidence
+        self.task: Task | None = None
+        if self.is_simulated:
+            self.warnings.append(
+                f"LiteRT has no kernels for the scheme of {quantized.model.path}, so it is simulated in float. "
+                "The device's codes may differ slightly."
+            )
+
+    def _programs(self, original: Model, file: Path | None, quantized: ModelFile) -> _Programs:
+        traced = quantized.program(self._stack)
+        run = traced if self._runtime.is_litert else Program(quantized.model)
+        return _Programs(self._stack.enter_context(Program(original, file)), quantized.model, traced, run)
+
+    def run(
+        self,
+        sets: list[SampleSet],
+        labels: Any,
+        metric: MetricFunction | None,
+        options: TaskOptions,
+        tensor_samples: int | None,
+        pictures: bool,
+    ) -> Report:
+        """The task and the labels are those of the first signature that has data."""
+        model = self.whole.original.model
+        if not (sets := [s for s in sets if not options.ignores(model.graphs[s.graph_index])]):
+            raise UsageError("--ignore-output leaves no output to measure on this data. Name fewer.")
+        first = sets[0].graph_index
+        options = options if options.name else self._recognize(options, sets[0])
+        groups = {s.graph_index: [t for t in sets if t.graph_index == s.graph_index] for s in sets}
+        pairs = [pair_up(self._bodies.original.model, self._bodies.model, index) for index in groups]
+        task = self.task = start_task(options.for_data(sets[0]), model.graphs[first])
+        mean = MeanOf(metric) if metric else None
+        all_errors: list[PartError] = []
+        truths = task.read_labels(labels, model, groups[first]) if task and labels is not None else None
+        changes, outputs, data, traces = Changes(task), [], [], []
+        for pair, group in zip(pairs, groups.values(), strict=True):
+            errors = OutputError(pair.original, options.postprocessing(pair.original))
+            for samples, index, reference, actual in self._measure(pair, group, errors):
+                if mean:
+                    mean.update(reference, actual)
+                if pair is pairs[0]:
+                    if task:
+                        task.update(reference, actual, truths and truths.of(samples, index))
+                    changes.add(samples, index, reference, actual, errors.last_noise())
+            outputs += [{"signature": pair.signature, **output} for output in errors.result()["outputs"]]
+            all_errors += errors.errors
+            if task and pair is not pairs[0]:
+                task.other_errors += errors.errors
+            data += [{"signature": pair.signature, "samples": len(s), "sha256": s.digest()} for s in group]
+            if tensor_samples != 0 and (trace := self._trace(pair, group, errors, options, tensor_samples)):
+                traces.append(trace)
+        self.warnings += [warning for samples in sets for warning in samples.warnings]
+        self.warnings += (truths.warnings if truths else []) + (task.warnings() if task else [])
+        self.gaps += [*unmeasured_signatures(model, groups, options), *unmeasured_outputs(all_errors, task)]
+        self.warnings += filter(None, [*self.gaps, task.doubt() if task and truths else None])
+        if task and not task.has_classes:
+            outputs = [output | {"top1_agreement": None} for output in outputs]
+        return {
+            "data": data,
+            "labels_sha256": truths.digest if truths else None,
+            "samples": sum(map(len, sets)),
+            "simulated": self.is_simulated,
+            "sqnr_db": min(entry["sqnr_db"] for output in outputs for entry in (output, *output["parts"])),
+            "outputs": outputs,
+            "accuracy": task.accuracy() if truths and isinstance(task, Classify) else None,
+            "metric": mean.result()["metric"] if mean else None,
+            "task": task.report() if task else None,
+            "latency": self._latency(pairs[0], sets[0]),
+            "changed": changes.report(pictures),
+            "traces": traces,
+            "tensors": self._tensors,
+            "blame": self._most_to_blame(),
+        }
+
+    def _recognize(self, options: TaskOptions, samples: SampleSet) -> TaskOptions:
+        graph = self.whole.original.model.graphs[samples.graph_index]
+        indices = at_most(everything([samples]), RECOGNIZING_SAMPLES)[0].indices
+        outputs = list(run_samples(self.whole.original.session(samples.graph_index), samples, indices))
+        found = recognize_task(options.for_data(samples), graph, outputs)
+        self.warnings += suggest_flags(graph, found, outputs)
+        return options._replace(name=found.name)
+
+    def _latency(self, pair: Pair, samples: SampleSet) -> Report:
+        """LiteRT's own target is asked even of a Circle model, since LiteRT is what ran it."""
+        original, quantized = Timed(self.whole.original.model, pair.original_index, self._files[0]), self.whole.model
+        if pair.feeds == sorted(pair.feeds):
+            timed = Timed(quantized, pair.quantized_index, self._files[1])
+        else:  # both must take the same sample
+            timed = Timed(quantized.copy(), pair.quantized_index)
+            inputs = timed.model.graphs[pair.quantized_index].inputs
+            inputs[:] = [inputs[pair.feeds.index(position)] for position in range(len(inputs))]
+        target = target_for(None, "tflite") if self.can_time else self._targets[0]
+        latency = measure_latency(original, timed, target, samples[0] if self.can_time else None)
+        if target.costs and is_slower(latency):
+            cause = why_slower(quantized.graphs[pair.quantized_index], target.costs)
+            self.warnings.append(
+                f"The quantized model is slower than the float one: it takes {latency['ratio']:.1f} times as long on "
+                f"this CPU. {cause} `qtool explore` finds faster forms."
+            )
+        return latency
+
+    def _measure(
+        self, pair: Pair, sets: list[SampleSet], errors: OutputError
+    ) -> Iterator[tuple[SampleSet, int, Outputs, Outputs]]:
+        """Updates `errors`, and yields each sample with the outputs of both whole models."""
+        runs = [(self._bodies, pair)]
+        if self.whole is not self._bodies:
+            runs.append((self.whole, pair_up(self.whole.original.model, self.whole.model, pair.original_index)))
+        for samples in sets:
+            streams = [
+                run_samples(runner, samples)
+                for programs, each in runs
+                for runner in (
+                    programs.original.session(each.original_index),
+                    Reordered(self._open(programs.run, each.quantized_index), each),
+                )
+            ]
+            for index, results in enumerate(side_by_side(streams, kernels.thread_count())):
+                self._progress("Running both models", index, len(samples))
+                errors.update(results[0], shaped_like(results[0], results[1]))
+                yield samples, index, results[-2], self._alike(results[-2], results[-1])
+
+    def _open(self, program: Program, graph_index: int) -> Runner:
+        session = self._runtime.open(program, graph_index)
+        self.warnings += [warning for warning in getattr(session, "warnings", ()) if warning not in self.warnings]
+        return session
+
+    def _alike(self, reference: Outputs, actual: Outputs) -> Outputs:
+        """An output's length may depend on the values, but its number of axes cannot."""
+        actual = shaped_like(reference, actual)
+        for position, (wanted, got) in enumerate(zip(reference, actual, strict=True)):
+            if wanted.ndim != got.ndim:
+                shapes = f"as {list(got.shape)}, where the float model has {list(wanted.shape)}"
+                cause = f"{self._runtime.title} returns output {position} {shapes}"
+                raise RunError(self.whole.model.path, cause, "`qtool check --target` finds what a runtime gets wrong.")
+        return actual
+
+    def _trace(
+        self, pair: Pair, sets: list[SampleSet], outputs: OutputError, options: TaskOptions, count: int | None
+    ) -> Report | None:
+        original, model, traced, _ = self._bodies
+        trace = Trace(pair, original, traced, model, self._runtime.kernels, options.postprocessing(pair.original))
+        self._stack.enter_context(trace.probe)
+        episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
+        try:
+            trace.measure(episodes, self._progress)
+        except RunError as error:  # the outputs and the gates stand without it
+            self.warnings.append(f"The error could not be traced through the tensors: {error.cause}.")
+            return None
+        diagnoser = Diagnoser(trace, self._advice)
+        suspects = sorted(diagnoser.suspects(), key=lambda meter: meter.effect_db)[:_SUSPECTS]
+        first = len(self._tensors)
+        self._tensors += [{"signature": pair.signature, **meter.report()} for meter in trace.meters]
+        for meter in suspects:
+            index = first + trace.meters.index(meter)
+            identity = {key: self._tensors[index][key] for key in ("signature", "name", "operator", "effect_db")}
+            self._suspects.append(
+                identity | {"tensor": index} | diagnoser.diagnose(meter)._asdict() | meter.distributions()
+            )
+        return {
+            "signature": pair.signature,
+            "matching": trace.matching,
+            "kernels": self._runtime.kernels if traced.model is model else "simulated",
+            "samples": sum(len(episode.indices) for episode in episodes),
+        }
+
+    def _most_to_blame(self) -> list[Report]:
+        ranked = sorted(self._suspects, key=lambda suspect: suspect["effect_db"])[:_SUSPECTS]
+        return [suspect for suspect in ranked if suspect["effect_db"] < ranked[0]["effect_db"] + _SUSPECT_MARGIN_DB]

@@ -1,0 +1,224 @@
+"""Quantizes a model in each form, and measures them alike."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import qtool
+from qtool.analysis.comparison.language import open_with_package
+from qtool.analysis.model_file import ModelSource
+from qtool.api.compare import compare
+from qtool.api.explore import forms, ranking
+from qtool.api.explore.ranking import Candidate
+from qtool.api.explore.sharing import SharedCalibration
+from qtool.api.quantize import run_pipeline
+from qtool.api.recipe import checked_options
+from qtool.api.request import Request, make_request
+from qtool.arguments import checked
+from qtool.data.inventory import without_paths
+from qtool.data.options import split_data_options
+from qtool.errors import FileError, GateError, UsageError
+from qtool.formats.output import atomic_output
+from qtool.progress import Progress, checked_progress
+from qtool.runtime import RunError
+from qtool.text import Redacted
+
+Report = dict[str, Any]
+
+_TASK_OPTIONS = ("task", "logits", "ignore_output")
+_FEW_SAMPLES = 30
+
+
+@checked()
+def explore(
+    model: ModelSource,
+    calibration: Any = None,
+    *,
+    test: Any = None,
+    labels: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report:
+    """Returns the report that `qtool explore --json` prints. With `output`, the models are kept in that folder.
+
+    The options are `target`, `threads`, `tokenizer`, the task flags and the DATA flags, with underscores for hyphens.
+    """
+    given = checked_options(options)
+    split_data_options(given, allowed=("target", "threads", "tokenizer", *_TASK_OPTIONS))
+    if labels is not None and test is None:
+        raise UsageError("--labels describe the samples of --test. Add --test DATA.")
+    if isinstance(calibration, Iterator) or isinstance(test, Iterator):
+        raise UsageError("explore reads the data once for each form, so give a list or a function, not an iterator.")
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)))
+        explorer = _Explorer(model, calibration, test, labels, given, scratch, checked_progress(progress))
+        if output is not None:
+            _make_folder(Path(output))
+        candidates = explorer.run()
+        for candidate in candidates:
+            candidate["dominated"] = ranking.is_beaten(candidate, candidates)
+            candidate["poor"] = ranking.is_poor(candidate)
+            candidate["path"] = None if output is None else explorer.keep(candidate, Path(output))
+        original = open_with_package(model, None, stack)[1].identity()
+    best, reason = ranking.recommend(candidates)
+    return {
+        "schema": "explore",
+        "version": 1,
+        "ok": True,
+        "qtool": qtool.__version__,
+        "model": original,
+        "target": explorer.settings.target.name,
+        "samples": explorer.samples,
+        "candidates": candidates,
+        "recommended": best["name"],
+        "reason": reason,
+        "warnings": without_paths(dict.fromkeys(map(Redacted.whole, explorer.warnings)), calibration, test, labels),
+    }
+
+
+class _Explorer:
+    def __init__(
+        self,
+        model: ModelSource,
+        calibration: Any,
+        test: Any,
+        labels: Any,
+        given: Report,
+        scratch: Path,
+        progress: Progress,
+    ) -> None:
+        self._model, self._calibration, self._test, self._labels = model, calibration, test, labels
+        self._given, self._scratch, self._progress = given, scratch, progress
+        self._data_options, self._quantizing = split_data_options(given, allowed=given)
+        if calibration is not None:  # otherwise the DATA flags are for the test data alone
+            self._quantizing = given
+        self._shared = SharedCalibration()
+        self._plain = self._request({})
+        self.settings = self._plain.settings
+        self._few = 1 if self._plain.package else _FEW_SAMPLES  # a passage is hundreds of predictions
+        if test is not None:  # so that faulty test data or labels are refused ahead of the long work
+            self._compare(model, samples=min(self._data_options.samples or self._few, self._few))
+        self.warnings: list[str] = []
+        self.samples: Report = {"source": None, "count": 0}
+
+    def run(self) -> list[Candidate]:
+        target, has_data = self.settings.target, self._calibration is not None and not self._plain.package
+        default = forms.default_form(target, has_data)
+        first, report = self._candidate(default)
+        if forms.is_mixed(report):
+            first["name"] = "mixed"
+        candidates = [first]
+        for form in (
+            *forms.integer_forms(default, report),
+            *forms.other_forms(self._plain.model, target, default, has_data),
+        ):
+            if forms.takes_too_long(form, self._plain.model, target):
+                self.warnings.append(
+                    f"The form {form.name} is left out: {target.title} runs it many times slower than float, so it "
+                    f"would take minutes to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it."
+                )
+                continue
+            try:
+                candidates.append(self._candidate(form)[0])
+            except (GateError, RunError, UsageError) as error:
+                self.warnings.append(f"The form {form.name} is left out. {' '.join(str(error).split())}")
+        if 0 < self.samples["count"] < self._few:
+            self.warnings.append(
+                f"The figures rest on {self.samples['count']} samples, so small differences are chance. "
+                "Give a hundred or more as --test DATA."
+            )
+        return candidates
+
+    def keep(self, candidate: Candidate, folder: Path) -> str:
+        source = Path(candidate["path"])
+        path = folder / f"{Path(self._plain.model.path).stem.strip('<>')}.{candidate['name']}{source.suffix}"
+        self._plain.require_writable(path)
+        with atomic_output(path) as temporary:
+            shutil.copyfile(source, temporary)
+        return str(path)
+
+    def _request(self, options: Report) -> Request:
+        given = {"calibration": self._calibration, "allow_broken": True}  # such a form is listed, as poor
+        return make_request(self._model, None, self._quantizing | options | given)
+
+    def _candidate(self, form: forms.Form) -> tuple[Candidate, Report]:
+        def progress(step: str, done: int, total: int) -> None:
+            self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'} ({step.lower()})", done, total)
+
+        path = self._scratch / f"{len(os.listdir(self._scratch))}.{self._plain.extension}"
+        request = self._request(form.options)._replace(output=path)
+        result = run_pipeline(request, progress, self._shared)
+        report = measured = result.report
+        if self._test is not None:
+            measured = self._compare(path, progress=progress)
+            self.samples = {"source": "test", "count": measured["samples"]}
+        elif report["sqnr_db"] is not None and not request.settings.is_static and self._shared.evaluator:
+            score = self._shared.evaluator.score(result.model, path)  # so that all are judged on the same samples
+            measured = report | {"sqnr_db": round(score.sqnr, 2), "task": score.task and score.task.report()}
+        elif report["sqnr_db"] is not None and not form.options:
+            source = "held-back" if report["samples"]["held_back"] else "calibration"
+            self.samples = {"source": source, "count": report["samples"]["judged"]}
+        if not form.options:  # what concerns the data holds for every form; what concerns a form is in the table
+            notes = (*report["warnings"], *measured["warnings"])
+            self.warnings += [note for note in notes if not any(word in note for word in ("poor", "slower"))]
+        shared = {name: value for name, value in self._given.items() if name in ("target", *_TASK_OPTIONS)}
+        candidate = {
+            "name": form.name,
+            "mode": report["settings"]["mode"],
+            "bytes": report["output"]["bytes"],
+            "latency": (measured if self.settings.target.costs else report)["latency"],
+            "sqnr_db": measured["sqnr_db"],
+            "task": measured["task"],
+            "operators": report["operators"],
+            "flags": _flags(form.options | shared),
+            "command": self._command(form),
+            "path": str(path),
+        }
+        return candidate, report
+
+    def _compare(self, quantized: ModelSource, **more: Any) -> Report:
+        options = {name: value for name, value in self._given.items() if name != "target"}
+        return compare(self._model, quantized, self._test, labels=self._labels, tensor_samples=0, **options | more)
+
+    def _command(self, form: forms.Form) -> str:
+        """Data in memory has no name, so it appears as DATA."""
+        sources = self._calibration if isinstance(self._calibration, list | tuple) else [self._calibration]
+        named = [os.fspath(source) for source in sources if isinstance(source, str | os.PathLike)]
+        data = {} if self._calibration is None else {"calibration": named or ["DATA"]}
+        options = {name: value for name, value in self._quantizing.items() if name != "threads"}
+        return shlex.join(["qtool", "quantize", self._plain.model.path, *_flags(data | options | form.options)])
+
+
+def _flags(options: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that give these options."""
+    words = []
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-").replace("input-shapes", "input-shape")
+        if isinstance(value, bool):
+            words += [flag] * value
+        elif isinstance(value, Mapping):
+            words += [word for key, each in value.items() for word in (flag, f"{key}={_joined(each)}")]
+        elif isinstance(value, list) and name not in ("mean", "std"):
+            words += [word for each in value for word in (flag, str(each))]
+        else:
+            words += [flag, _joined(value)]
+    return words
+
+
+def _joined(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(folder, f"cannot be made a folder: {error.strerror}", "Give -o another path.") from error

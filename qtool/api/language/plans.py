@@ -1,0 +1,114 @@
+"""The plans of a bundle's models, seen as one list of weights that can be replaced."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qtool.errors import UsageError
+from qtool.formats.bundle import Section
+from qtool.model import Model, Tensor
+from qtool.options.efforts import FAST
+from qtool.options.rules import Rule, match_rules
+from qtool.options.settings import Settings
+from qtool.plan.planner import Plan, Planner, Slot
+from qtool.plan.prepare import plain_float, prepare
+from qtool.plan.prepared import Prepared
+from qtool.plan.rewrite import rewrite
+from qtool.plan.weights import quantized_constant, weight_params
+from qtool.targets.weight_forms import WeightForm
+from qtool.transforms.statistics import Statistics
+from qtool.workloads.language.language_model import LanguageModel
+
+
+class SectionPlan(NamedTuple):
+    prepared: Prepared
+    plan: Plan
+
+
+@dataclass(eq=False)
+class Weights:
+    """One matrix, with all that read it in any signature."""
+
+    owner: SectionPlan
+    users: list[Slot]
+
+    @property
+    def tensor(self) -> Tensor:
+        """The float one."""
+        op, position = self.users[0]
+        return op.operand(position)
+
+    @property
+    def form(self) -> WeightForm:
+        return self.owner.plan.weight_forms[self.users[0]]
+
+    def store(self, tensor: Tensor, form: WeightForm) -> None:
+        for slot in self.users:
+            self.owner.plan.constants[slot], self.owner.plan.weight_forms[slot] = tensor, form
+
+    def round_to_nearest(self, form: WeightForm, *, search: bool) -> None:
+        params = weight_params(self.tensor, form, 0, search and form.dtype == "int4")
+        assert params is not None, "the plan has refused weights that are not finite"
+        self.store(quantized_constant(self.tensor, form.dtype, params), form)
+
+
+def can_fit(form: WeightForm) -> bool:
+    """The head is solved in slabs, which must share no scale."""
+    return form.symmetric and bool(form.per_channel or form.block_size)
+
+
+class ModelPlans:
+    """If `will_fit`, no time goes into searching scales for the decoder, since the fit replaces them."""
+
+    def __init__(self, lm: LanguageModel, settings: Settings, will_fit: bool) -> None:
+        self.settings, self.is_fitted = settings, will_fit
+        plain = {
+            section: plain_float(model, settings)
+            for section, model in lm.models.items()
+            if model is lm.model or not is_quantized(model)
+        }
+        rules = [rule for rule in settings.rules if not rule.found]
+        # A rule must match in one of the models, and need not in all.
+        match_rules(Model([graph for model in plain.values() for graph in model.graphs], path=lm.path), rules)
+        self.by_section: dict[Section, SectionPlan] = {}
+        for section, model in plain.items():
+            own = settings._replace(effort=FAST) if will_fit and not self.by_section else settings
+            if not lm.is_decoder_or_embedder(section):  # int4 ruins an encoder, and no text would show it
+                own = own._replace(weights="int8", block_size=0)
+            prepared = prepare(model, own, Statistics(), match_rules(model, _matching(model, rules)))
+            self.by_section[section] = SectionPlan(prepared, Planner().plan(prepared))
+        self.lm = lm.with_models({section: each.prepared.model for section, each in self.by_section.items()})
+        owners = self.by_section.values()
+        self.weights = [Weights(owner, users) for owner in owners for users in owner.plan.weight_users().values()]
+        self.weights_of = {op: each for each in self.weights for op, position in each.users if position == 1}
+
+    @property
+    def main(self) -> SectionPlan:
+        return next(iter(self.by_section.values()))
+
+    def rewritten(self) -> dict[Section, Model]:
+        """The quantized models. Another model with nothing to quantize is left out, and so keeps its bytes."""
+        models = {
+            section: rewrite(owner.prepared.model, owner.plan, self.settings.target, self.settings.format).model
+            for section, owner in self.by_section.items()
+            if owner.plan.constants or owner is self.main
+        }
+        for model in models.values():
+            self.settings.target.finish(model)
+        return models
+
+
+def is_quantized(model: Model) -> bool:
+    return any(tensor.quantization for tensor in model.tensors())
+
+
+def _matching(model: Model, rules: list[Rule]) -> list[Rule]:
+    def matches(rule: Rule) -> bool:
+        try:
+            match_rules(model, [rule])
+        except UsageError:
+            return False
+        return True
+
+    return list(filter(matches, rules))

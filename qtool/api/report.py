@@ -1,0 +1,151 @@
+"""What `quantize` says about its result."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from qtool.api.interface import interface_warnings
+from qtool.api.request import Request
+from qtool.api.verify import Proof
+from qtool.evaluation.evidence import unmeasured_outputs
+from qtool.evaluation.intervals import sqnr_interval, task_interval
+from qtool.evaluation.tasks.task import Task
+from qtool.model import Model
+from qtool.plan.planner import Plan
+from qtool.plan.precision import UNSEEN
+from qtool.reports.advice import poor_result, slow_result
+from qtool.runtime.subsets import sample_ids
+from qtool.transforms.cut import has_opaque_operators
+from qtool.workloads.samples import Observed, Samples
+
+_FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
+_HARDLY_SMALLER = 0.8
+_PARTLY_TIMED = "The latency is that of the part ahead of the custom operators, which qtool cannot run."
+_SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr", "prefer")
+
+
+def wide_operators(plan: Plan) -> list[dict[str, Any]]:
+    """Every operator that did not get what was asked for."""
+    return [
+        {
+            "name": op.name,
+            "type": op.label,
+            "precision": decision.precision,
+            "reason": decision.reason,
+            "for_speed": decision.for_speed,
+        }
+        for op, decision in plan.decisions.items()
+        if decision.reason
+    ]
+
+
+def _approximations(plans: Sequence[Plan]) -> list[dict[str, Any]]:
+    errors = defaultdict(list)
+    for function, formula, error in (each for plan in plans for each in plan.approximations):
+        errors[function, formula].append(error)
+    return [
+        {"function": function, "formula": formula, "count": len(each), "max_error": float(f"{max(each):.2g}")}
+        for (function, formula), each in errors.items()
+    ]
+
+
+def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> dict[str, Any]:
+    """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
+    settings, path = request.settings, request.model.path
+    shown = {name: getattr(settings, name) for name in _SHOWN_SETTINGS}
+    forms = [(op, form) for plan in plans for (op, _), form in plan.weight_forms.items()]
+    return {
+        "schema": "quantize",
+        "version": 1,
+        "ok": True,
+        "input": {"path": path, "bytes": os.path.getsize(path) if os.path.isfile(path) else None},
+        "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": file_format},
+        "settings": {"target": settings.target.name, "effort": settings.effort.name, **shown},
+        "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
+        "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
+        "wide_operators": [op for plan in plans for op in wide_operators(plan)],
+        "approximations": _approximations(plans),
+        "proof": proof.method,
+        "proved_on": proof.runtime,
+    }
+
+
+def build_report(
+    request: Request,
+    observed: Observed,
+    plan: Plan,
+    steps: list[dict[str, Any]],
+    model: Model,
+    proof: Proof,
+    latency: dict[str, Any],
+) -> dict[str, Any]:
+    original, settings, score, timed = request.model, request.settings, proof.score, observed.timed_graph
+    sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
+    is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
+    report = file_report(request, [plan], model.format, proof)
+    warnings = [
+        *_misleading_name(request.output, model),
+        *(warning for samples in sets for warning in samples.warnings),
+        *observed.warnings,
+        *plan.notes,
+        *_unseen(model, plan),
+        *proof.warnings,
+        *interface_warnings(request, model),
+        *filter(None, [score.task.doubt()] if score and score.task and score.task.float_records else ()),
+        *(unmeasured_outputs(score.errors, score.task) if score else ()),
+        *_lost_sparsity(original, proof.size, report["input"]["bytes"]),
+        *([] if is_whole or latency["ratio"] is None else [_PARTLY_TIMED]),
+        *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
+        *poor_result(model, settings, score, observed.evaluator),
+    ]
+    return report | {
+        **settings.target.runtimes_report(model),
+        "sqnr_db": round(score.sqnr, 2) if score and is_whole else None,
+        "sqnr_interval": list(sqnr_interval(score.errors)) if score and score.errors and is_whole else None,
+        "task": _task(score.task) if score and score.task else None,
+        "outputs": [{"name": e.part.name, "sqnr_db": round(e.sqnr, 2)} for e in score.errors] if score else [],
+        "latency": latency,
+        "steps": steps,
+        "samples": _sample_counts(observed.samples),
+        "warnings": warnings,
+    }
+
+
+def _unseen(model: Model, plan: Plan) -> list[str]:
+    if not (count := sum(decision.reason == UNSEEN for decision in plan.decisions.values())):
+        return []
+    several = len(model.entry_graphs()) > 1
+    hint = "Give each signature data with --calibration SIGNATURE=DATA. " if several else ""
+    shrunk = any(each.reason == UNSEEN and each.precision != "float32" for each in plan.decisions.values())
+    weights = " Their weights are quantized as without data, and what that costs was not measured." if shrunk else ""
+    return [
+        f"Calibration never reached {count} of the operators, so their activations stay float.{weights} {hint}"
+        "It cannot see into a branch that no sample takes or a loop that uses variables, nor past a custom operator. "
+        "--set-range can stand in for it."
+    ]
+
+
+def _lost_sparsity(original: Model, size: int, before: int | None) -> list[str]:
+    if before and size > _HARDLY_SMALLER * before and any(tensor.sparsity for tensor in original.tensors()):
+        return ["The result saves little or no space, because the original's weights are sparse and its own are dense."]
+    return []
+
+
+def _misleading_name(output: Path | None, model: Model) -> list[str]:
+    if output and output.suffix.lower() in _FOREIGN_EXTENSIONS:
+        return [f"{output} is a .{model.format} model despite its name. Give it that extension."]
+    return []
+
+
+def _task(task: Task) -> dict[str, Any]:
+    interval = task_interval(task)
+    return task.report() | {"unit": task.figures[task.headline].unit, "interval": interval and list(interval)}
+
+
+def _sample_counts(samples: Samples) -> dict[str, Any]:
+    used, fitted, validated = (len(sample_ids(subsets)) for subsets in samples)
+    return {"used": used, "judged": validated, "held_back": fitted < used}

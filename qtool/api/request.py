@@ -1,0 +1,96 @@
+"""Everything that a user asked for, from flags, keyword arguments and a recipe."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qtool import formats
+from qtool.api.documents import PathLike
+from qtool.api.language_options import LANGUAGE_OPTIONS, for_language
+from qtool.api.recipe import read_recipe
+from qtool.data.options import DataOptions, split_data_options
+from qtool.errors import UsageError
+from qtool.formats.bundle import is_bundle
+from qtool.formats.output import require_distinct, require_writable
+from qtool.model import Model
+from qtool.options.settings import OPTION_NAMES, Settings, resolve
+from qtool.plan.prepare import require_something_to_quantize
+from qtool.workloads.calibration.collect import has_recorded_ranges
+from qtool.workloads.language.language_model import LanguageModel
+
+_FILE_OPTIONS = ("calibration", "ranges", "output", "labels")
+
+
+class Request(NamedTuple):
+    model: Model
+    file: Path | None  # that holds exactly the model; one that a caller loaded may have been edited since
+    settings: Settings
+    calibration: Any
+    data_options: DataOptions
+    ranges: list[PathLike | Mapping[str, Any]]
+    output: Path | None
+    options: dict[str, Any]  # as given
+    labels: Any = None
+    package: LanguageModel | None = None  # of a language model
+
+    @property
+    def extension(self) -> str:
+        """That the result should have."""
+        return "litertlm" if self.package and self.package.bundle else self.settings.format
+
+    @property
+    def input_files(self) -> list[str]:
+        sources = self.calibration if isinstance(self.calibration, list | tuple) else [self.calibration]
+        paths = [
+            os.fspath(path)
+            for path in (*sources, self.options.get("tokenizer"), *self.ranges, self.labels)
+            if isinstance(path, str | os.PathLike)
+        ]
+        return [self.model.path, *paths, *(path.rpartition("=")[2] for path in paths)]
+
+    def require_writable(self, path: PathLike) -> None:
+        require_writable(path, *self.input_files)
+
+
+def as_model(model: Model | PathLike) -> Model:
+    if not isinstance(model, Model | str | os.PathLike):
+        raise UsageError(f"The model must be a path or a Model, not {type(model).__name__}.")
+    return model if isinstance(model, Model) else formats.load(model)
+
+
+def make_request(
+    model: Model | PathLike, recipe: PathLike | Mapping[str, Any] | None, given: Mapping[str, Any]
+) -> Request:
+    """An option that is given replaces the recipe's; None counts as not given."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if not isinstance(recipe, str | os.PathLike | Mapping | None):
+        raise UsageError(f"The recipe must be a path or a dictionary, not {type(recipe).__name__}.")
+    if recipe is not None:
+        options = read_recipe(recipe) | options
+    data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
+    bundled = LanguageModel.of_bundle(model, rest.get("tokenizer")) if is_bundle(model) else None
+    given_model, model = model, bundled.model if bundled else as_model(model)
+    package, rest = for_language(bundled, model, rest)
+    file = None if model is given_model else Path(model.path)
+    calibration, ranges = rest.get("calibration"), rest.get("ranges", [])
+    ranges = list(ranges) if isinstance(ranges, list | tuple) else [ranges]
+    if not all(isinstance(source, str | os.PathLike | Mapping) for source in ranges):
+        raise UsageError("The option ranges takes paths, or what qtool.calibrate returns.")
+    output = Path(rest["output"]) if "output" in rest else None
+    if output and isinstance(recipe, str | os.PathLike):
+        require_distinct(output, recipe)
+    has_data = calibration is not None or bool(rest.get("self_calibrate"))
+    require_something_to_quantize(model, static=(has_data or bool(ranges)) and not package, can_be_static=not package)
+    settings = resolve(rest, model, None if bundled else output, has_data, bool(ranges) or has_recorded_ranges(model))
+    if not has_data and (data_options.state or data_options.sequence or data_options.mentions_images) and not ranges:
+        raise UsageError("--state, --sequence and the image flags describe samples. Add --calibration DATA.")
+    if not has_data and "labels" in rest:
+        raise UsageError("--labels are those of the samples. Add --calibration DATA.")
+    if ranges and not settings.is_static:
+        raise UsageError(f"--mode {settings.mode} quantizes no activations, so it has no use for --ranges.")
+    return Request(
+        model, file, settings, calibration, data_options, ranges, output, options, rest.get("labels"), package
+    )

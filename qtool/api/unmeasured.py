@@ -1,0 +1,34 @@
+"""qtool runs no custom operator, and a figure from the part ahead of one says nothing of the output.
+
+An SSD's last operator is the exception: it only picks among the boxes and scores that it is given.
+"""
+
+from __future__ import annotations
+
+from qtool.api.verify import Proof
+from qtool.errors import GateError
+from qtool.model import Model
+from qtool.operators import Trait, has_trait
+from qtool.options.settings import Settings
+
+_POST_PROCESSOR = "TFLite_Detection_PostProcess"
+
+
+def require_measurable_goals(model: Model, settings: Settings) -> None:
+    if settings.goals and (name := _hiding_operator(model)):
+        raise GateError(
+            f"{settings.goals[0]} cannot be measured, because qtool cannot run {name} in {model.path}. "
+            "Nothing was written. Leave out the goal, or end the model before that operator with --cut-at."
+        )
+
+
+def without_partial_score(proof: Proof, model: Model) -> Proof:
+    if proof.score is None or not (name := _hiding_operator(model)):
+        return proof
+    warning = f"The output was not measured, because qtool cannot run {name}."
+    return proof._replace(method="validated", score=None, runtime=None, warnings=[*proof.warnings, warning])
+
+
+def _hiding_operator(model: Model) -> str | None:
+    operators = (op for entry in model.entry_graphs() for graph in entry.with_callees() for op in graph.operators)
+    return next((op.label for op in operators if has_trait(op, Trait.OPAQUE) and op.label != _POST_PROCESSOR), None)

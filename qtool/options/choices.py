@@ -1,0 +1,21 @@
+"""The values that options can take. It imports nothing heavy, since the command line needs them for its help."""
+
+from qtool.evaluation.tasks import TASKS
+from qtool.options.efforts import EFFORTS
+from qtool.targets import TARGETS
+from qtool.targets.litert_releases import RELEASES
+
+STATIC = ("int8", "int16", "uint8")
+
+CHOICES = {
+    "target": tuple(TARGETS),
+    "oldest_runtime": RELEASES,
+    "mode": (*STATIC, "dynamic", "weight-only", "float16"),
+    "weights": ("int8", "int4"),
+    "granularity": ("per-channel", "per-tensor"),
+    "input_type": ("float32", *STATIC),
+    "output_type": ("float32", *STATIC),
+    "prefer": ("speed", "integer"),
+    "effort": tuple(EFFORTS),
+    "task": tuple(TASKS),
+}

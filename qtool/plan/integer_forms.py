@@ -1,0 +1,30 @@
+"""Respells a float graph for integer activations, where that is sure to pay."""
+
+from __future__ import annotations
+
+from qtool.model import Model, Operator
+from qtool.options.rules import Matches
+from qtool.options.settings import Settings
+from qtool.targets.costs import Kernel
+from qtool.transforms.respell.gates import gate_hard_swishes, note_flat_swishes
+from qtool.transforms.respell.input_scaling import fold_input_scaling
+from qtool.transforms.statistics import Statistics
+from qtool.transforms.useful_ranges import depth_at
+
+
+def use_integer_forms(model: Model, settings: Settings, stats: Statistics, matches: Matches) -> None:
+    target, mode = settings.target, settings.mode
+
+    def is_lacking_or_slow(op: Operator) -> bool:
+        """Where float is allowed for speed, that is faster than a gate."""
+        if op.outputs[0] in matches.choices or settings.costs:
+            return False
+        return bool(target.refusal(op, mode) or (target.costs and not target.costs.is_delegated(Kernel(op, mode))))
+
+    fold_input_scaling(model, stats, matches.keep)
+    for graph in model.entry_graphs():
+        for position, function in settings.task.postprocessing(graph).functions.items():
+            if function == "sigmoid":
+                stats.saturating[graph.outputs[position]] = -depth_at(mode), depth_at(mode)
+    note_flat_swishes(model, stats, mode)
+    gate_hard_swishes(model, stats, matches.keep, is_lacking_or_slow)

@@ -1,0 +1,212 @@
+"""Makes an equivalent float model that quantizes well."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from qtool.errors import FileError
+from qtool.model import Model, Operator, Tensor
+from qtool.model.origins import METADATA_KEY, mark_origins
+from qtool.operators import Range, Trait, has_trait, record_of
+from qtool.options.rules import Choice, Matches, anchor, match_rules
+from qtool.options.settings import Settings
+from qtool.plan import front_end
+from qtool.plan.input_shapes import GivenShapes, shapes_to_fix
+from qtool.plan.integer_forms import use_integer_forms
+from qtool.plan.prepared import Prepared
+from qtool.runtime.probe import probe, run_part
+from qtool.transforms.canonicalize.dilate import dilate_convolutions
+from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
+from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
+from qtool.transforms.canonicalize.fold_indices import fold_indices
+from qtool.transforms.canonicalize.fuse import fuse
+from qtool.transforms.canonicalize.inline_composites import inline_composites
+from qtool.transforms.canonicalize.narrow_ids import narrow_ids
+from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
+from qtool.transforms.canonicalize.sink_weights import sink_weights
+from qtool.transforms.canonicalize.size_detections import size_detections
+from qtool.transforms.canonicalize.tame_masks import tame_masks
+from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
+from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
+from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
+from qtool.transforms.cut import cut_at
+from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
+from qtool.transforms.patterns.curves import ACTIVATIONS
+from qtool.transforms.patterns.matcher import Context, replace_patterns
+from qtool.transforms.patterns.unit_length import UNIT_LENGTH
+from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
+from qtool.transforms.respell.spellings import respell
+from qtool.transforms.respell.tile_as_resize import tile_as_resize
+from qtool.transforms.respell.unroll_loops import unroll_loops
+from qtool.transforms.statistics import Statistics
+from qtool.transforms.useful_ranges import keeps_values
+
+_PATTERNS = (ADAPTIVE_POOL, UNIT_LENGTH, ACTIVATIONS)  # ahead of those that could lie within them
+
+
+def plain_float(model: Model, settings: Settings | None = None, input_shapes: GivenShapes | None = None) -> Model:
+    """A copy with dense float32 weights. Its float activations are the original's, which ranges files rely on."""
+    plain = model.copy()
+    mark_origins(plain)
+    plain.metadata.pop(METADATA_KEY, None)
+    if any(tensor.sparsity for tensor in plain.tensors()):
+        from qtool.transforms.canonicalize.densify import densify
+
+        densify(plain)
+    fold_trained_weights(plain)
+    fold_constants(plain)
+    sink_weights(plain)
+    replace_custom_operators(plain)
+    if settings is None or settings.is_static:
+        inline_composites(plain)
+    else:
+        inline_composites(plain, lambda op: settings.target.operand_fault(op, "float32"))
+    if settings and model.format == "circle" and any(_lacks_kernel(op, settings) for op in plain.operators()):
+        from qtool.transforms.respell.lower_circle import lower_circle_operators
+
+        lower_circle_operators(plain)
+    if has_open_shapes(plain) and (shapes := shapes_to_fix(plain, input_shapes or {}, settings)) is not None:
+        fix_shapes(plain, shapes, probe)
+        for graph in plain.graphs:
+            graph.tidy()
+    if settings and settings.target.static_memory:
+        narrow_ids(plain)
+        size_detections(plain)
+    if settings and settings.cut_at:
+        cut_at(plain, settings.cut_at)
+    return plain
+
+
+def is_unchanged(plain: Model, original: Model) -> bool:
+    """Whether `plain_float` found nothing to do, so that the original's file can stand in for its result."""
+
+    def outline(model: Model) -> list[object]:
+        tensors = [(tensor.data, tensor.dtype, tensor.declared_shape) for tensor in model.tensors()]
+        ports = [[tensor.name for tensor in graph.outputs] for graph in model.graphs]
+        return [tensors, ports, [op.kind for op in model.operators()]]
+
+    return outline(plain) == outline(original)
+
+
+def _lacks_kernel(op: Operator, settings: Settings) -> bool:
+    """Circle's own operators stay whole wherever the target can run them."""
+    return has_trait(op, Trait.CIRCLE_ONLY) and settings.target.refusal(op, "float32") is not None
+
+
+def require_something_to_quantize(model: Model, static: bool, can_be_static: bool = True) -> None:
+    """A model counts as quantized when its layers are, even if a few other operators stayed float."""
+    if not any(tensor.quantization for tensor in model.tensors()) or has_trained_ranges(model):
+        return
+    working = [op for op in model.operators() if op.kind not in ("QUANTIZE", "DEQUANTIZE")]
+    weighted = [op for op in working if record_of(op).is_layer]
+    floating = [op for op in weighted or working if any(tensor.dtype == "float32" for tensor in op.outputs)]
+    unpacked = {op.outputs[0] for op in model.operators() if _unpacks_integers(op)}
+    if not floating:
+        raise FileError(model.path, "this model is already quantized", "Quantize the float model that it came from.")
+    if not static and all(is_hybrid(op) or unpacked.intersection(op.operands) for op in floating):
+        other = ", or add --calibration DATA to make it full integer" if can_be_static else ""
+        raise FileError(model.path, "this model's weights are already quantized", f"Start from the float model{other}.")
+
+
+def _unpacks_integers(op: Operator) -> bool:
+    return op.kind == "DEQUANTIZE" and op.operand(0).is_constant and op.operand(0).quantization is not None
+
+
+def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matches) -> Prepared:
+    """Applies the transforms that need nothing but the ranges, to `model` itself."""
+    target, stats = settings.target, stats.copy()
+    precision = settings.mode if settings.is_static else "float32"
+    trained = _trained_ranges(model, stats, matches, precision) if settings.is_static else {}
+    wide = _front_end_choices(model, settings)
+    matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
+    _cover_unread_results(model, stats)
+
+    lowering = target.lowering(settings.mode, stats)
+
+    def takes(op: Operator) -> bool:
+        return op.outputs[0] not in matches.choices and lowering.takes(op)
+
+    def takes_unchanged(op: Operator) -> bool:
+        return op.outputs[0] not in matches.choices and target.accelerates(op, precision)
+
+    def runs(op: Operator) -> bool:
+        return target.refusal(op, "float32") is None
+
+    wants_integers, approximations = settings.is_static and not settings.costs, []
+    takes_float = partial(target.accelerates, precision="float32")
+    context = Context(
+        stats, precision, wants_integers, wants_integers or target.needs_ranges, takes, takes_float, run_part
+    )
+    _follow_steps(matches, unroll_loops(model, stats, runs, probe))
+    for graph in model.graphs:
+        fold_indices(graph, probe, runs)
+        approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
+        dilate_convolutions(graph, matches.keep)
+        if target.static_memory:
+            respell_masks_and_ids(graph, stats, runs)
+        tile_as_resize(graph, stats, takes_unchanged, matches.keep)
+        respell(graph, stats, takes, improve=settings.is_static)
+    if settings.is_static:
+        fuse(model, stats, matches.keep)
+        use_integer_forms(model, settings, stats, matches)
+    choices = dict(matches.choices)
+    for graph in model.graphs:
+        if settings.is_static:
+            tame_masks(graph, stats, matches.keep)
+        known = set(graph.tensors)
+        target.lower(graph, settings.mode, stats, matches.keep)
+        for op in reversed(graph.operators):  # a rule for an operator holds for all that stand in for it
+            if choice := next((choices[tensor] for tensor in op.outputs if tensor in choices), None):
+                choices |= {tensor: choice for tensor in op.operands if not (tensor in known or tensor.is_constant)}
+    for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
+        choices[key] = choices.get(key, Choice()).updated(found)
+    _free_averages(model, matches.ranges, trained)
+    return Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations)
+
+
+def _trained_ranges(model: Model, stats: Statistics, matches: Matches, mode: str) -> dict[Tensor, Range]:
+    """What was asked for an operator holds for what clips its result, and still holds if that result is replaced."""
+    asked = {op: matches.choices[key] for op in model.operators() if (key := anchor(op)) in matches.choices}
+    clips = keep_trained_clipping(model, stats, lambda tensor: matches.choices.get(tensor, Choice()).precision or mode)
+    asked |= {op: matches.choices[tensor] for op, tensor in clips.items() if tensor in matches.choices}
+    trained = take_trained_ranges(model, stats)
+    matches.choices.update({op.outputs[0]: choice for op, choice in asked.items() if op.outputs})
+    return trained
+
+
+def _free_averages(model: Model, ranges: dict[Tensor, Range], trained: Mapping[Tensor, Range]) -> None:
+    """A pool has one range for both sides, and the narrower one that its averages were trained to would clip."""
+    for op in model.operators():
+        for tensor in op.outputs if has_trait(op, Trait.AVERAGES) else ():
+            if tensor in trained and ranges[tensor] == trained[tensor]:
+                del ranges[tensor]
+
+
+def _cover_unread_results(model: Model, stats: Statistics) -> None:
+    """XNNPACK does not write the parts of a SPLIT that nothing reads, so calibration may not have seen them."""
+    for graph in model.graphs:
+        for op in graph.operators:
+            if len(op.outputs) > 1 and keeps_values(op):
+                seen = next((stats.ranges[tensor] for tensor in op.outputs if tensor in stats.ranges), None)
+                for tensor in op.outputs:
+                    if tensor.dtype == "float32" and tensor not in stats.ranges:
+                        stats.set_range(tensor, seen)
+
+
+def _follow_steps(matches: Matches, sources: Mapping[Tensor, Tensor]) -> None:
+    """What the user asked for a loop's tensor holds for each of its steps."""
+    for step, source in sources.items():
+        if source in matches.choices:
+            matches.choices[step] = matches.choices[source]
+        if source in matches.ranges:
+            matches.ranges[step] = matches.ranges[source]
+        if source in matches.keep:
+            matches.keep.add(step)
+
+
+def _front_end_choices(model: Model, settings: Settings) -> dict[Tensor, Choice]:
+    if not settings.is_static or settings.strict or "float32" not in settings.target.wider_types:
+        return {}
+    operators = (op for graph in model.graphs for op in front_end.spectrogram_operators(graph))
+    return {op.outputs[0]: Choice("float32", front_end.REASON) for op in operators}

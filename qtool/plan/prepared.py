@@ -1,0 +1,72 @@
+"""A float model on its way to a plan: what is known about it, and what has been chosen for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from qtool.model import Model, Operator, Tensor
+from qtool.operators import Range
+from qtool.options.rules import Choice, anchor
+from qtool.options.settings import Settings
+from qtool.targets.weight_forms import WeightForm
+from qtool.transforms.patterns.matcher import Approximation
+from qtool.transforms.statistics import Statistics
+
+Overrides = Mapping[int, Choice]  # of the precisions and weights, by the operator's position among all of the model's
+
+
+def merged(earlier: Overrides, later: Overrides) -> Overrides:
+    return {at: earlier.get(at, Choice()).updated(later.get(at, Choice())) for at in sorted({*earlier, *later})}
+
+
+@dataclass(eq=False, repr=False)
+class Prepared:
+    model: Model
+    settings: Settings
+    stats: Statistics
+    choices: dict[Tensor, Choice]  # by the operator's anchor
+    given_ranges: dict[Tensor, Range]  # the user's, which nothing may change
+    chosen_ranges: dict[Tensor, Range] = field(default_factory=dict)  # by techniques, in place of the observed ones
+    has_integer_activations: bool = True  # False where the mode, or the choice for speed, leaves none
+    # Each operator's anchor, by the positions that overrides use. It outlasts edits that add operators.
+    anchors: list[Tensor | None] = field(default_factory=list)
+    approximations: list[Approximation] = field(default_factory=list)  # where the model is not quite the user's
+
+    def __post_init__(self) -> None:
+        self.anchors = self.anchors or list(map(anchor, self.model.operators()))
+
+    def choice_for(self, op: Operator) -> Choice:
+        key = anchor(op)
+        return self.choices.get(key, Choice()) if key else Choice()
+
+    def weight_form(self, op: Operator, precision: str) -> WeightForm | None:
+        """The closest to what was asked for that the target runs."""
+        settings, choice = self.settings, self.choice_for(op)
+        weights, granularity = choice.weights or settings.weights, choice.granularity or settings.granularity
+        block_size = settings.block_size if choice.block_size is None else choice.block_size
+        return settings.target.weight_form(op, precision, weights, granularity, block_size if weights == "int4" else 0)
+
+    def range_of(self, tensor: Tensor) -> Range | None:
+        return self.chosen_ranges.get(tensor) or self.stats.range_of(tensor)
+
+    def as_chosen(self) -> Statistics:
+        """The statistics, as if the chosen ranges had been observed."""
+        return replace(self.stats, ranges=self.stats.ranges | self.chosen_ranges)
+
+    def variant(self, overrides: Overrides) -> Prepared:
+        """A copy to edit, in which some operators get another precision."""
+        choices = dict(self.choices)
+        for position, choice in overrides.items():
+            if key := self.anchors[position]:
+                choices[key] = choices.get(key, Choice()).updated(choice)
+        model, twins = self.model.copy_with_twins()
+        given, chosen = (
+            {twins[tensor]: extremes for tensor, extremes in ranges.items() if tensor in twins}
+            for ranges in (self.given_ranges, self.chosen_ranges)
+        )
+        choices = {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins}
+        stats, anchors = self.stats.for_twins(twins), [key and twins.get(key) for key in self.anchors]
+        return replace(
+            self, model=model, stats=stats, choices=choices, given_ranges=given, chosen_ranges=chosen, anchors=anchors
+        )

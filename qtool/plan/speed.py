@@ -1,0 +1,119 @@
+"""Chooses which regions of a graph leave integer activations, so that the whole runs fastest.
+
+Each operator has a cost in integers and a cost with float activations, and each tensor between the two sides costs a
+conversion. The split with the least total is a minimum cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from qtool.model import Graph, Operator, Tensor
+from qtool.operators import Trait, has_trait, record_of
+from qtool.options.choices import STATIC
+from qtool.plan.decision import Decision
+from qtool.plan.min_cut import cheapest_split, saving
+from qtool.plan.prepared import Prepared
+from qtool.targets.costs import Kernel, is_noticeable
+from qtool.transforms.layers import is_float_constant
+
+
+def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
+    return Kernel(
+        op, precision, prepared.weight_form(op, precision) if precision != "float32" and _has_weights(op) else None
+    )
+
+
+def with_float_activations(prepared: Prepared, op: Operator) -> str:
+    """The fastest such precision that keeps its weights small."""
+    costs, target = prepared.settings.costs, prepared.settings.target
+    assert costs is not None
+    if not _has_weights(op):
+        return "float32"
+    if target.refusal(op, "dynamic"):
+        return "weight-only"
+    dynamic, unpacked = (costs.nanoseconds(kernel_for(prepared, op, each)) for each in ("dynamic", "weight-only"))
+    return "weight-only" if unpacked < dynamic else "dynamic"
+
+
+def may_leave_integers(prepared: Prepared, op: Operator) -> bool:
+    """Not what the user chose, what shares codes with another graph, or what would then store a table in float."""
+    if prepared.choice_for(op).precision or has_trait(op, Trait.CONTROL_FLOW | Trait.STATEFUL | Trait.CONVERTS):
+        return False
+    if any(tensor in prepared.given_ranges for tensor in op.outputs + op.operands):
+        return False
+    if _has_weights(op):
+        return not prepared.settings.keeps_layers
+    return not (has_trait(op, Trait.CUTS) and is_float_constant(op.input(0)))
+
+
+def faster_precisions(
+    prepared: Prepared, graph: Graph, decisions: Mapping[Operator, Decision]
+) -> dict[Operator, Decision]:
+    """For those of the integer operators that the fastest split leaves out; nothing if that gains little."""
+    settings, costs = prepared.settings, prepared.settings.costs
+    assert costs is not None
+    now = {op: kernel_for(prepared, op, decision.precision) for op, decision in decisions.items()}
+    times = {op: costs.nanoseconds(kernel) for op, kernel in now.items()}
+    free = [op for op in now if now[op].precision in STATIC and may_leave_integers(prepared, op)]
+    if not free:
+        return {}
+    wide = {op: kernel_for(prepared, op, with_float_activations(prepared, op)) for op in free}
+    gains = {op: times[op] - costs.nanoseconds(wide[op]) for op in free}
+    # Only slow kernels, and the conversions around operators that are wide already, are worth leaving integers for.
+    islands = [tensor for op in now if now[op].precision not in STATIC for tensor in op.outputs + op.operands[:1]]
+    at_most = sum(max(gain, 0) for gain in gains.values()) + sum(
+        costs.conversion(t, settings.mode) for t in islands if not t.is_constant
+    )
+    if not is_noticeable(at_most, sum(times.values()), graph):
+        return {}
+
+    links = [(costs.conversion(tensor, settings.mode), users) for tensor, users in _users(graph, decisions).items()]
+    floats: set[Operator | str] = {op for op in now if now[op].precision not in STATIC}
+    floats |= {
+        port for port, dtype in (("input", settings.input_type), ("output", settings.output_type)) if dtype == "float32"
+    }
+    chosen = cheapest_split(gains, links, floats)
+    if not is_noticeable(gain := saving(chosen, gains, links, floats), sum(times.values()), graph):
+        return {}
+    if not is_noticeable(gain - saving(free, gains, links, floats), sum(times.values()) - gain, graph):
+        chosen = free  # the last few integer operators would cost accuracy, and gain next to nothing
+
+    def reason(op: Operator) -> str:
+        if gains[op] > 0 and not costs.is_delegated(now[op]):
+            return f"{costs.delegate} does not take it in {now[op].precision}, and float is faster"
+        return "it is as fast with float activations, which saves conversions"
+
+    return {op: Decision(wide[op].precision, reason(op), for_speed=True) for op in chosen}
+
+
+def unpacked_layers(
+    prepared: Prepared, graph: Graph, decisions: Mapping[Operator, Decision]
+) -> dict[Operator, Decision]:
+    """In dynamic range: the layers that are faster in float, with their small weights unpacked as the model loads."""
+    costs = prepared.settings.costs
+    assert costs is not None
+    times = {op: costs.nanoseconds(kernel_for(prepared, op, decision.precision)) for op, decision in decisions.items()}
+    slow = [
+        op
+        for op in decisions
+        if decisions[op].precision == "dynamic" and with_float_activations(prepared, op) == "weight-only"
+    ]
+    gain = sum(times[op] - costs.nanoseconds(kernel_for(prepared, op, "weight-only")) for op in slow)
+    decision = Decision("weight-only", "its dynamic range kernel is slower than the float one", for_speed=True)
+    return dict.fromkeys(slow, decision) if is_noticeable(gain, sum(times.values()), graph) else {}
+
+
+def _has_weights(op: Operator) -> bool:
+    return any(is_float_constant(op.input(position)) for position in record_of(op).weight_positions)
+
+
+def _users(graph: Graph, decisions: Mapping[Operator, Decision]) -> dict[Tensor, list[Operator | str]]:
+    """What writes or reads each float activation."""
+    users: dict[Tensor, list[Operator | str]] = {tensor: ["input"] for tensor in graph.inputs}
+    for op in decisions:
+        for tensor in op.operands + op.outputs:
+            users.setdefault(tensor, []).append(op)
+    for tensor in graph.outputs:
+        users.setdefault(tensor, []).append("output")
+    return {tensor: ops for tensor, ops in users.items() if tensor.dtype == "float32" and not tensor.is_constant}

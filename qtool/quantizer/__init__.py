@@ -1,1 +1,0 @@
-"""prepare -> calibrate -> plan -> refine -> rewrite."""

@@ -1,1 +1,0 @@
-"""Chooses precisions: one allocator, for the default, a goal and a size."""

@@ -1,0 +1,112 @@
+"""Builds quantized models with different techniques and precisions, for the search to choose from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from qtool.evaluation.evaluator import Evaluator, Score
+from qtool.model import Model
+from qtool.options.choices import STATIC
+from qtool.options.rules import Choice
+from qtool.plan.planner import Plan
+from qtool.plan.precision import decide
+from qtool.plan.prepared import Overrides, Prepared
+from qtool.plan.rewrite import rewrite
+from qtool.targets.costs import Kernel, is_noticeable
+from qtool.targets.xnnpack import XNNPACK
+from qtool.techniques import TECHNIQUES
+from qtool.techniques.technique import Context, Technique
+
+
+@dataclass(eq=False, repr=False)
+class Candidate:
+    plan: Plan
+    model: Model
+    overrides: Overrides
+    techniques: frozenset[str]  # those that were asked for and found something to do
+    evaluator: Evaluator | None
+
+    @cached_property
+    def score(self) -> Score:
+        """On the held-back samples."""
+        assert self.evaluator is not None
+        return self.evaluator.score(self.model)
+
+
+class CandidateBuilder:
+    def __init__(self, prepared: Prepared, context: Context, evaluator: Evaluator | None) -> None:
+        self.prepared, self.context, self.evaluator = prepared, context, evaluator
+        self.settings, self.operators = prepared.settings, list(prepared.model.operators())
+        self.decisions = decide(prepared)
+        self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {}
+
+    @cached_property
+    def seconds(self) -> float:
+        """About what one sample takes on LiteRT, for bounding a search. It is counted, so every machine stops alike."""
+        return 1e-9 * sum(
+            XNNPACK.nanoseconds(Kernel(op, decision.precision)) for op, decision in self.decisions.items()
+        )
+
+    @property
+    def is_worth_timing(self) -> bool:
+        return is_noticeable(1e9 * self.seconds, 0, self.prepared.model.graphs[0])
+
+    def differs(self, overrides: Overrides, start: Overrides | None = None) -> bool:
+        """Whether they do more than pin what the planner decides anyway, or what `start` holds."""
+
+        def form(position: int, choice: Choice) -> tuple[object, ...]:
+            decision = self.decisions.get(self.operators[position])
+            return choice.precision or (decision and decision.precision), choice.weights, choice.block_size
+
+        return any(form(at, each) != form(at, (start or {}).get(at, Choice())) for at, each in overrides.items())
+
+    def without_pins(self, overrides: Overrides) -> Overrides:
+        """Leaves the planner free to widen, for speed, the few integer operators between wider ones."""
+        mode = self.settings.mode
+        unpinned = {
+            at: each._replace(precision=None) if each.precision == mode else each for at, each in overrides.items()
+        }
+        return {at: choice for at, choice in unpinned.items() if choice.precision or choice.weights}
+
+    def techniques_for(self, overrides: Overrides) -> list[Technique]:
+        """Those of the effort that apply with these precisions, in their order."""
+        precisions = {
+            overrides.get(position, Choice()).precision or self.decisions[op].precision
+            for position, op in enumerate(self.operators)
+            if op in self.decisions
+        }
+        prepared = replace(self.prepared, has_integer_activations=not precisions.isdisjoint(STATIC))
+        offered = TECHNIQUES if self.evaluator else []
+        return [each for each in offered if each.effort.level <= self.settings.effort.level and each.applies(prepared)]
+
+    def build(self, overrides: Overrides, names: Set[str]) -> Candidate:
+        """With the techniques that are named, and those that are never judged."""
+        applying = self.techniques_for(overrides)
+        chosen = [each for each in applying if (each.name in names or not each.judged) and names >= set(each.needs)]
+        plan, model, used = self._assemble(overrides, chosen)
+        return Candidate(plan, model, overrides, frozenset(used & names), self.evaluator)
+
+    def draft(self, overrides: Overrides) -> Model:
+        """With only the cheap techniques, and the same ones whatever the precisions, so that drafts can be compared."""
+        return self._assemble(overrides, [each for each in self.techniques_for({}) if each.cheap or not each.judged])[1]
+
+    def _assemble(self, overrides: Overrides, techniques: Sequence[Technique]) -> tuple[Plan, Model, set[str]]:
+        early = tuple(technique for technique in techniques if technique.ignores_precisions)
+        if early not in self._edited:
+            edited = self.prepared.variant({})
+            self._edited[early] = edited, self._edit(edited, early)
+        edited, used = self._edited[early]
+        prepared = edited.variant(overrides)
+        used = used | self._edit(prepared, [technique for technique in techniques if technique not in early])
+        plan = self.context.planner.plan(prepared)
+        for technique in techniques:
+            if technique.fit:
+                plan = replace(plan, constants={**plan.constants, **technique.fit(prepared, plan, self.context)})
+                used.add(technique.name)
+        return plan, rewrite(prepared.model, plan, self.settings.target, self.settings.format).model, used
+
+    def _edit(self, prepared: Prepared, techniques: Sequence[Technique]) -> set[str]:
+        """Returns the names of those that changed something."""
+        return {each.name for each in techniques if each.edit and each.edit(prepared, self.context)}

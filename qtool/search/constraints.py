@@ -1,0 +1,139 @@
+"""What a result must reach: the default's margin, or the user's goals. Each turns a score into one smooth error.
+
+That error is a mean square, so that those of regions add up, and it is 1 where the constraint is just met.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Protocol
+
+from qtool.errors import GateError
+from qtool.evaluation.evaluator import Score
+from qtool.evaluation.goals import SQNR, Goal
+from qtool.runtime.subsets import at_most
+from qtool.search.candidates import Candidate, CandidateBuilder
+from qtool.workloads.samples import CONFIRMING_SAMPLES
+
+# The margin that the default may trade for speed: two points of the task's figure or, for an output that no task
+# reads, an error of 3%. A test set of a few hundred samples shows neither.
+MARGIN, MARGIN_DB = 0.02, 30.0
+_MISSED_EXACTLY = 4.0  # the error of missing a goal that allows no loss at all
+
+
+class Constraint(Protocol):
+    def loss(self, score: Score) -> float:
+        """By the held-back samples alone, so that it serves for drafts too."""
+
+    def error(self, candidate: Candidate) -> float:
+        """By all the evidence that the constraint asks for."""
+
+
+def margin_loss(score: Score) -> float:
+    task = score.task
+    if task is None or task.silence():
+        return _noise(score.objective - MARGIN_DB)
+    unread = (error.sqnr for error in task.other_errors if any(error.signals))
+    return max((task.loss() / MARGIN) ** 2, _noise(min(unread, default=math.inf) - MARGIN_DB))
+
+
+def total_loss(score: Score) -> float:
+    """With the raw values judged too: integers may keep a classifier's decisions, and destroy its probabilities."""
+    if score.task and score.task.sorts_rows:
+        return margin_loss(score)
+    return max(margin_loss(score), _noise(score.objective - MARGIN_DB))
+
+
+def _noise(decibels: float) -> float:
+    return float(10 ** (-decibels / 10))
+
+
+class Margin:
+    def loss(self, score: Score) -> float:
+        return margin_loss(score)
+
+    def error(self, candidate: Candidate) -> float:
+        return margin_loss(candidate.score)
+
+
+class Goals:
+    """The held-back samples are too few to count on, and the others were fitted.
+
+    So a goal must hold as a smooth figure on the first, and as it is stated on both together.
+    """
+
+    def __init__(self, builder: CandidateBuilder) -> None:
+        assert builder.evaluator is not None
+        self._settings, self._goals = builder.settings, builder.settings.goals
+        self._confirming = builder.evaluator.on(at_most(builder.context.calibration, CONFIRMING_SAMPLES))
+        self._exact = self._confirming.exact().figures
+        self._errors: dict[Candidate, float] = {}
+        self._closest: dict[Goal, tuple[float, Score]] = {}  # the best margin, and the score that it is from
+        self._scale = 1.0  # from the default's loss to the error of goals that have no smooth figure
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self._goals))
+
+    def loss(self, score: Score) -> float:
+        smooth = [error for goal in self._goals if (error := self._smooth_error(goal, score)) is not None]
+        return max(smooth, default=self._scale * margin_loss(score))
+
+    def error(self, candidate: Candidate) -> float:
+        if candidate.overrides and all(each.precision == "float32" for each in candidate.plan.decisions.values()):
+            return math.inf  # a float model reaches any figure, but it is not what was asked for
+        if candidate not in self._errors:
+            error = self._errors[candidate] = self._measure(candidate.score, self._confirming.score(candidate.model))
+            if len(self._errors) == 1 and 0 < (loss := margin_loss(candidate.score)) < math.inf:
+                self._scale = error / loss
+        return self._errors[candidate]
+
+    def _measure(self, held_back: Score, confirming: Score) -> float:
+        errors = []
+        for goal in self._goals:
+            is_smooth = goal.figure.unit != "%" and goal.name in held_back.figures
+            scores = (confirming, held_back) if is_smooth else (confirming,)
+            margin, score = min(((goal.margin(each.figures), each) for each in scores), key=lambda pair: pair[0])
+            if goal not in self._closest or margin > self._closest[goal][0]:
+                self._closest[goal] = margin, score
+            errors += [self._error_at(goal, margin), self._smooth_error(goal, held_back) or 0]
+        return max(errors)
+
+    def require_float_to_pass(self) -> None:
+        """Against labels the float model errs too, and widening only comes closer to it."""
+        for goal in (goal for goal in self._goals if goal.margin(self._exact) < 0):
+            raise GateError(
+                f"{goal} is out of reach: the float model itself has {self._exact[goal.name]:.4g}{goal.figure.unit} "
+                f"on {len(self._confirming.samples)} of the samples that judge it. Ask for less, or leave out "
+                "--labels to set the goal against the float model."
+            )
+
+    def out_of_reach(self) -> GateError:
+        settings, goal = self._settings, min(self._goals, key=lambda each: self._closest[each][0])
+        margin, score = self._closest[goal]
+        if goal.name != SQNR and score.task and (check := score.task.failed_check()):
+            return GateError(f"{goal} is out of reach. {check.message}")
+        advice = "Leave out --strict" if settings.strict and not settings.target.integer_only else "Ask for less"
+        if settings.max_bytes:
+            advice += ", or allow more --max-bytes"
+        elif not settings.strict and settings.mode != "float16" and "float16" in settings.target.modes:
+            advice += ", or try --mode float16"
+        found = f"{score.figures[goal.name]:.4g} {goal.figure.unit}".strip()
+        doubt = " on these samples, but its errors are too large for that to hold on others" * (margin >= 0)
+        return GateError(f"{goal} is out of reach: the best found is {found}{doubt}. {advice}.")
+
+    def _smooth_error(self, goal: Goal, score: Score) -> float | None:
+        """None for a figure that has no smooth counterpart."""
+        if goal.figure.unit != "%":
+            return self._error_at(goal, goal.margin(score.figures)) if goal.name in score.figures else None
+        if not score.task or goal.name != score.task.headline or score.task.is_against_labels:
+            return None
+        # Less than half a sample's worth cannot be told from none.
+        return (score.task.loss() / max(1 - goal.value / 100, 0.5 / len(self._confirming.samples))) ** 2
+
+    def _error_at(self, goal: Goal, margin: float) -> float:
+        """A figure's distance from the float model's is taken to grow in step with the noise."""
+        if goal.figure.unit == "dB":
+            return _noise(margin)
+        if (room := goal.margin(self._exact)) <= 0:
+            return 0.0 if margin >= 0 else _MISSED_EXACTLY
+        return (max(room - margin, 0) / room) ** 2

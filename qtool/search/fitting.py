@@ -1,0 +1,84 @@
+"""Applies the techniques. Each is kept only if the held-back samples do not speak against it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NotRequired, TypedDict
+
+from qtool.evaluation.latency import Timed, time_in_turns
+from qtool.model import Model
+from qtool.plan.planner import Plan
+from qtool.plan.prepared import Overrides
+from qtool.search.candidates import Candidate, CandidateBuilder
+from qtool.techniques.technique import Technique
+
+Finish = Callable[[Plan, Model], Plan]  # makes the last edits to a model, which may change its size
+
+
+class Step(TypedDict):
+    """A technique, as the report lists it."""
+
+    name: str
+    kept: bool
+    latency_ratio: NotRequired[float]
+
+
+class Fitter:
+    """Finishes candidates. One error can drown a technique's gain, so each candidate judges the techniques anew."""
+
+    def __init__(self, builder: CandidateBuilder, finish: Finish) -> None:
+        self._builder, self._finish = builder, finish
+        self._fitted: dict[frozenset[object], Candidate] = {}
+        self._steps: dict[Candidate, list[Step]] = {}
+
+    def fit(self, overrides: Overrides) -> Candidate:
+        if (key := frozenset(overrides.items())) not in self._fitted:
+            candidate = self._fitted[key] = self._with_what_helps(overrides)
+            candidate.plan = self._finish(candidate.plan, candidate.model)
+        return self._fitted[key]
+
+    def steps_of(self, candidate: Candidate) -> list[Step]:
+        return self._steps[candidate]
+
+    def _with_what_helps(self, overrides: Overrides) -> Candidate:
+        techniques = self._builder.techniques_for(overrides)
+        best = self._builder.build(overrides, {each.name for each in techniques if each.judged and not each.on_trial})
+        steps = [Step(name=name, kept=True) for name in sorted(best.techniques)]
+        best = self._without_what_harms(best)
+        for technique in techniques:
+            if technique.on_trial and (tried := self._with(technique, best)):
+                steps.append(self._judge(technique, tried, best))
+                best = tried if steps[-1]["kept"] else best
+        self._steps[best] = [step | {"kept": step["name"] in best.techniques} for step in steps]
+        return best
+
+    def _without_what_harms(self, best: Candidate) -> Candidate:
+        """The techniques depend on each other, so each is judged by leaving it out of the whole."""
+        used = sorted(best.techniques)
+        if not used or not best.score.is_worse_than((plain := self._builder.build(best.overrides, set())).score):
+            return best
+        for name in used if len(used) > 1 else ():
+            without = self._builder.build(best.overrides, best.techniques - {name})
+            best = without if best.score.is_worse_than(without.score) else best
+        return plain if best.score.is_worse_than(plain.score) else best
+
+    def _with(self, technique: Technique, best: Candidate) -> Candidate | None:
+        """None if the technique has nothing to do."""
+        builder = self._builder
+        if not best.techniques >= set(technique.needs):
+            return None
+        first_edit = technique.edit if technique.ignores_precisions else None  # which can tell without a fit
+        if first_edit and not first_edit(builder.prepared.variant({}), builder.context):
+            return None
+        tried = builder.build(best.overrides, best.techniques | {technique.name})
+        return tried if technique.name in tried.techniques else None
+
+    def _judge(self, technique: Technique, tried: Candidate, best: Candidate) -> Step:
+        if technique.min_gain_db is None:
+            return Step(name=technique.name, kept=not tried.score.is_worse_than(best.score))
+        step = Step(name=technique.name, kept=tried.score.objective >= best.score.objective + technique.min_gain_db)
+        if step["kept"] and self._builder.settings.target.costs and self._builder.evaluator:
+            samples, index = self._builder.evaluator.samples[0]
+            after, before = time_in_turns([Timed(c.model, samples.graph_index) for c in (tried, best)], samples[index])
+            step["latency_ratio"] = round(after / before, 2)
+        return step

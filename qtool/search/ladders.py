@@ -1,0 +1,271 @@
+"""The forms that each operator may take, from the narrowest to the widest, and what each costs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from qtool.model import Buffer, Operator, Tensor
+from qtool.model.dtypes import stored_bytes
+from qtool.operators import EVERYTHING, Trait, has_trait, record_of
+from qtool.options.choices import STATIC
+from qtool.options.rules import Choice
+from qtool.plan import speed
+from qtool.plan.decision import Decision
+from qtool.plan.precision import decide, weight_positions
+from qtool.plan.prepared import Overrides
+from qtool.runtime.subsets import feedback_of
+from qtool.search.candidates import CandidateBuilder
+from qtool.targets.weight_forms import WeightForm
+from qtool.transforms.cut import needed_for
+from qtool.transforms.layers import is_float_constant, macs
+
+_BLOCK_SIZE = 32  # the smallest that XNNPACK takes, and so the most accurate
+# Even where a wider operator costs no time, an NPU may refuse it. So all of them together count as this much time.
+_TIE_BREAK = 0.01
+
+
+class Rung(NamedTuple):
+    """One form of a unit: an operator, or the operators that share weights."""
+
+    overrides: Overrides
+    cost: float
+    is_layer: bool = False
+    stores_more: bool = False  # than the lowest rung
+
+
+# The rungs of each unit, in the order in which they run. All have as many: one that lacks a form repeats the last.
+Ladder = list[list[Rung]]
+
+
+class Ladders:
+    """`start` holds what has been chosen so far. It is the lowest rung of every ladder but that of the size."""
+
+    def __init__(self, builder: CandidateBuilder, start: Overrides) -> None:
+        self._builder, self._settings = builder, builder.settings
+        self._prepared = builder.prepared.variant(start)
+        self._operators = list(self._prepared.model.operators())
+        decisions = decide(self._prepared)
+        self._now = {
+            position: _as_choice(decisions[op])
+            for position, op in enumerate(self._operators)
+            if op in decisions and op.outputs and not decisions[op].forced
+            if builder.prepared.choice_for(builder.operators[position]).precision is None
+        }
+
+    def float_loops(self) -> Overrides:
+        """An integer loop has one scale for what it starts with and what it ends with.
+
+        A float one has an integer body too, and costs only a conversion on each side of each iteration.
+        """
+        reason = "an integer loop has one scale for all its iterations"
+        loops = (at for at in self._integer() if self._operators[at].kind == "WHILE")
+        return dict.fromkeys(loops, Choice("float32", reason, measured=True)) if self._may_float else {}
+
+    def of_hazards(self) -> Ladder:
+        hazards = (position for position in self._integer() if record_of(self._operators[position]).hazard)
+        return self._ladder(hazards, lambda _: self._wider_types, Choice(measured=True))
+
+    def without_layers(self) -> Ladder:
+        """Where integers are wanted, layers stay so, but for those that feed a state or write unlike columns."""
+        types, heads, recurrent = self._wider_types, set(self._unlike_heads()), set(self._recurrent())
+
+        def forms(op: Operator) -> list[str | None]:
+            if not _multiplies_matrices(op):
+                return list(types)
+            if op in heads:
+                return [self._small_and_float(op) if dtype == "float32" else dtype for dtype in types]
+            return [dtype if op in recurrent and dtype == "int16" else None for dtype in types]
+
+        return self._ladder(self._integer(), forms, Choice(measured=True))
+
+    def with_enclosed(self, widened: Overrides, ladder: Ladder) -> Overrides:
+        """Adds the ladder's operators that lie between widened ones. Integers there would only add conversions."""
+        others = {at: choice for rungs in ladder if rungs[0] != rungs[-1] for at, choice in rungs[-1].overrides.items()}
+        precisions = {choice.precision for choice in widened.values()}
+        enclosed = {at for at, choice in others.items() if at not in widened} if len(precisions) == 1 else set()
+        users: defaultdict[Tensor, set[int]] = defaultdict(set)
+        for position, op in enumerate(self._operators):
+            for tensor in op.operands + op.outputs:
+                if tensor.dtype == "float32" and not tensor.is_constant:
+                    users[tensor].add(position)
+        for graph in self._prepared.model.graphs:
+            for port in graph.inputs + graph.outputs:
+                users[port].add(-1)
+        while exposed := enclosed & set().union(*(ops for ops in users.values() if ops - enclosed - widened.keys())):
+            enclosed -= exposed
+        wide = next(iter(widened.values()), Choice())
+        return {**widened, **{at: wide for at in enclosed if self._runs(self._operators[at], wide.precision or "")}}
+
+    def for_speed(self, reason: str) -> Ladder:
+        """Float activations in their fastest form, and then in their most accurate. Weights stay small."""
+        builder = self._builder
+        positions = (at for at in self._now if speed.may_leave_integers(builder.prepared, builder.operators[at]))
+        return self._ladder(positions, self._float_activations, Choice(None, reason, measured=True, for_speed=True))
+
+    def for_goal(self, reason: str, large_weights: bool) -> Ladder:
+        """Any operator may be widened. Only with `large_weights` does a wider form store more."""
+        narrow_types = [dtype for dtype in self._wider_types if dtype != "float32"] if self._settings.is_static else []
+
+        def forms(op: Operator) -> list[str | None]:
+            small = self._float_activations(op) if self._may_float else []
+            return [*narrow_types, *small, *(["float32"] if large_weights and self._may_float else [])]
+
+        positions = [at for at, choice in self._now.items() if choice.precision != "float32" or choice.for_speed]
+        ladder = self._ladder(positions, forms, Choice(None, reason, measured=True))
+        return self._with_int8_weights(ladder) if large_weights and self._settings.weights == "int4" else ladder
+
+    def of_weights(self) -> Ladder:
+        """Int4, int4 in blocks and int8, for each buffer whose users can all read them. The cost is in bytes."""
+        plan = self._builder.context.planner.plan(self._prepared)
+        positions = {op: position for position, op in enumerate(self._operators)}
+        users: defaultdict[Buffer | None, list[tuple[Operator, int]]] = defaultdict(list)
+        for op, operand in plan.weight_forms:
+            users[op.operand(operand).data].append((op, operand))
+
+        def rung(slots: list[tuple[Operator, int]], block_size: int) -> Rung | None:
+            target, granularity = self._settings.target, self._settings.granularity
+            forms = {target.weight_form(op, plan.precision_of(op), "int4", granularity, block_size) for op, _ in slots}
+            if len(forms) > 1 or not (form := forms.pop()) or form.dtype != "int4":
+                return None
+            choice = Choice(weights="int4", block_size=form.block_size)
+            return Rung({positions[op]: choice for op, _ in slots}, _bytes(*slots[0], form))
+
+        ladder = []
+        for slots in users.values():
+            form = plan.weight_forms[slots[0]]
+            is_free = form.dtype != "int4" and not any(self._prepared.choice_for(op).weights for op, _ in slots)
+            if is_free and (smallest := rung(slots, 0)):
+                ladder.append([smallest, rung(slots, _BLOCK_SIZE) or smallest, Rung({}, _bytes(*slots[0], form))])
+        return ladder
+
+    @property
+    def _wider_types(self) -> list[str]:
+        """The cheapest first."""
+        types = () if self._settings.strict else self._settings.target.wider_types
+        return [dtype for dtype in types if dtype != self._settings.mode]
+
+    @property
+    def _may_float(self) -> bool:
+        return "float32" in self._wider_types
+
+    def _integer(self) -> list[int]:
+        return [position for position, choice in self._now.items() if choice.precision == self._settings.mode]
+
+    def _small_and_float(self, op: Operator) -> str:
+        return "weight-only" if weight_positions(op) and "weight-only" in self._settings.target.modes else "float32"
+
+    def _float_activations(self, op: Operator) -> list[str | None]:
+        """The fastest such form and the most accurate, if the target has them with small weights."""
+        target = self._settings.target
+        if self._settings.mode == "float16" or _reads_table(op):
+            return [None, None]
+        if not weight_positions(op):
+            return ["float32", "float32"]
+        if op.kind == "EMBEDDING_LOOKUP":  # as weight-only, the whole table would be unpacked
+            return ["dynamic", "dynamic"]
+        exact = "weight-only" if "weight-only" in target.modes else None
+        return [speed.with_float_activations(self._prepared, op) if target.costs else exact, exact]
+
+    def _ladder(
+        self, positions: Iterable[int], forms: Callable[[Operator], Sequence[str | None]], why: Choice
+    ) -> Ladder:
+        rung, ladder = self._rung_maker(), []
+        for position in positions:
+            op, choices = self._operators[position], [self._now[position]]
+            for precision in forms(op):
+                is_wider = precision and _WIDTHS[precision] > _WIDTHS[choices[-1].precision or ""]
+                takes = precision and is_wider and self._runs(op, precision)
+                choices.append(why._replace(precision=precision) if takes else choices[-1])
+            ladder.append([rung(position, choice) for choice in choices])
+        return ladder if any(rungs[0] != rungs[-1] for rungs in ladder) else []
+
+    def _runs(self, op: Operator, precision: str) -> bool:
+        if has_trait(op, Trait.CONTROL_FLOW):
+            return precision == "float32"
+        computes_in, stats = "float32" if precision == "weight-only" else precision, self._prepared.stats
+        return not self._settings.target.refusal(op, computes_in, lambda tensor: stats.range_of(tensor) or EVERYTHING)
+
+    def _rung_maker(self) -> Callable[[int, Choice], Rung]:
+        """A rung's cost is what it adds, as a share of the float model's time plus a share of the weights' bytes."""
+        prepared, costs, operators = self._prepared, self._settings.costs, [self._operators[at] for at in self._now]
+        all_weights, all_macs = sum(map(_weight_count, operators)) or 1, sum(map(macs, operators)) or 1
+
+        def time(op: Operator, precision: str) -> float:
+            return costs.nanoseconds(speed.kernel_for(prepared, op, precision)) if costs else 0.0
+
+        all_time = sum(time(op, "float32") for op in operators) or 1
+
+        def rung(position: int, choice: Choice) -> Rung:
+            op, before, after = self._operators[position], self._now[position].precision or "", choice.precision or ""
+            # Without a table of costs, an operator counts once for itself and once for its multiplications.
+            share = (1 / len(operators) + macs(op) / all_macs) * (_WIDTHS[after] - _WIDTHS[before])
+            slower = max(time(op, after) - time(op, before), 0) / all_time + _TIE_BREAK * share if costs else share
+            # A float weight takes three bytes more than an int8 one.
+            larger = 3 * _weight_count(op) / all_weights if after == "float32" != before else 0
+            return Rung({position: choice}, slower + larger, macs(op) > 0, larger > 0)
+
+        return rung
+
+    def _with_int8_weights(self, ladder: Ladder) -> Ladder:
+        """Puts the lowest rung with int8 weights below the float one. They add a seventh of what float adds."""
+        for rungs in ladder:
+            ((position, choice),) = rungs[0].overrides.items()
+            overrides = {position: choice._replace(weights="int8", measured=True)}
+            int8 = rungs[-1]._replace(overrides=overrides, cost=rungs[-1].cost / 7)
+            rungs.insert(-1, int8 if weight_positions(self._operators[position]) else rungs[-2])
+        return ladder
+
+    def _unlike_heads(self) -> Iterator[Operator]:
+        """The last layers ahead of a float output whose columns are in unlike units."""
+        evaluator = self._builder.evaluator
+        for index, at in evaluator.small_columns() if evaluator and self._settings.output_type == "float32" else ():
+            graph = self._prepared.model.graphs[index]
+            needed = {graph.outputs[at]}
+            for op in reversed(graph.operators):
+                if needed.intersection(op.outputs):
+                    yield op
+                    needed.update(() if weight_positions(op) else op.operands)
+
+    def _recurrent(self) -> Iterator[Operator]:
+        """A cell that hardly forgets adds up the rounding of every step."""
+        graphs = self._prepared.model.graphs
+        for index, output, _ in feedback_of([subset.samples for subset in self._builder.context.calibration]):
+            yield from needed_for(graphs[index], [graphs[index].outputs[output]])
+        for op in self._operators:
+            if op.kind == "WHILE":
+                yield from op.subgraphs["body_subgraph_index"].operators
+
+
+# How far each precision is from 8-bit integers.
+_WIDTHS = {"int8": 0, "uint8": 0, "int16": 1, "dynamic": 2, "weight-only": 3, "float16": 3, "float32": 4}
+
+
+def _as_choice(decision: Decision) -> Choice:
+    """It pins what the planner decided, which might otherwise change with its neighbours."""
+    is_wide = decision.precision not in STATIC
+    return Choice(decision.precision, decision.reason, measured=is_wide, for_speed=decision.for_speed)
+
+
+def _multiplies_matrices(op: Operator) -> bool:
+    """Or reads a table, which would be stored in float."""
+    return bool(weight_positions(op) or op.subgraphs) or op.kind == "BATCH_MATMUL" or _reads_table(op)
+
+
+def _reads_table(op: Operator) -> bool:
+    return has_trait(op, Trait.CUTS) and is_float_constant(op.input(0))
+
+
+def _weight_count(op: Operator) -> int:
+    """Of its matrices, or of the table that it reads."""
+    positions = [0] if _reads_table(op) else weight_positions(op)
+    return sum(op.operand(position).size for position in positions)
+
+
+def _bytes(op: Operator, operand: int, form: WeightForm) -> int:
+    """Block scales are float16. A channel has a float32 scale and an int64 zero point."""
+    tensor = op.operand(operand)
+    channels = op.outputs[0].shape[-1] if form.per_channel and op.outputs[0].shape else 0
+    scales = 2 * tensor.size // form.block_size if form.block_size else 12 * channels
+    return stored_bytes(form.dtype, tensor.size) + scales

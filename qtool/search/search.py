@@ -1,0 +1,132 @@
+"""Chooses every operator's precision. The default, a goal and a size are constraints on the same choice."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from threadpoolctl import threadpool_limits
+
+from qtool.errors import GateError
+from qtool.operators import record_of
+from qtool.plan.planner import Planner
+from qtool.plan.prepared import Overrides, Prepared, merged
+from qtool.progress import Progress
+from qtool.search.candidates import Candidate, CandidateBuilder
+from qtool.search.climb import NO_COST, SAME, Climb
+from qtool.search.constraints import Goals, Margin, margin_loss, total_loss
+from qtool.search.fitting import Finish, Fitter, Step
+from qtool.search.ladders import Ladders
+from qtool.search.sensitivity import overrides_of
+from qtool.search.size import within_size
+from qtool.search.trials import Trials
+from qtool.techniques.technique import Context
+from qtool.workloads.samples import Observed
+
+# Where integers are wanted, operators are widened only if that divides the error by this, which is 4 dB.
+_RESCUE = 2.5
+_DESTROYED = 4.0  # a mean square, so twice the margin
+
+
+def search(
+    prepared: Prepared, planner: Planner, observed: Observed, finish: Finish, progress: Progress
+) -> tuple[Candidate, list[Step]]:
+    """Returns the result, and the techniques that were tried on it."""
+    samples, evaluator = observed.samples, observed.evaluator
+    focuses = evaluator.focuses if evaluator else {}
+    context = Context(samples.all, samples.fitting, focuses, planner, prepared.settings.effort.fit, progress)
+    builder = CandidateBuilder(prepared, context, evaluator)
+    fitter = Fitter(builder, finish)
+    # How BLAS splits a product over threads changes its rounding, so it gets one and the work is shared out here.
+    with threadpool_limits(1, "blas"):
+        candidate = _Search(builder, fitter).run()
+    return candidate, fitter.steps_of(candidate)
+
+
+class _Search:
+    def __init__(self, builder: CandidateBuilder, fitter: Fitter) -> None:
+        self._builder, self._settings, self._fit = builder, builder.settings, fitter.fit
+        self._trials = Trials(builder, builder.evaluator) if builder.evaluator else None
+
+    def run(self) -> Candidate:
+        settings = self._settings
+        # A saved recipe holds what this search found.
+        is_open = self._trials and settings.effort.refines and not any(rule.found for rule in settings.rules)
+        may_trade = bool(is_open and settings.is_static and settings.costs and not settings.keeps_layers)
+        start = self._rescued(self._with_float_loops(), may_trade) if is_open and settings.is_static else {}
+        if settings.max_bytes is not None:
+            start = self._within_size(start, may_trade)
+        elif may_trade:
+            start = self._with_free_accuracy(start)
+        if settings.goals:
+            return self._for_goals(start)
+        return self._within_margin(start) if may_trade else self._fit(start)
+
+    def _with_float_loops(self) -> Overrides:
+        """They cost only a conversion on each side of each iteration, so any gain above the noise will do."""
+        assert self._trials
+        if not (loops := Ladders(self._builder, {}).float_loops()):
+            return {}
+        narrow, wide = (self._trials.loss(overrides, total_loss) for overrides in ({}, loops))
+        return loops if narrow > (1 + SAME) * wide else {}
+
+    def _rescued(self, start: Overrides, may_trade: bool) -> Overrides:
+        """Widens the few operators that integers destroy, such as a logarithm, whatever else is asked for."""
+        assert self._trials
+        ladders = Ladders(self._builder, start)
+        # On a large model the margin sees to the rest, unless an operator spoils the values and not the task.
+        ladder = ladders.of_hazards() if may_trade and self._builder.is_worth_timing else ladders.without_layers()
+        if not ladder or (narrow := self._trials.loss(start, total_loss)) <= 1:
+            return start
+        wide = self._trials.loss(merged(start, overrides_of(ladder, [-1] * len(ladder))), total_loss)
+        if narrow < _RESCUE * wide:
+            return start
+        sensitivity = self._trials.sensitivity(start, ladder, total_loss, rounds_at_top=True)
+        widened = self._builder.without_pins(sensitivity.cheapest_within(SAME * wide).overrides)
+        hazards = sorted({hazard for at in widened if (hazard := record_of(self._builder.operators[at]).hazard)})
+        if not hazards and narrow < _DESTROYED:
+            return start  # the plain rounding of many operators, much of which a fit makes up for
+        gain = 10 * math.log10(narrow / max(wide, 1e-9 * narrow))
+        reason = (
+            f"part of {' and '.join(hazards)}: " * bool(hazards) + f"{self._settings.mode} would lose {gain:.0f} dB"
+        )
+        widened = ladders.with_enclosed(widened, ladder)
+        return merged(start, {position: choice._replace(reason=reason) for position, choice in widened.items()})
+
+    def _with_free_accuracy(self, start: Overrides) -> Overrides:
+        """Float activations throughout, where they are as fast. A transformer's are, and lose far less."""
+        ladder = Ladders(self._builder, start).for_speed("float activations are as fast, and more accurate")
+        is_free = ladder and self._builder.is_worth_timing and sum(rungs[1].cost for rungs in ladder) <= NO_COST
+        return merged(start, overrides_of(ladder, [1] * len(ladder))) if is_free else start
+
+    def _within_size(self, start: Overrides, may_trade: bool) -> Overrides:
+        if may_trade and (ladder := Ladders(self._builder, start).for_speed("it is more accurate in the same size")):
+            with suppress(GateError):  # integers may take a few bytes less
+                floats = merged(start, overrides_of(ladder, [1] * len(ladder)))
+                return within_size(self._builder, self._trials, floats, self._fit).overrides
+        return within_size(self._builder, self._trials, start, self._fit).overrides
+
+    def _within_margin(self, start: Overrides) -> Candidate:
+        """The fastest form within the margin or, if there is none, the fastest that is as good as the best."""
+        assert self._trials
+        if not (ladder := Ladders(self._builder, start).for_speed("a faster form would lose too much accuracy")):
+            return self._fit(start)
+        climb = Climb(self._builder, self._fit, self._trials, start, ladder, Margin())
+        is_likely = self._trials.loss(start, margin_loss) <= 1  # a draft has the errors of plain rounding too
+        climb.approach(from_lowest=is_likely or self._settings.max_bytes is not None)
+        return climb.cheapest(1) or climb.as_good_as_any()
+
+    def _for_goals(self, start: Overrides) -> Candidate:
+        """Float weights come last, after small weights with float activations."""
+        assert self._trials
+        goals = Goals(self._builder)
+        if goals.error(first := self._fit(start)) <= 1:
+            return first
+        goals.require_float_to_pass()
+        for large_weights in (False, True):
+            if ladder := Ladders(self._builder, start).for_goal(f"needed for {goals}", large_weights):
+                climb = Climb(self._builder, self._fit, self._trials, start, ladder, goals)
+                climb.approach(from_lowest=True)
+                if found := climb.cheapest(1) or climb.highest():
+                    return found
+        raise goals.out_of_reach()

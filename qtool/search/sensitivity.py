@@ -1,0 +1,154 @@
+"""Measures the error that each region of a model causes alone, so that the allocator can choose among them.
+
+A few layers usually cause most of the error. So regions start large, and only those that matter are split.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from qtool.plan.prepared import Overrides
+from qtool.search.allocator import Allocation, Allocator, Option
+from qtool.search.ladders import Ladder
+
+Region = range  # of neighbouring units
+
+_NEGLIGIBLE = 0.1  # of the error that is allowed, or of a region's; so small a part is not looked into
+# Errors add up only roughly, so an allocation is run. These are by how much it may exceed its limit, in each attempt.
+_SLACKS = (1.1, 1.3, 2.0)
+
+
+class Form(NamedTuple):
+    """A rung for every unit."""
+
+    overrides: Overrides
+    cost: float
+    error: float
+    is_plain: bool = False  # all are on the same one
+
+
+class Sensitivity:
+    """`measure` gives the error that some overrides add to that of the highest rungs, as a mean square."""
+
+    def __init__(self, ladder: Ladder, measure: Callable[[Overrides], float], trials: int) -> None:
+        self._ladder, self._measure, self._trials = ladder, measure, trials
+        self._whole, self._top = range(len(ladder)), len(ladder[0]) - 1
+        self._regions = [self._whole]
+        self._inferred: dict[Region, float] = {}
+        self._known: dict[tuple[object, ...], float] = {self._key(self._overrides({})): 0.0}
+
+    def plain_forms(self) -> Iterator[Form]:
+        """Those above the lowest, as long as they store no more."""
+        rungs = range(1, self._top + 1)
+        return (self.plain(at) for at in rungs if not any(unit[at].stores_more for unit in self._ladder))
+
+    def plain(self, rung: int) -> Form:
+        """With every unit on this rung. The highest is -1."""
+        return self._form({self._whole: rung % (self._top + 1)})
+
+    def divide(self, count: int) -> None:
+        """Into so many regions of about the same cost. Where the error is spread, that saves measuring larger ones."""
+        while len(self._regions) < min(count, len(self._whole)):
+            self._split(max((region for region in self._regions if len(region) > 1), key=self._stake))
+
+    def cheapest_within(self, error: float) -> Form:
+        """Or the highest rungs, if no other form is measured to stay within it."""
+        if (lowest := self.plain(0)).error <= error:
+            return lowest
+        self._split_what_matters(error)
+        allocator = self._allocator()
+        limit = error * sum(map(self._error_alone, self._regions)) / lowest.error
+        for slack in _SLACKS:
+            allocation = allocator.within_error(limit)
+            if (form := self._form(allocation.chosen)).error <= slack * error:
+                return form
+            limit = allocation.error * error / form.error
+        return self.plain(-1)
+
+    def widest(self) -> Form:
+        """The highest rungs. If those store more, the region that loses least keeps its weights small."""
+        small = len(list(self.plain_forms()))
+        if small < self._top:
+            self.divide(self._trials // 3)
+        regions = [each for each in self._regions if any(self._ladder[unit][-1].stores_more for unit in each)]
+        mildest = min(regions, key=self._error_alone, default=None)
+        return self._form(dict.fromkeys(self._regions, self._top) | ({mildest: small} if mildest else {}))
+
+    def most_accurate_within(self, cost: float) -> tuple[Overrides, float]:
+        """With its cost. It is the cheapest form if none is within the limit."""
+        self.divide(self._trials)
+        allocation: Allocation[Region] = self._allocator().within_cost(cost)
+        return self._overrides(allocation.chosen), allocation.cost
+
+    def _allocator(self) -> Allocator[Region]:
+        """Only the lowest rung is measured for each region. A higher one gains what it gains on the whole model."""
+        whole = [self.plain(rung).error for rung in range(self._top + 1)]
+        shares = [min(error / whole[0], 1) if whole[0] else 0 for error in whole]
+
+        def option(region: Region, rung: int) -> Option:
+            alike = [at for at in range(self._top + 1) if all(self._is_alike(unit, at, rung) for unit in region)]
+            share = 1 if 0 in alike else min(shares[at] for at in alike)
+            return Option(self._cost(region, rung), share * self._error_alone(region))
+
+        return Allocator({each: [option(each, rung) for rung in range(self._top + 1)] for each in self._regions})
+
+    def _split_what_matters(self, allowed: float) -> None:
+        """First where much error and much cost meet, since a part of that region may hold the error alone."""
+        while len(self._known) + 2 <= self._trials:
+            weights = {
+                region: self._stake(region) * min(error / allowed, 1)
+                for region in self._regions
+                if len(region) > 1 and (error := self._error_alone(region)) > _NEGLIGIBLE * allowed
+            }
+            if not weights:
+                return
+            region = max(weights, key=weights.__getitem__)
+            first, second = self._split(region)
+            if self._error_alone(first) < _NEGLIGIBLE * min(self._error_alone(region), allowed):
+                self._inferred[second] = self._error_alone(region)
+            self._error_alone(second)
+
+    def _split(self, region: Region) -> tuple[Region, Region]:
+        """Into halves of about the same cost, and ahead of a layer if it can: what follows one reads its result."""
+        sums = list(accumulate(self._stake(range(unit, unit + 1)) for unit in region))
+        cuts = [at for at in range(1, len(region)) if self._ladder[region[at]][0].is_layer] or range(1, len(region))
+        middle = min(cuts, key=lambda at: abs(2 * sums[at - 1] - sums[-1]))
+        halves, at = (region[:middle], region[middle:]), self._regions.index(region)
+        self._regions[at : at + 1] = halves
+        return halves
+
+    def _is_alike(self, unit: int, first: int, second: int) -> bool:
+        return self._ladder[unit][first] == self._ladder[unit][second]
+
+    def _cost(self, region: Region, rung: int) -> float:
+        return sum(self._ladder[unit][rung].cost for unit in region)
+
+    def _stake(self, region: Region) -> float:
+        return self._cost(region, self._top) - self._cost(region, 0)
+
+    def _error_alone(self, region: Region) -> float:
+        return self._inferred[region] if region in self._inferred else self._error(self._overrides({region: 0}))
+
+    def _form(self, rungs: dict[Region, int]) -> Form:
+        overrides, is_plain = self._overrides(rungs), len(set(rungs.values())) == 1
+        return Form(overrides, sum(self._cost(*each) for each in rungs.items()), self._error(overrides), is_plain)
+
+    def _overrides(self, rungs: dict[Region, int]) -> Overrides:
+        """The other units are on their highest rung."""
+        chosen = {unit: rung for region, rung in rungs.items() for unit in region}
+        return overrides_of(self._ladder, [chosen.get(unit, -1) for unit in self._whole])
+
+    def _error(self, overrides: Overrides) -> float:
+        if (key := self._key(overrides)) not in self._known:
+            self._known[key] = self._measure(overrides)
+        return self._known[key]
+
+    @staticmethod
+    def _key(overrides: Overrides) -> tuple[object, ...]:
+        return tuple(overrides.items())
+
+
+def overrides_of(ladder: Ladder, rungs: Sequence[int]) -> Overrides:
+    return {at: choice for unit, rung in zip(ladder, rungs, strict=True) for at, choice in unit[rung].overrides.items()}

@@ -1,0 +1,90 @@
+"""Runs drafts on a few samples. A draft takes a fraction of the time of a fit, and shows what activations lose."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+from qtool.errors import RunError
+from qtool.evaluation.evaluator import Evaluator, Score
+from qtool.operators import record_of
+from qtool.plan.prepared import Overrides, merged
+from qtool.runtime.subsets import at_most
+from qtool.search.candidates import CandidateBuilder
+from qtool.search.ladders import Ladder
+from qtool.search.sensitivity import Sensitivity, overrides_of
+
+Loss = Callable[[Score], float]  # a mean square
+
+# Of running one draft, by the count of its operators. A sample that takes long has many values to judge by.
+_SECONDS, _FEWEST_SAMPLES = 0.05, 6
+_SMALL_MODEL_SECONDS, _MANY_SAMPLES = 1e-5, 256
+_RUINOUS = 1e12  # the loss of a draft that does not run, or returns NaN
+
+
+class Trials:
+    def __init__(self, builder: CandidateBuilder, evaluator: Evaluator) -> None:
+        self._builder, self._held_back = builder, evaluator
+        self._scores: dict[frozenset[object], Score | None] = {}
+        self._times: dict[frozenset[object], float] = {}
+
+    def loss(self, overrides: Overrides, loss: Loss) -> float:
+        """Against the float model."""
+        score = self._score(overrides)
+        return _finite(loss(score) if score else math.inf)
+
+    def time(self, overrides: Overrides) -> float:
+        """By the target's costs, with the conversions. It is 0 where speed is not what is asked for."""
+        self._score(overrides)
+        return self._times.get(self._key(overrides), 0.0)
+
+    def sensitivity(self, start: Overrides, ladder: Ladder, loss: Loss, rounds_at_top: bool) -> Sensitivity:
+        """Errors count from the highest rungs, so that those of the weights, which all drafts share, drop out.
+
+        Drafts are compared with the top one itself, unless that `rounds_at_top` its activations too. Any change
+        ahead of a rounding makes it fall out anew, so then only the two losses can be compared.
+        """
+        top = merged(start, overrides_of(ladder, [-1] * len(ladder)))
+        highest, floor = self._score(top), self.loss(top, loss)
+        against_top = self._evaluator.against(highest.outputs) if highest and highest.outputs else None
+
+        def measure(overrides: Overrides) -> float:
+            score = self._score(merged(start, overrides))
+            if rounds_at_top or not (against_top and score and score.outputs):
+                return max(self.loss(merged(start, overrides), loss) - floor, 0)
+            return _finite(loss(against_top.score_outputs(score.outputs)))
+
+        return Sensitivity(ladder, measure, self._builder.settings.effort.trials)
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        """Nothing is fitted in a draft, so any sample may judge."""
+        builder = self._builder
+        has_poles = any(record_of(op).hazard for op in builder.operators)
+        has_sizes = all(-1 not in tensor.declared_shape[1:-1] for op in builder.operators for tensor in op.outputs)
+        if has_poles and has_sizes and builder.seconds < _SMALL_MODEL_SECONDS:
+            # Near a pole, one sample in a hundred can hold all the error.
+            return self._held_back.on(at_most(builder.context.calibration, _MANY_SAMPLES))
+        return self._held_back.thinned(max(int(_SECONDS / (builder.seconds + 1e-9)), _FEWEST_SAMPLES))
+
+    def _key(self, overrides: Overrides) -> frozenset[object]:
+        choices = overrides.items() if self._builder.differs(overrides) else ()
+        return frozenset((at, each.precision, each.weights, each.block_size) for at, each in choices)
+
+    def _score(self, overrides: Overrides) -> Score | None:
+        builder, key = self._builder, self._key(overrides)
+        if key not in self._scores:
+            trials, costs = builder.settings.effort.trials, builder.settings.costs
+            builder.context.progress("Testing precisions", len(self._scores) % trials, trials)
+            draft = builder.draft(overrides if key else {})
+            self._times[key] = sum(map(costs.total, draft.graphs)) if costs else 0.0
+            try:
+                self._scores[key] = self._evaluator.score(draft)
+            except RunError:
+                self._scores[key] = None
+        return self._scores[key]
+
+
+def _finite(loss: float) -> float:
+    return loss if loss < _RUINOUS else _RUINOUS

@@ -1,0 +1,47 @@
+"""Cross-layer equalization: small channels grow, so that they get more of the codes that all channels share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qtool.model import Tensor
+from qtool.plan.prepared import Prepared
+from qtool.runtime.subsets import Subset
+from qtool.techniques.technique import (
+    Context,
+    Technique,
+    has_integer_activations,
+)
+from qtool.transforms.channels.equalize import equalize
+from qtool.transforms.layers import is_layer
+from qtool.workloads.calibration.collect import calibrate
+from qtool.workloads.calibration.margins import find_tails
+
+
+def equalize_channels(prepared: Prepared, context: Context) -> bool:
+    per_tensor, keep = prepared.settings.granularity == "per-tensor", prepared.given_ranges.keys()
+    _measure_again(prepared, _fused_across_moves(prepared), context.calibration)
+    loose = equalize(prepared.model, prepared.stats, keep, per_tensor)
+    _measure_again(prepared, loose, context.calibration)
+    return True
+
+
+def _fused_across_moves(prepared: Prepared) -> list[Tensor]:
+    """A layer that took over an activation from beyond a TRANSPOSE or RESHAPE has lost its channels' extremes."""
+    results = (op.outputs[0] for op in prepared.model.operators() if is_layer(op))
+    return [tensor for tensor in results if tensor.origin is None and tensor not in prepared.stats.channels]
+
+
+def _measure_again(prepared: Prepared, tensors: Sequence[Tensor], subsets: Sequence[Subset]) -> None:
+    """For tensors whose statistics a transform could not work out. Their margins stay."""
+    if not tensors:
+        return
+    calibration = calibrate(prepared.model, subsets, prepared.settings.threads, detailed=True)
+    find_tails(calibration)
+    for tensor in filter(calibration.stats.ranges.__contains__, tensors):
+        prepared.stats.adopt(tensor, calibration.stats)
+
+
+EQUALIZATION = Technique(
+    "equalization", has_integer_activations, edit=equalize_channels, ignores_precisions=True, cheap=True
+)

@@ -1,0 +1,107 @@
+"""What each layer of a graph gets as its input in the quantized model, and should make of it, for many samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from qtool.evaluation.focus import Focus
+from qtool.evaluation.importance import by_position, importance
+from qtool.model import Array, Model, Operator, Tensor
+from qtool.options.efforts import FitBudget
+from qtool.runtime.litert import Program, to_stored
+from qtool.runtime.steps import is_ordered
+from qtool.runtime.subsets import Subset, at_most, sample_ids
+from qtool.techniques.technique import Context
+from qtool.transforms import layers
+from qtool.workers import map_in_order
+from qtool.workloads.calibration.collect import values_of
+from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor, live_bytes, seed_tensors
+from qtool.workloads.hessians import patches
+from qtool.workloads.hessians.moments import LayerInputs
+from qtool.workloads.hessians.padding import live_tokens
+from qtool.workloads.hessians.reference_outputs import reference_outputs
+from qtool.workloads.hessians.rows import RowChoice
+
+MEMORY_CAP = 1 << 30  # for the activations of all samples and graphs, float and quantized together
+_FREE_MEMORY, _FREE_SAMPLES = 1 << 22, 512  # small models take more samples than the budget says, up to these
+_FEWEST_COLUMNS = (512, 192)  # short filters get as many rows as these would: without groups, and with
+
+
+class GraphInputs:
+    def __init__(
+        self,
+        models: tuple[Model, Model],
+        index: int,
+        counterparts: Mapping[Operator, Operator],
+        seeds: dict[Tensor, list[Array]],
+        context: Context,
+        simulate: bool,
+        threads: int,
+    ) -> None:
+        """`models` are the float and the quantized one, and `counterparts` pairs their layers, in order."""
+        model, quantized = models
+        graph, twin, focus = model.graphs[index], quantized.graphs[index], context.focuses.get(index)
+        stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
+        live = live_tokens(model, index, seeds)
+        weights = _importance(model, index, seeds, focus) if focus else None
+
+        def choose_rows(op: Operator) -> RowChoice:
+            own = live if op.kind == "FULLY_CONNECTED" else None
+            if weights:
+                own = [maps[op] for maps in weights] if op in weights[0] else None
+            return RowChoice(_row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
+
+        self._find_references = partial(reference_outputs, model, graph, seeds, choose_rows, threads)
+        self._references = self._find_references(list(counterparts))
+        self._float_executor = partial(LayerwiseExecutor, model, Dataflow([Calls(graph)]), seeds, threads=threads)
+        self._inputs = {op: layers.input_of(counterpart) for op, counterpart in counterparts.items()}
+        flow, wanted = Dataflow([Calls(twin)]), self._inputs.values()
+        self._actual = LayerwiseExecutor(quantized, flow, stored, wanted, threads, simulate=simulate)
+
+    def of_next(self, op: Operator) -> LayerInputs:
+        """For each of the layers in turn."""
+        return LayerInputs(self._actual.take(self._inputs[op]), self._inputs[op].quantization, next(self._references))
+
+    def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
+        """The float model's inputs to some of the layers."""
+        executor = self._float_executor(map(layers.input_of, ops))
+        for op, references in zip(ops, self._find_references(ops), strict=True):
+            yield LayerInputs(executor.take(layers.input_of(op)), None, references)
+
+
+def _row_budget(op: Operator, budget: FitBudget) -> int:
+    groups, _, columns = patches.grouped_shape(op)
+    return min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
+
+
+def _importance(
+    model: Model, index: int, seeds: dict[Tensor, list[Array]], focus: Focus
+) -> list[dict[Operator, Array]]:
+    """For each sample, the weight of each output position of each layer."""
+    graph, found = model.graphs[index], []
+    ops = list(filter(layers.is_layer, graph.operators))
+    with Program(model) as program:
+        session = program.session(index)
+        for sample in zip(*(seeds[tensor] for tensor in graph.inputs), strict=True):
+            maps = importance(graph, focus, session.run(sample))
+            found.append({op: rows for op in ops if (rows := by_position(maps, op.outputs[0])) is not None})
+    return found
+
+
+def choose_seeds(
+    model: Model, index: int, subsets: list[Subset], budget: FitBudget, memory: int, threads: int
+) -> dict[Tensor, list[Array]]:
+    """The values that an executor starts from, for as many samples as the budget and the memory allow."""
+    graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
+    first = sum(array.size for array in subsets[0].samples[0])
+    each = 2 * live_bytes(graph) * max(first // max(sum(tensor.size for tensor in graph.inputs), 1), 1)
+    subsets = at_most(
+        subsets, max(min(max(budget.samples, min(_FREE_MEMORY // each, _FREE_SAMPLES)), memory // each), 1)
+    )
+    found: Sequence[Sequence[Array]]
+    if tensors == graph.inputs and not any(is_ordered(subset.samples) for subset in subsets):
+        found = map_in_order(lambda sample: sample[0][sample[1]], sample_ids(subsets), threads)
+    else:  # state comes from the float model, so that the steps can be taken in any order
+        found = values_of(model, tensors, subsets, threads=1)
+    return {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(tensors)}

@@ -1,0 +1,138 @@
+"""Goes through the layers in order, and fits each to the input that the quantized layers before it produce.
+
+Layers that share weights are fitted together, on the sum of their statistics, and all get the same codes.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+
+from qtool.model import Operator, Tensor
+from qtool.options.choices import STATIC
+from qtool.options.efforts import FitBudget
+from qtool.plan.planner import Plan, Slot
+from qtool.plan.prepared import Prepared
+from qtool.plan.rewrite import rewrite
+from qtool.solvers.hessian import Hessian
+from qtool.techniques.gptq import fit
+from qtool.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_seeds
+from qtool.techniques.technique import Context, Technique
+from qtool.transforms import layers
+from qtool.transforms.canonicalize.fold_constants import dequantized
+from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.respell.gates import is_gate
+from qtool.workloads.hessians.moments import Moments, measure, pooled
+
+
+def _applies(prepared: Prepared) -> bool:
+    return prepared.settings.mode != "float16" and any(map(layers.is_layer, prepared.model.operators()))
+
+
+def _add_biases(prepared: Prepared, _: Context) -> bool:
+    layers.add_missing_biases(prepared.model)
+    return True
+
+
+def fit_layers(prepared: Prepared, plan: Plan, context: Context) -> dict[Slot, Tensor]:
+    """New weights and biases. Layers in loops and branches keep theirs, unless they share them with others."""
+    return _Pass(prepared, plan, context).run()
+
+
+class _Pass:
+    def __init__(self, prepared: Prepared, plan: Plan, context: Context) -> None:
+        self._plan, self._context, self._threads = plan, context, prepared.settings.threads
+        self._fitted: dict[Slot, Tensor] = {}
+        self._users = plan.weight_users()
+
+        target, model = prepared.settings.target, before_opaque_operators(prepared.model)
+        rewritten = rewrite(prepared.model, plan, target, "tflite")
+        quantized, self._counterparts = before_opaque_operators(rewritten.model), rewritten.operators
+        indices = dict.fromkeys(subset.samples.graph_index for subset in context.fitting)
+        self._queues: dict[GraphInputs, list[Operator]] = {}
+        for index in indices:
+            graph = model.graphs[index]
+            todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_forms]
+            todo = [op for op in todo if not is_gate(op, prepared.stats)]  # its one weight for each channel is exact
+            if todo and graph.inputs:
+                subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
+                budget = _budget_for(todo, plan, context.budget)
+                seeds = choose_seeds(model, index, subsets, budget, MEMORY_CAP // len(indices), self._threads)
+                simulate = target.needs_simulation(quantized)
+                pairs = {op: self._counterparts[op] for op in todo}
+                inputs = GraphInputs((model, quantized), index, pairs, seeds, context, simulate, self._threads)
+                self._queues[inputs] = todo
+
+    def run(self) -> dict[Slot, Tensor]:
+        weights = {op: self._plan.constants[op, 1] for todo in self._queues.values() for op in todo}
+        inputs = {op: graph for graph, todo in self._queues.items() for op in todo}
+        rounds = _in_rounds(list(self._queues.values()), weights)
+        first_rounds = {weights[ops[0]]: ops for ops in reversed(rounds)}
+        ahead = self._preview({op for op in weights if op not in first_rounds[weights[op]]})
+        for done, ops in enumerate(rounds, 1):
+            planned, is_first = weights[ops[0]], ops is first_rounds[weights[ops[0]]]
+            refits = is_first and fit.can_refit(self._plan, self._users[planned], self._context.budget)
+            measured: dict[Operator, Moments] = {}
+            for op in ops:
+                if moments := measure(op, inputs[op].of_next(op), refits, self._threads):
+                    measured[op] = moments
+            if refits and measured:
+                hessians = [*(each.hessian for each in measured.values()), *ahead.pop(planned, [])]
+                self._fit_weights(self._users[planned], pooled(hessians))
+            for op, moments in measured.items():
+                self._set_bias(op, moments)
+            self._context.progress("Refining weights", done, len(rounds))
+        return self._fitted
+
+    def _preview(self, late: set[Operator]) -> dict[Tensor, list[Hessian]]:
+        """A later user's input depends on the very weights that are to be fitted, so the float model's stands in."""
+        ahead: dict[Tensor, list[Hessian]] = {}
+        for graph, todo in self._queues.items():
+            users = {op: self._users[self._plan.constants[op, 1]] for op in todo if op in late}
+            ops = [op for op in users if fit.can_refit(self._plan, users[op], self._context.budget)]
+            for op, found in zip(ops, graph.float_preview(ops), strict=True):
+                if moments := measure(op, found, True, self._threads):
+                    planned = self._plan.constants[op, 1]
+                    ahead[planned] = [pooled([*ahead.get(planned, []), moments.hessian])]
+        return ahead
+
+    def _fit_weights(self, users: list[Slot], hessian: Hessian) -> None:
+        # A regression shrinks its results towards their mean, which takes most from a rare, strong response.
+        regress = not any(focus.has_rare_responses for focus in self._context.focuses.values())
+        stored = fit.fit_weights(self._plan, users, hessian, self._context.budget, regress, self._threads)
+        for slot in users:
+            self._set(slot, stored)
+            if layers.is_layer(slot[0]):  # the scale of an integer bias follows that of the weights
+                self._set_bias(slot[0], None)
+
+    def _set_bias(self, op: Operator, moments: Moments | None) -> None:
+        stored = self._fitted.get((op, 1), self._plan.constants[op, 1])
+        position = layers.role_of(op).bias
+        assert position is not None
+        self._set((op, position), fit.corrected_bias(op, self._plan, stored, moments))
+
+    def _set(self, slot: Slot, tensor: Tensor) -> None:
+        op, position = slot
+        self._fitted[slot] = tensor
+        is_unpacked = self._plan.precision_of(op) == "weight-only"
+        self._counterparts[op].inputs[position] = dequantized(tensor) if is_unpacked else tensor.replace()
+
+
+def _budget_for(ops: Sequence[Operator], plan: Plan, budget: FitBudget) -> FitBudget:
+    """With float activations and 8-bit weights there is little to correct, and half the samples find it."""
+    is_mild = all(plan.precision_of(op) not in STATIC and plan.weight_forms[op, 1].dtype == "int8" for op in ops)
+    return budget._replace(samples=budget.samples // 2) if is_mild else budget
+
+
+def _in_rounds(graphs: Sequence[Sequence[Operator]], weights: Mapping[Operator, Tensor]) -> list[list[Operator]]:
+    """Merges the graphs' orders. Each round takes the next layer of every graph that has the same weights next."""
+    queues, pending, rounds = list(map(deque, graphs)), Counter(weights.values()), []
+    while queues := [queue for queue in queues if queue]:
+        ready = Counter(weights[queue[0]] for queue in queues)
+        chosen = next((each for each in ready if ready[each] == pending[each]), next(iter(ready)))
+        rounds.append([queue.popleft() for queue in queues if weights[queue[0]] is chosen])
+        pending[chosen] -= ready[chosen]
+    return rounds
+
+
+GPTQ = Technique("sweep", _applies, edit=_add_biases, fit=fit_layers)

@@ -1,0 +1,80 @@
+"""Takes many passages through a decoder together, one layer at a time.
+
+The caller multiplies by the weights, for all tokens in one product, and so decides which weights each passage sees.
+Whatever lies between the layers runs on LiteRT, so nothing here knows how norms or attention are spelled. The prefill
+signature does as much as it can. It usually ends with the last cache, and from there the decode signature takes over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from qtool.errors import FileError
+from qtool.model import Array, Model, Operator, Tensor
+from qtool.runtime.excerpt import excerpt
+from qtool.runtime.litert import Program
+from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor
+from qtool.workloads.language.ports import Decoder
+from qtool.workloads.language.products import is_dense, is_lookup
+from qtool.workloads.language.tensor_map import map_tensors
+
+
+class Stage(NamedTuple):
+    layers: list[Operator]  # dense layers that read the same tensor, or one lookup
+    inputs: Array  # [passages, rows, columns]
+    is_head: bool  # its outputs are too many to keep, so it is the last
+
+
+class Stages:
+    """`tokens` is [passages, length], with one more axis if the decoder takes embeddings."""
+
+    def __init__(self, model: Model, decoder: Decoder, tokens: Array, threads: int) -> None:
+        self._model, self._logits, self._passages = model, decoder.logits, len(tokens)
+        signatures = [ports for ports in (decoder.prefill, decoder.decode) if ports]
+        calls = [
+            Calls(ports.graph, list(map(ports.placement, range(0, tokens.shape[1], ports.length))), ports.caches)
+            for ports in signatures
+        ]
+        self._flow = flow = Dataflow(calls, map_tensors(decoder.decode, decoder.prefill) if decoder.prefill else {})
+        self.layers = [op for op in flow.upstream([decoder.logits], ())[0] if is_dense(op) or is_lookup(op)]
+        seeds, given = {ports.tokens: tokens for ports in signatures}, {op.outputs[0] for op in self.layers}
+        self._after_head, read = flow.upstream([decoder.logits], given | seeds.keys())
+        if not self.layers or read != set(self.layers[-1].outputs):
+            cause = "qtool cannot take this model a layer at a time: its logits do not come from one float dense layer"
+            raise FileError(model.path, cause, "Its weights can be quantized without text.")
+        self._stages: dict[Tensor | Operator, list[Operator]] = {}
+        for op in self.layers:
+            self._stages.setdefault(op.operand(0) if is_dense(op) else op, []).append(op)
+        inputs = (first.operand(0) for first, *_ in self._stages.values())
+        self._executor = LayerwiseExecutor(model, flow, seeds, inputs, threads, given=given)
+
+    def __iter__(self) -> Iterator[Stage]:
+        """The caller must `give` each layer's outputs before it asks for the next stage."""
+        for number, ops in enumerate(self._stages.values(), 1):
+            shape = self._passages, -1, ops[0].operand(1).shape[-1] if is_dense(ops[0]) else 1
+            yield Stage(ops, np.reshape(self._executor.take(ops[0].operand(0)), shape), number == len(self._stages))
+
+    def give(self, op: Operator, outputs: Array) -> None:
+        self._executor.values[op.outputs[0]] = outputs
+
+    def residual(self, op: Operator) -> Array | None:
+        """What this layer's output is added to, as [passages, rows, outputs], if that is all that becomes of it."""
+        output, readers = op.outputs[0], self._flow.graphs[op].consumers()
+        while [reader.kind for reader in readers[output]] == ["RESHAPE"]:
+            output = readers[output][0].outputs[0]
+        for other in readers[output][0].operands if [reader.kind for reader in readers[output]] == ["ADD"] else ():
+            values = self._executor.values.get(self._flow.source(other))
+            if values is not None and other is not output and other.shape == output.shape:
+                return np.reshape(values, (self._passages, -1, op.operand(1).shape[0]))
+        return None
+
+    def logits(self, head_outputs: Array) -> Array:
+        """From the head's outputs for any tokens, as [tokens, vocabulary]. Some models cap or scale them."""
+        if not self._after_head:
+            return head_outputs
+        with Program(excerpt(self._model, self._after_head, [self._logits])) as program:
+            session, shape = program.session(), self.layers[-1].outputs[0].shape
+            return np.array([session.run([row.reshape(shape)])[0].reshape(-1) for row in head_outputs])
