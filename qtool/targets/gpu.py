@@ -76,6 +76,7 @@ _QUIRKS = (
     ),
     Quirk("SOFTMAX", lambda op: op.options.get("beta") != 1, "the GPU needs a beta of 1", arithmetic.beta_as_product),
     Quirk("STABLEHLO_COMPOSITE", _is_unknown_composite, "the GPU does not know this composite"),
+    Quirk("FULLY_CONNECTED", lambda op: op.operand(0).is_constant, "the GPU needs a computed input in {kind}"),
     Quirk("STRIDED_SLICE", _steps_backwards, "the GPU takes no negative stride"),
     Quirk("MIRROR_PAD", lambda op: bool(op.options.get("mode")), "the GPU has MIRROR_PAD only in the mode REFLECT"),
     Quirk("DYNAMIC_UPDATE_SLICE", lambda op: op.operand(2).is_constant, "the GPU needs a computed start in {kind}"),

@@ -10,7 +10,7 @@ from qtool.runtime.litert import Program
 from qtool.runtime.steps import run_all
 from qtool.targets import TARGETS, gpu_hazards
 from tests.language.decoders import Layout, write_bundle
-from tests.support import litert
+from tests.support import keras_models, litert
 from tests.support.devices import outputs
 from tests.support.gpu_cases import DECLINED, HAZARDS, OVERFLOWS, convolution, share_of_sum, side_by_side
 from tests.support.operator_cases import CASES, IMAGE, build
@@ -130,6 +130,13 @@ def test_overflows_are_repaired_without_data():
 def test_what_it_declines_is_respelled():
     model, arrays = side_by_side([*DECLINED, share_of_sum])
     assert below(35, model, quantized(model, arrays), arrays) == {}
+
+
+def test_a_loop_over_a_tensor_list_is_written_out():
+    model = keras_models.recurrent(collects_in_list=True)
+    for tensor in (tensor for tensor in model.tensors() if tensor.dtype == "variant"):
+        tensor.extras = {"variant_tensors": [{"shape": (0, 8), "type": "float32", "has_rank": True}]}
+    assert qtool.quantize(model, target="gpu").report["proved_on"] == "gpu"
 
 
 def test_the_commands_run_on_it(cli, tmp_path):

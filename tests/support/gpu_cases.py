@@ -72,6 +72,7 @@ OVERFLOWS = [layer_norm, length, masked, scaled_sum]
 DECLINED = [
     *["BROADCAST_TO", "EXPAND_DIMS", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "RELU_0_TO_1", "SQUEEZE"],
     lambda b: b.op("SOFTMAX", [b.x()], beta=0.3),
+    lambda b: b.op("ADD", [b.x((1, 4)), b.dense(b.constant(np.ones((1, 8))), 4)]),
     lambda b: b.op("GATHER", [b.x(), 2], (1, 6, 4), axis=1),
     lambda b: b.op("GATHER", [b.weights(32, 64), b.x((1, 5), 0, 32, "int32")], (1, 5, 64)),
     lambda b: b.op("GATHER_ND", [b.x((1, 3)), [[[[[0, 0], [0, 1], [0, 2]]]]]], (1, 1, 1, 3)),

@@ -32,6 +32,8 @@ def replace_tensor_lists(model: Model, facts: Mapping[Tensor, Fact]) -> None:
         return
     for tensor, (dtype, shape) in forms.items():
         tensor.dtype, tensor.shape, tensor.shape_signature = dtype, shape, None
+        # LiteRT's CompiledModel loads no file that still describes a list's items.
+        tensor.extras = {key: value for key, value in tensor.extras.items() if key != "variant_tensors"}
     for graph in model.graphs:
         replace_operators(graph, {op: _builtins(op) for op in graph.operators if list_action(op)})
 
