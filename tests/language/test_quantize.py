@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.api.language import passages
+from qtool.api import passages
 from qtool.formats.bundle import MODEL, read_bundle
 from qtool.workloads.language import litert_lm
 from qtool.workloads.language.language_model import LanguageModel

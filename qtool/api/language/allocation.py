@@ -9,15 +9,15 @@ from functools import cached_property
 import numpy as np
 
 from qtool import formats
-from qtool.api.language.plans import ModelPlans, Weights, can_fit
-from qtool.api.language.sensitivity import layer_sensitivity
 from qtool.errors import GateError
 from qtool.formats.bundle import bundle_size
 from qtool.model import Array, LazyBuffer, Tensor
 from qtool.model.dtypes import stored_bytes
+from qtool.plan.sections import ModelPlans, Weights, can_fit
 from qtool.plan.weights import as_params
 from qtool.progress import Progress
 from qtool.search.allocator import Allocator, Option
+from qtool.search.probes import layer_sensitivity
 from qtool.targets.weight_forms import WeightForm
 from qtool.workloads.language.products import is_dense, is_lookup
 

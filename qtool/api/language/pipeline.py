@@ -12,19 +12,19 @@ from threadpoolctl import threadpool_limits
 
 from qtool.api.broken import broken
 from qtool.api.language.allocation import FormChooser
-from qtool.api.language.fit import DecoderFit
-from qtool.api.language.passages import Passages, gather_passages
-from qtool.api.language.plans import ModelPlans, Weights
 from qtool.api.language.proof import Written, prove_bundle, prove_on_gpu, write_and_run
 from qtool.api.language.report import build_report
+from qtool.api.passages import Passages, gather_passages
 from qtool.api.recipe import recipe_of
 from qtool.api.request import Request
 from qtool.errors import GateError
 from qtool.evaluation.goals import Goal
 from qtool.model import Model
 from qtool.plan.precision import require_all_quantized
+from qtool.plan.sections import ModelPlans, Weights
 from qtool.progress import Progress
 from qtool.reports.advice import finding_of_task
+from qtool.techniques.gptq.decoder import DecoderFit
 from qtool.workloads.language.language_model import LanguageModel
 from qtool.workloads.language.scoring import Reference, Scores
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool import formats
-from qtool.api.language.plans import ModelPlans
 from qtool.api.verify import Proof, verify
 from qtool.formats.bundle import write_bundle
+from qtool.plan.sections import ModelPlans
 from qtool.progress import Progress
 from qtool.runtime import RunError
 from qtool.targets.target import Target

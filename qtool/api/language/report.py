@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from qtool.api.language.passages import Passages, enough_tokens
-from qtool.api.language.plans import ModelPlans, Weights
 from qtool.api.language.proof import Written
+from qtool.api.passages import Passages, enough_tokens
 from qtool.api.report import file_report
 from qtool.api.request import Request
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.bundle import FORMAT
+from qtool.plan.sections import ModelPlans, Weights
 from qtool.targets.weight_forms import WeightForm, in_words
 from qtool.workloads.language import litert_lm
 

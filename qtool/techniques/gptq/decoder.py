@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from qtool.api.language.plans import ModelPlans, Weights, can_fit
 from qtool.errors import FileError
 from qtool.model import Array, Operator
+from qtool.plan.sections import ModelPlans, Weights, can_fit
 from qtool.plan.weights import as_params, with_codes
 from qtool.progress import Progress
 from qtool.solvers.hessian import Hessian, refit

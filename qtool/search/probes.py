@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from qtool.api.language.plans import ModelPlans, Weights
 from qtool.evaluation.tasks.language import divergence, log_probabilities
 from qtool.model import Array, Operator
+from qtool.plan.sections import ModelPlans, Weights
 from qtool.progress import Progress
 from qtool.solvers.scales import scales_for
 from qtool.targets.weight_forms import WeightForm

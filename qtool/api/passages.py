@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.api.language.plans import ModelPlans
 from qtool.api.request import Request
 from qtool.model import Array
 from qtool.options.efforts import BEST, FAST, NORMAL
+from qtool.plan.sections import ModelPlans
 from qtool.progress import Progress
 from qtool.runtime.subsets import spread
 from qtool.workloads.language.language_model import LanguageModel
