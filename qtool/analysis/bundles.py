@@ -10,6 +10,7 @@ from typing import Any
 from qtool.analysis.inspection import describe_model
 from qtool.formats.bundle import FORMAT
 from qtool.formats.output import PathLike
+from qtool.reports.diagnostics import coded, diagnosed
 from qtool.runtime import RunError
 from qtool.runtime.runtimes import Runtime
 from qtool.targets.finding import Finding
@@ -34,8 +35,8 @@ def describe_bundle(path: PathLike) -> Report:
         for section in lm.bundle.sections
     ]
     bundle = {"version": ".".join(map(str, lm.bundle.version)), "sections": sections}
-    warnings = [f"qtool cannot run this model on text: {lm.fault}."] if lm.fault else []
-    found = {"format": FORMAT, "bundle": bundle, "language": _describe_decoder(lm), "warnings": warnings}
+    faults = coded("not-run", lm.fault and f"qtool cannot run this model on text: {lm.fault}.")
+    found = {"format": FORMAT, "bundle": bundle, "language": _describe_decoder(lm), **diagnosed(faults)}
     return next(iter(described.values())) | found
 
 
@@ -58,10 +59,12 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], Report], runtime:
                 lm.bundle.copy_out(section, stream)
             reports.append(check_model(file))
     report, findings = reports[0], [finding for each in reports for finding in each["findings"]]
-    warnings = list(dict.fromkeys(warning for each in reports for warning in each["warnings"]))
+    diagnostics = [diagnostic for each in reports for diagnostic in each["diagnostics"]]
     loaded_on = [name for name in report["loaded_on"] if all(name in each["loaded_on"] for each in reports)]
     if not litert_lm.is_installed():
-        warnings.append("The bundle itself was not loaded, since LiteRT-LM is missing. The extra litert-lm has it.")
+        diagnostics += coded(
+            "not-run", "The bundle itself was not loaded, since LiteRT-LM is missing. The extra litert-lm has it."
+        )
     elif not any(each["counts"]["error"] for each in reports):  # it may abort on what the rules have found already
         try:
             on_gpu = bool(runtime and runtime.is_gpu and runtime.is_installed())
@@ -73,7 +76,7 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], Report], runtime:
     errors = sum(finding["severity"] == "error" for finding in findings)
     return report | {
         "ok": not (findings if report["strict"] else errors),
-        "warnings": warnings,
+        **diagnosed(diagnostics),
         "model": lm.path,
         "counts": {"error": errors, "warning": len(findings) - errors},
         "findings": findings,

@@ -12,6 +12,7 @@ from qtool.analysis.statistics import Pieces
 from qtool.errors import UsageError
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.model.dtypes import BITS, code_range
+from qtool.reports.diagnostics import coded, diagnosed
 from qtool.targets.litert_versions import runtimes_report
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def describe_model(model: Model) -> Report:
         "schema": "inspect",
         "version": 1,
         "ok": True,
-        "warnings": [],
+        **diagnosed(),
         "path": model.path,
         "format": model.format,
         "bytes": os.path.getsize(model.path),
@@ -174,7 +175,7 @@ def _tensor_report(path: str, tensor: Report) -> Report:
         "schema": "inspect-tensor",
         "version": 1,
         "ok": True,
-        "warnings": [],
+        **diagnosed(),
         "path": path,
         **tensor,
         **dict.fromkeys(("graph", "representable_range", "statistics", "codes")),
@@ -194,7 +195,7 @@ def _with_values(report: Report, pieces: Pieces, is_float: bool, shape: tuple[in
     report["statistics"] = summary = statistics.summarize(pieces)
     if summary["nan"] or summary["infinite"]:
         counted = f"{summary['nan']:,} NaN and {summary['infinite']:,} infinite values"
-        report["warnings"].append(f"{report['name']} holds {counted}. The figures leave them out.")
+        report.update(diagnosed(coded("not-finite", f"{report['name']} holds {counted}. The figures leave them out.")))
     if is_float and summary["histogram"]:
         channels = None if axis is None else statistics.Channels.along(shape, axis)
         report["if_quantized"] = statistics.forecast(pieces, channels)

@@ -12,6 +12,7 @@ from qtool.analysis.trial import load_finding, run_trial
 from qtool.errors import MissingExtraError
 from qtool.formats.bundle import is_bundle
 from qtool.model import Model
+from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
 from qtool.runtime import RunError, runtimes
 from qtool.targets import file_rules, target_for
 from qtool.targets.finding import Finding
@@ -54,7 +55,7 @@ def _check_model(
         *findings(loaded, chosen),
     ]
     loaded_on: list[str] = []
-    warnings: list[str] = []
+    diagnostics: list[Diagnostic] = []
     ran_on = None
     runtime = device or (None if _errors(found) else chosen.runtime)  # it would only say less clearly what they say
     try:
@@ -64,18 +65,18 @@ def _check_model(
             runtime.require_installed()  # LiteRT-LM runs the whole
         elif runtime:
             trial = run_trial(loaded, Path(path) if path else None, chosen, runtime)
-            found, warnings = found + trial.findings, trial.warnings
+            found, diagnostics = found + trial.findings, coded("not-measured", *trial.warnings)
             loaded_on, ran_on = [runtime.title] * trial.loaded, runtime.name if trial.ran else None
     except RunError as error:
         found.append(load_finding(error))
     except MissingExtraError as error:
-        warnings.append(f"Only the rules were applied. {error}")
+        diagnostics += coded("not-run", f"Only the rules were applied. {error}")
     found.sort(key=lambda finding: finding.severity != "error")
     return {
         "schema": "check",
         "version": 1,
         "ok": not (found if strict else _errors(found)),
-        "warnings": warnings,
+        **diagnosed(diagnostics),
         "model": loaded.path,
         "target": chosen.name,
         "strict": strict,

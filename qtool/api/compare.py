@@ -22,7 +22,6 @@ from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.arguments import checked
 from qtool.data import DataOptions, SampleSet, open_data
-from qtool.data.inventory import without_paths
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
@@ -38,6 +37,7 @@ from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.progress import Progress, checked_progress
 from qtool.reports.content import Report
+from qtool.reports.diagnostics import coded, diagnosed, without_data_paths
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import LITERT, Runtime
@@ -146,9 +146,8 @@ def compare(
         }
     report["gates"] = gates.judge(report, limits, goals, earlier, comparison.task, comparison.gaps)
     report["ok"] = all(gate["ok"] for gate in report["gates"])
-    report["warnings"] = without_paths(comparison.warnings, data, labels) + (
-        gates.baseline_warnings(report, earlier) if earlier else []
-    )
+    differences = coded("baseline-differs", *(gates.baseline_warnings(report, earlier) if earlier else ()))
+    report.update(diagnosed(without_data_paths(comparison.diagnostics, data, labels) + differences))
     return report
 
 
@@ -177,7 +176,8 @@ class _Comparison:
     ) -> None:
         require_order(original.model, quantized.model)
         self._runtime, self._stack, self._progress = runtime, stack, progress
-        reference, self.warnings = without_misread_weights(original.model)
+        reference, misread = without_misread_weights(original.model)
+        self.diagnostics = coded("runtime", *misread)
         cut = cut_alike(without_tensor_lists(reference, quantized.model), quantized.model)
         # The task is measured on the whole models, and SQNR on as much of them as it makes sense for.
         self.whole = self._bodies = self._programs(cut, original.file if cut is original.model else None, quantized)
@@ -194,9 +194,10 @@ class _Comparison:
         self.gaps: list[str] = []  # in the evidence
         self.task: Task | None = None
         if self.is_simulated:
-            self.warnings.append(
+            self.diagnostics += coded(
+                "simulated",
                 f"LiteRT has no kernels for the scheme of {quantized.model.path}, so it is simulated in float. "
-                "The device's codes may differ slightly."
+                "The device's codes may differ slightly.",
             )
 
     def _programs(self, original: Model, file: Path | None, quantized: ModelFile) -> _Programs:
@@ -242,10 +243,12 @@ class _Comparison:
             data += [{"signature": pair.signature, "samples": len(s), "sha256": s.digest()} for s in group]
             if tensor_samples != 0 and (trace := self._trace(pair, group, errors, options, tensor_samples)):
                 traces.append(trace)
-        self.warnings += [warning for samples in sets for warning in samples.warnings]
-        self.warnings += (truths.warnings if truths else []) + (task.warnings() if task else [])
+        self.diagnostics += coded("data", *(warning for samples in sets for warning in samples.warnings))
+        self.diagnostics += coded("data", *(truths.warnings if truths else ()))
+        self.diagnostics += coded("weak-evidence", *(task.warnings() if task else ()))
         self.gaps += [*unmeasured_signatures(model, groups, options), *unmeasured_outputs(all_errors, task)]
-        self.warnings += filter(None, [*self.gaps, task.doubt() if task and truths else None])
+        self.diagnostics += coded("not-measured", *self.gaps)
+        self.diagnostics += coded("weak-evidence", task.doubt() if task and truths else None)
         if task and not task.has_classes:
             outputs = [output | {"top1_agreement": None} for output in outputs]
         return {
@@ -270,7 +273,7 @@ class _Comparison:
         indices = at_most(everything([samples]), RECOGNIZING_SAMPLES)[0].indices
         outputs = list(run_samples(self.whole.original.session(samples.graph_index), samples, indices))
         found = recognize_task(options.for_data(samples), graph, outputs)
-        self.warnings += suggest_flags(graph, found, outputs)
+        self.diagnostics += coded("task-flags", *suggest_flags(graph, found, outputs))
         return options._replace(name=found.name)
 
     def _latency(self, pair: Pair, samples: SampleSet) -> Report:
@@ -286,9 +289,10 @@ class _Comparison:
         latency = measure_latency(original, timed, target, samples[0] if self.can_time else None)
         if target.costs and is_slower(latency):
             cause = why_slower(quantized.graphs[pair.quantized_index], target.costs)
-            self.warnings.append(
+            self.diagnostics += coded(
+                "slower",
                 f"The quantized model is slower than the float one: it takes {latency['ratio']:.1f} times as long on "
-                f"this CPU. {cause} `qtool explore` finds faster forms."
+                f"this CPU. {cause} `qtool explore` finds faster forms.",
             )
         return latency
 
@@ -315,7 +319,7 @@ class _Comparison:
 
     def _open(self, program: Program, graph_index: int) -> Runner:
         session = self._runtime.open(program, graph_index)
-        self.warnings += [warning for warning in getattr(session, "warnings", ()) if warning not in self.warnings]
+        self.diagnostics += coded("runtime", *getattr(session, "warnings", ()))
         return session
 
     def _alike(self, reference: Outputs, actual: Outputs) -> Outputs:
@@ -338,7 +342,9 @@ class _Comparison:
         try:
             trace.measure(episodes, self._progress)
         except RunError as error:  # the outputs and the gates stand without it
-            self.warnings.append(f"The error could not be traced through the tensors: {error.cause}.")
+            self.diagnostics += coded(
+                "not-measured", f"The error could not be traced through the tensors: {error.cause}."
+            )
             return None
         diagnoser = Diagnoser(trace, self._advice)
         suspects = sorted(diagnoser.suspects(), key=lambda meter: meter.effect_db)[:_SUSPECTS]

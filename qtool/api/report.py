@@ -18,6 +18,7 @@ from qtool.model import Model
 from qtool.plan.planner import Plan
 from qtool.plan.precision import UNSEEN
 from qtool.reports.advice import poor_result, slow_result
+from qtool.reports.diagnostics import coded, diagnosed
 from qtool.runtime.subsets import sample_ids
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples
@@ -87,20 +88,20 @@ def build_report(
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
     report = file_report(request, [plan], model.format, proof)
-    warnings = [
-        *_misleading_name(request.output, model),
-        *(warning for samples in sets for warning in samples.warnings),
-        *observed.warnings,
-        *plan.notes,
-        *_unseen(model, plan),
-        *proof.warnings,
-        *interface_warnings(request, model),
-        *filter(None, [score.task.doubt()] if score and score.task and score.task.float_records else ()),
-        *(unmeasured_outputs(score.errors, score.task) if score else ()),
-        *_lost_sparsity(original, proof.size, report["input"]["bytes"]),
-        *([] if is_whole or latency["ratio"] is None else [_PARTLY_TIMED]),
-        *slow_result(original.graphs[timed], model.graphs[timed], settings, latency),
-        *poor_result(model, settings, score, observed.evaluator),
+    diagnostics = [
+        *coded("misleading-name", *_misleading_name(request.output, model)),
+        *coded("data", *(warning for samples in sets for warning in samples.warnings), *observed.warnings),
+        *coded("plan", *plan.notes),
+        *coded("not-calibrated", *_unseen(model, plan)),
+        *coded("runtime", *proof.warnings),
+        *coded("interface", *interface_warnings(request, model)),
+        *coded("weak-evidence", score.task.doubt() if score and score.task and score.task.float_records else None),
+        *coded("not-measured", *(unmeasured_outputs(score.errors, score.task) if score else ())),
+        *coded("hardly-smaller", *_lost_sparsity(original, proof.size, report["input"]["bytes"])),
+        *coded("not-measured", None if is_whole or latency["ratio"] is None else _PARTLY_TIMED),
+        *coded("slower", *slow_result(original.graphs[timed], model.graphs[timed], settings, latency)),
+        *coded("task-flags", *(observed.evaluator.suggestions() if score and observed.evaluator else ())),
+        *coded("poor", *poor_result(model, settings, score, observed.evaluator)),
     ]
     return report | {
         **settings.target.runtimes_report(model),
@@ -111,7 +112,7 @@ def build_report(
         "latency": latency,
         "steps": steps,
         "samples": _sample_counts(observed.samples),
-        "warnings": warnings,
+        **diagnosed(diagnostics),
     }
 
 

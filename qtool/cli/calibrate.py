@@ -8,6 +8,7 @@ import click
 
 from qtool.cli.options import data_options, report_options, require_outputs, threads_option
 from qtool.cli.output import Report, finish, printable, progress_bar
+from qtool.reports.diagnostics import coded, diagnosed
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
@@ -37,7 +38,8 @@ def command(
         ranges = record_ranges(model, list(data), data_options, threads, progress)
     write_text(output, json.dumps(ranges, allow_nan=False) + "\n", RANGES)
     report = {"schema": "calibrate", "version": 1, "ok": True, "output": output, "tensors": len(ranges["tensors"])}
-    finish(report | {key: ranges[key] for key in ("model_sha256", "samples", "warnings")}, as_json, _show)
+    report |= {"model_sha256": ranges["model_sha256"], "samples": ranges["samples"]}
+    finish(report | diagnosed(coded("data", *ranges["warnings"])), as_json, _show)
 
 
 def _show(report: Report) -> None:

@@ -10,6 +10,7 @@ import click
 from qtool.cli.options import report_options
 from qtool.cli.output import Report, finish, printable
 from qtool.errors import FileError, UsageError
+from qtool.reports.diagnostics import coded, diagnosed
 
 if TYPE_CHECKING:
     from qtool.model import Model
@@ -47,7 +48,7 @@ def _to_model(model: Model, output: str) -> Report:
         proof = _prove(temporary, model)
     written = {"path": output, "format": format, "bytes": size}
     warnings = _litert_warnings(model) if format == "tflite" else []
-    return {"output": written, "files": [output], "proof": proof, "warnings": warnings}
+    return {"output": written, "files": [output], "proof": proof, **diagnosed(coded("runtime", *warnings))}
 
 
 def _litert_warnings(model: Model) -> list[str]:
@@ -80,7 +81,12 @@ def _to_array(model: Model, output: str) -> Report:
     warnings = _device_warnings(model)  # first, so that nothing is written if the real runtime crashes on the model
     array = save_c_array(model, Path(output))
     written = {"path": output, "format": model.format, "bytes": array.size, "array": array.name}
-    return {"output": written, "files": list(map(str, array.files)), "proof": None, "warnings": warnings}
+    return {
+        "output": written,
+        "files": list(map(str, array.files)),
+        "proof": None,
+        **diagnosed(coded("runtime", *warnings)),
+    }
 
 
 def _device_warnings(model: Model) -> list[str]:

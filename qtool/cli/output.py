@@ -62,8 +62,9 @@ def fail(arguments: list[str], exit_code: int, kind: str, *lines: str) -> int:
     click.echo(f"Error: {message}", err=True)
     if "--json" in arguments:
         error = {"kind": kind, "message": message, "exit_code": exit_code}
+        said = {"code": kind, "severity": "error", "message": message}
         with suppress(FileError):  # standard output itself may be what failed
-            print_json({"schema": "error", "version": 1, "ok": False, "error": error})
+            print_json({"schema": "error", "version": 1, "ok": False, "error": error, "diagnostics": [said]})
     return exit_code
 
 

@@ -1,1 +1,1 @@
-"""Turns the report of `compare` into documents. Tensor names are users' text, and stay text in each."""
+"""Typed results, their diagnostics and advice, and documents. Tensor names are users' text, and stay text in each."""

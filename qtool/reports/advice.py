@@ -58,11 +58,10 @@ def poor_result(model: Model, settings: Settings, score: Score | None, evaluator
     if is_poor is None:
         is_poor = score.sqnr < (_BROKEN_DB if suggestions else POOR_DB)
     if not is_poor:
-        return suggestions
+        return []
     remedies = remedies_for(model, settings, score, evaluator.reference)
     explore = "`qtool explore` measures the other forms, and `qtool compare` shows which tensor is to blame."
     return [
-        *suggestions,
         f"The result is poor: {finding_of(score)}. Try {remedies}. {explore}",
     ]
 

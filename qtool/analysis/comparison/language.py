@@ -24,6 +24,7 @@ from qtool.formats.output import PathLike
 from qtool.model import Model
 from qtool.progress import Progress
 from qtool.reports.content import Report
+from qtool.reports.diagnostics import coded, diagnosed
 from qtool.targets import target_for
 from qtool.workers import side_by_side
 from qtool.workloads.language.decoding import Conversation, Engine
@@ -85,7 +86,11 @@ def compare_on_text(
         }
     judged = gates.judge(report, limits, goals, baseline)
     warnings = gates.baseline_warnings(report, baseline) if baseline else []
-    return report | {"gates": judged, "ok": all(gate["ok"] for gate in judged), "warnings": warnings}
+    return report | {
+        "gates": judged,
+        "ok": all(gate["ok"] for gate in judged),
+        **diagnosed(coded("baseline-differs", *warnings)),
+    }
 
 
 def open_with_package(

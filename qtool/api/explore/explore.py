@@ -22,13 +22,12 @@ from qtool.api.quantize import run_pipeline
 from qtool.api.recipe import checked_options
 from qtool.api.request import Request, make_request
 from qtool.arguments import checked
-from qtool.data.inventory import without_paths
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
 from qtool.formats.output import atomic_output
 from qtool.progress import Progress, checked_progress
+from qtool.reports.diagnostics import Diagnostic, coded, diagnosed, without_data_paths
 from qtool.runtime import RunError
-from qtool.text import Redacted
 
 Report = dict[str, Any]
 
@@ -80,7 +79,7 @@ def explore(
         "candidates": candidates,
         "recommended": best["name"],
         "reason": reason,
-        "warnings": without_paths(dict.fromkeys(map(Redacted.whole, explorer.warnings)), calibration, test, labels),
+        **diagnosed(without_data_paths(explorer.diagnostics, calibration, test, labels)),
     }
 
 
@@ -106,7 +105,7 @@ class _Explorer:
         self._few = 1 if self._plain.package else _FEW_SAMPLES  # a passage is hundreds of predictions
         if test is not None:  # so that faulty test data or labels are refused ahead of the long work
             self._compare(model, samples=min(self._data_options.samples or self._few, self._few))
-        self.warnings: list[str] = []
+        self.diagnostics: list[Diagnostic] = []
         self.samples: Report = {"source": None, "count": 0}
 
     def run(self) -> list[Candidate]:
@@ -121,19 +120,23 @@ class _Explorer:
             *forms.other_forms(self._plain.model, target, default, has_data),
         ):
             if forms.takes_too_long(form, self._plain.model, target):
-                self.warnings.append(
+                self.diagnostics += coded(
+                    "form-left-out",
                     f"The form {form.name} is left out: {target.title} runs it many times slower than float, so it "
-                    f"would take minutes to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it."
+                    f"would take minutes to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it.",
                 )
                 continue
             try:
                 candidates.append(self._candidate(form)[0])
             except (GateError, RunError, UsageError) as error:
-                self.warnings.append(f"The form {form.name} is left out. {' '.join(str(error).split())}")
+                self.diagnostics += coded(
+                    "form-left-out", f"The form {form.name} is left out. {' '.join(str(error).split())}"
+                )
         if 0 < self.samples["count"] < self._few:
-            self.warnings.append(
+            self.diagnostics += coded(
+                "few-samples",
                 f"The figures rest on {self.samples['count']} samples, so small differences are chance. "
-                "Give a hundred or more as --test DATA."
+                "Give a hundred or more as --test DATA.",
             )
         return candidates
 
@@ -167,8 +170,8 @@ class _Explorer:
             source = "held-back" if report["samples"]["held_back"] else "calibration"
             self.samples = {"source": source, "count": report["samples"]["judged"]}
         if not form.options:  # what concerns the data holds for every form; what concerns a form is in the table
-            notes = (*report["warnings"], *measured["warnings"])
-            self.warnings += [note for note in notes if not any(word in note for word in ("poor", "slower"))]
+            notes = (*report["diagnostics"], *measured["diagnostics"])
+            self.diagnostics += [note for note in notes if note["code"] not in ("poor", "slower")]
         shared = {name: value for name, value in self._given.items() if name in ("target", *_TASK_OPTIONS)}
         candidate = {
             "name": form.name,

@@ -13,6 +13,7 @@ from qtool.api.request import Request
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.bundle import FORMAT
 from qtool.plan.sections import ModelPlans, Weights
+from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
 from qtool.targets.weight_forms import WeightForm, in_words
 from qtool.workloads.language import litert_lm
 
@@ -44,11 +45,13 @@ def build_report(request: Request, plans: ModelPlans, passages: Passages | None,
             "sections": _sections(plans, is_measured=scores is not None),
             "continuation": None if written.continuation is None else litert_lm.PROMPT + written.continuation,
         },
-        "warnings": [
-            *(note for plan in section_plans for note in plan.notes),
-            *written.proof.warnings,
-            *_advice(plans, fitted, written),
-        ],
+        **diagnosed(
+            [
+                *coded("plan", *(note for plan in section_plans for note in plan.notes)),
+                *coded("runtime", *written.proof.warnings),
+                *_advice(plans, fitted, written),
+            ]
+        ),
     }
 
 
@@ -75,24 +78,29 @@ def _weights_by_form(buffers: Iterable[Weights]) -> dict[str, int]:
     return dict(counts.most_common())
 
 
-def _advice(plans: ModelPlans, fitted: int, written: Written) -> list[str]:
+def _advice(plans: ModelPlans, fitted: int, written: Written) -> list[Diagnostic]:
     scores, advice = written.scores, []
     forms = {weights.form for weights in plans.weights}
     has_int4 = any(form.dtype == "int4" for form in forms)
     if fault := written.lm.fault:
-        advice.append(f"Only the weights were rounded, since qtool cannot run this model on text: {fault}.")
+        advice += coded(
+            "not-measured", f"Only the weights were rounded, since qtool cannot run this model on text: {fault}."
+        )
     elif has_int4 and not scores:
-        advice.append(
+        advice += coded(
+            "not-calibrated",
             "Without text, int4 makes a small model much worse. "
-            "Add --calibration TEXT, or --self-calibrate, which needs no data."
+            "Add --calibration TEXT, or --self-calibrate, which needs no data.",
         )
     if has_int4 and 0 < fitted < (enough := enough_tokens(plans.lm)):
-        advice.append(f"The fit had only {fitted:,} tokens. This model needs {enough:,}: give it more text.")
+        advice += coded(
+            "few-samples", f"The fit had only {fitted:,} tokens. This model needs {enough:,}: give it more text."
+        )
     if scores and scores.task.is_poor():
         remedies = [] if plans.is_fitted else ["--effort normal"]
         remedies += ["--block-size 32"] if has_int4 and not any(form.block_size for form in forms) else []
         remedies.append(f"--goal kl={scores.task.figures['kl'].poor:g}")
-        advice.append(
-            f"The result is poor: its KL divergence is {scores.figures['kl']:.2f}. Try {' or '.join(remedies)}."
+        advice += coded(
+            "poor", f"The result is poor: its KL divergence is {scores.figures['kl']:.2f}. Try {' or '.join(remedies)}."
         )
     return advice

@@ -17,6 +17,7 @@ from qtool.cli.output import Report, printable
 from qtool.cli.run_op import files
 from qtool.errors import UsageError
 from qtool.model import Array
+from qtool.reports.diagnostics import diagnosed
 
 if TYPE_CHECKING:
     from qtool.analysis.layer import Replay, Step
@@ -76,7 +77,7 @@ def command(
         "schema": "run-op-layer",
         "version": 1,
         "ok": agreement["ok"] and (not expected or expected["ok"]),
-        "warnings": [],
+        **diagnosed(),
         "operator": {"index": graph.operators.index(op), "type": op.kind, "name": op.name},
         "dtype": op.outputs[0].dtype,
         "runtime": runtime,

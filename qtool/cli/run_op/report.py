@@ -15,6 +15,7 @@ from qtool.cli.run_op.files import Variant, cell, check_expected, plain, show_ex
 from qtool.cli.run_op.values import Given, inputs_read
 from qtool.formats.output import require_distinct
 from qtool.numerics.arrays import Array
+from qtool.reports.diagnostics import coded, diagnosed
 
 MOST_LISTED = 1 << 16  # In JSON: the whole int16 table. Beyond that there is -o.
 MOST_ROWS = 256  # In a table: the whole int8 table. Of a longer one, only the first few.
@@ -55,7 +56,7 @@ def finish(given: Given, done: Computation) -> None:
         "schema": "run-op",
         "version": 1,
         "ok": expected["ok"] if expected else True,
-        "warnings": list(done.warnings),
+        **diagnosed(coded("arithmetic", *done.warnings)),
         "operation": done.operation,
         done.rule[0]: done.rule[1],
         "dtype": done.dtype,
