@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # Any change to the scales moves a score by about this much, so a smaller loss is no evidence.
 _SAME_DB = 0.2
+_SMALL_GAIN_DB = 1.0  # one value that clips on other data can cost more
 # A sound technique is dropped by chance about once in 15 times that it seems to lose.
 _STANDARD_ERRORS = 1.5
 _CONFIRMING_SAMPLES = 4  # of each signature
@@ -62,9 +63,17 @@ class Score(NamedTuple):
         """
         if self.objective >= other.objective - _SAME_DB or self.noise.sum() < other.noise.sum():
             return False
+        return self._least_loss_db(other) > 0
+
+    def hardly_beats(self, other: Score) -> bool:
+        """Whether its gain is small, in the worst output and beyond doubt sample by sample."""
+        return self.objective < other.objective + _SMALL_GAIN_DB and self._least_loss_db(other) > -_SMALL_GAIN_DB
+
+    def _least_loss_db(self, other: Score) -> float:
+        """The mean over the samples, less its doubt."""
         floor = 1e-3 * min(self.noise.mean(), other.noise.mean()) + 1e-30
-        ratios = np.log((np.minimum(self.noise, 1e30) + floor) / (np.minimum(other.noise, 1e30) + floor))
-        return bool(ratios.mean() > _STANDARD_ERRORS * ratios.std() / math.sqrt(len(ratios)))
+        losses = 10 * np.log10((np.minimum(self.noise, 1e30) + floor) / (np.minimum(other.noise, 1e30) + floor))
+        return float(losses.mean() - _STANDARD_ERRORS * losses.std() / math.sqrt(len(losses)))
 
 
 class Criteria(NamedTuple):
@@ -126,6 +135,7 @@ class Evaluator:
             found[index] = Focus(graph, options.postprocessing(graph), self._outputs_of(index), is_declared)
         return {index: focus for index, focus in found.items() if focus.outputs}
 
+    @cached_property
     def small_columns(self) -> list[tuple[int, int]]:
         """The graph and the position of each output that has columns in unlike units."""
         found = []
@@ -191,7 +201,7 @@ class Evaluator:
         for index, rows in self._rows.items():
             graph, focus = self._graphs[index], self.focuses.get(index)
             plain, focused = (
-                OutputError(graph, options.postprocessing(graph)),
+                OutputError(graph, options.postprocessing(graph), columns=bool(self.small_columns)),
                 FocusedError(graph, focus) if focus else None,
             )
             metrics: list[Metric | None] = [plain, focused, score.task if index == first.graph_index else None]

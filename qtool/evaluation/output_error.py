@@ -63,7 +63,8 @@ class PartError:
 class OutputError:
     """The metric that always applies: SQNR, for each output of a float graph and each part of one."""
 
-    def __init__(self, graph: Graph, postprocessing: OutputPostprocessing | None = None) -> None:
+    def __init__(self, graph: Graph, postprocessing: OutputPostprocessing | None = None, columns: bool = True) -> None:
+        """Leave out the `columns` where none is known to be small, since each costs as much time as an output."""
         self._postprocessing = postprocessing or OutputPostprocessing.of(graph)
         parts = (
             part
@@ -80,7 +81,7 @@ class OutputError:
             for e in self._errors
             if e.part.is_whole and e.part.output not in self._postprocessing.functions
         )
-        self._columns = {at: list(map(PartError, output_columns(graph, at))) for at in wholes}
+        self._columns = {at: list(map(PartError, output_columns(graph, at))) for at in wholes if columns}
         self._rows = [0] * len(graph.outputs)
         self._agreeing = [0] * len(graph.outputs)
 

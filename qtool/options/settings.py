@@ -75,7 +75,8 @@ def resolve(
     file_format = _format(options.get("target"), model, output)
     target = target_for(options.get("target"), file_format)
     rules = rules_from(options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {}))
-    insists = options.get("strict", False) or any(rule.precision in STATIC and not rule.found for rule in rules)
+    wants_integers = options.get("strict") or options.get("prefer") == "integer"
+    insists = wants_integers or any(rule.precision in STATIC and not rule.found for rule in rules)
     target = target.for_runtime(options.get("oldest_runtime"), model, insists)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
     port_type = mode if target.integer_io and mode in STATIC else "float32"

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.model import Model
+from qtool.operators import record_of
 from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
 from qtool.plan.planner import Plan
@@ -48,6 +49,11 @@ class CandidateBuilder:
         return 1e-9 * sum(
             XNNPACK.nanoseconds(Kernel(op, decision.precision)) for op, decision in self.decisions.items()
         )
+
+    @property
+    def has_hazards(self) -> bool:
+        """Whether it has an operator that 8 bits are known to fail, such as a logarithm."""
+        return any(record_of(op).hazard for op in self.operators)
 
     @property
     def is_worth_timing(self) -> bool:

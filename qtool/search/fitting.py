@@ -10,6 +10,7 @@ from qtool.model import Model
 from qtool.plan.planner import Plan
 from qtool.plan.prepared import Overrides
 from qtool.search.candidates import Candidate, CandidateBuilder
+from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Technique
 
 Finish = Callable[[Plan, Model], Plan]  # makes the last edits to a model, which may change its size
@@ -54,9 +55,16 @@ class Fitter:
 
     def _without_what_harms(self, best: Candidate) -> Candidate:
         """The techniques depend on each other, so each is judged by leaving it out of the whole."""
-        used = sorted(best.techniques)
-        if not used or not best.score.is_worse_than((plain := self._builder.build(best.overrides, set())).score):
+        if not best.techniques:
             return best
+        plain = self._builder.build(best.overrides, set())
+        risky = {technique.name for technique in TECHNIQUES if technique.may_clip} & best.techniques
+        if risky and best.score.hardly_beats(plain.score):
+            safer = self._builder.build(best.overrides, best.techniques - risky)
+            best = best if safer.score.is_worse_than(best.score) else safer
+        if not best.score.is_worse_than(plain.score):
+            return best
+        used = sorted(best.techniques)
         for name in used if len(used) > 1 else ():
             without = self._builder.build(best.overrides, best.techniques - {name})
             best = without if best.score.is_worse_than(without.score) else best

@@ -154,7 +154,7 @@ class Ladders:
         return [position for position, choice in self._now.items() if choice.precision == self._settings.mode]
 
     def _small_and_float(self, op: Operator) -> str:
-        return "weight-only" if weight_positions(op) and "weight-only" in self._settings.target.modes else "float32"
+        return "dynamic" if weight_positions(op) and "dynamic" in self._settings.target.modes else "float32"
 
     def _float_activations(self, op: Operator) -> list[str | None]:
         """The fastest such form and the most accurate, if the target has them with small weights."""
@@ -220,7 +220,7 @@ class Ladders:
     def _unlike_heads(self) -> Iterator[Operator]:
         """The last layers ahead of a float output whose columns are in unlike units."""
         evaluator = self._builder.evaluator
-        for index, at in evaluator.small_columns() if evaluator and self._settings.output_type == "float32" else ():
+        for index, at in evaluator.small_columns if evaluator and self._settings.output_type == "float32" else ():
             graph = self._prepared.model.graphs[index]
             needed = {graph.outputs[at]}
             for op in reversed(graph.operators):

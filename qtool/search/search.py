@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 
 from threadpoolctl import threadpool_limits
 
@@ -53,11 +52,13 @@ class _Search:
         # A saved recipe holds what this search found.
         is_open = self._trials and settings.effort.refines and not any(rule.found for rule in settings.rules)
         may_trade = bool(is_open and settings.is_static and settings.costs and not settings.keeps_layers)
-        start = self._rescued(self._with_float_loops(), may_trade) if is_open and settings.is_static else {}
-        if settings.max_bytes is not None:
-            start = self._within_size(start, may_trade)
-        elif may_trade:
-            start = self._with_free_accuracy(start)
+        found = self._within_size_in_float() if may_trade and settings.max_bytes else None
+        if (start := found) is None:
+            start = self._rescued(self._with_float_loops(), may_trade) if is_open and settings.is_static else {}
+            if settings.max_bytes:
+                start = within_size(self._builder, self._trials, start, self._fit).overrides
+            elif may_trade:
+                start = self._with_free_accuracy(start)
         if settings.goals:
             return self._for_goals(start)
         return self._within_margin(start) if may_trade else self._fit(start)
@@ -76,10 +77,12 @@ class _Search:
         ladders = Ladders(self._builder, start)
         # On a large model the margin sees to the rest, unless an operator spoils the values and not the task.
         ladder = ladders.of_hazards() if may_trade and self._builder.is_worth_timing else ladders.without_layers()
-        if not ladder or (narrow := self._trials.loss(start, total_loss)) <= 1:
+        bearable = 1 if self._builder.has_hazards else _DESTROYED
+        if not ladder or (narrow := self._trials.loss(start, total_loss)) <= bearable:
             return start
         wide = self._trials.loss(merged(start, overrides_of(ladder, [-1] * len(ladder))), total_loss)
-        if narrow < _RESCUE * wide:
+        # Where speed is no matter and this would not do, the margin gives float activations to all.
+        if narrow < _RESCUE * wide or (may_trade and not self._builder.is_worth_timing and wide > _DESTROYED):
             return start
         sensitivity = self._trials.sensitivity(start, ladder, total_loss, rounds_at_top=True)
         widened = self._builder.without_pins(sensitivity.cheapest_within(SAME * wide).overrides)
@@ -96,15 +99,18 @@ class _Search:
     def _with_free_accuracy(self, start: Overrides) -> Overrides:
         """Float activations throughout, where they are as fast. A transformer's are, and lose far less."""
         ladder = Ladders(self._builder, start).for_speed("float activations are as fast, and more accurate")
-        is_free = ladder and self._builder.is_worth_timing and sum(rungs[1].cost for rungs in ladder) <= NO_COST
-        return merged(start, overrides_of(ladder, [1] * len(ladder))) if is_free else start
+        floats = overrides_of(ladder, [1] * len(ladder))
+        is_free = self._builder.is_worth_timing and sum(rungs[1].cost for rungs in ladder) <= NO_COST
+        return merged(start, floats) if is_free and self._builder.differs(floats, start) else start
 
-    def _within_size(self, start: Overrides, may_trade: bool) -> Overrides:
-        if may_trade and (ladder := Ladders(self._builder, start).for_speed("it is more accurate in the same size")):
-            with suppress(GateError):  # integers may take a few bytes less
-                floats = merged(start, overrides_of(ladder, [1] * len(ladder)))
-                return within_size(self._builder, self._trials, floats, self._fit).overrides
-        return within_size(self._builder, self._trials, start, self._fit).overrides
+    def _within_size_in_float(self) -> Overrides | None:
+        """Float activations are the more accurate. None if they do not fit, as integers may take a few bytes less."""
+        ladder = Ladders(self._builder, {}).for_speed("it is more accurate in the same size")
+        try:
+            floats = overrides_of(ladder, [1] * len(ladder))
+            return within_size(self._builder, self._trials, floats, self._fit).overrides
+        except GateError:
+            return None
 
     def _within_margin(self, start: Overrides) -> Candidate:
         """The fastest form within the margin or, if there is none, the fastest that is as good as the best."""

@@ -8,7 +8,6 @@ from functools import cached_property
 
 from qtool.errors import RunError
 from qtool.evaluation.evaluator import Evaluator, Score
-from qtool.operators import record_of
 from qtool.plan.prepared import Overrides, merged
 from qtool.runtime.subsets import at_most
 from qtool.search.candidates import CandidateBuilder
@@ -61,9 +60,8 @@ class Trials:
     def _evaluator(self) -> Evaluator:
         """Nothing is fitted in a draft, so any sample may judge."""
         builder = self._builder
-        has_poles = any(record_of(op).hazard for op in builder.operators)
         has_sizes = all(-1 not in tensor.declared_shape[1:-1] for op in builder.operators for tensor in op.outputs)
-        if has_poles and has_sizes and builder.seconds < _SMALL_MODEL_SECONDS:
+        if builder.has_hazards and has_sizes and builder.seconds < _SMALL_MODEL_SECONDS:
             # Near a pole, one sample in a hundred can hold all the error.
             return self._held_back.on(at_most(builder.context.calibration, _MANY_SAMPLES))
         return self._held_back.thinned(max(int(_SECONDS / (builder.seconds + 1e-9)), _FEWEST_SAMPLES))

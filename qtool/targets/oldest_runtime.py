@@ -82,7 +82,7 @@ class OldestRuntime(NamedTuple):
 
     def finish(self, model: Model) -> None:
         """Respells no more than it must: if one operator needs a later release, so may the others."""
-        spellings = {op: _spelling(op, self.release) for op in model.operators()}
+        spellings = {op: self._spelling(op, self.release) for op in model.operators()}
         latest = max((step for steps in spellings.values() for step in steps), key=first_to_compute, default=None)
         release = max(self.release, first_to_compute(latest) if latest else 0)
         if latest and self.is_given and release > self.release:
@@ -91,13 +91,18 @@ class OldestRuntime(NamedTuple):
                 f"written. Use --oldest-runtime {RELEASES[release]}, or end the model before it with --cut-at."
             )
         for graph in model.graphs:
-            operators = [step for op in graph.operators for step in _spelling(op, release)]
+            operators = [step for op in graph.operators for step in self._spelling(op, release)]
             if operators != graph.operators:
                 graph.operators = operators
                 guard_shared_buffers(graph)
                 graph.tidy()
         store_origins(model)
         _declare(model, release)
+
+    def _spelling(self, op: Operator, release: int) -> list[Operator]:
+        """A user who insists on integers gets no float operators for an old release's sake."""
+        is_left = not self.limits_kernels and weights_code(op) and Operands(op).precision == "dynamic"
+        return [op] if is_left else _spelling(op, release)
 
 
 def _is_respelled(op: Operator, precision: str, weights: str) -> bool:

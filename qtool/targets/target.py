@@ -55,7 +55,7 @@ class Target(Capabilities):
     def for_runtime(self, name: str | None, model: Model, insists: bool) -> Target:
         """The target as it plans for this float model, given --oldest-runtime or not.
 
-        `insists` if the user demands integer kernels, by --strict or a rule.
+        `insists` if the user demands integer kernels, by a flag or a rule.
         """
         if name:
             raise UsageError(f"--oldest-runtime names a release of LiteRT, not of {self.title}. Leave it out.")

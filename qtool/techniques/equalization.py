@@ -43,5 +43,5 @@ def _measure_again(prepared: Prepared, tensors: Sequence[Tensor], subsets: Seque
 
 
 EQUALIZATION = Technique(
-    "equalization", has_integer_activations, edit=equalize_channels, ignores_precisions=True, cheap=True
+    "equalization", has_integer_activations, edit=equalize_channels, ignores_precisions=True, cheap=True, may_clip=True
 )

@@ -41,6 +41,7 @@ class Technique(NamedTuple):
 
     # How it is judged. By default it is used unless the held-back samples speak against it.
     judged: bool = True  # False if it prepares for other data, which they cannot speak for
+    may_clip: bool = False  # on other data, so it is left out where all techniques together gain little
     on_trial: bool = False  # it is tried on top of all the others, since it loses too often to be taken on trust
     min_gain_db: float | None = None  # that a trial must show, if it costs time on the device
 

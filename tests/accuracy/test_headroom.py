@@ -28,6 +28,6 @@ def test_int16_spends_no_bit_on_the_table_of_a_root_or_beyond_a_clamp():
     model = b.model(b.op("RSQRT", [x], name="root"), b.op("RELU6", [b.input((1, 16))], name="clamped"))
     data = [b.random.uniform(1, high, (64, 16)).astype(np.float32) for high in (4, 8)]
 
-    ops = {op.kind: op for op in qtool.quantize(model, data, mode="int16").model.operators()}
+    ops = {op.kind: op for op in qtool.quantize(model, data, mode="int16", prefer="integer").model.operators()}
     peaks = [t.quantization.scale.item() * 32767 for t in (ops["RSQRT"].operand(0), ops["RELU6"].outputs[0])]
     assert np.allclose(peaks, [4, 6], rtol=0.05)

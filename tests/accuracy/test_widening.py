@@ -125,7 +125,7 @@ HARMLESS = {
 
 @pytest.mark.parametrize("name", HARMLESS)
 def test_nothing_is_widened_without_measured_loss(b, trial, name):
-    verdict = trial(HARMLESS[name](b)).quantize()
+    verdict = trial(HARMLESS[name](b)).quantize(oldest_runtime="litert-2.4")
     assert verdict.sqnr > 30
     assert not verdict.wide
 
@@ -135,7 +135,7 @@ def test_nothing_is_widened_without_measured_loss(b, trial, name):
 )
 def test_what_may_not_be_widened_is_called_poor(b, trial, options, advice):
     y, draw = log_energies(b)
-    verdict = trial(y, draw=draw).quantize(**options)
+    verdict = trial(y, draw=draw).quantize(prefer="integer", **options)
     assert not verdict.wide
     assert verdict.sqnr < 15
     assert "The result is poor" in verdict.warnings

@@ -52,7 +52,7 @@ class Trial:
 def wide_operators(path):
     """The kind of each operator that touches float32 or writes int16, by name. It trusts the file, not the report."""
     return {
-        op.name: op.kind
+        op.name.removesuffix("/unfinished"): op.kind  # a layer that is spelled in two steps counts once
         for op in qtool.load(path).operators()
         if op.kind not in ("QUANTIZE", "DEQUANTIZE")
         if any(t.dtype == "float32" for t in op.operands + op.outputs) or any(t.dtype == "int16" for t in op.outputs)

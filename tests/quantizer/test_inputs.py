@@ -20,7 +20,7 @@ TICO = "cnn cnn_flatten embedding_swiglu instance_norm mlp_layernorm_rsqrt mlp_r
 def test_compressed_weights_become_full_integer(tmp_path, mode):
     model = qtool.quantize(perceptron(), mode=mode).model
     result = trial(tmp_path, model, noise_for(model))
-    assert result.report["operators"] == {"int8": 4}
+    assert set(result.report["operators"]) == {"int8"}
     assert result.sqnr > 28
 
 

@@ -31,7 +31,7 @@ def assert_close_and_enough(model):
 @pytest.mark.parametrize("name", ["kws", "resnet8", "mobilenet_v1"])
 def test_corpus(shared, name, mode):
     model = qtool.load(shared / "corpus" / name / "model.tflite")
-    noise = np.random.default_rng(0).normal(size=(2, *model.graphs[0].inputs[0].shape)).astype(np.float32)
+    noise = np.random.default_rng(0).uniform(-1, 1, size=(2, *model.graphs[0].inputs[0].shape)).astype(np.float32)
     assert_close_and_enough(for_micro(model, noise, mode))
 
 

@@ -58,7 +58,7 @@ def release_of(wheel):
 def result(case, mode, **options):
     model, arrays = build(case)
     data = arrays if mode.startswith(("int", "uint")) else None
-    model, report, _ = qtool.quantize(model, data, mode=mode, effort="fast", prefer="integer", threads=1, **options)
+    model, report, _ = qtool.quantize(model, data, mode=mode, effort="fast", threads=1, **options)
     arrays = [array[:2] for array in arrays]
     return Result(report, release_named(report["oldest_runtime"]), model, arrays, outputs(model, arrays, "litert"))
 

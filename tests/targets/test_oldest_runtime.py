@@ -24,7 +24,7 @@ NEWEST = RELEASES[-1]
 def quantized(case, mode="dynamic", **options):
     model, arrays = build(case)
     data = arrays if mode.startswith("int") else None
-    return qtool.quantize(model, data, mode=mode, effort="fast", prefer="integer", **options)
+    return qtool.quantize(model, data, mode=mode, effort="fast", **options)
 
 
 def listed_codes(path):
@@ -68,7 +68,7 @@ def test_a_table_that_is_also_a_layer_is_stored_once():
 def test_an_operator_that_the_release_lacks_stays_float_unless_that_is_forbidden():
     (wide,) = quantized("DIV", "int8").report["wide_operators"]
     assert wide["reason"] == "tflite-2.14 cannot run this DIV in int8; --oldest-runtime litert-2.2 can"
-    for options in ({"oldest_runtime": "litert-2.2"}, {"strict": True}):
+    for options in ({"oldest_runtime": "litert-2.2"}, {"strict": True}, {"prefer": "integer"}):
         report = quantized("DIV", "int8", **options).report
         assert (report["wide_operators"], report["oldest_runtime"]) == ([], "litert-2.2")
     with pytest.raises(GateError, match=r"tflite-2\.14 cannot run this DIV"):
