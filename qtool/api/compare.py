@@ -99,7 +99,7 @@ def compare(
         raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be 1 or more, not {threads}.")
-    options, _ = split_data_options(data_options, allowed=())
+    options, _ = split_data_options(data_options | {"tokenizer": tokenizer}, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
     if language.is_for_text(models := (float_model, quantized_model), data, tokenizer):
         others = {"task": task not in (None, "language"), "labels": labels is not None}
@@ -160,7 +160,8 @@ def _as_in_baseline(sets: list[SampleSet], baseline: Report) -> list[SampleSet]:
 def _plain(options: DataOptions) -> Report:
     """As JSON would give them back, whatever sequences the caller used."""
     shapes = {name: np.asarray(shape).tolist() for name, shape in options.input_shapes.items()}
-    return {name: np.asarray(value).tolist() for name, value in options._asdict().items()} | {"input_shapes": shapes}
+    values = {name: np.asarray(value).tolist() for name, value in options._asdict().items() if name != "tokenizer"}
+    return values | {"input_shapes": shapes}
 
 
 class _Programs(NamedTuple):

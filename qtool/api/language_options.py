@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool import formats
+from qtool.data.token_inputs import takes_sentences
 from qtool.errors import UsageError
 from qtool.formats.bundle import FORMAT
 from qtool.model import Model
@@ -31,7 +32,8 @@ def for_language(
     """
     data, asked = options.get("calibration"), bundled or any(map(options.get, LANGUAGE_OPTIONS))
     lm = bundled or LanguageModel.of_model(model, options.get("tokenizer"))
-    if not asked and lm.fault:
+    is_encoder = not bundled and not options.get("self_calibrate") and takes_sentences(model)
+    if lm.fault and (is_encoder or not asked):
         return None, dict(options)
     file_format = formats.format_for(options.get("output", ""), model.format)
     target = target_for(options.get("target"), file_format)

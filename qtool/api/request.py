@@ -71,6 +71,7 @@ def make_request(
     if recipe is not None:
         options = read_recipe(recipe) | options
     data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
+    rest |= {"tokenizer": data_options.tokenizer} if data_options.tokenizer else {}
     bundled = LanguageModel.of_bundle(model, rest.get("tokenizer")) if is_bundle(model) else None
     given_model, model = model, bundled.model if bundled else as_model(model)
     package, rest = for_language(bundled, model, rest)

@@ -27,7 +27,6 @@ _TENSOR_ROWS = 12
     "--data", multiple=True, required=True, metavar="[NAME=]DATA", help="Samples; NAME is a signature or an input."
 )
 @options.labels_option
-@click.option("--tokenizer", metavar="FILE", help="For language models that are not in bundles.")
 @options.task_options
 @options.goal_option
 @click.option("--runtime", type=RUNTIMES, default="litert", show_default=True, help="What runs the quantized model.")
@@ -70,8 +69,8 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
     has_page = flags["html"] is not None
     forms = {"html": (page.render, HTML), "markdown": (markdown.render, MARKDOWN), "junit": (junit.render, JUNIT)}
     documents = [(path, *form) for flag, form in forms.items() if (path := flags.pop(flag)) is not None]
-    inputs = [flags[name] for name in ("float_model", "quantized_model", "data", "labels", "tokenizer", "baseline")]
-    require_outputs([(path, kind) for path, _, kind in documents], inputs)
+    inputs = [flags[name] for name in ("float_model", "quantized_model", "data", "labels", "baseline")]
+    require_outputs([(path, kind) for path, _, kind in documents], inputs, data_options.tokenizer)
     with output.progress_bar() as progress:
         report = compare(**flags, **data_options._asdict(), pictures=has_page, progress=progress)
     for path, render, kind in documents:

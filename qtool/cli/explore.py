@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     type=click.Choice(CHOICES["target"], case_sensitive=False),
     help="The device's runtime.  [default: litert; one for Circle]",
 )
-@click.option("--tokenizer", metavar="FILE", help="For a language model that is not in a bundle.")
 @options.task_options
 @options.labels_option
 @click.option("-o", "--output", metavar="FOLDER", help="Keep each form's model here.")

@@ -110,6 +110,7 @@ _DATA_FLAGS = (
     ),
     click.option("--bgr", is_flag=True, help="The model takes blue, green, red."),
     click.option("--sample-rate", type=int, metavar="HZ", help="Clips are resampled to it.  [default: the metadata's]"),
+    click.option("--tokenizer", metavar="FILE", help="Turns text into the model's tokens. A bundle has its own."),
     click.option(
         "--state",
         multiple=True,

@@ -81,7 +81,6 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
     "--calibration", "--data", multiple=True, metavar="[SIGNATURE=]DATA", help="Real inputs: a few hundred are best."
 )
 @click.option("--self-calibrate", is_flag=True, help="Calibrate a language model on text that it writes itself.")
-@click.option("--tokenizer", metavar="FILE", help="For a language model that is not in a bundle.")
 @click.option("--ranges", multiple=True, metavar="FILE", help="Ranges from `qtool calibrate`; several are merged.")
 @_choice("target", "The device's runtime. It picks the defaults.  [default: litert; one for Circle]")
 @click.option(

@@ -14,6 +14,7 @@ from qtool.data.options import DataOptions
 from qtool.data.ports import Entry, entries
 from qtool.data.samples import SampleSet
 from qtool.data.sources import Source, by_name, by_position, from_python, is_array, iterated, joined, spooled, stacked
+from qtool.data.token_inputs import takes_sentences
 from qtool.errors import FileError, UsageError
 from qtool.model import Model
 
@@ -180,7 +181,7 @@ def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:
         from qtool.data.hdf5 import open_hdf5
 
         return open_hdf5(entry, path)
-    from qtool.data import files, tables
+    from qtool.data import files, sentences
 
     if kind == "folder":
         return files.open_folder(entry, path, options)
@@ -188,4 +189,24 @@ def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:
         return files.open_raw(entry, path)
     if kind in ("image", "sound"):
         return files.open_files(entry, [[path]], path, options)
-    return files.open_list(entry, path, options) if files.is_list(path) else tables.open_table(entry, path)
+    if files.is_list(path):
+        return files.open_list(entry, path, options)
+    if options.tokenizer and not (entry.fed and entry.fed[0].dtype.kind == "f"):
+        return sentences.open_sentences(entry, path, options.tokenizer)
+    return _open_table(entry, path)
+
+
+def _open_table(entry: Entry, path: str) -> Source:
+    """To a text encoder, words where numbers were expected are most likely sentences."""
+    from qtool.data.tables import open_table
+
+    if not takes_sentences(entry.model):
+        return open_table(entry, path)
+    hint = "For sentences, add --tokenizer tokenizer.json."
+    try:
+        source = open_table(entry, path)
+    except FileError as error:
+        raise FileError(error.path, error.cause, f"{error.remedy} {hint}") from None
+    if not source.rows:
+        raise FileError(path, "holds no token ids", hint)
+    return source

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class DataOptions(NamedTuple):
     state: Sequence[tuple[str, str]] = ()  # (output, input)
     sequence: bool = False
     sample_rate: int | None = None  # of a waveform input, in Hz
+    tokenizer: str | os.PathLike[str] | None = None
 
     @property
     def normalizes(self) -> bool:

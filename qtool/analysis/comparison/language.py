@@ -15,6 +15,7 @@ import qtool
 from qtool import formats, kernels
 from qtool.analysis.comparison import gates
 from qtool.analysis.model_file import ModelFile, ModelSource
+from qtool.data.token_inputs import takes_sentences
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.goals import goals_from
 from qtool.evaluation.latency import Timed, measure_latency
@@ -46,12 +47,12 @@ class LanguagePair(NamedTuple):
 
 def is_for_text(sources: Sequence[ModelSource], data: Any, tokenizer: PathLike | None) -> bool:
     """Whether these are language models that are to run on text. Other models read text files as tables."""
-    if tokenizer is not None or any(map(is_bundle, sources)):
+    if any(map(is_bundle, sources)):
         return True
-    first = sources[0]
-    return (
-        is_text(data) and not LanguageModel.of_model(first if isinstance(first, Model) else formats.load(first)).fault
-    )
+    if tokenizer is None and not is_text(data):
+        return False
+    model = sources[0] if isinstance(sources[0], Model) else formats.load(sources[0])
+    return not LanguageModel.of_model(model).fault or (tokenizer is not None and not takes_sentences(model))
 
 
 def refuse_for_text(**flags: Any) -> None:

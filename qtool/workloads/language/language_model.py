@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qtool.data.tokenizer import Tokenizer, bundled_tokenizer, read_tokenizer
 from qtool.errors import FileError, UsageError
 from qtool.formats.bundle import MODEL, Bundle, Section, needs_extra, read_bundle
 from qtool.formats.faults import EXPORT_AGAIN
@@ -17,7 +18,6 @@ from qtool.formats.output import PathLike
 from qtool.model import Array, Model
 from qtool.workloads.language.ports import Decoder, Unrecognized, recognize
 from qtool.workloads.language.text import cut_passages, read_text
-from qtool.workloads.language.tokenizer import Tokenizer, bundled_tokenizer, read_tokenizer
 
 MAIN, EMBEDDER = "prefill_decode", "embedder"
 _DECODERS = (MAIN, "artisan_text_decoder", "")  # old bundles name no role

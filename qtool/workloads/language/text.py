@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from qtool.data.text import read_pieces, reading
+from qtool.data.tokenizer import Tokenizer
 from qtool.errors import FileError, UsageError
 from qtool.formats.foreign import HEAD_BYTES, identify
 from qtool.model import Array
-from qtool.workloads.language.tokenizer import Tokenizer
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", *_JSON_SUFFIXES)

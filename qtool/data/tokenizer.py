@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qtool.errors import FileError
 from qtool.formats.bundle import Bundle, needs_extra
@@ -14,6 +15,7 @@ from qtool.formats.output import PathLike
 
 _FILE_NAMES = ("tokenizer.json", "tokenizer.model")
 _MAX_JSON_BYTES = 1 << 28
+_LONGEST_TEXT = 512  # tokens, where neither the model nor the tokenizer says; BERT and its kin have no more positions
 _REMEDY = "Give --tokenizer the model's tokenizer.json, or its SentencePiece tokenizer.model."
 
 
@@ -28,15 +30,62 @@ class Tokenizer(NamedTuple):
     definition: bytes  # the same for one tokenizer, however its file is laid out
 
 
+class Framed(NamedTuple):
+    ids: list[int]
+    mask: list[int]
+    types: list[int]
+    is_cut: bool
+
+
+class Framer(NamedTuple):
+    """A tokenizer as an encoder needs it: it marks a text or a pair, and pads and cuts it to one length."""
+
+    path: str
+    frame: Callable[[Sequence[str]], Framed]
+    size: int
+
+
 def read_tokenizer(path: PathLike) -> Tokenizer:
+    file, content = _read(path)
+    return _hugging_face(text, file) if (text := _as_json(content)) else _sentencepiece(content, file)
+
+
+def read_framer(path: PathLike, length: int | None) -> Framer:
+    """Without a length, nothing is padded."""
+    file, content = _read(path)
+    if not (text := _as_json(content)):
+        cause = "it is not a tokenizer.json, and only that says which tokens mark the ends of an encoder's text"
+        raise FileError(file, cause, "Write one with AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER).")
+    inner = _parsed(text, file)
+    cutting, padding = inner.truncation or {}, inner.padding or {}
+    inner.enable_truncation(
+        length or cutting.get("max_length", _LONGEST_TEXT), direction=cutting.get("direction", "right")
+    )
+    inner.no_padding()
+    if length:
+        added = inner.get_added_tokens_decoder().items()
+        named = next((id_ for id_, token in added if re.fullmatch(r"(?i)\W+pad(ding)?\W+", token.content)), 0)
+        inner.enable_padding(**{"pad_id": named} | padding | {"length": length, "pad_to_multiple_of": None})
+
+    def frame(texts: Sequence[str]) -> Framed:
+        encoded = inner.encode(*texts)
+        return Framed(encoded.ids, encoded.attention_mask, encoded.type_ids, bool(encoded.overflowing))
+
+    return Framer(file, frame, inner.get_vocab_size())
+
+
+def _read(path: PathLike) -> tuple[str, bytes]:
     """From a file, or from the folder that a model was exported to."""
     file = next((Path(path, name) for name in _FILE_NAMES if os.path.isfile(Path(path, name))), Path(path))
     try:
-        content = file.read_bytes()
+        return str(file), file.read_bytes()
     except OSError as error:
         raise FileError(path, f"it cannot be read as a tokenizer ({error.strerror})", _REMEDY) from None
+
+
+def _as_json(content: bytes) -> bytes | None:
     text = content.removeprefix(b"\xef\xbb\xbf").lstrip()
-    return _hugging_face(text, str(file)) if text.startswith(b"{") else _sentencepiece(content, str(file))
+    return text if text.startswith(b"{") else None
 
 
 def bundled_tokenizer(bundle: Bundle) -> Tokenizer | None:
@@ -51,13 +100,17 @@ def bundled_tokenizer(bundle: Bundle) -> Tokenizer | None:
     return None
 
 
-def _hugging_face(content: bytes, path: str) -> Tokenizer:
+def _parsed(content: bytes, path: str) -> Any:
     with needs_extra("A Hugging Face tokenizer"):
         import tokenizers
     try:
-        inner = tokenizers.Tokenizer.from_str(content.decode())
+        return tokenizers.Tokenizer.from_str(content.decode())
     except Exception as error:  # it raises no narrower kind
         raise _unreadable(path, error) from None
+
+
+def _hugging_face(content: bytes, path: str) -> Tokenizer:
+    inner = _parsed(content, path)
     inner.no_truncation()
     inner.no_padding()
 
