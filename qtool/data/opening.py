@@ -189,24 +189,22 @@ def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:
         return files.open_raw(entry, path)
     if kind in ("image", "sound"):
         return files.open_files(entry, [[path]], path, options)
-    if files.is_list(path):
-        return files.open_list(entry, path, options)
-    if options.tokenizer and not (entry.fed and entry.fed[0].dtype.kind == "f"):
+    if options.tokenizer and any(port.dtype.kind != "f" for port in entry.needed):
         return sentences.open_sentences(entry, path, options.tokenizer)
-    return _open_table(entry, path)
+    return _open_list_or_table(entry, path, options)
 
 
-def _open_table(entry: Entry, path: str) -> Source:
+def _open_list_or_table(entry: Entry, path: str, options: DataOptions) -> Source:
     """To a text encoder, words where numbers were expected are most likely sentences."""
-    from qtool.data.tables import open_table
+    from qtool.data import files, tables
 
-    if not takes_sentences(entry.model):
-        return open_table(entry, path)
-    hint = "For sentences, add --tokenizer tokenizer.json."
+    hint = "For sentences, add --tokenizer tokenizer.json." if takes_sentences(entry.model) else ""
     try:
-        source = open_table(entry, path)
+        source = files.open_list(entry, path, options) if files.is_list(path) else tables.open_table(entry, path)
     except FileError as error:
+        if not hint:
+            raise
         raise FileError(error.path, error.cause, f"{error.remedy} {hint}") from None
-    if not source.rows:
+    if hint and not source.rows:
         raise FileError(path, "holds no token ids", hint)
     return source

@@ -9,6 +9,7 @@ import re
 import numpy as np
 
 from qtool.data.delimited import to_number
+from qtool.data.kinds import kind_by_name
 from qtool.data.ports import Entry, Port
 from qtool.data.sources import Row, Source, scattered
 from qtool.data.text import StrPath, read_lines
@@ -67,6 +68,8 @@ def _read_cells(path: str) -> Lines:
     first = next((line for line in lines if line.strip()), "")
     if re.match(r'\s*(\[\s*)?\{\s*"', first):
         raise FileError(path, "is JSON, not sentences", _ONE_A_LINE)
+    if all(kind_by_name(line.strip()) for line in lines if line.strip()) and first:
+        raise FileError(path, "is a list of files, not sentences", "Leave out --tokenizer.")
     if extension != ".csv":
         rows = {number: line.split("\t") for number, line in enumerate(lines, 1)}
     else:

@@ -37,6 +37,10 @@ def read(tokenizer, text, name="texts.txt", model=None):
     return [[array[0].tolist() for array in sample] for sample in samples]
 
 
+def test_quotes_are_part_of_a_sentence(tokenizer):
+    assert read(tokenizer, '"a"b c\n')[0][0] == [1, 0, 4, 0, 5, 6, 2, 3]
+
+
 def test_a_text_is_marked_and_padded_or_cut(tokenizer):
     short, long = read(tokenizer, "a b\nc d e f g h i j k\n")
     assert short == [[1, 4, 5, 2, 3, 3, 3, 3], [0] * 8, [1, 1, 1, 1, 0, 0, 0, 0]]
@@ -70,6 +74,7 @@ def test_files_as_users_keep_them_give_the_same_samples(tokenizer, name, text):
         ("a\nb\tc\n", "line 1 has 1, line 2 has 2"),
         ("a\tb\tc\n", "line 1 has 3"),
         ('\ufeff{"text": "a"}\n', "is JSON"),
+        ("1.npz\n2.npz\n", "is a list of files"),
         ("\n", "holds no samples"),
         ("z\n", "the value 29, but the model knows only 20"),
     ],
