@@ -9,7 +9,7 @@ import re
 import reprlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import UnionType
-from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from qtool.errors import UsageError
 
@@ -41,7 +41,7 @@ def checked(*options: type) -> Callable[[Callable[Parameters, Result]], Callable
 
 def _fits(value: Any, hint: Any) -> bool:
     """NumPy's numbers count as numbers, and any collection but text as a sequence."""
-    kind, parts = get_origin(hint) or hint, get_args(hint)
+    kind, parts = dict if is_typeddict(hint) else get_origin(hint) or hint, get_args(hint)
     if kind in (Union, UnionType):
         return any(_fits(value, part) for part in parts)
     if kind is Mapping:

@@ -5,27 +5,26 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from qtool.analysis.inspection import describe_model
 from qtool.formats.bundle import FORMAT
 from qtool.formats.output import PathLike
 from qtool.reports.diagnostics import coded, diagnosed
+from qtool.reports.results.check import CheckReport, finding_report
+from qtool.reports.results.inspect import BundleEntry, ModelReport, SectionEntry
 from qtool.runtime import RunError
 from qtool.runtime.runtimes import Runtime
 from qtool.targets.finding import Finding
 from qtool.workloads.language import litert_lm
 from qtool.workloads.language.language_model import LanguageModel
 
-Report = dict[str, Any]
 
-
-def describe_bundle(path: PathLike) -> Report:
+def describe_bundle(path: PathLike) -> ModelReport:
     """The report of its main model, with the sections and what qtool makes of the ports."""
     lm = LanguageModel.of_bundle(path)
     assert lm.bundle is not None
     described = {section: describe_model(model) for section, model in lm.models.items()}
-    sections = [
+    sections: list[SectionEntry] = [
         {
             "type": section.kind,
             "role": section.role or None,
@@ -34,23 +33,23 @@ def describe_bundle(path: PathLike) -> Report:
         }
         for section in lm.bundle.sections
     ]
-    bundle = {"version": ".".join(map(str, lm.bundle.version)), "sections": sections}
+    bundle: BundleEntry = {"version": ".".join(map(str, lm.bundle.version)), "sections": sections}
     faults = coded("not-run", lm.fault and f"qtool cannot run this model on text: {lm.fault}.")
-    found = {"format": FORMAT, "bundle": bundle, "language": _describe_decoder(lm), **diagnosed(faults)}
-    return next(iter(described.values())) | found
+    main = next(iter(described.values()))
+    return {**main, "format": FORMAT, "bundle": bundle, "language": _describe_decoder(lm), **diagnosed(faults)}
 
 
-def _describe_decoder(lm: LanguageModel) -> Report | None:
+def _describe_decoder(lm: LanguageModel) -> dict[str, int] | None:
     if lm.fault:
         return None
     decoder = lm.decoder
     return {"vocabulary": decoder.vocabulary, "context": decoder.context, "caches": len(decoder.decode.caches)}
 
 
-def check_bundle(path: PathLike, check_model: Callable[[Path], Report], runtime: Runtime | None) -> Report:
+def check_bundle(path: PathLike, check_model: Callable[[Path], CheckReport], runtime: Runtime | None) -> CheckReport:
     """Checks each model in it as a file of its own, and then runs the whole on LiteRT-LM if that is installed."""
     lm = LanguageModel.of_bundle(path)
-    reports: list[Report] = []
+    reports: list[CheckReport] = []
     assert lm.bundle is not None
     with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
         for section in lm.models:
@@ -71,10 +70,11 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], Report], runtime:
             litert_lm.continue_prompt(path, lm.path, on_gpu)
             loaded_on.append("LiteRT-LM's GPU backend" if on_gpu else "LiteRT-LM")
         except RunError as error:
-            findings.append(Finding("error", None, "load", f"{error.cause}.", error.remedy, "run")._asdict())
+            findings.append(finding_report(Finding("error", None, "load", f"{error.cause}.", error.remedy, "run")))
     findings.sort(key=lambda finding: finding["severity"] != "error")
     errors = sum(finding["severity"] == "error" for finding in findings)
-    return report | {
+    return {
+        **report,
         "ok": not (findings if report["strict"] else errors),
         **diagnosed(diagnostics),
         "model": lm.path,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qtool.analysis import statistics
 from qtool.analysis.statistics import Pieces
@@ -13,27 +13,35 @@ from qtool.errors import UsageError
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.model.dtypes import BITS, code_range
 from qtool.reports.diagnostics import coded, diagnosed
+from qtool.reports.results.inspect import (
+    GraphEntry,
+    ModelReport,
+    OperatorEntry,
+    QuantizationReport,
+    TensorEntry,
+    TensorReport,
+)
 from qtool.targets.litert_versions import runtimes_report
 
-if TYPE_CHECKING:
-    from qtool.reports.content import Report
 
-
-def describe_model(model: Model) -> Report:
+def describe_model(model: Model) -> ModelReport:
     """Reads no weights, so its time does not depend on their size."""
     constant_bytes: Counter[str] = Counter()
     for data, dtype in {tensor.data: tensor.dtype for tensor in model.tensors()}.items():
         constant_bytes[dtype] += data.nbytes if data else 0
     indices = {tensor: index for graph in model.graphs for index, tensor in enumerate(graph.tensors)}
+    runtimes = runtimes_report(model)
     return {
         "schema": "inspect",
         "version": 1,
         "ok": True,
-        **diagnosed(),
+        "warnings": [],
+        "diagnostics": [],
         "path": model.path,
         "format": model.format,
         "bytes": os.path.getsize(model.path),
-        **runtimes_report(model),
+        "oldest_runtime": runtimes["oldest_runtime"],
+        "faulty_runtimes": runtimes["faulty_runtimes"],
         "description": model.description,
         "metadata": {name: len(content) for name, content in model.metadata.items()},
         "attachments": {name: len(content) for name, content in model.attachments.items()},
@@ -52,14 +60,14 @@ def describe_model(model: Model) -> Report:
     }
 
 
-def _graph(model: Model, graph: Graph, indices: dict[Tensor, int]) -> Report:
-    def operator(index: int, op: Operator) -> Report:
+def _graph(model: Model, graph: Graph, indices: dict[Tensor, int]) -> GraphEntry:
+    def operator(index: int, op: Operator) -> OperatorEntry:
         return {
             "index": index,
             "type": op.label,
             "version": op.version,
             "activation": op.activation,
-            "inputs": [tensor and indices[tensor] for tensor in op.inputs],
+            "inputs": [indices[tensor] if tensor else None for tensor in op.inputs],
             "outputs": [indices[tensor] for tensor in op.outputs],
             "subgraphs": [model.graphs.index(callee) for callee in op.subgraphs.values()],
         }
@@ -73,7 +81,7 @@ def _graph(model: Model, graph: Graph, indices: dict[Tensor, int]) -> Report:
     }
 
 
-def _tensor(index: int, tensor: Tensor) -> Report:
+def _tensor(index: int, tensor: Tensor) -> TensorEntry:
     recorded = tensor.recorded_range
     return {
         "index": index,
@@ -88,7 +96,7 @@ def _tensor(index: int, tensor: Tensor) -> Report:
     }
 
 
-def _quantization(tensor: Tensor) -> Report | None:
+def _quantization(tensor: Tensor) -> QuantizationReport | None:
     """Blocks can number millions, so only their extremes are given."""
     if (parameters := tensor.quantization) is None:
         return None
@@ -137,14 +145,14 @@ def _suggestion(model: Model, wanted: str) -> str:
     return f" Did you mean {' or '.join(map(repr, close[:3]))}?" if close else " `qtool inspect` lists them."
 
 
-def describe_tensor(model: Model, graph_index: int, index: int) -> Report:
+def describe_tensor(model: Model, graph_index: int, index: int) -> TensorReport:
     graph = model.graphs[graph_index]
     tensor = graph.tensors[index]
     report = _tensor_report(model.path, _tensor(index, tensor))
     report |= {"graph": graph_index, "representable_range": _representable_range(tensor)}
-    for key, side in (("written_by", "outputs"), ("read_by", "inputs")):
-        users = [(position, op) for position, op in enumerate(graph.operators) if tensor in getattr(op, side)]
-        report[key] = [{"index": position, "type": op.label} for position, op in users]
+    numbered = list(enumerate(graph.operators))
+    report["written_by"] = [{"index": at, "type": op.label} for at, op in numbered if tensor in op.outputs]
+    report["read_by"] = [{"index": at, "type": op.label} for at, op in numbered if tensor in op.inputs]
     if not tensor.is_constant or tensor.dtype not in BITS:
         return report
     dense = _dense(tensor)
@@ -154,7 +162,7 @@ def describe_tensor(model: Model, graph_index: int, index: int) -> Report:
     return _with_values(report, lambda: statistics.real_pieces(dense), is_float, dense.shape, axis)
 
 
-def describe_array(path: str, name: str | None) -> Report:
+def describe_array(path: str, name: str | None) -> TensorReport:
     from qtool.data.arrays import open_array, read_array
     from qtool.data.kinds import file_kind
 
@@ -170,7 +178,7 @@ def describe_array(path: str, name: str | None) -> Report:
     return _with_values(_tensor_report(path, described), pieces, dtype.kind == "f", shape, None)
 
 
-def _tensor_report(path: str, tensor: Report) -> Report:
+def _tensor_report(path: str, tensor: TensorEntry) -> TensorReport:
     return {
         "schema": "inspect-tensor",
         "version": 1,
@@ -178,8 +186,13 @@ def _tensor_report(path: str, tensor: Report) -> Report:
         **diagnosed(),
         "path": path,
         **tensor,
-        **dict.fromkeys(("graph", "representable_range", "statistics", "codes")),
-        **{key: [] for key in ("written_by", "read_by", "if_quantized")},
+        "graph": None,
+        "representable_range": None,
+        "statistics": None,
+        "codes": None,
+        "written_by": [],
+        "read_by": [],
+        "if_quantized": [],
     }
 
 
@@ -191,11 +204,14 @@ def _representable_range(tensor: Tensor) -> list[float | None] | None:
     return [_number(scale * (code - zero_point)) for code in code_range(tensor.dtype)]
 
 
-def _with_values(report: Report, pieces: Pieces, is_float: bool, shape: tuple[int, ...], axis: int | None) -> Report:
+def _with_values(
+    report: TensorReport, pieces: Pieces, is_float: bool, shape: tuple[int, ...], axis: int | None
+) -> TensorReport:
     report["statistics"] = summary = statistics.summarize(pieces)
     if summary["nan"] or summary["infinite"]:
         counted = f"{summary['nan']:,} NaN and {summary['infinite']:,} infinite values"
-        report.update(diagnosed(coded("not-finite", f"{report['name']} holds {counted}. The figures leave them out.")))
+        message = f"{report['name']} holds {counted}. The figures leave them out."
+        report = {**report, **diagnosed(coded("not-finite", message))}
     if is_float and summary["histogram"]:
         channels = None if axis is None else statistics.Channels.along(shape, axis)
         report["if_quantized"] = statistics.forecast(pieces, channels)

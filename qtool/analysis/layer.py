@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -161,7 +161,7 @@ class Replay:
                 found[rule] = self.codes(inputs, accumulators, rule)
         return found
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, object]:
         """What another implementation needs in order to get from the accumulators to the codes."""
         ports = {"input": _params(self._op.operand(0)), "output": _params(self._op.outputs[0])}
         found = {f"{side}_{key}": getattr(port, key) for side, port in ports.items() for key in ("scale", "zero_point")}

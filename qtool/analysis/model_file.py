@@ -7,11 +7,12 @@ import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qtool import formats
 from qtool.errors import FileError
 from qtool.model import Model
+from qtool.reports.results.common import ModelIdentity
 from qtool.runtime.litert import Program
 from qtool.runtime.simulate import simulated
 from qtool.targets.litert_kernels import is_foreign_to_litert
@@ -33,7 +34,7 @@ class ModelFile(NamedTuple):
             formats.write(source, stream, source.format)
         return cls(source, file)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> ModelIdentity:
         with self.file.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
         return {"path": self.model.path, "bytes": self.file.stat().st_size, "sha256": digest}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from qtool import numerics
 from qtool.evaluation.sqnr import decibels
 from qtool.model import Array, Tensor
 from qtool.model.dtypes import BITS, code_range, decode, stored_bytes
+from qtool.reports.results.inspect import Distribution, Forecast, RoundingError, ValueSummary
 
 # Yields all of the values in flat runs, anew on each call.
 Pieces = Callable[[], Iterator[Array]]
@@ -84,7 +85,7 @@ def _finite(piece: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def summarize(pieces: Pieces) -> dict[str, Any]:
+def summarize(pieces: Pieces) -> ValueSummary:
     """Counts of all values; extremes, moments and a histogram of the finite ones, or None if there are none."""
     count = finite = nans = zeros = 0
     low, high, whole = math.inf, -math.inf, True
@@ -96,13 +97,19 @@ def summarize(pieces: Pieces) -> dict[str, Any]:
             # Integers are read from the piece, because float64 cannot hold every one.
             ends = (int(piece.min()), int(piece.max())) if whole else (float(values.min()), float(values.max()))
             low, high = min(low, ends[0]), max(high, ends[1])
-    counts = {"count": count, "zeros": zeros, "nan": nans, "infinite": count - finite - nans}
-    if not finite:
-        return counts | dict.fromkeys(("min", "max", "mean", "std", "histogram"))
-    return counts | {"min": low, "max": high} | _distribution(pieces, finite, low, high, whole)
+    nothing = Distribution(mean=None, std=None, histogram=None)
+    return {
+        "count": count,
+        "zeros": zeros,
+        "nan": nans,
+        "infinite": count - finite - nans,
+        "min": low if finite else None,
+        "max": high if finite else None,
+        **(_distribution(pieces, finite, low, high, whole) if finite else nothing),
+    }
 
 
-def _distribution(pieces: Pieces, count: int, low: float, high: float, whole: bool) -> dict[str, Any]:
+def _distribution(pieces: Pieces, count: int, low: float, high: float, whole: bool) -> Distribution:
     if whole:
         width = -((low - high - 1) // BINS)  # each bin holds the same number of integers
         edges = [low + width * step for step in range(int((high - low) // width) + 2)]
@@ -139,7 +146,7 @@ def code_usage(tensor: Tensor) -> dict[str, int] | None:
 
 
 @np.errstate(all="ignore")
-def forecast(pieces: Pieces, channels: Channels | None) -> list[dict[str, Any]]:
+def forecast(pieces: Pieces, channels: Channels | None) -> list[Forecast]:
     """The parameters that each common scheme would give float values, and the error of rounding to nearest."""
 
     def cleaned() -> Iterator[Array]:
@@ -151,7 +158,7 @@ def forecast(pieces: Pieces, channels: Channels | None) -> list[dict[str, Any]]:
     lows, highs = _extremes(cleaned, channels or _WHOLE)
     schemes = [("int8", False, _WHOLE), ("int8", True, _WHOLE), ("int16", True, _WHOLE)]
     schemes += [("int8", True, channels), ("int4", True, channels)] if channels else []
-    results = []
+    results: list[Forecast] = []
     for dtype, symmetric, split in schemes:
         low, high = (lows.min(keepdims=True), highs.max(keepdims=True)) if split is _WHOLE else (lows, highs)
         params = numerics.choose_params(low, high, dtype, symmetric=symmetric)
@@ -177,7 +184,7 @@ def _extremes(pieces: Pieces, channels: Channels) -> tuple[Array, Array]:
     return lows, highs
 
 
-def _rounding_error(pieces: Pieces, params: numerics.QuantParams, channels: Channels) -> dict[str, float]:
+def _rounding_error(pieces: Pieces, params: numerics.QuantParams, channels: Channels) -> RoundingError:
     signal = noise = worst = 0.0
     for piece, channel in channels.of(pieces):
         local = numerics.QuantParams(params.scale[channel], params.zero_point[channel], params.dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 from qtool import formats
 from qtool.analysis import second_reader
@@ -13,6 +12,7 @@ from qtool.errors import MissingExtraError
 from qtool.formats.bundle import is_bundle
 from qtool.model import Model
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
+from qtool.reports.results.check import CheckReport, finding_report
 from qtool.runtime import RunError, runtimes
 from qtool.targets import file_rules, target_for
 from qtool.targets.finding import Finding
@@ -22,7 +22,7 @@ from qtool.targets.rules import findings
 
 def check(
     model: Model | str | os.PathLike[str], target: str | None = None, strict: bool = False, runner: str | None = None
-) -> dict[str, Any]:
+) -> CheckReport:
     """Applies the target's rules, then tries the model on `runner`, or on the target's runtime if that is installed.
 
     The target is `litert` for a TFLite model and `one` for a Circle model unless given. The report is ok if no
@@ -42,7 +42,7 @@ def _check_model(
     strict: bool,
     runner: str | None,
     is_bundled: bool = False,
-) -> dict[str, Any]:
+) -> CheckReport:
     device = None if runner is None else runtimes.runner(runner)
     loaded = model if isinstance(model, Model) else formats.load(model)
     path = None if isinstance(model, Model) else os.fspath(model)
@@ -81,7 +81,7 @@ def _check_model(
         "target": chosen.name,
         "strict": strict,
         "counts": {"error": _errors(found), "warning": len(found) - _errors(found)},
-        "findings": [finding._asdict() for finding in found],
+        "findings": list(map(finding_report, found)),
         "loaded_on": loaded_on,
         "ran_on": ran_on,
         **(runtimes_report(None) if _errors(found) else chosen.runtimes_report(loaded)),

@@ -26,7 +26,7 @@ from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.goals import goals_from
-from qtool.evaluation.latency import Timed, is_slower, measure_latency, why_slower
+from qtool.evaluation.latency import Latency, Timed, is_slower, measure_latency, why_slower
 from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
 from qtool.evaluation.output_error import OutputError, PartError
 from qtool.evaluation.tasks import start_task
@@ -36,8 +36,8 @@ from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, recognize_task,
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.progress import Progress, checked_progress
-from qtool.reports.content import Report
 from qtool.reports.diagnostics import coded, diagnosed, without_data_paths
+from qtool.reports.results.compare import CompareReport, DataSet, Findings, Suspect, TensorError, TraceReport
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import LITERT, Runtime
@@ -73,14 +73,14 @@ def compare(
     max_bytes: float | None = None,
     max_latency: float | None = None,
     min_metric: float | None = None,
-    baseline: str | os.PathLike[str] | Report | None = None,
+    baseline: str | os.PathLike[str] | CompareReport | None = None,
     baseline_tolerance: float = 0.5,
     tensor_samples: int | None = None,
     pictures: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     **data_options: Any,
-) -> Report:
+) -> CompareReport:
     """Returns the report that `qtool compare --json` prints. A failed gate sets its `ok` to False.
 
     `metric` is given the float and the quantized outputs of each sample, as two lists, and its results are averaged.
@@ -118,7 +118,8 @@ def compare(
             raise UsageError(
                 "--max-latency times both models on LiteRT, so it needs --runtime litert and no simulation."
             )
-        task = task or ((earlier or {}).get("task") or {}).get("name")
+        if not task and earlier and (earlier_task := earlier.get("task")):
+            task = earlier_task["name"]
         given = TaskOptions.from_options({"task": task, "logits": logits, "ignore_output": ignore_output})
         task_options = resolve_task(given, comparison.whole.original.model, goal or (), has_labels=labels is not None)
         if max_top1_drop is not None and task_options.name != "classify":
@@ -128,7 +129,7 @@ def compare(
         if earlier and options.samples:
             sets = _as_in_baseline(sets, earlier)
         findings = comparison.run(sets, labels, metric, task_options, tensor_samples, pictures)
-        report = {
+        report: CompareReport = {
             "schema": "compare",
             "version": 1,
             "ok": True,
@@ -143,21 +144,22 @@ def compare(
                 "ignore_output": list(task_options.ignore_output),
             },
             **findings,
+            "gates": [],
+            **diagnosed(),
         }
     report["gates"] = gates.judge(report, limits, goals, earlier, comparison.task, comparison.gaps)
     report["ok"] = all(gate["ok"] for gate in report["gates"])
     differences = coded("baseline-differs", *(gates.baseline_warnings(report, earlier) if earlier else ()))
-    report.update(diagnosed(without_data_paths(comparison.diagnostics, data, labels) + differences))
-    return report
+    return {**report, **diagnosed(without_data_paths(comparison.diagnostics, data, labels) + differences)}
 
 
-def _as_in_baseline(sets: list[SampleSet], baseline: Report) -> list[SampleSet]:
+def _as_in_baseline(sets: list[SampleSet], baseline: CompareReport) -> list[SampleSet]:
     """In baselines of release 0.1, --samples took the first samples. Figures compare only on the same ones."""
     digests = {entry["sha256"] for entry in baseline["data"]}
     return [s if s.digest() in digests or (first := s.leading()).digest() not in digests else first for s in sets]
 
 
-def _plain(options: DataOptions) -> Report:
+def _plain(options: DataOptions) -> dict[str, object]:
     """As JSON would give them back, whatever sequences the caller used."""
     shapes = {name: np.asarray(shape).tolist() for name, shape in options.input_shapes.items()}
     values = {name: np.asarray(value).tolist() for name, value in options._asdict().items() if name != "tokenizer"}
@@ -190,8 +192,8 @@ class _Comparison:
         self._advice = Advice(original.model, quantized.model, self._targets)
         self._files = original.file if cut is original.model else None, quantized.file
         self.can_time = runtime is LITERT and not self.is_simulated
-        self._tensors: list[Report] = []
-        self._suspects: list[Report] = []
+        self._tensors: list[TensorError] = []
+        self._suspects: list[Suspect] = []
         self.gaps: list[str] = []  # in the evidence
         self.task: Task | None = None
         if self.is_simulated:
@@ -214,7 +216,7 @@ class _Comparison:
         options: TaskOptions,
         tensor_samples: int | None,
         pictures: bool,
-    ) -> Report:
+    ) -> Findings:
         """The task and the labels are those of the first signature that has data."""
         model = self.whole.original.model
         if not (sets := [s for s in sets if not options.ignores(model.graphs[s.graph_index])]):
@@ -227,7 +229,8 @@ class _Comparison:
         mean = MeanOf(metric) if metric else None
         all_errors: list[PartError] = []
         truths = task.read_labels(labels, model, groups[first]) if task and labels is not None else None
-        changes, outputs, data, traces = Changes(task), [], [], []
+        changes, outputs, traces = Changes(task), [], []
+        data: list[DataSet] = []
         for pair, group in zip(pairs, groups.values(), strict=True):
             errors = OutputError(pair.original, options.postprocessing(pair.original))
             for samples, index, reference, actual in self._measure(pair, group, errors):
@@ -237,7 +240,7 @@ class _Comparison:
                     if task:
                         task.update(reference, actual, truths and truths.of(samples, index))
                     changes.add(samples, index, reference, actual, errors.last_noise())
-            outputs += [{"signature": pair.signature, **output} for output in errors.result()["outputs"]]
+            outputs += [output | {"signature": pair.signature} for output in errors.result()["outputs"]]
             all_errors += errors.errors
             if task and pair is not pairs[0]:
                 task.other_errors += errors.errors
@@ -277,7 +280,7 @@ class _Comparison:
         self.diagnostics += coded("task-flags", *suggest_flags(graph, found, outputs))
         return options._replace(name=found.name)
 
-    def _latency(self, pair: Pair, samples: SampleSet) -> Report:
+    def _latency(self, pair: Pair, samples: SampleSet) -> Latency:
         """LiteRT's own target is asked even of a Circle model, since LiteRT is what ran it."""
         original, quantized = Timed(self.whole.original.model, pair.original_index, self._files[0]), self.whole.model
         if pair.feeds == sorted(pair.feeds):
@@ -335,7 +338,7 @@ class _Comparison:
 
     def _trace(
         self, pair: Pair, sets: list[SampleSet], outputs: OutputError, options: TaskOptions, count: int | None
-    ) -> Report | None:
+    ) -> TraceReport | None:
         original, model, traced, _ = self._bodies
         trace = Trace(pair, original, traced, model, self._runtime.kernels, options.postprocessing(pair.original))
         self._stack.enter_context(trace.probe)
@@ -350,12 +353,22 @@ class _Comparison:
         diagnoser = Diagnoser(trace, self._advice)
         suspects = sorted(diagnoser.suspects(), key=lambda meter: meter.effect_db)[:_SUSPECTS]
         first = len(self._tensors)
-        self._tensors += [{"signature": pair.signature, **meter.report()} for meter in trace.meters]
+        self._tensors += [meter.report(pair.signature) for meter in trace.meters]
         for meter in suspects:
             index = first + trace.meters.index(meter)
-            identity = {key: self._tensors[index][key] for key in ("signature", "name", "operator", "effect_db")}
+            tensor, (cause, explanation, flags) = self._tensors[index], diagnoser.diagnose(meter)
             self._suspects.append(
-                identity | {"tensor": index} | diagnoser.diagnose(meter)._asdict() | meter.distributions()
+                {
+                    "signature": pair.signature,
+                    "name": tensor["name"],
+                    "operator": tensor["operator"],
+                    "effect_db": meter.effect_db,
+                    "tensor": index,
+                    "cause": cause,
+                    "explanation": explanation,
+                    "flags": flags,
+                    **meter.distributions(),
+                }
             )
         return {
             "signature": pair.signature,
@@ -364,6 +377,6 @@ class _Comparison:
             "samples": sum(len(episode.indices) for episode in episodes),
         }
 
-    def _most_to_blame(self) -> list[Report]:
+    def _most_to_blame(self) -> list[Suspect]:
         ranked = sorted(self._suspects, key=lambda suspect: suspect["effect_db"])[:_SUSPECTS]
         return [suspect for suspect in ranked if suspect["effect_db"] < ranked[0]["effect_db"] + _SUSPECT_MARGIN_DB]

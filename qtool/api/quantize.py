@@ -21,7 +21,7 @@ from qtool.api.request import Request, make_request
 from qtool.api.unmeasured import require_measurable_goals, without_partial_score
 from qtool.api.verify import verify
 from qtool.evaluation.evaluator import Score
-from qtool.evaluation.latency import Timed, measure_latency
+from qtool.evaluation.latency import Latency, Timed, measure_latency
 from qtool.formats.output import atomic_output
 from qtool.model import Model
 from qtool.options.rules import Matches, match_rules
@@ -31,13 +31,14 @@ from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
 from qtool.progress import Progress, checked_progress
+from qtool.reports.results.quantize import QuantizeReport
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed
 
 
 class Result(NamedTuple):
     model: Model
-    report: dict[str, Any]  # what --json prints
+    report: QuantizeReport  # what --json prints
     recipe: dict[str, Any]  # the options, with the precisions that were found by measuring as rules
 
 
@@ -121,7 +122,7 @@ def _quantized(original: Model, prepared: Prepared, observed: Observed, progress
     return candidate.model, _Choices(candidate.plan, steps, candidate.score if observed.evaluator else None)
 
 
-def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> dict[str, Any]:
+def _latency(request: Request, observed: Observed, quantized: Model, path: Path) -> Latency:
     """Against the user's own file, unless the result ends earlier than that, or LiteRT cannot run it."""
     settings, evaluator, graph = request.settings, observed.evaluator, observed.timed_graph
     if not (evaluator and settings.effort.refines):

@@ -6,30 +6,34 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from qtool.api.interface import interface_warnings
 from qtool.api.request import Request
 from qtool.api.verify import Proof
 from qtool.evaluation.evidence import unmeasured_outputs
 from qtool.evaluation.intervals import sqnr_interval, task_interval
-from qtool.evaluation.tasks.task import Task
+from qtool.evaluation.latency import Latency
+from qtool.evaluation.tasks.task import Task, TaskReport
 from qtool.model import Model
 from qtool.plan.planner import Plan
 from qtool.plan.precision import UNSEEN
 from qtool.reports.advice import poor_result, slow_result
 from qtool.reports.diagnostics import coded, diagnosed
+from qtool.reports.results.quantize import Approximation, FileReport, QuantizeReport, SampleCounts, WideOperator
 from qtool.runtime.subsets import sample_ids
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples
 
+if TYPE_CHECKING:
+    from qtool.search.fitting import Step
+
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
 _HARDLY_SMALLER = 0.8
 _PARTLY_TIMED = "The latency is that of the part ahead of the custom operators, which qtool cannot run."
-_SHOWN_SETTINGS = ("mode", "weights", "block_size", "granularity", "input_type", "output_type", "min_sqnr", "prefer")
 
 
-def wide_operators(plan: Plan) -> list[dict[str, Any]]:
+def wide_operators(plan: Plan) -> list[WideOperator]:
     """Every operator that did not get what was asked for."""
     return [
         {
@@ -44,7 +48,7 @@ def wide_operators(plan: Plan) -> list[dict[str, Any]]:
     ]
 
 
-def _approximations(plans: Sequence[Plan]) -> list[dict[str, Any]]:
+def _approximations(plans: Sequence[Plan]) -> list[Approximation]:
     errors = defaultdict(list)
     for function, formula, error in (each for plan in plans for each in plan.approximations):
         errors[function, formula].append(error)
@@ -54,18 +58,28 @@ def _approximations(plans: Sequence[Plan]) -> list[dict[str, Any]]:
     ]
 
 
-def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> dict[str, Any]:
+def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> FileReport:
     """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
     settings, path = request.settings, request.model.path
-    shown = {name: getattr(settings, name) for name in _SHOWN_SETTINGS}
     forms = [(op, form) for plan in plans for (op, _), form in plan.weight_forms.items()]
     return {
         "schema": "quantize",
         "version": 1,
         "ok": True,
         "input": {"path": path, "bytes": os.path.getsize(path) if os.path.isfile(path) else None},
-        "output": {"path": request.output and str(request.output), "bytes": proof.size, "format": file_format},
-        "settings": {"target": settings.target.name, "effort": settings.effort.name, **shown},
+        "output": {"path": str(request.output) if request.output else None, "bytes": proof.size, "format": file_format},
+        "settings": {
+            "target": settings.target.name,
+            "effort": settings.effort.name,
+            "mode": settings.mode,
+            "weights": settings.weights,
+            "block_size": settings.block_size,
+            "granularity": settings.granularity,
+            "input_type": settings.input_type,
+            "output_type": settings.output_type,
+            "min_sqnr": settings.min_sqnr,
+            "prefer": settings.prefer,
+        },
         "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
         "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
         "wide_operators": [op for plan in plans for op in wide_operators(plan)],
@@ -79,11 +93,11 @@ def build_report(
     request: Request,
     observed: Observed,
     plan: Plan,
-    steps: list[dict[str, Any]],
+    steps: list[Step],
     model: Model,
     proof: Proof,
-    latency: dict[str, Any],
-) -> dict[str, Any]:
+    latency: Latency,
+) -> QuantizeReport:
     original, settings, score, timed = request.model, request.settings, proof.score, observed.timed_graph
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
@@ -103,7 +117,8 @@ def build_report(
         *coded("task-flags", *(observed.evaluator.suggestions() if score and observed.evaluator else ())),
         *coded("poor", *poor_result(model, settings, score, observed.evaluator)),
     ]
-    return report | {
+    return {
+        **report,
         **settings.target.runtimes_report(model),
         "sqnr_db": round(score.sqnr, 2) if score and is_whole else None,
         "sqnr_interval": list(sqnr_interval(score.errors)) if score and score.errors and is_whole else None,
@@ -142,11 +157,11 @@ def _misleading_name(output: Path | None, model: Model) -> list[str]:
     return []
 
 
-def _task(task: Task) -> dict[str, Any]:
+def _task(task: Task) -> TaskReport:
     interval = task_interval(task)
-    return task.report() | {"unit": task.figures[task.headline].unit, "interval": interval and list(interval)}
+    return task.report() | {"unit": task.figures[task.headline].unit, "interval": list(interval) if interval else None}
 
 
-def _sample_counts(samples: Samples) -> dict[str, Any]:
+def _sample_counts(samples: Samples) -> SampleCounts:
     used, fitted, validated = (len(sample_ids(subsets)) for subsets in samples)
     return {"used": used, "judged": validated, "held_back": fitted < used}

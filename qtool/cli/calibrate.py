@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import click
 
 from qtool.cli.options import data_options, report_options, require_outputs, threads_option
-from qtool.cli.output import Report, finish, printable, progress_bar
+from qtool.cli.output import finish, printable, progress_bar
 from qtool.reports.diagnostics import coded, diagnosed
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
+    from qtool.reports.results.files import CalibrateReport
 
 
 @click.command()
@@ -37,10 +38,18 @@ def command(
     with progress_bar() as progress:
         ranges = record_ranges(model, list(data), data_options, threads, progress)
     write_text(output, json.dumps(ranges, allow_nan=False) + "\n", RANGES)
-    report = {"schema": "calibrate", "version": 1, "ok": True, "output": output, "tensors": len(ranges["tensors"])}
-    report |= {"model_sha256": ranges["model_sha256"], "samples": ranges["samples"]}
-    finish(report | diagnosed(coded("data", *ranges["warnings"])), as_json, _show)
+    report: CalibrateReport = {
+        "schema": "calibrate",
+        "version": 1,
+        "ok": True,
+        "output": output,
+        "tensors": len(ranges["tensors"]),
+        "model_sha256": ranges["model_sha256"],
+        "samples": ranges["samples"],
+        **diagnosed(coded("data", *ranges["warnings"])),
+    }
+    finish(report, as_json, _show)
 
 
-def _show(report: Report) -> None:
+def _show(report: CalibrateReport) -> None:
     click.echo(printable(f"Wrote {report['output']}: {report['tensors']} tensors over {report['samples']} samples"))

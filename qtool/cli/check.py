@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
+from typing import TYPE_CHECKING
 
 import click
 
 from qtool.cli import output
 from qtool.cli.options import report_options, runner_option
-from qtool.cli.output import Report, printable
+from qtool.cli.output import printable
 from qtool.options.choices import CHOICES
+
+if TYPE_CHECKING:
+    from qtool.reports.results.check import CheckReport
 
 _NAMED_AT_MOST = 3
 _EVIDENCE = {"run": "seen on the real runtime", "read": "read in its source or documents, not run"}
@@ -36,14 +40,14 @@ def command(model: str, target: str | None, strict: bool, runner: str | None, as
     output.finish(check(model, target, strict, runner), as_json, _show)
 
 
-def _show(report: Report) -> None:
+def _show(report: CheckReport) -> None:
     alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for finding in report["findings"]:
         names = alike[tuple(finding[key] for key in ("severity", "rule", "evidence", "message", "remedy"))]
         if finding["tensor"] is not None:
             names.append(finding["tensor"])
-    for finding, names in alike.items():
-        _show_finding(names, *finding)
+    for wording, names in alike.items():
+        _show_finding(names, *wording)
     if arena := report["arena"]:
         parts = f"{arena['activation_bytes']:,} for activations, {arena['persistent_bytes']:,} persistent"
         click.echo(f"Arena: about {arena['bytes']:,} bytes ({parts})\n{_paragraph(arena['method'])}\n")

@@ -11,11 +11,11 @@ from qtool.cli import options, output
 from qtool.cli.drawing import show_facts, show_table, wrapped
 from qtool.cli.language_text import show_continuations
 from qtool.cli.options import RUNTIMES, require_outputs
-from qtool.cli.output import Report
 from qtool.text import Redacted
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
+    from qtool.reports.results.compare import CompareReport
 
 _TENSOR_ROWS = 12
 
@@ -80,7 +80,7 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
     output.finish(report, as_json, lambda report: _show(report, all_tensors))
 
 
-def _show(report: Report, all_tensors: bool) -> None:
+def _show(report: CompareReport, all_tensors: bool) -> None:
     from rich.text import Text
 
     from qtool.reports import content

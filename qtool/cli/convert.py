@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import click
 
 from qtool.cli.options import report_options
-from qtool.cli.output import Report, finish, printable
+from qtool.cli.output import finish, printable
 from qtool.errors import FileError, UsageError
 from qtool.reports.diagnostics import coded, diagnosed
 
 if TYPE_CHECKING:
     from qtool.model import Model
+    from qtool.reports.results.files import Conversion, ConvertedFile, ConvertReport
 
 
 @click.command("convert")
@@ -32,11 +33,13 @@ def command(model_path: str, output: str, as_json: bool) -> None:
     if not is_array and not format_for(output, ""):
         raise UsageError(f"The extension of {output!r} names no format. End it in .tflite, .circle or .cc.")
     model = load(model_path)
-    report = {"schema": "convert", "version": 1, "ok": True, "input": {"path": model_path, "format": model.format}}
-    finish(report | (_to_array if is_array else _to_model)(model, output), as_json, _show)
+    conversion = (_to_array if is_array else _to_model)(model, output)
+    source = {"path": model_path, "format": model.format}
+    report: ConvertReport = {"schema": "convert", "version": 1, "ok": True, "input": source, **conversion}
+    finish(report, as_json, _show)
 
 
-def _to_model(model: Model, output: str) -> Report:
+def _to_model(model: Model, output: str) -> Conversion:
     from qtool.formats import format_for, write
     from qtool.formats.output import atomic_output, require_distinct
 
@@ -46,7 +49,7 @@ def _to_model(model: Model, output: str) -> Report:
         with temporary.open("wb") as file:
             size = write(model, file, format)
         proof = _prove(temporary, model)
-    written = {"path": output, "format": format, "bytes": size}
+    written: ConvertedFile = {"path": output, "format": format, "bytes": size}
     warnings = _litert_warnings(model) if format == "tflite" else []
     return {"output": written, "files": [output], "proof": proof, **diagnosed(coded("runtime", *warnings))}
 
@@ -75,12 +78,12 @@ def _prove(path: Path, source: Model) -> str:
     return "loaded"
 
 
-def _to_array(model: Model, output: str) -> Report:
+def _to_array(model: Model, output: str) -> Conversion:
     from qtool.formats.c_array import save_c_array
 
     warnings = _device_warnings(model)  # first, so that nothing is written if the real runtime crashes on the model
     array = save_c_array(model, Path(output))
-    written = {"path": output, "format": model.format, "bytes": array.size, "array": array.name}
+    written: ConvertedFile = {"path": output, "format": model.format, "bytes": array.size, "array": array.name}
     return {
         "output": written,
         "files": list(map(str, array.files)),
@@ -99,7 +102,7 @@ def _device_warnings(model: Model) -> list[str]:
     return []
 
 
-def _show(report: Report) -> None:
+def _show(report: ConvertReport) -> None:
     from qtool.formats.schema import DIALECTS
 
     output = report["output"]

@@ -8,11 +8,11 @@ import click
 
 from qtool.cli import options, output
 from qtool.cli.drawing import show_facts, show_table, wrapped
-from qtool.cli.output import Report
 from qtool.options.choices import CHOICES
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
+    from qtool.reports.results.explore import ExploreReport
 
 
 @click.command("explore")
@@ -48,7 +48,7 @@ def command(html: str | None, data_options: DataOptions, as_json: bool, **flags:
     output.finish(report, as_json, _show)
 
 
-def _show(report: Report) -> None:
+def _show(report: ExploreReport) -> None:
     import shlex
 
     from qtool.reports import choices

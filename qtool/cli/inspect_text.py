@@ -5,10 +5,22 @@ from __future__ import annotations
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import click
 
-from qtool.cli.output import Report, printable, runtimes_in_words
+from qtool.cli.output import printable, runtimes_in_words
+
+if TYPE_CHECKING:
+    from qtool.reports.results.inspect import (
+        Forecast,
+        GraphEntry,
+        ModelReport,
+        OperatorEntry,
+        SignatureEntry,
+        TensorEntry,
+        TensorReport,
+    )
 
 Facts = dict[str, str | list[str]]
 
@@ -43,7 +55,7 @@ def _facts(facts: Facts) -> Iterator[str]:
             yield line
 
 
-def _shape(tensor: Report) -> str:
+def _shape(tensor: TensorEntry) -> str:
     return f"[{','.join(map(str, tensor['shape']))}]"
 
 
@@ -52,7 +64,7 @@ def _span(ends: Sequence[float | None], digits: int) -> str:
     return "..".join(dict.fromkeys(texts))
 
 
-def _parameters(tensor: Report) -> str:
+def _parameters(tensor: TensorEntry) -> str:
     if not (parameters := tensor["quantization"]):
         return f"range {_span(tensor['recorded_range'], 4)}" if tensor["recorded_range"] else ""
     text = f"scale {_span(parameters['scale_range'], 6 if len(parameters['scale']) == 1 else 3)}"
@@ -62,7 +74,7 @@ def _parameters(tensor: Report) -> str:
     return text if parameters["axis"] is None else f"{text} axis {parameters['axis']}"
 
 
-def show_model(report: Report) -> None:
+def show_model(report: ModelReport) -> None:
     graphs = report["graphs"]
     operators, tensors = (sum(len(graph[key]) for graph in graphs) for key in ("operators", "tensors"))
     format_name = {"tflite": "TFLite", "circle": "Circle", "litertlm": "LiteRT-LM bundle"}[report["format"]]
@@ -85,7 +97,7 @@ def show_model(report: Report) -> None:
     click.echo("\n".join(lines))
 
 
-def _bundle_facts(report: Report) -> Facts:
+def _bundle_facts(report: ModelReport) -> Facts:
     """Everything else in the report is about the bundle's main model."""
     facts: Facts = {}
     if bundle := report.get("bundle"):
@@ -97,7 +109,7 @@ def _bundle_facts(report: Report) -> Facts:
     return facts
 
 
-def _graph(graph: Report, signatures: list[Report]) -> Iterator[str]:
+def _graph(graph: GraphEntry, signatures: list[SignatureEntry]) -> Iterator[str]:
     tensors = graph["tensors"]
     for side in ("inputs", "outputs"):
         aliases = {index: f" (signature name {name})" for s in signatures for name, index in s[side].items()}
@@ -109,7 +121,7 @@ def _graph(graph: Report, signatures: list[Report]) -> Iterator[str]:
     yield from _tensors(tensors)
 
 
-def _operator(op: Report, tensors: list[Report]) -> tuple[str, ...]:
+def _operator(op: OperatorEntry, tensors: list[TensorEntry]) -> tuple[str, ...]:
     inputs, outputs = (" ".join("-" if i is None else str(i) for i in op[side]) for side in ("inputs", "outputs"))
     kind = op["type"] if op["activation"] == "NONE" else f"{op['type']}+{op['activation']}"
     calls = f" (calls graph {', '.join(map(str, op['subgraphs']))})" if op["subgraphs"] else ""
@@ -117,7 +129,7 @@ def _operator(op: Report, tensors: list[Report]) -> tuple[str, ...]:
     return str(op["index"]), printable(kind), f"v{op['version']}", dtype, f"{inputs} -> {outputs}{calls}"
 
 
-def _tensors(tensors: list[Report]) -> Iterator[str]:
+def _tensors(tensors: list[TensorEntry]) -> Iterator[str]:
     """A line for each if all fit; else each name has a line of its own, above the rest."""
     kinds = {"constant": "const", "variable": "var", "activation": ""}
     rows = [
@@ -135,7 +147,7 @@ def _tensors(tensors: list[Report]) -> Iterator[str]:
         yield click.style(" " * indent + line[indent:], dim=True)
 
 
-def show_tensor(report: Report) -> None:
+def show_tensor(report: TensorReport) -> None:
     facts: Facts = {
         "Tensor": "" if report["graph"] is None else f"{report['index']} of graph {report['graph']}, {report['kind']}",
         "Type": f"{report['dtype']} {_shape(report)}" + (f", {report['bytes']:,} bytes" if report["bytes"] else ""),
@@ -146,7 +158,7 @@ def show_tensor(report: Report) -> None:
         **_value_facts(report),
     }
     lines = [click.style(printable(report["name"]), bold=True), *_facts(facts)]
-    if histogram := (report["statistics"] or {}).get("histogram"):
+    if report["statistics"] and (histogram := report["statistics"]["histogram"]):
         lines += [_heading("Histogram"), *_histogram(histogram["edges"], histogram["counts"])]
     if report["if_quantized"]:
         header = ("type", "scheme", "scale", "zero point", "SQNR dB", "max error")
@@ -155,7 +167,7 @@ def show_tensor(report: Report) -> None:
     click.echo("\n".join(lines))
 
 
-def _quantization_facts(report: Report) -> Facts:
+def _quantization_facts(report: TensorReport) -> Facts:
     if not (parameters := report["quantization"]):
         return {}
     detail = ""
@@ -173,7 +185,7 @@ def _quantization_facts(report: Report) -> Facts:
     }
 
 
-def _value_facts(report: Report) -> Facts:
+def _value_facts(report: TensorReport) -> Facts:
     if not (values := report["statistics"]):
         if report["kind"] == "constant":
             return {"Values": f"qtool does not decode {report['dtype']}"}
@@ -202,7 +214,7 @@ def _histogram(edges: list[float], counts: list[int]) -> list[str]:
     return [f"{line}  {click.style(bar, fg='cyan')}" if bar else line for line, bar in zip(lines, bars, strict=True)]
 
 
-def _forecast(result: Report) -> tuple[str, ...]:
+def _forecast(result: Forecast) -> tuple[str, ...]:
     scheme = "symmetric" if result["symmetric"] else "asymmetric"
     scales = result["scale"]
     return (

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import textwrap
+from typing import TYPE_CHECKING
 
 import click
 
-from qtool.cli.output import Report, printable, runtimes_in_words
+from qtool.cli.output import printable, runtimes_in_words
+
+if TYPE_CHECKING:
+    from qtool.reports.results.compare import TextReport
+    from qtool.reports.results.quantize import QuantizeReport, Section
 
 _PROOFS = {
     "litert-lm": "run on LiteRT and LiteRT-LM",
@@ -18,10 +23,11 @@ _PROOFS = {
 _COLUMN = 37  # two of them fit a terminal of 80
 
 
-def show_quantized(report: Report, more: list[str]) -> None:
+def show_quantized(report: QuantizeReport, more: list[str]) -> None:
     """`more` lists the operators that were left wider."""
     settings, language = report["settings"], report["language"]
-    before, after, total = report["input"]["bytes"], report["output"]["bytes"], sum(language["weights"].values())
+    after, total = report["output"]["bytes"], sum(language["weights"].values())
+    before = report["input"]["bytes"] or after
     lines = [
         f"Wrote {report['output']['path']} ({settings['mode']}, for {settings['target']})",
         f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
@@ -35,6 +41,7 @@ def show_quantized(report: Report, more: list[str]) -> None:
     if language["fitted_tokens"]:
         lines.append(f"  Fitted     on {language['fitted_tokens']:,} tokens of {source}")
     if task := report["task"]:
+        assert task["float_figures"]
         figures, kind = task["figures"], "held-back" if report["samples"]["held_back"] else "calibration"
         lines += [
             f"  Task       language: KL {figures['kl']:.3f}, the same next token {figures['agreement']:.0f}% of the "
@@ -52,13 +59,13 @@ def show_quantized(report: Report, more: list[str]) -> None:
     click.echo("\n".join(map(printable, lines + more)))
 
 
-def _section(section: Report) -> str:
+def _section(section: Section) -> str:
     unchanged = "already quantized, left as it is" if section["already_quantized"] else "no quantized weights"
     weights = ", ".join(section["weights"]) or unchanged
     return f"  Section    {section['role']}: {weights}{'' if section['measured'] else '; not measured'}"
 
 
-def show_continuations(language: Report) -> None:
+def show_continuations(language: TextReport) -> None:
     if unmeasured := language["unmeasured_sections"]:
         click.echo(printable(f"\nNot measured, since text does not reach them: {', '.join(unmeasured)}"))
     speed = language["tokens_per_second"]

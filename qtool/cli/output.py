@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -17,7 +17,10 @@ from qtool.text import printable as printable
 if TYPE_CHECKING:
     from rich.console import Console
 
-Report = dict[str, Any]
+    from qtool.reports.results.common import Report
+    from qtool.targets.litert_versions import RuntimesReport
+
+AnyReport = TypeVar("AnyReport", bound="Report")
 
 _LOG_SECONDS = 10  # between two lines about one step: a job looks alive, and ten minutes still fit on a screen or two
 
@@ -29,13 +32,13 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def print_json(report: Report) -> None:
+def print_json(report: Mapping[str, object]) -> None:
     import json
 
     click.echo(json.dumps(report, indent=2, allow_nan=False))
 
 
-def runtimes_in_words(report: Report) -> str:
+def runtimes_in_words(report: RuntimesReport) -> str:
     """Empty where no release is known to compute the model."""
 
     def title(name: str) -> str:
@@ -47,9 +50,9 @@ def runtimes_in_words(report: Report) -> str:
     return f"{title(oldest)} or later" + (f"; these may miscompute it: {faulty}" if faulty else "")
 
 
-def finish(report: Report, as_json: bool, show: Callable[[Report], None]) -> None:
+def finish(report: AnyReport, as_json: bool, show: Callable[[AnyReport], None]) -> None:
     """Prints the report's warnings and the report, then exits with 1 if it is not ok."""
-    for warning in report.get("warnings", ()):
+    for warning in report["warnings"]:
         click.echo(f"Warning: {printable(Redacted.whole(warning))}", err=True)
     (print_json if as_json else show)(report)
     if not report["ok"]:

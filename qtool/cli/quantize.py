@@ -20,13 +20,16 @@ from qtool.cli.options import (
     task_options,
     threads_option,
 )
-from qtool.cli.output import Report, finish, printable, progress_bar, runtimes_in_words
+from qtool.cli.output import finish, printable, progress_bar, runtimes_in_words
 from qtool.evaluation.tasks import TASKS
 from qtool.options.choices import CHOICES
 from qtool.targets import TARGETS
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
+    from qtool.evaluation.latency import Latency
+    from qtool.evaluation.tasks.task import TaskReport
+    from qtool.reports.results.quantize import QuantizeReport, WideOperator
 
 _LISTED_NAMES, _LONGEST_NAME = 6, 70
 _PROOFS = {
@@ -145,10 +148,11 @@ def command(
     finish(result.report, as_json, _show)
 
 
-def _show(report: Report) -> None:
+def _show(report: QuantizeReport) -> None:
     if "language" in report:
         return show_quantized(report, _unproved_target(report) + _wide_operators(report["wide_operators"]))
-    settings, before, after = report["settings"], report["input"]["bytes"], report["output"]["bytes"]
+    settings, after = report["settings"], report["output"]["bytes"]
+    before = report["input"]["bytes"] or after
     weights = ", int4 weights" if settings["weights"] == "int4" else ""
     counts = ", ".join(f"{count} {precision}" for precision, count in report["operators"].items())
     lines = [
@@ -185,7 +189,7 @@ def _show(report: Report) -> None:
     click.echo("\n".join(map(printable, lines)))
 
 
-def _task(task: Report | None) -> list[str]:
+def _task(task: TaskReport | None) -> list[str]:
     if not task:
         return []
     name, figures = task["headline"], task["figures"]
@@ -200,14 +204,14 @@ def _task(task: Report | None) -> list[str]:
     return [f"  Task       {task['name']}: {name} {figures[name]:.4g}{unit}{interval}{others}, against {truth}"]
 
 
-def _latency(latency: Report) -> list[str]:
+def _latency(latency: Latency) -> list[str]:
     if latency["ratio"] is None:
         return []
     times = f"{latency['float_ms']:.3g} -> {latency['quantized_ms']:.3g} ms"
     return [f"  Latency    {times} ({latency['ratio']:.2f} times float), on one thread of this machine"]
 
 
-def _accuracy(report: Report) -> str:
+def _accuracy(report: QuantizeReport) -> str:
     samples, runtime = report["samples"], report["proved_on"]
     proof = f"run on {_RUNTIMES.get(runtime, runtime)}" if runtime else _PROOFS[report["proof"]]
     if runtime and report["proof"] != "run":
@@ -222,11 +226,11 @@ def _accuracy(report: Report) -> str:
     return f"Proof      {proof}"
 
 
-def _prefers_integers(report: Report) -> bool:
+def _prefers_integers(report: QuantizeReport) -> bool:
     return TARGETS[report["settings"]["target"]].mode_with_data != "dynamic"
 
 
-def _unproved_target(report: Report) -> list[str]:
+def _unproved_target(report: QuantizeReport) -> list[str]:
     target = report["settings"]["target"]
     own = TARGETS[target].runtime
     if report["proved_on"] in (target, "runner") or (own and own.is_litert):  # LiteRT's proof is on its own line
@@ -235,7 +239,7 @@ def _unproved_target(report: Report) -> list[str]:
     return [f"  Target     {target} was not run: only its rules were applied.{remedy}"]
 
 
-def _wide_operators(operators: list[Report]) -> list[str]:
+def _wide_operators(operators: list[WideOperator]) -> list[str]:
     by_reason = defaultdict(list)
     for op in operators:
         by_reason[op["precision"], op["reason"]].append(f"    {op['type']} {_shortened(op['name'])}")

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from qtool.model import Array, Graph, Model
 from qtool.runtime.litert import Program
@@ -24,33 +24,35 @@ _SLOWER, _NOTICEABLE_MS = 1.1, 0.02
 _BLAMED_SHARE = 0.1  # of a model's time, by the target's costs; less cannot explain that ratio
 
 
+class Latency(TypedDict):
+    ratio: float | None
+    float_ms: float | None
+    quantized_ms: float | None
+    undelegated: dict[str, int]
+
+
 class Timed(NamedTuple):
     model: Model
     graph_index: int = 0
     file: Path | None = None  # that holds exactly this model
 
 
-def measure_latency(
-    original: Timed, quantized: Timed, target: Target, sample: Sequence[Array] | None
-) -> dict[str, Any]:
+def measure_latency(original: Timed, quantized: Timed, target: Target, sample: Sequence[Array] | None) -> Latency:
     """A report's `latency`. Times are None without a sample, and for a target that is not LiteRT on a CPU."""
     graph = quantized.model.graphs[quantized.graph_index]
     left = _undelegated(graph, target.costs) if target.costs else []
-    times: dict[str, float | None] = dict.fromkeys(("ratio", "float_ms", "quantized_ms"))
+    latency = Latency(ratio=None, float_ms=None, quantized_ms=None, undelegated=dict(_by_label(left).most_common()))
     if sample is not None and target.costs:
         before, after = time_in_turns([original, quantized], sample)
-        times = {
-            "ratio": round(after / before, 2),
-            "float_ms": round(1e3 * before, 4),
-            "quantized_ms": round(1e3 * after, 4),
-        }
-    return {**times, "undelegated": dict(_by_label(left).most_common())}
+        latency["ratio"] = round(after / before, 2)
+        latency["float_ms"], latency["quantized_ms"] = round(1e3 * before, 4), round(1e3 * after, 4)
+    return latency
 
 
-def is_slower(latency: dict[str, Any]) -> bool:
+def is_slower(latency: Latency) -> bool:
     """Whether the quantized model was measured to be slower than the float one, beyond doubt."""
-    ratio = latency["ratio"]
-    return ratio is not None and ratio > _SLOWER and latency["quantized_ms"] - latency["float_ms"] > _NOTICEABLE_MS
+    extra_ms = (latency["quantized_ms"] or 0) - (latency["float_ms"] or 0)
+    return (latency["ratio"] or 0) > _SLOWER and extra_ms > _NOTICEABLE_MS
 
 
 def why_slower(graph: Graph, costs: Costs) -> str:

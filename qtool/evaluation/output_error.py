@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -19,6 +19,19 @@ _NOT_NUMBERS = ("string", "resource", "variant")
 # by up to half as much by chance.
 _UNLIKE = 20
 _FIRING = 0.05  # no application acts on a lower probability
+
+
+class PartReport(TypedDict):
+    name: str
+    sqnr_db: float
+    cosine: float | None
+    max_error: float | None
+
+
+class OutputReport(PartReport):
+    signature: str | None
+    top1_agreement: float | None
+    parts: list[PartReport]
 
 
 class PartError:
@@ -49,12 +62,12 @@ class PartError:
     def sqnr(self) -> float:
         return decibels(sum(self.signals), sum(self.noises))
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> PartReport:
         """Cosine and largest error are None where the quantized output is not finite or has another shape."""
         signal, noise = sum(self.signals), sum(self.noises)
-        entry = {"name": self.part.name, "sqnr_db": rounded_decibels(signal, noise)}
+        entry = PartReport(name=self.part.name, sqnr_db=rounded_decibels(signal, noise), cosine=None, max_error=None)
         if not math.isfinite(signal + noise):
-            return entry | {"cosine": None, "max_error": None}
+            return entry
         lengths = math.sqrt(signal * self._actual_energy)
         cosine = (signal + self._actual_energy - noise) / (2 * lengths) if lengths else float(not noise)
         return entry | {"cosine": round(min(max(cosine, -1.0), 1.0), 8), "max_error": self._largest}
@@ -112,15 +125,15 @@ class OutputError:
                 self._rows[position] += same.size
                 self._agreeing[position] += int(same.sum())
 
-    def result(self) -> dict[str, Any]:
-        outputs: list[dict[str, Any]] = []
+    def result(self) -> dict[str, list[OutputReport]]:
+        outputs: list[OutputReport] = []
         for error in self.errors:
             if not error.part.is_whole:
                 outputs[-1]["parts"].append(error.report())
             else:
                 rows = self._rows[error.part.output]
                 agreement = percent(self._agreeing[error.part.output], rows) if rows else None
-                outputs.append({**error.report(), "top1_agreement": agreement, "parts": []})
+                outputs.append({"signature": None, **error.report(), "top1_agreement": agreement, "parts": []})
         return {"outputs": outputs}
 
     def last_noise(self) -> float:

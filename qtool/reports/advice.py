@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from qtool.evaluation.evaluator import Evaluator, Score
-from qtool.evaluation.latency import is_slower, why_slower
+from qtool.evaluation.latency import Latency, is_slower, why_slower
 from qtool.evaluation.tasks.task import POOR_DB, Task
 from qtool.model import Graph, Model
 from qtool.options.settings import Settings
@@ -17,7 +15,7 @@ _BROKEN_DB = 6.0  # no way of reading the outputs survives an error of half
 _LIKELY_SLOWER, _NOTICEABLE_NANOSECONDS = 1.3, 20_000
 
 
-def slow_result(original: Graph, quantized: Graph, settings: Settings, latency: dict[str, Any]) -> list[str]:
+def slow_result(original: Graph, quantized: Graph, settings: Settings, latency: Latency) -> list[str]:
     costs = settings.target.costs
     if costs is None:
         return []

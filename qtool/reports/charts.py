@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from html import escape
 
 from qtool.reports import content
-from qtool.reports.content import Report
+from qtool.reports.results.compare import ChannelRanges, CompareReport, Histograms
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 10, 24
 # Above this an error no longer matters, and below 0 dB nothing is left, so the chart spends no room there.
@@ -51,7 +51,7 @@ class Plot:
         return f'<svg viewBox="{box}" role="img" aria-label="{description}">{"".join(self.shapes)}</svg>'
 
 
-def error_along_graph(report: Report) -> str:
+def error_along_graph(report: CompareReport) -> str:
     tensors = report["tensors"]
     plot = Plot((960, 210), (0.5, len(tensors) + 0.5), _DECIBELS_SHOWN)
     positions = {x: label for x, label in ticks(1, len(tensors), 12).items() if x == int(x)}
@@ -69,7 +69,7 @@ def error_along_graph(report: Report) -> str:
     return plot.svg("SQNR of each tensor, in the order of execution")
 
 
-def histograms(histogram: Report, clip_range: list[float] | None) -> str:
+def histograms(histogram: Histograms, clip_range: list[float] | None) -> str:
     """Counts are on a logarithmic axis, because the rare values are the ones that set a range."""
     low, high = histogram["range"]
     top = math.log10(1 + max(1, *histogram["float"], *histogram["quantized"]))
@@ -87,7 +87,7 @@ def histograms(histogram: Report, clip_range: list[float] | None) -> str:
     return plot.svg("Histograms of the float and quantized values")
 
 
-def channel_ranges(channels: Report, clip_range: list[float] | None) -> str:
+def channel_ranges(channels: ChannelRanges, clip_range: list[float] | None) -> str:
     lows, highs = channels["low"], channels["high"]
     low, high = min([*lows, *(clip_range or ())]), max([*highs, *(clip_range or ())])
     plot = Plot((470, 150), (-0.5, channels["count"] - 0.5), (low, high))

@@ -10,7 +10,8 @@ from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
 from qtool.reports import content, page
 from qtool.reports.charts import Plot, ticks
-from qtool.reports.content import Cell, Report, Table
+from qtool.reports.content import Cell, Table
+from qtool.reports.results.explore import Candidate, ExploreReport
 from qtool.text import printable
 
 LEGEND = (
@@ -21,7 +22,7 @@ LEGEND = (
 _MOST_DECIBELS = 60
 
 
-def facts(report: Report) -> dict[str, str]:
+def facts(report: ExploreReport) -> dict[str, str]:
     model, samples = report["model"], report["samples"]
     measured = f"{samples['count']:,} {samples['source']} samples" if samples["count"] else "no samples"
     found = {"Float": f"{printable(model['path'])}, {model['bytes']:,} bytes", "Target": report["target"]}
@@ -30,17 +31,17 @@ def facts(report: Report) -> dict[str, str]:
     return found | {"Measured on": measured}
 
 
-def recommended(report: Report) -> Report:
-    by_name: dict[str, Report] = {each["name"]: each for each in report["candidates"]}
+def recommended(report: ExploreReport) -> Candidate:
+    by_name: dict[str, Candidate] = {each["name"]: each for each in report["candidates"]}
     return by_name[report["recommended"]]
 
 
-def table(report: Report) -> Table:
+def table(report: ExploreReport) -> Table:
     figures = _task_figures(report)
     rows = []
     for each in sorted(report["candidates"], key=lambda candidate: candidate["bytes"]):
         ratio, sqnr = each["latency"]["ratio"], each["sqnr_db"]
-        values = [(each["task"]["figures"].get(name), unit) for name, unit in figures.items()]
+        values = [(_figures(each).get(name), unit) for name, unit in figures.items()]
         rows.append(
             [
                 Cell(each["name"]),
@@ -56,7 +57,7 @@ def table(report: Report) -> Table:
     return Table(["Form", "", "Bytes", "Time", *figures, "SQNR"], rows, text_columns=2)
 
 
-def render(report: Report) -> str:
+def render(report: ExploreReport) -> str:
     best = recommended(report)
     listed = "".join(f"<dt>{label}</dt><dd>{page.text(fact)}</dd>" for label, fact in facts(report).items())
     commands = "".join(
@@ -76,7 +77,7 @@ def render(report: Report) -> str:
     return page.document(f"qtool explore: {report['model']['path']}", body)
 
 
-def _notes(report: Report, candidate: Report) -> list[str]:
+def _notes(report: ExploreReport, candidate: Candidate) -> list[str]:
     notes = {
         "recommended": candidate["name"] == report["recommended"],
         "beaten": candidate["dominated"],
@@ -86,7 +87,11 @@ def _notes(report: Report, candidate: Report) -> list[str]:
     return [note for note, holds in notes.items() if holds]
 
 
-def _task_figures(report: Report) -> dict[str, str]:
+def _figures(candidate: Candidate) -> dict[str, float]:
+    return candidate["task"]["figures"] if candidate["task"] else {}
+
+
+def _task_figures(report: ExploreReport) -> dict[str, str]:
     """The headline, and the first figure that needs labels if there are any, with their units."""
     if not (task := report["candidates"][0]["task"]):
         return {}
@@ -95,14 +100,14 @@ def _task_figures(report: Report) -> dict[str, str]:
     return {name: figures[name].unit for name in (task["headline"], *labelled[:1]) if name in task["figures"]}
 
 
-def _chart(report: Report, title: str, cost: Callable[[Report], float]) -> str:
+def _chart(report: ExploreReport, title: str, cost: Callable[[Candidate], float]) -> str:
     """Accuracy against a cost. That axis is logarithmic, as one slow form would crowd the others into a corner."""
     name = next(iter(_task_figures(report)), None)
     points = [
         (
             each,
             math.log10(cost(each)),
-            each["task"]["figures"].get(name, 0) if name else min(each["sqnr_db"], _MOST_DECIBELS),
+            _figures(each).get(name, 0) if name else min(each["sqnr_db"], _MOST_DECIBELS),
         )
         for each in report["candidates"]
         if cost(each) and each["sqnr_db"] is not None

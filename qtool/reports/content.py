@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from qtool.evaluation.output_error import OutputReport, PartReport
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import TASKS
+from qtool.evaluation.tasks.classify import Accuracy
+from qtool.evaluation.tasks.task import TaskReport
+from qtool.reports.results.compare import ChangedSample, CompareReport, Suspect, TensorError
 from qtool.text import printable
-
-Report = dict[str, Any]
 
 _LONGEST_NAME = 74
 
@@ -27,7 +29,7 @@ class Table(NamedTuple):
     text_columns: int = 1
 
 
-def title_of(entry: Report) -> str:
+def title_of(entry: OutputReport | TensorError | Suspect) -> str:
     """An output's or a tensor's name, after its signature where the model has several."""
     return printable(entry["name"] if entry["signature"] is None else f"{entry['signature']}: {entry['name']}")
 
@@ -41,14 +43,14 @@ def in_decibels(value: float) -> str:
     return "exact" if value >= BEST_DB else f"{value:.1f} dB"
 
 
-def verdict(report: Report) -> str:
+def verdict(report: CompareReport) -> str:
     gates, failed = report["gates"], sum(not gate["ok"] for gate in report["gates"])
     if not gates:
         return "No gates set"
     return f"{failed} of {len(gates)} gates failed" if failed else f"{len(gates)} of {len(gates)} gates passed"
 
 
-def facts(report: Report) -> dict[str, str]:
+def facts(report: CompareReport) -> dict[str, str]:
     original, quantized = report["models"]["float"], report["models"]["quantized"]
     runtime = "a simulation in float" if report["simulated"] else report["settings"]["runtime"]
     found = {
@@ -77,11 +79,11 @@ def facts(report: Report) -> dict[str, str]:
     return found
 
 
-def truth_of(task: Report) -> str:
+def truth_of(task: TaskReport) -> str:
     return "the labels" if task["headline"] in (task["float_figures"] or ()) else "the float model"
 
 
-def task_figures(task: Report) -> str:
+def task_figures(task: TaskReport) -> str:
     def described(name: str, value: float) -> str:
         figure, before = TASKS[task["name"]].figures[name], (task["float_figures"] or {}).get(name)
         own = "" if before is None or figure.ignores_labels else f" (float {with_unit(before, figure.unit)})"
@@ -94,35 +96,35 @@ def with_unit(value: float, unit: str) -> str:
     return f"{value:.1f}%" if unit == "%" else in_decibels(value) if unit == "dB" else f"{value:.4g}"
 
 
-def change(sample: Report) -> str:
+def change(sample: ChangedSample) -> str:
     """Of one of the samples that changed most."""
     differs = sample["float"] != sample["quantized"]
     return printable(sample["name"] + f": {sample['float']} -> {sample['quantized']}" * differs)
 
 
-def significance(accuracy: Report) -> str:
+def significance(accuracy: Accuracy) -> str:
     return "more than noise" if accuracy["significant"] else "within noise"
 
 
-def outputs_table(report: Report) -> Table:
-    def row(name: str, entry: Report) -> list[Cell]:
+def outputs_table(report: CompareReport) -> Table:
+    def row(name: str, entry: PartReport, agreement: float | None = None) -> list[Cell]:
         return [
             Cell(name),
             _decibels(entry["sqnr_db"]),
             _number(entry["cosine"], "{:.5f}"),
             _number(entry["max_error"], "{:.3g}"),
-            _number(entry.get("top1_agreement"), "{:.2f}%"),
+            _number(agreement, "{:.2f}%"),
         ]
 
     rows = []
     for output in report["outputs"]:
-        rows.append(row(title_of(output), output))
+        rows.append(row(title_of(output), output, output["top1_agreement"]))
         rows += [row(f"part {shortened(printable(part['name']))}", part) for part in output["parts"]]
     count = 5 if report["task"] and TASKS[report["task"]["name"]].has_classes else 4
     return Table(["Output", "SQNR", "Cosine", "Max error", "Same top-1"][:count], [row[:count] for row in rows])
 
 
-def tensors_table(tensors: list[Report]) -> Table:
+def tensors_table(tensors: list[TensorError]) -> Table:
     rows = [
         [
             Cell(title_of(tensor)),
@@ -143,20 +145,20 @@ TENSOR_LEGEND = (
 )
 
 
-def most_harmful(report: Report, count: int) -> list[Report]:
+def most_harmful(report: CompareReport, count: int) -> list[TensorError]:
     """The tensors with the worst effect, in the graph's order."""
     tensors = report["tensors"]
     ranked = sorted(range(len(tensors)), key=lambda index: tensors[index]["effect_db"])
     return [tensors[index] for index in sorted(ranked[:count])]
 
 
-def harm(suspect: Report) -> str:
+def harm(suspect: Suspect) -> str:
     return (
         f"{printable(suspect['operator'])}; its error alone leaves the outputs at {in_decibels(suspect['effect_db'])}"
     )
 
 
-def remedy(suspect: Report) -> str:
+def remedy(suspect: Suspect) -> str:
     return printable(shlex.join(suspect["flags"]))
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from qtool.reports import content
-from qtool.reports.content import Report
+from qtool.reports.results.compare import CompareReport
 from qtool.text import printable
 
 _NOT_OF_ACCURACY = ("max-bytes", "baseline-bytes", "max-latency")  # so no tensor is to blame
 
 
-def render(report: Report) -> str:
+def render(report: CompareReport) -> str:
     # CI systems reject a suite without cases, so a run without gates shows as one that was skipped.
     gates = report["gates"]
     counts = {
@@ -37,12 +37,12 @@ def render(report: Report) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _properties(report: Report) -> dict[str, str]:
+def _properties(report: CompareReport) -> dict[str, str]:
     hashes = {f"{role}_sha256": model["sha256"] for role, model in report["models"].items()}
     return {label.lower(): fact for label, fact in content.facts(report).items()} | hashes
 
 
-def _blame(report: Report) -> str:
+def _blame(report: CompareReport) -> str:
     return "\n".join(
         f"{content.title_of(suspect)} ({content.harm(suspect)}). {suspect['explanation']} "
         f"Try: qtool quantize {content.remedy(suspect)}"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from qtool.reports import content
-from qtool.reports.content import Report, Table
+from qtool.reports.content import Table
+from qtool.reports.results.compare import CompareReport, Gate, Suspect
 from qtool.text import printable
 
 # Keeps the text under the 65,536 characters that a comment on GitHub may hold.
@@ -14,7 +15,7 @@ _TENSOR_ROWS = 40
 _SPECIAL = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
 
 
-def render(report: Report) -> str:
+def render(report: CompareReport) -> str:
     blocks = [
         f"## qtool compare: {content.verdict(report).lower()}",
         "\n".join(f"- **{label}:** {_text(fact)}" for label, fact in content.facts(report).items()),
@@ -50,11 +51,11 @@ def _code(text: str) -> str:
     return f"<code>{_text(text)}</code>"
 
 
-def _gate(gate: Report) -> str:
+def _gate(gate: Gate) -> str:
     return f"- {'Passed' if gate['ok'] else '**Failed**'} `{gate['name']}`: {_text(gate['message'])}"
 
 
-def _suspect(rank: int, suspect: Report) -> str:
+def _suspect(rank: int, suspect: Suspect) -> str:
     return (
         f"{rank}. {_code(content.title_of(suspect))} ({_text(content.harm(suspect))})\n\n"
         f"   {_text(suspect['explanation'])} Try {_code('qtool quantize ' + content.remedy(suspect))}"

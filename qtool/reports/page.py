@@ -7,13 +7,15 @@ from html import escape
 from importlib.resources import files
 
 from qtool.reports import charts, content
-from qtool.reports.content import Cell, Report, Table
+from qtool.reports.content import Cell, Table
+from qtool.reports.results.common import Report
+from qtool.reports.results.compare import ChangedSample, CompareReport, Suspect
 from qtool.text import printable
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
-def render(report: Report) -> str:
+def render(report: CompareReport) -> str:
     body = [_summary(report), table(content.outputs_table(report), "outputs")]
     if report["changed"]:
         body += ["<h2>Samples that changed most</h2>", *map(_changed, report["changed"])]
@@ -53,7 +55,7 @@ def warnings(report: Report) -> str:
     return "".join(f'<dt class="warning">Warning</dt><dd>{text(warning)}</dd>' for warning in report["warnings"])
 
 
-def _summary(report: Report) -> str:
+def _summary(report: CompareReport) -> str:
     state = "none" if not report["gates"] else _state(report["ok"])
     facts = "".join(f"<dt>{label}</dt><dd>{text(fact)}</dd>" for label, fact in content.facts(report).items())
     gates = "".join(
@@ -74,7 +76,7 @@ def _legend(entries: dict[str, str]) -> str:
     return f'<p class="note legend">{keys}</p>'
 
 
-def _changed(sample: Report) -> str:
+def _changed(sample: ChangedSample) -> str:
     if len(pictures := sample.get("pictures", [])) == 2:
         captions = [": ".join(filter(None, (side.capitalize(), sample[side]))) for side in ("float", "quantized")]
         title = sample["name"]
@@ -87,7 +89,7 @@ def _changed(sample: Report) -> str:
     return f'<p><code>{text(title)}</code></p><div class="figures">{figures}</div>'
 
 
-def _suspect(report: Report, rank: int, suspect: Report) -> str:
+def _suspect(report: CompareReport, rank: int, suspect: Suspect) -> str:
     clip_range = report["tensors"][suspect["tensor"]]["clip_range"]
     limit = {"limit": "clipping range"} if clip_range else {}
     figures = [
@@ -122,6 +124,6 @@ def table(table: Table, name: str) -> str:
     return f'<div class="wide"><table id="{name}"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table></div>'
 
 
-def _provenance(report: Report) -> str:
+def _provenance(report: CompareReport) -> str:
     record = {key: report[key] for key in ("qtool", "models", "data", "settings")}
     return f"<details><summary>Hashes and settings</summary><pre>{escape(json.dumps(record, indent=2))}</pre></details>"

@@ -7,7 +7,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Set
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from qtool import formats
 from qtool.errors import UsageError
@@ -90,7 +90,7 @@ class LiteRT(TFLiteKernels):
         target.oldest = OldestRuntime.of(name, model, insists)
         return target
 
-    def runtimes_report(self, model: Model) -> dict[str, Any]:
+    def runtimes_report(self, model: Model) -> litert_versions.RuntimesReport:
         return litert_versions.runtimes_report(model)
 
     def refusal(self, op: Operator, precision: str, bounds: Bounds | None = None) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from qtool.formats.builtins import builtin_of
 from qtool.formats.requirements import required_code
@@ -147,7 +147,12 @@ def oldest_release(model: Model) -> int | None:
     return max([first_to_accept(model), *map(first_to_compute, model.operators())])
 
 
-def runtimes_report(model: Model | None) -> dict[str, str | list[str] | None]:
+class RuntimesReport(TypedDict):
+    oldest_runtime: str | None
+    faulty_runtimes: list[str]
+
+
+def runtimes_report(model: Model | None) -> RuntimesReport:
     """The keys that reports share. A later release can have a fault that the oldest did not."""
     if model is None or model.is_bundled or (oldest := oldest_release(model)) is None:
         return {"oldest_runtime": None, "faulty_runtimes": []}

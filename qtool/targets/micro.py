@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from qtool.model import Model, Operator
 from qtool.operators import ScaleRule
@@ -11,6 +11,7 @@ from qtool.targets.arena import METHOD, estimate_arena
 from qtool.targets.capabilities import Bounds
 from qtool.targets.kernels import kernel_table
 from qtool.targets.micro_quirks import QUIRKS, misreads_int4
+from qtool.targets.target import ArenaReport
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_forms import FormTable
 from qtool.transforms.reach_signatures import reach_signatures, unreachable_signatures
@@ -101,9 +102,14 @@ class TFLiteMicro(TFLiteKernels):
             "behind an IF and a CALL_ONCE that never run. Register those two operators, or export one model for each."
         ]
 
-    def arena(self, model: Model) -> dict[str, Any]:
-        estimate = estimate_arena(model)
-        return {"bytes": estimate.total_bytes, **estimate._asdict(), "method": METHOD}
+    def arena(self, model: Model) -> ArenaReport:
+        activations, persistent = estimate = estimate_arena(model)
+        return {
+            "bytes": estimate.total_bytes,
+            "activation_bytes": activations,
+            "persistent_bytes": persistent,
+            "method": METHOD,
+        }
 
 
 TFLITE_MICRO = TFLiteMicro()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Set
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
@@ -11,7 +11,7 @@ from qtool.targets.capabilities import STATIC, Capabilities
 from qtool.targets.equivalents import EQUIVALENTS
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import is_foreign_to_litert
-from qtool.targets.litert_versions import runtimes_report
+from qtool.targets.litert_versions import RuntimesReport, runtimes_report
 from qtool.targets.view import Rule
 from qtool.text import either
 from qtool.transforms.respell.lowering import Lowering
@@ -21,6 +21,13 @@ from qtool.transforms.statistics import Statistics
 if TYPE_CHECKING:
     from qtool.runtime.runtimes import Runtime
     from qtool.targets.costs import Costs
+
+
+class ArenaReport(TypedDict):
+    bytes: int
+    activation_bytes: int
+    persistent_bytes: int
+    method: str
 
 
 class Target(Capabilities):
@@ -61,7 +68,7 @@ class Target(Capabilities):
             raise UsageError(f"--oldest-runtime names a release of LiteRT, not of {self.title}. Leave it out.")
         return self
 
-    def runtimes_report(self, model: Model) -> dict[str, Any]:
+    def runtimes_report(self, model: Model) -> RuntimesReport:
         """Which releases of its runtime compute the model."""
         return runtimes_report(None)
 
@@ -124,6 +131,6 @@ class Target(Capabilities):
         """Its rules that must read the weights, which only `check` takes the time for."""
         yield from ()
 
-    def arena(self, model: Model) -> dict[str, Any] | None:
+    def arena(self, model: Model) -> ArenaReport | None:
         """An estimate of the memory that an application must set aside."""
         return None

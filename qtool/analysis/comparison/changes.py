@@ -15,7 +15,7 @@ from qtool.data.frames import image_layout
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.tasks.task import Answer, Task
 from qtool.model import Array
-from qtool.reports.content import Report
+from qtool.reports.results.compare import ChangedSample
 from qtool.text import Redacted
 
 if TYPE_CHECKING:
@@ -47,14 +47,18 @@ class Changes:
             )
             self._most = sorted(self._most, key=lambda change: change.amount, reverse=True)[:_SHOWN]
 
-    def report(self, with_pictures: bool) -> list[Report]:
+    def report(self, with_pictures: bool) -> list[ChangedSample]:
         entries = []
         for _, samples, index, reference, actual in self._most:
             answers = [self._task.answer(each, reference) if self._task else Answer() for each in (reference, actual)]
             place = samples.position(index)
             name = Redacted(f"sample {place}", samples.name(index) if all(samples.files()) else None)
-            entry: Report = {"index": place, "name": name}
-            entry |= {"float": answers[0].caption, "quantized": answers[1].caption}
+            entry: ChangedSample = {
+                "index": place,
+                "name": name,
+                "float": answers[0].caption,
+                "quantized": answers[1].caption,
+            }
             if with_pictures and (photo := _photo(samples, index)):
                 entry["pictures"] = list(dict.fromkeys(_address(_drawn(photo, answer)) for answer in answers))
             entries.append(entry)

@@ -14,8 +14,10 @@ from qtool.errors import FileError, UsageError
 from qtool.evaluation.goals import SQNR, Goal, with_sqnr
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import TASKS
+from qtool.evaluation.tasks.classify import Accuracy
 from qtool.evaluation.tasks.task import Figure, Task
-from qtool.reports.content import Report, in_decibels, significance, title_of, truth_of
+from qtool.reports.content import in_decibels, significance, title_of, truth_of
+from qtool.reports.results.compare import CompareReport, Gate
 
 # A file grows by a few bytes whenever a name or a version changes.
 _BASELINE_GROWTH = 1.01
@@ -37,13 +39,13 @@ class Limits:
 
 
 def judge(
-    report: Report,
+    report: CompareReport,
     limits: Limits,
     goals: Sequence[Goal],
-    baseline: Report | None,
+    baseline: CompareReport | None,
     task: Task | None = None,
     gaps: Sequence[str] = (),
-) -> list[Report]:
+) -> list[Gate]:
     """`gaps` says what the run could not measure. Any of them fails a run that has a gate on accuracy."""
     gates, gaps = [*_absolute(report, limits), *_goals(report, goals)], [*gaps]
     is_for_task = limits.max_top1_drop is not None or any(goal.name != SQNR for goal in goals)
@@ -60,11 +62,11 @@ def judge(
     return gates
 
 
-def _goal_figures(report: Report) -> dict[str, float]:
+def _goal_figures(report: CompareReport) -> dict[str, float]:
     return with_sqnr(report["task"]["figures"] if report["task"] else {}, report["sqnr_db"])
 
 
-def _goals(report: Report, goals: Sequence[Goal]) -> Iterator[Report]:
+def _goals(report: CompareReport, goals: Sequence[Goal]) -> Iterator[Gate]:
     figures = _goal_figures(report)
     for goal in goals:
         ok, bound = goal.margin(figures) >= 0, "minimum" if goal.figure.higher_is_better else "maximum"
@@ -72,19 +74,19 @@ def _goals(report: Report, goals: Sequence[Goal]) -> Iterator[Report]:
         yield _gate(f"goal-{goal.name}", figures[goal.name], goal.value, ok, message)
 
 
-def _gate(name: str, value: float, limit: float, ok: bool, message: str) -> Report:
+def _gate(name: str, value: float, limit: float, ok: bool, message: str) -> Gate:
     return {"name": name, "ok": ok, "value": value, "limit": limit, "message": message}
 
 
-def _at_least(name: str, value: float, limit: float, subject: str, unit: str = "") -> Report:
+def _at_least(name: str, value: float, limit: float, subject: str, unit: str = "") -> Gate:
     return _gate(name, value, limit, value >= limit, f"{subject}; the minimum is {limit:g}{unit}.")
 
 
-def _at_most(name: str, value: float, limit: float, subject: str) -> Report:
+def _at_most(name: str, value: float, limit: float, subject: str) -> Gate:
     return _gate(name, value, limit, value <= limit, f"{subject}; the maximum is {limit:,.12g}.")
 
 
-def _figures(report: Report) -> dict[str, float]:
+def _figures(report: CompareReport) -> dict[str, float]:
     """The SQNR of each output and of each part, by a description that is the same from run to run."""
     figures: dict[str, float] = {}
     for output in report["outputs"]:
@@ -95,28 +97,31 @@ def _figures(report: Report) -> dict[str, float]:
     return figures
 
 
-def _drop(accuracy: Report) -> str:
+def _drop(accuracy: Accuracy) -> str:
     return f"Top-1 drops by {accuracy['drop']:g} points, which is {significance(accuracy)}"
 
 
-def _absolute(report: Report, limits: Limits) -> Iterator[Report]:
+def _absolute(report: CompareReport, limits: Limits) -> Iterator[Gate]:
     size, accuracy = report["models"]["quantized"]["bytes"], report["accuracy"]
     if limits.min_sqnr is not None:
         figures = _figures(report) | {"Against its variation, the worst column": _goal_figures(report)[SQNR]}
         name, sqnr = min(figures.items(), key=lambda item: item[1])
         yield _at_least("min-sqnr", sqnr, limits.min_sqnr, f"{name} has {sqnr:g} dB", " dB")
     if limits.max_top1_drop is not None:
+        assert accuracy
         yield _at_most("max-top1-drop", accuracy["drop"], limits.max_top1_drop, _drop(accuracy))
     if limits.max_bytes is not None:
         yield _at_most("max-bytes", size, limits.max_bytes, f"The model has {size:,} bytes")
     if limits.max_latency is not None:
         ratio = report["latency"]["ratio"]
+        assert ratio is not None
         yield _at_most("max-latency", ratio, limits.max_latency, f"It takes {ratio:g} times as long as the float model")
     if limits.min_metric is not None:
+        assert report["metric"] is not None
         yield _at_least("min-metric", report["metric"], limits.min_metric, f"The metric is {report['metric']:g}")
 
 
-def _relative(report: Report, baseline: Report, tolerance: float) -> Iterator[Report]:
+def _relative(report: CompareReport, baseline: CompareReport, tolerance: float) -> Iterator[Gate]:
     now, before = _figures(report), _figures(baseline)
     # Each output is held to its own past, or a good one could decay unseen behind the worst.
     pairs = [(name, now[name], before[name]) for name in now if name in before]
@@ -132,7 +137,7 @@ def _relative(report: Report, baseline: Report, tolerance: float) -> Iterator[Re
     if report["accuracy"] and baseline["accuracy"]:
         drop, earlier = report["accuracy"]["drop"], baseline["accuracy"]["drop"]
         # The two drops have separate noise, so their margins add in quadrature.
-        intervals = [each["accuracy"]["drop_interval"] for each in (report, baseline)]
+        intervals = report["accuracy"]["drop_interval"], baseline["accuracy"]["drop_interval"]
         limit = round(earlier + math.hypot(*((high - low) / 2 for low, high in intervals)), 3)
         yield _at_most("baseline-top1", drop, limit, f"Top-1 drops by {drop:g} points, against {earlier:g} before")
 
@@ -158,17 +163,17 @@ def _worst_allowed(figure: Figure, earlier: float, tolerance: float, samples: in
     return float(earlier * 10 ** (tolerance / (-10 if figure.higher_is_better else 10)))
 
 
-def _not_held(report: Report, baseline: Report) -> Iterator[str]:
+def _not_held(report: CompareReport, baseline: CompareReport) -> Iterator[str]:
     """What the baseline measured and this run did not."""
     task, past = report["task"], baseline.get("task")
     if past and (not task or task["name"] != past["name"]):
         yield f"The baseline has the figures of --task {past['name']}, and this run does not."
-    elif (baseline["accuracy"] and not report["accuracy"]) or (past and truth_of(task) != truth_of(past)):
+    elif (baseline["accuracy"] and not report["accuracy"]) or (task and past and truth_of(task) != truth_of(past)):
         yield "Only one of this run and the baseline has --labels, so their figures cannot be compared."
 
 
-def baseline_warnings(report: Report, baseline: Report) -> list[str]:
-    def conditions(each: Report) -> dict[str, object]:
+def baseline_warnings(report: CompareReport, baseline: CompareReport) -> list[str]:
+    def conditions(each: CompareReport) -> dict[str, object]:
         return {
             "other data": [entry["sha256"] for entry in each["data"]],
             "another float model": each["models"]["float"]["sha256"],
@@ -183,13 +188,13 @@ def baseline_warnings(report: Report, baseline: Report) -> list[str]:
     ]
 
 
-def read_baseline(source: str | os.PathLike[str] | Report) -> Report:
+def read_baseline(source: str | os.PathLike[str] | CompareReport) -> CompareReport:
     import jsonschema
 
     name = "<baseline>" if isinstance(source, dict) else source
     remedy = "Write one with: qtool compare ... --json > baseline.json"
     try:
-        report: Report = source if isinstance(source, dict) else json.loads(Path(source).read_bytes())
+        report: CompareReport = source if isinstance(source, dict) else json.loads(Path(source).read_bytes())
         json.dumps(report, allow_nan=False)  # a NaN would pass the schema
         jsonschema.validate(report, json.loads(files("qtool.schemas").joinpath("compare.schema.json").read_bytes()))
     except OSError as error:

@@ -24,8 +24,8 @@ from qtool.formats.bundle import is_bundle
 from qtool.formats.output import PathLike
 from qtool.model import Model
 from qtool.progress import Progress
-from qtool.reports.content import Report
 from qtool.reports.diagnostics import coded, diagnosed
+from qtool.reports.results.compare import CompareReport, Findings
 from qtool.targets import target_for
 from qtool.workers import side_by_side
 from qtool.workloads.language.decoding import Conversation, Engine
@@ -69,17 +69,20 @@ def compare_on_text(
     passages: int | None,
     limits: gates.Limits,
     goal: Mapping[str, float],
-    baseline: Report | None,
+    baseline: CompareReport | None,
     progress: Progress,
-) -> Report:
+) -> CompareReport:
     """The report of `compare`. Nothing is traced through the tensors."""
     goals = goals_from(goal, None, TaskOptions("language"))
     with ExitStack() as stack:
         (original, first), (quantized, second) = (open_with_package(source, tokenizer, stack) for source in sources)
         _require_alike(original, quantized)
-        report = {
+        report: CompareReport = {
             "schema": "compare",
             "version": 1,
+            "ok": True,
+            "gates": [],
+            **diagnosed(),
             "qtool": qtool.__version__,
             **_findings(LanguagePair(original, quantized), data, passages, progress),
             "models": {"float": first.identity(), "quantized": second.identity()},
@@ -87,7 +90,8 @@ def compare_on_text(
         }
     judged = gates.judge(report, limits, goals, baseline)
     warnings = gates.baseline_warnings(report, baseline) if baseline else []
-    return report | {
+    return {
+        **report,
         "gates": judged,
         "ok": all(gate["ok"] for gate in judged),
         **diagnosed(coded("baseline-differs", *warnings)),
@@ -119,7 +123,7 @@ def _require_alike(original: LanguageModel, quantized: LanguageModel) -> None:
         _ = quantized.tokenizer  # a --tokenizer is held to the bundle's own
 
 
-def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progress) -> Report:
+def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progress) -> Findings:
     reader = pair.quantized if pair.quantized.bundle and not pair.original.bundle else pair.original
     passages = reader.passages(sources_of(data), count * reader.decoder.passage_length if count else _TOKENS)
     scores = Scores(pair.original.decoder)
@@ -135,7 +139,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
         before, after = map(step_milliseconds, sides)
         continuations = _continuations(reader, sides, progress)
     decode = Timed(pair.quantized.model, pair.quantized.model.graphs.index(pair.quantized.decoder.decode.graph))
-    times = {"ratio": round(after / before, 2), "float_ms": before, "quantized_ms": after}
+    latency = measure_latency(decode, decode, target_for(None, "tflite"), None)
     digest = hashlib.sha256(passages.tobytes()).hexdigest()
     return {
         "data": [{"signature": None, "samples": len(passages), "sha256": digest}],
@@ -144,7 +148,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
         "sqnr_db": scores.sqnr_db,
         "outputs": [scores.output()],
         "task": scores.task.report(),
-        "latency": measure_latency(decode, decode, target_for(None, "tflite"), None) | times,
+        "latency": latency | {"ratio": round(after / before, 2), "float_ms": before, "quantized_ms": after},
         "language": {
             "judged_tokens": scores.tokens,
             "tokens_per_second": {"float": round(1e3 / before, 1), "quantized": round(1e3 / after, 1)},
@@ -153,12 +157,17 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
                 {each.role or "model" for side in pair for each in side.models if not side.runs_on_text(each)}
             ),
         },
-        **dict.fromkeys(("labels_sha256", "accuracy", "metric")),
-        **{key: [] for key in ("changed", "traces", "tensors", "blame")},
+        "labels_sha256": None,
+        "accuracy": None,
+        "metric": None,
+        "changed": [],
+        "traces": [],
+        "tensors": [],
+        "blame": [],
     }
 
 
-def _continuations(reader: LanguageModel, sides: list[Conversation], progress: Progress) -> list[Report]:
+def _continuations(reader: LanguageModel, sides: list[Conversation], progress: Progress) -> list[dict[str, str]]:
     """What each model finds likeliest after a few words."""
     room, found = reader.decoder.passage_length // 2, []
     for done, words in enumerate(_PROMPTS):

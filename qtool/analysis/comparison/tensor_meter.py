@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from qtool.analysis.comparison.matching import Match, Wiring
@@ -12,6 +10,7 @@ from qtool.evaluation.sqnr import BEST_DB, rounded_decibels
 from qtool.model import Array, Operator
 from qtool.model.dtypes import BITS, code_range
 from qtool.operators import RECORDS
+from qtool.reports.results.compare import Distributions, TensorError
 from qtool.transforms.respell.quantized_layers import layer_behind
 
 _BINS = 64
@@ -112,8 +111,9 @@ class TensorMeter:
             counts += np.bincount(bins, minlength=_BINS)
         return alone
 
-    def report(self) -> dict[str, Any]:
+    def report(self, signature: str | None) -> TensorError:
         return {
+            "signature": signature,
             "name": self.name,
             "quantized_name": self.match.quantized.name,
             "operator": self.operator.label if self.operator else "input",
@@ -136,7 +136,7 @@ class TensorMeter:
         """The share of the values other than zero that lie within two steps of it."""
         return percent(self._tiny, self._nonzero)
 
-    def distributions(self) -> dict[str, Any]:
+    def distributions(self) -> Distributions:
         lows, highs = self.channel_ranges
         groups = np.linspace(0, lows.size, min(lows.size, _CHANNELS_SHOWN), endpoint=False).astype(np.intp)
         exact, actual = self._histograms.astype(int).tolist()

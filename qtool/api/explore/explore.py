@@ -16,7 +16,6 @@ from qtool.analysis.comparison.language import open_with_package
 from qtool.analysis.model_file import ModelSource
 from qtool.api.compare import compare
 from qtool.api.explore import forms, ranking
-from qtool.api.explore.ranking import Candidate
 from qtool.api.explore.sharing import SharedCalibration
 from qtool.api.quantize import run_pipeline
 from qtool.api.recipe import checked_options
@@ -27,9 +26,10 @@ from qtool.errors import FileError, GateError, UsageError
 from qtool.formats.output import atomic_output
 from qtool.progress import Progress, checked_progress
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed, without_data_paths
+from qtool.reports.results.compare import CompareReport
+from qtool.reports.results.explore import Candidate, ExploreReport, JudgedSamples
+from qtool.reports.results.quantize import QuantizeReport
 from qtool.runtime import RunError
-
-Report = dict[str, Any]
 
 _TASK_OPTIONS = ("task", "logits", "ignore_output")
 _FEW_SAMPLES = 30
@@ -45,7 +45,7 @@ def explore(
     output: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
     **options: Any,
-) -> Report:
+) -> ExploreReport:
     """Returns the report that `qtool explore --json` prints. With `output`, the models are kept in that folder.
 
     The options are `target`, `threads`, `tokenizer`, the task flags and the DATA flags, with underscores for hyphens.
@@ -90,7 +90,7 @@ class _Explorer:
         calibration: Any,
         test: Any,
         labels: Any,
-        given: Report,
+        given: dict[str, Any],
         scratch: Path,
         progress: Progress,
     ) -> None:
@@ -106,7 +106,7 @@ class _Explorer:
         if test is not None:  # so that faulty test data or labels are refused ahead of the long work
             self._compare(model, samples=min(self._data_options.samples or self._few, self._few))
         self.diagnostics: list[Diagnostic] = []
-        self.samples: Report = {"source": None, "count": 0}
+        self.samples: JudgedSamples = {"source": None, "count": 0}
 
     def run(self) -> list[Candidate]:
         target, has_data = self.settings.target, self._calibration is not None and not self._plain.package
@@ -141,31 +141,32 @@ class _Explorer:
         return candidates
 
     def keep(self, candidate: Candidate, folder: Path) -> str:
-        source = Path(candidate["path"])
+        source = Path(candidate["path"] or "")
         path = folder / f"{Path(self._plain.model.path).stem.strip('<>')}.{candidate['name']}{source.suffix}"
         self._plain.require_writable(path)
         with atomic_output(path) as temporary:
             shutil.copyfile(source, temporary)
         return str(path)
 
-    def _request(self, options: Report) -> Request:
+    def _request(self, options: dict[str, Any]) -> Request:
         given = {"calibration": self._calibration, "allow_broken": True}  # such a form is listed, as poor
         return make_request(self._model, None, self._quantizing | options | given)
 
-    def _candidate(self, form: forms.Form) -> tuple[Candidate, Report]:
+    def _candidate(self, form: forms.Form) -> tuple[Candidate, QuantizeReport]:
         def progress(step: str, done: int, total: int) -> None:
             self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'} ({step.lower()})", done, total)
 
         path = self._scratch / f"{len(os.listdir(self._scratch))}.{self._plain.extension}"
         request = self._request(form.options)._replace(output=path)
         result = run_pipeline(request, progress, self._shared)
-        report = measured = result.report
+        report = result.report
+        measured: QuantizeReport | CompareReport = report
         if self._test is not None:
             measured = self._compare(path, progress=progress)
             self.samples = {"source": "test", "count": measured["samples"]}
         elif report["sqnr_db"] is not None and not request.settings.is_static and self._shared.evaluator:
             score = self._shared.evaluator.score(result.model, path)  # so that all are judged on the same samples
-            measured = report | {"sqnr_db": round(score.sqnr, 2), "task": score.task and score.task.report()}
+            measured = report | {"sqnr_db": round(score.sqnr, 2), "task": score.task.report() if score.task else None}
         elif report["sqnr_db"] is not None and not form.options:
             source = "held-back" if report["samples"]["held_back"] else "calibration"
             self.samples = {"source": source, "count": report["samples"]["judged"]}
@@ -173,7 +174,7 @@ class _Explorer:
             notes = (*report["diagnostics"], *measured["diagnostics"])
             self.diagnostics += [note for note in notes if note["code"] not in ("poor", "slower")]
         shared = {name: value for name, value in self._given.items() if name in ("target", *_TASK_OPTIONS)}
-        candidate = {
+        candidate: Candidate = {
             "name": form.name,
             "mode": report["settings"]["mode"],
             "bytes": report["output"]["bytes"],
@@ -184,10 +185,12 @@ class _Explorer:
             "flags": _flags(form.options | shared),
             "command": self._command(form),
             "path": str(path),
+            "dominated": False,
+            "poor": False,
         }
         return candidate, report
 
-    def _compare(self, quantized: ModelSource, **more: Any) -> Report:
+    def _compare(self, quantized: ModelSource, **more: Any) -> CompareReport:
         options = {name: value for name, value in self._given.items() if name != "target"}
         return compare(self._model, quantized, self._test, labels=self._labels, tensor_samples=0, **options | more)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from qtool.model import Model
 from qtool.operators import record_of
+from qtool.reports.results.quantize import QuantizeReport
 from qtool.targets.capabilities import STATIC
 from qtool.targets.target import Target
 
@@ -26,14 +27,14 @@ def default_form(target: Target, has_data: bool) -> Form:
     return Form(target.mode_with_data if has_data else target.mode_without_data or "", {})
 
 
-def integer_forms(default: Form, report: dict[str, Any]) -> Iterator[Form]:
+def integer_forms(default: Form, report: QuantizeReport) -> Iterator[Form]:
     """Those that differ from the default only in what it left float for speed. `report` is the default's."""
     if is_mixed(report):
         yield Form(default.name, {"mode": default.name})
         yield Form("integer", {"prefer": "integer"})
 
 
-def is_mixed(report: dict[str, Any]) -> bool:
+def is_mixed(report: QuantizeReport) -> bool:
     return report["settings"]["mode"] in STATIC and any(op["for_speed"] for op in report["wide_operators"])
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.task import POOR_DB
+from qtool.reports.results.explore import Candidate
 from qtool.targets.capabilities import STATIC
-
-Candidate = dict[str, Any]  # as the report lists it
 
 # From here on, more accuracy rarely shows in any task, so it is not worth size or time.
 _AMPLE_DB = 30.0
@@ -49,7 +47,7 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     if not (sound := [each for each in unbeaten if not is_poor(each)]):
         return max(unbeaten, key=_accuracy), "Every form is poor, and this is the most accurate."
     quick = [each for each in sound if not is_slower(each["latency"])] or sound
-    safe = [each for each in quick if each["sqnr_db"] >= _AMPLE_DB or _is_as_accurate(each, default)] or quick
+    safe = [each for each in quick if (each["sqnr_db"] or 0) >= _AMPLE_DB or _is_as_accurate(each, default)] or quick
     best = min(safe, key=lambda each: _cost(each) * (_CLEAR_SAVING if each is default else 1))
     if best is default:
         return best, "It is the default, and no form that is as accurate is clearly smaller or faster."

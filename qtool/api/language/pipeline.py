@@ -24,6 +24,7 @@ from qtool.plan.precision import require_all_quantized
 from qtool.plan.sections import ModelPlans, Weights
 from qtool.progress import Progress
 from qtool.reports.advice import finding_of_task
+from qtool.reports.results.quantize import QuantizeReport
 from qtool.techniques.gptq.decoder import DecoderFit
 from qtool.workloads.language.language_model import LanguageModel
 from qtool.workloads.language.scoring import Reference, Scores
@@ -35,7 +36,7 @@ _AIMS = (0.85, 0.85, 0)
 
 def quantize_language(
     request: Request, lm: LanguageModel, path: Path, progress: Progress
-) -> tuple[Model, dict[str, Any], dict[str, Any]]:
+) -> tuple[Model, QuantizeReport, dict[str, Any]]:
     """Writes to `path`, and returns the decoder, the report and the recipe."""
     settings = request.settings
     with threadpool_limits(1, "blas"):  # its own threads would change how sums are rounded

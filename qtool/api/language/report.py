@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from qtool.api.language.proof import Written
 from qtool.api.passages import Passages, enough_tokens
@@ -14,21 +13,23 @@ from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.bundle import FORMAT
 from qtool.plan.sections import ModelPlans, Weights
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
+from qtool.reports.results.quantize import QuantizeReport, Section
 from qtool.targets.weight_forms import WeightForm, in_words
 from qtool.workloads.language import litert_lm
 
 
-def build_report(request: Request, plans: ModelPlans, passages: Passages | None, written: Written) -> dict[str, Any]:
+def build_report(request: Request, plans: ModelPlans, passages: Passages | None, written: Written) -> QuantizeReport:
     settings, lm, scores = request.settings, written.lm, written.scores
     section_plans = [owner.plan for owner in plans.by_section.values()]
     timed = Timed(lm.model, 0 if lm.fault else lm.model.graphs.index(lm.decoder.decode.graph))
     fitted = passages.fitting.size if passages and plans.is_fitted else 0
     judged = len(passages.judging) if passages else 0
-    return file_report(request, section_plans, FORMAT if lm.bundle else lm.model.format, written.proof) | {
+    return {
+        **file_report(request, section_plans, FORMAT if lm.bundle else lm.model.format, written.proof),
         **settings.target.runtimes_report(lm.model),
-        "sqnr_db": scores and scores.sqnr_db,
+        "sqnr_db": scores.sqnr_db if scores else None,
         "sqnr_interval": None,  # a passage's tokens are not independent, and the passages are too few
-        "task": scores and scores.task.report() | {"unit": scores.task.figures["kl"].unit, "interval": None},
+        "task": scores.task.report() | {"unit": scores.task.figures["kl"].unit, "interval": None} if scores else None,
         "outputs": [{"name": "logits", "sqnr_db": scores.sqnr_db}] if scores else [],
         "latency": measure_latency(timed, timed, settings.target, None) | {"quantized_ms": written.step_ms},
         "steps": [],
@@ -38,7 +39,7 @@ def build_report(request: Request, plans: ModelPlans, passages: Passages | None,
             "held_back": bool(passages and passages.is_held_back),
         },
         "language": {
-            "text": passages and ("own" if passages.is_own else "given"),
+            "text": ("own" if passages.is_own else "given") if passages else None,
             "fitted_tokens": fitted,
             "judged_tokens": scores.tokens if scores else 0,
             "weights": _weights_by_form(plans.weights),
@@ -55,7 +56,7 @@ def build_report(request: Request, plans: ModelPlans, passages: Passages | None,
     }
 
 
-def _sections(plans: ModelPlans, is_measured: bool) -> list[dict[str, Any]]:
+def _sections(plans: ModelPlans, is_measured: bool) -> list[Section]:
     lm = plans.lm
     return [
         {

@@ -15,6 +15,7 @@ from qtool.numerics.affine import QUANTIZE_ROUNDINGS
 from qtool.numerics.arrays import LIMITS, Array, integers, reals, storage
 from qtool.numerics.dynamic import SOURCES
 from qtool.numerics.params import CODE_TYPES, SCHEMES
+from qtool.reports.results.run_op import RuleKey
 
 _dtype = click.option("--dtype", type=click.Choice(CODE_TYPES), default="int8", help="Of the codes. Default: int8.")
 _scale = click.option("--scale", type=Numbers("float32"), metavar="S", help="One, or a list or file: one a channel.")
@@ -138,7 +139,7 @@ def _shown(params: QuantParams | DynamicParams) -> dict[str, Array]:
 
 
 def _quantized(
-    operation: str, rule: tuple[str, str], values: Array, codes: Array, params: QuantParams | DynamicParams
+    operation: str, rule: tuple[RuleKey, str], values: Array, codes: Array, params: QuantParams | DynamicParams
 ) -> Computation:
     restored = numerics.dequantize(codes, params)
     with np.errstate(all="ignore"):

@@ -10,12 +10,13 @@ import click
 import numpy as np
 
 from qtool.cli.options import Command
-from qtool.cli.output import Report, printable
+from qtool.cli.output import printable
 from qtool.data import read_array
 from qtool.errors import FileError
 from qtool.formats.c_array import c_identifier
 from qtool.formats.output import C_HEADER, NUMBERS, Kind, atomic_output
 from qtool.numerics.arrays import Array, contiguous
+from qtool.reports.results.run_op import Expected
 
 SUFFIXES = (".npy", ".bin", ".txt", ".h")
 DIFFERENCES_SHOWN = 10
@@ -83,12 +84,20 @@ def write_values(path: Path, values: Array, dtype: str | None = None) -> None:
 
 def check_expected(
     path: Path, result: Variant, others: Callable[[], Mapping[str, Variant]] = dict, dtype: str | None = None
-) -> Report:
+) -> Expected:
     """Compares the file with the results in C order. If they differ, finds which of the `others` would match."""
     result = result._replace(values=_as_stored(path, result.values, dtype))
     expected = read_numbers(path, result.values.dtype.name)
-    report: Report = {"file": str(path), "ok": False, "count": expected.size, "result_count": result.values.size}
-    report |= {"differences": None, "largest_difference": None, "first": [], "matching": []}
+    report: Expected = {
+        "file": str(path),
+        "ok": False,
+        "count": expected.size,
+        "result_count": result.values.size,
+        "differences": None,
+        "largest_difference": None,
+        "first": [],
+        "matching": [],
+    }
     if expected.size != result.values.size:
         return report
     if result.values.dtype.kind == "f":  # Text holds the nearest decimal, not the exact value.
@@ -109,7 +118,7 @@ def check_expected(
     return report
 
 
-def show_expected(report: Report) -> None:
+def show_expected(report: Expected) -> None:
     """Prints what check_expected found."""
     name, count = printable(report["file"]), report["result_count"]
     if report["ok"]:

@@ -13,11 +13,12 @@ import numpy as np
 from qtool.cli import options, output
 from qtool.cli.drawing import show_facts
 from qtool.cli.options import RUNTIMES, require_outputs
-from qtool.cli.output import Report, printable
+from qtool.cli.output import printable
 from qtool.cli.run_op import files
 from qtool.errors import UsageError
 from qtool.model import Array
 from qtool.reports.diagnostics import diagnosed
+from qtool.reports.results.run_op import Agreement, CodeDifference, Expected, LayerReport
 
 if TYPE_CHECKING:
     from qtool.analysis.layer import Replay, Step
@@ -73,7 +74,7 @@ def command(
     expected = _check(replay, kept, expect) if expect else None
     for field, target in written.items():
         files.write_values(target, kept[field])
-    report: Report = {
+    report: LayerReport = {
         "schema": "run-op-layer",
         "version": 1,
         "ok": agreement["ok"] and (not expected or expected["ok"]),
@@ -91,11 +92,11 @@ def command(
     output.finish(report, as_json, _show)
 
 
-def _follow(replay: Replay, steps: Iterable[Step], fields: set[str]) -> tuple[Report, dict[str, Array]]:
+def _follow(replay: Replay, steps: Iterable[Step], fields: set[str]) -> tuple[Agreement, dict[str, Array]]:
     """How the runtime agrees, and the wanted fields of all samples, joined along the batch axis."""
     kept: dict[str, list[Array]] = {field: [] for field in fields}
     count = differences = largest = 0
-    first: list[Report] = []
+    first: list[CodeDifference] = []
     matching: list[str] | None = None
     for sample, step in enumerate(steps):
         for field, arrays in kept.items():
@@ -104,15 +105,22 @@ def _follow(replay: Replay, steps: Iterable[Step], fields: set[str]) -> tuple[Re
         count, differences = count + gaps.size, differences + int(np.count_nonzero(gaps))
         largest = max(largest, int(gaps.max(initial=0)))
         for index in np.argwhere(gaps)[: files.DIFFERENCES_SHOWN - len(first)].tolist():
-            codes = {"runtime": int(step.runtime_codes[*index]), "computed": int(step.codes[*index])}
-            first.append({"sample": sample, "index": index, **codes})
+            actual, computed = int(step.runtime_codes[*index]), int(step.codes[*index])
+            first.append({"sample": sample, "index": index, "runtime": actual, "computed": computed})
         if gaps.any() and matching != []:
             by_rule = replay.codes_by_rule(step.inputs, step.accumulators)
             matching = [
                 rule for rule in matching or by_rule if np.array_equal(by_rule.get(rule, ()), step.runtime_codes)
             ]
-    agreement = {"ok": not differences, "count": count, "differences": differences, "largest_difference": largest}
-    return agreement | {"first": first, "matching": matching or []}, {f: _joined(a) for f, a in kept.items()}
+    agreement: Agreement = {
+        "ok": not differences,
+        "count": count,
+        "differences": differences,
+        "largest_difference": largest,
+        "first": first,
+        "matching": matching or [],
+    }
+    return agreement, {f: _joined(a) for f, a in kept.items()}
 
 
 def _joined(arrays: list[Array]) -> Array:
@@ -122,7 +130,7 @@ def _joined(arrays: list[Array]) -> Array:
     return np.concatenate(arrays) if len({array.shape[1:] for array in arrays}) == 1 else np.concatenate(arrays, None)
 
 
-def _check(replay: Replay, kept: dict[str, Array], expect: Path) -> Report:
+def _check(replay: Replay, kept: dict[str, Array], expect: Path) -> Expected:
     def others() -> dict[str, files.Variant]:
         by_rule = replay.codes_by_rule(kept["inputs"], kept["accumulators"])
         return {rule: files.Variant(codes) for rule, codes in by_rule.items()}
@@ -130,7 +138,7 @@ def _check(replay: Replay, kept: dict[str, Array], expect: Path) -> Report:
     return files.check_expected(expect, files.Variant(kept["codes"]), others)
 
 
-def _show(report: Report) -> None:
+def _show(report: LayerReport) -> None:
     def brief(value: Any) -> str:
         values = value if isinstance(value, list) else [value]
         return textwrap.shorten(", ".join(map(files.cell, values)), 60, placeholder=f" ... ({len(values):,} in all)")

@@ -10,12 +10,12 @@ import click
 import numpy as np
 
 from qtool.cli import output
-from qtool.cli.output import Report
 from qtool.cli.run_op.files import Variant, cell, check_expected, plain, show_expected, write_values
 from qtool.cli.run_op.values import Given, inputs_read
 from qtool.formats.output import require_distinct
 from qtool.numerics.arrays import Array
-from qtool.reports.diagnostics import coded, diagnosed
+from qtool.reports.diagnostics import coded
+from qtool.reports.results.run_op import OperationReport, RuleKey
 
 MOST_LISTED = 1 << 16  # In JSON: the whole int16 table. Beyond that there is -o.
 MOST_ROWS = 256  # In a table: the whole int8 table. Of a longer one, only the first few.
@@ -25,7 +25,7 @@ WIDTH = 80
 
 class Computation(NamedTuple):
     operation: str
-    rule: tuple[str, str]  # Which option chooses it, such as "runtime", and its value.
+    rule: tuple[RuleKey, str]  # Which option chooses it, such as "runtime", and its value.
     parameters: Mapping[str, Any]
     columns: Mapping[str, Array]  # The input and the steps, each shaped like the result.
     result_name: str
@@ -52,13 +52,13 @@ def finish(given: Given, done: Computation) -> None:
         listed = np.arange(min(done.result.values.size, MOST_LISTED))
     else:
         listed = _rows_to_show(given, done, differing)
-    report = {
+    report: OperationReport = {
         "schema": "run-op",
         "version": 1,
         "ok": expected["ok"] if expected else True,
-        **diagnosed(coded("arithmetic", *done.warnings)),
+        "warnings": list(done.warnings),
+        "diagnostics": coded("arithmetic", *done.warnings),
         "operation": done.operation,
-        done.rule[0]: done.rule[1],
         "dtype": done.dtype,
         "parameters": {name.replace(" ", "_"): _plain_parameter(value) for name, value in done.parameters.items()},
         "shape": list(done.result.values.shape),
@@ -71,9 +71,10 @@ def finish(given: Given, done: Computation) -> None:
             name: {"results": _listed(variant, listed), "differences": int(differing[name].sum())}
             for name, variant in variants.items()
         },
-        "output": given.output and str(given.output),
+        "output": str(given.output) if given.output else None,
         "expect": expected,
     }
+    report[done.rule[0]] = done.rule[1]
     output.finish(report, given.as_json, lambda report: _show(report, done, listed))
 
 
@@ -99,7 +100,7 @@ def _listed(variant: Variant, listed: Array) -> list[Any]:
     return [None if failed else value for value, failed in zip(plain(variant.values.flat[listed]), fails, strict=True)]
 
 
-def _show(report: Report, done: Computation, listed: Array) -> None:
+def _show(report: OperationReport, done: Computation, listed: Array) -> None:
     count = done.result.values.size
     click.secho(
         f"{done.operation}, {done.dtype}, {done.rule[0]} {'all' if done.side_by_side else done.rule[1]}", bold=True
@@ -128,7 +129,7 @@ def _show(report: Report, done: Computation, listed: Array) -> None:
         show_expected(report["expect"])
 
 
-def _table(report: Report, done: Computation, listed: Array) -> dict[str, list[str]]:
+def _table(report: OperationReport, done: Computation, listed: Array) -> dict[str, list[str]]:
     shape = done.result.values.shape
     table = {}
     if report["truncated"] or len(shape) > 1:

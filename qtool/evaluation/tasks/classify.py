@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -53,6 +53,17 @@ class Record(NamedTuple):
     heads: list[Decisions]  # labels are for the first
     truth: Array | None = None
     among_five: Array | None = None
+
+
+class Accuracy(TypedDict):
+    output: str
+    float_top1: float
+    top1: float
+    drop: float
+    drop_interval: list[float]
+    significant: bool
+    lost: int
+    gained: int
 
 
 class Classify(Task):
@@ -123,7 +134,7 @@ class Classify(Task):
         chosen = int(self._decide(self._position, reference, outputs).after[0])
         return Answer(f"class {chosen}, score {float(self._rows(outputs, self._position)[0].max()):.3g}")
 
-    def accuracy(self) -> dict[str, Any]:
+    def accuracy(self) -> Accuracy:
         """Against the labels. Figures are in percent, and drops in percentage points."""
         head, truth = _heads(self.records)[0], _truth(self.records)
         was_right, is_right = head.before == truth, head.after == truth

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -33,6 +33,17 @@ class Figure(NamedTuple):
     needs_labels: bool = False
     ignores_labels: bool = False  # it compares the two models even where there are labels
     whole: float | None = None  # for a share, what a perfect model scores
+
+
+class TaskReport(TypedDict):
+    name: str
+    headline: str
+    figures: dict[str, float]
+    float_figures: dict[str, float] | None
+    poor: bool | None
+    loss: float
+    unit: NotRequired[str]  # this and the interval are of the headline, and only `quantize` has them
+    interval: NotRequired[list[float] | None]
 
 
 class Check(NamedTuple):
@@ -272,9 +283,15 @@ class Task(ABC):
         labelled = self.float_result() if self.is_against_labels else None
         return (labelled or {}).get(self.headline, self.figures[self.headline].whole or 1)
 
-    def report(self) -> dict[str, Any]:
-        report = {"name": self.options.name, "headline": self.headline, "figures": self.result()}
-        return report | {"float_figures": self.float_result(), "poor": self.is_poor(), "loss": self.loss()}
+    def report(self) -> TaskReport:
+        return {
+            "name": self.options.name or "",
+            "headline": self.headline,
+            "figures": self.result(),
+            "float_figures": self.float_result(),
+            "poor": self.is_poor(),
+            "loss": self.loss(),
+        }
 
     def misfit(self, needed: str) -> UsageError:
         shapes = ", ".join(str(list(self.graph.outputs[position].shape)) for position in sorted(self.answers))

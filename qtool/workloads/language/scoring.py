@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from statistics import median
-from typing import Any
 
 from qtool.evaluation.goals import goal_figures
-from qtool.evaluation.output_error import OutputError
+from qtool.evaluation.output_error import OutputError, OutputReport
 from qtool.evaluation.tasks.language import Language
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Tensor
@@ -31,9 +30,9 @@ class Scores:
             self.task.update([wanted], [got], token)
             self._error.update([wanted], [got])
 
-    def output(self) -> dict[str, Any]:
+    def output(self) -> OutputReport:
         """The logits, as an entry of a report's `outputs`."""
-        return {"signature": None, **self._error.result()["outputs"][0]}
+        return self._error.result()["outputs"][0]
 
     @property
     def tokens(self) -> int:
@@ -44,7 +43,7 @@ class Scores:
         return float(self.output()["sqnr_db"])
 
     @property
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, float]:
         """All that a goal can name."""
         return goal_figures(self.task, self.sqnr_db)
 

@@ -1,0 +1,1 @@
+"""What each command returns, and prints with --json. `schemas/` says what the keys mean."""
