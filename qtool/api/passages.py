@@ -45,6 +45,7 @@ def gather_passages(request: Request, lm: LanguageModel, progress: Progress) -> 
     enough = enough_tokens(lm) + lm.decoder.passage_length if effort.refines else 0  # whole passages are cut
     tokens = max((OWN_TOKENS if is_own else GIVEN_TOKENS)[effort.name], enough, _FEWEST_TOKENS) + _JUDGED_TOKENS
     if is_own:
+        tokens = min(tokens, (request.data_options.samples or tokens) * lm.decoder.passage_length)
         passages = sample_passages(_quick_copy(request, lm), tokens, request.settings.threads, progress)
     else:
         passages = lm.passages(sources_of(request.calibration), tokens)

@@ -43,20 +43,24 @@ class _Probes:
         lm, self._threads = plans.lm, plans.settings.threads
         decoder, self._plans, self._forms = lm.decoder, plans, forms
         length = min(-(-_PROBE_TOKENS // decoder.chunk) * decoder.chunk, passages.shape[1])
-        plain = embedded(lm, passages[: max(_COVARIANCE_TOKENS // length, 1), :length])
-        self._layers = Stages(lm.model, decoder, plain, self._threads).layers
+        plain = passages[: max(_COVARIANCE_TOKENS // length, 1), :length]
+        self._layers = Stages(decoder, embedded(lm, plain[:1]), self._threads).layers
         probed = [op for op in self._layers if plans.weights_of.get(op) in forms]
-        embedder = lm.embedder.operators() if lm.embedder and decoder.decode.takes_embeddings else ()
-        tables = {op.operand(1).data: op for op in embedder if is_lookup(op) and plans.weights_of.get(op) in forms}
-        groups = [*_in_groups(probed, _MOST_PROBE_TOKENS // length), *([op] for op in tables.values())]
+        tables = {
+            op.operand(1).data: (role, op)
+            for role, embedder in lm.embedders.items()
+            for op in embedder.operators()
+            if is_lookup(op) and plans.weights_of.get(op) in forms
+        }
+        groups = [*_in_groups(probed, _MOST_PROBE_TOKENS // length), *([op] for _, op in tables.values())]
         self._plain, self._groups = slice(len(plain)), dict(enumerate(groups, len(plain)))
         self._copy_of = {op: copy for copy, group in self._groups.items() for op in group}
         self._random = np.random.default_rng(0)
         self._shares: dict[Operator, Array] = {}  # of the probe's noise that each form would add
-        tokens = np.concatenate([plain, np.repeat(plain[:1], len(groups), axis=0)])
-        for op in tables.values():
-            self._disturb_lookup(op, tokens[self._copy_of[op]])
-        self._stages = Stages(lm.model, decoder, tokens, self._threads)
+        tokens = embedded(lm, np.concatenate([plain, np.repeat(plain[:1], len(groups), axis=0)]))
+        for role, op in tables.values():
+            self._disturb_lookup(op, tokens[role][self._copy_of[op]])
+        self._stages = Stages(decoder, tokens, self._threads)
 
     def run(self, progress: Progress) -> dict[Weights, Array]:
         for stage in self._stages:

@@ -25,6 +25,12 @@ class Layout(NamedTuple):
     cap: float | None = None  # on the logits, as in Gemma 2
     tokens: str = "tokens"
     cache_suffix: str = ""  # of the outputs' names
+    per_layer: bool = False  # each block also takes an embedding, as in Gemma 3n
+    span: bool = False  # a param_tensor says where the caches are written, as in exports for the GPU
+    window: int = 0  # of the first block; with masks among the inputs, its cache is a ring of so many slots
+    recurrent: bool = False  # the first block has Qwen3.5's state too
+    is_open: bool = False  # the length of the caches is dynamic
+    split: bool = False  # an auxiliary model makes the masks and writes the caches
 
 
 @functools.cache
@@ -61,19 +67,26 @@ class _Signature(Builder):
         else:
             x = self.embed(self.input((1, length), "int32", layout.tokens))
         positions = self.input((length,), "int32", "input_pos")
-        mask = self.mask(positions)
-        start = self.op("SLICE", [positions, [0], [1]], (1,), "int32")
-        for block in range(BLOCKS):
+        masks = [self.mask(positions)] * BLOCKS
+        if layout.window:
+            masks[0] = self.local_mask(positions, masks[0])
+        start = self.start(positions)
+        extra = self.input((1, length, BLOCKS, WIDTH), name="per_layer_embeddings") if layout.per_layer else None
+        for block, mask in enumerate(masks):
+            if extra:
+                own = self.op("SLICE", [extra, [0, 0, block, 0], [1, length, 1, WIDTH]], (1, length, 1, WIDTH))
+                x = self.op("ADD", [x, self.reshape(own, *x.shape)])
             normed = self.norm(x, f"norm1{block}")
-            keys, values = (self.cached(self.heads(self.layer(normed, f"{n}{block}")), n, block, start) for n in "kv")
+            new = {kind: self.heads(self.layer(normed, f"{kind}{block}")) for kind in "kv"}
+            keys, values = (self.cached(new[kind], kind, block, start) for kind in "kv")
             if length > 1 and block == BLOCKS - 1:
                 return self.signature()
-            scores = self.op(
-                "BATCH_MATMUL", [self.heads(self.layer(normed, f"q{block}")), keys], mask.shape, adj_y=True
-            )
-            scores.shape = (1, HEADS, length, layout.context)
+            queries = self.heads(self.layer(normed, f"q{block}"))
+            scores = self.op("BATCH_MATMUL", [queries, keys], (1, HEADS, length, keys.shape[2]), adj_y=True)
             weights = self.op("SOFTMAX", [self.op("ADD", [scores, mask])], beta=HEAD**-0.5)
             mixed = self.op("BATCH_MATMUL", [weights, values], (1, HEADS, length, HEAD))
+            if layout.recurrent and not block:
+                mixed = self.op("ADD", [mixed, self.recalled(queries, new["k"], new["v"])])
             mixed = self.reshape(self.op("TRANSPOSE", [mixed, [0, 2, 1, 3]], (1, length, HEADS, HEAD)), *x.shape)
             x = self.op("ADD", [x, self.layer(mixed, f"o{block}")])
             normed = self.norm(x, f"norm2{block}")
@@ -99,8 +112,31 @@ class _Signature(Builder):
         rows = self.op("EMBEDDING_LOOKUP", [self.reshape(tokens, self.length), self.own["table"]], (self.length, WIDTH))
         return self.op("MUL", [self.reshape(rows, 1, self.length, WIDTH), 4.0])
 
+    def start(self, positions):
+        if not self.layout.span:
+            return self.op("SLICE", [positions, [0], [1]], (1,), "int32")
+        span = self.reshape(self.input((1, 1, 1, 7), "int32", "param_tensor"), 7)
+        return self.op("SUB", [self.op("SLICE", [span, [1], [1]], (1,), "int32"), self.length], dtype="int32")
+
+    def local_mask(self, positions, causal):
+        if self.layout.mask:
+            width = self.layout.window + self.length * (self.length > 1)
+            return self.input((1, 1, self.length, width), name="local_mask")
+        column = self.reshape(positions, 1, 1, self.length, 1)
+        recent = self.op("GREATER", [np.arange(self.layout.context) + self.layout.window, column], dtype="bool")
+        return self.op("SELECT_V2", [recent, causal, -1e30])
+
+    def recalled(self, q, k, v):
+        state, gates = self.input((1, HEADS, HEAD, HEAD), name="kv_cache_r_0"), np.ones((1, HEADS, self.length))
+        q, k = (self.op("MUL", [self.op("TANH", [each]), HEAD**-0.5]) for each in (q, k))
+        output = self.op("CUSTOM", [q, k, v, gates / 2, -gates / 8, state], v.shape)
+        self.outputs[state.name] = Tensor("state", state.shape)
+        self.graph.operators[-1].custom_code = "gated_delta_update"
+        self.graph.operators[-1].outputs.append(self.outputs[state.name])
+        return output
+
     def mask(self, positions):
-        shape = (1, 1, self.length, self.layout.context)
+        shape = (1, 1, self.length, self.layout.context + self.length * self.layout.split)
         if self.layout.mask == "float32":
             return self.input(shape, name="mask")
         if self.layout.mask == "bool":
@@ -119,11 +155,39 @@ class _Signature(Builder):
         return self.op("TRANSPOSE", [split, [0, 2, 1, 3]], (1, HEADS, self.length, HEAD))
 
     def cached(self, x, kind, block, start):
-        cache = self.input((1, HEADS, self.layout.context, HEAD), name=f"kv_cache_{kind}_{block}")
+        """What attention reads."""
+        is_ring = self.layout.window and self.layout.mask and not block
+        slots = self.layout.window if is_ring else self.layout.context
+        cache = self.input((1, HEADS, slots, HEAD), name=f"kv_cache_{kind}_{block}")
+        if self.layout.split:
+            self.outputs[f"kv_slice_{kind}_{block}"] = x
+        else:
+            written = self.write(cache, x, self.op("FLOOR_MOD", [start, slots], dtype="int32") if is_ring else start)
+        if self.layout.split or (is_ring and self.length > 1):
+            return self.op("CONCATENATION", [cache, x], (1, HEADS, slots + self.length, HEAD), axis=2)
+        return written
+
+    def write(self, cache, x, start):
         at = self.op("CONCATENATION", [[0, 0], start, [0]], (4,), "int32", axis=0)
         written = self.op("DYNAMIC_UPDATE_SLICE", [cache, x, at], cache.shape)
         self.outputs[cache.name + self.layout.cache_suffix] = written
         return written
+
+    def build_mask(self):
+        start, context = self.input((), "int32", "time_step"), self.layout.context
+        filled = self.op("LESS", [np.tile(np.arange(context), (1, 1, self.length, 1)), start], dtype="bool")
+        valid = self.input((1, self.length), "bool", "valid_mask")
+        own = self.op("LOGICAL_AND", [np.tri(self.length, dtype=bool)[None, None], valid], dtype="bool")
+        visible = self.op("CONCATENATION", [filled, own], (1, 1, self.length, context + self.length), "bool", axis=3)
+        self.outputs["mask"] = self.op("SELECT_V2", [visible, 0.0, -1e30])
+        return self.signature()
+
+    def build_cache_update(self):
+        start = self.start(self.input((self.length,), "int32", "input_pos"))
+        for name in (f"{kind}_{block}" for kind in "kv" for block in range(BLOCKS)):
+            cache = self.input((1, HEADS, self.layout.context, HEAD), name=f"kv_cache_{name}")
+            self.write(cache, self.input((1, HEADS, self.length, HEAD), name=f"kv_slice_{name}"), start)
+        return self.signature()
 
     def norm(self, x, name):
         body = Builder(name=name)
@@ -140,6 +204,9 @@ class _Signature(Builder):
 def decoder(layout):
     builders = [_Signature(layout, length) for length in (*layout.prefills, 1)]
     signatures = [builder.build() for builder in builders]
+    for tensor in (t for each in signatures for t in each.graph.tensors if layout.is_open and not t.is_constant):
+        tensor.shape_signature = tuple(-1 if size == layout.context else size for size in tensor.shape)
+        tensor.shape = tuple(map(abs, tensor.shape_signature))
     return Model([*(each.graph for each in signatures), *(g for b in builders for g in b.callees)], signatures)
 
 
@@ -149,6 +216,24 @@ def embedder(layout):
     builder.outputs["embeddings"] = builder.embed(builder.input((1, 1), "int32", "token_ids"))
     signature = builder.signature()
     return Model([signature.graph], [signature])
+
+
+def per_layer_embedder(layout):
+    builder = _Signature(layout, 1)
+    table = builder.weights(VOCABULARY, BLOCKS * WIDTH)
+    rows = builder.op("EMBEDDING_LOOKUP", [builder.input((1,), "int32", "token_ids"), table], (1, BLOCKS * WIDTH))
+    builder.outputs["embeddings"] = builder.reshape(rows, 1, 1, BLOCKS, WIDTH)
+    signature = builder.signature()
+    return Model([signature.graph], [signature])
+
+
+def auxiliary(layout):
+    signatures = []
+    for length in (*layout.prefills, 1):
+        for step in ("mask", "cache_update"):
+            signatures.append(getattr(_Signature(layout, length), f"build_{step}")())
+            signatures[-1].key = f"decode_{step}" if length == 1 else f"prefill_{step}_{length}"
+    return Model([each.graph for each in signatures], signatures)
 
 
 def hugging_face_tokenizer():
@@ -169,33 +254,37 @@ def sentencepiece_tokenizer():
     return stream.getvalue()
 
 
-def write_bundle(folder, layout, sentencepiece=False, encoder=None):
+def write_bundle(folder, layout, sentencepiece=False, encoder=None, template=""):
     """With Google's own builder. The model and the tokenizer are also left in the folder."""
     from litert_lm_builder import LitertLmFileBuilder, TfLiteModelType
 
     builder = LitertLmFileBuilder()
     tokens = "start_token { token_ids { ids: 1 } } stop_tokens { token_ids { ids: 2 } }"
-    (folder / "metadata.pbtext").write_text(f"{tokens} max_num_tokens: {layout.context}")
+    (folder / "metadata.pbtext").write_text(f"{tokens} max_num_tokens: {layout.context} {template}")
     builder.add_llm_metadata(str(folder / "metadata.pbtext"))
-    if layout.cache_suffix:
+    if layout.cache_suffix or layout.window:
         names = [f"kv_cache_{kind}_{block}" for kind in "kv" for block in range(BLOCKS)]
         pairs = (
             f'state_buffers {{ decode_input_name: "{n}" decode_output_name: "{n}{layout.cache_suffix}" }}'
             for n in names
         )
-        (folder / "executor.pbtext").write_text(f"llm_executor_metadata {{ {' '.join(pairs)} }}")
+        window = f"attention_mask_settings {{ sliding_window_size: {layout.window} }}"
+        (folder / "executor.pbtext").write_text(f"llm_executor_metadata {{ {' '.join(pairs)} {window} }}")
         builder.add_executor_metadata(str(folder / "executor.pbtext"))
     tokenizer = folder / ("tokenizer.model" if sentencepiece else "tokenizer.json")
     tokenizer.write_bytes(sentencepiece_tokenizer() if sentencepiece else hugging_face_tokenizer())
     (builder.add_sentencepiece_tokenizer if sentencepiece else builder.add_hf_tokenizer)(str(tokenizer))
     qtool.save(decoder(layout), folder / "model.tflite")
     builder.add_tflite_model(str(folder / "model.tflite"), TfLiteModelType.PREFILL_DECODE)
-    if layout.separate_embedder:
-        qtool.save(embedder(layout), folder / "embedder.tflite")
-        builder.add_tflite_model(str(folder / "embedder.tflite"), TfLiteModelType.EMBEDDER)
-    if encoder:
-        qtool.save(encoder, folder / "encoder.tflite")
-        builder.add_tflite_model(str(folder / "encoder.tflite"), TfLiteModelType.VISION_ENCODER)
+    others = {
+        "EMBEDDER": layout.separate_embedder and embedder(layout),
+        "PER_LAYER_EMBEDDER": layout.per_layer and per_layer_embedder(layout),
+        "AUX": layout.split and auxiliary(layout),
+        "VISION_ENCODER": encoder,
+    }
+    for role in filter(others.get, others):
+        qtool.save(others[role], path := folder / f"{role.lower().removeprefix('vision_')}.tflite")
+        builder.add_tflite_model(str(path), TfLiteModelType[role])
     (folder / "notes.bin").write_bytes(bytes(range(256)))
     builder.add_generic_binary_data(str(folder / "notes.bin"))
     with (folder / "model.litertlm").open("wb") as stream:

@@ -155,7 +155,10 @@ def test_a_separate_embedder_is_quantized_too(bundle_of, texts, kl, tmp_path, mo
     source = bundle_of(Layout(prefills=(4, 16), separate_embedder=True, tied=False), sentencepiece=True)
     qtool.quantize(source, texts[0], output=tmp_path / "q.litertlm", **INT4, **more)
 
-    assert any(tensor.quantization for tensor in LanguageModel.of_bundle(tmp_path / "q.litertlm").embedder.tensors())
+    assert any(
+        tensor.quantization
+        for tensor in LanguageModel.of_bundle(tmp_path / "q.litertlm").embedders["embedder"].tensors()
+    )
     assert kl(tmp_path / "q.litertlm", source) < 0.05
 
 

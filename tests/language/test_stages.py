@@ -38,8 +38,8 @@ def test_it_equals_prefill_and_decode(bundle_of, layout):
 
 def test_each_layer_comes_once_and_decode_does_only_what_prefill_leaves(bundle):
     lm = LanguageModel.of_bundle(bundle)
-    stages = Stages(lm.model, lm.decoder, np.zeros((1, 8), np.int32), threads=1)
+    stages = Stages(lm.decoder, {"ids": np.zeros((1, 8), np.int32)}, threads=1)
     names = [op.operand(1).name for op in stages.layers]
-    decoded = [op.operand(1).name for op in stages.layers if op in lm.decoder.decode.graph.operators]
+    decoded = [op.operand(1).name for op in stages.layers if op in lm.model.graphs[lm.decoder.decode_index].operators]
     assert len(names) == 7 * BLOCKS + 2
     assert decoded == ["q1", "o1", "gate1", "up1", "down1", "table"]

@@ -138,7 +138,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
             scores.update(side_by_side(streams, kernels.thread_count()), passage[max(starts) + 1 :])
         before, after = map(step_milliseconds, sides)
         continuations = _continuations(reader, sides, progress)
-    decode = Timed(pair.quantized.model, pair.quantized.model.graphs.index(pair.quantized.decoder.decode.graph))
+    decode = Timed(pair.quantized.model, pair.quantized.decoder.decode_index)
     latency = measure_latency(decode, decode, target_for(None, "tflite"), None)
     digest = hashlib.sha256(passages.tobytes()).hexdigest()
     return {

@@ -82,7 +82,7 @@ class FormChooser:
 def _forms(plans: ModelPlans, weights: Weights) -> list[WeightForm]:
     """Those that the target runs for every user, smallest first. Weights that a rule has set keep their form."""
     settings, (prepared, plan) = plans.settings, weights.owner
-    is_driven = prepared.model in (plans.lm.model, plans.lm.embedder)
+    is_driven = prepared.model in (plans.lm.model, *plans.lm.embedders.values())
     if not is_driven or not all(is_dense(op) or is_lookup(op) for op, _ in weights.users):
         return []
     if any(prepared.choice_for(op).weights or prepared.choice_for(op).granularity for op, _ in weights.users):

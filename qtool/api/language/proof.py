@@ -49,7 +49,7 @@ def write_and_run(plans: ModelPlans, path: Path, reference: Reference | None, pr
             shutil.copyfile(next(iter(files.values())), path)
     warnings = [warning for proof in proofs for warning in proof.warnings]
     written = Written(plans.lm.with_models(models), proofs[0]._replace(size=path.stat().st_size, warnings=warnings))
-    return written if written.lm.fault or written.proof.method != "loaded" else _run(written, reference, progress)
+    return written if written.lm.fault else _run(written, reference, progress)
 
 
 def _run(written: Written, reference: Reference | None, progress: Progress) -> Written:

@@ -21,7 +21,7 @@ from qtool.workloads.language import litert_lm
 def build_report(request: Request, plans: ModelPlans, passages: Passages | None, written: Written) -> QuantizeReport:
     settings, lm, scores = request.settings, written.lm, written.scores
     section_plans = [owner.plan for owner in plans.by_section.values()]
-    timed = Timed(lm.model, 0 if lm.fault else lm.model.graphs.index(lm.decoder.decode.graph))
+    timed = Timed(lm.model, 0 if lm.fault else lm.decoder.decode_index)
     fitted = passages.fitting.size if passages and plans.is_fitted else 0
     judged = len(passages.judging) if passages else 0
     return {

@@ -63,8 +63,11 @@ class Language(Task):
         return figures and {"perplexity": figures["perplexity"]}
 
     def is_broken(self) -> bool:
-        """The headline is no share, so the agreement stands in."""
-        return self.result().get("agreement", 100) < 50
+        """It gives the float model's tokens under half of their probability, as a geometric mean.
+
+        The agreement would not do: where many tokens are about as likely, the least noise changes the first.
+        """
+        return self.result().get("kl", 0) > math.log(2)
 
     def estimate_loss(self, records: Sequence[Any]) -> float:
         """The root of the divergence bounds the probability that has moved to other tokens (Pinsker)."""

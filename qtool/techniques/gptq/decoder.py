@@ -31,8 +31,8 @@ class DecoderFit:
 
     def __init__(self, plans: ModelPlans, passages: Array) -> None:
         self._plans, self._threads = plans, plans.settings.threads
-        tokens, lm = embedded(plans.lm, passages), plans.lm
-        self._stages = Stages(lm.model, lm.decoder, np.concatenate([tokens, tokens]), self._threads)
+        tokens = embedded(plans.lm, np.concatenate([passages, passages]))
+        self._stages = Stages(plans.lm.decoder, tokens, self._threads)
         self._exact, self._actual = slice(len(passages)), slice(len(passages), None)
         self._todo = {weights for weights in plans.weights if can_fit(weights.form)}
         self._uses = Counter(op.operand(1).data for op in self._stages.layers)

@@ -14,7 +14,7 @@ from qtool.model import Array, Graph, Model, Tensor
 from qtool.runtime import RunError
 from qtool.runtime.litert import Program, Session
 from qtool.workloads.language.language_model import LanguageModel
-from qtool.workloads.language.ports import Ports
+from qtool.workloads.language.ports import IDS, Ports
 
 
 def _alone(model: Model, graph: Graph) -> Program:
@@ -30,25 +30,29 @@ def checked_logits(logits: Array, path: str) -> Array:
 
 
 class Embedder:
-    """Turns token ids into what the decoder takes: themselves, or the output of the bundle's embedder."""
+    """Turns token ids into what the decoder takes: themselves, or the outputs of the bundle's embedders."""
 
     def __init__(self, lm: LanguageModel, stack: ExitStack) -> None:
-        self._session: Session | None = None
-        self._lock = threading.Lock()
-        port, model = lm.decoder.decode.tokens, lm.embedder
-        if lm.decoder.decode.takes_embeddings and model:
-            shaped = (g for g in model.entry_graphs() if [t.size for t in g.inputs + g.outputs] == [1, port.size])
+        self._ports, self._lock = lm.decoder.decode.tokens, threading.Lock()
+        self._sessions: dict[str, Session] = {}
+        for role, model in lm.embedders.items():
+            size = self._ports[role].size
+            shaped = (g for g in model.entry_graphs() if [t.size for t in g.inputs + g.outputs] == [1, size])
             if (graph := next(shaped, None)) is None:
-                cause = f"its embedder has no signature that turns one token into {port.size} numbers"
+                cause = f"its {role} has no signature that turns one token into {size} numbers"
                 raise FileError(lm.path, cause, "Export the model again.")
-            self._session = stack.enter_context(_alone(model, graph)).session()
+            self._sessions[role] = stack.enter_context(_alone(model, graph)).session()
 
-    def __call__(self, ids: Array) -> Array:
-        if not (session := self._session):
-            return ids
-        shape = session.graph.inputs[0].shape
+    def __call__(self, ids: Array) -> dict[str, Array]:
+        """For each of `Ports.tokens`. Embeddings have one more axis than `ids`."""
+        return {role: ids if role == IDS else self._embeddings(role, ids) for role in self._ports}
+
+    def _embeddings(self, role: str, ids: Array) -> Array:
+        session, rows = self._sessions[role], np.empty((ids.size, self._ports[role].size), np.float32)
         with self._lock:
-            return np.array([session.run([np.full(shape, each)])[0] for each in ids.flat]).reshape(*ids.shape, -1)
+            for row, token in zip(rows, ids.flat, strict=True):
+                row[:] = session.run([np.full(session.graph.inputs[0].shape, token)])[0].reshape(-1)
+        return rows.reshape(*ids.shape, -1)
 
 
 class Engine:
@@ -57,9 +61,7 @@ class Engine:
     def __init__(self, lm: LanguageModel, stack: ExitStack) -> None:
         self.path, self.decoder, self.embed = lm.path, lm.decoder, Embedder(lm, stack)
         self._programs = {
-            ports.graph: stack.enter_context(_alone(lm.model, ports.graph))
-            for ports in (self.decoder.decode, self.decoder.prefill)
-            if ports
+            ports.graph: stack.enter_context(_alone(lm.model, ports.graph)) for ports in self.decoder.signatures
         }
 
     def session(self, ports: Ports) -> Session:
@@ -74,7 +76,7 @@ class Engine:
 class Conversation:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._decoder = engine, engine.decoder
-        self._sessions: dict[Graph, Session] = {}
+        self._open: Session | None = None
         self._caches: dict[str, Array] = {}
         self._position = 0
         self.step_seconds: list[float] = []  # for each token that was decoded
@@ -108,14 +110,17 @@ class Conversation:
         return checked_logits(session.read(self._decoder.logits).astype(np.float32).reshape(-1), self.engine.path)
 
     def _session(self, ports: Ports) -> Session:
-        if ports.graph not in self._sessions:
-            self._sessions[ports.graph] = self.engine.session(ports)
-        return self._sessions[ports.graph]
+        """One at a time, since XNNPACK packs a copy of the weights for each."""
+        if not (self._open and self._open.graph is ports.graph):
+            self._open = None
+            self._open = self.engine.session(ports)
+        return self._open
 
     def _call(self, ports: Ports, ids: Array) -> None:
         names: dict[Tensor, str] = {tensor: name for name, tensor in ports.signature.inputs.items()}
         feeds = ports.placement(self._position)
-        feeds[ports.tokens] = self.engine.embed(ids).reshape(ports.tokens.shape)
+        for role, values in self.engine.embed(ids).items():
+            feeds[ports.tokens[role]] = values.reshape(ports.tokens[role].shape)
         for cache in ports.caches:
             feeds[cache] = self._caches[names[cache]] if self._position else np.zeros(cache.shape, cache.dtype)
         session = self._session(ports)

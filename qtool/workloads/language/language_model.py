@@ -16,10 +16,11 @@ from qtool.formats.bundle import MODEL, Bundle, Section, needs_extra, read_bundl
 from qtool.formats.faults import EXPORT_AGAIN
 from qtool.formats.output import PathLike
 from qtool.model import Array, Model
-from qtool.workloads.language.ports import Decoder, Unrecognized, recognize
+from qtool.workloads.language.decoder import Decoder, recognize
+from qtool.workloads.language.ports import EMBEDDER, IDS, StateLayout, Unrecognized
 from qtool.workloads.language.text import cut_passages, read_text
 
-MAIN, EMBEDDER = "prefill_decode", "embedder"
+MAIN, _AUXILIARY = "prefill_decode", "aux"
 _DECODERS = (MAIN, "artisan_text_decoder", "")  # old bundles name no role
 
 
@@ -55,8 +56,12 @@ class LanguageModel:
         return self.model.path
 
     @property
-    def embedder(self) -> Model | None:
-        return next((model for section, model in self.models.items() if section.role == EMBEDDER), None)
+    def embedders(self) -> dict[str, Model]:
+        """By role, those that the decoder is fed from."""
+        return {role: model for role in self.decoder.decode.tokens if (model := self._in_role(role))}
+
+    def _in_role(self, role: str) -> Model | None:
+        return next((model for section, model in self.models.items() if section.role == role), None)
 
     def is_decoder_or_embedder(self, section: Section) -> bool:
         return section.role.endswith(EMBEDDER) or (self.models[section] is self.model and section.role in _DECODERS)
@@ -64,9 +69,7 @@ class LanguageModel:
     def runs_on_text(self, section: Section) -> bool:
         """Whether the logits of a text say anything about this model."""
         model = self.models[section]
-        return not self.fault and (
-            model is self.model or (model is self.embedder and self.decoder.decode.takes_embeddings)
-        )
+        return not self.fault and model in (self.model, self._in_role(_AUXILIARY), *self.embedders.values())
 
     @property
     def fault(self) -> str | None:
@@ -76,22 +79,28 @@ class LanguageModel:
     @property
     def decoder(self) -> Decoder:
         if isinstance(self._recognized, str):
-            remedy = "Export it with litert-torch's defaults for its ports. Its weights can be quantized without text."
+            remedy = "Without text, `quantize` still rounds its weights. To calibrate, export it with litert-torch."
             raise FileError(self.path, f"qtool cannot run this model on text: {self._recognized}", remedy)
         return self._recognized
 
     @cached_property
     def _recognized(self) -> Decoder | str:
-        buffers = self._executor_metadata().llm_executor_metadata.state_buffers if self.bundle else ()
-        pairs = {each.decode_input_name: each.decode_output_name for each in buffers}
-        pairs |= {each.prefill_input_name: each.prefill_output_name for each in buffers}
         try:
-            decoder = recognize(self.model, pairs)
+            decoder = recognize(self.model, self._state_layout(), self._in_role(_AUXILIARY))
         except Unrecognized as fault:
             return str(fault)
-        if decoder.decode.takes_embeddings and not self.embedder:
-            return f"its input {decoder.decode.tokens.name} takes embeddings, and only its bundle has the embedder"
+        for role, port in decoder.decode.tokens.items():
+            if role != IDS and not self._in_role(role):
+                return f"its input {port.name} takes embeddings, and only its bundle has the {role}"
         return decoder
+
+    def _state_layout(self) -> StateLayout:
+        if not self.bundle:
+            return StateLayout()
+        metadata = self._executor_metadata().llm_executor_metadata
+        pairs = {each.decode_input_name: each.decode_output_name for each in metadata.state_buffers}
+        pairs |= {each.prefill_input_name: each.prefill_output_name for each in metadata.state_buffers}
+        return StateLayout(pairs, metadata.attention_mask_settings.sliding_window_size)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -12,9 +12,9 @@ from qtool.evaluation.tasks.language import Language
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Tensor
 from qtool.progress import Progress
+from qtool.workloads.language.decoder import Decoder
 from qtool.workloads.language.decoding import Conversation, Embedder, checked_logits
 from qtool.workloads.language.language_model import LanguageModel
-from qtool.workloads.language.ports import Decoder
 from qtool.workloads.language.products import float_outputs, head_outputs
 from qtool.workloads.language.stages import Stages
 
@@ -48,7 +48,7 @@ class Scores:
         return goal_figures(self.task, self.sqnr_db)
 
 
-def embedded(lm: LanguageModel, passages: Array) -> Array:
+def embedded(lm: LanguageModel, passages: Array) -> dict[str, Array]:
     """The passages as the decoder takes them."""
     with ExitStack() as stack:
         return Embedder(lm, stack)(passages)
@@ -59,7 +59,7 @@ class Reference:
 
     def __init__(self, lm: LanguageModel, passages: Array, threads: int) -> None:
         self.passages, self._path = passages, lm.path
-        self._stages = Stages(lm.model, lm.decoder, embedded(lm, passages), threads)
+        self._stages = Stages(lm.decoder, embedded(lm, passages), threads)
         for stage in self._stages:
             for op in () if stage.is_head else stage.layers:
                 self._stages.give(op, float_outputs(op, stage.inputs, threads))

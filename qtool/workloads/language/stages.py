@@ -7,17 +7,17 @@ signature does as much as it can. It usually ends with the last cache, and from 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool.errors import FileError
-from qtool.model import Array, Model, Operator, Tensor
+from qtool.model import Array, Operator, Tensor
 from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program
 from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor
-from qtool.workloads.language.ports import Decoder
+from qtool.workloads.language.decoder import Decoder
 from qtool.workloads.language.products import is_dense, is_lookup
 from qtool.workloads.language.tensor_map import map_tensors
 
@@ -29,24 +29,29 @@ class Stage(NamedTuple):
 
 
 class Stages:
-    """`tokens` is [passages, length], with one more axis if the decoder takes embeddings."""
+    """`tokens` is what an `Embedder` makes of [passages, length]. The layers are those of the original model."""
 
-    def __init__(self, model: Model, decoder: Decoder, tokens: Array, threads: int) -> None:
-        self._model, self._logits, self._passages = model, decoder.logits, len(tokens)
-        signatures = [ports for ports in (decoder.prefill, decoder.decode) if ports]
+    def __init__(self, decoder: Decoder, tokens: Mapping[str, Array], threads: int) -> None:
+        model, signatures = decoder.model, decoder.signatures
+        self._model, self._logits, self._sources = model, decoder.logits, decoder.sources
+        self._passages, length = next(iter(tokens.values())).shape[:2]
         calls = [
-            Calls(ports.graph, list(map(ports.placement, range(0, tokens.shape[1], ports.length))), ports.caches)
+            Calls(ports.graph, list(map(ports.placement, range(0, length, ports.length))), ports.caches)
             for ports in signatures
         ]
         self._flow = flow = Dataflow(calls, map_tensors(decoder.decode, decoder.prefill) if decoder.prefill else {})
-        self.layers = [op for op in flow.upstream([decoder.logits], ())[0] if is_dense(op) or is_lookup(op)]
-        seeds, given = {ports.tokens: tokens for ports in signatures}, {op.outputs[0] for op in self.layers}
+        own = [op for op in flow.upstream([decoder.logits], ())[0] if op in self._sources]
+        own = [op for op in own if is_dense(op) or is_lookup(op)]
+        self._copies = {self._sources[op]: op for op in own}
+        self.layers = list(self._copies)
+        seeds = {port: tokens[role] for ports in signatures for role, port in ports.tokens.items()}
+        given = {op.outputs[0] for op in own}
         self._after_head, read = flow.upstream([decoder.logits], given | seeds.keys())
-        if not self.layers or read != set(self.layers[-1].outputs):
+        if not own or read != set(own[-1].outputs):
             cause = "qtool cannot take this model a layer at a time: its logits do not come from one float dense layer"
             raise FileError(model.path, cause, "Its weights can be quantized without text.")
         self._stages: dict[Tensor | Operator, list[Operator]] = {}
-        for op in self.layers:
+        for op in own:
             self._stages.setdefault(op.operand(0) if is_dense(op) else op, []).append(op)
         inputs = (first.operand(0) for first, *_ in self._stages.values())
         self._executor = LayerwiseExecutor(model, flow, seeds, inputs, threads, given=given)
@@ -55,13 +60,15 @@ class Stages:
         """The caller must `give` each layer's outputs before it asks for the next stage."""
         for number, ops in enumerate(self._stages.values(), 1):
             shape = self._passages, -1, ops[0].operand(1).shape[-1] if is_dense(ops[0]) else 1
-            yield Stage(ops, np.reshape(self._executor.take(ops[0].operand(0)), shape), number == len(self._stages))
+            originals, is_head = [self._sources[op] for op in ops], number == len(self._stages)
+            yield Stage(originals, np.reshape(self._executor.take(ops[0].operand(0)), shape), is_head)
 
     def give(self, op: Operator, outputs: Array) -> None:
-        self._executor.values[op.outputs[0]] = outputs
+        self._executor.values[self._copies[op].outputs[0]] = outputs
 
     def residual(self, op: Operator) -> Array | None:
         """What this layer's output is added to, as [passages, rows, outputs], if that is all that becomes of it."""
+        op = self._copies[op]
         output, readers = op.outputs[0], self._flow.graphs[op].consumers()
         while [reader.kind for reader in readers[output]] == ["RESHAPE"]:
             output = readers[output][0].outputs[0]
@@ -76,5 +83,5 @@ class Stages:
         if not self._after_head:
             return head_outputs
         with Program(excerpt(self._model, self._after_head, [self._logits])) as program:
-            session, shape = program.session(), self.layers[-1].outputs[0].shape
+            session, shape = program.session(), self._copies[self.layers[-1]].outputs[0].shape
             return np.array([session.run([row.reshape(shape)])[0].reshape(-1) for row in head_outputs])

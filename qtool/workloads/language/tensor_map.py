@@ -27,7 +27,7 @@ def map_tensors(decode: Ports, prefill: Ports) -> dict[Tensor, Tensor]:
 
 def _derivations(ports: Ports, numbers: dict[Hashable, int]) -> dict[Tensor, int]:
     """A number for the way in which each activation follows from the layers' outputs and the tokens."""
-    derived: dict[Tensor, int] = {ports.tokens: numbers.setdefault("tokens", len(numbers))}
+    derived = {port: numbers.setdefault(role, len(numbers)) for role, port in ports.tokens.items()}
     uses: Counter[Hashable] = Counter()
 
     def describe(tensor: Tensor) -> Hashable:
