@@ -56,7 +56,7 @@ class MissingExtraError(QtoolError):
 
 
 class MissingDriverError(MissingExtraError):
-    """LiteRT's GPU accelerator finds nothing to run on."""
+    """LiteRT's GPU accelerator finds nothing that is fit to run on."""
 
-    def __init__(self) -> None:
-        QtoolError.__init__(self, "LiteRT finds no GPU. Install a Vulkan driver, such as Mesa's lavapipe.")
+    def __init__(self, message: str) -> None:
+        QtoolError.__init__(self, message)

@@ -50,11 +50,8 @@ def verify(
         return proof
     try:
         runtime.require_installed()
-    except MissingExtraError as error:
-        return proof._replace(warnings=[*proof.warnings, f"The result was not run on {runtime.title}. {error}"])
-    if model.is_bundled:
-        return proof  # LiteRT-LM runs the whole
-    try:
+        if model.is_bundled:
+            return proof  # LiteRT-LM runs the whole
         for index in _unjudged(model, evaluator) if settings.target.calls_any_signature else ():
             if index or evaluator:  # the trial loads the first
                 runtime.open(Program(model), index)
@@ -62,6 +59,8 @@ def verify(
             return _measured_on(runtime, model, path, settings, evaluator, proof)
         if settings.runner or settings.target.static_memory:  # the others may be far too large to run on a whim
             return _tried_on(runtime, model, path, settings, proof)
+    except MissingExtraError as error:
+        return proof._replace(warnings=[*proof.warnings, f"The result was not run on {runtime.title}. {error}"])
     except RunError as error:
         remedy = _device_remedy(model, settings)
         raise RunError(model.path, f"the quantized model does not work: {error.cause}", remedy) from None

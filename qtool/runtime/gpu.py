@@ -22,6 +22,8 @@ from qtool.runtime.runtimes import Runtime
 TITLE = "LiteRT's GPU accelerator"
 
 _REMEDY = "`qtool check --target gpu` finds what it is known to refuse."
+_WAIT_EXPIRED = "code=7,"  # LiteRT's status when it gives up waiting for a result
+_TOO_SLOW = "This GPU or driver is too slow for the model: LiteRT gave up waiting for a sample"
 # The accelerator tells of these only in its log.
 _SPLIT = re.compile(r"not supported by GPU delegate:\n(.*?)\n(\w+) operations will run on the GPU, and \D+(\d+)", re.S)
 _INVALID_SHADER = b"Validation error"
@@ -56,9 +58,10 @@ class _Compiled:
             buffer.write(np.ascontiguousarray(to_stored(tensor, values)))
         try:
             self._model.run_by_index(0, self._inputs, self._outputs)
-        except RuntimeError:
-            raise RunError(self._shown_path, f"{TITLE} cannot run it", _REMEDY) from None
-        return list(map(_read, self._graph.outputs, self._outputs))
+            return list(map(_read, self._graph.outputs, self._outputs))
+        except RuntimeError as error:
+            cause = _TOO_SLOW if _WAIT_EXPIRED in str(error) else f"{TITLE} cannot run it"
+            raise RunError(self._shown_path, cause, _REMEDY) from None
 
 
 def _read(tensor: Tensor, buffer: Any) -> Array:
@@ -79,7 +82,12 @@ class GpuSession(IsolatedSession):
             self.warnings = (f"{cause}.",)
 
     def _ask(self, action: str, *arguments: object) -> Any:
-        result = super()._ask(action, *arguments)
+        try:
+            result = super()._ask(action, *arguments)
+        except RunError as error:
+            if error.cause.startswith(_TOO_SLOW):  # which says nothing against the model
+                raise MissingDriverError(f"{_TOO_SLOW}.") from None
+            raise
         if _INVALID_SHADER in self._host.printed():  # it carries on, and returns wrong values
             raise RunError(self._shown_path, f"{TITLE} made an invalid shader of it", _REMEDY)
         return result
@@ -108,7 +116,7 @@ class _Gpu(Runtime):
 
     def require_installed(self) -> None:
         if not has_driver():
-            raise MissingDriverError
+            raise MissingDriverError("LiteRT finds no GPU. Install a Vulkan driver, such as Mesa's lavapipe.")
 
     def isolated(self, model: Model) -> IsolatedSession:
         return GpuSession(model, self.needs_whole)
