@@ -55,6 +55,18 @@ class MissingExtraError(QtoolError):
         super().__init__(f"{purpose} needs the package {package}. Install it with: pip install {package}")
 
 
+class MissingConverterError(MissingExtraError):
+    """There is no onnx2tf to convert an ONNX model."""
+
+    def __init__(self, given: str | os.PathLike[str] | None) -> None:
+        missing = f"--converter {given} is not a program that can be run" if given else "none is on the PATH"
+        QtoolError.__init__(
+            self,
+            f"An ONNX model needs the converter onnx2tf, and {missing}. This gives it an environment of its own:",
+            "  uv tool install --python 3.12 onnx2tf",
+        )
+
+
 class MissingDriverError(MissingExtraError):
     """LiteRT's GPU accelerator finds nothing that is fit to run on."""
 

@@ -20,6 +20,7 @@ from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_proce
 from qtool.analysis.comparison.runnable import without_misread_weights, without_tensor_lists
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
+from qtool.api.onnx import conversion_diagnostics, converted
 from qtool.arguments import checked
 from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.options import split_data_options
@@ -68,6 +69,7 @@ def compare(
     goal: Mapping[str, float] | None = None,
     runtime: str = "litert",
     runner: str | None = None,
+    converter: str | os.PathLike[str] | None = None,
     min_sqnr: float | None = None,
     max_top1_drop: float | None = None,
     max_bytes: float | None = None,
@@ -99,6 +101,7 @@ def compare(
         raise UsageError(f"--tensor-samples must be 0 or more, not {tensor_samples}.")
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be 1 or more, not {threads}.")
+    float_model, data_options = converted(float_model, data_options | {"converter": converter})
     options, _ = split_data_options(data_options | {"tokenizer": tokenizer}, allowed=())
     earlier = None if baseline is None else gates.read_baseline(baseline)
     if language.is_for_text(models := (float_model, quantized_model), data, tokenizer):
@@ -180,7 +183,7 @@ class _Comparison:
         require_order(original.model, quantized.model)
         self._runtime, self._stack, self._progress = runtime, stack, progress
         reference, misread = without_misread_weights(original.model)
-        self.diagnostics = coded("runtime", *misread)
+        self.diagnostics = coded("runtime", *misread) + conversion_diagnostics(original.model)
         cut = cut_alike(without_tensor_lists(reference, quantized.model), quantized.model)
         # The task is measured on the whole models, and SQNR on as much of them as it makes sense for.
         self.whole = self._bodies = self._programs(cut, original.file if cut is original.model else None, quantized)

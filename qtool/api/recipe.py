@@ -16,7 +16,8 @@ from qtool.options.settings import Settings
 from qtool.plan.planner import Plan
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
-_NOT_SAVED = ("calibration", "ranges", "labels", "tokenizer", "output", "threads", "runner", "min_sqnr", "goal")
+_PROGRAMS = ("runner", "converter")
+_NOT_SAVED = ("calibration", "ranges", "labels", "tokenizer", "output", "threads", "min_sqnr", "goal", *_PROGRAMS)
 
 
 def read_recipe(recipe: PathLike | Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Keyword arguments, held to the schema of a recipe since no command line has checked them."""
     given = {name: value for name, value in options.items() if value is not None}
     # Ranges and labels need not be paths, and no recipe may name a program to run.
-    unchecked = {name: given.pop(name) for name in ("ranges", "labels", "runner") if name in given}
+    unchecked = {name: given.pop(name) for name in ("ranges", "labels", *_PROGRAMS) if name in given}
     plain: dict[str, Any] = _as_json(given)
     if plain and (fault := first_fault(plain | {"version": VERSIONS["recipe"]}, "recipe")):
         raise UsageError(f"An option is wrong: {fault}. The options are the flags, with underscores for hyphens.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qtool.api.interface import interface_warnings
+from qtool.api.onnx import conversion_diagnostics
 from qtool.api.request import Request
 from qtool.api.verify import Proof
 from qtool.evaluation.evidence import unmeasured_outputs
@@ -66,7 +67,7 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof
         "schema": "quantize",
         "version": 1,
         "ok": True,
-        "input": {"path": path, "bytes": os.path.getsize(path) if os.path.isfile(path) else None},
+        "input": {"path": path, "bytes": _size(request.model)},
         "output": {"path": str(request.output) if request.output else None, "bytes": proof.size, "format": file_format},
         "settings": {
             "target": settings.target.name,
@@ -108,6 +109,7 @@ def build_report(
         *coded("plan", *plan.notes),
         *coded("not-calibrated", *_unseen(model, plan)),
         *coded("runtime", *proof.warnings),
+        *conversion_diagnostics(original),
         *coded("interface", *interface_warnings(request, model)),
         *coded("weak-evidence", score.task.doubt() if score and score.task and score.task.float_records else None),
         *coded("not-measured", *(unmeasured_outputs(score.errors, score.task) if score else ())),
@@ -129,6 +131,12 @@ def build_report(
         "samples": _sample_counts(observed.samples),
         **diagnosed(diagnostics),
     }
+
+
+def _size(model: Model) -> int | None:
+    if model.conversion:
+        return model.conversion.size
+    return os.path.getsize(model.path) if os.path.isfile(model.path) else None
 
 
 def _unseen(model: Model, plan: Plan) -> list[str]:

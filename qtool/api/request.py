@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from qtool import formats
 from qtool.api.documents import PathLike
 from qtool.api.language_options import LANGUAGE_OPTIONS, for_language
+from qtool.api.onnx import converted
 from qtool.api.recipe import read_recipe
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
@@ -70,7 +71,8 @@ def make_request(
         raise UsageError(f"The recipe must be a path or a dictionary, not {type(recipe).__name__}.")
     if recipe is not None:
         options = read_recipe(recipe) | options
-    data_options, rest = split_data_options(options, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
+    model, remaining = converted(model, options)
+    data_options, rest = split_data_options(remaining, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
     rest |= {"tokenizer": data_options.tokenizer} if data_options.tokenizer else {}
     bundled = LanguageModel.of_bundle(model, rest.get("tokenizer")) if is_bundle(model) else None
     given_model, model = model, bundled.model if bundled else as_model(model)

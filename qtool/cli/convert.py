@@ -1,4 +1,4 @@
-"""qtool convert: TFLite to Circle and back, or either to a C array."""
+"""qtool convert: TFLite to Circle and back, ONNX to either, or any of them to a C array."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from qtool.cli.options import report_options
+from qtool.cli.options import converter_option, input_shape_option, report_options
 from qtool.cli.output import finish, printable
 from qtool.errors import FileError, UsageError
 from qtool.reports.diagnostics import coded, diagnosed
@@ -20,22 +20,31 @@ if TYPE_CHECKING:
 @click.command("convert")
 @click.argument("model_path", metavar="MODEL")
 @click.option("-o", "--output", required=True, metavar="OUT", help="A .tflite, .circle or .cc file to write.")
+@converter_option
+@input_shape_option
 @report_options
-def command(model_path: str, output: str, as_json: bool) -> None:
-    """Convert between TFLite and Circle, or to a C array.
+def command(model_path: str, output: str, as_json: bool, **onnx_options: object) -> None:
+    """Convert between TFLite and Circle, from ONNX, or to a C array.
 
     The extension of OUT picks the format. What the other format cannot hold is refused by name.
     Beside model.cc come its header, model.h, and the operators for TFLite Micro's resolver, in model_resolver.h.
     """
+    from qtool.api.onnx import conversion_diagnostics, converted
     from qtool.formats import c_array, format_for, load
 
     is_array = Path(output).suffix.lower() in c_array.EXTENSIONS
     if not is_array and not format_for(output, ""):
         raise UsageError(f"The extension of {output!r} names no format. End it in .tflite, .circle or .cc.")
-    model = load(model_path)
+    model, unused = converted(model_path, onnx_options)
+    if unused.get("input_shapes"):
+        raise UsageError(
+            "convert takes --input-shape only for an ONNX model. `qtool quantize` fixes the shape of others."
+        )
+    model = load(model) if isinstance(model, str) else model
     conversion = (_to_array if is_array else _to_model)(model, output)
-    source = {"path": model_path, "format": model.format}
-    report: ConvertReport = {"schema": "convert", "version": 1, "ok": True, "input": source, **conversion}
+    said = diagnosed(conversion_diagnostics(model) + conversion["diagnostics"])
+    source = {"path": model_path, "format": "onnx" if model.conversion else model.format}
+    report: ConvertReport = {"schema": "convert", "version": 1, "ok": True, "input": source, **conversion, **said}
     finish(report, as_json, _show)
 
 

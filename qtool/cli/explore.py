@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @options.labels_option
 @click.option("-o", "--output", metavar="FOLDER", help="Keep each form's model here.")
 @click.option("--html", metavar="FILE", help="Write a self-contained page that plots them.")
+@options.converter_option
 @options.threads_option
 @options.data_options
 @options.report_options

@@ -30,6 +30,9 @@ class Bytes(click.IntRange):
 threads_option = click.option(
     "--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]"
 )
+converter_option = click.option(
+    "--converter", metavar="PROGRAM", help="The onnx2tf that converts an ONNX model.  [default: the one on PATH]"
+)
 runner_option = click.option(
     "--runner", metavar="COMMAND", help="Run the quantized model with this command, as on a board or a simulator."
 )
@@ -91,16 +94,18 @@ def _shapes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
         raise click.BadParameter("a shape is whole numbers between commas, as in NAME=1,224,224,3.") from None
 
 
+input_shape_option = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    metavar="NAME=1,H,W,C",
+    callback=_shapes,
+    help="Fix the shape of a dynamic input.",
+)
+
 _DATA_FLAGS = (
     click.option("--samples", type=click.IntRange(1), metavar="N", help="Use only N samples, from all over the data."),
-    click.option(
-        "--input-shape",
-        "input_shapes",
-        multiple=True,
-        metavar="NAME=1,H,W,C",
-        callback=_shapes,
-        help="Fix the shape of a dynamic input.",
-    ),
+    input_shape_option,
     click.option("--mean", type=_Numbers(), metavar="M[,M,M]", help="Images become (pixel - mean) / std, on 0..255."),
     click.option("--std", type=_Numbers(), metavar="S[,S,S]", help="See --mean. Both default to the model's metadata."),
     click.option(

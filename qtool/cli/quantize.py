@@ -11,6 +11,7 @@ import click
 from qtool.cli.language_text import show_quantized
 from qtool.cli.options import (
     Bytes,
+    converter_option,
     data_options,
     goal_option,
     labels_option,
@@ -114,13 +115,14 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @click.option("--recipe", metavar="FILE", help="Read options and rules from JSON, or from ONE's qconf.")
 @click.option("--save-recipe", metavar="FILE", help="Write the options, and the precisions that were found.")
 @runner_option
+@converter_option
 @threads_option
 @data_options
 @report_options
 def command(
     model: str, recipe: str | None, save_recipe: str | None, data_options: DataOptions, as_json: bool, **flags: Any
 ) -> None:
-    """Write a quantized copy of a float TFLite or Circle MODEL, or of a LiteRT-LM bundle.
+    """Write a quantized copy of a float TFLite, Circle or ONNX MODEL, or of a .litertlm or .task bundle.
 
     With --calibration, activations become integers too, and the result is measured by running it. Without, only
     weights shrink.

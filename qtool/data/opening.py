@@ -11,6 +11,7 @@ from qtool.data.arrays import open_npy, open_npz
 from qtool.data.kinds import file_kind
 from qtool.data.normalization import image_ports, normalized
 from qtool.data.options import DataOptions
+from qtool.data.original_layout import open_in_original_layout
 from qtool.data.ports import Entry, entries
 from qtool.data.samples import SampleSet
 from qtool.data.sources import Source, by_name, by_position, from_python, is_array, iterated, joined, spooled, stacked
@@ -141,7 +142,8 @@ def _open(entry: Entry, data: Any, options: DataOptions) -> Source:
     entry.require_feedable()
     if _has_paths(data) and not _is_path(data):
         return _open_by_input(entry, data, options)
-    source = _open_path(entry, os.fspath(data), options) if _is_path(data) else _open_in_memory(entry, data, options)
+    opener = _open_path if _is_path(data) else _open_in_memory
+    source = open_in_original_layout(entry, lambda original: opener(original, data, options))
     return normalized(entry, source, options)
 
 
@@ -169,7 +171,8 @@ def _open_by_input(entry: Entry, data: Mapping[str, Any], options: DataOptions) 
     return joined({port: _open(entry.only(port), each, options) for port, each in given.items()})
 
 
-def _open_path(entry: Entry, path: str, options: DataOptions) -> Source:
+def _open_path(entry: Entry, data: Any, options: DataOptions) -> Source:
+    path = os.fspath(data)
     if "*" in path and not os.path.exists(path):
         raise FileError(path, "is a pattern, not a file", "Give the folder, or a text file that lists the samples.")
     kind = "folder" if os.path.isdir(path) else file_kind(path)

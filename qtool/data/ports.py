@@ -182,6 +182,8 @@ def _expanded(output: str, state: str, ports: list[tuple[str, ...]], inputs: lis
 
 def _names(model: Model, graph: Graph, side: str) -> list[tuple[str, ...]]:
     aliases = [item for s in model.signatures if s.graph is graph for item in getattr(s, side).items()]
+    originals = getattr(model.conversion, side, {})
+    aliases += [(originals[t.name].name, t) for t in getattr(graph, side) if t.name in originals]
     return [(*(name for name, t in aliases if t is tensor), tensor.name) for tensor in getattr(graph, side)]
 
 
@@ -197,7 +199,7 @@ def _entry(model: Model, graph: Graph, options: DataOptions) -> Entry:
     for output_name, input_name in options.state:
         output, position = _position(output_name, outputs), _position(input_name, inputs)
         if output is not None and position is not None:
-            _require_alike(graph.outputs[output], graph.inputs[position], f"--state {output_name}={input_name}")
+            _require_alike(model, graph.outputs[output], graph.inputs[position], f"--state {output_name}={input_name}")
             sources[position] = output
     ports = tuple(
         Port(tensor, names, _shape(tensor, names, options), position in sources)
@@ -211,7 +213,11 @@ def _position(name: str, names: list[tuple[str, ...]]) -> int | None:
     return next((position for position, known in enumerate(names) if name in known), None)
 
 
-def _require_alike(output: Tensor, state: Tensor, flag: str) -> None:
+def _require_alike(model: Model, output: Tensor, state: Tensor, flag: str) -> None:
+    if model.conversion:
+        ports = model.conversion.outputs.get(output.name), model.conversion.inputs.get(state.name)
+        if len({port.axes if port and port.is_moved else () for port in ports}) > 1:
+            raise UsageError(f"{flag}: the converter gave the two different layouts. Export it with litert-torch.")
     if output.size != state.size and -1 not in (*output.declared_shape, *state.declared_shape):
         raise UsageError(f"{flag}: the output has shape {list(output.shape)} and the input {list(state.shape)}.")
 

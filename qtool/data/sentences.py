@@ -51,7 +51,8 @@ def open_sentences(entry: Entry, path: str, tokenizer: StrPath) -> Source:
 
 
 def _roles(entry: Entry, path: str) -> dict[Port, str]:
-    graph, roles = entry.model.graphs[entry.graph_index], {}
+    graph = entry.model.graphs[entry.graph_index]
+    roles: dict[Port, str] = {}
     for port in entry.needed:
         role = role_of(graph, port.tensor, port.names)
         if role is None or role in roles.values() or port.shape[-1] != entry.needed[0].shape[-1]:

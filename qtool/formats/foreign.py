@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 HEAD_BYTES = 1024
 BUNDLE_MAGIC = b"LITERTLM"
@@ -21,6 +22,7 @@ _FROM_KERAS = _TO_TFLITE.format("tf.lite.TFLiteConverter")
 _FROM_TORCH = _TO_TFLITE.format("litert-torch")
 _FOR_BUNDLES = "Give its path to quantize, compare, inspect, check or explore, or unpack it with litert-lm-builder."
 _UNPACK = "Unpack it, and give the file inside."
+_ONNX = Foreign("an ONNX model", "Convert it to TFLite first, with `qtool convert`.", True)
 
 # The first pattern that matches at the start of the file wins.
 _SIGNATURES = (
@@ -50,7 +52,7 @@ _SIGNATURES = (
     (rb"\x89HDF\r\n", Foreign("an HDF5 file, such as a Keras model", _FROM_KERAS)),
     (rb"\x80[\x02-\x05]", Foreign("a Python pickle, which qtool never opens", is_certain=False)),
     (rb"\x08\x01\x12.{1,5}?\x0a", Foreign("a TensorFlow SavedModel", _FROM_KERAS, True)),
-    (rb"\x08[\x01-\x10][\x12\x1a\x22\x28\x3a]", Foreign("an ONNX model", _TO_TFLITE.format("onnx2tf"), True)),
+    (rb"\x08[\x01-\x10][\x12\x1a\x22\x28\x3a]", _ONNX),
     (rb"\x0a.{1,3}\x0a.{1,120}?\x12(\x0bPlaceholder|\x05Const)", Foreign("a TensorFlow graph", _FROM_KERAS, True)),
     (rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP", Foreign("an image")),
     (rb"%PDF", Foreign("a PDF document")),
@@ -58,6 +60,22 @@ _SIGNATURES = (
     (rb'\s*(\{\s*"|\[\s*\{)', Foreign("a JSON file")),
     (rb"[^\0-\x08\x0e-\x1f]+\Z", Foreign("a text file", is_certain=False)),
 )
+
+
+def is_onnx(source: object) -> TypeGuard[str | os.PathLike[str]]:
+    """Protobuf has no identifier, so the extension counts for a file that is not known to be something else."""
+    if not isinstance(source, str | os.PathLike) or not (head := head_of(source)):
+        return False
+    foreign = identify(head)
+    return foreign is _ONNX or (foreign is None and os.fspath(source).lower().endswith(".onnx"))
+
+
+def head_of(path: str | os.PathLike[str]) -> bytes:
+    """Empty for whatever cannot be read, which is left for `formats.load` to explain."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(HEAD_BYTES)
 
 
 def identify(head: bytes) -> Foreign | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from qtool.model.conversion import Conversion
 from qtool.model.tensor import Tensor
 
 
@@ -137,6 +138,7 @@ class Model:
     format: str = "tflite"  # or "circle"
     path: str = "<model>"  # the file that it came from, for messages
     is_bundled: bool = False  # it is a section of a LiteRT-LM bundle
+    conversion: Conversion | None = None  # if `path` is an ONNX file
     extras: dict[str, Any] = field(default_factory=dict)
 
     def operators(self) -> Iterator[Operator]:

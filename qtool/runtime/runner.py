@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,27 @@ def split_command(command: object) -> list[str]:
     if not shutil.which(words[0]):
         raise UsageError(f"--runner: {words[0]} is not a program that can be run. Give its path, or its interpreter.")
     return words
+
+
+def execute(
+    flag: str, words: Sequence[object], seconds: float, errors: int, environment: Mapping[str, str] | None = None
+) -> str | None:
+    """Runs the program that `flag` names, and leaves none of its processes behind. Returns how it failed, if it did."""
+    command = [sys.executable, "-P", str(_GUARDIAN), *map(str, words)]
+    # Leaving the block, for whatever reason, closes the guardian's input and waits until it has cleaned up.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment
+    ) as guardian:
+        assert guardian.stdout is not None
+        try:
+            guardian.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return limits.overdue(seconds)
+        outcome = guardian.stdout.read().decode() or str(guardian.returncode)
+    if not outcome.lstrip("-").isdigit():
+        remedy = "A script needs a first line such as #!/bin/sh, and line ends of Unix (LF), not of Windows."
+        raise UsageError(f"{flag}: {words[0]} cannot be started: {outcome}. {remedy}")
+    return limits.ending(int(outcome)) if int(outcome) else None
 
 
 class CommandSession:
@@ -77,7 +98,8 @@ class CommandSession:
             seconds = limits.time_limit(_SECONDS_TO_START + _SECONDS_A_SAMPLE * len(batch))
             # A file, since a pipe would stay open for as long as anything that the runner leaves running.
             with (folder / "errors").open("w+b") as errors:
-                fault = self._execute([model, len(batch), *inputs, "--", *outputs], seconds, errors.fileno())
+                words = [*self._words, model, len(batch), *inputs, "--", *outputs]
+                fault = execute("--runner", words, seconds, errors.fileno())
                 fault = fault or self._size_fault(outputs, len(batch))
                 if fault:
                     errors.seek(0)
@@ -113,21 +135,6 @@ class CommandSession:
                     )
                 file.write(to_stored(tensor, sample[position]).astype(_little_endian(tensor)).tobytes())
         return path
-
-    def _execute(self, arguments: Sequence[object], seconds: float, errors: int) -> str | None:
-        command = [sys.executable, "-P", str(_GUARDIAN), *self._words, *map(str, arguments)]
-        # Leaving the block, for whatever reason, closes the guardian's input and waits until it has cleaned up.
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors) as guardian:
-            assert guardian.stdout is not None
-            try:
-                guardian.wait(seconds)
-            except subprocess.TimeoutExpired:
-                return limits.overdue(seconds)
-            outcome = guardian.stdout.read().decode() or str(guardian.returncode)
-        if not outcome.lstrip("-").isdigit():
-            remedy = "A script needs a first line such as #!/bin/sh, and line ends of Unix (LF), not of Windows."
-            raise UsageError(f"--runner: {self._words[0]} cannot be started: {outcome}. {remedy}")
-        return limits.ending(int(outcome)) if int(outcome) else None
 
     def _size_fault(self, paths: Sequence[Path], count: int) -> str | None:
         for tensor, path in zip(self.graph.outputs, paths, strict=True):

@@ -17,6 +17,7 @@ from qtool.analysis.model_file import ModelSource
 from qtool.api.compare import compare
 from qtool.api.explore import forms, ranking
 from qtool.api.explore.sharing import SharedCalibration
+from qtool.api.onnx import converted
 from qtool.api.quantize import run_pipeline
 from qtool.api.recipe import checked_options
 from qtool.api.request import Request, make_request
@@ -48,14 +49,15 @@ def explore(
 ) -> ExploreReport:
     """Returns the report that `qtool explore --json` prints. With `output`, the models are kept in that folder.
 
-    The options are `target`, `threads`, `tokenizer`, the task flags and the DATA flags, with underscores for hyphens.
+    The options are `target`, `threads`, `converter`, the task flags and the DATA flags, with underscores for hyphens.
     """
     given = checked_options(options)
-    split_data_options(given, allowed=("target", "threads", "tokenizer", *_TASK_OPTIONS))
+    split_data_options(given, allowed=("target", "threads", "converter", *_TASK_OPTIONS))
     if labels is not None and test is None:
         raise UsageError("--labels describe the samples of --test. Add --test DATA.")
     if isinstance(calibration, Iterator) or isinstance(test, Iterator):
         raise UsageError("explore reads the data once for each form, so give a list or a function, not an iterator.")
+    model = converted(model, given)[0]  # once, for all the forms
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)))
         explorer = _Explorer(model, calibration, test, labels, given, scratch, checked_progress(progress))
