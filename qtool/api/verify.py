@@ -113,7 +113,7 @@ def _measured_on(
         indices = [index for _, index in ids]
         session = runtime.open(Program(runnable), samples.graph_index, path if runnable is model else None)
         outputs |= zip(((samples, index) for index in indices), run_samples(session, samples, indices), strict=True)
-    score = evaluator.score_outputs(outputs)
+    score = evaluator.score_outputs(evaluator.joined(model, outputs))
     if runnable is not model:
         warnings.append(f"Only the part ahead of the custom operators was run on {runtime.title}.")
     loss = proof.score.sqnr - score.sqnr

@@ -110,6 +110,7 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these tensors or operator types float.")
 @click.option("--set-range", multiple=True, metavar="GLOB=LO:HI", callback=_ranges, help="Replace calibrated ranges.")
 @click.option("--cut-at", multiple=True, metavar="TENSOR", help="Make these tensors the outputs.")
+@click.option("--split-outputs", is_flag=True, help="Give unlike quantities, such as boxes and scores, an output each.")
 @click.option("--keep-outliers", is_flag=True, help="Keep samples that look corrupt.")
 @click.option("--allow-broken", is_flag=True, help="Write a result even if it has lost most of its task.")
 @click.option("--recipe", metavar="FILE", help="Read options and rules from JSON, or from ONE's qconf.")

@@ -21,6 +21,7 @@ from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, needs_many_samples, recognize_task, suggest_flags
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
+from qtool.model.split_outputs import wholes
 from qtool.runtime.subsets import OutputsBySample, Subset, at_most, everything, outputs_of, sample_ids
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
@@ -184,10 +185,17 @@ class Evaluator:
 
             model, path = simulated(model), None
         if earlier and (known := earlier.outputs) and all(sample in known for sample in self.samples):
-            again = outputs_of(model, at_most(self._subsets, _CONFIRMING_SAMPLES), self._criteria.threads, path)
+            few = at_most(self._subsets, _CONFIRMING_SAMPLES)
+            again = self.joined(model, outputs_of(model, few, self._criteria.threads, path))
             if all(all(map(np.array_equal, outputs, known[sample])) for sample, outputs in again.items()):
                 return self.score_outputs(known)
-        return self.score_outputs(outputs_of(model, self._subsets, self._criteria.threads, path))
+        return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, self._criteria.threads, path)))
+
+    def joined(self, model: Model, outputs: OutputsBySample) -> OutputsBySample:
+        """The outputs of `model`, with the parts of one that was split put together again."""
+        graphs = before_opaque_operators(model).graphs
+        ports = {index: wholes(graphs[index].outputs, self._graphs[index].outputs) for index in self._rows}
+        return {at: [port.of(values) for port in ports[at[0].graph_index]] for at, values in outputs.items()}
 
     def exact(self) -> Score:
         """Of the float model itself."""

@@ -51,6 +51,8 @@ class Settings(NamedTuple):
     threads: int
     format: str
     input_type_given: bool = False  # the target's default may widen
+    output_type_given: bool = False
+    split_outputs: bool = False
 
     @property
     def is_static(self) -> bool:
@@ -63,7 +65,7 @@ class Settings(NamedTuple):
         return self.target.costs if self.prefer == "speed" else None
 
 
-_DERIVED = {"format", "goals", "keeps_layers", "input_type_given"}
+_DERIVED = {"format", "goals", "keeps_layers", "input_type_given", "output_type_given"}
 _ABSORBED = {"goal", "logits", "ignore_output", "keep_float", "set_range", "oldest_runtime"}  # by other fields
 OPTION_NAMES = frozenset(Settings._fields) - _DERIVED | _ABSORBED
 
@@ -106,6 +108,8 @@ def resolve(
         threads=usable_threads(model, options.get("threads")),
         format=file_format,
         input_type_given="input_type" in options,
+        output_type_given="output_type" in options,
+        split_outputs=options.get("split_outputs", False),
     )
     _validate(settings, has_data, has_ranges)
     return settings

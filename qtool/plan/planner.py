@@ -10,12 +10,14 @@ import numpy as np
 
 from qtool.errors import FileError
 from qtool.model import Graph, Operator, Quantization, Tensor
+from qtool.model.split_outputs import part_name
 from qtool.operators import RECORDS, Range, Trait, has_trait, record_of
 from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
 from qtool.plan import lstm, weights
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.encodings import FLOAT, Encoding, EncodingChooser, Reader
+from qtool.plan.heads import INDICES, UNLIKE
 from qtool.plan.precision import (
     WHOLE_NUMBERS,
     data_positions,
@@ -45,6 +47,7 @@ class Plan:
     lowest_codes: dict[Slot, int] = field(default_factory=dict)  # the kernel stops on a lower one
     notes: list[str] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)
+    split: list[Tensor] = field(default_factory=list)  # joined outputs, whose parts are returned instead
 
     def precision_of(self, op: Operator) -> str:
         return self.decisions[op].precision if op in self.decisions else "float32"
@@ -70,7 +73,9 @@ class Planner:
         self._constants: dict[object, Tensor] = {}
 
     def plan(self, prepared: Prepared) -> Plan:
-        plan = Plan(decide(prepared), approximations=prepared.approximations)
+        plan = Plan(decide(prepared), approximations=prepared.approximations, split=prepared.split)
+        if prepared.settings.split_outputs and not plan.split:
+            plan.notes.append("--split-outputs found no output that joins unlike quantities and can be taken apart.")
         params = {
             slot: self._weight_params(prepared, slot, form) for slot, form in _weight_forms(prepared, plan).items()
         }
@@ -256,6 +261,22 @@ def _plan_ports(
         if not settings.input_type_given:
             dtype = default_input_type(tensor, dtype, readers[tensor], plan.precision_of, plan.notes)
         plan.encodings[tensor] = FLOAT if exact else port_encoding(tensor, dtype, plan.encodings.get(tensor))
+    producers = graph.producers()
+
+    def output_encoding(tensor: Tensor, name: str, inner: Encoding | None) -> Encoding:
+        decision = plan.decisions.get(producers[tensor]) if tensor in producers else None
+        if settings.output_type_given or not decision or decision.reason not in (UNLIKE, INDICES):
+            return port_encoding(tensor, settings.output_type, inner)
+        if settings.output_type != "float32":
+            can_split = decision.reason == UNLIKE and not settings.split_outputs
+            remedy = f" --split-outputs makes one {settings.output_type} output of each." * can_split
+            plan.notes.append(f"The output {name} is float32, because {decision.reason}.{remedy}")
+        return FLOAT
+
     for position, tensor in enumerate(graph.outputs):
-        if is_float(tensor):
-            plan.reads[graph, position] = port_encoding(tensor, settings.output_type, plan.reads.get((graph, position)))
+        if tensor in plan.split:
+            for at, part in enumerate(producers[tensor].operands):
+                name = part_name(tensor.name, at)
+                plan.reads[producers[tensor], at] = output_encoding(part, name, plan.encodings.get(part))
+        elif is_float(tensor):
+            plan.reads[graph, position] = output_encoding(tensor, tensor.name, plan.reads.get((graph, position)))

@@ -12,6 +12,7 @@ from qtool.errors import GateError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import EVERYTHING, RECORDS, Range, Trait, has_trait, record_of
 from qtool.options.choices import STATIC
+from qtool.options.rules import anchor
 from qtool.plan import lstm, speed
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.prepared import Prepared
@@ -58,6 +59,7 @@ def decide(prepared: Prepared) -> dict[Operator, Decision]:
     decisions: dict[Operator, Decision] = {}
     for graph in prepared.model.graphs:
         operators = [op for op in graph.operators if any(map(is_float, op.operands + op.outputs))]
+        operators = [op for op in operators if anchor(op) not in prepared.split]  # the result will lack these
         if prepared.settings.is_static:
             decisions |= _decide_static(prepared, graph, operators)
         else:

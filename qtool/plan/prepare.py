@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import partial
 
 from qtool.errors import FileError
@@ -12,6 +12,7 @@ from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.options.rules import Choice, Matches, anchor, match_rules
 from qtool.options.settings import Settings
 from qtool.plan import front_end
+from qtool.plan.heads import head_choices, splittable
 from qtool.plan.input_shapes import GivenShapes, shapes_to_fix
 from qtool.plan.integer_forms import use_integer_forms
 from qtool.plan.prepared import Prepared
@@ -31,6 +32,7 @@ from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
 from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
 from qtool.transforms.cut import cut_at
+from qtool.transforms.joins import delay_joins, unlike_joins
 from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
 from qtool.transforms.patterns.curves import ACTIVATIONS
 from qtool.transforms.patterns.matcher import Context, replace_patterns
@@ -150,7 +152,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     if settings.is_static:
         fuse(model, stats, matches.keep)
         use_integer_forms(model, settings, stats, matches)
-    choices = dict(matches.choices)
+    choices, split = dict(matches.choices), _delay_joins(model, settings, stats, matches.keep)
     for graph in model.graphs:
         if settings.is_static:
             tame_masks(graph, stats, matches.keep)
@@ -159,10 +161,23 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         for op in reversed(graph.operators):  # a rule for an operator holds for all that stand in for it
             if choice := next((choices[tensor] for tensor in op.outputs if tensor in choices), None):
                 choices |= {tensor: choice for tensor in op.operands if not (tensor in known or tensor.is_constant)}
+    for graph in model.entry_graphs():
+        for key, choice in head_choices(graph, settings, stats).items():
+            if not (asked := choices.get(key, Choice())).precision:
+                choices[key] = asked.updated(choice)
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, Choice()).updated(found)
     _free_averages(model, matches.ranges, trained)
-    return Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations)
+    return Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations, split=split)
+
+
+def _delay_joins(model: Model, settings: Settings, stats: Statistics, keep: Set[Tensor]) -> list[Tensor]:
+    """Returns the outputs that are to be split."""
+    split = []
+    for graph in model.entry_graphs() if settings.is_static or settings.split_outputs else ():
+        joined = delay_joins(graph, unlike_joins(graph, stats, settings.mode, settings.split_outputs), stats, keep)
+        split += splittable(graph, joined) if settings.split_outputs else []
+    return split
 
 
 def _trained_ranges(model: Model, stats: Statistics, matches: Matches, mode: str) -> dict[Tensor, Range]:

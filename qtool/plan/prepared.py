@@ -32,6 +32,7 @@ class Prepared:
     # Each operator's anchor, by the positions that overrides use. It outlasts edits that add operators.
     anchors: list[Tensor | None] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)  # where the model is not quite the user's
+    split: list[Tensor] = field(default_factory=list)  # joined outputs, whose parts the result returns instead
 
     def __post_init__(self) -> None:
         self.anchors = self.anchors or list(map(anchor, self.model.operators()))
@@ -67,6 +68,5 @@ class Prepared:
         )
         choices = {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins}
         stats, anchors = self.stats.for_twins(twins), [key and twins.get(key) for key in self.anchors]
-        return replace(
-            self, model=model, stats=stats, choices=choices, given_ranges=given, chosen_ranges=chosen, anchors=anchors
-        )
+        copy = replace(self, model=model, stats=stats, choices=choices, given_ranges=given, chosen_ranges=chosen)
+        return replace(copy, anchors=anchors, split=[twins[tensor] for tensor in self.split])

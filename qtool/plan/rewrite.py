@@ -9,6 +9,7 @@ import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.model.origins import store_origins
+from qtool.model.split_outputs import part_name
 from qtool.operators import Trait, has_trait, required_version
 from qtool.options.choices import STATIC
 from qtool.plan import lstm, weights
@@ -40,8 +41,27 @@ def rewrite(model: Model, plan: Plan, target: Target, file_format: str) -> Rewri
         for signature in result.signatures:
             if signature.graph is twin_graph:
                 signature.outputs = {alias: replaced.get(port, port) for alias, port in signature.outputs.items()}
+    for tensor in plan.split:
+        _split_output(result, twins[tensor])
     store_origins(result)
     return Rewritten(result, operators)
+
+
+def _split_output(model: Model, whole: Tensor) -> None:
+    """Its concatenation already reads each part as the port is to be."""
+    graph = next(graph for graph in model.graphs if whole in graph.outputs)
+    join, position = graph.producers()[whole], graph.outputs.index(whole)
+    graph.operators.remove(join)
+    graph.outputs[position : position + 1] = join.operands
+    graph.tidy()
+    for number, part in enumerate(join.operands):
+        part.name = part_name(whole.name, number)
+    for signature in model.signatures:
+        ports = {}
+        for alias, port in signature.outputs.items():
+            parts = {part_name(alias, number): part for number, part in enumerate(join.operands)}
+            ports |= parts if port is whole else {alias: port}
+        signature.outputs = ports
 
 
 class _GraphRewriter:

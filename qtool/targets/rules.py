@@ -6,22 +6,39 @@ from collections.abc import Iterator
 
 from qtool.model import Model, Operator, Tensor
 from qtool.model.dtypes import code_range
+from qtool.operators import Trait, has_trait
 from qtool.targets import activation_rules, weight_rules
 from qtool.targets.capabilities import STATIC
 from qtool.targets.finding import Finding
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView, same_parameters, scale, zero_point
+from qtool.transforms.useful_ranges import keeps_values
 
 
 def findings(model: Model, target: Target) -> list[Finding]:
     """Errors first, then in the order of execution."""
     found = [finding for tensor in model.tensors() for finding in _parameters(tensor)]
     if not found:  # the other rules compute with the parameters
+        on_cpu = _float_endings(model) if target.integer_only else set()
         for op in model.operators():
-            found += _operator(op, target)
+            found += [] if op in on_cpu else _operator(op, target)
         found += _variables(model, target)
         found += target.model_findings(model)
     return sorted(dict.fromkeys(found), key=lambda finding: finding.severity != "error")
+
+
+def _float_endings(model: Model) -> set[Operator]:
+    """What only lays out an accelerator's results in float. The runtime does that once the accelerator has finished."""
+    found: set[Operator] = set()
+    for graph in model.entry_graphs():
+        unpacked: set[Tensor] = set()
+        for op in graph.operators:
+            values = {tensor for tensor in op.operands if not tensor.is_constant and tensor.dtype != "int32"}
+            lays_out = (keeps_values(op) or has_trait(op, Trait.ARITHMETIC)) and values <= unpacked
+            if values and (op.kind == "DEQUANTIZE" or lays_out):
+                unpacked.update(op.outputs)
+                found.add(op)
+    return found if any(has_trait(op, Trait.JOINS) for op in found) else set()
 
 
 def _parameters(tensor: Tensor) -> Iterator[Finding]:

@@ -112,7 +112,8 @@ def _by_structure(original: Wiring, quantized: Wiring) -> dict[Tensor, Match]:
     matcher = _Matcher(original, quantized)
     ports = [[*wiring.graph.inputs, *wiring.graph.outputs] for wiring in (original, quantized)]
     for port, twin in zip(*ports, strict=True):
-        matcher.pair(port, twin)
+        if twin is not port:  # else it stands for the parts of a split output
+            matcher.pair(port, twin)
     matcher.grow()
     names = by_unique_name(quantized.graph.tensors)
     for name, tensor in by_unique_name(original.graph.tensors).items():

@@ -11,6 +11,7 @@ from qtool.errors import FileError, UsageError
 from qtool.evaluation.tasks.detectors import post_processor
 from qtool.model import Array, Graph, Model, Signature, Tensor
 from qtool.model.origins import stored_origins
+from qtool.model.split_outputs import Whole, wholes
 from qtool.runtime.steps import Runner, run_all
 
 _REMEDY = "Give the float model first, and then a quantized copy of that same model."
@@ -25,7 +26,7 @@ class Pair(NamedTuple):
     original_index: int
     quantized_index: int
     feeds: list[int]  # for each input of the quantized file, its position in the float model
-    yields: list[int]  # for each output of the float model, its position in the quantized file
+    yields: list[Whole]  # for each output of the float model, where it lies in the quantized file
 
 
 class Reordered(NamedTuple):
@@ -36,11 +37,11 @@ class Reordered(NamedTuple):
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         outputs = self.runner.run([sample[position] for position in self.pair.feeds], reset)
-        return [outputs[position] for position in self.pair.yields]
+        return [whole.of(outputs) for whole in self.pair.yields]
 
     def run_all(self, samples: Iterable[Sequence[Array]], sequence: bool) -> Iterator[list[Array]]:
         fed = ([sample[position] for position in self.pair.feeds] for sample in samples)
-        return ([outputs[position] for position in self.pair.yields] for outputs in run_all(self.runner, fed, sequence))
+        return ([whole.of(outputs) for whole in self.pair.yields] for outputs in run_all(self.runner, fed, sequence))
 
 
 def require_order(original: Model, quantized: Model) -> None:
@@ -56,7 +57,8 @@ def require_order(original: Model, quantized: Model) -> None:
 
 def cut_alike(original: Model, quantized: Model) -> Model:
     """The float model with the outputs that --cut-at gave the quantized one; itself if there was no cut."""
-    graph, outputs = original.graphs[0], quantized.graphs[0].outputs
+    graph = original.graphs[0]
+    outputs = [whole.port for whole in wholes(quantized.graphs[0].outputs, graph.tensors)]
     names = by_unique_name(graph.tensors)
     wanted = [names[tensor.name] for tensor in outputs if tensor.name in names]
     # Converters reuse names for other tensors, so in another tool's file a name alone shows no cut.
@@ -98,9 +100,9 @@ def pair_up(original: Model, quantized: Model, graph_index: int) -> Pair:
         raise FileError(quantized.path, f"has no signature {signature.key!r}, as {original.path} does", _REMEDY)
     twin = twin_signature.graph if twin_signature else quantized.graphs[0]
 
-    orders = []
-    for side in ("inputs", "outputs"):
-        ports, twin_ports = getattr(graph, side), getattr(twin, side)
+    orders, joined = [], wholes(twin.outputs, graph.outputs)
+    for side, twin_ports in (("inputs", twin.inputs), ("outputs", [whole.port for whole in joined])):
+        ports = getattr(graph, side)
         if len(ports) != len(twin_ports):
             cause = f"has {len(twin_ports)} {side}, but {original.path} has {len(ports)}"
             raise FileError(quantized.path, cause, _REMEDY)
@@ -117,14 +119,14 @@ def pair_up(original: Model, quantized: Model, graph_index: int) -> Pair:
         Graph(
             twin.name,
             [twin.inputs[i] for i in inputs],
-            [twin.outputs[i] for i in outputs],
+            [joined[i].port for i in outputs],
             twin.operators,
             twin.tensors,
         ),
         graph_index,
         quantized.graphs.index(twin),
         [inputs.index(position) for position in range(len(inputs))],
-        outputs,
+        [joined[i] for i in outputs],
     )
 
 
