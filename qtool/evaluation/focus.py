@@ -40,7 +40,8 @@ class Focus:
         self._logits: set[int] = set()
         self.ignored = postprocessing.ignored
         self.background = _DECLARED_BACKGROUND if is_declared else _BACKGROUND
-        maps = [at for at, values in enumerate(samples[0]) if at not in postprocessing.ignored and _has_rows(values)]
+        left_out = {*postprocessing.ignored, *postprocessing.ranked}  # a rank is no position in the image
+        maps = [at for at, values in enumerate(samples[0]) if at not in left_out and _has_rows(values)]
         detections = {}
         for at in maps:
             function, values = postprocessing.functions.get(at), [outputs[at] for outputs in samples]

@@ -116,7 +116,7 @@ class OutputError:
         return errors
 
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
-        reference, actual = self._postprocessing.apply(reference), self._postprocessing.apply(actual)
+        reference, actual = self._postprocessing.comparable(reference, actual)
         for error in itertools.chain(self._errors, *self._columns.values()):
             error.add(error.part.of(reference), error.part.of(actual))
         for position, (wanted, got) in enumerate(zip(reference, actual, strict=True)):

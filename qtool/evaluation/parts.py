@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,15 +29,18 @@ class Part(NamedTuple):
     output: int
     steps: tuple[Step, ...] = ()  # from the output inwards
     column: int | None = None  # for one column of an output whose columns are in unlike units
+    span: tuple[int, int] | None = None  # of its columns, where rows were picked after the concatenation
 
     @property
     def is_whole(self) -> bool:
-        return not self.steps and self.column is None
+        return not self.steps and self.column is None and self.span is None
 
     def of(self, outputs: list[Array]) -> Array:
         values = outputs[self.output]
         if self.column is not None and values.ndim and self.column < values.shape[-1]:
             return values[..., self.column]
+        if self.span and values.ndim:
+            return values[..., slice(*self.span)]
         for op, where in self.steps:
             shape = op.outputs[0].shape
             if values.shape != shape:
@@ -81,8 +86,24 @@ def output_parts(graph: Graph) -> list[Part]:
     parts = []
     for position, tensor in enumerate(graph.outputs):
         whole = Part(tensor.name, position)
-        parts += [whole, *parts_within(tensor, whole, depth=3)]
+        parts += [whole, *(parts_within(tensor, whole, depth=3) or _parts_of_picked_rows(tensor, whole, producers))]
     return parts
+
+
+def _parts_of_picked_rows(tensor: Tensor, whole: Part, producers: Mapping[Tensor, Operator]) -> list[Part]:
+    """Where a computed GATHER or PAD hides the concatenation, its parts are still the output's columns."""
+    widths, op = set(), producers.get(tensor)
+    while op and has_trait(op, Trait.RESHAPES | Trait.CONVERTS | Trait.CUTS | Trait.PADS):
+        if op.kind == "GATHER" and op.options.get("axis", 0) in (-1, len(op.operand(0).shape) - 1):
+            return []
+        widths.update(op.outputs[0].declared_shape[-1:])
+        op = producers.get(op.operand(0))
+    if not op or op.kind != "CONCATENATION" or not (shape := op.outputs[0].declared_shape):
+        return []
+    if op.options.get("axis", 0) not in (-1, len(shape) - 1) or shape[-1] < 0 or not widths <= {shape[-1], -1}:
+        return []
+    spans = itertools.pairwise(itertools.accumulate((source.shape[-1] for source in op.operands), initial=0))
+    return [Part(t.name, whole.output, span=s) for t, s in zip(op.operands, spans, strict=True) if not t.is_constant]
 
 
 def ends_in_linear_layer(graph: Graph, tensor: Tensor) -> bool:

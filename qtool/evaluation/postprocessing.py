@@ -11,6 +11,7 @@ import numpy as np
 
 from qtool.errors import UsageError
 from qtool.evaluation.metric import Outputs
+from qtool.evaluation.ranked_rows import as_sets, ranked_outputs
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms.cut import before_opaque_operators
@@ -41,6 +42,7 @@ class OutputPostprocessing(NamedTuple):
     ignored: frozenset[int]
     functions: dict[int, str]  # keys of FUNCTIONS
     squashed: frozenset[int]  # a sigmoid or the like lies between these and the last layers
+    ranked: dict[int, int]  # the axis of the rows, where a top-k or a suppression has sorted them
 
     @classmethod
     def of(cls, graph: Graph, logits: Sequence[str] = (), ignore_output: Sequence[str] = ()) -> OutputPostprocessing:
@@ -49,7 +51,8 @@ class OutputPostprocessing(NamedTuple):
         ignored = {at for at, tensor in ports for pattern in ignore_output if _matches(pattern, at, tensor.name)}
         functions = {at: how for at, t in ports for name, how in map(_split, logits) if name in (t.name, str(at))}
         tails = {at: {name for op in tail(graph, tensor) for name in (op.kind, op.activation)} for at, tensor in ports}
-        return cls(frozenset(ignored), functions, frozenset(at for at, names in tails.items() if names & _SQUASHING))
+        squashed = frozenset(at for at, names in tails.items() if names & _SQUASHING)
+        return cls(frozenset(ignored), functions, squashed, ranked_outputs(graph))
 
     def holds_logits(self, position: int, scores: Array) -> bool:
         """Whether these scores, from the float model's output, are logits and not probabilities."""
@@ -69,9 +72,10 @@ class OutputPostprocessing(NamedTuple):
         function = FUNCTIONS[self.functions.get(position, "sigmoid")]
         return function(scores) if self.holds_logits(position, reference) else scores
 
-    def apply(self, outputs: Outputs) -> Outputs:
-        """Ignored outputs keep their places."""
-        return [self.read(position, values) for position, values in enumerate(outputs)]
+    def comparable(self, reference: Outputs, actual: Outputs) -> tuple[Outputs, Outputs]:
+        """Both models' outputs as they are read, and with sorted rows paired up. Ignored outputs keep their places."""
+        wanted, got = ([self.read(at, values) for at, values in enumerate(side)] for side in (reference, actual))
+        return as_sets(wanted, got, self.ranked)
 
     def read(self, position: int, values: Array) -> Array:
         return FUNCTIONS[self.functions[position]](values) if position in self.functions else values

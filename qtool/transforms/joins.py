@@ -89,12 +89,15 @@ class _Delay:
 
     def __init__(self, graph: Graph, stats: Statistics) -> None:
         self._stats, self._producers = stats, graph.producers()
+        self._readers, self._outputs = graph.consumers(), graph.outputs
         self._joined: dict[Tensor, _Joined] = {}
         self._steps: list[Operator] = []
         self.results: set[Tensor] = set()
 
     def replacement(self, op: Operator, is_unlike: bool, keep: Set[Tensor]) -> list[Operator]:
         self._steps = []
+        if op.kind == "SHAPE" and (joined := self._joined.get(op.operand(0))):
+            return [] if self._needs_length(op.outputs[0], joined.axis) else [op.replace(inputs=[joined.parts[0]])]
         if has_trait(op, Trait.JOINS):
             found = [self._through_join(op, is_unlike)]
         elif keeps_values(op) and (joined := self._joined.get(layouts.source_of(op))):
@@ -112,6 +115,15 @@ class _Delay:
             if result not in keep:
                 self._joined[result] = _Joined(axis, parts)
         return self._steps
+
+    def _needs_length(self, shape: Tensor, axis: int) -> bool:
+        """Whether anything reads that entry of a computed shape."""
+        for op in self._readers[shape]:
+            is_cut = has_trait(op, Trait.CUTS) and layouts.moves_values(op)
+            picked = layouts.moved(op, np.arange(shape.size)) if is_cut else None
+            if not picked or axis in picked[0]:
+                return True
+        return shape in self._outputs
 
     def _through_join(self, op: Operator, is_unlike: bool) -> _Joined | None:
         result, inner = op.outputs[0], [self._joined.get(tensor) for tensor in op.operands]

@@ -157,8 +157,8 @@ class Trace:
         return figures
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
-        read = self._postprocessing.apply
-        steps = [(read(wanted), read(shaped_like(wanted, got))) for wanted, got in zip(expected, actual, strict=True)]
+        read = self._postprocessing.comparable
+        steps = [read(wanted, shaped_like(wanted, got)) for wanted, got in zip(expected, actual, strict=True)]
         figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]
         return np.asarray(np.sum(figures, axis=0))
 

@@ -138,11 +138,6 @@ class Detect(Task):
             "Check that they count the classes as the model does, and check --mean, --std and --resize."
         )
 
-    def warnings(self) -> list[str]:
-        if self.sorts_rows:
-            return ["The model sorts its boxes by score, so SQNR says little. Go by AP, and gate with --goal ap50=N."]
-        return []
-
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
         path, photos, frame, batch = photos_of(sets, labels, "a COCO JSON file or a folder of YOLO text files")
         boxes, warnings = read_boxes(path, photos, frame, model, self.detector.classes)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qtool.errors import UsageError
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.postprocessing import OutputPostprocessing
 from qtool.evaluation.tasks.precision import Detections, nms
@@ -77,6 +78,10 @@ def find_detector(
     tables = [
         position for position, shape in lists.items() if shape[2] == 6 or (min(shape[1:]) >= 5 and max(shape[1:]) > 6)
     ]
+    for position in sorted(postprocessing.ranked.keys() & shapes.keys()):
+        shape = graph.outputs[position].declared_shape
+        if len(shape) in (2, 3) and -1 in shape[-2:] and (shape[-1] == -1 or shape[-1] >= 6):
+            return Listed(position, size)
     return Yolo(graph, tables[0], postprocessing, size) if tables else None
 
 
@@ -103,6 +108,31 @@ class Finished(Detector):
             chances = np.where(np.arange(chances.shape[1]) < outputs[count].reshape(-1, 1), chances, 0)
         photos = zip(outputs[boxes], chances, outputs[classes], strict=True)
         return [_best(corners[:, [1, 0, 3, 2]], score, kind.round(), least) for corners, score, kind in photos]
+
+
+class Listed(Detector):
+    """As many rows of corners, score and class as the graph's own suppression leaves."""
+
+    confident = 0.25
+    is_sorted = True
+
+    def __init__(self, position: int, size: tuple[int, int]) -> None:
+        self.positions, self._size = [position], np.array(size * 2)
+
+    def detect(
+        self, outputs: Outputs, reference: Outputs, least: float, *, validating: bool = False
+    ) -> list[Detections]:
+        tables, exact = (np.array(each[self.positions[0]], ndmin=3) for each in (outputs, reference))
+        if tables.size and tables.shape[2] < 6:
+            raise UsageError(f"--task detect needs rows of corners, score and class, not of {tables.shape[2]} values.")
+        if not tables.size:
+            tables = np.zeros((len(tables), 0, 6))
+        unit = self._size if (exact if exact.any() else tables)[..., :4].max(initial=0) > 4 else 1
+        return [_best(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
+
+    def is_plausible(self, reference: Outputs) -> bool:
+        rows = reference[self.positions[0]]
+        return not rows.size or (rows.shape[-1] >= 6 and _is_whole(rows[..., 5]) and _is_falling(rows[..., 4]))
 
 
 class Yolo(Detector):

@@ -202,7 +202,7 @@ class Task(ABC):
             if not (finite := np.isfinite(actual[at])).all() and not np.array_equal(finite, np.isfinite(reference[at])):
                 self._not_finite.add(at)
         if self._unread:
-            reference, actual = self.postprocessing.apply(reference), self.postprocessing.apply(actual)
+            reference, actual = self.postprocessing.comparable(reference, actual)
         for error in self._unread:
             error.add(error.part.of(reference), error.part.of(actual))
 

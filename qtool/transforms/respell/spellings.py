@@ -8,6 +8,7 @@ from collections.abc import Callable, Set
 import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
+from qtool.transforms.editing import has_fixed_shape
 from qtool.transforms.layers import edited, is_float_constant
 from qtool.transforms.statistics import Statistics
 
@@ -68,6 +69,14 @@ def _then_reshaped(
 
 def _as_reshape(op: Operator, _: Statistics) -> list[Operator] | None:
     return _reshape(op.operand(0), op.outputs[0])
+
+
+def _whole_slice(op: Operator, _: Statistics) -> list[Operator] | None:
+    """Exporters spell `x[:, None]` so."""
+    source, result, steps = op.operand(0), op.outputs[0], op.operand(3)
+    is_whole = has_fixed_shape(source) and has_fixed_shape(result) and source.size == result.size
+    is_known = all(tensor.is_constant for tensor in op.operands[1:])
+    return _reshape(source, result) if is_whole and is_known and (steps.array() > 0).all() else None
 
 
 def _mean_with_all_axes(op: Operator, stats: Statistics) -> list[Operator] | None:
@@ -174,5 +183,6 @@ _SPELLINGS: dict[str, tuple[Spelling, bool]] = {
     "RESHAPE": (_as_reshape, False),
     "SQUARE": (_square, False),
     "SQUARED_DIFFERENCE": (_squared_difference, False),
+    "STRIDED_SLICE": (_whole_slice, True),
     "SQUEEZE": (_as_reshape, False),
 }
