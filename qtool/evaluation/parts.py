@@ -92,7 +92,7 @@ def output_parts(graph: Graph) -> list[Part]:
 
 def _parts_of_picked_rows(tensor: Tensor, whole: Part, producers: Mapping[Tensor, Operator]) -> list[Part]:
     """Where a computed GATHER or PAD hides the concatenation, its parts are still the output's columns."""
-    widths, op = set(), producers.get(tensor)
+    widths, op = set[int](), producers.get(tensor)
     while op and has_trait(op, Trait.RESHAPES | Trait.CONVERTS | Trait.CUTS | Trait.PADS):
         if op.kind == "GATHER" and op.options.get("axis", 0) in (-1, len(op.operand(0).shape) - 1):
             return []

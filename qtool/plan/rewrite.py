@@ -57,7 +57,7 @@ def _split_output(model: Model, whole: Tensor) -> None:
     for number, part in enumerate(join.operands):
         part.name = part_name(whole.name, number)
     for signature in model.signatures:
-        ports = {}
+        ports: dict[str, Tensor] = {}
         for alias, port in signature.outputs.items():
             parts = {part_name(alias, number): part for number, part in enumerate(join.operands)}
             ports |= parts if port is whole else {alias: port}

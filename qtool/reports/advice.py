@@ -92,12 +92,11 @@ def _remedies(model: Model, settings: Settings, score: Score, original: Model) -
     goal, wider = _modest_goal(score), settings.target.wider_types
     is_part = not min(score.errors, key=lambda error: error.sqnr).part.is_whole
     if is_part and settings.output_type in ("int8", "uint8"):
+        remedies += [] if settings.split_outputs else ["--split-outputs"]
         if "float32" in wider:
             remedies.append("--output-type float32")
         elif "int16" in wider:
             return [*remedies, f"--output-type int16 with {goal}"]
-        else:
-            remedies.append("an export that gives quantities in unlike units outputs of their own")
     if any(port.dtype in ("int8", "uint8") for port in model.graphs[0].inputs) and normalizes_an_input(original):
         remedy = "--input-type float32" if "float32" in wider else "an export that takes its input already normalized"
         remedies.append(f"{remedy} (the model normalizes raw features)")

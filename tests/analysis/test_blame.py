@@ -96,7 +96,7 @@ def test_the_flags_that_are_offered_mend_the_fault(tmp_path, cli, build):
     case = quantized_case(tmp_path, *build())
     quantize = ("quantize", case.original, "--data", case.data, "-o", case.quantized, "--effort", "fast")
     quantize += ("--prefer", "integer")
-    cli(*quantize)
+    cli(*quantize, "--strict", "--allow-broken")  # or a detector would have no fault
     before = qtool.compare(*case)
 
     assert cli(*quantize, *before["blame"][0]["flags"]).code == 0

@@ -104,7 +104,8 @@ def test_scores_keep_a_scale_of_their_own_without_any_search(tmp_path, head):
 def test_an_npu_returns_a_joined_output_in_float_and_says_so(tmp_path, head):
     model, arrays = made(head)
     result = trial(tmp_path, model, arrays, target="npu")
-    assert result.model.graphs[0].outputs[0].dtype == "float32" and score_error(tmp_path, arrays) < 0.03
+    assert result.model.graphs[0].outputs[0].dtype == "float32"
+    assert score_error(tmp_path, arrays) < 0.03
     assert any("rows is float32" in warning for warning in result.report["warnings"])
     assert qtool.check(tmp_path / "quantized.tflite", target="npu")["ok"]
 
@@ -128,7 +129,8 @@ def test_split_outputs_are_all_int8_and_are_read_as_the_whole(tmp_path, cli, hea
     assert all(tensor.dtype != "float32" for tensor in result.tensors())
     assert score_error(tmp_path, arrays) < 0.03
     compared = qtool.compare(original, output, arrays[0], tensor_samples=2)
-    assert min(report["sqnr_db"], compared["sqnr_db"]) > 30 and compared["blame"]
+    assert min(report["sqnr_db"], compared["sqnr_db"]) > 30
+    assert compared["blame"]
 
 
 def test_a_split_needs_neither_data_nor_unlike_ranges():
@@ -149,7 +151,8 @@ def test_sorted_rows_are_compared_as_sets(tmp_path, head):
     model, arrays = made(head)
     result = qtool.quantize(model, arrays, prefer="integer", task="detect", effort="fast")
     compared = qtool.compare(model, result.model, arrays[0], task="detect", tensor_samples=4)
-    assert compared["sqnr_db"] > 20 and compared["task"]["figures"]["ap50"] > 90
+    assert compared["sqnr_db"] > 20
+    assert compared["task"]["figures"]["ap50"] > 90
     assert all(suspect["effect_db"] > 20 for suspect in compared["blame"])
 
 
@@ -170,4 +173,5 @@ def test_neighbours_of_a_peak_do_not_tie(tmp_path, test):
     result = qtool.quantize(model, arrays, prefer="integer", effort="fast", output=tmp_path / "quantized.tflite")
     before, after = (litert.run(tmp_path / f"{name}.tflite", arrays)[0].sum() for name in ("float", "quantized"))
     assert after == pytest.approx(before, rel=0.03)
-    assert kinds(result.model).count("QUANTIZE") == 1 and result.report["operators"]["int8"] == 1
+    assert kinds(result.model).count("QUANTIZE") == 1
+    assert result.report["operators"]["int8"] == 1

@@ -74,6 +74,7 @@ def test_a_poor_result_names_the_part_and_a_remedy(tmp_path, output_type):
     x = b.input(ROW)
     parts = [b.op("MUL", [x, 500.0]), b.op("LOGISTIC", [x], name="scores")]
     model = b.model(b.op("CONCATENATION", parts, (1, 32), axis=1))
-    (warning,) = trial(tmp_path, model, b.samples(), output_type=output_type, allow_broken=True).report["warnings"]
+    options = {"output_type": output_type, "strict": True, "allow_broken": True}
+    (warning,) = trial(tmp_path, model, b.samples(), **options).report["warnings"]
     assert "scores has an SQNR" in warning
     assert ("--output-type" in warning) == (output_type == "int8")

@@ -79,8 +79,8 @@ def find_detector(
         position for position, shape in lists.items() if shape[2] == 6 or (min(shape[1:]) >= 5 and max(shape[1:]) > 6)
     ]
     for position in sorted(postprocessing.ranked.keys() & shapes.keys()):
-        shape = graph.outputs[position].declared_shape
-        if len(shape) in (2, 3) and -1 in shape[-2:] and (shape[-1] == -1 or shape[-1] >= 6):
+        sides = graph.outputs[position].declared_shape
+        if len(sides) in (2, 3) and -1 in sides[-2:] and (sides[-1] == -1 or sides[-1] >= 6):
             return Listed(position, size)
     return Yolo(graph, tables[0], postprocessing, size) if tables else None
 
