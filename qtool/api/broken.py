@@ -13,20 +13,18 @@ _BROKEN_DB = 3.0  # half as much noise as signal
 
 def require_unbroken(model: Model, settings: Settings, score: Score | None, evaluator: Evaluator | None) -> None:
     """A goal of the user's takes the place of this one."""
-    if score and evaluator and not (settings.allow_broken or settings.goals) and _is_broken(score, evaluator):
-        raise broken(model.path, finding_of(score), remedies_for(model, settings, score, evaluator.reference))
+    if score and not (settings.allow_broken or settings.goals) and _is_broken(score, evaluator):
+        remedies = remedies_for(model, settings, score, evaluator.reference if evaluator else model)
+        raise GateError(
+            f"The result of {model.path} is broken, so nothing was written: {finding_of(score)}. Try {remedies}. "
+            "--allow-broken writes it all the same."
+        )
 
 
-def broken(path: str, finding: str, remedies: str) -> GateError:
-    return GateError(
-        f"The result of {path} is broken, so nothing was written: {finding}. Try {remedies}. "
-        "--allow-broken writes it all the same."
-    )
-
-
-def _is_broken(score: Score, evaluator: Evaluator) -> bool:
+def _is_broken(score: Score, evaluator: Evaluator | None) -> bool:
     if score.task:
         return score.task.is_broken()
+    assert evaluator, "text always has a task"
     # Raw values say nothing where they are logits of an unknown function, or where the model picks among its rows.
     is_readable = not evaluator.suggestions() and not any(map(_picks_rows, evaluator.reference.operators()))
     return is_readable and any(error.sqnr < _BROKEN_DB and any(error.signals) for error in score.errors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from qtool.api.documents import VERSIONS, Document, PathLike, first_fault, read_
 from qtool.errors import FileError, UsageError
 from qtool.options.settings import Settings
 from qtool.plan.planner import Plan
+from qtool.plan.sections import Weights
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
 _PROGRAMS = ("runner", "converter")
@@ -91,8 +92,8 @@ def _from_qconf(qconf: Document, source: PathLike) -> Document:
     return recipe
 
 
-def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan) -> Document:
-    """The options that were given, with a rule for each operator that a search widened."""
+def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan, widened: Iterable[Weights]) -> Document:
+    """The options that were given, with a rule for each operator and each matrix that a search widened."""
     recipe: Document = {"schema": "recipe", "version": VERSIONS["recipe"]}
     if not (settings.is_static and settings.costs):  # there, naming the mode would keep every layer in it
         recipe["mode"] = settings.mode
@@ -104,4 +105,7 @@ def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan) -> Doc
         for op, decision in plan.decisions.items()
         if decision.measured
     ]
+    # Each signature has a name of its own for the same weights.
+    types = {op.operand(position).name: each.form.dtype for each in widened for op, position in each.users}
+    found += [{"tensor": glob.escape(name), "weights": dtype} for name, dtype in types.items()]
     return recipe | {"rules": [*options.get("rules", ()), *found]}

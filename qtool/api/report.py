@@ -6,12 +6,12 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qtool.api.interface import interface_warnings
 from qtool.api.onnx import conversion_diagnostics
 from qtool.api.request import Request
 from qtool.api.verify import Proof
+from qtool.api.workload import Quantized
 from qtool.evaluation.evidence import unmeasured_outputs
 from qtool.evaluation.intervals import sqnr_interval, task_interval
 from qtool.evaluation.latency import Latency
@@ -25,9 +25,6 @@ from qtool.reports.results.quantize import Approximation, FileReport, QuantizeRe
 from qtool.runtime.subsets import sample_ids
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples
-
-if TYPE_CHECKING:
-    from qtool.search.fitting import Step
 
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
 _HARDLY_SMALLER = 0.8
@@ -91,14 +88,9 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof
 
 
 def build_report(
-    request: Request,
-    observed: Observed,
-    plan: Plan,
-    steps: list[Step],
-    model: Model,
-    proof: Proof,
-    latency: Latency,
+    request: Request, observed: Observed, quantized: Quantized, proof: Proof, latency: Latency
 ) -> QuantizeReport:
+    model, (plan,) = quantized.model, quantized.plans
     original, settings, score, timed = request.model, request.settings, proof.score, observed.timed_graph
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
@@ -127,7 +119,7 @@ def build_report(
         "task": _task(score.task) if score and score.task else None,
         "outputs": [{"name": e.part.name, "sqnr_db": round(e.sqnr, 2)} for e in score.errors] if score else [],
         "latency": latency,
-        "steps": steps,
+        "steps": list(quantized.steps),
         "samples": _sample_counts(observed.samples),
         **diagnosed(diagnostics),
     }

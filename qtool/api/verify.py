@@ -38,6 +38,8 @@ class Proof(NamedTuple):
     size: int
     warnings: list[str]
     runtime: str | None = None  # that ran the result
+    step_ms: float | None = None  # of a language model, for each token
+    continuation: str | None = None  # of LiteRT-LM's prompt
 
 
 def verify(

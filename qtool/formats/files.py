@@ -68,6 +68,12 @@ def write(model: Model, file: BinaryIO, format: str) -> int:
     return size
 
 
+def size_of(model: Model) -> int:
+    """Of its file."""
+    with open(os.devnull, "wb") as nowhere:
+        return write(model, nowhere, model.format)
+
+
 def format_for(path: PathLike, default: str) -> str:
     extension = Path(path).suffix.lower().removeprefix(".")
     return extension if extension in DIALECTS else default

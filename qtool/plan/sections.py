@@ -5,9 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from qtool.errors import UsageError
-from qtool.formats.bundle import Section
-from qtool.model import Model, Tensor
+from qtool.formats.bundle import Section, bundle_size
+from qtool.formats.files import size_of
+from qtool.model import LazyBuffer, Model, Tensor
+from qtool.model.dtypes import stored_bytes
 from qtool.options.efforts import FAST
 from qtool.options.rules import Rule, match_rules
 from qtool.options.settings import Settings
@@ -15,7 +19,7 @@ from qtool.plan.planner import Plan, Planner, Slot
 from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
-from qtool.plan.weights import quantized_constant, weight_params
+from qtool.plan.weights import as_params, quantized_constant, weight_params
 from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.statistics import Statistics
 from qtool.workloads.language.language_model import LanguageModel
@@ -51,6 +55,15 @@ class Weights:
         params = weight_params(self.tensor, form, 0, search and form.dtype == "int4")
         assert params is not None, "the plan has refused weights that are not finite"
         self.store(quantized_constant(self.tensor, form.dtype, params), form)
+
+    def store_blank(self, form: WeightForm) -> None:
+        """Zeros, which take as many bytes as the real codes."""
+        tensor, size = self.tensor, stored_bytes(form.dtype, self.tensor.size)
+        scales = np.ones(tensor.size // (form.block_size or tensor.shape[1]))
+        params = as_params(scales, np.broadcast_to(np.int64(0), scales.shape), form, 0, tensor.shape)
+        zeros = LazyBuffer(size, lambda: iter([np.zeros(size, np.uint8)]))
+        blank = tensor.replace(dtype=form.dtype, data=zeros, quantization=params, recorded_range=None, origin=None)
+        self.store(blank, form)
 
 
 def can_fit(form: WeightForm) -> bool:
@@ -97,6 +110,11 @@ class ModelPlans:
         for model in models.values():
             self.settings.target.finish(model)
         return models
+
+    def size_of(self, rewritten: dict[Section, Model]) -> int:
+        """Of the whole result."""
+        sizes = {section: size_of(model) for section, model in rewritten.items()}
+        return bundle_size(self.lm.bundle, sizes) if self.lm.bundle else sum(sizes.values())
 
 
 def is_quantized(model: Model) -> bool:

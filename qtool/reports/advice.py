@@ -68,7 +68,7 @@ def remedies_for(model: Model, settings: Settings, score: Score, original: Model
     return ", or ".join(_remedies(model, settings, score, original))
 
 
-def finding_of_task(task: Task) -> str:
+def _finding_of_task(task: Task) -> str:
     figure, value = task.figures[task.headline], task.result()[task.headline]
     unit = figure.unit if figure.unit in ("%", "") else f" {figure.unit}"
     return f"{task.headline} is {value:.4g}{unit} against the {'labels' if task.is_against_labels else 'float model'}"
@@ -77,7 +77,7 @@ def finding_of_task(task: Task) -> str:
 def finding_of(score: Score) -> str:
     """The figure that speaks against a result."""
     if score.task and score.task.is_headline_poor() is not None:
-        return finding_of_task(score.task)
+        return _finding_of_task(score.task)
     if not score.errors:
         return ""
     worst = min(score.errors, key=lambda error: error.sqnr)
@@ -101,6 +101,8 @@ def _remedies(model: Model, settings: Settings, score: Score, original: Model) -
         remedy = "--input-type float32" if "float32" in wider else "an export that takes its input already normalized"
         remedies.append(f"{remedy} (the model normalizes raw features)")
     if settings.weights == "int4":
+        if settings.mode in settings.target.block_modes and not (settings.block_size or settings.max_bytes):
+            remedies.append("--block-size 32")
         remedies.append("--weights int8")
     if settings.max_bytes:
         remedies.append("a larger --max-bytes")

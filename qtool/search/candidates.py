@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qtool.evaluation.evaluator import Evaluator, Score
+from qtool.formats.files import size_of
 from qtool.model import Model
 from qtool.operators import record_of
 from qtool.options.choices import STATIC
@@ -34,6 +35,14 @@ class Candidate:
         """On the held-back samples."""
         assert self.evaluator is not None
         return self.evaluator.score(self.model)
+
+    @property
+    def size(self) -> int:
+        return size_of(self.model)
+
+    @property
+    def is_float(self) -> bool:
+        return bool(self.overrides) and all(each.precision == "float32" for each in self.plan.decisions.values())
 
 
 class CandidateBuilder:

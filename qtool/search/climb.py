@@ -6,17 +6,14 @@ All errors here are mean squares, and 1 is the most that the constraint allows.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 from qtool.plan.prepared import Overrides, merged
-from qtool.search.candidates import Candidate, CandidateBuilder
-from qtool.search.constraints import Constraint
+from qtool.search.constraints import Constraint, Goals
 from qtool.search.ladders import Ladder
 from qtool.search.sensitivity import Form, Sensitivity
-from qtool.search.size import size_of
-from qtool.search.trials import Trials
+from qtool.search.space import Fitted, Space
 
 SAME = 0.1  # any change to the scales moves an error by this share, which is 0.4 dB
 NO_COST = 0.03  # of the float model's time
@@ -28,21 +25,13 @@ _LEFT_BY_A_FIT = 0.3  # of a draft's error, until that has been measured; it onl
 
 class _Attempt(NamedTuple):
     form: Form
-    candidate: Candidate
+    candidate: Fitted
     error: float
 
 
 class Climb:
-    def __init__(
-        self,
-        builder: CandidateBuilder,
-        fit: Callable[[Overrides], Candidate],
-        trials: Trials,
-        start: Overrides,
-        ladder: Ladder,
-        constraint: Constraint,
-    ) -> None:
-        self._builder, self._fit, self._trials = builder, fit, trials
+    def __init__(self, space: Space, start: Overrides, ladder: Ladder, constraint: Constraint) -> None:
+        self._space, self._settings, self._fit = space, space.settings, space.fit
         self._start, self._ladder, self._constraint = start, ladder, constraint
         self._attempts: list[_Attempt] = []
 
@@ -52,7 +41,7 @@ class Climb:
             self._attempt(Form({}, 0, 0))
             return
         latest = self._attempt(self._sensitivity.plain(0) if from_lowest else self._suggested(_AIM / _LEFT_BY_A_FIT))
-        for left in reversed(range(self._builder.settings.effort.fits - 1 + from_lowest)):
+        for left in reversed(range(self._settings.effort.fits - 1 + from_lowest)):
             if _ROOMY <= latest.error <= 1 or not 0 < latest.error < math.inf:
                 return
             form = self._next(latest, is_last=not left)
@@ -62,21 +51,21 @@ class Climb:
                 return
             latest = self._attempt(form)
 
-    def cheapest(self, limit: float) -> Candidate | None:
+    def cheapest(self, limit: float) -> Fitted | None:
         passing = [attempt for attempt in self._attempts if attempt.error <= limit]
         return min(passing, key=lambda attempt: attempt.form.cost).candidate if passing else None
 
-    def as_good_as_any(self) -> Candidate:
+    def as_good_as_any(self) -> Fitted:
         return self.cheapest((1 + SAME) * min(attempt.error for attempt in self._attempts)) or self._fit(self._start)
 
-    def highest(self) -> Candidate | None:
+    def highest(self) -> Fitted | None:
         """The widest form that still has small weights somewhere, if that meets the constraint."""
         self._attempt(self._sensitivity.widest())
         return self.cheapest(1)
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
-        return self._trials.sensitivity(self._start, self._ladder, self._constraint.loss, rounds_at_top=False)
+        return self._space.sensitivity(self._start, self._ladder, self._constraint.loss)
 
     def _next(self, latest: _Attempt, is_last: bool) -> Form:
         """A fit loses no more by its activations than its draft does. The rest is a floor that the weights leave."""
@@ -104,25 +93,38 @@ class Climb:
         # A mix tends to lie midway, so the regions are measured only if that would be clearly faster.
         if plain and self._is_as_fast(plain, (self._time(lowest) + self._time(plain)) / 2):
             return plain
-        self._sensitivity.divide(self._builder.settings.effort.trials // 3)
+        self._sensitivity.divide(self._settings.effort.trials // 3)
         mixed = self._sensitivity.cheapest_within(error)
         return plain if plain and self._is_as_fast(plain, self._time(mixed)) else mixed
 
     def _is_as_fast(self, form: Form, time: float) -> bool:
         """No application notices a few microseconds. Then the default goes for accuracy, and a goal widens least."""
-        if not self._builder.is_worth_timing:
-            return not self._builder.settings.goals
+        if not self._space.is_worth_timing:
+            return not self._settings.goals
         return 0 < self._time(form) <= _AS_FAST * time
 
     def _time(self, form: Form) -> float:
-        return self._trials.time(merged(self._start, form.overrides))
+        return self._space.time(merged(self._start, form.overrides))
 
     def _attempt(self, form: Form) -> _Attempt:
-        widened = self._builder.without_pins(merged(self._start, form.overrides))
-        candidate = self._fit(widened if self._builder.differs(widened, self._start) else self._start)
+        candidate = self._fit(self._space.widened(self._start, form.overrides))
         self._attempts.append(_Attempt(form, candidate, self._error_of(candidate)))
         return self._attempts[-1]
 
-    def _error_of(self, candidate: Candidate) -> float:
-        limit = self._builder.settings.max_bytes
-        return math.inf if limit and size_of(candidate.model) > limit else self._constraint.error(candidate)
+    def _error_of(self, candidate: Fitted) -> float:
+        limit = self._settings.max_bytes
+        return math.inf if limit and candidate.size > limit else self._constraint.error(candidate)
+
+
+def for_goals(space: Space, start: Overrides) -> Fitted:
+    """The cheapest form from `start` upwards that meets the user's goals."""
+    goals = Goals(space, first := space.fit(start))
+    if goals.error(first) <= 1:
+        return first
+    goals.require_float_to_pass()
+    for ladder in filter(None, space.goal_ladders(start, f"needed for {goals}")):
+        climb = Climb(space, start, ladder, goals)
+        climb.approach(from_lowest=True)
+        if found := climb.cheapest(1) or climb.highest():
+            return found
+    raise goals.out_of_reach()

@@ -11,9 +11,7 @@ from typing import Protocol
 from qtool.errors import GateError
 from qtool.evaluation.evaluator import Score
 from qtool.evaluation.goals import SQNR, Goal
-from qtool.runtime.subsets import at_most
-from qtool.search.candidates import Candidate, CandidateBuilder
-from qtool.workloads.samples import CONFIRMING_SAMPLES
+from qtool.search.space import Fitted, Space
 
 # The margin that the default may trade for speed: two points of the task's figure or, for an output that no task
 # reads, an error of 3%. A test set of a few hundred samples shows neither.
@@ -25,7 +23,7 @@ class Constraint(Protocol):
     def loss(self, score: Score) -> float:
         """By the held-back samples alone, so that it serves for drafts too."""
 
-    def error(self, candidate: Candidate) -> float:
+    def error(self, candidate: Fitted) -> float:
         """By all the evidence that the constraint asks for."""
 
 
@@ -52,7 +50,7 @@ class Margin:
     def loss(self, score: Score) -> float:
         return margin_loss(score)
 
-    def error(self, candidate: Candidate) -> float:
+    def error(self, candidate: Fitted) -> float:
         return margin_loss(candidate.score)
 
 
@@ -62,14 +60,14 @@ class Goals:
     So a goal must hold as a smooth figure on the first, and as it is stated on both together.
     """
 
-    def __init__(self, builder: CandidateBuilder) -> None:
-        assert builder.evaluator is not None
-        self._settings, self._goals = builder.settings, builder.settings.goals
-        self._confirming = builder.evaluator.on(at_most(builder.context.calibration, CONFIRMING_SAMPLES))
-        self._exact = self._confirming.exact().figures
-        self._errors: dict[Candidate, float] = {}
+    def __init__(self, space: Space, first: Fitted) -> None:
+        self._space, self._settings, self._goals = space, space.settings, space.settings.goals
+        confirming = space.confirm(first.overrides)
+        self._exact, self._count = space.float_figures(), len(confirming.noise)
         self._closest: dict[Goal, tuple[float, Score]] = {}  # the best margin, and the score that it is from
-        self._scale = 1.0  # from the default's loss to the error of goals that have no smooth figure
+        self._errors = {first: self._measure(first.score, confirming)}
+        # From the default's loss to the error of goals that have no smooth figure.
+        self._scale = self._errors[first] / loss if 0 < (loss := margin_loss(first.score)) < math.inf else 1.0
 
     def __str__(self) -> str:
         return " ".join(map(str, self._goals))
@@ -78,13 +76,11 @@ class Goals:
         smooth = [error for goal in self._goals if (error := self._smooth_error(goal, score)) is not None]
         return max(smooth, default=self._scale * margin_loss(score))
 
-    def error(self, candidate: Candidate) -> float:
-        if candidate.overrides and all(each.precision == "float32" for each in candidate.plan.decisions.values()):
+    def error(self, candidate: Fitted) -> float:
+        if candidate.is_float:
             return math.inf  # a float model reaches any figure, but it is not what was asked for
         if candidate not in self._errors:
-            error = self._errors[candidate] = self._measure(candidate.score, self._confirming.score(candidate.model))
-            if len(self._errors) == 1 and 0 < (loss := margin_loss(candidate.score)) < math.inf:
-                self._scale = error / loss
+            self._errors[candidate] = self._measure(candidate.score, self._space.confirm(candidate.overrides))
         return self._errors[candidate]
 
     def _measure(self, held_back: Score, confirming: Score) -> float:
@@ -101,10 +97,12 @@ class Goals:
     def require_float_to_pass(self) -> None:
         """Against labels the float model errs too, and widening only comes closer to it."""
         for goal in (goal for goal in self._goals if goal.margin(self._exact) < 0):
+            task = self._closest[goal][1].task
+            has_labels = task and task.is_against_labels
             raise GateError(
                 f"{goal} is out of reach: the float model itself has {self._exact[goal.name]:.4g}{goal.figure.unit} "
-                f"on {len(self._confirming.samples)} of the samples that judge it. Ask for less, or leave out "
-                "--labels to set the goal against the float model."
+                f"on {self._count} of the samples that judge it. Ask for less"
+                + (", or leave out --labels to set the goal against the float model." if has_labels else ".")
             )
 
     def out_of_reach(self) -> GateError:
@@ -128,12 +126,12 @@ class Goals:
         if not score.task or goal.name != score.task.headline or score.task.is_against_labels:
             return None
         # Less than half a sample's worth cannot be told from none.
-        return (score.task.loss() / max(1 - goal.value / 100, 0.5 / len(self._confirming.samples))) ** 2
+        return (score.task.loss() / max(1 - goal.value / 100, 0.5 / self._count)) ** 2
 
     def _error_at(self, goal: Goal, margin: float) -> float:
-        """A figure's distance from the float model's is taken to grow in step with the noise."""
+        """A figure's distance from the float model's is taken to grow as a power of the noise."""
         if goal.figure.unit == "dB":
             return _noise(margin)
         if (room := goal.margin(self._exact)) <= 0:
             return 0.0 if margin >= 0 else _MISSED_EXACTLY
-        return (max(room - margin, 0) / room) ** 2
+        return float((max(room - margin, 0) / room) ** (2 / goal.figure.order))

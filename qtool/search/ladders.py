@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from qtool.model import Buffer, Operator, Tensor
+from qtool.model import Operator, Tensor
 from qtool.model.dtypes import stored_bytes
 from qtool.operators import EVERYTHING, Trait, has_trait, record_of
 from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
+from qtool.options.settings import Settings
 from qtool.plan import speed
 from qtool.plan.decision import Decision
+from qtool.plan.planner import Plan, Slot
 from qtool.plan.precision import decide, weight_positions
 from qtool.plan.prepared import Overrides
 from qtool.runtime.subsets import feedback_of
@@ -120,24 +122,19 @@ class Ladders:
         """Int4, int4 in blocks and int8, for each buffer whose users can all read them. The cost is in bytes."""
         plan = self._builder.context.planner.plan(self._prepared)
         positions = {op: position for position, op in enumerate(self._operators)}
-        users: defaultdict[Buffer | None, list[tuple[Operator, int]]] = defaultdict(list)
-        for op, operand in plan.weight_forms:
-            users[op.operand(operand).data].append((op, operand))
 
-        def rung(slots: list[tuple[Operator, int]], block_size: int) -> Rung | None:
-            target, granularity = self._settings.target, self._settings.granularity
-            forms = {target.weight_form(op, plan.precision_of(op), "int4", granularity, block_size) for op, _ in slots}
-            if len(forms) > 1 or not (form := forms.pop()) or form.dtype != "int4":
+        def rung(slots: list[Slot], block_size: int) -> Rung | None:
+            if not (form := common_form(self._settings, plan, slots, "int4", block_size)) or form.dtype != "int4":
                 return None
             choice = Choice(weights="int4", block_size=form.block_size)
-            return Rung({positions[op]: choice for op, _ in slots}, _bytes(*slots[0], form))
+            return Rung({positions[op]: choice for op, _ in slots}, weight_bytes(slots, form))
 
         ladder = []
-        for slots in users.values():
+        for slots in plan.weight_users().values():
             form = plan.weight_forms[slots[0]]
             is_free = form.dtype != "int4" and not any(self._prepared.choice_for(op).weights for op, _ in slots)
             if is_free and (smallest := rung(slots, 0)):
-                ladder.append([smallest, rung(slots, _BLOCK_SIZE) or smallest, Rung({}, _bytes(*slots[0], form))])
+                ladder.append([smallest, rung(slots, _BLOCK_SIZE) or smallest, Rung({}, weight_bytes(slots, form))])
         return ladder
 
     @property
@@ -263,9 +260,17 @@ def _weight_count(op: Operator) -> int:
     return sum(op.operand(position).size for position in positions)
 
 
-def _bytes(op: Operator, operand: int, form: WeightForm) -> int:
-    """Block scales are float16. A channel has a float32 scale and an int64 zero point."""
-    tensor = op.operand(operand)
-    channels = op.outputs[0].shape[-1] if form.per_channel and op.outputs[0].shape else 0
-    scales = 2 * tensor.size // form.block_size if form.block_size else 12 * channels
+def common_form(settings: Settings, plan: Plan, users: list[Slot], dtype: str, block_size: int) -> WeightForm | None:
+    """The closest to this that the target runs, if that is the same for all who read the weights."""
+    target, granularity = settings.target, settings.granularity
+    forms = {target.weight_form(op, plan.precision_of(op), dtype, granularity, block_size) for op, _ in users}
+    return forms.pop() if len(forms) == 1 else None
+
+
+def weight_bytes(users: list[Slot], form: WeightForm) -> int:
+    """Block scales are float16 and stored once. Each signature holds a float32 and an int64 for each channel."""
+    (op, position), holders = users[0], len({op.operand(position) for op, position in users})
+    tensor, role = op.operand(position), record_of(op).weights
+    channels = tensor.shape[role.axis(op) if role else 0] if form.per_channel else 0
+    scales = 2 * tensor.size // form.block_size if form.block_size else 12 * holders * channels
     return stored_bytes(form.dtype, tensor.size) + scales

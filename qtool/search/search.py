@@ -7,17 +7,24 @@ import math
 from threadpoolctl import threadpool_limits
 
 from qtool.errors import GateError
+from qtool.evaluation.evaluator import Score
+from qtool.formats.bundle import Section
+from qtool.model import Array, Model
 from qtool.operators import record_of
 from qtool.plan.planner import Planner
 from qtool.plan.prepared import Overrides, Prepared, merged
+from qtool.plan.sections import ModelPlans
 from qtool.progress import Progress
 from qtool.search.candidates import Candidate, CandidateBuilder
-from qtool.search.climb import NO_COST, SAME, Climb
-from qtool.search.constraints import Goals, Margin, margin_loss, total_loss
+from qtool.search.climb import NO_COST, SAME, Climb, for_goals
+from qtool.search.constraints import Margin, margin_loss, total_loss
 from qtool.search.fitting import Finish, Fitter, Step
 from qtool.search.ladders import Ladders
+from qtool.search.sample_space import SampleSpace
 from qtool.search.sensitivity import overrides_of
 from qtool.search.size import within_size
+from qtool.search.space import Fitted
+from qtool.search.text_space import TextSpace
 from qtool.search.trials import Trials
 from qtool.techniques.technique import Context
 from qtool.workloads.samples import Observed
@@ -27,7 +34,7 @@ _RESCUE = 2.5
 _DESTROYED = 4.0  # a mean square, so twice the margin
 
 
-def search(
+def search_samples(
     prepared: Prepared, planner: Planner, observed: Observed, finish: Finish, progress: Progress
 ) -> tuple[Candidate, list[Step]]:
     """Returns the result, and the techniques that were tried on it."""
@@ -38,16 +45,28 @@ def search(
     fitter = Fitter(builder, finish)
     # How BLAS splits a product over threads changes its rounding, so it gets one and the work is shared out here.
     with threadpool_limits(1, "blas"):
-        candidate = _Search(builder, fitter).run()
+        candidate = fitter.fit(_Search(builder, fitter).run().overrides)
     return candidate, fitter.steps_of(candidate)
+
+
+def search_text(
+    plans: ModelPlans, fitting: Array, judging: Array, progress: Progress
+) -> tuple[dict[Section, Model], Score]:
+    """Returns the quantized models, and leaves their forms in the plans. The default has no activations to trade."""
+    settings, space = plans.settings, TextSpace(plans, fitting, judging, progress)
+    with threadpool_limits(1, "blas"):
+        start = within_size(space, {}) if settings.max_bytes else {}
+        found = space.fit(for_goals(space, start).overrides if settings.goals else start)
+        return space.sections_of(found), found.score
 
 
 class _Search:
     def __init__(self, builder: CandidateBuilder, fitter: Fitter) -> None:
         self._builder, self._settings, self._fit = builder, builder.settings, fitter.fit
         self._trials = Trials(builder, builder.evaluator) if builder.evaluator else None
+        self._space = SampleSpace(builder, fitter, self._trials)
 
-    def run(self) -> Candidate:
+    def run(self) -> Fitted:
         settings = self._settings
         # A saved recipe holds what this search found.
         is_open = self._trials and settings.effort.refines and not any(rule.found for rule in settings.rules)
@@ -56,11 +75,11 @@ class _Search:
         if (start := found) is None:
             start = self._rescued(self._with_float_loops(), may_trade) if is_open and settings.is_static else {}
             if settings.max_bytes:
-                start = within_size(self._builder, self._trials, start, self._fit).overrides
+                start = within_size(self._space, start)
             elif may_trade:
                 start = self._with_free_accuracy(start)
         if settings.goals:
-            return self._for_goals(start)
+            return for_goals(self._space, start)
         return self._within_margin(start) if may_trade else self._fit(start)
 
     def _with_float_loops(self) -> Overrides:
@@ -108,31 +127,16 @@ class _Search:
         ladder = Ladders(self._builder, {}).for_speed("it is more accurate in the same size")
         try:
             floats = overrides_of(ladder, [1] * len(ladder))
-            return within_size(self._builder, self._trials, floats, self._fit).overrides
+            return within_size(self._space, floats)
         except GateError:
             return None
 
-    def _within_margin(self, start: Overrides) -> Candidate:
+    def _within_margin(self, start: Overrides) -> Fitted:
         """The fastest form within the margin or, if there is none, the fastest that is as good as the best."""
         assert self._trials
         if not (ladder := Ladders(self._builder, start).for_speed("a faster form would lose too much accuracy")):
             return self._fit(start)
-        climb = Climb(self._builder, self._fit, self._trials, start, ladder, Margin())
+        climb = Climb(self._space, start, ladder, Margin())
         is_likely = self._trials.loss(start, margin_loss) <= 1  # a draft has the errors of plain rounding too
         climb.approach(from_lowest=is_likely or self._settings.max_bytes is not None)
         return climb.cheapest(1) or climb.as_good_as_any()
-
-    def _for_goals(self, start: Overrides) -> Candidate:
-        """Float weights come last, after small weights with float activations."""
-        assert self._trials
-        goals = Goals(self._builder)
-        if goals.error(first := self._fit(start)) <= 1:
-            return first
-        goals.require_float_to_pass()
-        for large_weights in (False, True):
-            if ladder := Ladders(self._builder, start).for_goal(f"needed for {goals}", large_weights):
-                climb = Climb(self._builder, self._fit, self._trials, start, ladder, goals)
-                climb.approach(from_lowest=True)
-                if found := climb.cheapest(1) or climb.highest():
-                    return found
-        raise goals.out_of_reach()

@@ -150,5 +150,28 @@ class Sensitivity:
         return tuple(overrides.items())
 
 
+class KnownSensitivity(Sensitivity):
+    """For errors that are known for each unit on each rung. They are taken to add up, so nothing is run."""
+
+    def __init__(self, ladder: Ladder, errors: Sequence[Sequence[float]]) -> None:
+        super().__init__(ladder, self._sum, trials=0)
+        self._regions = [range(unit, unit + 1) for unit in self._whole]
+        self._errors = errors
+        self._inferred = {region: errors[region.start][0] for region in self._regions}
+
+    def _sum(self, overrides: Overrides) -> float:
+        given = overrides.items()
+        return sum(
+            next(error for rung, error in zip(rungs, errors, strict=True) if rung.overrides.items() <= given)
+            for rungs, errors in zip(self._ladder, self._errors, strict=True)
+        )
+
+    def _allocator(self) -> Allocator[Region]:
+        def options(unit: int) -> list[Option]:
+            return [Option(rung.cost, self._errors[unit][at]) for at, rung in enumerate(self._ladder[unit])]
+
+        return Allocator({region: options(region.start) for region in self._regions})
+
+
 def overrides_of(ladder: Ladder, rungs: Sequence[int]) -> Overrides:
     return {at: choice for unit, rung in zip(ladder, rungs, strict=True) for at, choice in unit[rung].overrides.items()}

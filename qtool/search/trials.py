@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 
 from qtool.errors import RunError
@@ -13,8 +12,7 @@ from qtool.runtime.subsets import at_most
 from qtool.search.candidates import CandidateBuilder
 from qtool.search.ladders import Ladder
 from qtool.search.sensitivity import Sensitivity, overrides_of
-
-Loss = Callable[[Score], float]  # a mean square
+from qtool.search.space import Loss
 
 # Of running one draft, by the count of its operators. A sample that takes long has many values to judge by.
 _SECONDS, _FEWEST_SAMPLES = 0.05, 6

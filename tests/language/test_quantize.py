@@ -147,7 +147,7 @@ def test_a_goal_widens_some_of_the_weights_and_its_recipe_does_so_again(bundle, 
 def test_what_cannot_be_met_exits_with_1(cli, bundle, texts, tmp_path, demand):
     outcome = cli("quantize", bundle, "--calibration", texts[0], "--samples", 4, *demand, "-o", tmp_path / "q.litertlm")
     assert (outcome.code, list(tmp_path.iterdir())) == (1, [])
-    assert "cannot be met" in outcome.err
+    assert "is out of reach" in outcome.err
 
 
 @pytest.mark.parametrize("more", [{}, {"max_bytes": 190_000}], ids=["int4", "max-bytes"])

@@ -30,7 +30,7 @@ from qtool.targets import target_for
 from qtool.workers import side_by_side
 from qtool.workloads.language.decoding import Conversation, Engine
 from qtool.workloads.language.language_model import LanguageModel
-from qtool.workloads.language.scoring import Scores, step_milliseconds
+from qtool.workloads.language.scoring import Scorer, step_milliseconds
 from qtool.workloads.language.text import is_text, sources_of
 
 # Each takes a step of both models, and so many tell the divergence to about a tenth. --samples asks for more.
@@ -126,7 +126,7 @@ def _require_alike(original: LanguageModel, quantized: LanguageModel) -> None:
 def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progress) -> Findings:
     reader = pair.quantized if pair.quantized.bundle and not pair.original.bundle else pair.original
     passages = reader.passages(sources_of(data), count * reader.decoder.passage_length if count else _TOKENS)
-    scores = Scores(pair.original.decoder)
+    scorer = Scorer(pair.original.decoder)
     with ExitStack() as stack:
         sides = [Conversation(Engine(lm, stack)) for lm in (pair.original, pair.quantized)]
         for done, passage in enumerate(passages):
@@ -135,7 +135,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
             streams = [
                 itertools.islice(s.score(passage), max(starts) - at, None) for s, at in zip(sides, starts, strict=True)
             ]
-            scores.update(side_by_side(streams, kernels.thread_count()), passage[max(starts) + 1 :])
+            scorer.update(side_by_side(streams, kernels.thread_count()), passage[max(starts) + 1 :])
         before, after = map(step_milliseconds, sides)
         continuations = _continuations(reader, sides, progress)
     decode = Timed(pair.quantized.model, pair.quantized.decoder.decode_index)
@@ -145,12 +145,12 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
         "data": [{"signature": None, "samples": len(passages), "sha256": digest}],
         "samples": len(passages),
         "simulated": False,
-        "sqnr_db": scores.sqnr_db,
-        "outputs": [scores.output()],
-        "task": scores.task.report(),
+        "sqnr_db": scorer.output()["sqnr_db"],
+        "outputs": [scorer.output()],
+        "task": scorer.task.report(),
         "latency": latency | {"ratio": round(after / before, 2), "float_ms": before, "quantized_ms": after},
         "language": {
-            "judged_tokens": scores.tokens,
+            "judged_tokens": len(scorer.task.records),
             "tokens_per_second": {"float": round(1e3 / before, 1), "quantized": round(1e3 / after, 1)},
             "continuations": continuations,
             "unmeasured_sections": sorted(

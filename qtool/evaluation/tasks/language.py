@@ -30,8 +30,8 @@ class Language(Task):
 
     # Rounding int4 to nearest gives a small model about 0.4, which users report as unusable.
     figures: ClassVar = {
-        "kl": Figure("nats", higher_is_better=False, poor=0.3, ignores_labels=True),
-        "perplexity": Figure(higher_is_better=False, needs_labels=True),
+        "kl": Figure("nats", higher_is_better=False, poor=0.3, ignores_labels=True, order=2),
+        "perplexity": Figure(higher_is_better=False, needs_labels=True, order=2),
         "agreement": Figure("%", whole=100),
     }
     has_classes = True

@@ -33,6 +33,7 @@ class Figure(NamedTuple):
     needs_labels: bool = False
     ignores_labels: bool = False  # it compares the two models even where there are labels
     whole: float | None = None  # for a share, what a perfect model scores
+    order: int = 1  # it moves from the float model's by this power of the rms error
 
 
 class TaskReport(TypedDict):

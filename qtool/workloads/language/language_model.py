@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,8 +44,8 @@ class LanguageModel:
     def of_model(cls, model: Model, tokenizer_path: PathLike | None = None) -> LanguageModel:
         return cls({Section(MODEL, MAIN, 0, 0): model}, None, tokenizer_path)
 
-    def with_models(self, models: dict[Section, Model]) -> LanguageModel:
-        return LanguageModel(self.models | models, self.bundle, self.tokenizer_path)
+    def with_models(self, models: Mapping[Section, Model]) -> LanguageModel:
+        return LanguageModel({**self.models, **models}, self.bundle, self.tokenizer_path)
 
     @property
     def model(self) -> Model:

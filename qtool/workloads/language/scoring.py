@@ -6,20 +6,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from statistics import median
 
-from qtool.evaluation.goals import goal_figures
+import numpy as np
+
+from qtool.evaluation.evaluator import Score
 from qtool.evaluation.output_error import OutputError, OutputReport
 from qtool.evaluation.tasks.language import Language
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Tensor
 from qtool.progress import Progress
 from qtool.workloads.language.decoder import Decoder
-from qtool.workloads.language.decoding import Conversation, Embedder, checked_logits
+from qtool.workloads.language.decoding import Conversation, Embedder, Engine, checked_logits
 from qtool.workloads.language.language_model import LanguageModel
 from qtool.workloads.language.products import float_outputs, head_outputs
 from qtool.workloads.language.stages import Stages
 
+_TIMED_TOKENS = 16
 
-class Scores:
+
+class Scorer:
     def __init__(self, decoder: Decoder) -> None:
         graph = Graph("logits", [], [Tensor("logits", (decoder.vocabulary,))], [])
         self.task, self._error = Language(graph, TaskOptions("language")), OutputError(graph)
@@ -34,18 +38,10 @@ class Scores:
         """The logits, as an entry of a report's `outputs`."""
         return self._error.result()["outputs"][0]
 
-    @property
-    def tokens(self) -> int:
-        return len(self.task.records)
-
-    @property
-    def sqnr_db(self) -> float:
-        return float(self.output()["sqnr_db"])
-
-    @property
-    def figures(self) -> dict[str, float]:
-        """All that a goal can name."""
-        return goal_figures(self.task, self.sqnr_db)
+    def score(self) -> Score:
+        """Each token counts as a sample."""
+        whole = self._error.errors[0]
+        return Score(self._error.errors, [], np.divide(whole.noises, sum(whole.signals) or 1), self.task)
 
 
 def embedded(lm: LanguageModel, passages: Array) -> dict[str, Array]:
@@ -70,13 +66,24 @@ class Reference:
             yield checked_logits(self._stages.logits(head_outputs(self._stages.layers[-1], hidden)), self._path)
 
 
-def score(conversation: Conversation, reference: Reference, progress: Progress) -> Scores:
-    scores, engine = Scores(conversation.engine.decoder), conversation.engine
-    for done, (passage, logits) in enumerate(zip(reference.passages, reference, strict=True)):
-        progress("Measuring", done, len(reference.passages))
-        start = engine.prompt_length(passage)
-        scores.update(zip(logits[start:-1], conversation.score(passage), strict=True), passage[start + 1 :])
-    return scores
+def score(lm: LanguageModel, reference: Reference, progress: Progress) -> Score:
+    scorer = Scorer(lm.decoder)
+    with ExitStack() as stack:
+        conversation = Conversation(engine := Engine(lm, stack))
+        for done, (passage, logits) in enumerate(zip(reference.passages, reference, strict=True)):
+            progress("Measuring", done, len(reference.passages))
+            start = engine.prompt_length(passage)
+            scorer.update(zip(logits[start:-1], conversation.score(passage), strict=True), passage[start + 1 :])
+    return scorer.score()
+
+
+def time_a_step(lm: LanguageModel) -> float:
+    """In milliseconds. It needs no text, and shows that the model runs."""
+    decoder = lm.decoder
+    with ExitStack() as stack:
+        conversation = Conversation(Engine(lm, stack))
+        list(conversation.score(np.arange(min(decoder.chunk + _TIMED_TOKENS, decoder.context)) % decoder.vocabulary))
+    return step_milliseconds(conversation)
 
 
 def step_milliseconds(conversation: Conversation) -> float:

@@ -1,0 +1,87 @@
+"""A model that is driven by samples, by sequences with state, or by no data at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from qtool import formats
+from qtool.api.interface import update_metadata
+from qtool.api.pixels import pixel_ranges
+from qtool.api.report import build_report
+from qtool.api.request import Request
+from qtool.api.unmeasured import require_measurable_goals, without_partial_score
+from qtool.api.verify import Proof, verify
+from qtool.api.workload import Quantized
+from qtool.evaluation.latency import Latency, Timed, measure_latency
+from qtool.model import Model
+from qtool.options.rules import Matches, match_rules
+from qtool.plan.planner import Plan, Planner
+from qtool.plan.precision import decide, require_all_quantized
+from qtool.plan.prepare import plain_float, prepare
+from qtool.plan.rewrite import rewrite
+from qtool.progress import Progress
+from qtool.reports.results.quantize import QuantizeReport
+from qtool.transforms.cut import has_opaque_operators
+from qtool.workloads.samples import Observed
+
+Observer = Callable[[Request, Model, Progress], Observed]
+
+
+class SampleWorkload:
+    def __init__(self, request: Request, progress: Progress, observer: Observer) -> None:
+        self._request, self._settings, self._progress = request, request.settings, progress
+        model = plain_float(request.model, request.settings, request.data_options.input_shapes)
+        require_measurable_goals(model, request.settings)
+        matches = _matches(request, model)
+        self._observed = observer(request, model, progress)
+        self._reported = self._observed.for_goals(request.settings.goals)
+        self.evaluator = self._reported.evaluator
+        self._prepared = prepare(model, request.settings, self._observed.stats, matches)
+        if request.settings.strict:  # ahead of the long work
+            require_all_quantized(self._prepared, decide(self._prepared))
+
+    def quantize(self) -> Quantized:
+        settings, prepared, planner = self._settings, self._prepared, Planner(self._observed.feedback)
+        if not (settings.max_bytes or settings.goals or (self.evaluator and settings.effort.refines)):
+            model = rewrite(prepared.model, plan := planner.plan(prepared), settings.target, settings.format).model
+            return Quantized(model, [self._finished(plan, model)])
+
+        from qtool.search.search import search_samples
+
+        found, steps = search_samples(prepared, planner, self._observed, self._finished, self._progress)
+        return Quantized(found.model, [found.plan], found.score if self.evaluator else None, steps)
+
+    def write(self, quantized: Quantized, path: Path) -> Proof:
+        with path.open("wb") as stream:
+            formats.write(quantized.model, stream, self._settings.format)
+        proof = verify(quantized.model, path, self._settings, self.evaluator, quantized.score)
+        return without_partial_score(proof, quantized.model)
+
+    def report(self, quantized: Quantized, proof: Proof, path: Path) -> QuantizeReport:
+        return build_report(self._request, self._reported, quantized, proof, self._latency(quantized.model, path))
+
+    def _finished(self, plan: Plan, model: Model) -> Plan:
+        if self._settings.strict:  # again, since some kernels turn out not to suit the scales
+            require_all_quantized(self._prepared, plan.decisions)
+        update_metadata(self._request.model, model)
+        return replace(plan, notes=[*plan.notes, *self._settings.target.finish(model)])
+
+    def _latency(self, quantized: Model, path: Path) -> Latency:
+        """Against the user's own file, unless the result ends earlier than that, or LiteRT cannot run it."""
+        request, settings, evaluator, graph = self._request, self._settings, self.evaluator, self._reported.timed_graph
+        if not (evaluator and settings.effort.refines):
+            return measure_latency(Timed(request.model, graph), Timed(quantized, graph), settings.target, None)
+        samples, index = evaluator.samples[0]
+        differs = settings.cut_at or has_opaque_operators(request.model)
+        original, file = (evaluator.reference, None) if differs else (request.model, request.file)
+        models = Timed(original, graph, file), Timed(quantized, graph, path)
+        return measure_latency(*models, settings.target, samples[index])
+
+
+def _matches(request: Request, model: Model) -> Matches:
+    """The user's rules, over the range that a uint8 image input must have."""
+    matches = match_rules(model, [rule for rule in request.settings.rules if not rule.found])
+    pixels = pixel_ranges(model, request.data_options, request.settings.input_type)
+    return matches._replace(ranges=pixels | matches.ranges)
