@@ -12,6 +12,7 @@ from qtool.analysis.statistics import Pieces
 from qtool.errors import UsageError
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.model.dtypes import BITS, code_range
+from qtool.model.names import short_names
 from qtool.reports.diagnostics import coded, diagnosed
 from qtool.reports.results.inspect import (
     GraphEntry,
@@ -30,7 +31,7 @@ def describe_model(model: Model) -> ModelReport:
     for data, dtype in {tensor.data: tensor.dtype for tensor in model.tensors()}.items():
         constant_bytes[dtype] += data.nbytes if data else 0
     indices = {tensor: index for graph in model.graphs for index, tensor in enumerate(graph.tensors)}
-    runtimes = runtimes_report(model)
+    runtimes, names = runtimes_report(model), short_names(model)
     return {
         "schema": "inspect",
         "version": 1,
@@ -56,11 +57,11 @@ def describe_model(model: Model) -> ModelReport:
             }
             for signature in model.signatures
         ],
-        "graphs": [_graph(model, graph, indices) for graph in model.graphs],
+        "graphs": [_graph(model, graph, indices, names) for graph in model.graphs],
     }
 
 
-def _graph(model: Model, graph: Graph, indices: dict[Tensor, int]) -> GraphEntry:
+def _graph(model: Model, graph: Graph, indices: dict[Tensor, int], names: dict[Tensor, str]) -> GraphEntry:
     def operator(index: int, op: Operator) -> OperatorEntry:
         return {
             "index": index,
@@ -77,15 +78,16 @@ def _graph(model: Model, graph: Graph, indices: dict[Tensor, int]) -> GraphEntry
         "inputs": [indices[tensor] for tensor in graph.inputs],
         "outputs": [indices[tensor] for tensor in graph.outputs],
         "operators": [operator(index, op) for index, op in enumerate(graph.operators)],
-        "tensors": [_tensor(index, tensor) for index, tensor in enumerate(graph.tensors)],
+        "tensors": [_tensor(index, tensor, names[tensor]) for index, tensor in enumerate(graph.tensors)],
     }
 
 
-def _tensor(index: int, tensor: Tensor) -> TensorEntry:
+def _tensor(index: int, tensor: Tensor, short_name: str) -> TensorEntry:
     recorded = tensor.recorded_range
     return {
         "index": index,
         "name": tensor.name,
+        "short_name": short_name,
         "dtype": tensor.dtype,
         "shape": list(tensor.declared_shape),
         "kind": "constant" if tensor.is_constant else "variable" if tensor.is_variable else "activation",
@@ -117,17 +119,18 @@ def _number(value: Any) -> float | None:
 
 
 def find_tensor(model: Model, wanted: str, graph_index: int | None) -> tuple[int, int]:
-    """The graph and index of the tensor with that name, signature name or index. An index is in graph 0 by default."""
+    """Where the tensor is with that full, short or signature name, or that index: in graph 0 by default."""
     if graph_index is not None and graph_index >= len(model.graphs):
         raise UsageError(f"--graph: the graphs of {model.path} are numbered 0 to {len(model.graphs) - 1}.")
     if wanted.isdecimal() and len(wanted) < 10 and int(wanted) < len(model.graphs[graph_index or 0].tensors):
         return graph_index or 0, int(wanted)
+    names = short_names(model)
     aliased = {ports.get(wanted) for s in model.signatures for ports in (s.inputs, s.outputs)}
     found = [
         (number, index)
         for number, graph in enumerate(model.graphs)
         for index, tensor in enumerate(graph.tensors)
-        if graph_index in (None, number) and (tensor.name == wanted or tensor in aliased)
+        if graph_index in (None, number) and (wanted in (tensor.name, names[tensor]) or tensor in aliased)
     ]
     if len(found) > 1:
         choices = ", ".join(f"{index} --graph {number}" for number, index in found[:5])
@@ -140,7 +143,7 @@ def find_tensor(model: Model, wanted: str, graph_index: int | None) -> tuple[int
 def _suggestion(model: Model, wanted: str) -> str:
     import difflib
 
-    names = [tensor.name for tensor in model.tensors()]
+    names = list(dict.fromkeys(short_names(model).values()))
     close = [name for name in names if wanted.lower() in name.lower()] or difflib.get_close_matches(wanted, names)
     return f" Did you mean {' or '.join(map(repr, close[:3]))}?" if close else " `qtool inspect` lists them."
 
@@ -148,7 +151,7 @@ def _suggestion(model: Model, wanted: str) -> str:
 def describe_tensor(model: Model, graph_index: int, index: int) -> TensorReport:
     graph = model.graphs[graph_index]
     tensor = graph.tensors[index]
-    report = _tensor_report(model.path, _tensor(index, tensor))
+    report = _tensor_report(model.path, _tensor(index, tensor, short_names(model)[tensor]))
     report |= {"graph": graph_index, "representable_range": _representable_range(tensor)}
     numbered = list(enumerate(graph.operators))
     report["written_by"] = [{"index": at, "type": op.label} for at, op in numbered if tensor in op.outputs]
@@ -173,7 +176,8 @@ def describe_array(path: str, name: str | None) -> TensorReport:
     else:
         values: Array = read_array(path)
         shape, dtype, pieces = values.shape, values.dtype, lambda: iter([values.reshape(-1)])
-    described = _tensor(0, Tensor(name or os.path.basename(path), shape, dtype.name))
+    name = name or os.path.basename(path)
+    described = _tensor(0, Tensor(name, shape, dtype.name), name)
     described |= {"kind": "array", "bytes": math.prod(shape) * dtype.itemsize}
     return _with_values(_tensor_report(path, described), pieces, dtype.kind == "f", shape, None)
 

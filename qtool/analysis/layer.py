@@ -14,6 +14,7 @@ from qtool.data import SampleSet
 from qtool.errors import UsageError
 from qtool.model import Array, Graph, Model, Operator, Quantization, Tensor
 from qtool.model.dtypes import code_range
+from qtool.model.names import short_names
 from qtool.numerics.reciprocal_root import RUNTIMES as RSQRT_RULES
 from qtool.numerics.requantization import ROUNDINGS
 from qtool.numerics.rounding import round_away
@@ -108,9 +109,11 @@ def output_stage(op: Operator, rounding: str) -> Stage:
 
 
 def find_layer(model: Model, wanted: str) -> tuple[Graph, Operator]:
-    """By the name of its output, or by its index in the first graph."""
+    """By the full or short name of its output, or by its index in the first graph."""
     found = [(graph, index, op) for graph in model.entry_graphs() for index, op in enumerate(graph.operators)]
-    named = [(graph, op) for graph, _, op in found if op.name == wanted]
+    names = short_names(model)
+    short = {op: names[op.outputs[0]] for *_, op in found if op.outputs}
+    named = [(graph, op) for graph, _, op in found if wanted in (op.name, short.get(op))]
     named = named or [(graph, op) for graph, index, op in found if graph is model.graphs[0] and str(index) == wanted]
     named = [(graph, layer_behind(op, graph.producers())) for graph, op in named]
     if len(named) != 1:
@@ -119,7 +122,7 @@ def find_layer(model: Model, wanted: str) -> tuple[Graph, Operator]:
         cause = f"has the operator {wanted!r}, but it {reason}"
     else:
         return named[0]
-    layers = [f"  {index}  {op.kind}  {op.name}" for _, index, op in found if not refusal(op)]
+    layers = [f"  {index}  {op.kind}  {short[op]}" for _, index, op in found if not refusal(op)]
     remedy = "Choose by index or name:" if layers else "It has no integer layer; quantize it with data first."
     raise UsageError(
         f"{model.path} {cause}. {remedy}", *layers[:_LAYERS_LISTED], *["  ..."] * (len(layers) > _LAYERS_LISTED)

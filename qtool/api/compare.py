@@ -36,6 +36,7 @@ from qtool.evaluation.tasks.detectors import post_processor
 from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, recognize_task, resolve_task, suggest_flags
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
+from qtool.model.names import ShortNames
 from qtool.progress import Progress, checked_progress
 from qtool.reports.diagnostics import coded, diagnosed, without_data_paths
 from qtool.reports.results.compare import CompareReport, DataSet, Findings, Suspect, TensorError, TraceReport
@@ -192,7 +193,8 @@ class _Comparison:
             self._bodies = self._programs(before_post_processor(cut), None, body)
         self.is_simulated = self.whole.run.model is not quantized.model
         self._targets = possible_targets(quantized.model, runtime)
-        self._advice = Advice(original.model, quantized.model, self._targets)
+        self._names = ShortNames(original.model)
+        self._advice = Advice(self._names, quantized.model, self._targets)
         self._files = original.file if cut is original.model else None, quantized.file
         self.can_time = runtime is LITERT and not self.is_simulated
         self._tensors: list[TensorError] = []
@@ -256,6 +258,8 @@ class _Comparison:
         self.gaps += [*unmeasured_signatures(model, groups, options), *unmeasured_outputs(all_errors, task)]
         self.diagnostics += coded("not-measured", *self.gaps)
         self.diagnostics += coded("weak-evidence", task.doubt() if task and truths else None)
+        for part in (part for output in outputs for part in output["parts"]):
+            part["short_name"] = self._names.of_name(part["name"])
         if task and not task.has_classes:
             outputs = [output | {"top1_agreement": None} for output in outputs]
         return {
@@ -356,7 +360,7 @@ class _Comparison:
         diagnoser = Diagnoser(trace, self._advice)
         suspects = sorted(diagnoser.suspects(), key=lambda meter: meter.effect_db)[:_SUSPECTS]
         first = len(self._tensors)
-        self._tensors += [meter.report(pair.signature) for meter in trace.meters]
+        self._tensors += [meter.report(pair.signature, self._names.of(meter.match.original)) for meter in trace.meters]
         for meter in suspects:
             index = first + trace.meters.index(meter)
             tensor, (cause, explanation, flags) = self._tensors[index], diagnoser.diagnose(meter)
@@ -364,6 +368,7 @@ class _Comparison:
                 {
                     "signature": pair.signature,
                     "name": tensor["name"],
+                    "short_name": tensor["short_name"],
                     "operator": tensor["operator"],
                     "effect_db": meter.effect_db,
                     "tensor": index,

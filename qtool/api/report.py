@@ -17,6 +17,7 @@ from qtool.evaluation.intervals import sqnr_interval, task_interval
 from qtool.evaluation.latency import Latency
 from qtool.evaluation.tasks.task import Task, TaskReport
 from qtool.model import Model
+from qtool.model.names import ShortNames
 from qtool.plan.planner import Plan
 from qtool.plan.precision import UNSEEN
 from qtool.reports.advice import poor_result, slow_result
@@ -31,11 +32,12 @@ _HARDLY_SMALLER = 0.8
 _PARTLY_TIMED = "The latency is that of the part ahead of the custom operators, which qtool cannot run."
 
 
-def wide_operators(plan: Plan) -> list[WideOperator]:
+def wide_operators(plan: Plan, names: ShortNames) -> list[WideOperator]:
     """Every operator that did not get what was asked for."""
     return [
         {
             "name": op.name,
+            "short_name": names.of(op.outputs[0]) if op.outputs else op.name,
             "type": op.label,
             "precision": decision.precision,
             "reason": decision.reason,
@@ -59,6 +61,7 @@ def _approximations(plans: Sequence[Plan]) -> list[Approximation]:
 def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> FileReport:
     """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
     settings, path = request.settings, request.model.path
+    names = ShortNames(request.model)
     forms = [(op, form) for plan in plans for (op, _), form in plan.weight_forms.items()]
     return {
         "schema": "quantize",
@@ -80,7 +83,7 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof
         },
         "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
         "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
-        "wide_operators": [op for plan in plans for op in wide_operators(plan)],
+        "wide_operators": [op for plan in plans for op in wide_operators(plan, names)],
         "approximations": _approximations(plans),
         "proof": proof.method,
         "proved_on": proof.runtime,

@@ -112,6 +112,6 @@ def _show(report: CompareReport, all_tensors: bool) -> None:
         console.print(wrapped(console, content.EXPLORE, indent=2), style="dim")
     # Names and flags are left for the terminal to wrap, so that they can be copied whole.
     for rank, suspect in enumerate(report["blame"], 1):
-        console.print(Text.assemble(f"  {rank}. ", (content.title_of(suspect), "bold")), soft_wrap=True)
+        console.print(Text.assemble(f"  {rank}. ", (content.layer_title(suspect), "bold")), soft_wrap=True)
         console.print(wrapped(console, f"{content.harm(suspect)}. {suspect['explanation']}", indent=5), soft_wrap=True)
         console.print(Text.assemble("     Try: qtool quantize ", (content.remedy(suspect), "cyan")), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""The reports of `qtool inspect` as text. Names are never cut or wrapped, so they can be copied and searched for."""
+"""The reports of `qtool inspect` as text. Names are never wrapped, so they can be copied into flags."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def _graph(graph: GraphEntry, signatures: list[SignatureEntry]) -> Iterator[str]
     for side in ("inputs", "outputs"):
         aliases = {index: f" (signature name {name})" for s in signatures for name, index in s[side].items()}
         yield _heading(side.capitalize())
-        yield from _tensors([tensors[i] | {"name": tensors[i]["name"] + aliases.get(i, "")} for i in graph[side]])
+        yield from _tensors([tensors[i] | {"short_name": tensors[i]["name"] + aliases.get(i, "")} for i in graph[side]])
     yield _heading("Operators")
     yield from _aligned([_operator(op, tensors) for op in graph["operators"]])
     yield _heading("Tensors")
@@ -136,7 +136,7 @@ def _tensors(tensors: list[TensorEntry]) -> Iterator[str]:
         (str(t["index"]), t["dtype"], "sparse" if t["sparse"] else kinds[t["kind"]], _shape(t), _parameters(t))
         for t in tensors
     ]
-    names = [printable(tensor["name"]) for tensor in tensors]
+    names = [printable(tensor["short_name"]) for tensor in tensors]
     lines = _aligned([(*row, name) for row, name in zip(rows, names, strict=True)])
     if max(map(len, lines), default=0) <= _width():
         yield from lines
@@ -150,6 +150,7 @@ def _tensors(tensors: list[TensorEntry]) -> Iterator[str]:
 def show_tensor(report: TensorReport) -> None:
     facts: Facts = {
         "Tensor": "" if report["graph"] is None else f"{report['index']} of graph {report['graph']}, {report['kind']}",
+        "Short name": report["short_name"] * (report["short_name"] != report["name"]),
         "Type": f"{report['dtype']} {_shape(report)}" + (f", {report['bytes']:,} bytes" if report["bytes"] else ""),
         "Written by": [f"{op['index']} {op['type']}" for op in report["written_by"]],
         "Read by": [f"{op['index']} {op['type']}" for op in report["read_by"]],

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from qtool.evaluation.tasks.task import TaskReport
     from qtool.reports.results.quantize import QuantizeReport, WideOperator
 
-_LISTED_NAMES, _LONGEST_NAME = 6, 70
+_LISTED_NAMES = 6
 _PROOFS = {
     "simulated": "simulated in float",
     "loaded": "loaded on LiteRT, but not run: accuracy is not measured",
@@ -245,15 +245,10 @@ def _unproved_target(report: QuantizeReport) -> list[str]:
 def _wide_operators(operators: list[WideOperator]) -> list[str]:
     by_reason = defaultdict(list)
     for op in operators:
-        by_reason[op["precision"], op["reason"]].append(f"    {op['type']} {_shortened(op['name'])}")
+        by_reason[op["precision"], op["reason"]].append(f"    {op['type']} {op['short_name']}")
     lines = []
     for (precision, reason), names in by_reason.items():
         lines += [f"  Left {precision}: {reason}", *names[:_LISTED_NAMES]]
         if len(names) > _LISTED_NAMES:
             lines.append(f"    and {len(names) - _LISTED_NAMES} more, which --json lists")
     return lines
-
-
-def _shortened(name: str) -> str:
-    """Converters join the names of all that they fused. The end tells most, and with the star it is still a glob."""
-    return name if len(name) <= _LONGEST_NAME else f"*{name[-_LONGEST_NAME:]}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -23,6 +23,7 @@ _FIRING = 0.05  # no application acts on a lower probability
 
 class PartReport(TypedDict):
     name: str
+    short_name: NotRequired[str]
     sqnr_db: float
     cosine: float | None
     max_error: float | None

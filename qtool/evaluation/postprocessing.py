@@ -13,6 +13,7 @@ from qtool.errors import UsageError
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.ranked_rows import as_sets, ranked_outputs
 from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.model.names import short_names
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms.cut import before_opaque_operators
 
@@ -99,8 +100,9 @@ def tail(graph: Graph, tensor: Tensor) -> set[Operator]:
 class _Port(NamedTuple):
     position: int | None  # None for what is handed to a custom operator, which only `quantize` measures
     tensor: Tensor
-    names: list[str]  # its own, and those in signatures
+    names: list[str]  # its own, its short one, and those in signatures
     last_step: str | None
+    tensor_index: int | None  # in the first graph
 
 
 def resolve_outputs(
@@ -113,6 +115,7 @@ def resolve_outputs(
     spelled: list[str] = []
     for output, function in map(_split, logits):
         found = [port for port in ports if output in port.names] or [p for p in ports if output == str(p.position)]
+        found = found or [port for port in ports if output == str(port.tensor_index)]
         if not found:
             raise _no_output(f"--logits {output}", ports, " A function is =sigmoid or =softmax." * ("=" in output))
         for port in found:
@@ -127,7 +130,8 @@ def resolve_outputs(
             spelled.append(f"{_own_name(port, ports)}={function}")
     ignored: list[_Port] = []
     for pattern in ignore_output:
-        if not (found := [p for p in ports if any(_matches(pattern, p.position, name) for name in p.names)]):
+        found = [port for port in ports if any(_matches(pattern, port.position, name) for name in port.names)]
+        if not (found := found or [port for port in ports if pattern == str(port.tensor_index)]):
             raise _no_output(f"--ignore-output {pattern}", ports)
         ignored += found
     if ignored and {port.tensor for port in ignored} >= {t for graph in model.entry_graphs() for t in graph.outputs}:
@@ -137,12 +141,13 @@ def resolve_outputs(
 
 def _ports(model: Model) -> list[_Port]:
     aliases = [pair for signature in model.signatures for pair in signature.outputs.items()]
-    ports = []
+    short, ports = short_names(model), []
     for graph in model.entry_graphs():
         measured = before_opaque_operators(model).graphs[model.graphs.index(graph)].outputs
         for position, tensor in [*enumerate(graph.outputs), *((None, t) for t in measured if t not in graph.outputs)]:
-            names = [tensor.name, *(name for name, t in aliases if t is tensor)]
-            ports.append(_Port(position, tensor, names, last_step(graph, tensor)))
+            names = [tensor.name, short.get(tensor, tensor.name), *(name for name, t in aliases if t is tensor)]
+            index = graph.tensors.index(tensor) if graph is model.graphs[0] and tensor in graph.tensors else None
+            ports.append(_Port(position, tensor, names, last_step(graph, tensor), index))
     return ports
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from qtool.errors import UsageError
 from qtool.model import Model, Operator, Tensor
+from qtool.model.names import Place, place_of, places_named
 from qtool.operators import Range
 
 # Kernels multiply two scales in float32, and abort if that overflows. At the other end, 255 of the finest steps that
@@ -27,6 +28,7 @@ class Rule(NamedTuple):
     granularity: str | None = None
     range: Range | None = None
     found: bool = False  # by a search, so it names an operator of the transformed graph and changes no transform
+    places: frozenset[Place] = frozenset()  # what `tensor` stands for, if it is a short name or an index
 
 
 class Choice(NamedTuple):
@@ -60,7 +62,10 @@ def anchor(op: Operator) -> Tensor | None:
 
 
 def rules_from(
-    recipe_rules: Iterable[Mapping[str, Any]], keep_float: Sequence[str], set_range: Mapping[str, Sequence[float]]
+    model: Model,
+    recipe_rules: Iterable[Mapping[str, Any]],
+    keep_float: Sequence[str],
+    set_range: Mapping[str, Sequence[float]],
 ) -> tuple[Rule, ...]:
     rules = [_recipe_rule(number, fields) for number, fields in enumerate(recipe_rules, 1)]
     rules += [Rule(f"--keep-float {glob}", glob, glob, "float32") for glob in keep_float]
@@ -70,7 +75,12 @@ def rules_from(
             raise UsageError(f"{rule.source}: a range needs two finite ends, the lower one first.")
         if rule.range and not _NARROWEST <= max(map(abs, rule.range)) <= _WIDEST:
             raise UsageError(f"{rule.source}: a range's larger end must lie between {_NARROWEST:g} and {_WIDEST:g}.")
-    return tuple(rules)
+    return tuple(rule if rule.found else _with_places(rule, model) for rule in rules)
+
+
+def _with_places(rule: Rule, model: Model) -> Rule:
+    is_for_types = any(_has_type(rule, op) for op in model.operators())
+    return rule if is_for_types or not rule.tensor else rule._replace(places=places_named(model, rule.tensor))
 
 
 def _recipe_rule(number: int, fields: Mapping[str, Any]) -> Rule:
@@ -95,13 +105,17 @@ def _matches(pattern: str | None, name: str) -> bool:
     return pattern is not None and (pattern == name or fnmatchcase(name, pattern))
 
 
+def _names(rule: Rule, tensor: Tensor) -> bool:
+    return place_of(tensor) in rule.places or _matches(rule.tensor, tensor.name)
+
+
 def _has_type(rule: Rule, op: Operator) -> bool:
     return _matches(rule.operator and rule.operator.upper(), op.label.upper())
 
 
 def _apply_range(rule: Rule, model: Model, matches: Matches) -> bool:
     assert rule.range is not None
-    named = [tensor for tensor in model.tensors() if _matches(rule.tensor, tensor.name)]
+    named = [tensor for tensor in model.tensors() if _names(rule, tensor)]
     written = [tensor for op in model.operators() if _has_type(rule, op) for tensor in op.outputs]
     found = [tensor for tensor in named + written if tensor.dtype == "float32" and not tensor.is_constant]
     matches.ranges.update(dict.fromkeys(found, rule.range))
@@ -117,8 +131,8 @@ def _apply_choice(rule: Rule, model: Model, matches: Matches) -> bool:
     for graph in model.graphs:
         for op in graph.operators:
             given = [tensor for tensor in op.operands if tensor.is_constant or tensor in graph.inputs]
-            by_result = any(_matches(rule.tensor, tensor.name) for tensor in op.outputs)
-            by_self = _has_type(rule, op) or any(_matches(rule.tensor, tensor.name) for tensor in given)
+            by_result = any(_names(rule, tensor) for tensor in op.outputs)
+            by_self = _has_type(rule, op) or any(_names(rule, tensor) for tensor in given)
             if (by_result or by_self) and (key := anchor(op)):
                 matches.choices[key] = matches.choices.get(key, Choice())._replace(**changes)
                 matches.keep.update(op.outputs + op.operands if by_self else op.outputs)

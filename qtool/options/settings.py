@@ -14,6 +14,7 @@ from qtool.evaluation.tasks.guessing import resolve_task
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.formats.files import require_model_name
 from qtool.model import Model
+from qtool.model.origins import mark_origins
 from qtool.options.choices import STATIC
 from qtool.options.efforts import EFFORTS, Effort
 from qtool.options.rules import Rule, rules_from
@@ -76,7 +77,9 @@ def resolve(
     """`options` holds only what was given, in a recipe's types. `has_ranges` covers those stored in the model."""
     file_format = _format(options.get("target"), model, output)
     target = target_for(options.get("target"), file_format)
-    rules = rules_from(options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {}))
+    rules = rules_from(
+        model, options.get("rules", ()), _as_list(options.get("keep_float", ())), options.get("set_range", {})
+    )
     wants_integers = options.get("strict") or options.get("prefer") == "integer"
     insists = wants_integers or any(rule.precision in STATIC and not rule.found for rule in rules)
     target = target.for_runtime(options.get("oldest_runtime"), model, insists)
@@ -137,9 +140,10 @@ def _format(target: str | None, model: Model, output: Path | None) -> str:
 def _task(options: Mapping[str, Any], model: Model) -> TaskOptions:
     """Of the model as it will be written. A task that was only inferred is dropped if it cannot be measured."""
     if names := _as_list(options.get("cut_at", ())):
-        model = model.copy()
+        original, model = model, model.copy()
+        mark_origins(model)
         inline_composites(model)
-        cut_at(model, names)
+        cut_at(model, names, original)
     task = resolve_task(
         TaskOptions.from_options(options), model, options.get("goal", ()), has_labels="labels" in options
     )

@@ -76,7 +76,7 @@ def plain_float(model: Model, settings: Settings | None = None, input_shapes: Gi
         narrow_ids(plain)
         size_detections(plain)
     if settings and settings.cut_at:
-        cut_at(plain, settings.cut_at)
+        cut_at(plain, settings.cut_at, model)
     return plain
 
 

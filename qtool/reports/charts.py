@@ -61,7 +61,7 @@ def error_along_graph(report: CompareReport) -> str:
     ranks = {suspect["tensor"]: rank for rank, suspect in enumerate(report["blame"], 1)}
     for index, tensor in enumerate(tensors):
         x, y = plot.x(index + 1), plot.y(tensor["effect_db"])
-        tip = escape(f"{content.title_of(tensor)}: {content.in_decibels(tensor['effect_db'])}")
+        tip = escape(f"{content.layer_title(tensor)}: {content.in_decibels(tensor['effect_db'])}")
         style, radius = ("effect blamed", 8) if index in ranks else ("effect", 3)
         plot.shapes.append(f'<circle class="{style}" cx="{x}" cy="{y}" r="{radius}"><title>{tip}</title></circle>')
         if index in ranks:

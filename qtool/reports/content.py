@@ -13,8 +13,6 @@ from qtool.evaluation.tasks.task import TaskReport
 from qtool.reports.results.compare import ChangedSample, CompareReport, Suspect, TensorError
 from qtool.text import printable
 
-_LONGEST_NAME = 74
-
 
 class Cell(NamedTuple):
     text: str
@@ -29,14 +27,17 @@ class Table(NamedTuple):
     text_columns: int = 1
 
 
-def title_of(entry: OutputReport | TensorError | Suspect) -> str:
-    """An output's or a tensor's name, after its signature where the model has several."""
-    return printable(entry["name"] if entry["signature"] is None else f"{entry['signature']}: {entry['name']}")
+def title_of(entry: OutputReport) -> str:
+    return _after_signature(entry["signature"], entry["name"])
 
 
-def shortened(name: str) -> str:
-    """A converter joins the names of all the layers that it fused. The JSON has them whole."""
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]}...{name[3 - _LONGEST_NAME // 2 :]}"
+def layer_title(entry: TensorError | Suspect) -> str:
+    return _after_signature(entry["signature"], entry["short_name"])
+
+
+def _after_signature(signature: str | None, name: str) -> str:
+    """There is one only where the model has several."""
+    return printable(name if signature is None else f"{signature}: {name}")
 
 
 def in_decibels(value: float) -> str:
@@ -119,7 +120,7 @@ def outputs_table(report: CompareReport) -> Table:
     rows = []
     for output in report["outputs"]:
         rows.append(row(title_of(output), output, output["top1_agreement"]))
-        rows += [row(f"part {shortened(printable(part['name']))}", part) for part in output["parts"]]
+        rows += [row(f"part {printable(part.get('short_name', part['name']))}", part) for part in output["parts"]]
     count = 5 if report["task"] and TASKS[report["task"]["name"]].has_classes else 4
     return Table(["Output", "SQNR", "Cosine", "Max error", "Same top-1"][:count], [row[:count] for row in rows])
 
@@ -127,7 +128,7 @@ def outputs_table(report: CompareReport) -> Table:
 def tensors_table(tensors: list[TensorError]) -> Table:
     rows = [
         [
-            Cell(title_of(tensor)),
+            Cell(layer_title(tensor)),
             Cell(printable(tensor["operator"])),
             Cell(tensor["dtype"]),
             *(_decibels(tensor[key]) for key in ("sqnr_db", "own_sqnr_db", "effect_db")),

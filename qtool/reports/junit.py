@@ -44,7 +44,7 @@ def _properties(report: CompareReport) -> dict[str, str]:
 
 def _blame(report: CompareReport) -> str:
     return "\n".join(
-        f"{content.title_of(suspect)} ({content.harm(suspect)}). {suspect['explanation']} "
+        f"{content.layer_title(suspect)} ({content.harm(suspect)}). {suspect['explanation']} "
         f"Try: qtool quantize {content.remedy(suspect)}"
         for suspect in report["blame"]
     )

@@ -57,7 +57,7 @@ def _gate(gate: Gate) -> str:
 
 def _suspect(rank: int, suspect: Suspect) -> str:
     return (
-        f"{rank}. {_code(content.title_of(suspect))} ({_text(content.harm(suspect))})\n\n"
+        f"{rank}. {_code(content.layer_title(suspect))} ({_text(content.harm(suspect))})\n\n"
         f"   {_text(suspect['explanation'])} Try {_code('qtool quantize ' + content.remedy(suspect))}"
     )
 

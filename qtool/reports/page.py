@@ -99,7 +99,7 @@ def _suspect(report: CompareReport, rank: int, suspect: Suspect) -> str:
         + charts.channel_ranges(suspect["channels"], clip_range),
     ]
     return (
-        f'<section><h3><span class="rank">{rank}</span><code>{text(content.title_of(suspect))}</code></h3>'
+        f'<section><h3><span class="rank">{rank}</span><code>{text(content.layer_title(suspect))}</code></h3>'
         f"<p>{text(content.harm(suspect))}. {text(suspect['explanation'])}</p>"
         f"<p>Try <code>qtool quantize {text(content.remedy(suspect))}</code></p>"
         f'<div class="figures">{"".join(f"<figure>{figure}</figure>" for figure in figures)}</div></section>'

@@ -6,15 +6,24 @@ from collections.abc import Sequence
 
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
+from qtool.model.names import place_of, places_named
 from qtool.operators import Trait, has_trait
 
 
-def cut_at(model: Model, names: Sequence[str]) -> None:
-    """Makes the named tensors the outputs of their graphs. All inputs stay, so the same data still fits."""
+def cut_at(model: Model, names: Sequence[str], original: Model | None = None) -> None:
+    """Makes the named tensors the outputs of their graphs. All inputs stay, so the same data still fits.
+
+    Short names and indices are those of `original`, which the origins of `model` refer to.
+    """
     missing = dict.fromkeys(names)
+    words = {place: name for name in names for place in places_named(original, name)} if original else {}
     for graph in model.entry_graphs():
         written = {tensor.name: tensor for tensor in graph.producers()}
-        if outputs := [written[name] for name in dict.fromkeys(names) if name in written]:
+        named = [(words[place], t) for t in graph.producers() if (place := place_of(t)) and place in words]
+        if len(dict(named)) < len(named):
+            raise UsageError(f"--cut-at names several tensors of {model.path} at once. Give each by its own name.")
+        written |= named
+        if outputs := list(dict.fromkeys(written[name] for name in names if name in written)):
             graph.outputs, graph.operators = outputs, needed_for(graph, outputs)
             graph.tidy()
             for signature in model.signatures:

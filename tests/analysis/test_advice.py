@@ -1,22 +1,10 @@
-from fnmatch import fnmatchcase
-
 import numpy as np
 import pytest
 
 import qtool
-from qtool.model.patterns import short_pattern
 from tests.support.builder import Builder
 
 FUSED = "model/block_{0}/batch_norm/FusedBatchNormV3;model/block_{0}/conv[0]/BiasAdd;model/block_9/conv/Conv2D{1}"
-
-
-def test_a_long_name_becomes_a_short_glob_that_matches_nothing_else():
-    names = [FUSED.format(block, end) for block in (1, 2, 11) for end in ("", "1")] + ["short[0]"]
-
-    for name in names:
-        pattern = short_pattern(name, names)
-        assert [other for other in names if fnmatchcase(other, pattern)] == [name]
-        assert len(pattern) < 50
 
 
 @pytest.mark.parametrize(

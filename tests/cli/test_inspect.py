@@ -4,6 +4,7 @@ import pytest
 import qtool
 from qtool.model import ArrayBuffer, Quantization, Tensor
 from qtool.model.dtypes import pack_int4
+from qtool.model.names import short_names
 from tests.support.builder import Builder
 from tests.support.paths import SAMPLES
 
@@ -23,16 +24,20 @@ def test_a_model_is_listed_in_full(cli, name):
     assert (report["format"], report["bytes"]) == (name[7:], (SAMPLES / name).stat().st_size)
     assert [op["type"] for op in report["graphs"][0]["operators"]] == [op.kind for op in model.operators()]
     text = cli("inspect", SAMPLES / name).out
-    assert all(tensor.name in text for tensor in model.tensors())
+    assert all(name in text for name in short_names(model).values())
 
 
-def test_names_stay_whole_and_the_rest_fits_80_columns(cli, tmp_path, monkeypatch):
+def test_long_names_are_shortened_to_fit_80_columns(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.chdir(tmp_path)
     weights = Tensor(LONG_NAME, (2, 64), data=ArrayBuffer(np.float32(CODES * 1.2345e-5)))
     path = saved(tmp_path, weights).name
-    for text in (cli("inspect", path).out, cli("inspect", "tensor", path, LONG_NAME).out):
-        assert [line.split()[-1] for line in text.splitlines() if len(line) > 80] == [ascii(LONG_NAME)[1:-1]]
+    listing, tensor = cli("inspect", path).out, cli("inspect", "tensor", path, LONG_NAME).out
+    assert max(map(len, listing.splitlines())) <= 80
+    assert [line for line in tensor.splitlines() if len(line) > 80] == [ascii(LONG_NAME)[1:-1]]
+    short = cli("inspect", "tensor", path, LONG_NAME, "--json").report["short_name"]
+    assert short in listing
+    assert cli("inspect", "tensor", path, short).out == tensor
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from qtool.errors import UsageError
-from qtool.model import Model
-from qtool.model.patterns import short_pattern
+from qtool.model import Model, Tensor
+from qtool.model.names import ShortNames
 from qtool.runtime.runtimes import Runtime
 from qtool.targets import TARGETS, target_for
 from qtool.targets.capabilities import STATIC
@@ -28,8 +28,8 @@ def possible_targets(model: Model, runtime: Runtime) -> list[Target]:
 
 
 class Advice:
-    def __init__(self, original: Model, quantized: Model, targets: Sequence[Target]) -> None:
-        self._targets, self._names = targets, [tensor.name for tensor in original.tensors()]
+    def __init__(self, names: ShortNames, quantized: Model, targets: Sequence[Target]) -> None:
+        self._targets, self._names = targets, names
         types = Counter(t.dtype for t in quantized.tensors() if t.quantization and t.dtype in STATIC and not t.data)
         self._mode = types.most_common(1)[0][0] if types else "dynamic"
         graph = quantized.graphs[0]
@@ -38,11 +38,14 @@ class Advice:
         ]
         self._weights = "int4" if any(tensor.dtype == "int4" for tensor in quantized.tensors()) else "int8"
 
-    def pattern(self, name: str) -> str:
-        return short_pattern(name, self._names)
+    def keep_float(self, tensors: Iterable[Tensor]) -> list[str]:
+        return [word for tensor in dict.fromkeys(tensors) for word in ("--keep-float", self._typed(tensor))]
 
-    def keep_float(self, names: Iterable[str]) -> list[str]:
-        return [word for name in dict.fromkeys(names) for word in ("--keep-float", self.pattern(name))]
+    def set_range(self, tensor: Tensor, low: float, high: float) -> list[str]:
+        return ["--set-range", f"{self._typed(tensor)}={low:.4g}:{high:.4g}"]
+
+    def _typed(self, tensor: Tensor) -> str:
+        return "".join(character if character.isprintable() else "?" for character in self._names.of(tensor))
 
     def wider_activations(self) -> list[str]:
         """None where the target itself would rather widen to float, as one does whose int16 kernels are slow."""

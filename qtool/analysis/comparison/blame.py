@@ -227,13 +227,13 @@ class Diagnoser:
         return flags if self._is_ours else ["--effort", "normal"]
 
     def _keep_float(self, meter: TensorMeter) -> list[str]:
-        return self._advice.keep_float([meter.name])
+        return self._advice.keep_float([meter.match.original])
 
     def _set_range(self, meter: TensorMeter) -> list[str]:
         low, high = min(meter.range[0], 0), max(meter.range[1], 0)
         if meter.match.factors is not None or not -np.inf < low < high < np.inf:
             return self._keep_float(meter)  # with factors, its range is in other units than the flag's
-        return ["--set-range", f"{self._advice.pattern(meter.name)}={low:.4g}:{high:.4g}"]
+        return self._advice.set_range(meter.match.original, low, high)
 
     def _more_bits(self, meter: TensorMeter) -> list[str]:
         readers = self._wiring.readers(meter.match.original) if meter.clip_range else []
@@ -241,7 +241,7 @@ class Diagnoser:
 
     def _keep_float_through(self, meter: TensorMeter, path: list[Operator]) -> list[str]:
         """A tensor is rounded unless its producer and its readers all stay float."""
-        return self._advice.keep_float(op.name for op in [meter.operator, *path] if op)
+        return self._advice.keep_float(op.outputs[0] for op in [meter.operator, *path] if op and op.outputs)
 
     def _meter_of(self, op: Operator) -> TensorMeter | None:
         return self._meters.get(op.outputs[0]) if op.outputs else None

@@ -111,10 +111,11 @@ class TensorMeter:
             counts += np.bincount(bins, minlength=_BINS)
         return alone
 
-    def report(self, signature: str | None) -> TensorError:
+    def report(self, signature: str | None, short_name: str) -> TensorError:
         return {
             "signature": signature,
             "name": self.name,
+            "short_name": short_name,
             "quantized_name": self.match.quantized.name,
             "operator": self.operator.label if self.operator else "input",
             "dtype": self.match.quantized.dtype,

@@ -37,6 +37,7 @@ class TraceReport(TypedDict):
 class TensorError(TypedDict):
     signature: str | None
     name: str
+    short_name: str
     quantized_name: str
     operator: str
     dtype: str
@@ -69,6 +70,7 @@ class Distributions(TypedDict):
 class Suspect(Distributions):
     signature: str | None
     name: str
+    short_name: str
     operator: str
     effect_db: float
     tensor: int

@@ -21,6 +21,7 @@ class QuantizationReport(TypedDict):
 class TensorEntry(TypedDict):
     index: int
     name: str
+    short_name: str
     dtype: str
     shape: list[int]
     kind: str

@@ -39,6 +39,7 @@ class ShownSettings(TypedDict):
 
 class WideOperator(TypedDict):
     name: str
+    short_name: str
     type: str
     precision: str
     reason: str

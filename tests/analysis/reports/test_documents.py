@@ -39,6 +39,12 @@ addEventListener("load", () => {
 </script>"""
 
 
+@pytest.fixture(autouse=True)
+def names_are_kept_whole(monkeypatch):
+    """So that one name can hold all that each format has to escape."""
+    monkeypatch.setattr("qtool.model.names._LONGEST", 200)
+
+
 @pytest.fixture
 def arguments(tmp_path):
     """A comparison that fails a gate, with a hostile name on the output, which is also the tensor to blame."""
