@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeGuard
 from qtool.errors import FileError, MissingExtraError
 from qtool.formats.faults import EXPORT_AGAIN, Fault
 from qtool.formats.files import read_mapped
-from qtool.formats.foreign import BUNDLE_MAGIC
+from qtool.formats.foreign import BUNDLE_MAGIC, head_of
 from qtool.formats.output import PathLike
 from qtool.model import Model
 
@@ -95,10 +95,7 @@ def needs_extra(purpose: str) -> Iterator[None]:
 
 def is_bundle(source: object) -> TypeGuard[PathLike]:
     """By its first bytes. Whatever cannot be read is left for `formats.load` to explain."""
-    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source) or not os.access(source, os.R_OK):
-        return False
-    with open(source, "rb") as file:
-        return file.read(len(BUNDLE_MAGIC)) == BUNDLE_MAGIC
+    return isinstance(source, str | os.PathLike) and head_of(source).startswith(BUNDLE_MAGIC)
 
 
 def read_bundle(path: PathLike) -> Bundle:

@@ -43,7 +43,6 @@ VARIANT = _layout("VariantSubType")
 QUANTIZATION = _layout("QuantizationParameters")
 BLOCKWISE = _layout("BlockwiseQuantization")
 MULTI_AXIS = _layout("MultiAxisQuantization")
-CUSTOM_QUANTIZATION = _layout("CustomQuantization")
 MX_QUANTIZATION = _layout("MXQuantization")
 
 SPARSITY = _layout("SparsityParameters")

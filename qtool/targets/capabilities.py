@@ -84,12 +84,10 @@ class Capabilities:
         if precision == "dynamic" and self.kernel_fault(op, "int8" if op.kind == "GATHER" else precision):
             return None
         accepted = self.accepted_forms(op, precision)
-        forms = self._candidates(op, precision, weights, granularity == "per-channel", block_size)
+        forms = self._candidates(op, weights, granularity == "per-channel", block_size)
         return next((form for form in forms if form.code in accepted), None)
 
-    def _candidates(
-        self, op: Operator, precision: str, weights: str, per_channel: bool, block_size: int
-    ) -> Iterator[WeightForm]:
+    def _candidates(self, op: Operator, weights: str, per_channel: bool, block_size: int) -> Iterator[WeightForm]:
         role = RECORDS[op.kind].weights if op.kind in RECORDS else None
         if block_size and role and op.operand(role.position).shape[-1] % block_size == 0:
             yield WeightForm(weights, False, True, block_size)

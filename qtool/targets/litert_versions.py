@@ -11,7 +11,7 @@ from qtool.model import Model, Operator
 from qtool.operators import required_version
 from qtool.targets.finding import Finding
 from qtool.targets.litert_releases import ADDITIONS, LAST_CODE_OF_THE_FIRST, RELEASES, first_to_load, release_named
-from qtool.targets.quirks import always, has_many_axes, is_grouped
+from qtool.targets.quirks import always, broadcasts_many_axes, has_many_axes, is_grouped
 from qtool.targets.view import Operands
 from qtool.targets.weight_forms import WeightForm, in_words
 
@@ -33,10 +33,6 @@ class Fault(NamedTuple):
     def concerns(self, op: Operator, precision: str, weights: str) -> bool:
         has_weights = not self.weights or weights in self.weights.split()
         return precision in self.precisions.split() and has_weights and self.holds(op)
-
-
-def _broadcasts_many_axes(op: Operator) -> bool:
-    return has_many_axes(op) and op.operand(0).shape != op.operand(1).shape
 
 
 def _keeps_axes(op: Operator) -> bool:
@@ -61,7 +57,7 @@ _ALL = f"float32 dynamic {_INTEGERS}"
 # Each was seen on the releases' wheels for x86-64. The precision of a DEQUANTIZE of weights is "weight-only".
 FAULTS = (
     Fault("tflite-2.8", "CONV_2D", _ALL, holds=is_grouped),
-    Fault("tflite-2.8", "ADD MUL SUB SQUARED_DIFFERENCE", _ALL, holds=_broadcasts_many_axes),
+    Fault("tflite-2.8", "ADD MUL SUB SQUARED_DIFFERENCE", _ALL, holds=broadcasts_many_axes),
     Fault("tflite-2.8", "WHERE", "float32", holds=lambda op: op.operand(0).dtype != "bool"),
     Fault("tflite-2.8", "FULLY_CONNECTED", "int16", "8t", _keeps_axes),
     Fault("tflite-2.9", "GELU", "uint8"),
@@ -73,8 +69,8 @@ FAULTS = (
     Fault("tflite-2.12", "TRANSPOSE_CONV", "float32 int16", holds=lambda op: op.activation != "NONE"),
     Fault("tflite-2.12", "CONV_2D", "int8", "4c 4t"),
     Fault("tflite-2.13", "DEPTHWISE_CONV_2D FULLY_CONNECTED", "int8", "4c 4t"),
-    Fault("tflite-2.13", "ADD SQUARED_DIFFERENCE", _INTEGERS, holds=_broadcasts_many_axes),
-    Fault("litert-1.0", "MUL", _INTEGERS, holds=_broadcasts_many_axes),
+    Fault("tflite-2.13", "ADD SQUARED_DIFFERENCE", _INTEGERS, holds=broadcasts_many_axes),
+    Fault("litert-1.0", "MUL", _INTEGERS, holds=broadcasts_many_axes),
     Fault("litert-1.0", "FULLY_CONNECTED EMBEDDING_LOOKUP", "dynamic", "8c 4c"),
     Fault("litert-1.0", "EMBEDDING_LOOKUP", "dynamic", "4t"),
     Fault("litert-1.0", "FULLY_CONNECTED", "int16", "4c 4t"),
@@ -96,7 +92,7 @@ FAULTS = (
     Fault("litert-2.2", "DIV", "int8"),
     Fault("litert-2.2", "DYNAMIC_UPDATE_SLICE FILL", "uint8"),
     Fault("litert-2.2", "GREATER LESS_EQUAL TILE", "int16"),
-    Fault("litert-2.2", "GREATER", _ALL, holds=_broadcasts_many_axes),
+    Fault("litert-2.2", "GREATER", _ALL, holds=broadcasts_many_axes),
     Fault("litert-2.2", "SOFTMAX", "int16", holds=has_many_axes),
     Fault("litert-2.4", "FULLY_CONNECTED", "int16", "16c"),
     Fault("litert-2.4", "FULLY_CONNECTED", "dynamic", "4b", _activates_short_blocks),

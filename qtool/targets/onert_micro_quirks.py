@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from qtool.model import Graph, Operator
 from qtool.operators import Trait, has_trait
 from qtool.targets.finding import Finding
-from qtool.targets.quirks import Quirk, always, has_many_axes, is_grouped, lacks_type, shared_quirks
+from qtool.targets.quirks import (
+    Quirk,
+    always,
+    broadcasts_many_axes,
+    is_grouped,
+    lacks_type,
+    shared_quirks,
+)
 from qtool.targets.view import OperatorView, zero_point
 from qtool.transforms.respell import arithmetic, fewer_axes, pieces, windows
 
@@ -19,10 +26,6 @@ _BROADCAST_IN_4D = "DIV SQUARED_DIFFERENCE MAXIMUM MINIMUM EQUAL NOT_EQUAL LESS 
 _FOUR_AXES = "onert-micro broadcasts this {kind} over at most four axes"
 _FOUR_BYTES = "onert-micro's WHILE copies four bytes for each value, so it carries only float32 and int32"
 _CONVOLUTIONS = "CONV_2D DEPTHWISE_CONV_2D"
-
-
-def _broadcasts_many_axes(op: Operator) -> bool:
-    return has_many_axes(op) and op.operand(0).shape != op.operand(1).shape
 
 
 def _has_unusual_axes(op: Operator) -> bool:
@@ -63,8 +66,8 @@ QUIRKS = (
     Quirk(
         "SLICE", lambda op: op.outputs[0].dtype == "float32", None, pieces.plain_slice
     ),  # only STRIDED_SLICE has an int8 kernel
-    Quirk("ADD SUB MUL", _broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise, ("float32",)),
-    Quirk(_BROADCAST_IN_4D, _broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise),
+    Quirk("ADD SUB MUL", broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise, ("float32",)),
+    Quirk(_BROADCAST_IN_4D, broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise),
     # Whether it will work in place depends on conversions that are yet to be planned. `overwritten_inputs` is exact.
     Quirk("ADD SUB MUL", arithmetic.overflows_in_place, None, arithmetic.not_over_a_small_input),
     Quirk("CONV_2D", is_grouped, "onert-micro has no grouped CONV_2D in float32", windows.split_groups, ("float32",)),

@@ -30,6 +30,10 @@ def has_many_axes(op: Operator) -> bool:
     return any(len(tensor.shape) > MOST_AXES for tensor in (*op.operands, *op.outputs))
 
 
+def broadcasts_many_axes(op: Operator) -> bool:
+    return has_many_axes(op) and op.operand(0).shape != op.operand(1).shape
+
+
 def is_grouped(op: Operator) -> bool:
     return op.operand(0).shape[-1:] != op.operand(1).shape[-1:]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.analysis.comparison.matching import Match, Wiring
 from qtool.evaluation.metric import percent
-from qtool.evaluation.sqnr import BEST_DB, rounded_decibels
+from qtool.evaluation.sqnr import BEST_DB, energy, rounded_decibels
 from qtool.model import Array, Operator
 from qtool.model.dtypes import BITS, code_range
 from qtool.operators import RECORDS
@@ -22,11 +22,6 @@ _FLOAT_TOLERANCE = 1e-6
 
 def has_weights(op: Operator) -> bool:
     return op.kind in RECORDS and RECORDS[op.kind].weights is not None
-
-
-def _energy(values: Array) -> float:
-    flat = values.astype(np.float64).reshape(-1)
-    return float(np.einsum("i,i", flat, flat))
 
 
 class TensorMeter:
@@ -97,9 +92,9 @@ class TensorMeter:
         # A mask of minus infinity is no signal, and replacing it is no noise.
         finite = np.isfinite(exact)
         exact, actual, own = (values if finite.all() else values[finite] for values in (exact, actual, alone))
-        self.signal += weight * _energy(exact)
-        self.noise += weight * _energy(actual - exact)
-        self.own_noise += weight * _energy(own - exact)
+        self.signal += weight * energy(exact)
+        self.noise += weight * energy(actual - exact)
+        self.own_noise += weight * energy(own - exact)
         self._count += weight * exact.size
         if self.clip_range:
             self._add_grid_figures(exact, actual, self.clip_range[0], weight)
@@ -158,9 +153,9 @@ class TensorMeter:
         # In this order, a huge mask cancels before a small value is added to it.
         upstream = np.nan_to_num(ideal - wanted, posinf=0, neginf=0)
         alone = actual - upstream
-        if self.operator and has_weights(self.operator) and (energy := _energy(upstream)):
+        if self.operator and has_weights(self.operator) and (power := energy(upstream)):
             # Weights may have been refitted to undo error from upstream. What they undo is no error of theirs.
-            undone = float(np.sum((ideal - actual) * upstream, dtype=np.float64)) / energy
+            undone = float(np.sum((ideal - actual) * upstream, dtype=np.float64)) / power
             alone += np.float32(min(undone, 1) if undone > 0 else 0) * upstream
         is_innocent = np.isclose(actual, ideal, rtol=_FLOAT_TOLERANCE, atol=0, equal_nan=True)
         alone = np.where(is_innocent, wanted, alone)
@@ -177,8 +172,8 @@ class TensorMeter:
         zeros = exact.size - np.count_nonzero(exact)
         self._nonzero += weight * (exact.size - zeros)
         self._tiny += weight * (np.count_nonzero(np.abs(exact) < 2 * self.step) - zeros)
-        self.clipping_noise += weight * _energy(cut)
-        self.rounding_noise += weight * _energy(np.rint(inside / self.step) * self.step - inside)
+        self.clipping_noise += weight * energy(cut)
+        self.rounding_noise += weight * energy(np.rint(inside / self.step) * self.step - inside)
         codes = np.rint((actual - lowest) / self.step).astype(np.intp)
         self._codes[codes.clip(0, self._codes.size - 1)] = True
 

@@ -103,5 +103,5 @@ def choose_seeds(
     if tensors == graph.inputs and not any(is_ordered(subset.samples) for subset in subsets):
         found = map_in_order(lambda sample: sample[0][sample[1]], sample_ids(subsets), threads)
     else:  # state comes from the float model, so that the steps can be taken in any order
-        found = values_of(model, tensors, subsets, threads=1)
+        found = values_of(model, tensors, subsets)
     return {tensor: [arrays[position] for arrays in found] for position, tensor in enumerate(tensors)}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Set
 import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
-from qtool.transforms.editing import has_fixed_shape
+from qtool.transforms.editing import has_fixed_shape, reshape
 from qtool.transforms.layers import edited, is_float_constant
 from qtool.transforms.statistics import Statistics
 
@@ -52,10 +52,7 @@ def flatten_dense(graph: Graph, stats: Statistics) -> None:
 
 
 def _reshape(source: Tensor, result: Tensor) -> list[Operator] | None:
-    shape = result.declared_shape
-    if shape.count(-1) > 1:
-        return None
-    return [Operator("RESHAPE", [source, constant(f"{result.name}/shape", shape, "int32")], [result])]
+    return None if result.declared_shape.count(-1) > 1 else [reshape(source, result)]
 
 
 def _then_reshaped(

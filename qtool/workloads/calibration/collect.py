@@ -78,7 +78,7 @@ def calibrate(
     return result
 
 
-def values_of(model: Model, tensors: Sequence[Tensor], subsets: Sequence[Subset], threads: int) -> list[list[Array]]:
+def values_of(model: Model, tensors: Sequence[Tensor], subsets: Sequence[Subset]) -> list[list[Array]]:
     """What these tensors of one graph hold, for each sample in order."""
     found: dict[SampleId, list[Array]] = {}
 
@@ -86,7 +86,7 @@ def values_of(model: Model, tensors: Sequence[Tensor], subsets: Sequence[Subset]
         found[sample] = [session.read(tensor) for tensor in tensors]
 
     with Program(model) as program:
-        run_subsets(subsets, program.observing_session, record, threads)
+        run_subsets(subsets, program.observing_session, record, threads=1)
     return [found[sample] for sample in sample_ids(subsets)]
 
 
