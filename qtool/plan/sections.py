@@ -56,10 +56,10 @@ class Weights:
         assert params is not None, "the plan has refused weights that are not finite"
         self.store(quantized_constant(self.tensor, form.dtype, params), form)
 
-    def store_blank(self, form: WeightForm) -> None:
-        """Zeros, which take as many bytes as the real codes."""
+    def store_blank(self, form: WeightForm, scale: float) -> None:
+        """Zeros, which take as many bytes as the real codes. A file stores equal scales once, so give each its own."""
         tensor, size = self.tensor, stored_bytes(form.dtype, self.tensor.size)
-        scales = np.ones(tensor.size // (form.block_size or tensor.shape[1]))
+        scales = np.full(tensor.size // (form.block_size or tensor.shape[1]), scale)
         params = as_params(scales, np.broadcast_to(np.int64(0), scales.shape), form, 0, tensor.shape)
         zeros = LazyBuffer(size, lambda: iter([np.zeros(size, np.uint8)]))
         blank = tensor.replace(dtype=form.dtype, data=zeros, quantization=params, recorded_range=None, origin=None)

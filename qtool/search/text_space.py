@@ -71,8 +71,8 @@ class TextSpace:
         return KnownSensitivity(ladder, [[scale * error for error in errors] for errors in self._divergences])
 
     def draft_size(self, overrides: Overrides) -> int:
-        for weights, form in self._chosen(overrides).items():
-            weights.store_blank(form)
+        for number, (weights, form) in enumerate(self._chosen(overrides).items(), 1):
+            weights.store_blank(form, scale=float(number))
         return self._plans.size_of(self._plans.rewritten())
 
     def time(self, overrides: Overrides) -> float:
