@@ -19,7 +19,7 @@ class Effort(NamedTuple):
     refines: bool  # it keeps statistics of each channel, holds samples back to judge by, and searches int4 scales
     fit: FitBudget
     trials: int  # drafts that a search may run to find the layers that lose most
-    fits: int  # forms that it may fit in full
+    fits: int  # mixed forms that it may fit in full, beside the plain ones
 
 
 # `fast` fits no weights, and searches only for a goal or a size.

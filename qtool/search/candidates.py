@@ -85,14 +85,16 @@ class CandidateBuilder:
         }
         return {at: choice for at, choice in unpinned.items() if choice.precision or choice.weights}
 
-    def techniques_for(self, overrides: Overrides) -> list[Technique]:
-        """Those of the effort that apply with these precisions, in their order."""
-        precisions = {
-            overrides.get(position, Choice()).precision or self.decisions[op].precision
+    def has_integer_activations(self, overrides: Overrides) -> bool:
+        return any(
+            (overrides.get(position, Choice()).precision or self.decisions[op].precision) in STATIC
             for position, op in enumerate(self.operators)
             if op in self.decisions
-        }
-        prepared = replace(self.prepared, has_integer_activations=not precisions.isdisjoint(STATIC))
+        )
+
+    def techniques_for(self, overrides: Overrides) -> list[Technique]:
+        """Those of the effort that apply with these precisions, in their order."""
+        prepared = replace(self.prepared, has_integer_activations=self.has_integer_activations(overrides))
         offered = TECHNIQUES if self.evaluator else []
         return [each for each in offered if each.effort.level <= self.settings.effort.level and each.applies(prepared)]
 
@@ -105,7 +107,8 @@ class CandidateBuilder:
 
     def draft(self, overrides: Overrides) -> Model:
         """With only the cheap techniques, and the same ones whatever the precisions, so that drafts can be compared."""
-        return self._assemble(overrides, [each for each in self.techniques_for({}) if each.cheap or not each.judged])[1]
+        cheap = [each for each in self.techniques_for({}) if each.cheap or not each.judged]
+        return self._assemble(overrides, cheap if self.has_integer_activations({}) else [])[1]
 
     def _assemble(self, overrides: Overrides, techniques: Sequence[Technique]) -> tuple[Plan, Model, set[str]]:
         early = tuple(technique for technique in techniques if technique.ignores_precisions)

@@ -20,7 +20,9 @@ NO_COST = 0.03  # of the float model's time
 _AS_FAST = 1.1  # the target's costs tell no finer
 _AIM = 0.75  # a result at the very limit would miss it on other data about as often as not
 _ROOMY = 0.3  # a result this far within the limit may have been widened more than it needs
-_LEFT_BY_A_FIT = 0.3  # of a draft's error, until that has been measured; it only decides which form is fitted first
+# What a fit leaves of a draft's error until that has been measured, and at least. They only suggest a form to fit.
+_LEFT_BY_A_FIT, _LEAST_LEFT = 0.3, 0.05
+_LOWEST = Form({}, 0, math.nan)  # whose draft need not run if it passes
 
 
 class _Attempt(NamedTuple):
@@ -36,20 +38,13 @@ class Climb:
         self._attempts: list[_Attempt] = []
 
     def approach(self, from_lowest: bool) -> None:
-        """Fits a few forms. Each corrects what the drafts suggest by what the one before was measured to lose."""
-        if from_lowest and self._error_of(self._fit(self._start)) <= 1:
-            self._attempt(Form({}, 0, 0))
+        """The plain forms come first. They are quick to fit, and show what the weights alone lose."""
+        is_likely = from_lowest or self._sensitivity.plain(0).error * _LEFT_BY_A_FIT <= _AIM
+        if is_likely and self._attempt(_LOWEST).error <= 1:
             return
-        latest = self._attempt(self._sensitivity.plain(0) if from_lowest else self._suggested(_AIM / _LEFT_BY_A_FIT))
-        for left in reversed(range(self._settings.effort.fits - 1 + from_lowest)):
-            if _ROOMY <= latest.error <= 1 or not 0 < latest.error < math.inf:
-                return
-            form = self._next(latest, is_last=not left)
-            enough = max((1 + SAME) * min(each.error for each in self._attempts), 1) if self._has_tried_plain() else 1
-            to_beat = min((each.form.cost for each in self._attempts if each.error <= enough), default=math.inf)
-            if any(form.overrides == each.form.overrides for each in self._attempts) or form.cost > to_beat - NO_COST:
-                return
-            latest = self._attempt(form)
+        plain = self._first_plain_form_to_pass()
+        if plain or self._sensitivity.stores_more:
+            self._try_mixes(plain)
 
     def cheapest(self, limit: float) -> Fitted | None:
         passing = [attempt for attempt in self._attempts if attempt.error <= limit]
@@ -67,35 +62,41 @@ class Climb:
     def _sensitivity(self) -> Sensitivity:
         return self._space.sensitivity(self._start, self._ladder, self._constraint.loss)
 
-    def _next(self, latest: _Attempt, is_last: bool) -> Form:
-        """A fit loses no more by its activations than its draft does. The rest is a floor that the weights leave."""
-        slope = min(latest.error / latest.form.error, 1) if latest.form.error else 1
-        floor = latest.error - slope * latest.form.error
-        if floor < _AIM and not (is_last and not self.cheapest(1)):
-            return self._suggested((_AIM - floor) / slope)
-        # The techniques that serve integers can cost the weights accuracy, and a plain form does without them.
-        least = SAME * min(latest.error, max(floor, 1))
-        plain = next((form for form in self._sensitivity.plain_forms() if form.error <= least), None)
-        if plain and not self._has_tried_plain():
-            return plain
-        if plain:
-            return self._suggested(least / _LEFT_BY_A_FIT)
-        return self._suggested(latest.form.error * _AIM / latest.error / 2)
+    def _first_plain_form_to_pass(self) -> _Attempt | None:
+        forms = list(self._sensitivity.plain_forms())
+        for form in forms:
+            is_hopeless = form is not forms[-1] and form.error * _LEFT_BY_A_FIT > _AIM
+            # A fit loses no more by its activations than its draft does.
+            last = self._attempts[-1] if self._attempts else None
+            gains_little = last and self._draft_error(last) - form.error < SAME * last.error
+            if not (is_hopeless or gains_little) and (attempt := self._attempt(form)).error <= 1:
+                return attempt
+        return None
 
-    def _has_tried_plain(self) -> bool:
-        return any(attempt.form.is_plain and attempt.form.cost for attempt in self._attempts)
-
-    def _suggested(self, error: float) -> Form:
-        """The cheapest within this error, unless one precision for all is as fast and more accurate."""
-        if (lowest := self._sensitivity.plain(0)).error <= error:
-            return lowest
-        plain = next((form for form in self._sensitivity.plain_forms() if form.error <= error), None)
+    def _try_mixes(self, plain: _Attempt | None) -> None:
+        """A fit's error is taken to be a floor that the weights leave, and a multiple of its draft's own error."""
+        sensitivity, lowest = self._sensitivity, self._sensitivity.plain(0)
+        floor = max(plain.error - _LEFT_BY_A_FIT * plain.form.error, 0) if plain else 0
         # A mix tends to lie midway, so the regions are measured only if that would be clearly faster.
-        if plain and self._is_as_fast(plain, (self._time(lowest) + self._time(plain)) / 2):
-            return plain
-        self._sensitivity.divide(self._settings.effort.trials // 3)
-        mixed = self._sensitivity.cheapest_within(error)
-        return plain if plain and self._is_as_fast(plain, self._time(mixed)) else mixed
+        if plain and (floor >= _AIM or self._is_as_fast(plain.form, (self._time(lowest) + self._time(plain.form)) / 2)):
+            return
+        sensitivity.divide(self._settings.effort.trials // 3)
+        latest = next((each for each in reversed(self._attempts) if 1 < each.error < math.inf), None)
+        for _ in range(self._settings.effort.fits):
+            error = self._draft_error(latest) if latest else 0
+            slope = max((latest.error - floor) / error, _LEAST_LEFT) if latest and error else _LEFT_BY_A_FIT
+            form = sensitivity.cheapest_within((_AIM - floor) / slope)
+            to_beat = min((each.form.cost for each in self._attempts if each.error <= 1), default=math.inf)
+            form = form if form.cost else _LOWEST
+            is_tried = any(form.overrides == each.form.overrides for each in self._attempts)
+            if is_tried or form.cost > to_beat - NO_COST or (plain and self._is_as_fast(plain.form, self._time(form))):
+                return
+            latest = self._attempt(form)
+            if _ROOMY <= latest.error <= 1 or latest.error == math.inf:
+                return
+
+    def _draft_error(self, attempt: _Attempt) -> float:
+        return self._sensitivity.plain(0).error if attempt.form is _LOWEST else attempt.form.error
 
     def _is_as_fast(self, form: Form, time: float) -> bool:
         """No application notices a few microseconds. Then the default goes for accuracy, and a goal widens least."""

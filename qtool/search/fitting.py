@@ -10,6 +10,7 @@ from qtool.model import Model
 from qtool.plan.planner import Plan
 from qtool.plan.prepared import Overrides
 from qtool.search.candidates import Candidate, CandidateBuilder
+from qtool.search.constraints import margin_loss
 from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Technique
 
@@ -43,11 +44,16 @@ class Fitter:
 
     def _with_what_helps(self, overrides: Overrides) -> Candidate:
         techniques = self._builder.techniques_for(overrides)
-        best = self._builder.build(overrides, {each.name for each in techniques if each.judged and not each.on_trial})
+        has_integers = self._builder.has_integer_activations(overrides)
+        usual = [each for each in techniques if each.judged and not each.on_trial]
+        # Without integer activations, these cost the weights of one model what they gain those of another.
+        last_resorts = [each for each in usual if each.may_clip and not has_integers]
+        best = self._builder.build(overrides, {each.name for each in usual if each not in last_resorts})
         steps = [Step(name=name, kept=True) for name in sorted(best.techniques)]
         best = self._without_what_harms(best)
         for technique in techniques:
-            if technique.on_trial and (tried := self._with(technique, best)):
+            is_worth_trying = technique.on_trial or (technique in last_resorts and margin_loss(best.score) > 1)
+            if is_worth_trying and (tried := self._with(technique, best)):
                 steps.append(self._judge(technique, tried, best))
                 best = tried if steps[-1]["kept"] else best
         self._steps[best] = [step | {"kept": step["name"] in best.techniques} for step in steps]
@@ -83,7 +89,7 @@ class Fitter:
 
     def _judge(self, technique: Technique, tried: Candidate, best: Candidate) -> Step:
         if technique.min_gain_db is None:
-            return Step(name=technique.name, kept=not tried.score.is_worse_than(best.score))
+            return Step(name=technique.name, kept=margin_loss(tried.score) < margin_loss(best.score))
         step = Step(name=technique.name, kept=tried.score.objective >= best.score.objective + technique.min_gain_db)
         if step["kept"] and self._builder.settings.target.costs and self._builder.evaluator:
             samples, index = self._builder.evaluator.samples[0]

@@ -32,6 +32,7 @@ from qtool.workloads.samples import Observed
 # Where integers are wanted, operators are widened only if that divides the error by this, which is 4 dB.
 _RESCUE = 2.5
 _DESTROYED = 4.0  # a mean square, so twice the margin
+_MENDABLE = 6.0  # a fit leaves a tenth to a third of a draft's error, since it also mends the rounding of weights
 
 
 def search_samples(
@@ -137,6 +138,6 @@ class _Search:
         if not (ladder := Ladders(self._builder, start).for_speed("a faster form would lose too much accuracy")):
             return self._fit(start)
         climb = Climb(self._space, start, ladder, Margin())
-        is_likely = self._trials.loss(start, margin_loss) <= 1  # a draft has the errors of plain rounding too
+        is_likely = self._trials.loss(start, margin_loss) <= _MENDABLE
         climb.approach(from_lowest=is_likely or self._settings.max_bytes is not None)
         return climb.cheapest(1) or climb.as_good_as_any()

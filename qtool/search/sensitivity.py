@@ -26,7 +26,6 @@ class Form(NamedTuple):
     overrides: Overrides
     cost: float
     error: float
-    is_plain: bool = False  # all are on the same one
 
 
 class Sensitivity:
@@ -38,6 +37,10 @@ class Sensitivity:
         self._regions = [self._whole]
         self._inferred: dict[Region, float] = {}
         self._known: dict[tuple[object, ...], float] = {self._key(self._overrides({})): 0.0}
+
+    @property
+    def stores_more(self) -> bool:
+        return any(rungs[-1].stores_more for rungs in self._ladder)
 
     def plain_forms(self) -> Iterator[Form]:
         """Those above the lowest, as long as they store no more."""
@@ -132,8 +135,8 @@ class Sensitivity:
         return self._inferred[region] if region in self._inferred else self._error(self._overrides({region: 0}))
 
     def _form(self, rungs: dict[Region, int]) -> Form:
-        overrides, is_plain = self._overrides(rungs), len(set(rungs.values())) == 1
-        return Form(overrides, sum(self._cost(*each) for each in rungs.items()), self._error(overrides), is_plain)
+        overrides = self._overrides(rungs)
+        return Form(overrides, sum(self._cost(*each) for each in rungs.items()), self._error(overrides))
 
     def _overrides(self, rungs: dict[Region, int]) -> Overrides:
         """The other units are on their highest rung."""
@@ -158,6 +161,10 @@ class KnownSensitivity(Sensitivity):
         self._regions = [range(unit, unit + 1) for unit in self._whole]
         self._errors = errors
         self._inferred = {region: errors[region.start][0] for region in self._regions}
+
+    def widest(self) -> Form:
+        """Its highest rungs are quantized too."""
+        return self.plain(-1)
 
     def _sum(self, overrides: Overrides) -> float:
         given = overrides.items()

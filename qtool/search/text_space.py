@@ -60,7 +60,10 @@ class TextSpace:
         """None within a size, where the start is already the most accurate."""
         ladder = [] if self.settings.max_bytes else self.weight_ladder(start)
         total = sum(rungs[0].cost for rungs in ladder)
-        yield [[rung._replace(cost=(rung.cost - rungs[0].cost) / total) for rung in rungs] for rungs in ladder]
+        yield [
+            [rung._replace(cost=(rung.cost - rungs[0].cost) / total, stores_more=rung != rungs[0]) for rung in rungs]
+            for rungs in ladder
+        ]
 
     def weight_sensitivity(self, start: Overrides, ladder: Ladder) -> Sensitivity:
         return KnownSensitivity(ladder, self._divergences)

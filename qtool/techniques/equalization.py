@@ -10,12 +10,16 @@ from qtool.runtime.subsets import Subset
 from qtool.techniques.technique import (
     Context,
     Technique,
-    has_integer_activations,
 )
 from qtool.transforms.channels.equalize import equalize
 from qtool.transforms.layers import is_layer
 from qtool.workloads.calibration.collect import calibrate
 from qtool.workloads.calibration.margins import find_tails
+
+
+def _applies(prepared: Prepared) -> bool:
+    """With float activations it can still help the weights, if calibration has measured the channels."""
+    return prepared.has_integer_activations or bool(prepared.stats.tails)
 
 
 def equalize_channels(prepared: Prepared, context: Context) -> bool:
@@ -43,5 +47,5 @@ def _measure_again(prepared: Prepared, tensors: Sequence[Tensor], subsets: Seque
 
 
 EQUALIZATION = Technique(
-    "equalization", has_integer_activations, edit=equalize_channels, ignores_precisions=True, cheap=True, may_clip=True
+    "equalization", _applies, edit=equalize_channels, ignores_precisions=True, cheap=True, may_clip=True
 )
