@@ -78,7 +78,7 @@ class Focus:
 
 
 class FocusedError:
-    """A `Metric`: the SQNR of each output that has a focus, with its rows weighted."""
+    """The SQNR of each output that has a focus, with its rows weighted."""
 
     def __init__(self, graph: Graph, focus: Focus) -> None:
         self._focus = focus
@@ -92,9 +92,6 @@ class FocusedError:
                 error.add(*(np.sqrt(weights[at]) * self._focus.read(at, each[at]) for each in (reference, actual)))
             else:
                 error.add(reference[at], actual[at])
-
-    def result(self) -> dict[str, float]:
-        return {error.part.name: error.sqnr for error in self.errors}
 
 
 def _channel_axis(values: Array) -> int:

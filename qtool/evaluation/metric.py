@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from qtool.errors import UsageError
@@ -15,9 +15,6 @@ Outputs = list[Array]  # of one sample, as real values
 class Metric(Protocol):
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
         """Takes one sample: the float model's outputs, the quantized model's, and its label if there is one."""
-
-    def result(self) -> Mapping[str, Any]:
-        """The figures over all samples so far, by name."""
 
 
 class MeanOf:

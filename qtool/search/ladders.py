@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from qtool.evaluation.postprocessing import tail
 from qtool.model import Operator, Tensor
 from qtool.model.dtypes import stored_bytes
 from qtool.operators import EVERYTHING, Trait, has_trait, record_of
@@ -219,11 +220,7 @@ class Ladders:
         evaluator = self._builder.evaluator
         for index, at in evaluator.small_columns if evaluator and self._settings.output_type == "float32" else ():
             graph = self._prepared.model.graphs[index]
-            needed = {graph.outputs[at]}
-            for op in reversed(graph.operators):
-                if needed.intersection(op.outputs):
-                    yield op
-                    needed.update(() if weight_positions(op) else op.operands)
+            yield from tail(graph, graph.outputs[at])
 
     def _recurrent(self) -> Iterator[Operator]:
         """A cell that hardly forgets adds up the rounding of every step."""

@@ -1,10 +1,15 @@
-"""The forms of a model that samples drive. Drafts are run to find the regions that lose most."""
+"""The forms of a model that samples drive.
+
+Drafts find the regions that lose most. One takes a fraction of the time of a fit, and shows what activations lose.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 
+from qtool.errors import RunError
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.formats.files import size_of
 from qtool.plan.prepared import Overrides, merged
@@ -13,19 +18,24 @@ from qtool.search.candidates import CandidateBuilder
 from qtool.search.constraints import margin_loss
 from qtool.search.fitting import Fitter
 from qtool.search.ladders import Ladder, Ladders
-from qtool.search.sensitivity import KnownSensitivity, Sensitivity
+from qtool.search.sensitivity import KnownSensitivity, Sensitivity, overrides_of
 from qtool.search.space import Loss
-from qtool.search.trials import Trials
 from qtool.workloads.samples import CONFIRMING_SAMPLES
 
+# Of running one draft, by the count of its operators. A sample that takes long has many values to judge by.
+_SECONDS, _FEWEST_SAMPLES = 0.05, 6
+_SMALL_MODEL_SECONDS, _MANY_SAMPLES = 1e-5, 256
+_RUINOUS = 1e12  # the loss of a draft that does not run, or returns NaN
 _ASSUMED_ERRORS = (1.0, 0.5, 0.0)  # of any layer in int4, in blocks and in int8, where no samples tell
 
 
 class SampleSpace:
-    def __init__(self, builder: CandidateBuilder, fitter: Fitter, trials: Trials | None) -> None:
-        self._builder, self._trials, self.fit = builder, trials, fitter.fit
+    def __init__(self, builder: CandidateBuilder, fitter: Fitter) -> None:
+        self._builder, self.fit = builder, fitter.fit
         self.settings, self.path = builder.settings, builder.prepared.model.path
         self.is_worth_timing = builder.is_worth_timing
+        self._scores: dict[frozenset[object], Score | None] = {}
+        self._times: dict[frozenset[object], float] = {}
 
     def weight_ladder(self, start: Overrides) -> Ladder:
         return Ladders(self._builder, start).of_weights()
@@ -35,21 +45,41 @@ class SampleSpace:
         return (Ladders(self._builder, start).for_goal(reason, large_weights) for large_weights in (False, True))
 
     def weight_sensitivity(self, start: Overrides, ladder: Ladder) -> Sensitivity:
-        if self._trials:
-            return self._trials.sensitivity(start, ladder, margin_loss, rounds_at_top=True)
+        if self._builder.evaluator:
+            return self.sensitivity(start, ladder, margin_loss, rounds_at_top=True)
         return KnownSensitivity(ladder, [[_ASSUMED_ERRORS[rungs.index(each)] for each in rungs] for rungs in ladder])
 
-    def sensitivity(self, start: Overrides, ladder: Ladder, loss: Loss) -> Sensitivity:
-        assert self._trials
-        return self._trials.sensitivity(start, ladder, loss, rounds_at_top=False)
+    def sensitivity(self, start: Overrides, ladder: Ladder, loss: Loss, rounds_at_top: bool = False) -> Sensitivity:
+        """Errors count from the highest rungs, so that those of the weights, which all drafts share, drop out.
+
+        Drafts are compared with the top one itself, unless that `rounds_at_top` its activations too. Any change
+        ahead of a rounding makes it fall out anew, so then only the two losses can be compared.
+        """
+        top = merged(start, overrides_of(ladder, [-1] * len(ladder)))
+        highest, floor = self._score(top), self.loss(top, loss)
+        against_top = self._evaluator.against(highest.outputs) if highest and highest.outputs else None
+
+        def measure(overrides: Overrides) -> float:
+            score = self._score(merged(start, overrides))
+            if rounds_at_top or not (against_top and score and score.outputs):
+                return max(self.loss(merged(start, overrides), loss) - floor, 0)
+            return _finite(loss(against_top.score_outputs(score.outputs)))
+
+        return Sensitivity(ladder, measure, self.settings.effort.trials)
+
+    def loss(self, overrides: Overrides, loss: Loss) -> float:
+        """Against the float model."""
+        score = self._score(overrides)
+        return _finite(loss(score) if score else math.inf)
 
     def draft_size(self, overrides: Overrides) -> int:
         self.settings.target.finish(draft := self._builder.draft(overrides))
         return size_of(draft)
 
     def time(self, overrides: Overrides) -> float:
-        assert self._trials
-        return self._trials.time(overrides)
+        """With the conversions."""
+        self._score(overrides)
+        return self._times.get(self._key(overrides), 0.0)
 
     def widened(self, start: Overrides, overrides: Overrides) -> Overrides:
         widened = self._builder.without_pins(merged(start, overrides))
@@ -66,3 +96,35 @@ class SampleSpace:
         """The held-back samples are too few to count on."""
         assert self._builder.evaluator
         return self._builder.evaluator.on(at_most(self._builder.context.calibration, CONFIRMING_SAMPLES))
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        """Nothing is fitted in a draft, so any sample may judge."""
+        builder, held_back = self._builder, self._builder.evaluator
+        assert held_back
+        has_sizes = all(-1 not in tensor.declared_shape[1:-1] for op in builder.operators for tensor in op.outputs)
+        if builder.has_hazards and has_sizes and builder.seconds < _SMALL_MODEL_SECONDS:
+            # Near a pole, one sample in a hundred can hold all the error.
+            return held_back.on(at_most(builder.context.calibration, _MANY_SAMPLES))
+        return held_back.thinned(max(int(_SECONDS / (builder.seconds + 1e-9)), _FEWEST_SAMPLES))
+
+    def _key(self, overrides: Overrides) -> frozenset[object]:
+        choices = overrides.items() if self._builder.differs(overrides) else ()
+        return frozenset((at, each.precision, each.weights, each.block_size) for at, each in choices)
+
+    def _score(self, overrides: Overrides) -> Score | None:
+        builder, key = self._builder, self._key(overrides)
+        if key not in self._scores:
+            trials, costs = builder.settings.effort.trials, builder.settings.costs
+            builder.context.progress("Testing precisions", len(self._scores) % trials, trials)
+            draft = builder.draft(overrides if key else {})
+            self._times[key] = sum(map(costs.total, draft.graphs)) if costs else 0.0
+            try:
+                self._scores[key] = self._evaluator.score(draft)
+            except RunError:
+                self._scores[key] = None
+        return self._scores[key]
+
+
+def _finite(loss: float) -> float:
+    return loss if loss < _RUINOUS else _RUINOUS

@@ -25,7 +25,6 @@ from qtool.search.sensitivity import overrides_of
 from qtool.search.size import within_size
 from qtool.search.space import Fitted
 from qtool.search.text_space import TextSpace
-from qtool.search.trials import Trials
 from qtool.techniques.technique import Context
 from qtool.workloads.samples import Observed
 
@@ -64,13 +63,12 @@ def search_text(
 class _Search:
     def __init__(self, builder: CandidateBuilder, fitter: Fitter) -> None:
         self._builder, self._settings, self._fit = builder, builder.settings, fitter.fit
-        self._trials = Trials(builder, builder.evaluator) if builder.evaluator else None
-        self._space = SampleSpace(builder, fitter, self._trials)
+        self._space = SampleSpace(builder, fitter)
 
     def run(self) -> Fitted:
         settings = self._settings
         # A saved recipe holds what this search found.
-        is_open = self._trials and settings.effort.refines and not any(rule.found for rule in settings.rules)
+        is_open = self._builder.evaluator and settings.effort.refines and not any(rule.found for rule in settings.rules)
         may_trade = bool(is_open and settings.is_static and settings.costs and not settings.keeps_layers)
         found = self._within_size_in_float() if may_trade and settings.max_bytes else None
         if (start := found) is None:
@@ -85,26 +83,24 @@ class _Search:
 
     def _with_float_loops(self) -> Overrides:
         """They cost only a conversion on each side of each iteration, so any gain above the noise will do."""
-        assert self._trials
         if not (loops := Ladders(self._builder, {}).float_loops()):
             return {}
-        narrow, wide = (self._trials.loss(overrides, total_loss) for overrides in ({}, loops))
+        narrow, wide = (self._space.loss(overrides, total_loss) for overrides in ({}, loops))
         return loops if narrow > (1 + SAME) * wide else {}
 
     def _rescued(self, start: Overrides, may_trade: bool) -> Overrides:
         """Widens the few operators that integers destroy, such as a logarithm, whatever else is asked for."""
-        assert self._trials
         ladders = Ladders(self._builder, start)
         # On a large model the margin sees to the rest, unless an operator spoils the values and not the task.
         ladder = ladders.of_hazards() if may_trade and self._builder.is_worth_timing else ladders.without_layers()
         bearable = 1 if self._builder.has_hazards else _DESTROYED
-        if not ladder or (narrow := self._trials.loss(start, total_loss)) <= bearable:
+        if not ladder or (narrow := self._space.loss(start, total_loss)) <= bearable:
             return start
-        wide = self._trials.loss(merged(start, overrides_of(ladder, [-1] * len(ladder))), total_loss)
+        wide = self._space.loss(merged(start, overrides_of(ladder, [-1] * len(ladder))), total_loss)
         # Where speed is no matter and this would not do, the margin gives float activations to all.
         if narrow < _RESCUE * wide or (may_trade and not self._builder.is_worth_timing and wide > _DESTROYED):
             return start
-        sensitivity = self._trials.sensitivity(start, ladder, total_loss, rounds_at_top=True)
+        sensitivity = self._space.sensitivity(start, ladder, total_loss, rounds_at_top=True)
         widened = self._builder.without_pins(sensitivity.cheapest_within(SAME * wide).overrides)
         hazards = sorted({hazard for at in widened if (hazard := record_of(self._builder.operators[at]).hazard)})
         if not hazards and narrow < _DESTROYED:
@@ -134,10 +130,9 @@ class _Search:
 
     def _within_margin(self, start: Overrides) -> Fitted:
         """The fastest form within the margin or, if there is none, the fastest that is as good as the best."""
-        assert self._trials
         if not (ladder := Ladders(self._builder, start).for_speed("a faster form would lose too much accuracy")):
             return self._fit(start)
         climb = Climb(self._space, start, ladder, Margin())
-        is_likely = self._trials.loss(start, margin_loss) <= _MENDABLE
+        is_likely = self._space.loss(start, margin_loss) <= _MENDABLE
         climb.approach(from_lowest=is_likely or self._settings.max_bytes is not None)
         return climb.cheapest(1) or climb.as_good_as_any()
