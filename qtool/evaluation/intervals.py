@@ -25,16 +25,15 @@ def sqnr_interval(errors: Sequence[PartError]) -> tuple[float, float]:
 
 def _interval_of(error: PartError) -> tuple[float, float]:
     """By the delta method on the logarithm of a ratio, so it is wide where a few samples hold most of the error."""
-    from scipy.special import stdtrit  # the quantile of Student's t
-
     count = len(error.noises)
     if not WORST_DB < error.sqnr < BEST_DB:
         return error.sqnr, error.sqnr
-    if count < 2:
+    if count < 4:
         return WORST_DB, BEST_DB
     shares = np.divide(error.noises, sum(error.noises)) - np.divide(error.signals, sum(error.signals))
     standard_error = math.sqrt(float(shares @ shares) * count / (count - 1))
-    half = float(stdtrit(count - 1, 0.975)) * standard_error * 10 / math.log(10)
+    # The error is itself estimated, which widens the spread as it does that of Student's t.
+    half = _Z * math.sqrt((count - 1) / (count - 3)) * standard_error * 10 / math.log(10)
     return error.sqnr - half - _UNSEEN_CLIPPING_DB, error.sqnr + half
 
 

@@ -29,7 +29,8 @@ def folder(tmp_path):
 
 def test_a_recipe_holds_any_flag():
     flags = {option.opts[-1 if option.name == "output" else 0][2:].replace("-", "_") for option in command.params[2:]}
-    assert flags - schema("recipe")["properties"].keys() <= {"recipe", "save_recipe", "runner", "json", "debug"}
+    programs = {"runner", "converter"}  # which no recipe may name
+    assert flags - schema("recipe")["properties"].keys() <= {"recipe", "save_recipe", "json", "debug", *programs}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
