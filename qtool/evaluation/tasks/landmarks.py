@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from qtool.evaluation.metric import Outputs
-from qtool.evaluation.tasks.presence import Presence, present
-from qtool.evaluation.tasks.task import Answer, Figure, Task
+from qtool.evaluation.tasks.presence import PresenceTask, present
+from qtool.evaluation.tasks.task import Answer, Figure
 from qtool.model import Array
 
 _STRIDES = (2, 3, 4, 5)  # x and y, then any of depth, visibility and presence
@@ -25,7 +25,7 @@ class Shift(NamedTuple):
     is_present: bool
 
 
-class Landmarks(Task):
+class Landmarks(PresenceTask):
     """The mean distance in x and y between the two models' points.
 
     Where another output holds one score, samples in which the float model sees nothing are left out.
@@ -40,18 +40,13 @@ class Landmarks(Task):
         if not lists and not maps:
             raise self.misfit("an output of coordinates or of heat maps")
         self._position, self._is_map = (lists or maps)[0], not lists
-        self._presence = Presence(self)
         self._stride = 0
-        return [self._position, *self._presence.positions]
-
-    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
-        super().update(reference, actual, truth)
-        self._presence.update(reference, actual)
+        return [self._position, *self.choose_presence()]
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Shift:
         wanted, got = self._points(reference, reference), self._points(actual, reference)
         distance = np.nan_to_num(np.linalg.norm(wanted - got, axis=1).mean(), nan=_LOST, posinf=_LOST)
-        return Shift(float(distance), float(np.ptp(wanted, axis=0).max()), self._presence.is_present(reference))
+        return Shift(float(distance), float(np.ptp(wanted, axis=0).max()), self.is_present(reference))
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
         return {"error": float(f"{np.mean([record.distance for record in present(records)]):.4g}")}
@@ -69,17 +64,11 @@ class Landmarks(Task):
         has_size = any(record.extent for record in self.records)
         return self.estimate_loss(self.records) > _POOR_SHARE if has_size else None
 
-    def silence(self) -> str | None:
-        return self._presence.silence(self.records)
-
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
         points, exact = self._points(outputs, reference), reference[self._position]
         if self._is_map:
             return Answer(points=(points + 0.5) / exact.shape[2:0:-1])
         return Answer(points=points / self.image_size if np.abs(exact).max() > 2 else points)
-
-    def warnings(self) -> list[str]:
-        return self._presence.warnings(self.records)
 
     def _points(self, outputs: Outputs, reference: Outputs) -> Array:
         values = outputs[self._position].astype(np.float64)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
-from qtool.evaluation.tasks.presence import Presence, present
-from qtool.evaluation.tasks.task import Answer, Figure, Task, kappa
+from qtool.evaluation.tasks.presence import PresenceTask, present
+from qtool.evaluation.tasks.task import Answer, Figure, kappa
 from qtool.evaluation.tasks.truth import Labels, photos_of
 from qtool.model import Array, Model
 
@@ -27,7 +27,7 @@ class Overlap(NamedTuple):
     is_present: bool
 
 
-class Segment(Task):
+class Segment(PresenceTask):
     """Scores the output with the most pixels. It holds a score for each class, one score, or the class itself."""
 
     figures: ClassVar = {"iou": Figure(poor=0.8, whole=1), "pixels": Figure("%", whole=100)}
@@ -39,12 +39,7 @@ class Segment(Task):
             raise self.misfit("an output with a height and a width")
         declared = [at for at in maps if at in self.postprocessing.functions]
         self._position = max(declared or maps, key=lambda at: math.prod(self._axes(self.graph.outputs[at].shape)[:2]))
-        self._presence = Presence(self)
-        return [self._position, *self._presence.positions]
-
-    def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
-        super().update(reference, actual, truth)
-        self._presence.update(reference, actual)
+        return [self._position, *self.choose_presence()]
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Overlap:
         got = self._classes(actual, reference)
@@ -55,7 +50,7 @@ class Segment(Task):
             wanted, got = wanted[wanted >= 0], got[wanted >= 0]
         count = self._count(reference) or int(max(wanted.max(initial=1), got.max(initial=1))) + 1
         counts = np.stack([np.bincount(each.ravel(), minlength=count) for each in (wanted, got, got[wanted == got])])
-        return Overlap(counts, truth is not None or self._presence.is_present(reference))
+        return Overlap(counts, truth is not None or self.is_present(reference))
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
         wanted, got, both = _totals(records)
@@ -67,20 +62,17 @@ class Segment(Task):
 
     def change(self, reference: Outputs, actual: Outputs) -> float:
         changed = self._classes(actual, reference) != self._classes(reference, reference)
-        return float(changed.mean()) * self._presence.is_present(reference)
+        return float(changed.mean()) * self.is_present(reference)
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
         mask = self._classes(outputs, reference)[0]
         return Answer(f"{(mask > 0).mean():.1%} of the pixels are not class 0", mask=mask)
 
-    def warnings(self) -> list[str]:
-        return self._presence.warnings(self.records)
-
     def silence(self) -> str | None:
         shown = _totals(self.float_records)[1] if self.float_records else _totals(self.records)[0]
         if not shown[1:].any():
             return "Every mask of the float model is empty on these samples. Check --mean and --std, and the photos."
-        return self._presence.silence(self.records)
+        return super().silence()
 
     def doubt(self) -> str | None:
         if not self.float_records:
