@@ -41,7 +41,8 @@ def checked(*options: type) -> Callable[[Callable[Parameters, Result]], Callable
 
 def _fits(value: Any, hint: Any) -> bool:
     """NumPy's numbers count as numbers, and any collection but text as a sequence."""
-    kind, parts = dict if is_typeddict(hint) else get_origin(hint) or hint, get_args(hint)
+    kind: Any = dict if is_typeddict(hint) else get_origin(hint) or hint
+    parts = get_args(hint)
     if kind in (Union, UnionType):
         return any(_fits(value, part) for part in parts)
     if kind is Mapping:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import qtool
 from qtool import kernels
 from qtool.analysis.comparison import gates, language
 from qtool.analysis.comparison.advice import Advice, possible_targets
@@ -38,7 +37,7 @@ from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.model.names import ShortNames
 from qtool.progress import Progress, checked_progress
-from qtool.reports.diagnostics import coded, diagnosed, without_data_paths
+from qtool.reports.diagnostics import coded, without_data_paths
 from qtool.reports.results.compare import CompareReport, DataSet, Findings, Suspect, TensorError, TraceReport
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
@@ -109,10 +108,10 @@ def compare(
         others = {"task": task not in (None, "language"), "labels": labels is not None}
         others |= {"runner": runner is not None, "runtime": device is not LITERT}
         language.refuse_for_text(**others, metric=metric, logits=logits, ignore_output=ignore_output)
+        goals = goals_from(goal or {}, None, TaskOptions("language"))
         with kernels.limit_threads(threads):
-            return language.compare_on_text(
-                models, data, tokenizer, options.samples, limits, goal or {}, earlier, checked_progress(progress)
-            )
+            measured = language.measure_on_text(models, data, tokenizer, options.samples, checked_progress(progress))
+        return gates.judged_report(measured, device.name, limits, goals, earlier)
 
     with ExitStack() as stack:
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
@@ -133,28 +132,13 @@ def compare(
         if earlier and options.samples:
             sets = _as_in_baseline(sets, earlier)
         findings = comparison.run(sets, labels, metric, task_options, tensor_samples, pictures)
-        report: CompareReport = {
-            "schema": "compare",
-            "version": 1,
-            "ok": True,
-            "qtool": qtool.__version__,
-            "models": {"float": original.identity(), "quantized": quantized.identity()},
-            "settings": {
-                "runtime": device.name,
-                **vars(limits),
-                "tensor_samples": tensor_samples,
-                **_plain(options),
-                "logits": list(task_options.logits),
-                "ignore_output": list(task_options.ignore_output),
-            },
-            **findings,
-            "gates": [],
-            **diagnosed(),
-        }
-    report["gates"] = gates.judge(report, limits, goals, earlier, comparison.task, comparison.gaps)
-    report["ok"] = all(gate["ok"] for gate in report["gates"])
-    differences = coded("baseline-differs", *(gates.baseline_warnings(report, earlier) if earlier else ()))
-    return {**report, **diagnosed(without_data_paths(comparison.diagnostics, data, labels) + differences)}
+        settings = {"tensor_samples": tensor_samples, **_plain(options)}
+        settings |= {"logits": list(task_options.logits), "ignore_output": list(task_options.ignore_output)}
+        diagnostics = without_data_paths(comparison.diagnostics, data, labels)
+        measured = gates.Measurement(
+            original.identity(), quantized.identity(), settings, findings, diagnostics, comparison.task, comparison.gaps
+        )
+    return gates.judged_report(measured, device.name, limits, goals, earlier)
 
 
 def _as_in_baseline(sets: list[SampleSet], baseline: CompareReport) -> list[SampleSet]:

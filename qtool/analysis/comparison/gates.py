@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
+import qtool
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.goals import SQNR, Goal, with_sqnr
 from qtool.evaluation.sqnr import BEST_DB
@@ -17,7 +19,9 @@ from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.classify import Accuracy
 from qtool.evaluation.tasks.task import Figure, Task
 from qtool.reports.content import in_decibels, significance, title_of, truth_of
-from qtool.reports.results.compare import CompareReport, Gate
+from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
+from qtool.reports.results.common import ModelIdentity
+from qtool.reports.results.compare import CompareReport, Findings, Gate
 
 # A file grows by a few bytes whenever a name or a version changes.
 _BASELINE_GROWTH = 1.01
@@ -38,16 +42,42 @@ class Limits:
                 raise UsageError(f"--{name.replace('_', '-')} must be a finite number, not {limit}.")
 
 
-def judge(
-    report: CompareReport,
-    limits: Limits,
-    goals: Sequence[Goal],
-    baseline: CompareReport | None,
-    task: Task | None = None,
-    gaps: Sequence[str] = (),
+class Measurement(NamedTuple):
+    """Of two models, on samples or on text."""
+
+    original: ModelIdentity
+    quantized: ModelIdentity
+    settings: dict[str, object]
+    findings: Findings
+    diagnostics: Sequence[Diagnostic] = ()
+    task: Task | None = None
+    gaps: Sequence[str] = ()  # what could not be measured; any of them fails a run that has a gate on accuracy
+
+
+def judged_report(
+    measured: Measurement, runtime: str, limits: Limits, goals: Sequence[Goal], baseline: CompareReport | None
+) -> CompareReport:
+    report: CompareReport = {
+        "schema": "compare",
+        "version": 1,
+        "ok": True,
+        "qtool": qtool.__version__,
+        "models": {"float": measured.original, "quantized": measured.quantized},
+        "settings": {"runtime": runtime, **vars(limits), **measured.settings},
+        **measured.findings,
+        "gates": [],
+        **diagnosed(),
+    }
+    gates = _gates(report, measured, limits, goals, baseline)
+    differences = coded("baseline-differs", *(_baseline_warnings(report, baseline) if baseline else ()))
+    ok = all(gate["ok"] for gate in gates)
+    return {**report, "gates": gates, "ok": ok, **diagnosed([*measured.diagnostics, *differences])}
+
+
+def _gates(
+    report: CompareReport, measured: Measurement, limits: Limits, goals: Sequence[Goal], baseline: CompareReport | None
 ) -> list[Gate]:
-    """`gaps` says what the run could not measure. Any of them fails a run that has a gate on accuracy."""
-    gates, gaps = [*_absolute(report, limits), *_goals(report, goals)], [*gaps]
+    gates, task, gaps = [*_absolute(report, limits), *_goals(report, goals)], measured.task, [*measured.gaps]
     is_for_task = limits.max_top1_drop is not None or any(goal.name != SQNR for goal in goals)
     if task and is_for_task:
         gates += [_gate(*check[:3], check.value >= check.limit, check.message) for check in task.checks()]
@@ -172,7 +202,7 @@ def _not_held(report: CompareReport, baseline: CompareReport) -> Iterator[str]:
         yield "Only one of this run and the baseline has --labels, so their figures cannot be compared."
 
 
-def baseline_warnings(report: CompareReport, baseline: CompareReport) -> list[str]:
+def _baseline_warnings(report: CompareReport, baseline: CompareReport) -> list[str]:
     def conditions(each: CompareReport) -> dict[str, object]:
         return {
             "other data": [entry["sha256"] for entry in each["data"]],

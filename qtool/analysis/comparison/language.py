@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-import qtool
 from qtool import formats, kernels
-from qtool.analysis.comparison import gates
+from qtool.analysis.comparison.gates import Measurement
 from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.data.token_inputs import takes_sentences
 from qtool.errors import FileError, UsageError
-from qtool.evaluation.goals import goals_from
 from qtool.evaluation.latency import Timed, measure_latency
-from qtool.evaluation.tasks.task import TaskOptions
 from qtool.formats.bundle import is_bundle
 from qtool.formats.output import PathLike
 from qtool.model import Model
 from qtool.progress import Progress
-from qtool.reports.diagnostics import coded, diagnosed
-from qtool.reports.results.compare import CompareReport, Findings
+from qtool.reports.results.compare import Findings
 from qtool.targets import target_for
 from qtool.workers import side_by_side
 from qtool.workloads.language.decoding import Conversation, Engine
@@ -62,40 +58,15 @@ def refuse_for_text(**flags: Any) -> None:
         raise UsageError(f"A language model is compared on its logits, on LiteRT, so this --{flag} does not apply.")
 
 
-def compare_on_text(
-    sources: Sequence[ModelSource],
-    data: Any,
-    tokenizer: PathLike | None,
-    passages: int | None,
-    limits: gates.Limits,
-    goal: Mapping[str, float],
-    baseline: CompareReport | None,
-    progress: Progress,
-) -> CompareReport:
-    """The report of `compare`. Nothing is traced through the tensors."""
-    goals = goals_from(goal, None, TaskOptions("language"))
+def measure_on_text(
+    sources: Sequence[ModelSource], data: Any, tokenizer: PathLike | None, passages: int | None, progress: Progress
+) -> Measurement:
+    """Nothing is traced through the tensors."""
     with ExitStack() as stack:
         (original, first), (quantized, second) = (open_with_package(source, tokenizer, stack) for source in sources)
         _require_alike(original, quantized)
-        report: CompareReport = {
-            "schema": "compare",
-            "version": 1,
-            "ok": True,
-            "gates": [],
-            **diagnosed(),
-            "qtool": qtool.__version__,
-            **_findings(LanguagePair(original, quantized), data, passages, progress),
-            "models": {"float": first.identity(), "quantized": second.identity()},
-            "settings": {"runtime": "litert", **vars(limits), "samples": passages},
-        }
-    judged = gates.judge(report, limits, goals, baseline)
-    warnings = gates.baseline_warnings(report, baseline) if baseline else []
-    return {
-        **report,
-        "gates": judged,
-        "ok": all(gate["ok"] for gate in judged),
-        **diagnosed(coded("baseline-differs", *warnings)),
-    }
+        findings = _findings(LanguagePair(original, quantized), data, passages, progress)
+        return Measurement(first.identity(), second.identity(), {"samples": passages}, findings)
 
 
 def open_with_package(
