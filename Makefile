@@ -13,6 +13,7 @@ VULKAN := $(CURDIR)/build/runtimes/vulkan
 # Unoptimized shaders compile three times as fast.
 ON_LAVAPIPE := LD_LIBRARY_PATH="$(VULKAN)/loader" VK_DRIVER_FILES="$(VULKAN)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json" \
 	GALLIVM_PERF=nopt LP_NUM_THREADS=1
+PROGRAMS := build/runtimes/onnx2tf/.installed build/runtimes/mediapipe/.installed
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard qtool/kernels/c/*)
 # The requirement of each extra, quoted for the shell.
 EXTRAS = $(shell $(BIN)/python -c "import tomllib; \
@@ -50,7 +51,8 @@ test-neon: $(VENV)/.installed-for-development
 
 runtimes: $(OLD_RUNTIMES:%=build/runtimes/%) $(VULKAN)/loader
 
-test-runtimes: runtimes $(VENV)/.installed-for-development
+# Over a gigabyte, so these are apart from the runtimes.
+test-runtimes: runtimes $(PROGRAMS) $(VENV)/.installed-for-development
 	$(ON_LAVAPIPE) $(BIN)/python -m pytest -m runtimes -ra $(ARGS)
 
 sanitize: $(VENV)/.installed-for-development
@@ -69,6 +71,12 @@ build/runtimes/tflite-%: | $(OLD_PYTHON)
 
 build/runtimes/litert-%: | $(OLD_PYTHON)
 	$(OLD_INSTALL) --target $@ ai-edge-litert==$*
+
+# Each is a dependency group in pyproject.toml. onnx2tf needs Python 3.12, the last that this MediaPipe has a wheel for.
+$(PROGRAMS):
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.12 pip
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --group $(notdir $(@D))
+	touch $@
 
 # A software driver for the GPU accelerator. The loader has a folder to itself, so that it hides no other library.
 $(VULKAN)/loader:

@@ -154,10 +154,11 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
 
 
 def test_the_declared_dependencies_are_those_in_use():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    project, for_worker = declared["project"], modules_of(declared["dependency-groups"]["mediapipe"])
     required = modules_of(project["dependencies"])
     extras = {name: modules_of(requirements) for name, requirements in project["optional-dependencies"].items()}
     optional = extras["h5"] | extras["lm"] | extras["litert-lm"] | extras["micro"] | extras["onert"]
 
     assert libraries_in(PACKAGE) == required | optional
-    assert libraries_in(ROOT / "tests") <= required | optional | extras["test"]
+    assert libraries_in(ROOT / "tests") <= required | optional | extras["test"] | for_worker

@@ -10,6 +10,7 @@ from qtool.analysis import second_reader
 from qtool.analysis.trial import load_finding, run_trial
 from qtool.errors import MissingExtraError
 from qtool.formats.bundle import is_bundle
+from qtool.formats.task_bundle import is_task_bundle
 from qtool.model import Model
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
 from qtool.reports.results.check import CheckReport, finding_report
@@ -33,6 +34,10 @@ def check(
 
         runtime = target_for(target, "tflite").runtime
         return check_bundle(model, lambda file: _check_model(file, target, strict, runner, is_bundled=True), runtime)
+    if is_task_bundle(model):
+        from qtool.analysis.task_bundles import check_task_bundle
+
+        return check_task_bundle(model, lambda member: _check_model(member, target, strict, runner))
     return _check_model(model, target, strict, runner)
 
 

@@ -20,6 +20,7 @@ from qtool.analysis.comparison.runnable import without_misread_weights, without_
 from qtool.analysis.comparison.tracing import Trace, choose_episodes
 from qtool.analysis.model_file import ModelFile, ModelSource
 from qtool.api.onnx import conversion_diagnostics, converted
+from qtool.api.task_bundle.compare import also_for_bundles
 from qtool.arguments import checked
 from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.options import split_data_options
@@ -55,6 +56,7 @@ _SUSPECT_MARGIN_DB = 20
 
 
 @checked(DataOptions)
+@also_for_bundles
 def compare(
     float_model: ModelSource,
     quantized_model: ModelSource,

@@ -12,9 +12,10 @@ from qtool import kernels
 from qtool.api.broken import require_unbroken
 from qtool.api.documents import PathLike
 from qtool.api.observe import observe
-from qtool.api.recipe import checked_options, recipe_of
+from qtool.api.recipe import checked_options, recipe_of, recipe_of_options
 from qtool.api.request import Request, make_request
 from qtool.api.sample_workload import Observer, SampleWorkload
+from qtool.api.task_bundle.quantize import quantize_bundle
 from qtool.api.workload import Workload
 from qtool.formats.output import atomic_output
 from qtool.model import Model
@@ -48,6 +49,10 @@ def run_pipeline(request: Request, progress: Progress, observer: Observer = obse
     settings = request.settings
     if request.output:
         request.require_writable(request.output)
+    if request.task_bundle:
+        with _destination(request.output) as path:
+            model, report = quantize_bundle(request, request.task_bundle, path, lambda m: run_pipeline(m, progress)[:2])
+        return Result(model, report, recipe_of_options(request.options))
     with kernels.limit_threads(settings.threads):
         workload = _workload(request, progress, observer)
         quantized = workload.quantize()

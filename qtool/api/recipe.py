@@ -92,12 +92,17 @@ def _from_qconf(qconf: Document, source: PathLike) -> Document:
     return recipe
 
 
+def recipe_of_options(options: Mapping[str, Any]) -> Document:
+    saved = {name: value for name, value in options.items() if name not in _NOT_SAVED}
+    return {"schema": "recipe", "version": VERSIONS["recipe"], **saved}
+
+
 def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan, widened: Iterable[Weights]) -> Document:
     """The options that were given, with a rule for each operator and each matrix that a search widened."""
-    recipe: Document = {"schema": "recipe", "version": VERSIONS["recipe"]}
+    recipe = recipe_of_options({})
     if not (settings.is_static and settings.costs):  # there, naming the mode would keep every layer in it
         recipe["mode"] = settings.mode
-    recipe |= {name: value for name, value in options.items() if name not in _NOT_SAVED}
+    recipe |= recipe_of_options(options)
     with_int8 = {op for (op, _), form in plan.weight_forms.items() if form.dtype == "int8"}
     found = [
         {"tensor": glob.escape(op.name), "precision": decision.precision, "found": True}

@@ -12,10 +12,12 @@ from qtool.api.documents import PathLike
 from qtool.api.language_options import LANGUAGE_OPTIONS, for_language
 from qtool.api.onnx import converted
 from qtool.api.recipe import read_recipe
+from qtool.api.task_bundle.members import member_options
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.formats.bundle import is_bundle
 from qtool.formats.output import require_distinct, require_writable
+from qtool.formats.task_bundle import TaskBundle, is_task_bundle, read_task_bundle
 from qtool.model import Model
 from qtool.options.settings import OPTION_NAMES, Settings, resolve
 from qtool.plan.prepare import require_something_to_quantize
@@ -36,10 +38,14 @@ class Request(NamedTuple):
     options: dict[str, Any]  # as given
     labels: Any = None
     package: LanguageModel | None = None  # of a language model
+    task_bundle: TaskBundle | None = None
+    members: Mapping[str, Request | str] = {}  # for each model of that, its own request or why it stays as it is
 
     @property
     def extension(self) -> str:
         """That the result should have."""
+        if self.task_bundle:
+            return "task"
         return "litertlm" if self.package and self.package.bundle else self.settings.format
 
     @property
@@ -71,6 +77,8 @@ def make_request(
         raise UsageError(f"The recipe must be a path or a dictionary, not {type(recipe).__name__}.")
     if recipe is not None:
         options = read_recipe(recipe) | options
+    if is_task_bundle(model):
+        return _for_task_bundle(read_task_bundle(model), options)
     model, remaining = converted(model, options)
     data_options, rest = split_data_options(remaining, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
     rest |= {"tokenizer": data_options.tokenizer} if data_options.tokenizer else {}
@@ -97,3 +105,22 @@ def make_request(
     return Request(
         model, file, settings, calibration, data_options, ranges, output, options, rest.get("labels"), package
     )
+
+
+def _for_task_bundle(bundle: TaskBundle, options: dict[str, Any]) -> Request:
+    """Its settings are those of the first model that has data, or else of the first."""
+    members = {
+        name: own if isinstance(own, str) else make_request(bundle.models[name], None, own)
+        for name, own in member_options(bundle, options).items()
+    }
+    requests = [member for member in members.values() if not isinstance(member, str)]
+    first = min(requests, key=lambda member: member.calibration is None)
+    if (first.settings.format, first.settings.input_type, first.settings.output_type) != ("tflite", *["float32"] * 2):
+        raise UsageError(
+            "MediaPipe refuses integer inputs, and can crash on integer outputs. "
+            "Leave out --input-type and --output-type, and any --target but litert or gpu."
+        )
+    whole = first.model.copy()
+    whole.path = bundle.path
+    output = Path(options["output"]) if "output" in options else None
+    return first._replace(model=whole, output=output, options=options, task_bundle=bundle, members=members)

@@ -54,8 +54,13 @@ def model_command(path: str, as_json: bool) -> None:
     from qtool.analysis.inspection import describe_model
     from qtool.formats import load
     from qtool.formats.bundle import is_bundle
+    from qtool.formats.task_bundle import is_task_bundle
 
-    if is_bundle(path):
+    if is_task_bundle(path):
+        from qtool.analysis.task_bundles import describe_task_bundle
+
+        finish(describe_task_bundle(path), as_json, inspect_text.show_model)
+    elif is_bundle(path):
         from qtool.analysis.bundles import describe_bundle
 
         finish(describe_bundle(path), as_json, inspect_text.show_model)

@@ -77,9 +77,9 @@ def _parameters(tensor: TensorEntry) -> str:
 def show_model(report: ModelReport) -> None:
     graphs = report["graphs"]
     operators, tensors = (sum(len(graph[key]) for graph in graphs) for key in ("operators", "tensors"))
-    format_name = {"tflite": "TFLite", "circle": "Circle", "litertlm": "LiteRT-LM bundle"}[report["format"]]
+    names = {"tflite": "TFLite", "circle": "Circle", "litertlm": "LiteRT-LM bundle", "task": "MediaPipe bundle"}
     facts: Facts = {
-        "Model": f"{format_name}, {report['bytes']:,} bytes, {operators:,} operators, {tensors:,} tensors",
+        "Model": f"{names[report['format']]}, {report['bytes']:,} bytes, {operators:,} operators, {tensors:,} tensors",
         **_bundle_facts(report),
         "Runtime": runtimes_in_words(report),
         "Description": report["description"],

@@ -22,6 +22,7 @@ from qtool.cli.options import (
     threads_option,
 )
 from qtool.cli.output import finish, printable, progress_bar, runtimes_in_words
+from qtool.cli.task_bundle_text import show_bundle
 from qtool.evaluation.tasks import TASKS
 from qtool.options.choices import CHOICES
 from qtool.targets import TARGETS
@@ -148,7 +149,7 @@ def command(
         result = run_pipeline(request._replace(output=output), progress)
     if save_recipe:
         write_text(save_recipe, json.dumps(result.recipe, indent=2, allow_nan=False) + "\n", RECIPE)
-    finish(result.report, as_json, _show)
+    finish(result.report, as_json, show_bundle if request.task_bundle else _show)
 
 
 def _show(report: QuantizeReport) -> None:

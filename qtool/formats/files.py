@@ -87,7 +87,7 @@ def require_model_name(path: PathLike) -> None:
     if extension in (".litertlm", ".task"):
         raise UsageError(
             f"{path} would be a bare model, without the tokenizer and metadata of a bundle. "
-            "Name it .tflite, or give `qtool quantize` the .litertlm bundle that the model came from."
+            "Name it .tflite, or give `qtool quantize` the bundle that the model came from."
         )
 
 

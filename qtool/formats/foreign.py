@@ -20,7 +20,7 @@ class Foreign(NamedTuple):
 _TO_TFLITE = "Convert it to TFLite first, with {}."
 _FROM_KERAS = _TO_TFLITE.format("tf.lite.TFLiteConverter")
 _FROM_TORCH = _TO_TFLITE.format("litert-torch")
-_FOR_BUNDLES = "Give its path to quantize, compare, inspect, check or explore, or unpack it with litert-lm-builder."
+_FOR_BUNDLES = "Give its path to quantize, compare, inspect, check or explore, or unpack it with {}."
 _UNPACK = "Unpack it, and give the file inside."
 _ONNX = Foreign("an ONNX model", "Convert it to TFLite first, with `qtool convert`.", True)
 
@@ -40,14 +40,15 @@ _SIGNATURES = (
     ),
     (rb"....ET\d\d", Foreign("an ExecuTorch program", "Export the original model with litert-torch.", True)),
     (rb"....ORTM", Foreign("an ONNX Runtime model", _TO_TFLITE.format("onnx2tf, from its ONNX original"), True)),
-    (BUNDLE_MAGIC, Foreign("a LiteRT-LM bundle", _FOR_BUNDLES, True)),
+    (BUNDLE_MAGIC, Foreign("a LiteRT-LM bundle", _FOR_BUNDLES.format("litert-lm-builder"), True)),
     (rb"GGUF", Foreign("a GGUF model", "Export the original model with litert-torch.", True)),
     (rb'.{4}\0{4}\{\s*"', Foreign("a safetensors file of weights", _FROM_TORCH, True)),
     (rb"\x93NUMPY", Foreign("a NumPy array")),
     (rb"PK\x03\x04.{26}[^\0]{0,200}?\.npy", Foreign("a NumPy archive")),
     (rb"PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights)", Foreign("a Keras model", _FROM_KERAS, True)),
     (rb"PK\x03\x04.{26}[^\0]{0,200}?(\.pkl|/version|/data/)", Foreign("a PyTorch file", _FROM_TORCH, True)),
-    (rb"(\0\0)?PK\x03\x04", Foreign("a ZIP archive", _UNPACK)),
+    (rb"\0{1,4}PK\x03\x04", Foreign("a MediaPipe bundle", _FOR_BUNDLES.format("unzip"), True)),
+    (rb"PK\x03\x04", Foreign("a ZIP archive", _UNPACK)),
     (rb"\x1f\x8b|BZh\d|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar", Foreign("an archive", _UNPACK)),
     (rb"\x89HDF\r\n", Foreign("an HDF5 file, such as a Keras model", _FROM_KERAS)),
     (rb"\x80[\x02-\x05]", Foreign("a Python pickle, which qtool never opens", is_certain=False)),

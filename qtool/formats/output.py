@@ -39,7 +39,7 @@ class Kind(NamedTuple):
     may_be_data: bool = False  # such a file could also be read as a sample
 
 
-MODEL = Kind("a model", rb"\A(....(TFL3|CIR0)|LITERTLM)", (".tflite", ".circle", ".litertlm"))
+MODEL = Kind("a model", rb"\A(....(TFL3|CIR0)|LITERTLM|\0{1,4}PK\x03\x04)", (".tflite", ".circle", ".litertlm"))
 RANGES = Kind("a ranges file", rb'"schema"\s*:\s*"ranges"|"model_sha256"')
 RECIPE = Kind("a recipe that qtool saved", rb'"schema"\s*:\s*"recipe"')
 HTML = Kind("a page that qtool wrote", rb"<title>qtool ")

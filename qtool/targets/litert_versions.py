@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypedDict
 
 from qtool.formats.builtins import builtin_of
@@ -158,6 +158,17 @@ def runtimes_report(model: Model | None) -> RuntimesReport:
         oldest += 1
     later = [RELEASES[release] for release in sorted(faulty) if release > oldest]
     return {"oldest_runtime": RELEASES[oldest], "faulty_runtimes": later}
+
+
+def joint_runtimes(reports: Collection[RuntimesReport]) -> RuntimesReport:
+    """For models that must all run on one release."""
+    oldest = [report["oldest_runtime"] for report in reports]
+    if None in oldest:
+        return runtimes_report(None)
+    faulty = {name for report in reports for name in report["faulty_runtimes"]}
+    releases = RELEASES[max(map(release_named, filter(None, oldest))) :]
+    first = next((name for name in releases if name not in faulty), None)
+    return {"oldest_runtime": first, "faulty_runtimes": [name for name in releases if name in faulty]}
 
 
 def findings(model: Model) -> Iterator[Finding]:

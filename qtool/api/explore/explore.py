@@ -21,10 +21,12 @@ from qtool.api.onnx import converted
 from qtool.api.quantize import run_pipeline
 from qtool.api.recipe import checked_options
 from qtool.api.request import Request, make_request
+from qtool.api.task_bundle.compare import identity
 from qtool.arguments import checked
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
 from qtool.formats.output import atomic_output
+from qtool.formats.task_bundle import is_task_bundle, read_task_bundle
 from qtool.progress import Progress, checked_progress
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed, without_data_paths
 from qtool.reports.results.compare import CompareReport
@@ -68,7 +70,8 @@ def explore(
             candidate["dominated"] = ranking.is_beaten(candidate, candidates)
             candidate["poor"] = ranking.is_poor(candidate)
             candidate["path"] = None if output is None else explorer.keep(candidate, Path(output))
-        original = open_with_package(model, None, stack)[1].identity()
+        bundle = read_task_bundle(model) if is_task_bundle(model) else None
+        original = identity(bundle) if bundle else open_with_package(model, None, stack)[1].identity()
     best, reason = ranking.recommend(candidates)
     return {
         "schema": "explore",

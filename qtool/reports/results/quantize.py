@@ -96,6 +96,7 @@ class FileReport(TypedDict):
     proof: str
     proved_on: str | None
     language: NotRequired[LanguageReport]
+    members: NotRequired[list[MemberReport]]
 
 
 class QuantizeReport(Report, FileReport, RuntimesReport):
@@ -106,3 +107,9 @@ class QuantizeReport(Report, FileReport, RuntimesReport):
     latency: Latency
     steps: list[Step]
     samples: SampleCounts
+
+
+class MemberReport(TypedDict):
+    name: str
+    kept: str | None
+    report: QuantizeReport | None
