@@ -21,6 +21,7 @@ from qtool.formats.task_bundle import TaskBundle, is_task_bundle, read_task_bund
 from qtool.model import Model
 from qtool.options.settings import OPTION_NAMES, Settings, resolve
 from qtool.plan.prepare import require_something_to_quantize
+from qtool.plan.weights import trained_block_size
 from qtool.workloads.calibration.collect import has_recorded_ranges
 from qtool.workloads.language.language_model import LanguageModel
 
@@ -96,6 +97,9 @@ def make_request(
     has_data = calibration is not None or bool(rest.get("self_calibrate"))
     require_something_to_quantize(model, static=(has_data or bool(ranges)) and not package, can_be_static=not package)
     settings = resolve(rest, model, None if bundled else output, has_data, bool(ranges) or has_recorded_ranges(model))
+    leaves_layout_open = not rest.keys() & {"block_size", "granularity", "max_bytes"}
+    if settings.weights == "int4" and leaves_layout_open and settings.mode in settings.target.block_modes:
+        settings = settings._replace(block_size=trained_block_size(model))
     if not has_data and (data_options.state or data_options.sequence or data_options.mentions_images) and not ranges:
         raise UsageError("--state, --sequence and the image flags describe samples. Add --calibration DATA.")
     if not has_data and "labels" in rest:

@@ -9,7 +9,9 @@ from qtool.model import Model, Operator, Tensor
 from qtool.operators import Range
 from qtool.options.rules import Choice, anchor
 from qtool.options.settings import Settings
+from qtool.plan.weights import trained_grid
 from qtool.targets.weight_forms import WeightForm
+from qtool.transforms import layers
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.statistics import Statistics
 
@@ -47,6 +49,18 @@ class Prepared:
         weights, granularity = choice.weights or settings.weights, choice.granularity or settings.granularity
         block_size = settings.block_size if choice.block_size is None else choice.block_size
         return settings.target.weight_form(op, precision, weights, granularity, block_size if weights == "int4" else 0)
+
+    def layers_on_grid(self) -> dict[Operator, WeightForm]:
+        """Those whose weights this form holds exactly as they are."""
+        forms = {
+            op: self.weight_form(op, self.choice_for(op).precision or self.settings.mode)
+            for op in filter(layers.is_layer, self.model.operators())
+        }
+        return {
+            op: form
+            for op, form in forms.items()
+            if form and trained_grid(layers.weights_of(op), form, layers.role_of(op).axis(op)) is not None
+        }
 
     def range_of(self, tensor: Tensor) -> Range | None:
         return self.chosen_ranges.get(tensor) or self.stats.range_of(tensor)

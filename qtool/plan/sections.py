@@ -19,7 +19,7 @@ from qtool.plan.planner import Plan, Planner, Slot
 from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
-from qtool.plan.weights import as_params, quantized_constant, weight_params
+from qtool.plan.weights import as_params, quantized_constant, trained_grid, weight_params
 from qtool.targets.weight_forms import WeightForm
 from qtool.transforms.statistics import Statistics
 from qtool.workloads.language.language_model import LanguageModel
@@ -46,6 +46,9 @@ class Weights:
     @property
     def form(self) -> WeightForm:
         return self.owner.plan.weight_forms[self.users[0]]
+
+    def lies_on_grid(self, form: WeightForm) -> bool:
+        return trained_grid(self.tensor, form, 0) is not None
 
     def store(self, tensor: Tensor, form: WeightForm) -> None:
         for slot in self.users:

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from qtool.model import Array, ArrayBuffer, LazyBuffer, Quantization, Tensor
+from qtool.model import Array, ArrayBuffer, Buffer, LazyBuffer, Model, Quantization, Tensor
 from qtool.model.buffers import PIECE_BYTES
 from qtool.model.dtypes import code_range, pack_int4, stored_bytes
 from qtool.numerics import QuantParams, quantize
 from qtool.numerics.statistics import row_min_max
+from qtool.solvers.grids import grid_scales, may_lie_on_grid
 from qtool.solvers.scales import best_shrinks, block_scales, scales_for, weight_bounds
 from qtool.targets.weight_forms import WeightForm
+from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import real_slabs
 from qtool.transforms.canonicalize.trained_weights import trained_scales
+
+_TRAINED_BLOCK_SIZES = (0, 256, 128, 64, 32)  # 0 is a whole channel
+_grids: WeakKeyDictionary[Buffer, dict[Hashable, Array | None]] = WeakKeyDictionary()
 
 
 def as_rows(values: Array, form: WeightForm, axis: int) -> Array:
@@ -27,13 +33,9 @@ def as_rows(values: Array, form: WeightForm, axis: int) -> Array:
 
 def weight_params(tensor: Tensor, form: WeightForm, axis: int, search: bool = False) -> Quantization | None:
     """None if the values are not finite. `search` clips a few weights where that makes the rest more exact."""
-    trained = (
-        trained_scales(tensor, axis, weight_bounds(form.dtype)) if form.symmetric and not form.block_size else None
-    )
-    if trained and (form.per_channel or not trained.per_channel):
-        scale = np.resize(trained.scale, tensor.shape[axis] if form.per_channel else 1)
-        return as_params(scale, np.zeros(scale.size, np.int64), form, axis, tensor.shape)
-    own_rows = bool(form.block_size or (form.per_channel and axis == 0))  # no scale is shared between slabs
+    if (grid := trained_grid(tensor, form, axis)) is not None:
+        return as_params(grid, np.zeros(grid.size, np.int64), form, axis, tensor.shape)
+    own_rows = _has_own_rows(form, axis)
     extremes, shrinks = [], []
     for _, slab in real_slabs(tensor):
         rows = as_rows(slab, form, axis)
@@ -46,6 +48,53 @@ def weight_params(tensor: Tensor, form: WeightForm, axis: int, search: bool = Fa
         return None
     scale, zero_point = scales_for(low, high, form)
     return as_params(scale * np.concatenate(shrinks) if shrinks else scale, zero_point, form, axis, tensor.shape)
+
+
+def _has_own_rows(form: WeightForm, axis: int) -> bool:
+    """Whether no scale is shared between slabs."""
+    return bool(form.block_size or (form.per_channel and axis == 0))
+
+
+def trained_grid(tensor: Tensor, form: WeightForm, axis: int) -> Array | None:
+    """The scales on which this form holds the weights as they are, if there are any. Nothing may move such weights."""
+    if not form.symmetric or form.dtype not in ("int4", "int8", "int16") or not tensor.shape or not tensor.size:
+        return None
+    recorded = None if form.block_size else trained_scales(tensor, axis, weight_bounds(form.dtype))
+    if recorded and (form.per_channel or not recorded.per_channel):
+        return np.resize(recorded.scale, tensor.shape[axis] if form.per_channel else 1)
+    assert tensor.data is not None
+    known, key = _grids.setdefault(tensor.data, {}), (tensor.shape, form, axis)
+    if key not in known:
+        known[key] = None if form.dtype == "int16" else _recovered_grid(tensor, form, axis)
+    return known[key]
+
+
+def trained_block_size(model: Model) -> int:
+    """The largest blocks in which most of its dense weights lie on an int4 grid. 0 if they need none, or none helps."""
+    dense = (layers.weights_of(op) for op in model.operators() if op.kind == "FULLY_CONNECTED" and layers.is_layer(op))
+    matrices = {tensor.data: tensor for tensor in dense}.values()
+
+    def held(size: int) -> int:
+        form = WeightForm("int4", not size, True, size)
+        divisible = (tensor for tensor in matrices if tensor.shape[-1] % (size or 1) == 0)
+        return sum(tensor.size for tensor in divisible if trained_grid(tensor, form, 0) is not None)
+
+    counts = {size: held(size) for size in _TRAINED_BLOCK_SIZES}
+    best = max(counts, key=counts.__getitem__)
+    return best if 2 * counts[best] > sum(tensor.size for tensor in matrices) else 0
+
+
+def _recovered_grid(tensor: Tensor, form: WeightForm, axis: int) -> Array | None:
+    scales = []
+    for _, slab in real_slabs(tensor):
+        if not may_lie_on_grid(rows := as_rows(slab, form, axis), form.dtype):
+            return None
+        if not _has_own_rows(form, axis):
+            return grid_scales(as_rows(tensor.real(), form, axis), form.dtype)
+        if (found := grid_scales(rows, form.dtype)) is None:
+            return None
+        scales.append(found)
+    return np.concatenate(scales)
 
 
 def as_params(scale: Array, zero_point: Array, form: WeightForm, axis: int, shape: tuple[int, ...]) -> Quantization:

@@ -99,9 +99,11 @@ class _Probes:
 
     def _variances(self, op: Operator, costs: Array) -> Array:
         """Of each output, in the finest int4. The noise of int8 would be lost in float32's own."""
-        forms, slabs = self._forms[self._plans.weights_of[op]], row_slabs(op.operand(1), _SLAB_ROWS)
+        weights = self._plans.weights_of[op]
+        forms, slabs = self._forms[weights], row_slabs(op.operand(1), _SLAB_ROWS)
         variances = np.concatenate([[_rounding_noise(slab, form, costs) for form in forms] for slab in slabs], axis=1)
-        self._shares[op] = variances.sum(axis=1) / (variances[-2].sum() + 1e-30)
+        is_rounded = [not weights.lies_on_grid(form) for form in forms]
+        self._shares[op] = variances.sum(axis=1) * is_rounded / (variances[-2].sum() + 1e-30)
         return np.asarray(variances[-2])
 
     def _divergences(self, hidden: Array, noises: Mapping[Operator, Array]) -> dict[Weights, Array]:

@@ -8,7 +8,7 @@ from qtool.model import Array
 from qtool.model.dtypes import code_range
 from qtool.targets.weight_forms import WeightForm
 
-_MIN_SCALE = 1e-12
+MIN_SCALE = 1e-12
 _MIN_BLOCK_SCALE = 2.0**-17  # float16 holds eight significant bits down to here
 _SHRINKS = np.linspace(0.95, 0.45, 11, dtype=np.float32)
 
@@ -23,8 +23,8 @@ def scales_for(low: Array, high: Array, form: WeightForm) -> tuple[Array, Array]
     first, last = weight_bounds(form.dtype)
     low, high = np.minimum(low, 0), np.maximum(high, 0)
     if form.symmetric:
-        return np.maximum(np.maximum(low / first, high / last), _MIN_SCALE), np.zeros(low.shape, np.int64)
-    scale = np.maximum((high - low) / (last - first), _MIN_SCALE)
+        return np.maximum(np.maximum(low / first, high / last), MIN_SCALE), np.zeros(low.shape, np.int64)
+    scale = np.maximum((high - low) / (last - first), MIN_SCALE)
     return scale, np.clip(first - np.rint(low / scale), first, last).astype(np.int64)
 
 

@@ -12,7 +12,7 @@ from qtool.techniques.technique import (
     Technique,
 )
 from qtool.transforms.channels.equalize import equalize
-from qtool.transforms.layers import is_layer
+from qtool.transforms.layers import input_of, is_layer
 from qtool.workloads.calibration.collect import calibrate
 from qtool.workloads.calibration.margins import find_tails
 
@@ -23,11 +23,25 @@ def _applies(prepared: Prepared) -> bool:
 
 
 def equalize_channels(prepared: Prepared, context: Context) -> bool:
-    per_tensor, keep = prepared.settings.granularity == "per-tensor", prepared.given_ranges.keys()
+    per_tensor, keep = (
+        prepared.settings.granularity == "per-tensor",
+        prepared.given_ranges.keys() | _held_by_grids(prepared),
+    )
     _measure_again(prepared, _fused_across_moves(prepared), context.calibration)
     loose = equalize(prepared.model, prepared.stats, keep, per_tensor)
     _measure_again(prepared, loose, context.calibration)
     return True
+
+
+def _held_by_grids(prepared: Prepared) -> set[Tensor]:
+    """A grid outlasts only a factor for all the weights of one scale."""
+    held = set()
+    for op, form in prepared.layers_on_grid().items():
+        if not (form.per_channel and op.kind == "DEPTHWISE_CONV_2D"):
+            held.add(input_of(op))
+        if not form.per_channel:
+            held.add(op.outputs[0])
+    return held
 
 
 def _fused_across_moves(prepared: Prepared) -> list[Tensor]:

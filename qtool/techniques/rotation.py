@@ -19,7 +19,8 @@ def _applies(prepared: Prepared) -> bool:
 
 
 def rotate_layers(prepared: Prepared, _: Context) -> bool:
-    added = rotate(prepared.model, lambda layer: prepared.choice_for(layer).precision is None)
+    on_grid = prepared.layers_on_grid()
+    added = rotate(prepared.model, lambda layer: layer not in on_grid and prepared.choice_for(layer).precision is None)
     for op in added:
         prepared.choices[op.outputs[0]] = Choice("float32", "it turns a layer's input to spread outlier channels")
     return bool(added)

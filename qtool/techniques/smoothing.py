@@ -17,7 +17,7 @@ from qtool.transforms.channels.smooth import smooth
 def smooth_layers(prepared: Prepared, _: Context) -> bool:
     decisions = decide(prepared)
     wide = {op for op, decision in decisions.items() if decision.precision != prepared.settings.mode}
-    added = smooth(prepared.model, prepared.stats, wide.__contains__) if wide else {}
+    added = smooth(prepared.model, prepared.stats, wide.__contains__, prepared.layers_on_grid()) if wide else {}
     for op, neighbour in added.items():
         precision = decisions[neighbour].precision
         reason = "it evens out the channels of an integer layer"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.model import Tensor
+from qtool.model import Tensor, constant
 from qtool.runtime.litert import Program
 from qtool.workloads.language import litert_lm
 from qtool.workloads.language.decoding import Conversation, Engine
@@ -132,3 +132,21 @@ def test_real_exports_give_the_same_logits_whole_and_a_layer_at_a_time(bundle, n
         whole = list(Conversation(Engine(lm, stack)).score(passage))
     (logits,) = Reference(lm, passage[None], threads=1)
     np.testing.assert_allclose(list(logits)[lm.decoder.chunk : -1], whole, atol=1e-4)
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_trained_grid_is_kept_and_tells_the_block_size(bundle, texts, calibrated):
+    model, snapped = decoder(Layout()), {}
+    for tensor in (t for t in model.tensors() if t.is_constant and len(t.shape) == 2):
+        blocks = tensor.real().reshape(-1, 32)
+        scales = np.abs(blocks).max(axis=1, keepdims=True) / 7
+        tensor.data = snapped.setdefault(tensor.name, constant("", np.rint(blocks / scales) * scales)).data
+    text = {"calibration": texts[0], "tokenizer": bundle.parent, "samples": 4} if calibrated else {}
+
+    result = qtool.quantize(model, weights="int4", **text).model
+
+    layers = (op.operand(1) for op in result.operators() if op.kind == "FULLY_CONNECTED")
+    stored = {tensor.name: tensor.real() for tensor in layers if tensor.dtype == "int4"}
+    assert stored.keys() == snapped.keys()
+    for name, values in stored.items():
+        np.testing.assert_allclose(values.reshape(-1, 32), snapped[name].real(), rtol=2**-8)

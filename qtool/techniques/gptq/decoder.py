@@ -34,7 +34,7 @@ class DecoderFit:
         tokens = embedded(plans.lm, np.concatenate([passages, passages]))
         self._stages = Stages(plans.lm.decoder, tokens, self._threads)
         self._exact, self._actual = slice(len(passages)), slice(len(passages), None)
-        self._todo = {weights for weights in plans.weights if can_fit(weights.form)}
+        self._todo = {each for each in plans.weights if can_fit(each.form) and not each.lies_on_grid(each.form)}
         self._uses = Counter(op.operand(1).data for op in self._stages.layers)
 
     def run(self, progress: Progress) -> None:
@@ -42,7 +42,7 @@ class DecoderFit:
         head, done = self._stages.layers[-1], 0
         work = {op: op.operand(1).size // (4 if op is head else 1) for op in self._stages.layers if not is_lookup(op)}
         progress("Fitting weights", done, total := sum(work.values()))
-        for stage in self._stages:
+        for stage in self._stages if self._todo else ():
             if is_lookup(lookup := stage.layers[0]):
                 # Its errors differ from token to token, so no later layer could make up for them.
                 self._stages.give(lookup, float_outputs(lookup, stage.inputs, self._threads))

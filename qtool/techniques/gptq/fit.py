@@ -32,7 +32,12 @@ def can_refit(plan: Plan, users: Sequence[Slot], budget: FitBudget) -> bool:
     shapes = {patches.grouped_shape(op) for op, _ in users if layers.is_layer(op)}
     # Such as an LSTM, whose other constants follow from these scales.
     is_tied_to_scales = any(plan.precision_of(op) in STATIC and not layers.is_layer(op) for op, _ in users)
-    return len(shapes) == 1 and shapes.pop()[2] <= budget.columns and not is_tied_to_scales
+    if len(shapes) != 1 or shapes.pop()[2] > budget.columns or is_tied_to_scales:
+        return False
+    op, position = next(slot for slot in users if layers.is_layer(slot[0]))
+    return (
+        weights.trained_grid(op.operand(position), plan.weight_forms[op, position], layers.role_of(op).axis(op)) is None
+    )
 
 
 def corrected_bias(op: Operator, plan: Plan, stored: Tensor, moments: Moments | None) -> Tensor:

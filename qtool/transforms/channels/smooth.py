@@ -5,7 +5,7 @@ The wide side has the precision to spare, so a MUL there applies the factors tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 
 import numpy as np
 
@@ -20,8 +20,13 @@ _MAX_FACTOR = 256.0
 _MIN_ROWS = 1000  # with fewer, which channels peak is mostly chance
 
 
-def smooth(model: Model, stats: Statistics, is_wide: Callable[[Operator], bool]) -> dict[Operator, Operator]:
-    """Returns each new MUL, with the wide neighbour whose precision it should have."""
+def smooth(
+    model: Model, stats: Statistics, is_wide: Callable[[Operator], bool], on_grid: Container[Operator] = ()
+) -> dict[Operator, Operator]:
+    """Returns each new MUL, with the wide neighbour whose precision it should have.
+
+    The inputs of layers `on_grid` stay, since a factor for each column would take the weights off it.
+    """
     producers = {tensor: op for op in model.operators() for tensor in op.outputs}
     readers = {tensor: ops for graph in model.graphs for tensor, ops in graph.consumers().items()}
     outputs = {tensor for graph in model.graphs for tensor in graph.outputs}
@@ -29,6 +34,8 @@ def smooth(model: Model, stats: Statistics, is_wide: Callable[[Operator], bool])
 
     def has_wide_input(op: Operator) -> bool:
         producer = producers.get(layers.input_of(op))
+        if op in on_grid:
+            return False
         # After a softmax, any entry of a row can be its peak.
         return producer is not None and is_wide(producer) and producer.kind != "SOFTMAX" and layers.reads_channels(op)
 
