@@ -32,10 +32,31 @@ def megabytes(command, field="VmRSS"):
     with subprocess.Popen(command, **QUIET) as process:
         while process.poll() is None:
             with suppress(OSError):
-                children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-                peak = max(peak, sum(_kilobytes(pid, field) for pid in (process.pid, *children)))
+                peak = max(peak, _family_kilobytes(process.pid, field))
             time.sleep(0.001)
     return peak / 1024 if process.returncode == 0 else None
+
+
+def usage(command):
+    """Of one long run: seconds on the clock and of CPU, and peak bytes, resident and without mapped files."""
+    start, before, peaks = time.perf_counter(), os.times(), {"VmRSS": 0, "RssAnon": 0}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=ENVIRONMENT) as process:
+        while process.poll() is None:
+            with suppress(OSError):
+                peaks = {
+                    field: max(peak, 1024 * _family_kilobytes(process.pid, field)) for field, peak in peaks.items()
+                }
+            time.sleep(0.05)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    after = os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return time.perf_counter() - start, cpu, *peaks.values()
+
+
+def _family_kilobytes(pid, field):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return sum(_kilobytes(each, field) for each in (pid, *children))
 
 
 def _kilobytes(pid, field):

@@ -12,6 +12,7 @@ from qtool.options.efforts import BEST, FAST, NORMAL
 from qtool.plan.sections import ModelPlans
 from qtool.progress import Progress
 from qtool.runtime.subsets import spread
+from qtool.workloads.hessians.tokens import MOST_COLUMNS
 from qtool.workloads.language.language_model import LanguageModel
 from qtool.workloads.language.sampling import sample_passages
 from qtool.workloads.language.text import sources_of
@@ -35,7 +36,7 @@ class Passages(NamedTuple):
 
 def enough_tokens(lm: LanguageModel) -> int:
     widths = (op.operand(1).shape[-1] for op in lm.model.operators() if op.kind == "FULLY_CONNECTED")
-    return _FEWEST_TOKENS_PER_COLUMN * max(widths, default=0)
+    return _FEWEST_TOKENS_PER_COLUMN * min(max(widths, default=0), MOST_COLUMNS)
 
 
 def gather_passages(request: Request, lm: LanguageModel, progress: Progress) -> Passages | None:
@@ -54,7 +55,7 @@ def gather_passages(request: Request, lm: LanguageModel, progress: Progress) -> 
         return Passages(passages, passages, False, is_own)
     count = max(min(_JUDGED_TOKENS // passages.shape[1], len(passages) // 4), 1)
     held = spread(range(len(passages)), count)
-    return Passages(np.delete(passages, held, axis=0), passages[held], True, is_own)
+    return Passages(lm.as_used(np.delete(passages, held, axis=0)), passages[held], True, is_own)
 
 
 def _quick_copy(request: Request, lm: LanguageModel) -> LanguageModel:

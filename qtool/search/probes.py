@@ -17,7 +17,7 @@ from qtool.plan.sections import ModelPlans, Weights
 from qtool.progress import Progress
 from qtool.solvers.scales import scales_for
 from qtool.targets.weight_forms import WeightForm
-from qtool.workloads.hessians.tokens import row_weights, token_hessian
+from qtool.workloads.hessians.tokens import column_parts, row_weights, token_hessian
 from qtool.workloads.language.products import float_outputs, head_outputs, is_lookup, row_slabs
 from qtool.workloads.language.scoring import embedded
 from qtool.workloads.language.stages import Stage, Stages
@@ -29,7 +29,6 @@ _PROBE_TOKENS = 64
 # All probes together take about half as long as the fit. Beyond this, like layers of neighbouring blocks share one.
 _MOST_PROBE_TOKENS = 14_000
 _COVARIANCE_TOKENS = 3072
-_PROBES_AT_ONCE = 4
 _SLAB_ROWS = 768
 
 
@@ -78,7 +77,8 @@ class _Probes:
     def _noises(self, stage: Stage) -> dict[Operator, Array]:
         """For each probed layer, what to add to its output in its own copy."""
         plain, noises = stage.inputs[self._plain], {}
-        costs = token_hessian(plain, self._threads).factor().column_costs[0]
+        parts = (token_hessian(plain[..., part], self._threads) for part in column_parts(plain.shape[2], 1))
+        costs = np.concatenate([hessian.factor().column_costs[0] for hessian in parts])
         lengths = np.linalg.norm(plain * row_weights(plain), axis=2, keepdims=True)
         relative = lengths[0] / (np.sqrt(np.square(lengths).mean()) + 1e-20)
         for op in stage.layers:
@@ -107,16 +107,14 @@ class _Probes:
         return np.asarray(variances[-2])
 
     def _divergences(self, hidden: Array, noises: Mapping[Operator, Array]) -> dict[Weights, Array]:
-        head, copies = self._layers[-1], list(self._groups)
-        wanted = log_probabilities(self._stages.logits(head_outputs(head, hidden[0])))
+        head, stages = self._layers[-1], self._stages
         found: dict[Weights, Array] = {weights: np.zeros(len(forms)) for weights, forms in self._forms.items()}
-        for start in range(0, len(copies), _PROBES_AT_ONCE):
-            batch = copies[start : start + _PROBES_AT_ONCE]
-            outputs = head_outputs(head, hidden[batch].reshape(-1, hidden.shape[2]))
-            for copy, own in zip(batch, np.split(outputs, len(batch)), strict=True):
-                group = self._groups[copy]
-                got = log_probabilities(self._stages.logits(own + noises[head] if head in group else own))
-                each = divergence(wanted, got) / len(got) / len(group)
+        for run in stages.token_runs(length := hidden.shape[1]):
+            wanted = log_probabilities(stages.logits(head_outputs(head, hidden[0, run])))
+            for copy, group in self._groups.items():
+                outputs = head_outputs(head, hidden[copy, run])
+                got = log_probabilities(stages.logits(outputs + noises[head][run] if head in group else outputs))
+                each = divergence(wanted, got) / length / len(group)
                 for op in group:
                     found[self._plans.weights_of[op]] += each * self._shares[op]
         return found

@@ -136,8 +136,7 @@ class TextSpace:
 
     @cached_property
     def _reference(self) -> Reference:
-        self._progress("Running the float model", 0, 1)
-        return Reference(self._plans.lm, self._judging, self.settings.threads)
+        return Reference(self._plans.lm, self._judging, self.settings.threads, self._progress)
 
 
 def _as_choice(form: WeightForm) -> Choice:

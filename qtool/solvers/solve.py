@@ -27,7 +27,7 @@ class Scheme(NamedTuple):
     form: WeightForm
     tries: int = 1  # the most scales that are tried for each block or channel
     lowest_scale: Array | float = 0.0  # of each channel or of the tensor, before those tries
-    highest_scale: float = np.inf
+    highest_scale: Array | float = np.inf
 
 
 class Solution(NamedTuple):

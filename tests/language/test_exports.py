@@ -49,8 +49,8 @@ def test_it_computes_what_a_plainer_export_does(bundle_of, layout, plain):
 
 @pytest.mark.parametrize("layout", EXPORTS.values(), ids=EXPORTS)
 def test_it_is_taken_a_layer_at_a_time(bundle_of, layout):
-    (logits,) = Reference(LanguageModel.of_bundle(bundle_of(layout)), PASSAGE[None], threads=1)
-    np.testing.assert_allclose(list(logits)[8:-1], decoded(bundle_of(layout)), atol=1e-4)
+    reference = Reference(LanguageModel.of_bundle(bundle_of(layout)), PASSAGE[None], threads=1)
+    np.testing.assert_allclose(list(reference.logits(0, slice(8, -1))), decoded(bundle_of(layout)), atol=1e-4)
 
 
 @pytest.mark.parametrize("layout", EXPORTS.values(), ids=EXPORTS)
@@ -130,8 +130,8 @@ def test_real_exports_give_the_same_logits_whole_and_a_layer_at_a_time(bundle, n
     passage = np.resize(PASSAGE + 3, 2 * lm.decoder.chunk)
     with ExitStack() as stack:
         whole = list(Conversation(Engine(lm, stack)).score(passage))
-    (logits,) = Reference(lm, passage[None], threads=1)
-    np.testing.assert_allclose(list(logits)[lm.decoder.chunk : -1], whole, atol=1e-4)
+    reference = Reference(lm, passage[None], threads=1)
+    np.testing.assert_allclose(list(reference.logits(0, slice(lm.decoder.chunk, -1))), whole, atol=1e-4)
 
 
 @pytest.mark.parametrize("calibrated", [False, True])

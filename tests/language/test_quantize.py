@@ -183,3 +183,12 @@ def test_the_summary_says_what_was_measured_and_on_what(cli, bundle, texts, tmp_
     assert "on 46 held-back tokens of your text" in fitted
     assert "accuracy is not measured" in plain.out
     assert "--self-calibrate" in plain.err
+
+
+@pytest.mark.parametrize("form", [INT4, {"weights": "int4"}], ids=["blocks", "channels"])
+def test_a_wide_layer_is_fitted_in_parts_nearly_as_well(quantized, bundle, texts, kl, tmp_path, monkeypatch, form):
+    whole, rounded = (kl(quantized(text, **form)[0]) for text in (True, False))
+    monkeypatch.setattr("qtool.workloads.hessians.tokens.MOST_COLUMNS", HIDDEN // 2)
+    qtool.quantize(bundle, texts[0], output=tmp_path / "q.litertlm", threads=1, **form)
+    in_parts = kl(tmp_path / "q.litertlm")
+    assert whole != in_parts < 1.25 * whole < rounded

@@ -25,15 +25,17 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_it_equals_prefill_and_decode(bundle_of, layout):
+def test_it_equals_prefill_and_decode(bundle_of, monkeypatch, layout):
+    monkeypatch.setattr("qtool.workloads.language.stages._LOGITS_AT_ONCE", 10 * VOCABULARY)
     lm = LanguageModel.of_bundle(bundle_of(layout))
     passages = np.random.default_rng(0).integers(VOCABULARY, size=(2, lm.decoder.passage_length), dtype=np.int32)
     with ExitStack() as stack:
         conversation = Conversation(Engine(lm, stack))
-        for passage, logits in zip(passages, Reference(lm, passages, threads=2), strict=True):
+        reference = Reference(lm, passages, threads=2)
+        for number, passage in enumerate(passages):
             decoded = np.array(list(conversation.score(passage)))
             assert len(decoded) >= 15
-            np.testing.assert_allclose(logits[-1 - len(decoded) : -1], decoded, atol=1e-4)
+            np.testing.assert_allclose(list(reference.logits(number, slice(-1 - len(decoded), -1))), decoded, atol=1e-4)
 
 
 def test_each_layer_comes_once_and_decode_does_only_what_prefill_leaves(bundle):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from qtool.model import Array
@@ -12,6 +14,14 @@ from qtool.workers import map_in_order
 # that away, so no row counts for more than one of this many times the median length.
 _LONGEST_ROW = 2.0
 _PASSAGES_AT_ONCE = 4
+# Of one Hessian. Solving takes about 35 bytes for the square of this, and time for its cube.
+MOST_COLUMNS = 4096
+
+
+def column_parts(columns: int, multiple: int) -> list[slice]:
+    """As few and as even as `MOST_COLUMNS` allows. Each begins at a multiple of so many columns."""
+    size = math.ceil(columns / math.ceil(columns / MOST_COLUMNS) / multiple) * multiple
+    return [slice(start, start + size) for start in range(0, columns, size)]
 
 
 def row_weights(*tensors: Array) -> Array:
@@ -38,7 +48,9 @@ def token_hessian(inputs: Array, threads: int, targets: Array | None = None, wei
             covariance += weighted.T @ weighted
             if targets is not None:
                 cross += weighted.T @ (targets[part] * weights[part]).reshape(len(weighted), -1)
-        return Share(covariance[None] / rows, cross[None] / rows)
+        covariance /= rows
+        cross /= rows
+        return Share(covariance[None], cross[None])
 
     size = min(_PASSAGES_AT_ONCE, max(len(inputs) // 4, 1))
     return Hessian(rows, map_in_order(sums, range(min(len(inputs), 2)), threads))

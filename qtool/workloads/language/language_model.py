@@ -16,6 +16,7 @@ from qtool.formats.bundle import MODEL, Bundle, Section, needs_extra, read_bundl
 from qtool.formats.faults import EXPORT_AGAIN
 from qtool.formats.output import PathLike
 from qtool.model import Array, Model
+from qtool.workloads.language.chat import Template, template_of, with_some_as_chats
 from qtool.workloads.language.decoder import Decoder, recognize
 from qtool.workloads.language.ports import EMBEDDER, IDS, StateLayout, Unrecognized
 from qtool.workloads.language.text import cut_passages, read_text
@@ -141,7 +142,7 @@ class LanguageModel:
     def passages(self, sources: Sequence[Path], tokens: int) -> Array:
         """About so many tokens of this text, as [passages, length]."""
         decoder, length = self.decoder, self.decoder.passage_length
-        passages = cut_passages(read_text(sources), self.tokenizer, max(tokens // length, 1), length)
+        passages = cut_passages(read_text(sources, self._template), self.tokenizer, max(tokens // length, 1), length)
         if (found := passages.shape[1]) < (fewest := min(max(2 * decoder.chunk, 8), length)):
             raise FileError(
                 sources[0], f"the text has {found} tokens, and this model needs {fewest}", "Give more text."
@@ -150,6 +151,18 @@ class LanguageModel:
             cause = f"the tokenizer gives token {highest}, but the model knows only {decoder.vocabulary}"
             raise FileError(self.tokenizer.path, cause, "Give --tokenizer the one that belongs to this model.")
         return self.with_start_tokens(passages[:, : found - found % decoder.chunk])
+
+    def as_used(self, passages: Array) -> Array:
+        """Some of them in the bundle's chat template, if it has one."""
+        if not self._template:
+            return passages
+        start = self.tokenizer.start if self._bundled_start() is None else self._bundled_start()
+        chats = with_some_as_chats(passages, self._template, self.tokenizer, start)
+        return chats if 0 <= chats.min() <= chats.max() < self.decoder.vocabulary else passages
+
+    @cached_property
+    def _template(self) -> Template | None:
+        return template_of(self._llm_metadata(), self.tokenizer) if self.bundle else None
 
     def with_start_tokens(self, passages: Array) -> Array:
         """Puts the start token in place of the first one.

@@ -34,13 +34,19 @@ def matrix_of(op: Operator) -> Array:
     return whole
 
 
-def multiply(inputs: Array, matrix: Array, op: Operator, threads: int, out: Array | None = None) -> Array:
-    """What the dense layer `op` gives if `matrix` is its weights."""
+def product(inputs: Array, matrix: Array, threads: int, out: Array | None = None) -> Array:
+    """Of [..., columns] and [outputs, columns]."""
     rows = inputs.reshape(-1, matrix.shape[1])
     outputs = np.empty((*inputs.shape[:-1], len(matrix)), np.float32) if out is None else out
     flat = outputs.reshape(len(rows), -1)
     parts = [slice(start, start + _ROWS) for start in range(0, len(rows), _ROWS)]
     map_in_order(lambda part: np.matmul(rows[part], matrix.T, out=flat[part]), parts, threads)
+    return outputs
+
+
+def multiply(inputs: Array, matrix: Array, op: Operator, threads: int, out: Array | None = None) -> Array:
+    """What the dense layer `op` gives if `matrix` is its weights."""
+    outputs = product(inputs, matrix, threads, out)
     if bias := layers.bias_of(op):
         outputs += bias.real()
     return outputs

@@ -13,7 +13,7 @@ from qtool.evaluation.output_error import OutputError, OutputReport
 from qtool.evaluation.tasks.language import Language
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Tensor
-from qtool.progress import Progress
+from qtool.progress import Progress, no_progress
 from qtool.workloads.language.decoder import Decoder
 from qtool.workloads.language.decoding import Conversation, Embedder, Engine, checked_logits
 from qtool.workloads.language.language_model import LanguageModel
@@ -53,27 +53,31 @@ def embedded(lm: LanguageModel, passages: Array) -> dict[str, Array]:
 class Reference:
     """The float model's logits for a few passages, found a layer at a time so that it is never in memory whole."""
 
-    def __init__(self, lm: LanguageModel, passages: Array, threads: int) -> None:
+    def __init__(self, lm: LanguageModel, passages: Array, threads: int, progress: Progress = no_progress) -> None:
         self.passages, self._path = passages, lm.path
-        self._stages = Stages(lm.decoder, embedded(lm, passages), threads)
-        for stage in self._stages:
+        self._stages = stages = Stages(lm.decoder, embedded(lm, passages), threads)
+        for stage in stages:
+            progress("Running the float model", stages.layers.index(stage.layers[0]), len(stages.layers))
             for op in () if stage.is_head else stage.layers:
-                self._stages.give(op, float_outputs(op, stage.inputs, threads))
+                stages.give(op, float_outputs(op, stage.inputs, threads))
         self._last_hidden = stage.inputs
 
-    def __iter__(self) -> Iterator[Array]:
-        for hidden in self._last_hidden:
-            yield checked_logits(self._stages.logits(head_outputs(self._stages.layers[-1], hidden)), self._path)
+    def logits(self, passage: int, tokens: slice) -> Iterator[Array]:
+        """After each of these tokens of a passage, given by its number."""
+        hidden, stages = self._last_hidden[passage, tokens], self._stages
+        for run in stages.token_runs(len(hidden)):
+            yield from checked_logits(stages.logits(head_outputs(stages.layers[-1], hidden[run])), self._path)
 
 
 def score(lm: LanguageModel, reference: Reference, progress: Progress) -> Score:
     scorer = Scorer(lm.decoder)
     with ExitStack() as stack:
         conversation = Conversation(engine := Engine(lm, stack))
-        for done, (passage, logits) in enumerate(zip(reference.passages, reference, strict=True)):
+        for done, passage in enumerate(reference.passages):
             progress("Measuring", done, len(reference.passages))
             start = engine.prompt_length(passage)
-            scorer.update(zip(logits[start:-1], conversation.score(passage), strict=True), passage[start + 1 :])
+            wanted = reference.logits(done, slice(start, -1))
+            scorer.update(zip(wanted, conversation.score(passage), strict=True), passage[start + 1 :])
     return scorer.score()
 
 

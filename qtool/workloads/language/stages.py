@@ -21,6 +21,9 @@ from qtool.workloads.language.decoder import Decoder
 from qtool.workloads.language.products import is_dense, is_lookup
 from qtool.workloads.language.tensor_map import map_tensors
 
+# With the largest vocabularies this is 32 tokens, for which reading the head's weights again still costs little.
+_LOGITS_AT_ONCE = 1 << 23
+
 
 class Stage(NamedTuple):
     layers: list[Operator]  # dense layers that read the same tensor, or one lookup
@@ -77,6 +80,11 @@ class Stages:
             if values is not None and other is not output and other.shape == output.shape:
                 return np.reshape(values, (self._passages, -1, op.operand(1).shape[0]))
         return None
+
+    def token_runs(self, count: int) -> list[slice]:
+        """So many tokens, in runs whose logits may be in memory at once."""
+        size = max(_LOGITS_AT_ONCE // self._logits.size, 1)
+        return [slice(start, start + size) for start in range(0, count, size)]
 
     def logits(self, head_outputs: Array) -> Array:
         """From the head's outputs for any tokens, as [tokens, vocabulary]. Some models cap or scale them."""

@@ -16,6 +16,7 @@ from qtool.data.tokenizer import Tokenizer
 from qtool.errors import FileError, UsageError
 from qtool.formats.foreign import HEAD_BYTES, identify
 from qtool.model import Array
+from qtool.workloads.language.chat import Template, TemplateRefusal, is_message, turns_of
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", *_JSON_SUFFIXES)
@@ -45,12 +46,12 @@ def is_text(data: Any) -> bool:
     return any(file.suffix.lower() in _TEXT_SUFFIXES for file in files)
 
 
-def read_text(sources: Sequence[Path]) -> Iterator[str]:
+def read_text(sources: Sequence[Path], template: Template | None = None) -> Iterator[str]:
     """Every document in pieces, with empty lines between documents. In a folder, files of other kinds are left out."""
     gap = ""
     for source in sources:
         is_empty = True
-        for document in (each for file in _files_at(source) for each in _documents(file, required=file == source)):
+        for document in (each for file in _files_at(source) for each in _documents(file, file == source, template)):
             is_first = True
             for piece in document:
                 piece = piece.lstrip() if is_first else piece
@@ -98,7 +99,7 @@ def _files_at(path: Path) -> list[Path]:
     return [file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts)]
 
 
-def _documents(file: Path, required: bool) -> Iterator[Iterable[str]]:
+def _documents(file: Path, required: bool, template: Template | None) -> Iterator[Iterable[str]]:
     suffix = file.suffix.lower()
     if file.is_file() and (other := _other_kind(file)):
         if required:
@@ -107,10 +108,13 @@ def _documents(file: Path, required: bool) -> Iterator[Iterable[str]]:
         yield read_pieces(file, _BLOCK)
     else:
         fields, has_text = None, False
-        for record in _records(file):
+        for number, record in enumerate(_records(file), 1):
             fields = fields or (", ".join(record) if isinstance(record, dict) else "none")
-            # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            text = "\n".join(_strings(record)).replace("\r\n", "\n").encode("utf-8", "replace").decode()
+            try:
+                text = template(turns) if template and (turns := turns_of(record, _text_of)) else _text_of(record)
+            except TemplateRefusal as refusal:
+                cause = f"the bundle's chat template does not take conversation {number} ({refusal})"
+                raise FileError(file, cause, "Mend or remove it, or give its text in a field `text`.") from None
             has_text = has_text or bool(text)
             yield [text]
         if fields and not has_text and (required or suffix != ".json"):  # a data set's folder describes itself in .json
@@ -128,7 +132,10 @@ def _other_kind(file: Path) -> str | None:
 
 
 def _records(file: Path) -> Iterator[Any]:
-    """JSON values one after another. A list stands for its items. From one that spans lines on, all is read at once."""
+    """JSON values one after another. A list stands for its items, unless they are the messages of one conversation.
+
+    From a value that spans lines on, all is read at once.
+    """
     decoder, lines = json.JSONDecoder(), read_pieces(file, -1)
     for number, text in enumerate(lines):
         at = 0
@@ -144,7 +151,12 @@ def _records(file: Path) -> Iterator[Any]:
                     continue
                 cause = f"line {number + error.lineno} is not JSON ({error.msg})"
                 raise FileError(file, cause, "Mend or remove that line.") from None
-            yield from value if isinstance(value, list) else [value]
+            yield from value if isinstance(value, list) and not all(map(is_message, value)) else [value]
+
+
+def _text_of(value: Any) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return "\n".join(_strings(value)).replace("\r\n", "\n").encode("utf-8", "replace").decode()
 
 
 def _strings(value: Any) -> Iterator[str]:
