@@ -10,6 +10,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_PYTHON := build/runtimes/python/bin/python
 OLD_INSTALL := $(OLD_PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --no-deps
 VULKAN := $(CURDIR)/build/runtimes/vulkan
+# It needs Debian 12. With ARM= the tests on emulated Arm are skipped.
+ARM ?= build/runtimes/arm/wheels
 # Unoptimized shaders compile three times as fast.
 ON_LAVAPIPE := LD_LIBRARY_PATH="$(VULKAN)/loader" VK_DRIVER_FILES="$(VULKAN)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json" \
 	GALLIVM_PERF=nopt LP_NUM_THREADS=1
@@ -49,7 +51,7 @@ fuzz: $(VENV)/.installed-for-development
 test-neon: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.kernels.other_builds neon
 
-runtimes: $(OLD_RUNTIMES:%=build/runtimes/%) $(VULKAN)/loader
+runtimes: $(OLD_RUNTIMES:%=build/runtimes/%) $(VULKAN)/loader $(ARM)
 
 # Over a gigabyte, so these are apart from the runtimes.
 test-runtimes: runtimes $(PROGRAMS) $(VENV)/.installed-for-development
@@ -83,6 +85,9 @@ $(VULKAN)/loader:
 	micromamba create --quiet --yes --prefix $(VULKAN) --channel conda-forge mesa-lavapipe libvulkan-loader
 	mkdir $@
 	ln -s ../lib/libvulkan.so.1 $@
+
+build/runtimes/arm/wheels: | $(VENV)/.installed-for-development
+	scripts/set_up_arm.sh $(@D) $(BIN)/python
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,6 +15,7 @@ from qtool.model import Model
 from qtool.reports.results.common import ModelIdentity
 from qtool.runtime.litert import Program
 from qtool.runtime.simulate import simulated
+from qtool.targets.float16_arithmetic import arithmetic_of, simulated_in_float16
 from qtool.targets.litert_kernels import is_foreign_to_litert
 
 ModelSource = Model | str | os.PathLike[str]
@@ -40,7 +41,12 @@ class ModelFile(NamedTuple):
         return {"path": self.model.path, "bytes": self.file.stat().st_size, "sha256": digest}
 
     def program(self, stack: ExitStack) -> Program:
-        """The model on LiteRT, or its simulation if it is a Circle model that LiteRT cannot compute."""
+        """The model on LiteRT, or its simulation if it is a Circle model that LiteRT cannot compute.
+
+        Float16 arithmetic is simulated too, so that every CPU gives the same figures.
+        """
+        if arithmetic_of(self.model) == "float16":
+            return stack.enter_context(Program(simulated_in_float16(self.model)))
         program = stack.enter_context(Program(self.model, self.file))
         if self.model.format == "circle" and not _is_computable(program):
             return stack.enter_context(Program(simulated(self.model)))

@@ -27,7 +27,7 @@ from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.goals import goals_from
-from qtool.evaluation.latency import Latency, Timed, is_slower, measure_latency, why_slower
+from qtool.evaluation.latency import Latency, Timed, measure_latency, slowness
 from qtool.evaluation.metric import MeanOf, Outputs, shaped_like
 from qtool.evaluation.output_error import OutputError, PartError
 from qtool.evaluation.tasks import start_task
@@ -46,6 +46,7 @@ from qtool.runtime.runtimes import LITERT, Runtime
 from qtool.runtime.steps import Runner, run_samples, usable_threads
 from qtool.runtime.subsets import at_most, everything
 from qtool.targets import target_for
+from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.workers import side_by_side
 
 MetricFunction = Callable[[list[Array], list[Array]], float]
@@ -72,6 +73,7 @@ def compare(
     runtime: str = "litert",
     runner: str | None = None,
     converter: str | os.PathLike[str] | None = None,
+    cpu: str | None = None,
     min_sqnr: float | None = None,
     max_top1_drop: float | None = None,
     max_bytes: float | None = None,
@@ -108,7 +110,7 @@ def compare(
     earlier = None if baseline is None else gates.read_baseline(baseline)
     if language.is_for_text(models := (float_model, quantized_model), data, tokenizer):
         others = {"task": task not in (None, "language"), "labels": labels is not None}
-        others |= {"runner": runner is not None, "runtime": device is not LITERT}
+        others |= {"runner": runner is not None, "runtime": device is not LITERT, "cpu": cpu is not None}
         language.refuse_for_text(**others, metric=metric, logits=logits, ignore_output=ignore_output)
         goals = goals_from(goal or {}, None, TaskOptions("language"))
         with kernels.limit_threads(threads):
@@ -118,7 +120,7 @@ def compare(
     with ExitStack() as stack:
         original, quantized = ModelFile.open(float_model, stack), ModelFile.open(quantized_model, stack)
         stack.enter_context(kernels.limit_threads(usable_threads(original.model, threads)))
-        comparison = _Comparison(original, quantized, device, stack, checked_progress(progress))
+        comparison = _Comparison(original, quantized, device, cpu, stack, checked_progress(progress))
         if max_latency is not None and not comparison.can_time:
             raise UsageError(
                 "--max-latency times both models on LiteRT, so it needs --runtime litert and no simulation."
@@ -165,7 +167,13 @@ class _Programs(NamedTuple):
 
 class _Comparison:
     def __init__(
-        self, original: ModelFile, quantized: ModelFile, runtime: Runtime, stack: ExitStack, progress: Progress
+        self,
+        original: ModelFile,
+        quantized: ModelFile,
+        runtime: Runtime,
+        cpu: str | None,
+        stack: ExitStack,
+        progress: Progress,
     ) -> None:
         require_order(original.model, quantized.model)
         self._runtime, self._stack, self._progress = runtime, stack, progress
@@ -182,12 +190,20 @@ class _Comparison:
         self._names = ShortNames(original.model)
         self._advice = Advice(self._names, quantized.model, self._targets)
         self._files = original.file if cut is original.model else None, quantized.file
-        self.can_time = runtime is LITERT and not self.is_simulated
+        in_float16 = arithmetic_of(quantized.model) == "float16"
+        self.can_time = runtime is LITERT and (in_float16 or not self.is_simulated)
+        self._timed_target = (target_for(None, "tflite") if self.can_time else self._targets[0]).for_cpu(cpu, None)
         self._tensors: list[TensorError] = []
         self._suspects: list[Suspect] = []
         self.gaps: list[str] = []  # in the evidence
         self.task: Task | None = None
-        if self.is_simulated:
+        if self.is_simulated and in_float16:
+            self.diagnostics += coded(
+                "simulated",
+                f"{quantized.model.path} computes in float16 on Arm cores that can, so that is simulated. "
+                "A --runner on such a core measures it.",
+            )
+        elif self.is_simulated:
             self.diagnostics += coded(
                 "simulated",
                 f"LiteRT has no kernels for the scheme of {quantized.model.path}, so it is simulated in float. "
@@ -282,15 +298,10 @@ class _Comparison:
             timed = Timed(quantized.copy(), pair.quantized_index)
             inputs = timed.model.graphs[pair.quantized_index].inputs
             inputs[:] = [inputs[pair.feeds.index(position)] for position in range(len(inputs))]
-        target = target_for(None, "tflite") if self.can_time else self._targets[0]
-        latency = measure_latency(original, timed, target, samples[0] if self.can_time else None)
-        if target.costs and is_slower(latency):
-            cause = why_slower(quantized.graphs[pair.quantized_index], target.costs)
-            self.diagnostics += coded(
-                "slower",
-                f"The quantized model is slower than the float one: it takes {latency['ratio']:.1f} times as long on "
-                f"this CPU. {cause} `qtool explore` finds faster forms.",
-            )
+        latency = measure_latency(original, timed, self._timed_target, samples[0] if self.can_time else None)
+        if costs := self._timed_target.costs:
+            graph = quantized.graphs[pair.quantized_index]
+            self.diagnostics += coded("slower", slowness(latency, graph, costs, "`qtool explore` finds faster forms."))
         return latency
 
     def _measure(

@@ -19,8 +19,18 @@ from qtool.workloads.language.text import is_text
 LANGUAGE_OPTIONS = ("tokenizer", "self_calibrate")
 
 _MODE = "dynamic"
-# They describe arrays, ranges or single outputs, none of which a run on text has.
-_NOT_FOR_TEXT = ("ranges", "cut_at", "labels", "logits", "ignore_output", "keep_outliers", "runner")
+# They describe arrays, ranges or single outputs, none of which a run on text has. Its layers suit every CPU.
+_NOT_FOR_TEXT = (
+    "ranges",
+    "cut_at",
+    "labels",
+    "logits",
+    "ignore_output",
+    "keep_outliers",
+    "runner",
+    "cpu",
+    "arithmetic",
+)
 
 
 def for_language(

@@ -61,7 +61,10 @@ def run_pipeline(request: Request, progress: Progress, observer: Observer = obse
             proof = workload.write(quantized, path)
             require_unbroken(quantized.model, settings, proof.score, workload.evaluator)
             report = workload.report(quantized, proof, path)
-    return Result(quantized.model, report, recipe_of(request.options, settings, quantized.plans[0], quantized.widened))
+    recipe = recipe_of(request.options, settings, quantized.plans[0], quantized.widened)
+    if settings.chooses_arithmetic:
+        recipe["arithmetic"] = report["settings"]["arithmetic"]
+    return Result(quantized.model, report, recipe)
 
 
 def _workload(request: Request, progress: Progress, observer: Observer) -> Workload:

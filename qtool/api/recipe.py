@@ -15,6 +15,7 @@ from qtool.errors import FileError, UsageError
 from qtool.options.settings import Settings
 from qtool.plan.planner import Plan
 from qtool.plan.sections import Weights
+from qtool.targets.cpus import resolve_cpu
 
 _QCONF_GRANULARITY = {"layer": "per-tensor", "channel": "per-channel"}
 _PROGRAMS = ("runner", "converter")
@@ -103,6 +104,8 @@ def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan, widene
     if not (settings.is_static and settings.costs):  # there, naming the mode would keep every layer in it
         recipe["mode"] = settings.mode
     recipe |= recipe_of_options(options)
+    if "cpu" in options:
+        recipe["cpu"] = resolve_cpu(options["cpu"])
     with_int8 = {op for (op, _), form in plan.weight_forms.items() if form.dtype == "int8"}
     found = [
         {"tensor": glob.escape(op.name), "precision": decision.precision, "found": True}

@@ -24,6 +24,7 @@ from qtool.reports.advice import poor_result, slow_result
 from qtool.reports.diagnostics import coded, diagnosed
 from qtool.reports.results.quantize import Approximation, FileReport, QuantizeReport, SampleCounts, WideOperator
 from qtool.runtime.subsets import sample_ids
+from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples
 
@@ -61,7 +62,7 @@ def _approximations(plans: Sequence[Plan]) -> list[Approximation]:
 def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> FileReport:
     """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
     settings, path = request.settings, request.model.path
-    names = ShortNames(request.model)
+    names, costs = ShortNames(request.model), settings.target.costs
     forms = [(op, form) for plan in plans for (op, _), form in plan.weight_forms.items()]
     return {
         "schema": "quantize",
@@ -80,6 +81,8 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof
             "output_type": settings.output_type,
             "min_sqnr": settings.min_sqnr,
             "prefer": settings.prefer,
+            "cpu": costs.cpu if costs else None,
+            "arithmetic": costs.arithmetic if costs else "float32",
         },
         "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
         "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
@@ -110,10 +113,11 @@ def build_report(
         *coded("not-measured", *(unmeasured_outputs(score.errors, score.task) if score else ())),
         *coded("hardly-smaller", *_lost_sparsity(original, proof.size, report["input"]["bytes"])),
         *coded("not-measured", None if is_whole or latency["ratio"] is None else _PARTLY_TIMED),
-        *coded("slower", *slow_result(original.graphs[timed], model.graphs[timed], settings, latency)),
+        *coded("slower", slow_result(model.graphs[timed], settings, latency)),
         *coded("task-flags", *(observed.evaluator.suggestions() if score and observed.evaluator else ())),
         *coded("poor", *poor_result(model, settings, score, observed.evaluator)),
     ]
+    report["settings"]["arithmetic"] = arithmetic_of(model)  # the search may have chosen it
     return {
         **report,
         **settings.target.runtimes_report(model),

@@ -19,6 +19,7 @@ from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import run_samples
 from qtool.runtime.subsets import SampleId
 from qtool.targets.finding import Finding
+from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.rules import findings
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators, is_opaque
 
@@ -99,6 +100,7 @@ def _on_litert(
         score = evaluator.score(model, path, earlier) if evaluator else None
     except RunError as error:
         raise RunError(model.path, f"the quantized model does not work: {error.cause}", _REMEDY) from None
+    simulate |= bool(settings.target.costs) and arithmetic_of(model) == "float16"
     method = ("simulated" if simulate else "run") if score else "loaded" if loadable else "validated"
     warnings = _require_runnable(model, settings)
     return Proof(method, score, path.stat().st_size, warnings, "litert" if method == "run" else None)

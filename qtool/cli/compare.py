@@ -32,6 +32,7 @@ _TENSOR_ROWS = 12
 @click.option("--runtime", type=RUNTIMES, default="litert", show_default=True, help="What runs the quantized model.")
 @options.runner_option
 @options.converter_option
+@options.cpu_option
 @click.option("--min-sqnr", type=float, metavar="DB", help="Fail if any output, or any part of one, is below this.")
 @click.option("--max-top1-drop", type=float, metavar="POINTS", help="Fail if top-1 accuracy falls by more.")
 @click.option("--max-bytes", type=options.Bytes(0), metavar="N", help="Fail if the quantized file is larger.")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     type=click.Choice(CHOICES["target"], case_sensitive=False),
     help="The device's runtime.  [default: litert; one for Circle]",
 )
+@options.cpu_option
 @options.task_options
 @options.labels_option
 @click.option("-o", "--output", metavar="FOLDER", help="Keep each form's model here.")

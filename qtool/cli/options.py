@@ -14,6 +14,7 @@ import click
 from qtool import runtime
 from qtool.errors import UsageError
 from qtool.evaluation.tasks import TASKS
+from qtool.targets.cpus import CPU_NAMES
 
 if TYPE_CHECKING:
     from qtool.formats.output import Kind, PathLike
@@ -32,6 +33,12 @@ threads_option = click.option(
 )
 converter_option = click.option(
     "--converter", metavar="PROGRAM", help="The onnx2tf that converts an ONNX model.  [default: the one on PATH]"
+)
+cpu_option = click.option(
+    "--cpu",
+    type=click.Choice(CPU_NAMES, case_sensitive=False),
+    metavar="NAME",
+    help=f"Whose costs count: {', '.join(CPU_NAMES)}.  [default: generic]",
 )
 runner_option = click.option(
     "--runner", metavar="COMMAND", help="Run the quantized model with this command, as on a board or a simulator."

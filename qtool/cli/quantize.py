@@ -12,6 +12,7 @@ from qtool.cli.language_text import show_quantized
 from qtool.cli.options import (
     Bytes,
     converter_option,
+    cpu_option,
     data_options,
     goal_option,
     labels_option,
@@ -94,6 +95,8 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
     metavar="NAME",
     help="That must run the result, such as litert-1.4.  [default: tflite-2.14, or what the model or a flag needs]",
 )
+@cpu_option
+@_choice("arithmetic", "Of float operators; float16 is for Arm.  [default: float32; measured for arm-dotprod]")
 @_choice("mode", "[default: int8 with data, else dynamic]")
 @_choice("weights", "[default: int8]")
 @click.option("--block-size", type=click.IntRange(1), metavar="N", help="Give every N int4 weights a scale.")
@@ -168,6 +171,8 @@ def _show(report: QuantizeReport) -> None:
         *_latency(report["latency"]),
         f"  Operators  {counts or 'none on float tensors'}",
     ]
+    if settings["arithmetic"] == "float16":
+        lines.append("  Arithmetic float16 on Arm cores that have it, and float32 on other CPUs")
     if runtimes := runtimes_in_words(report):
         lines.append(f"  Runtime    {runtimes}")
     if report["int4_operators"] and not weights:
@@ -209,15 +214,16 @@ def _task(task: TaskReport | None) -> list[str]:
 
 
 def _latency(latency: Latency) -> list[str]:
-    if latency["ratio"] is None:
-        return []
-    times = f"{latency['float_ms']:.3g} -> {latency['quantized_ms']:.3g} ms"
-    return [f"  Latency    {times} ({latency['ratio']:.2f} times float), on one thread of this machine"]
+    from qtool.reports.content import latency_facts
+
+    return [f"  {label:10} {fact}" for label, fact in latency_facts(latency).items()]
 
 
 def _accuracy(report: QuantizeReport) -> str:
     samples, runtime = report["samples"], report["proved_on"]
     proof = f"run on {_RUNTIMES.get(runtime, runtime)}" if runtime else _PROOFS[report["proof"]]
+    if report["proof"] == "simulated" and report["settings"]["arithmetic"] == "float16" and not runtime:
+        proof = "with float16 simulated"
     if runtime and report["proof"] != "run":
         proof += " with made-up samples: accuracy is not measured"
     measured = f"on {samples['judged']} {'held-back' if samples['held_back'] else 'calibration'} samples, {proof}"

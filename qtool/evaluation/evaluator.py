@@ -23,6 +23,7 @@ from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.model.split_outputs import wholes
 from qtool.runtime.subsets import OutputsBySample, Subset, at_most, everything, outputs_of, sample_ids
+from qtool.targets.float16_arithmetic import arithmetic_of, simulated_in_float16
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
 
@@ -184,6 +185,8 @@ class Evaluator:
             from qtool.runtime.simulate import simulated
 
             model, path = simulated(model), None
+        elif self._criteria.target.costs and arithmetic_of(model) == "float16":
+            model, path = simulated_in_float16(model), None
         if earlier and (known := earlier.outputs) and all(sample in known for sample in self.samples):
             few = at_most(self._subsets, _CONFIRMING_SAMPLES)
             again = self.joined(model, outputs_of(model, few, self._criteria.threads, path))

@@ -1,4 +1,7 @@
-"""Times models on this machine. A time is reported or gated, and never decides what qtool writes."""
+"""Estimates the time of models on a CPU, and times them on this machine.
+
+A time is reported or gated, and never decides what qtool writes.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,15 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from qtool.model import Array, Graph, Model
 from qtool.runtime.litert import Program
 from qtool.targets.costs import Costs, Kernel
+from qtool.targets.cpus import GENERIC
+from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 
@@ -21,11 +27,15 @@ from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 _ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.01, 1.0
 # Timing varies by less than this ratio, and no application notices this many milliseconds.
 _SLOWER, _NOTICEABLE_MS = 1.1, 0.02
+_LIKELY_SLOWER = 1.3  # the generic costs can be off by a third
 _BLAMED_SHARE = 0.1  # of a model's time, by the target's costs; less cannot explain that ratio
 
 
 class Latency(TypedDict):
-    ratio: float | None
+    cpu: str | None
+    estimated_ratio: float | None  # by that CPU's costs
+    slower: bool  # noticeably, by the same
+    ratio: float | None  # on this machine
     float_ms: float | None
     quantized_ms: float | None
     undelegated: dict[str, int]
@@ -38,31 +48,63 @@ class Timed(NamedTuple):
 
 
 def measure_latency(original: Timed, quantized: Timed, target: Target, sample: Sequence[Array] | None) -> Latency:
-    """A report's `latency`. Times are None without a sample, and for a target that is not LiteRT on a CPU."""
-    graph = quantized.model.graphs[quantized.graph_index]
-    left = _undelegated(graph, target.costs) if target.costs else []
-    latency = Latency(ratio=None, float_ms=None, quantized_ms=None, undelegated=dict(_by_label(left).most_common()))
-    if sample is not None and target.costs:
+    """A report's `latency`. Times need a sample, and every figure needs a target that is LiteRT on a CPU.
+
+    A model that stands for both has no estimate.
+    """
+    graph, costs = quantized.model.graphs[quantized.graph_index], target.costs
+    left = _undelegated(graph, costs) if costs else []
+    latency = Latency(
+        cpu=costs.cpu if costs else None,
+        estimated_ratio=None,
+        slower=False,
+        ratio=None,
+        float_ms=None,
+        quantized_ms=None,
+        undelegated=dict(_by_label(left).most_common()),
+    )
+    if costs and original is not quantized and (before := estimate(original.model, costs, original.graph_index)):
+        after = estimate(quantized.model, costs, quantized.graph_index)
+        limit = _LIKELY_SLOWER if costs.cpu == GENERIC else _SLOWER
+        latency["estimated_ratio"] = round(after / before, 2)
+        latency["slower"] = after > limit * before and after - before > 1e6 * _NOTICEABLE_MS
+    if costs and sample is not None:
         before, after = time_in_turns([original, quantized], sample)
         latency["ratio"] = round(after / before, 2)
         latency["float_ms"], latency["quantized_ms"] = round(1e3 * before, 4), round(1e3 * after, 4)
     return latency
 
 
-def is_slower(latency: Latency) -> bool:
-    """Whether the quantized model was measured to be slower than the float one, beyond doubt."""
-    extra_ms = (latency["quantized_ms"] or 0) - (latency["float_ms"] or 0)
-    return (latency["ratio"] or 0) > _SLOWER and extra_ms > _NOTICEABLE_MS
+def estimate(model: Model, costs: Costs, graph_index: int = 0) -> float:
+    """In nanoseconds, and in the model's own arithmetic. A loop's body counts once."""
+    own = replace(costs, arithmetic=arithmetic_of(model))
+    return sum(map(own.total, model.graphs[graph_index].with_callees()))
+
+
+def slowness(latency: Latency, graph: Graph, costs: Costs, remedy: str) -> str | None:
+    """A warning on a quantized graph. This machine's clock has a say only where no CPU was named."""
+    sentences = []
+    if latency["slower"]:
+        sentences += [
+            f"The result is likely to be slower than the float model: by the costs of --cpu {costs.cpu}, it takes "
+            f"{latency['estimated_ratio']:.1f} times as long.",
+            why_slower(graph, costs),
+            remedy,
+        ]
+    ratio, extra_ms = latency["ratio"] or 0, (latency["quantized_ms"] or 0) - (latency["float_ms"] or 0)
+    if costs.cpu == GENERIC and ratio > _SLOWER and extra_ms > _NOTICEABLE_MS:
+        sentences += [
+            f"On this machine, the result is slower than the float model: it takes {ratio:.1f} times as long.",
+            "If your device is like it, quantize with --cpu host, and otherwise name the device's CPU.",
+        ]
+    return " ".join(sentences) or None
 
 
 def why_slower(graph: Graph, costs: Costs) -> str:
-    """A sentence on a quantized graph. A few cheap operators that the delegate leaves must not get the blame."""
+    """A few cheap operators that the delegate leaves must not get the blame."""
     left = _undelegated(graph, costs)
     if sum(map(costs.nanoseconds, left)) <= _BLAMED_SHARE * sum(map(costs.total, graph.with_callees())):
-        return (
-            f"{costs.delegate} takes all its costly operators, so it may be faster on your device. Some CPUs, such as "
-            "x86 ones without VNNI, compute int8 no faster than float."
-        )
+        return f"{costs.delegate} takes all its costly operators, but its float kernels for them are faster."
     kinds = _by_label(left).most_common(3)
     return f"{costs.delegate} does not take {', '.join(f'{count} {kind}' for kind, count in kinds)}."
 

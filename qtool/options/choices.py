@@ -3,6 +3,7 @@
 from qtool.evaluation.tasks import TASKS
 from qtool.options.efforts import EFFORTS
 from qtool.targets import TARGETS
+from qtool.targets.cpus import CPU_NAMES
 from qtool.targets.litert_releases import RELEASES
 
 STATIC = ("int8", "int16", "uint8")
@@ -10,6 +11,8 @@ STATIC = ("int8", "int16", "uint8")
 CHOICES = {
     "target": tuple(TARGETS),
     "oldest_runtime": RELEASES,
+    "cpu": CPU_NAMES,
+    "arithmetic": ("float32", "float16"),
     "mode": (*STATIC, "dynamic", "weight-only", "float16"),
     "weights": ("int8", "int4"),
     "granularity": ("per-channel", "per-tensor"),

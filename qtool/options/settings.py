@@ -22,6 +22,8 @@ from qtool.runtime.runtimes import Runtime, runner
 from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, target_for
 from qtool.targets.costs import Costs
+from qtool.targets.cpus import WITH_FLOAT16
+from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.target import Target
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.trained_ranges import simulations
@@ -54,6 +56,7 @@ class Settings(NamedTuple):
     input_type_given: bool = False  # the target's default may widen
     output_type_given: bool = False
     split_outputs: bool = False
+    chooses_arithmetic: bool = False  # the search does
 
     @property
     def is_static(self) -> bool:
@@ -66,8 +69,9 @@ class Settings(NamedTuple):
         return self.target.costs if self.prefer == "speed" else None
 
 
-_DERIVED = {"format", "goals", "keeps_layers", "input_type_given", "output_type_given"}
-_ABSORBED = {"goal", "logits", "ignore_output", "keep_float", "set_range", "oldest_runtime"}  # by other fields
+_DERIVED = {"format", "goals", "keeps_layers", "input_type_given", "output_type_given", "chooses_arithmetic"}
+# By other fields.
+_ABSORBED = {"goal", "logits", "ignore_output", "keep_float", "set_range", "oldest_runtime", "cpu", "arithmetic"}
 OPTION_NAMES = frozenset(Settings._fields) - _DERIVED | _ABSORBED
 
 
@@ -84,6 +88,8 @@ def resolve(
     insists = wants_integers or any(rule.precision in STATIC and not rule.found for rule in rules)
     target = target.for_runtime(options.get("oldest_runtime"), model, insists)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
+    own_arithmetic = arithmetic_of(model) if target.costs and "cpu" not in options else None
+    target = target.for_cpu(options.get("cpu"), options.get("arithmetic", own_arithmetic))
     port_type = mode if target.integer_io and mode in STATIC else "float32"
     task = _task(options, model)
     refines = (has_data or mode not in STATIC) and not simulations(model)  # trained codes are best left alone
@@ -115,7 +121,9 @@ def resolve(
         split_outputs=options.get("split_outputs", False),
     )
     _validate(settings, has_data, has_ranges)
-    return settings
+    may_choose = has_data and "arithmetic" not in options and not any(rule.found for rule in rules)
+    has_float16 = settings.costs is not None and settings.costs.cpu == WITH_FLOAT16
+    return settings._replace(chooses_arithmetic=may_choose and has_float16 and settings.effort.refines)
 
 
 def default_output(model_path: str | os.PathLike[str], settings: Settings, target_given: bool) -> Path:

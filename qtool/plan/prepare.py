@@ -17,6 +17,7 @@ from qtool.plan.input_shapes import GivenShapes, shapes_to_fix
 from qtool.plan.integer_forms import use_integer_forms
 from qtool.plan.prepared import Prepared
 from qtool.runtime.probe import probe, run_part
+from qtool.targets.float16_arithmetic import set_arithmetic
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
@@ -37,6 +38,7 @@ from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
 from qtool.transforms.patterns.curves import ACTIVATIONS
 from qtool.transforms.patterns.matcher import Context, replace_patterns
 from qtool.transforms.patterns.unit_length import UNIT_LENGTH
+from qtool.transforms.respell.float16_limits import fit_float16
 from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
 from qtool.transforms.respell.spellings import respell
 from qtool.transforms.respell.tile_as_resize import tile_as_resize
@@ -168,7 +170,17 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, Choice()).updated(found)
     _free_averages(model, matches.ranges, trained)
-    return Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations, split=split)
+    prepared = Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations, split=split)
+    use_arithmetic(prepared)
+    return prepared
+
+
+def use_arithmetic(prepared: Prepared) -> None:
+    """Marks the model for the target's arithmetic, and respells what float16 could not hold."""
+    if costs := prepared.settings.target.costs:
+        set_arithmetic(prepared.model, costs.arithmetic)
+        for graph in prepared.model.graphs if costs.arithmetic == "float16" else ():
+            fit_float16(graph, prepared.stats, {*prepared.choices, *prepared.given_ranges})
 
 
 def _delay_joins(model: Model, settings: Settings, stats: Statistics, keep: Set[Tensor]) -> list[Tensor]:

@@ -15,6 +15,7 @@ from qtool.plan.decision import Decision
 from qtool.plan.min_cut import cheapest_split, saving
 from qtool.plan.prepared import Prepared
 from qtool.targets.costs import Kernel, is_noticeable
+from qtool.targets.cpus import GENERIC
 from qtool.transforms.layers import is_float_constant
 
 
@@ -30,7 +31,7 @@ def with_float_activations(prepared: Prepared, op: Operator) -> str:
     assert costs is not None
     if not _has_weights(op):
         return "float32"
-    if target.refusal(op, "dynamic"):
+    if target.refusal(op, "dynamic") or costs.ends_float16(Kernel(op, "dynamic")):
         return "weight-only"
     dynamic, unpacked = (costs.nanoseconds(kernel_for(prepared, op, each)) for each in ("dynamic", "weight-only"))
     return "weight-only" if unpacked < dynamic else "dynamic"
@@ -62,10 +63,12 @@ def faster_precisions(
     gains = {op: times[op] - costs.nanoseconds(wide[op]) for op in free}
     # Only slow kernels, and the conversions around operators that are wide already, are worth leaving integers for.
     islands = [tensor for op in now if now[op].precision not in STATIC for tensor in op.outputs + op.operands[:1]]
+    if costs.cpu != GENERIC:  # those at the ports too, or integers could stay where they are slower than float
+        islands += graph.inputs + graph.outputs
     at_most = sum(max(gain, 0) for gain in gains.values()) + sum(
         costs.conversion(t, settings.mode) for t in islands if not t.is_constant
     )
-    if not is_noticeable(at_most, sum(times.values()), graph):
+    if not costs.is_worth_floats(at_most, sum(times.values()), graph):
         return {}
 
     links = [(costs.conversion(tensor, settings.mode), users) for tensor, users in _users(graph, decisions).items()]
@@ -74,7 +77,7 @@ def faster_precisions(
         port for port, dtype in (("input", settings.input_type), ("output", settings.output_type)) if dtype == "float32"
     }
     chosen = cheapest_split(gains, links, floats)
-    if not is_noticeable(gain := saving(chosen, gains, links, floats), sum(times.values()), graph):
+    if not costs.is_worth_floats(gain := saving(chosen, gains, links, floats), sum(times.values()), graph):
         return {}
     if not is_noticeable(gain - saving(free, gains, links, floats), sum(times.values()) - gain, graph):
         chosen = free  # the last few integer operators would cost accuracy, and gain next to nothing
@@ -101,7 +104,7 @@ def unpacked_layers(
     ]
     gain = sum(times[op] - costs.nanoseconds(kernel_for(prepared, op, "weight-only")) for op in slow)
     decision = Decision("weight-only", "its dynamic range kernel is slower than the float one", for_speed=True)
-    return dict.fromkeys(slow, decision) if is_noticeable(gain, sum(times.values()), graph) else {}
+    return dict.fromkeys(slow, decision) if costs.is_worth_floats(gain, sum(times.values()), graph) else {}
 
 
 def _has_weights(op: Operator) -> bool:

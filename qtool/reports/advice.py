@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qtool.evaluation.evaluator import Evaluator, Score
-from qtool.evaluation.latency import Latency, is_slower, why_slower
+from qtool.evaluation.latency import Latency, slowness
 from qtool.evaluation.tasks.task import POOR_DB, Task
 from qtool.model import Graph, Model
 from qtool.options.settings import Settings
@@ -11,26 +11,11 @@ from qtool.plan.raw_inputs import normalizes_an_input
 
 _LONGEST_NAME = 40
 _BROKEN_DB = 6.0  # no way of reading the outputs survives an error of half
-# Where nothing was timed. The target's costs can be off by a third.
-_LIKELY_SLOWER, _NOTICEABLE_NANOSECONDS = 1.3, 20_000
 
 
-def slow_result(original: Graph, quantized: Graph, settings: Settings, latency: Latency) -> list[str]:
+def slow_result(quantized: Graph, settings: Settings, latency: Latency) -> str | None:
     costs = settings.target.costs
-    if costs is None:
-        return []
-    if latency["ratio"] is None:
-        before, after = costs.total(original), costs.total(quantized)
-        if after < _LIKELY_SLOWER * before or after - before < _NOTICEABLE_NANOSECONDS:
-            return []
-        finding = "The result is likely to be slower than the float model on a CPU"
-    elif is_slower(latency):
-        finding = (
-            f"The result is slower than the float model: it takes {latency['ratio']:.1f} times as long on this CPU"
-        )
-    else:
-        return []
-    return [f"{finding}. {why_slower(quantized, costs)} {_faster_flags(settings)}"]
+    return slowness(latency, quantized, costs, _faster_flags(settings)) if costs else None
 
 
 def _faster_flags(settings: Settings) -> str:

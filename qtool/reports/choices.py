@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from html import escape
 
-from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
 from qtool.reports import content, page
 from qtool.reports.charts import Plot, ticks
@@ -15,8 +14,8 @@ from qtool.reports.results.explore import Candidate, ExploreReport
 from qtool.text import printable
 
 LEGEND = (
-    "Time: against the float model, on one thread of this machine. "
-    "Beaten: another form is as good in accuracy, in size, and in time where that was measured."
+    "Time: against the float model, by the CPU's costs. Here: the same, measured on one thread of this machine. "
+    "Beaten: another form is as good in accuracy, in size, and in time where that is known."
 )
 # Above this an error no longer matters, so the chart spends no room there.
 _MOST_DECIBELS = 60
@@ -26,6 +25,8 @@ def facts(report: ExploreReport) -> dict[str, str]:
     model, samples = report["model"], report["samples"]
     measured = f"{samples['count']:,} {samples['source']} samples" if samples["count"] else "no samples"
     found = {"Float": f"{printable(model['path'])}, {model['bytes']:,} bytes", "Target": report["target"]}
+    if cpu := report["candidates"][0]["latency"]["cpu"]:
+        found["CPU"] = cpu
     if task := report["candidates"][0]["task"]:
         found["Task"] = f"{task['name']}, against {content.truth_of(task)}"
     return found | {"Measured on": measured}
@@ -40,21 +41,21 @@ def table(report: ExploreReport) -> Table:
     figures = _task_figures(report)
     rows = []
     for each in sorted(report["candidates"], key=lambda candidate: candidate["bytes"]):
-        ratio, sqnr = each["latency"]["ratio"], each["sqnr_db"]
+        ratios, sqnr = (each["latency"]["estimated_ratio"], each["latency"]["ratio"]), each["sqnr_db"]
         values = [(_figures(each).get(name), unit) for name, unit in figures.items()]
         rows.append(
             [
                 Cell(each["name"]),
                 Cell(", ".join(_notes(report, each))),
                 Cell(f"{each['bytes']:,}", each["bytes"]),
-                Cell("-") if ratio is None else Cell(f"{ratio:.2f}x", ratio),
+                *(Cell("-") if ratio is None else Cell(f"{ratio:.2f}x", ratio) for ratio in ratios),
                 *(
                     Cell("-") if v is None else Cell(content.with_unit(v, unit), v)
                     for v, unit in [*values, (sqnr, "dB")]
                 ),
             ]
         )
-    return Table(["Form", "", "Bytes", "Time", *figures, "SQNR"], rows, text_columns=2)
+    return Table(["Form", "", "Bytes", "Time", "Here", *figures, "SQNR"], rows, text_columns=2)
 
 
 def render(report: ExploreReport) -> str:
@@ -65,7 +66,7 @@ def render(report: ExploreReport) -> str:
     )
     charts = [
         _chart(report, "size, in percent of float", lambda each: 100 * each["bytes"] / report["model"]["bytes"]),
-        _chart(report, "time, in percent of float", lambda each: 100 * (each["latency"]["ratio"] or 0)),
+        _chart(report, "time, in percent of float", lambda each: 100 * (each["latency"]["estimated_ratio"] or 0)),
     ]
     body = [
         f'<h1>qtool explore <span class="badge passed">{best["name"]} is recommended</span></h1>',
@@ -82,7 +83,7 @@ def _notes(report: ExploreReport, candidate: Candidate) -> list[str]:
         "recommended": candidate["name"] == report["recommended"],
         "beaten": candidate["dominated"],
         "poor": candidate["poor"],
-        "slower": is_slower(candidate["latency"]),
+        "slower": candidate["latency"]["slower"],
     }
     return [note for note, holds in notes.items() if holds]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import NamedTuple
 
+from qtool.evaluation.latency import Latency
 from qtool.evaluation.output_error import OutputReport, PartReport
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import TASKS
@@ -25,6 +26,16 @@ class Table(NamedTuple):
     headers: list[str]
     rows: list[list[Cell]]
     text_columns: int = 1
+
+
+def latency_facts(latency: Latency) -> dict[str, str]:
+    found = {}
+    if (ratio := latency["estimated_ratio"]) is not None:
+        found["Estimate"] = f"{ratio:.2f} times float's time, by the costs of --cpu {latency['cpu']}"
+    if latency["ratio"] is not None:
+        times = f"{latency['float_ms']:.3g} -> {latency['quantized_ms']:.3g} ms"
+        found["Latency"] = f"{times} ({latency['ratio']:.2f} times float), on one thread of this machine"
+    return found
 
 
 def title_of(entry: OutputReport) -> str:
@@ -72,9 +83,7 @@ def facts(report: CompareReport) -> dict[str, str]:
         found["Drop"] = (
             f"{accuracy['drop']:.2f} points (95% interval {low:.2f} to {high:.2f}): {significance(accuracy)}"
         )
-    if (latency := report["latency"])["ratio"] is not None:
-        times = f"{latency['float_ms']:.3g} -> {latency['quantized_ms']:.3g} ms"
-        found["Latency"] = f"{times} ({latency['ratio']:.2f} times float), on one thread of this machine"
+    found |= latency_facts(report["latency"])
     if report["metric"] is not None:
         found["Metric"] = f"{report['metric']:.6g}"
     return found

@@ -15,6 +15,7 @@ from qtool.plan.planner import Planner
 from qtool.plan.prepared import Overrides, Prepared, merged
 from qtool.plan.sections import ModelPlans
 from qtool.progress import Progress
+from qtool.search.arithmetic import Found, with_best_arithmetic
 from qtool.search.candidates import Candidate, CandidateBuilder
 from qtool.search.climb import NO_COST, SAME, Climb, for_goals
 from qtool.search.constraints import Margin, margin_loss, total_loss
@@ -38,15 +39,19 @@ def search_samples(
     prepared: Prepared, planner: Planner, observed: Observed, finish: Finish, progress: Progress
 ) -> tuple[Candidate, list[Step]]:
     """Returns the result, and the techniques that were tried on it."""
-    samples, evaluator = observed.samples, observed.evaluator
+    samples, evaluator, settings = observed.samples, observed.evaluator, prepared.settings
     focuses = evaluator.focuses if evaluator else {}
-    context = Context(samples.all, samples.fitting, focuses, planner, prepared.settings.effort.fit, progress)
-    builder = CandidateBuilder(prepared, context, evaluator)
-    fitter = Fitter(builder, finish)
+    context = Context(samples.all, samples.fitting, focuses, planner, settings.effort.fit, progress)
+
+    def best_of(model: Prepared) -> Found:
+        builder = CandidateBuilder(model, context, evaluator)
+        fitter = Fitter(builder, finish)
+        candidate = fitter.fit(_Search(builder, fitter).run().overrides)
+        return candidate, fitter.steps_of(candidate)
+
     # How BLAS splits a product over threads changes its rounding, so it gets one and the work is shared out here.
     with threadpool_limits(1, "blas"):
-        candidate = fitter.fit(_Search(builder, fitter).run().overrides)
-    return candidate, fitter.steps_of(candidate)
+        return with_best_arithmetic(prepared, best_of) if settings.chooses_arithmetic else best_of(prepared)
 
 
 def search_text(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import record_of
+from qtool.targets.cpus import GENERIC
 from qtool.targets.weight_forms import WeightForm
 
 # A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and
@@ -23,8 +25,11 @@ class Kernel(NamedTuple):
     weights: WeightForm | None = None
 
 
+@dataclass(frozen=True)
 class Costs(ABC):
-    delegate: str  # the name of what runs the fast kernels
+    delegate: ClassVar[str]  # the name of what runs the fast kernels
+    cpu: str = GENERIC
+    arithmetic: str = "float32"  # of the delegate's float kernels
 
     @abstractmethod
     def is_delegated(self, kernel: Kernel) -> bool: ...
@@ -37,11 +42,27 @@ class Costs(ABC):
     def conversion(self, tensor: Tensor, dtype: str) -> float:
         """The nanoseconds between float32 and this type, either way."""
 
+    @abstractmethod
+    def ends_float16(self, kernel: Kernel) -> bool:
+        """Whether the arithmetic is float16, and yet its result is float32, as all the floats computed from it are."""
+
     def total(self, graph: Graph) -> float:
-        return sum(map(self.nanoseconds, kernels_of(graph)))
+        plain, total = replace(self, arithmetic="float32"), 0.0
+        in_float32: set[Tensor] = set()
+        for kernel in kernels_of(graph):
+            op = kernel.op
+            is_plain = self.ends_float16(kernel) or not in_float32.isdisjoint(op.operands)
+            total += (plain if is_plain else self).nanoseconds(kernel)
+            if is_plain and self.is_delegated(kernel):
+                in_float32.update(tensor for tensor in op.outputs if tensor.dtype == "float32")
+        return total
 
     def undelegated(self, graph: Graph) -> list[Kernel]:
         return [kernel for kernel in kernels_of(graph) if not self.is_delegated(kernel)]
+
+    def is_worth_floats(self, gain: float, total: float, graph: Graph) -> bool:
+        """Whoever names a CPU has no NPU to keep integers for, so then any gain counts."""
+        return is_noticeable(gain, total, graph) if self.cpu == GENERIC else gain > 0
 
 
 def is_noticeable(gain: float, total: float, graph: Graph) -> bool:

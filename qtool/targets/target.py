@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypedDict
 
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.targets.capabilities import STATIC, Capabilities
+from qtool.targets.cpus import GENERIC, WITH_FLOAT16, resolve_cpu
 from qtool.targets.equivalents import EQUIVALENTS
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import is_foreign_to_litert
@@ -67,6 +70,20 @@ class Target(Capabilities):
         if name:
             raise UsageError(f"--oldest-runtime names a release of LiteRT, not of {self.title}. Leave it out.")
         return self
+
+    def for_cpu(self, cpu: str | None, arithmetic: str | None) -> Target:
+        """The target as it plans for --cpu and --arithmetic, given or not."""
+        if not (cpu or arithmetic):
+            return self
+        if self.costs is None:
+            flag = "--cpu" if cpu else "--arithmetic"
+            raise UsageError(f"{flag} describes LiteRT on a CPU, not {self.title}. Leave it out.")
+        resolved = resolve_cpu(cpu or GENERIC)
+        if arithmetic == "float16" and resolved not in (GENERIC, WITH_FLOAT16):
+            raise UsageError(f"--cpu {resolved} has no float16 arithmetic. Leave out --arithmetic float16.")
+        target = copy.copy(self)
+        target.costs = replace(self.costs, cpu=resolved, arithmetic=arithmetic or "float32")
+        return target
 
     def runtimes_report(self, model: Model) -> RuntimesReport:
         """Which releases of its runtime compute the model."""

@@ -79,7 +79,7 @@ def test_without_data_it_says_that_accuracy_is_unknown(cli, case):
 
 
 def candidate(name, size, ratio, sqnr):
-    latency = {"ratio": ratio, "float_ms": 10, "quantized_ms": 10 * ratio}
+    latency = {"estimated_ratio": ratio, "slower": ratio > 1.3, "ratio": 1 / ratio}  # this machine has no say
     return {"name": name, "bytes": size, "latency": latency, "sqnr_db": sqnr, "task": None, "flags": []}
 
 

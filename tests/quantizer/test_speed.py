@@ -136,7 +136,7 @@ def test_only_costly_operators_are_blamed_for_a_slow_result():
 
     b = Builder()
     pooled = b.op("MEAN", [b.conv(b.input((1, 24, 24, 32)), 32), [1, 2]], (1, 32))
-    assert "without VNNI" in cause(b.model(b.op("SOFTMAX", [pooled], beta=1.0)), b.samples(4))
+    assert "takes all its costly operators" in cause(b.model(b.op("SOFTMAX", [pooled], beta=1.0)), b.samples(4))
     assert cause(*image_model(prelu)) == "XNNPACK does not take 3 PRELU."
 
 

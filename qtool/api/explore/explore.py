@@ -33,6 +33,7 @@ from qtool.reports.results.compare import CompareReport
 from qtool.reports.results.explore import Candidate, ExploreReport, JudgedSamples
 from qtool.reports.results.quantize import QuantizeReport
 from qtool.runtime import RunError
+from qtool.targets.cpus import resolve_cpu
 
 _TASK_OPTIONS = ("task", "logits", "ignore_output")
 _FEW_SAMPLES = 30
@@ -51,10 +52,13 @@ def explore(
 ) -> ExploreReport:
     """Returns the report that `qtool explore --json` prints. With `output`, the models are kept in that folder.
 
-    The options are `target`, `threads`, `converter`, the task flags and the DATA flags, with underscores for hyphens.
+    The options are `target`, `cpu`, `threads`, `converter`, the task flags and the DATA flags, with underscores
+    for hyphens.
     """
     given = checked_options(options)
-    split_data_options(given, allowed=("target", "threads", "converter", *_TASK_OPTIONS))
+    if "cpu" in given:
+        given["cpu"] = resolve_cpu(given["cpu"])
+    split_data_options(given, allowed=("target", "cpu", "threads", "converter", *_TASK_OPTIONS))
     if labels is not None and test is None:
         raise UsageError("--labels describe the samples of --test. Add --test DATA.")
     if isinstance(calibration, Iterator) or isinstance(test, Iterator):
@@ -178,7 +182,7 @@ class _Explorer:
         if not form.options:  # what concerns the data holds for every form; what concerns a form is in the table
             notes = (*report["diagnostics"], *measured["diagnostics"])
             self.diagnostics += [note for note in notes if note["code"] not in ("poor", "slower")]
-        shared = {name: value for name, value in self._given.items() if name in ("target", *_TASK_OPTIONS)}
+        shared = {name: value for name, value in self._given.items() if name in ("target", "cpu", *_TASK_OPTIONS)}
         candidate: Candidate = {
             "name": form.name,
             "mode": report["settings"]["mode"],

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qtool.evaluation.latency import is_slower
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.task import POOR_DB
 from qtool.reports.results.explore import Candidate
@@ -12,9 +11,9 @@ from qtool.targets.capabilities import STATIC
 
 # From here on, more accuracy rarely shows in any task, so it is not worth size or time.
 _AMPLE_DB = 30.0
-# The default is the best tested form, so another must save more than timing varies by.
+# The default is the best tested form, so another must save more than an estimate may be off by.
 _CLEAR_SAVING = 0.85
-_TIMING_NOISE = 1.1
+_AS_FAST = 1.1
 
 
 def beats(first: Candidate, second: Candidate) -> bool:
@@ -39,14 +38,14 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     default = candidates[0]
     if default["sqnr_db"] is None:
         return default, "Accuracy was not measured, so this is just the default. Add --calibration or --test DATA."
-    if default["latency"]["ratio"] is None and default["mode"] in STATIC:
+    if default["latency"]["estimated_ratio"] is None and default["mode"] in STATIC:
         # Such a target was chosen for its integer arithmetic, and nothing here shows what float would cost on it.
         candidates = [each for each in candidates if each["mode"] in STATIC]
     unbeaten = [each for each in candidates if not is_beaten(each, candidates)]
     unbeaten = [each for each in unbeaten if not any(_nearly_beats(other, each) for other in unbeaten)]
     if not (sound := [each for each in unbeaten if not is_poor(each)]):
         return max(unbeaten, key=_accuracy), "Every form is poor, and this is the most accurate."
-    quick = [each for each in sound if not is_slower(each["latency"])] or sound
+    quick = [each for each in sound if not each["latency"]["slower"]] or sound
     safe = [each for each in quick if (each["sqnr_db"] or 0) >= _AMPLE_DB or _is_as_accurate(each, default)] or quick
     best = min(safe, key=lambda each: _cost(each) * (_CLEAR_SAVING if each is default else 1))
     if best is default:
@@ -55,8 +54,8 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
 
 
 def _nearly_beats(first: Candidate, second: Candidate) -> bool:
-    """So that the noise of timing does not decide between forms that are equally fast."""
-    is_as_fast = (first["latency"]["ratio"] or 0) <= _TIMING_NOISE * (second["latency"]["ratio"] or 0)
+    """The costs cannot decide between forms that are about equally fast."""
+    is_as_fast = (first["latency"]["estimated_ratio"] or 0) <= _AS_FAST * (second["latency"]["estimated_ratio"] or 0)
     return is_as_fast and first["bytes"] < second["bytes"] and _is_as_accurate(first, second)
 
 
@@ -75,8 +74,8 @@ def _is_as_accurate(first: Candidate, second: Candidate) -> bool:
 
 
 def _merits(candidate: Candidate) -> tuple[float, ...]:
-    return -candidate["bytes"], -(candidate["latency"]["ratio"] or 0), *_accuracy(candidate)
+    return -candidate["bytes"], -(candidate["latency"]["estimated_ratio"] or 0), *_accuracy(candidate)
 
 
 def _cost(candidate: Candidate) -> float:
-    return float(candidate["bytes"] * (candidate["latency"]["ratio"] or 1))
+    return float(candidate["bytes"] * (candidate["latency"]["estimated_ratio"] or 1))

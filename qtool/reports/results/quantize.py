@@ -35,6 +35,8 @@ class ShownSettings(TypedDict):
     output_type: str
     min_sqnr: float | None
     prefer: str
+    cpu: str | None
+    arithmetic: str
 
 
 class WideOperator(TypedDict):
