@@ -12,7 +12,6 @@ import numpy as np
 
 from qtool import kernels
 from qtool.analysis.comparison import gates, language
-from qtool.analysis.comparison.advice import Advice, possible_targets
 from qtool.analysis.comparison.blame import Diagnoser
 from qtool.analysis.comparison.changes import Changes
 from qtool.analysis.comparison.pairing import Pair, Reordered, before_post_processor, cut_alike, pair_up, require_order
@@ -23,6 +22,7 @@ from qtool.api.onnx import conversion_diagnostics, converted
 from qtool.api.task_bundle.compare import also_for_bundles
 from qtool.arguments import checked
 from qtool.data import DataOptions, SampleSet, open_data
+from qtool.data.class_names import class_names
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
@@ -38,8 +38,10 @@ from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.model.names import ShortNames
 from qtool.progress import Progress, checked_progress
+from qtool.reports.advice import Form, possible_targets
 from qtool.reports.diagnostics import coded, without_data_paths
 from qtool.reports.results.compare import CompareReport, DataSet, Findings, Suspect, TensorError, TraceReport
+from qtool.reports.verdict import Evidence, judge, picks_rows
 from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import LITERT, Runtime
@@ -47,6 +49,7 @@ from qtool.runtime.steps import Runner, run_samples, usable_threads
 from qtool.runtime.subsets import at_most, everything
 from qtool.targets import target_for
 from qtool.targets.float16_arithmetic import arithmetic_of
+from qtool.transforms.cut import before_opaque_operators
 from qtool.workers import side_by_side
 
 MetricFunction = Callable[[list[Array], list[Array]], float]
@@ -188,7 +191,7 @@ class _Comparison:
         self.is_simulated = self.whole.run.model is not quantized.model
         self._targets = possible_targets(quantized.model, runtime)
         self._names = ShortNames(original.model)
-        self._advice = Advice(self._names, quantized.model, self._targets)
+        self._form = Form.of_file(quantized.model, self._targets)
         self._files = original.file if cut is original.model else None, quantized.file
         in_float16 = arithmetic_of(quantized.model) == "float16"
         self.can_time = runtime is LITERT and (in_float16 or not self.is_simulated)
@@ -257,14 +260,20 @@ class _Comparison:
         self.diagnostics += coded("data", *(warning for samples in sets for warning in samples.warnings))
         self.diagnostics += coded("data", *(truths.warnings if truths else ()))
         self.diagnostics += coded("weak-evidence", *(task.warnings() if task else ()))
-        self.gaps += [*unmeasured_signatures(model, groups, options), *unmeasured_outputs(all_errors, task)]
+        without_data = list(unmeasured_signatures(model, groups, options))
+        self.gaps += [*without_data, *unmeasured_outputs(all_errors, task)]
         self.diagnostics += coded("not-measured", *self.gaps)
         self.diagnostics += coded("weak-evidence", task.doubt() if task and truths else None)
         for part in (part for output in outputs for part in output["parts"]):
             part["short_name"] = self._names.of_name(part["name"])
         if task and not task.has_classes:
             outputs = [output | {"top1_agreement": None} for output in outputs]
+        paths = [path for samples in sets for path in samples.paths]
+        classes = class_names(model, labels, paths, task.class_count) if task and pictures else []
+        has_raw_logits = any(each["code"] == "task-flags" for each in self.diagnostics)
+        is_picking = picks_rows(before_opaque_operators(model))
         return {
+            "verdict": judge(Evidence(task, all_errors, has_raw_logits, is_picking, bool(without_data))),
             "data": data,
             "labels_sha256": truths.digest if truths else None,
             "samples": sum(map(len, sets)),
@@ -275,7 +284,7 @@ class _Comparison:
             "metric": mean.result()["metric"] if mean else None,
             "task": task.report() if task else None,
             "latency": self._latency(pairs[0], sets[0]),
-            "changed": changes.report(pictures),
+            "changed": changes.report(pictures, classes),
             "traces": traces,
             "tensors": self._tensors,
             "blame": self._most_to_blame(),
@@ -354,7 +363,7 @@ class _Comparison:
                 "not-measured", f"The error could not be traced through the tensors: {error.cause}."
             )
             return None
-        diagnoser = Diagnoser(trace, self._advice)
+        diagnoser = Diagnoser(trace, self._form, self._names, has_task=self.task is not None)
         suspects = sorted(diagnoser.suspects(), key=lambda meter: meter.effect_db)[:_SUSPECTS]
         first = len(self._tensors)
         self._tensors += [meter.report(pair.signature, self._names.of(meter.match.original)) for meter in trace.meters]

@@ -12,17 +12,22 @@ from qtool.api.onnx import conversion_diagnostics
 from qtool.api.request import Request
 from qtool.api.verify import Proof
 from qtool.api.workload import Quantized
-from qtool.evaluation.evidence import unmeasured_outputs
+from qtool.evaluation.evaluator import Evaluator, Score
+from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.intervals import sqnr_interval, task_interval
 from qtool.evaluation.latency import Latency
 from qtool.evaluation.tasks.task import Task, TaskReport
 from qtool.model import Model
 from qtool.model.names import ShortNames
+from qtool.operators import record_of
+from qtool.options.choices import STATIC
+from qtool.options.settings import Settings
 from qtool.plan.planner import Plan
 from qtool.plan.precision import UNSEEN
-from qtool.reports.advice import poor_result, slow_result
+from qtool.reports.advice import on_verdict, slow_result
 from qtool.reports.diagnostics import coded, diagnosed
 from qtool.reports.results.quantize import Approximation, FileReport, QuantizeReport, SampleCounts, WideOperator
+from qtool.reports.verdict import Evidence, Verdict, judge, picks_rows
 from qtool.runtime.subsets import sample_ids
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.transforms.cut import has_opaque_operators
@@ -84,6 +89,7 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof
             "cpu": costs.cpu if costs else None,
             "arithmetic": costs.arithmetic if costs else "float32",
         },
+        "form": _form(plans, settings.mode),
         "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
         "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
         "wide_operators": [op for plan in plans for op in wide_operators(plan, names)],
@@ -101,6 +107,7 @@ def build_report(
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
     report = file_report(request, [plan], model.format, proof)
+    verdict = verdict_on(score, observed.evaluator, original, settings)
     diagnostics = [
         *coded("misleading-name", *_misleading_name(request.output, model)),
         *coded("data", *(warning for samples in sets for warning in samples.warnings), *observed.warnings),
@@ -115,12 +122,13 @@ def build_report(
         *coded("not-measured", None if is_whole or latency["ratio"] is None else _PARTLY_TIMED),
         *coded("slower", slow_result(model.graphs[timed], settings, latency)),
         *coded("task-flags", *(observed.evaluator.suggestions() if score and observed.evaluator else ())),
-        *coded("poor", *poor_result(model, settings, score, observed.evaluator)),
+        *on_verdict(verdict, model, settings, score, observed.evaluator.reference if observed.evaluator else model),
     ]
     report["settings"]["arithmetic"] = arithmetic_of(model)  # the search may have chosen it
     return {
         **report,
         **settings.target.runtimes_report(model),
+        "verdict": verdict,
         "sqnr_db": round(score.sqnr, 2) if score and is_whole else None,
         "sqnr_interval": list(sqnr_interval(score.errors)) if score and score.errors and is_whole else None,
         "task": _task(score.task) if score and score.task else None,
@@ -130,6 +138,27 @@ def build_report(
         "samples": _sample_counts(observed.samples),
         **diagnosed(diagnostics),
     }
+
+
+def verdict_on(score: Score | None, evaluator: Evaluator | None, original: Model, settings: Settings) -> Verdict:
+    if score is None or evaluator is None:
+        return judge(None)
+    measured = {samples.graph_index for samples, _ in evaluator.samples}
+    lacks_signatures = any(unmeasured_signatures(original, measured, settings.task))
+    has_raw_logits, is_picking = bool(evaluator.suggestions()), picks_rows(evaluator.reference)
+    return judge(Evidence(score.task, score.errors, has_raw_logits, is_picking, lacks_signatures))
+
+
+def _form(plans: Sequence[Plan], mode: str) -> str:
+    """What the layers got, which may be far from the mode that was asked for."""
+    decisions = {op: decision.precision for plan in plans for op, decision in plan.decisions.items()}
+    layers = Counter(precision for op, precision in decisions.items() if record_of(op).is_layer)
+    if not (counts := layers or Counter(decisions.values())):
+        return mode
+    precision, count = counts.most_common(1)[0]
+    if precision in STATIC and 2 * sum(each == precision for each in decisions.values()) <= len(decisions):
+        return "mixed"
+    return precision if len(counts) == 1 else f"mostly {precision}" if 3 * count >= 2 * counts.total() else "mixed"
 
 
 def _size(model: Model) -> int | None:

@@ -14,9 +14,10 @@ from qtool.evaluation.evaluator import Score
 from qtool.evaluation.latency import Timed, measure_latency
 from qtool.formats.bundle import FORMAT
 from qtool.plan.sections import ModelPlans, Weights
-from qtool.reports.advice import finding_of, remedies_for
+from qtool.reports.advice import on_verdict
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
 from qtool.reports.results.quantize import QuantizeReport, Section
+from qtool.reports.verdict import Evidence, judge
 from qtool.targets.weight_forms import WeightForm, in_words
 from qtool.workloads.language import litert_lm
 
@@ -29,9 +30,11 @@ def build_report(
     timed = Timed(lm.model, 0 if lm.fault else lm.decoder.decode_index)
     fitted = passages.fitting.size if passages and plans.is_fitted else 0
     judged = len(passages.judging) if passages else 0
+    verdict = judge(Evidence(task, ()) if task else None)
     return {
         **file_report(request, quantized.plans, FORMAT if lm.bundle else lm.model.format, proof),
         **settings.target.runtimes_report(lm.model),
+        "verdict": verdict,
         "sqnr_db": sqnr,
         "sqnr_interval": None,  # a passage's tokens are not independent, and the passages are too few
         "task": task.report() | {"unit": task.figures[task.headline].unit, "interval": None} if task else None,
@@ -55,7 +58,8 @@ def build_report(
             [
                 *coded("plan", *(note for plan in quantized.plans for note in plan.notes)),
                 *coded("runtime", *proof.warnings),
-                *_advice(plans, fitted, score),
+                *_on_text(plans, fitted, score),
+                *on_verdict(verdict, lm.model, settings, score, lm.model),
             ]
         ),
     }
@@ -84,23 +88,21 @@ def _weights_by_form(buffers: Iterable[Weights]) -> dict[str, int]:
     return dict(counts.most_common())
 
 
-def _advice(plans: ModelPlans, fitted: int, score: Score | None) -> list[Diagnostic]:
-    has_int4, advice = any(weights.form.dtype == "int4" for weights in plans.weights), []
+def _on_text(plans: ModelPlans, fitted: int, score: Score | None) -> list[Diagnostic]:
+    """Whether the text was enough."""
+    has_int4, found = any(weights.form.dtype == "int4" for weights in plans.weights), []
     if fault := plans.lm.fault:
-        advice += coded(
+        found += coded(
             "not-measured", f"Only the weights were rounded, since qtool cannot run this model on text: {fault}."
         )
     elif has_int4 and not score:
-        advice += coded(
+        found += coded(
             "not-calibrated",
             "Without text, int4 makes a small model much worse. "
             "Add --calibration TEXT, or --self-calibrate, which needs no data.",
         )
     if has_int4 and 0 < fitted < (enough := enough_tokens(plans.lm)):
-        advice += coded(
+        found += coded(
             "few-samples", f"The fit had only {fitted:,} tokens. This model needs {enough:,}: give it more text."
         )
-    if score and score.task and score.task.is_poor():
-        remedies = remedies_for(plans.lm.model, plans.settings, score, plans.lm.model)
-        advice += coded("poor", f"The result is poor: {finding_of(score)}. Try {remedies}.")
-    return advice
+    return found

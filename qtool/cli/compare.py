@@ -77,7 +77,7 @@ def command(all_tensors: bool, data_options: DataOptions, as_json: bool, **flags
         report = compare(**flags, **data_options._asdict(), pictures=has_page, progress=progress)
     for path, render, kind in documents:
         write_text(path, render(report), kind)
-    if [sample.pop("pictures") for sample in report["changed"] if "pictures" in sample]:
+    if [(sample.pop("pictures"), sample.pop("captions")) for sample in report["changed"] if "pictures" in sample]:
         click.echo("The HTML page shows photos from your data. Share it only with those who may see them.", err=True)
     output.finish(report, as_json, lambda report: _show(report, all_tensors))
 
@@ -103,7 +103,7 @@ def _show(report: CompareReport, all_tensors: bool) -> None:
         for name in named:
             console.print(f"  {name}: {output.printable(Redacted.whole(name))}", soft_wrap=True)
     if report["gates"]:
-        console.print(f"\n{content.verdict(report)}", style="bold")
+        console.print(f"\n{content.gate_count(report)}", style="bold")
     for gate in report["gates"]:
         state = ("pass", "green") if gate["ok"] else ("FAIL", "bold red")
         message = wrapped(console, f"{gate['name']}: {output.printable(gate['message'])}", indent=7).lstrip()

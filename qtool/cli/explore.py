@@ -54,6 +54,7 @@ def _show(report: ExploreReport) -> None:
     import shlex
 
     from qtool.reports import choices
+    from qtool.reports.verdict import in_words
 
     console, best = output.console(), choices.recommended(report)
     show_facts(console, choices.facts(report))
@@ -64,8 +65,9 @@ def _show(report: ExploreReport) -> None:
     for each in sorted(report["candidates"], key=lambda candidate: candidate["bytes"]):
         flags = output.printable(shlex.join(each["flags"])) or "(none)"
         console.print(f"  {each['name']:{width}}  {flags}", soft_wrap=True)
+    verdict = output.printable(in_words(best["verdict"]))
     console.print(f"\nRecommended: {best['name']}", style="bold")
-    console.print(wrapped(console, report["reason"], indent=2), soft_wrap=True)
+    console.print(wrapped(console, f"{report['reason']} Its accuracy is {verdict}.", indent=2), soft_wrap=True)
     console.print(f"  {output.printable(best['command'])}", style="cyan", soft_wrap=True)
     if best["path"]:
         console.print(f"  It is in {output.printable(best['path'])}, beside the others.", soft_wrap=True)

@@ -23,13 +23,14 @@ _PROOFS = {
 _COLUMN = 37  # two of them fit a terminal of 80
 
 
-def show_quantized(report: QuantizeReport, more: list[str]) -> None:
+def show_quantized(report: QuantizeReport, verdict: list[str], more: list[str]) -> None:
     """`more` lists the operators that were left wider."""
     settings, language = report["settings"], report["language"]
     after, total = report["output"]["bytes"], sum(language["weights"].values())
     before = report["input"]["bytes"] or after
     lines = [
         f"Wrote {report['output']['path']} ({settings['mode']}, for {settings['target']})",
+        *verdict,
         f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
     ]
     if total:

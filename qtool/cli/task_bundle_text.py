@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 def show_bundle(report: QuantizeReport) -> None:
-    lines = [f"Wrote {report['output']['path']}: {_size(report)}"]
+    from qtool.reports.verdict import in_words
+
+    lines = [f"Wrote {report['output']['path']}: {_size(report)}", f"  The verdict is {in_words(report['verdict'])}"]
     for member in report["members"]:
         if not (own := member["report"]):
             lines.append(f"  {member['name']}: unchanged, since {member['kept']}")

@@ -1,16 +1,27 @@
-"""Warns of a result that is slow or poor, and names flags that `quantize` accepts for this model and target."""
+"""All advice on flags. It names only those that `quantize` accepts for the target, and that would help the model."""
 
 from __future__ import annotations
 
-from qtool.evaluation.evaluator import Evaluator, Score
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from qtool.errors import UsageError
+from qtool.evaluation.evaluator import Score
 from qtool.evaluation.latency import Latency, slowness
-from qtool.evaluation.tasks.task import POOR_DB, Task
-from qtool.model import Graph, Model
+from qtool.evaluation.tasks.task import POOR_DB
+from qtool.model import Graph, Model, Tensor
+from qtool.model.names import ShortNames
 from qtool.options.settings import Settings
 from qtool.plan.raw_inputs import normalizes_an_input
-
-_LONGEST_NAME = 40
-_BROKEN_DB = 6.0  # no way of reading the outputs survives an error of half
+from qtool.reports.diagnostics import Diagnostic, coded
+from qtool.reports.verdict import Verdict
+from qtool.runtime.runtimes import Runtime
+from qtool.search.constraints import MARGIN, MARGIN_DB
+from qtool.targets import TARGETS, target_for
+from qtool.targets.capabilities import STATIC
+from qtool.targets.rules import findings
+from qtool.targets.target import Target
 
 
 def slow_result(quantized: Graph, settings: Settings, latency: Latency) -> str | None:
@@ -30,74 +41,147 @@ def _faster_flags(settings: Settings) -> str:
     return "--mode weight-only runs as fast as float, and is as small."
 
 
-def poor_result(model: Model, settings: Settings, score: Score | None, evaluator: Evaluator | None) -> list[str]:
-    """By the task's figure where there is one. Where the outputs call for task flags, SQNR is no judge."""
-    if score is None or evaluator is None:
+def possible_targets(model: Model, runtime: Runtime) -> list[Target]:
+    """A file does not name its target, but the runtime that the user chose does. The likeliest comes first.
+
+    Circle's targets differ in what they accept, so each one that would run the model is kept in mind.
+    """
+    if not runtime.is_litert and (chosen := [target for target in TARGETS.values() if target.runtime is runtime]):
+        return chosen[:1]
+    own = target_for(None, model.format)
+    others = [t for t in TARGETS.values() if t is not own and t.format == model.format == "circle"]
+    return [own, *(t for t in others if all(finding.severity != "error" for finding in findings(model, t)))]
+
+
+class Form(NamedTuple):
+    """How a model was quantized. Each method gives the flags for one way to more accuracy, if that way is open."""
+
+    targets: Sequence[Target]  # the likeliest first
+    mode: str
+    weights: str
+    ports: Sequence[str]  # the types of its inputs and of its outputs
+
+    @classmethod
+    def of_file(cls, model: Model, targets: Sequence[Target]) -> Form:
+        types = Counter(t.dtype for t in model.tensors() if t.quantization and t.dtype in STATIC and not t.data)
+        sides = model.graphs[0].inputs, model.graphs[0].outputs
+        ports = [next((tensor.dtype for tensor in side if tensor.quantization), "float32") for side in sides]
+        weights = "int4" if any(tensor.dtype == "int4" for tensor in model.tensors()) else "int8"
+        return cls(targets, types.most_common(1)[0][0] if types else "dynamic", weights, ports)
+
+    def wider_activations(self) -> list[str]:
+        """None where the target itself would rather widen to float, as one does whose int16 kernels are slow."""
+        suits = self.mode != "int16" and self.targets[0].wider_types[:1] == ("int16",) and self._accepts("int16")
+        return ["--mode", "int16"] if suits else []
+
+    def wider_weights(self) -> list[str]:
+        return ["--weights", "int8"] if self.weights == "int4" else []
+
+    def per_channel(self) -> list[str]:
+        flags = ["--granularity", "per-channel"]
+        if self._accepts(self.mode, "per-channel"):
+            return flags
+        return ["--mode", "int8", *flags] if self.mode == "uint8" and self._accepts("int8", "per-channel") else []
+
+    def _accepts(self, mode: str, granularity: str = "per-tensor") -> bool:
+        try:
+            for target in self.targets:
+                # Where integer ports are the default, they follow the mode.
+                ports = [mode if target.integer_io and port == self.mode else port for port in self.ports]
+                target.validate(mode, self.weights, 0, granularity, *ports)
+        except UsageError:
+            return False
+        return True
+
+
+def keep_float(tensors: Iterable[Tensor], names: ShortNames) -> list[str]:
+    return [word for tensor in dict.fromkeys(tensors) for word in ("--keep-float", _typed(names.of(tensor)))]
+
+
+def set_range(tensor: Tensor, names: ShortNames, low: float, high: float) -> list[str]:
+    return ["--set-range", f"{_typed(names.of(tensor))}={low:.4g}:{high:.4g}"]
+
+
+def _typed(name: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in name)
+
+
+def on_verdict(
+    verdict: Verdict, model: Model, settings: Settings, score: Score | None, original: Model
+) -> list[Diagnostic]:
+    """A poor result gets a warning. A fair one gets a note, unless a goal of the user's has replaced the margin."""
+    if score is None or verdict["grade"] not in ("poor", "fair"):
         return []
-    suggestions, task = evaluator.suggestions(), score.task
-    if task and (check := task.failed_check()) and not task.is_headline_poor():
-        return [f"The result is poor. {check.message}"]
-    is_poor = task.is_headline_poor() if task else None
-    if is_poor is None:
-        is_poor = score.sqnr < (_BROKEN_DB if suggestions else POOR_DB)
-    if not is_poor:
-        return []
-    remedies = remedies_for(model, settings, score, evaluator.reference)
-    explore = "`qtool explore` measures the other forms, and `qtool compare` shows which tensor is to blame."
-    return [
-        f"The result is poor: {finding_of(score)}. Try {remedies}. {explore}",
-    ]
+    remedies = remedies_for(model, settings, score, original)
+    if verdict["grade"] == "poor":
+        return coded("poor", f"The result is poor: {verdict['reason']}. {remedies}")
+    return [] if settings.goals else coded("outside-margin", remedies, severity="note")
 
 
 def remedies_for(model: Model, settings: Settings, score: Score, original: Model) -> str:
-    return ", or ".join(_remedies(model, settings, score, original))
+    """Whole sentences."""
+    remedies = [*_for_ports(model, settings, score, original), *_for_weights(settings)]
+    if not settings.effort.refines:
+        remedies.insert(0, "--effort normal")
+    elif settings.costs and settings.is_static and not (settings.keeps_layers or settings.goals or remedies):
+        # The search was free to give every layer float activations, so no goal and no more effort would gain much.
+        larger = "Try --mode float16, at half the float size." * ("float16" in settings.target.modes)
+        return f"The search found no form with 8-bit weights that does clearly better. {larger}".strip()
+    remedies += _for_activations(settings, score)
+    return f"Try {', or '.join(remedies or ['quantization-aware training'])}."
 
 
-def _finding_of_task(task: Task) -> str:
-    figure, value = task.figures[task.headline], task.result()[task.headline]
-    unit = figure.unit if figure.unit in ("%", "") else f" {figure.unit}"
-    return f"{task.headline} is {value:.4g}{unit} against the {'labels' if task.is_against_labels else 'float model'}"
-
-
-def finding_of(score: Score) -> str:
-    """The figure that speaks against a result."""
-    if score.task and score.task.is_headline_poor() is not None:
-        return _finding_of_task(score.task)
-    if not score.errors:
-        return ""
-    worst = min(score.errors, key=lambda error: error.sqnr)
-    name = worst.part.name
-    if len(name) > _LONGEST_NAME:
-        name = f"{'' if worst.part.is_whole else 'a part of '}output {worst.part.output}"
-    return f"{name} has an SQNR of {worst.sqnr:.1f} dB"
-
-
-def _remedies(model: Model, settings: Settings, score: Score, original: Model) -> list[str]:
-    remedies = [] if settings.effort.refines else ["--effort normal"]
-    goal, wider = _modest_goal(score), settings.target.wider_types
-    is_part = not min(score.errors, key=lambda error: error.sqnr).part.is_whole
+def _for_ports(model: Model, settings: Settings, score: Score, original: Model) -> Iterator[str]:
+    wider = settings.target.wider_types
+    is_part = score.errors and not min(score.errors, key=lambda error: error.sqnr).part.is_whole
     if is_part and settings.output_type in ("int8", "uint8"):
-        remedies += [] if settings.split_outputs else ["--split-outputs"]
+        if not settings.split_outputs:
+            yield "--split-outputs"
         if "float32" in wider:
-            remedies.append("--output-type float32")
+            yield "--output-type float32"
         elif "int16" in wider:
-            return [*remedies, f"--output-type int16 with {goal}"]
+            yield f"--output-type int16 with {_modest_goal(score)}"
     if any(port.dtype in ("int8", "uint8") for port in model.graphs[0].inputs) and normalizes_an_input(original):
         remedy = "--input-type float32" if "float32" in wider else "an export that takes its input already normalized"
-        remedies.append(f"{remedy} (the model normalizes raw features)")
-    if settings.weights == "int4":
-        if settings.mode in settings.target.block_modes and not (settings.block_size or settings.max_bytes):
-            remedies.append("--block-size 32")
-        remedies.append("--weights int8")
+        yield f"{remedy} (the model normalizes raw features)"
+
+
+def _for_weights(settings: Settings) -> Iterator[str]:
+    form = _form_of(settings)
+    has_room_for_blocks = settings.mode in settings.target.block_modes and not settings.max_bytes
+    if settings.weights == "int4" and has_room_for_blocks and not settings.block_size:
+        yield "--block-size 32"
+    if flags := form.wider_weights():
+        yield " ".join(flags)
+    if settings.granularity == "per-tensor" and settings.mode != "float16" and (flags := form.per_channel()):
+        yield " ".join(flags)
     if settings.max_bytes:
-        remedies.append("a larger --max-bytes")
-    if settings.target.integer_only:
-        return [*remedies, "quantization-aware training"]
-    return [*remedies, "leaving out --strict" if settings.strict else goal]
+        yield "a larger --max-bytes"
+
+
+def _for_activations(settings: Settings, score: Score) -> Iterator[str]:
+    if settings.target.integer_only or not settings.target.wider_types:
+        return
+    if settings.strict:
+        yield "leaving out --strict"
+    elif settings.costs and settings.is_static and settings.keeps_layers:
+        yield "leaving out --mode, so that each layer's precision is chosen"
+    elif settings.goals:
+        yield "a stricter goal"
+    elif not (settings.max_bytes or (settings.costs and settings.is_static)):
+        yield _modest_goal(score)
+
+
+def _form_of(settings: Settings) -> Form:
+    return Form([settings.target], settings.mode, settings.weights, (settings.input_type, settings.output_type))
 
 
 def _modest_goal(score: Score) -> str:
-    task = score.task
-    if task and task.is_headline_poor() and task.figures[task.headline].poor and not task.is_against_labels:
-        return f"--goal {task.headline}={task.figures[task.headline].poor:g}"
-    return f"--min-sqnr {max(POOR_DB, round(score.sqnr + 6)) if score.sqnr >= POOR_DB else POOR_DB:g}"
+    """The next line that the result misses: that for poor, or else the margin."""
+    if (task := score.task) and not task.is_against_labels and not task.failed_check():
+        figure = task.figures[task.headline]
+        if figure.poor and task.is_headline_poor():
+            return f"--goal {task.headline}={figure.poor:g}"
+        if figure.whole and task.loss() > MARGIN:
+            return f"--goal {task.headline}={figure.whole * (1 - MARGIN):g}"
+    return f"--min-sqnr {POOR_DB if score.sqnr < POOR_DB else max(MARGIN_DB, round(score.sqnr + 6)):g}"

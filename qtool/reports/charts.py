@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from html import escape
+from typing import NamedTuple
 
 from qtool.reports import content
 from qtool.reports.results.compare import ChannelRanges, CompareReport, Histograms
@@ -13,6 +14,15 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 10, 24
 # Above this an error no longer matters, and below 0 dB nothing is left, so the chart spends no room there.
 _DECIBELS_SHOWN = (-10.0, 70.0)
 _SERIES = {"sqnr_db": "so-far", "own_sqnr_db": "own", "effect_db": "effect"}
+_LETTER, _LINE = 8.5, 16  # pixels, at the size that a phone shows
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    name: str
+    style: str
+    tip: str
 
 
 class Plot:
@@ -45,6 +55,34 @@ class Plot:
             self.label("end", _LEFT - 6, self.y(value) + 4, text)
         for value, text in x_ticks.items():
             self.label("middle", self.x(value), self._height - 6, text)
+
+    def scatter(self, points: list[Point]) -> None:
+        """Each name takes the nearest place where it covers no other name and no point, with a line if that is far."""
+        centres = [(self.x(point.x), self.y(point.y)) for point in points]
+        taken = [(x, y, 10.0) for x, y in centres]  # middles and widths
+        for point, (x, y) in zip(points, centres, strict=True):
+            width = _LETTER * len(point.name)
+            places = [
+                (x + side * (width / 2 + 9), y + row * _LINE)
+                for row in sorted(range(-6, 7), key=abs)
+                for side in (1, -1)
+                if _LEFT <= x + side * (width + 9) <= self._width
+                and _LINE / 2 < y + row * _LINE < self._height - _BOTTOM
+            ]
+            free = (
+                (across, down)
+                for across, down in places
+                if all(abs(across - a) > (width + w) / 2 or abs(down - d) >= _LINE - 1 for a, d, w in taken)
+            )
+            across, down = next(free, (x, y - _LINE))
+            taken.append((across, down, width))
+            is_right = across > x
+            edge = round(x + (9 if is_right else -9), 1)
+            if down != y:
+                self.shapes.append(f'<polyline class="leader" points="{x},{y} {edge},{down:.1f}"/>')
+            tip = f"<title>{escape(point.tip)}</title>"
+            self.shapes.append(f'<circle class="{point.style}" cx="{x}" cy="{y}" r="5">{tip}</circle>')
+            self.label("name" if is_right else "name end", edge, down + 4, point.name)
 
     def svg(self, description: str) -> str:
         box = f"0 0 {self._width} {self._height}"

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from html import escape
 
+from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import TASKS
 from qtool.reports import content, page
-from qtool.reports.charts import Plot, ticks
+from qtool.reports.charts import Plot, Point, ticks
 from qtool.reports.content import Cell, Table
 from qtool.reports.results.explore import Candidate, ExploreReport
+from qtool.reports.verdict import in_words
+from qtool.search.constraints import MARGIN, MARGIN_DB
 from qtool.text import printable
 
 LEGEND = (
@@ -19,6 +21,8 @@ LEGEND = (
 )
 # Above this an error no longer matters, so the chart spends no room there.
 _MOST_DECIBELS = 60
+_LOSS_MARKS = (0, 1, 2, 5, 10, 20, 50, 100)  # points
+_CLOSEST_MARKS = 48  # pixels
 
 
 def facts(report: ExploreReport) -> dict[str, str]:
@@ -38,6 +42,18 @@ def recommended(report: ExploreReport) -> Candidate:
 
 
 def table(report: ExploreReport) -> Table:
+    """The forms by size, and then the float model that they are measured against."""
+    forms, task = _forms(report), report["candidates"][0]["task"]
+    own = {name: Cell("1.00x", 1) for name in ("Time", "Here")}
+    own |= {"Form": Cell("float"), "": Cell("the original"), "SQNR": Cell("exact", BEST_DB)}
+    own["Bytes"] = Cell(f"{report['model']['bytes']:,}", report["model"]["bytes"])
+    for name, figure in TASKS[task["name"]].figures.items() if task else ():
+        if task and (value := (task["float_figures"] or {}).get(name, figure.whole)) is not None:
+            own[name] = Cell(content.with_unit(value, figure.unit), value)
+    return forms._replace(rows=[*forms.rows, [own.get(header, Cell("-")) for header in forms.headers]])
+
+
+def _forms(report: ExploreReport) -> Table:
     figures = _task_figures(report)
     rows = []
     for each in sorted(report["candidates"], key=lambda candidate: candidate["bytes"]):
@@ -60,7 +76,6 @@ def table(report: ExploreReport) -> Table:
 
 def render(report: ExploreReport) -> str:
     best = recommended(report)
-    listed = "".join(f"<dt>{label}</dt><dd>{page.text(fact)}</dd>" for label, fact in facts(report).items())
     commands = "".join(
         f"<dt>{each['name']}</dt><dd><code>{page.text(each['command'])}</code></dd>" for each in report["candidates"]
     )
@@ -69,10 +84,16 @@ def render(report: ExploreReport) -> str:
         _chart(report, "time, in percent of float", lambda each: 100 * (each["latency"]["estimated_ratio"] or 0)),
     ]
     body = [
-        f'<h1>qtool explore <span class="badge passed">{best["name"]} is recommended</span></h1>',
-        f"<p>{report['reason']}</p><dl>{listed}{page.warnings(report)}</dl>",
+        page.banner(
+            best["verdict"]["grade"],
+            f"qtool explore: {report['model']['path']}",
+            f"{best['name']} is recommended",
+            f"{report['reason']} Its accuracy is {in_words(best['verdict'])}.",
+        ),
+        f"<p><code>{page.text(best['command'])}</code></p>",
         page.table(table(report), "candidates"),
         f'<p class="note">{LEGEND}</p><div class="figures">{"".join(charts)}</div>',
+        f"<dl>{page.definitions(facts(report))}{page.warnings(report)}</dl>",
         f"<h2>Commands</h2><dl>{commands}</dl>",
     ]
     return page.document(f"qtool explore: {report['model']['path']}", body)
@@ -80,9 +101,9 @@ def render(report: ExploreReport) -> str:
 
 def _notes(report: ExploreReport, candidate: Candidate) -> list[str]:
     notes = {
+        candidate["verdict"]["grade"]: candidate["verdict"]["grade"] != "unknown",
         "recommended": candidate["name"] == report["recommended"],
         "beaten": candidate["dominated"],
-        "poor": candidate["poor"],
         "slower": candidate["latency"]["slower"],
     }
     return [note for note, holds in notes.items() if holds]
@@ -102,38 +123,38 @@ def _task_figures(report: ExploreReport) -> dict[str, str]:
 
 
 def _chart(report: ExploreReport, title: str, cost: Callable[[Candidate], float]) -> str:
-    """Accuracy against a cost. That axis is logarithmic, as one slow form would crowd the others into a corner."""
-    name = next(iter(_task_figures(report)), None)
-    points = [
-        (
-            each,
-            math.log10(cost(each)),
-            _figures(each).get(name, 0) if name else min(each["sqnr_db"], _MOST_DECIBELS),
-        )
-        for each in report["candidates"]
-        if cost(each) and each["sqnr_db"] is not None
-    ]
-    if not points:
+    """Accuracy against a cost. Both axes are logarithmic, as one slow or broken form would crowd the others."""
+    shown = [each for each in report["candidates"] if cost(each) and each["sqnr_db"] is not None]
+    if not shown:
         return ""
-    _, xs, ys = zip(*points, strict=True)
-    margin = (max(ys) - min(ys)) / 8 or 1
-    left, right, bottom, top = min(xs) - 0.15, max(xs) + 0.15, min(ys) - margin, max(ys) + margin
-    plot = Plot((470, 280), (left, right), (bottom, top))
-    marks = (step * 10**power for power in range(6) for step in (1, 2, 3, 5))
-    plot.axes(
-        {math.log10(mark): f"{mark:,}%" for mark in marks if left <= math.log10(mark) <= right}, ticks(bottom, top, 6)
-    )
-    taken: list[tuple[float, float]] = []
-    for each, x, y in points:
+    xs, by_task = [math.log10(cost(each)) for each in shown], all(each["task"] for each in shown)
+    if by_task:  # by the smooth loss, since a count over a few samples puts most forms level
+        ys = [-math.log10(1 + 100 * each["task"]["loss"]) for each in shown if each["task"]]
+        margin, top = -math.log10(1 + 100 * MARGIN), 0.0
+    else:
+        ys = [min(each["sqnr_db"] or 0, _MOST_DECIBELS) for each in shown]
+        margin, top = MARGIN_DB, _MOST_DECIBELS
+    bottom, whole = min(*ys, margin), math.log10(100)
+    room, left, right = (top - bottom) / 8, min(*xs, whole) - 0.15, max(*xs, whole) + 0.15
+    plot = Plot((470, 280), (left, right), (bottom - room, top + room))
+    losses = {y: str(mark) for mark in _LOSS_MARKS if (y := -math.log10(1 + mark)) >= bottom - room}
+    plot.axes(_percent_marks(plot, left, right), losses if by_task else ticks(bottom - room, top, 6))
+    plot.rule("limit", margin)
+    points = [Point(whole, top, "float", "original", "The float model")]
+    for each, x, y in zip(shown, xs, ys, strict=True):
         style = "passed" if each["name"] == report["recommended"] else "none" if each["dominated"] else "float"
-        tip = escape(each["command"])
-        plot.shapes.append(
-            f'<circle class="{style}" cx="{plot.x(x)}" cy="{plot.y(y)}" r="5"><title>{tip}</title></circle>'
-        )
-        height = plot.y(y) - 9
-        while any(abs(across - plot.x(x)) < 48 and abs(down - height) < 11 for across, down in taken):
-            height += 13 if height > plot.y(y) else 26
-        taken.append((plot.x(x), height))
-        plot.label("middle", plot.x(x), height, each["name"])
-    caption = f"{name or 'SQNR in dB'} by {title}"
+        points.append(Point(x, y, each["name"], style, each["command"]))
+    plot.scatter(points)
+    accuracy = "Estimated loss in points" if by_task else f"SQNR in dB, up to {_MOST_DECIBELS},"
+    caption = f"{accuracy} by {title}. Top left is best, and the dashes are the margin."
     return f"<figure>{plot.svg(caption)}<figcaption>{caption}</figcaption></figure>"
+
+
+def _percent_marks(plot: Plot, left: float, right: float) -> dict[float, str]:
+    """The roundest that have room."""
+    marks: dict[float, str] = {}
+    for mark in (step * 10**power for step in (1, 5, 2, 3) for power in range(6)):
+        x = math.log10(mark)
+        if left <= x <= right and all(abs(plot.x(x) - plot.x(other)) >= _CLOSEST_MARKS for other in marks):
+            marks[x] = f"{mark:,}%"
+    return marks

@@ -12,6 +12,7 @@ from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.classify import Accuracy
 from qtool.evaluation.tasks.task import TaskReport
 from qtool.reports.results.compare import ChangedSample, CompareReport, Suspect, TensorError
+from qtool.reports.verdict import in_words
 from qtool.text import printable
 
 
@@ -55,7 +56,7 @@ def in_decibels(value: float) -> str:
     return "exact" if value >= BEST_DB else f"{value:.1f} dB"
 
 
-def verdict(report: CompareReport) -> str:
+def gate_count(report: CompareReport) -> str:
     gates, failed = report["gates"], sum(not gate["ok"] for gate in report["gates"])
     if not gates:
         return "No gates set"
@@ -66,6 +67,7 @@ def facts(report: CompareReport) -> dict[str, str]:
     original, quantized = report["models"]["float"], report["models"]["quantized"]
     runtime = "a simulation in float" if report["simulated"] else report["settings"]["runtime"]
     found = {
+        "Verdict": printable(in_words(report["verdict"])),
         "Float": f"{printable(original['path'])}, {original['bytes']:,} bytes",
         "Quantized": f"{printable(quantized['path'])}, {quantized['bytes']:,} bytes "
         f"({quantized['bytes'] / original['bytes']:.0%})",
@@ -73,7 +75,6 @@ def facts(report: CompareReport) -> dict[str, str]:
     }
     if task := report["task"]:
         found["Task"] = f"{task['name']}, against {truth_of(task)}: {task_figures(task)}"
-        found["Task"] += ". That is poor." * bool(task["poor"])
     else:
         found["Task"] = "none that qtool recognizes, so the outputs are judged by SQNR alone. --task names one"
     found["SQNR"] = f"{in_decibels(report['sqnr_db'])} (worst output or part)"

@@ -21,6 +21,7 @@ Code = Literal[
     "not-finite",
     "not-measured",
     "not-run",
+    "outside-margin",  # what would help a fair result
     "plan",  # what planning had to change or could not do
     "poor",
     "runtime",  # what a runtime said, lacks or gets wrong

@@ -17,7 +17,7 @@ _SPECIAL = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=
 
 def render(report: CompareReport) -> str:
     blocks = [
-        f"## qtool compare: {content.verdict(report).lower()}",
+        f"## qtool compare: {report['verdict']['grade']}" + f", {content.gate_count(report)}" * bool(report["gates"]),
         "\n".join(f"- **{label}:** {_text(fact)}" for label, fact in content.facts(report).items()),
         _table(content.outputs_table(report)),
         *(f"> **Warning:** {_text(warning)}" for warning in report["warnings"]),

@@ -6,6 +6,7 @@ import json
 from html import escape
 from importlib.resources import files
 
+from qtool.evaluation.tasks import TASKS
 from qtool.reports import charts, content
 from qtool.reports.content import Cell, Table
 from qtool.reports.results.common import Report
@@ -13,17 +14,26 @@ from qtool.reports.results.compare import ChangedSample, CompareReport, Suspect
 from qtool.text import printable
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+_HEADLINES = {
+    "good": "The quantized model is good",
+    "fair": "The quantized model is fair",
+    "poor": "The quantized model is poor",
+    "unknown": "It is not known whether the quantized model is good",
+}
 
 
 def render(report: CompareReport) -> str:
-    body = [_summary(report), table(content.outputs_table(report), "outputs")]
+    body = [_verdict(report), cards(_costs(report)), _cause(report), _gates_and_warnings(report)]
     if report["changed"]:
-        body += ["<h2>Samples that changed most</h2>", *map(_changed, report["changed"])]
+        samples = "".join(map(_changed, report["changed"]))
+        body += ["<h2>Samples that changed most</h2>", f'<div class="samples">{samples}</div>']
+    facts = {label: fact for label, fact in content.facts(report).items() if label != "Verdict"}
+    body += ["<h2>Figures</h2>", f"<dl>{definitions(facts)}</dl>", table(content.outputs_table(report), "outputs")]
     if report["tensors"]:
         body += [
             "<h2>Error along the graph</h2>",
             _legend({"so-far": "SQNR so far", "own": "with own error alone", "effect": "its effect on the outputs"}),
-            charts.error_along_graph(report),
+            f'<div class="wide">{charts.error_along_graph(report)}</div>',
         ]
     if report["blame"]:
         body += ["<h2>Most to blame</h2>", *(_suspect(report, *ranked) for ranked in enumerate(report["blame"], 1))]
@@ -55,16 +65,66 @@ def warnings(report: Report) -> str:
     return "".join(f'<dt class="warning">Warning</dt><dd>{text(warning)}</dd>' for warning in report["warnings"])
 
 
-def _summary(report: CompareReport) -> str:
-    state = "none" if not report["gates"] else _state(report["ok"])
-    facts = "".join(f"<dt>{label}</dt><dd>{text(fact)}</dd>" for label, fact in content.facts(report).items())
+def definitions(facts: dict[str, str]) -> str:
+    return "".join(f"<dt>{label}</dt><dd>{text(fact)}</dd>" for label, fact in facts.items())
+
+
+def banner(grade: str, command: str, headline: str, reason: str) -> str:
+    return (
+        f'<header class="{grade}"><p class="note">{text(command)}</p>'
+        f"<h1>{text(headline)}</h1><p>{text(reason)}</p></header>"
+    )
+
+
+def cards(figures: list[tuple[str, str]]) -> str:
+    """Each is a figure in large type, and what it is of."""
+    inner = "".join(f'<p><b>{text(figure)}</b><span class="note">{text(of)}</span></p>' for figure, of in figures)
+    return f'<div class="cards">{inner}</div>'
+
+
+def _verdict(report: CompareReport) -> str:
+    """A failed gate is the user's own verdict, so it comes ahead of qtool's."""
+    grade, reason = report["verdict"]["grade"], report["verdict"]["reason"]
+    command = f"qtool compare: {report['models']['quantized']['path']}"
+    if not report["ok"]:
+        return banner("poor", command, content.gate_count(report), f"By qtool's own margin it is {grade}: {reason}.")
+    return banner(grade, command, _HEADLINES[grade], f"Why: {reason}.")
+
+
+def _costs(report: CompareReport) -> list[tuple[str, str]]:
+    task, accuracy, samples = report["task"], report["accuracy"], f"on {report['samples']:,} samples"
+    if accuracy:
+        found = [(f"{accuracy['top1']:.1f}%", f"top-1 {samples}; float has {accuracy['float_top1']:.1f}%")]
+    elif task and (name := task["headline"]) in task["figures"]:
+        figure = content.with_unit(task["figures"][name], TASKS[task["name"]].figures[name].unit)
+        found = [(figure, f"{name} against {content.truth_of(task)}, {samples}")]
+    else:
+        found = [(content.in_decibels(report["sqnr_db"]), f"SQNR {samples}")]
+    before, after = (report["models"][role]["bytes"] for role in ("float", "quantized"))
+    found.append((f"{after / before:.0%}", f"of the float size: {after:,} bytes"))
+    if (ratio := report["latency"]["ratio"]) is not None:
+        found.append((f"{ratio:.0%}", "of the float time, on one thread of this machine"))
+    return found
+
+
+def _cause(report: CompareReport) -> str:
+    if not report["blame"]:
+        return ""
+    suspect, is_good = report["blame"][0], report["ok"] and report["verdict"]["grade"] == "good"
+    remedy = "" if is_good else f" Try <code>{text(content.remedy(suspect))}</code>"
+    return (
+        f"<p><b>Largest source of error:</b> <code>{text(content.layer_title(suspect))}</code>. "
+        f"{text(suspect['explanation'])}{remedy}</p>"
+    )
+
+
+def _gates_and_warnings(report: CompareReport) -> str:
     gates = "".join(
         f'<dt class="{_state(gate["ok"])}">{_state(gate["ok"]).capitalize()}</dt>'
         f"<dd><code>{gate['name']}</code> {text(gate['message'])}</dd>"
         for gate in report["gates"]
     )
-    badge = f'<span class="badge {state}">{content.verdict(report)}</span>'
-    return f"<h1>qtool compare {badge}</h1><dl>{facts}{gates}{warnings(report)}</dl>"
+    return f"<dl>{gates}{warnings(report)}</dl>" if gates or report["warnings"] else ""
 
 
 def _state(ok: bool) -> str:
@@ -77,16 +137,16 @@ def _legend(entries: dict[str, str]) -> str:
 
 
 def _changed(sample: ChangedSample) -> str:
-    if len(pictures := sample.get("pictures", [])) == 2:
-        captions = [": ".join(filter(None, (side.capitalize(), sample[side]))) for side in ("float", "quantized")]
-        title = sample["name"]
-    else:
-        captions, title = ["The input"] * len(pictures), content.change(sample)
-    figures = "".join(
-        f'<figure><img src="{picture}" alt="{text(caption)}"><figcaption>{text(caption)}</figcaption></figure>'
-        for picture, caption in zip(pictures, captions, strict=True)
+    """One picture stands for both models where their answers draw nothing."""
+    pictures, answers = sample.get("pictures", []), sample.get("captions", [sample["float"], sample["quantized"]])
+    images = "".join(f'<img src="{picture}" alt="{text(sample["name"])}">' for picture in pictures)
+    lines = "".join(
+        f'<span><span class="note">{side}</span> {text(answer)}</span>'
+        for side, answer in zip(("Float", "Quantized"), answers, strict=True)
+        if answer or len(pictures) == 2
     )
-    return f'<p><code>{text(title)}</code></p><div class="figures">{figures}</div>'
+    style = "pair" if len(pictures) == 2 else "single"
+    return f'<figure class="{style}">{images}{lines}<figcaption>{text(sample["name"])}</figcaption></figure>'
 
 
 def _suspect(report: CompareReport, rank: int, suspect: Suspect) -> str:

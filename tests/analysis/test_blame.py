@@ -159,6 +159,19 @@ def test_a_rare_sample_that_is_clipped_is_found_among_many(tmp_path):
     assert report["tensors"][blamed["tensor"]]["clipped_percent"] > 0
 
 
+def test_advice_against_clipping_keeps_the_other_end_of_the_range(tmp_path):
+    b = Builder()
+    model, (x,) = b.model(b.op("MUL", [b.input((1, 16)), 2.0])), b.samples(8)
+
+    report = qtool.compare(*quantized_case(tmp_path, model, [-10 * np.abs(x)], [x]))
+
+    flag, given = report["blame"][0]["flags"]
+    low, high = map(float, given.rpartition("=")[2].split(":"))
+    assert flag == "--set-range"
+    assert low < -9 * np.abs(x).max()
+    assert high > 0.9 * x.max()
+
+
 def test_clipping_that_the_next_operator_hides_is_not_called_the_cause():
     b = Builder()
     hidden = b.op("MUL", [b.input((1, 64)), b.input((1, 64))], name="hidden")

@@ -74,7 +74,7 @@ def test_the_text_fits_80_columns_and_ends_with_the_blame(cli, digits, monkeypat
     assert max(map(len, summary.splitlines())) <= 80
     assert "FAIL min-sqnr" in summary
     for suspect in cli(*arguments, "--json").report["blame"]:
-        assert suspect["name"] in blame
+        assert suspect["short_name"] in blame
     assert "Try: qtool quantize --" in blame.splitlines()[-1]
 
 

@@ -80,7 +80,7 @@ def test_without_data_it_says_that_accuracy_is_unknown(cli, case):
 
 def candidate(name, size, ratio, sqnr):
     latency = {"estimated_ratio": ratio, "slower": ratio > 1.3, "ratio": 1 / ratio}  # this machine has no say
-    return {"name": name, "bytes": size, "latency": latency, "sqnr_db": sqnr, "task": None, "flags": []}
+    return {"name": name, "bytes": size, "latency": latency, "sqnr_db": sqnr, "task": None, "poor": False, "flags": []}
 
 
 @pytest.mark.parametrize(

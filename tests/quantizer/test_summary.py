@@ -24,10 +24,12 @@ def test_the_interval_holds_the_figure_on_other_data(tmp_path):
     assert np.median(widths) < 12  # 20 held-back samples of a classifier give about 10 dB
 
 
-def test_the_summary_leads_with_the_task(cli, tmp_path):
+def test_the_summary_leads_with_the_verdict_and_the_task(cli, tmp_path):
     data = ["--calibration", SAMPLES / "digits_test.npy", "--labels", SAMPLES / "digits_labels.npy"]
     command = ["quantize", SAMPLES / "digits.tflite", *data, "--effort", "fast", "-o", tmp_path / "q.tflite"]
-    assert cli(*command).out.splitlines()[1].startswith("  Task       classify: agreement")
+    _, verdict, task, *_ = cli(*command).out.splitlines()
+    assert verdict.startswith("  Verdict    good: the estimated loss")
+    assert task.startswith("  Task       classify: agreement")
     task = cli(*command, "--json").report["task"]
     assert task["interval"][0] < 80 < task["figures"]["agreement"] <= task["interval"][1]  # 8 samples say little
     assert "top1" in task["figures"]

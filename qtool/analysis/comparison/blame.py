@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.analysis.comparison.advice import Advice
 from qtool.analysis.comparison.tensor_meter import TensorMeter, has_weights
 from qtool.analysis.comparison.tracing import Trace
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.model import Operator, Tensor
+from qtool.model.names import ShortNames
 from qtool.operators import RECORDS, Trait, has_trait, record_of
+from qtool.reports import advice
 
 # A range this many times wider than its values wastes two bits.
 _WASTEFUL = 4
@@ -23,6 +24,7 @@ _UNEVEN = 8
 # A softmax ignores whatever is this far below zero, so a range needs to go no further for a mask.
 _MASK_DEPTH = 30.0
 _MAX_PATH = 5
+_NO_LOGIT = -5.0  # a sigmoid gives under 1% here, which no task acts on
 
 
 class Diagnosis(NamedTuple):
@@ -34,8 +36,9 @@ class Diagnosis(NamedTuple):
 class Diagnoser:
     """For one signature."""
 
-    def __init__(self, trace: Trace, advice: Advice) -> None:
-        self._trace, self._wiring, self._advice = trace, trace.wiring, advice
+    def __init__(self, trace: Trace, form: advice.Form, names: ShortNames, *, has_task: bool) -> None:
+        self._trace, self._wiring, self._form, self._names = trace, trace.wiring, form, names
+        self._has_task = has_task
         self._is_ours = trace.matching == "origins"
         self._meters = {meter.match.original: meter for meter in trace.meters}
 
@@ -47,7 +50,16 @@ class Diagnoser:
             if culprit:
                 culprit.effect_db = min(culprit.effect_db, effects[meter])
         culprits = set(charged.values())
-        return [m for m in charged if m.effect_db < BEST_DB and (m in culprits or not charged[m])]
+        found = (m for m in charged if m.effect_db < BEST_DB and (m in culprits or not charged[m]))
+        return [meter for meter in found if not (self._has_task and self._clips_only_noes(meter))]
+
+    def _clips_only_noes(self, meter: TensorMeter) -> bool:
+        """Logits are clipped on purpose where they all mean "no". On a photo of nothing, SQNR makes much of that."""
+        if not (meter.clip_range and meter.range[0] < meter.clip_range[0] < _NO_LOGIT):
+            return False
+        moves = Trait.REORDERS | Trait.JOINS | Trait.CUTS
+        path = self._path(meter.match.original, lambda op, _: op.kind == "LOGISTIC", lambda op: has_trait(op, moves))
+        return bool(path) and meter.range[1] <= meter.clip_range[1] and self._suffers_from_clipping(meter)
 
     def diagnose(self, meter: TensorMeter) -> Diagnosis:
         by_place = (self._mask, self._join, self._steep, self._fixed)
@@ -154,7 +166,7 @@ class Diagnoser:
             "clipping",
             f"Its values span {_interval(meter.range)}, but its range is {_interval(meter.clip_range)}, so "
             f"{meter.clipped_percent:.3g}% are clipped. The calibration data may be unlike this data.",
-            self._set_range(meter),
+            self._set_range(meter, *meter.clip_range),
         )
 
     def _kernel(self, meter: TensorMeter) -> Diagnosis | None:
@@ -172,11 +184,11 @@ class Diagnoser:
         has_one_scale = weights.quantization and weights.quantization.scale.size == 1 and not meter.is_rescaled
         if has_one_scale and op.kind != "BATCH_MATMUL":
             explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
-            return Diagnosis("weights", explanation, self._advice.per_channel() or self._keep_float(meter))
+            return Diagnosis("weights", explanation, self._form.per_channel() or self._keep_float(meter))
         is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization
         explanation = f"Its error comes from rounding its {weights.dtype} weights{' and its inputs' * is_dynamic}."
         return Diagnosis(
-            "weights", explanation, self._or_requantize(self._advice.wider_weights() or self._keep_float(meter))
+            "weights", explanation, self._or_requantize(self._form.wider_weights() or self._keep_float(meter))
         )
 
     def _uneven(self, meter: TensorMeter) -> Diagnosis | None:
@@ -227,21 +239,22 @@ class Diagnoser:
         return flags if self._is_ours else ["--effort", "normal"]
 
     def _keep_float(self, meter: TensorMeter) -> list[str]:
-        return self._advice.keep_float([meter.match.original])
+        return advice.keep_float([meter.match.original], self._names)
 
-    def _set_range(self, meter: TensorMeter) -> list[str]:
-        low, high = min(meter.range[0], 0), max(meter.range[1], 0)
+    def _set_range(self, meter: TensorMeter, *kept: float) -> list[str]:
+        """`kept` stay within it: a few traced samples must not narrow what calibration saw."""
+        low, high = min(meter.range[0], 0, *kept), max(meter.range[1], 0, *kept)
         if meter.match.factors is not None or not -np.inf < low < high < np.inf:
             return self._keep_float(meter)  # with factors, its range is in other units than the flag's
-        return self._advice.set_range(meter.match.original, low, high)
+        return advice.set_range(meter.match.original, self._names, low, high)
 
     def _more_bits(self, meter: TensorMeter) -> list[str]:
         readers = self._wiring.readers(meter.match.original) if meter.clip_range else []
-        return self._advice.wider_activations() or self._keep_float_through(meter, readers) or self._keep_float(meter)
+        return self._form.wider_activations() or self._keep_float_through(meter, readers) or self._keep_float(meter)
 
     def _keep_float_through(self, meter: TensorMeter, path: list[Operator]) -> list[str]:
         """A tensor is rounded unless its producer and its readers all stay float."""
-        return self._advice.keep_float(op.outputs[0] for op in [meter.operator, *path] if op and op.outputs)
+        return advice.keep_float((op.outputs[0] for op in [meter.operator, *path] if op and op.outputs), self._names)
 
     def _meter_of(self, op: Operator) -> TensorMeter | None:
         return self._meters.get(op.outputs[0]) if op.outputs else None

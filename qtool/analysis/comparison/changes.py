@@ -6,6 +6,7 @@ import base64
 import colorsys
 import io
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,13 +17,13 @@ from qtool.evaluation.metric import Outputs
 from qtool.evaluation.tasks.task import Answer, Task
 from qtool.model import Array
 from qtool.reports.results.compare import ChangedSample
-from qtool.text import Redacted
+from qtool.text import Redacted, printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _SHOWN = 6
-_SIDE = 440  # pixels, so that a pair fills the page's width
+_SIDE = 320  # pixels; the page shows them at up to this size
 _SMALLEST_PICTURE = 8
 
 
@@ -47,7 +48,8 @@ class Changes:
             )
             self._most = sorted(self._most, key=lambda change: change.amount, reverse=True)[:_SHOWN]
 
-    def report(self, with_pictures: bool) -> list[ChangedSample]:
+    def report(self, with_pictures: bool, classes: Sequence[str] = ()) -> list[ChangedSample]:
+        """The names of classes come from the user's data, so like the photos they appear only with pictures."""
         entries = []
         for _, samples, index, reference, actual in self._most:
             answers = [self._task.answer(each, reference) if self._task else Answer() for each in (reference, actual)]
@@ -60,9 +62,18 @@ class Changes:
                 "quantized": answers[1].caption,
             }
             if with_pictures and (photo := _photo(samples, index)):
-                entry["pictures"] = list(dict.fromkeys(_address(_drawn(photo, answer)) for answer in answers))
+                entry["pictures"] = list(dict.fromkeys(_address(_drawn(photo, answer, classes)) for answer in answers))
+                entry["captions"] = [_caption(answer, classes) for answer in answers]
             entries.append(entry)
         return entries
+
+
+def _name_of(kind: int, classes: Sequence[str]) -> str:
+    return printable(classes[kind]) if 0 <= kind < len(classes) else f"class {kind}"
+
+
+def _caption(answer: Answer, classes: Sequence[str]) -> str:
+    return f"{_name_of(answer.choice[0], classes)}, {answer.choice[1]:.3g}" if answer.choice else answer.caption
 
 
 def _photo(samples: SampleSet, index: int) -> Image | None:
@@ -92,8 +103,8 @@ def _picture(values: Array, stretch: bool) -> Image | None:
     return image.resize(size, Image.Resampling.NEAREST if scale > 4 else Image.Resampling.BICUBIC)
 
 
-def _drawn(photo: Image, answer: Answer) -> Image:
-    from PIL import Image, ImageDraw
+def _drawn(photo: Image, answer: Answer, classes: Sequence[str]) -> Image:
+    from PIL import Image, ImageDraw, ImageFont
 
     if answer.picture is not None:
         return _picture(answer.picture, stretch=False) or photo
@@ -102,13 +113,13 @@ def _drawn(photo: Image, answer: Answer) -> Image:
         palette = np.array([(0, 0, 0, 0), *((*_colour(kind), 140) for kind in range(answer.mask.max()))], np.uint8)
         tint = Image.fromarray(palette[answer.mask]).resize(image.size, Image.Resampling.NEAREST)
         image.paste(tint, mask=tint)
-    pen = ImageDraw.Draw(image)
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(15)
     for corners, kind, score in answer.boxes:
         (left, top), (right, bottom) = np.sort(np.reshape(corners, (2, 2)).clip(0, 1) * image.size, 0).tolist()
-        tag = f"{kind}: {score:.2f}"
+        tag = f"{_name_of(kind, classes)} {score:.2f}"
         pen.rectangle((left, top, right, bottom), outline=_colour(kind), width=2)
-        pen.rectangle(pen.textbbox((left + 2, top), tag), fill=_colour(kind))
-        pen.text((left + 2, top), tag, fill="black")
+        pen.rectangle(pen.textbbox((left + 2, top), tag, font), fill=_colour(kind))
+        pen.text((left + 2, top), tag, "black", font)
     if answer.points is not None and answer.points.shape[1] == 2:
         for x, y in (np.nan_to_num(answer.points).clip(-1, 2) * image.size).tolist():
             pen.ellipse((x - 2, y - 2, x + 2, y + 2), fill=_colour(0))

@@ -22,6 +22,7 @@ from qtool.formats.output import PathLike
 from qtool.model import Model
 from qtool.progress import Progress
 from qtool.reports.results.compare import Findings
+from qtool.reports.verdict import Evidence, judge
 from qtool.targets import target_for
 from qtool.workers import side_by_side
 from qtool.workloads.language.decoding import Conversation, Engine
@@ -113,6 +114,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
     latency = measure_latency(decode, decode, target_for(None, "tflite"), None)
     digest = hashlib.sha256(passages.tobytes()).hexdigest()
     return {
+        "verdict": judge(Evidence(scorer.task, ())),
         "data": [{"signature": None, "samples": len(passages), "sha256": digest}],
         "samples": len(passages),
         "simulated": False,

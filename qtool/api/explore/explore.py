@@ -20,6 +20,7 @@ from qtool.api.explore.sharing import SharedCalibration
 from qtool.api.onnx import converted
 from qtool.api.quantize import run_pipeline
 from qtool.api.recipe import checked_options
+from qtool.api.report import verdict_on
 from qtool.api.request import Request, make_request
 from qtool.api.task_bundle.compare import identity
 from qtool.arguments import checked
@@ -72,7 +73,6 @@ def explore(
         candidates = explorer.run()
         for candidate in candidates:
             candidate["dominated"] = ranking.is_beaten(candidate, candidates)
-            candidate["poor"] = ranking.is_poor(candidate)
             candidate["path"] = None if output is None else explorer.keep(candidate, Path(output))
         bundle = read_task_bundle(model) if is_task_bundle(model) else None
         original = identity(bundle) if bundle else open_with_package(model, None, stack)[1].identity()
@@ -175,13 +175,18 @@ class _Explorer:
             self.samples = {"source": "test", "count": measured["samples"]}
         elif report["sqnr_db"] is not None and not request.settings.is_static and self._shared.evaluator:
             score = self._shared.evaluator.score(result.model, path)  # so that all are judged on the same samples
-            measured = report | {"sqnr_db": round(score.sqnr, 2), "task": score.task.report() if score.task else None}
+            verdict = verdict_on(score, self._shared.evaluator, request.model, request.settings)
+            measured = report | {
+                "verdict": verdict,
+                "sqnr_db": round(score.sqnr, 2),
+                "task": score.task.report() if score.task else None,
+            }
         elif report["sqnr_db"] is not None and not form.options:
             source = "held-back" if report["samples"]["held_back"] else "calibration"
             self.samples = {"source": source, "count": report["samples"]["judged"]}
         if not form.options:  # what concerns the data holds for every form; what concerns a form is in the table
             notes = (*report["diagnostics"], *measured["diagnostics"])
-            self.diagnostics += [note for note in notes if note["code"] not in ("poor", "slower")]
+            self.diagnostics += [note for note in notes if note["code"] not in ("poor", "outside-margin", "slower")]
         shared = {name: value for name, value in self._given.items() if name in ("target", "cpu", *_TASK_OPTIONS)}
         candidate: Candidate = {
             "name": form.name,
@@ -195,7 +200,8 @@ class _Explorer:
             "command": self._command(form),
             "path": str(path),
             "dominated": False,
-            "poor": False,
+            "poor": measured["verdict"]["grade"] == "poor",
+            "verdict": measured["verdict"],
         }
         return candidate, report
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qtool.evaluation.tasks import TASKS
-from qtool.evaluation.tasks.task import POOR_DB
 from qtool.reports.results.explore import Candidate
 from qtool.targets.capabilities import STATIC
 
@@ -28,11 +27,6 @@ def is_beaten(candidate: Candidate, others: Sequence[Candidate]) -> bool:
     return candidate["sqnr_db"] is not None and any(beats(other, candidate) for other in others)
 
 
-def is_poor(candidate: Candidate) -> bool:
-    by_task = candidate["task"] and candidate["task"]["poor"]
-    return bool(by_task) if by_task is not None else candidate["sqnr_db"] is not None and candidate["sqnr_db"] < POOR_DB
-
-
 def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     """With the reason. The first candidate is the default form, or the next that worked."""
     default = candidates[0]
@@ -43,7 +37,7 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
         candidates = [each for each in candidates if each["mode"] in STATIC]
     unbeaten = [each for each in candidates if not is_beaten(each, candidates)]
     unbeaten = [each for each in unbeaten if not any(_nearly_beats(other, each) for other in unbeaten)]
-    if not (sound := [each for each in unbeaten if not is_poor(each)]):
+    if not (sound := [each for each in unbeaten if not each["poor"]]):
         return max(unbeaten, key=_accuracy), "Every form is poor, and this is the most accurate."
     quick = [each for each in sound if not each["latency"]["slower"]] or sound
     safe = [each for each in quick if (each["sqnr_db"] or 0) >= _AMPLE_DB or _is_as_accurate(each, default)] or quick

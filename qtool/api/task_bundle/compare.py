@@ -15,6 +15,7 @@ from qtool.formats.task_bundle import TaskBundle, is_task_bundle, read_task_bund
 from qtool.reports.diagnostics import coded, diagnosed
 from qtool.reports.results.common import ModelIdentity
 from qtool.reports.results.compare import CompareReport, Gate
+from qtool.reports.verdict import judge, worst_of
 
 Parameters = ParamSpec("Parameters")
 
@@ -50,11 +51,9 @@ def _compare_bundles(
         name: compare(original.models[name], quantized.models[name], share, **options)
         for name, share in share_data(original, data, options).items()
     }
-    gaps = [
-        f"{name} got no data, so it was not compared. Add --data {short_name(name)}=DATA."
-        for name in original.models
-        if name not in reports and original.members[name].checksum != quantized.members[name].checksum
-    ]
+    changed = (name for name in original.models if original.members[name].checksum != quantized.members[name].checksum)
+    missed = [name for name in changed if name not in reports]
+    gaps = [f"{name} got no data, so it was not compared. Add --data {short_name(name)}=DATA." for name in missed]
     gates: list[Gate] = [
         {**gate, "message": f"{name}: {gate['message']}"} for name, each in reports.items() for gate in each["gates"]
     ]
@@ -66,6 +65,9 @@ def _compare_bundles(
     diagnostics += coded("not-measured", *gaps, f"The figures are those of {worst} alone. SQNR: {figures}.")
     return {
         **reports[worst],
+        "verdict": worst_of(
+            {name: each["verdict"] for name, each in reports.items()} | dict.fromkeys(missed, judge(None))
+        ),
         "models": {"float": identity(original), "quantized": identity(quantized)},
         "gates": gates,
         "ok": all(gate["ok"] for gate in gates),

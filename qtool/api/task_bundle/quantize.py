@@ -15,6 +15,7 @@ from qtool.formats.task_bundle import FORMAT, TaskBundle, read_task_bundle, writ
 from qtool.model import Model
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
 from qtool.reports.results.quantize import MemberReport, QuantizeReport
+from qtool.reports.verdict import worst_of
 from qtool.targets.litert_versions import joint_runtimes
 
 Quantized = tuple[Model, QuantizeReport]
@@ -54,6 +55,7 @@ def quantize_bundle(
     every = reports.values()
     return results[worst][0], {
         **reports[worst],
+        "verdict": worst_of({name: each["verdict"] for name, each in reports.items()}),
         "input": {"path": bundle.path, "bytes": os.path.getsize(bundle.path)},
         "output": {
             "path": str(request.output) if request.output else None,

@@ -132,7 +132,12 @@ class Classify(Task):
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
         chosen = int(self._decide(self._position, reference, outputs).after[0])
-        return Answer(f"class {chosen}, score {float(self._rows(outputs, self._position)[0].max()):.3g}")
+        score = float(self._rows(outputs, self._position)[0].max())
+        return Answer(f"class {chosen}, score {score:.3g}", choice=(chosen, score))
+
+    @property
+    def class_count(self) -> int:
+        return max(self._width(self._output), 2)
 
     def accuracy(self) -> Accuracy:
         """Against the labels. Figures are in percent, and drops in percentage points."""

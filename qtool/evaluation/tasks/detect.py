@@ -54,6 +54,10 @@ class Detect(Task):
         return detector.positions
 
     @property
+    def class_count(self) -> int | None:
+        return self.detector.classes
+
+    @property
     def sorts_rows(self) -> bool:
         return self.detector.is_sorted and not post_processor(self.graph)
 

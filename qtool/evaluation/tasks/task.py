@@ -64,6 +64,7 @@ class Answer(NamedTuple):
     points: Array | None = None
     mask: Array | None = None  # each pixel's class
     picture: Array | None = None
+    choice: tuple[int, float] | None = None  # a classifier's class and score
 
 
 class TaskOptions(NamedTuple):
@@ -143,6 +144,10 @@ class Task(ABC):
     def sorts_rows(self) -> bool:
         """Whether the two models' rows do not correspond, so that their SQNR says little."""
         return False
+
+    @property
+    def class_count(self) -> int | None:
+        return None
 
     def choose_outputs(self) -> Sequence[int]:
         """The outputs among `answers` that the task reads; raises `misfit` if it finds none."""

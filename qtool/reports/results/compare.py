@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from qtool.evaluation.output_error import OutputReport
     from qtool.evaluation.tasks.classify import Accuracy
     from qtool.evaluation.tasks.task import TaskReport
+    from qtool.reports.verdict import Verdict
 
 
 class DataSet(TypedDict):
@@ -25,6 +26,7 @@ class ChangedSample(TypedDict):
     float: str
     quantized: str
     pictures: NotRequired[list[str]]
+    captions: NotRequired[list[str]]
 
 
 class TraceReport(TypedDict):
@@ -95,6 +97,7 @@ class TextReport(TypedDict):
 
 
 class Findings(TypedDict):
+    verdict: Verdict
     data: list[DataSet]
     labels_sha256: str | None
     samples: int

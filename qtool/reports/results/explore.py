@@ -7,6 +7,7 @@ from typing import TypedDict
 from qtool.evaluation.latency import Latency
 from qtool.evaluation.tasks.task import TaskReport
 from qtool.reports.results.common import ModelIdentity, Report
+from qtool.reports.verdict import Verdict
 
 
 class Candidate(TypedDict):
@@ -22,6 +23,7 @@ class Candidate(TypedDict):
     path: str | None
     dominated: bool
     poor: bool
+    verdict: Verdict
 
 
 class JudgedSamples(TypedDict):

@@ -10,6 +10,7 @@ from qtool.targets.litert_versions import RuntimesReport
 if TYPE_CHECKING:
     from qtool.evaluation.latency import Latency
     from qtool.evaluation.tasks.task import TaskReport
+    from qtool.reports.verdict import Verdict
     from qtool.search.fitting import Step
 
 
@@ -91,6 +92,7 @@ class FileReport(TypedDict):
     input: InputFile
     output: OutputFile
     settings: ShownSettings
+    form: str
     operators: dict[str, int]
     int4_operators: list[str]
     wide_operators: list[WideOperator]
@@ -102,6 +104,7 @@ class FileReport(TypedDict):
 
 
 class QuantizeReport(Report, FileReport, RuntimesReport):
+    verdict: Verdict
     sqnr_db: float | None
     sqnr_interval: list[float] | None
     task: TaskReport | None

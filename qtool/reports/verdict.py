@@ -1,0 +1,125 @@
+"""Whether a quantized model is good. `quantize`, `compare` and `explore` all ask `judge`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypedDict
+
+from qtool.evaluation.evidence import unmeasured_outputs
+from qtool.evaluation.intervals import task_interval
+from qtool.evaluation.output_error import PartError
+from qtool.evaluation.sqnr import BEST_DB
+from qtool.evaluation.tasks.task import POOR_DB, Task
+from qtool.model import Model, Operator
+from qtool.search.constraints import MARGIN, MARGIN_DB
+
+Grade = Literal["good", "fair", "poor", "unknown"]
+
+_LONGEST_NAME = 40
+_HOPELESS_DB = 6.0  # no way of reading the outputs survives an error of half
+
+
+class Verdict(TypedDict):
+    grade: Grade
+    reason: str
+
+
+class Evidence(NamedTuple):
+    task: Task | None
+    errors: Sequence[PartError]  # of each output, and of each part of one
+    has_raw_logits: bool = False  # outputs look like logits, and no flag says how they are read
+    picks_rows: bool = False
+    lacks_signatures: bool = False  # some had no data
+
+
+def judge(evidence: Evidence | None) -> Verdict:
+    """A loss that was seen is poor whatever else is unknown. Good needs all to be measured, and within the margin."""
+    if evidence is None or not (evidence.task or evidence.errors):
+        return Verdict(grade="unknown", reason="accuracy was not measured")
+    task = evidence.task
+    is_silent = bool(task and task.silence())
+    if task and (check := task.failed_check()) and not task.is_headline_poor():
+        return Verdict(grade="poor", reason=check.message.rstrip("."))
+    verdict = _by_task(task) if task and not is_silent else _by_sqnr(evidence)
+    if verdict["grade"] == "poor":
+        return verdict
+    if is_silent or any(unmeasured_outputs(evidence.errors, task)):
+        return Verdict(grade="unknown", reason="these samples do not exercise every output")
+    if evidence.lacks_signatures:
+        return Verdict(grade="unknown", reason=f"a signature had no data; in the rest, {verdict['reason']}")
+    return verdict
+
+
+def _by_task(task: Task) -> Verdict:
+    """A count over a few samples moves by chance, so the smooth loss has a say in both directions."""
+    loss, figure = task.loss(), task.figures[task.headline]
+    poor_loss = 1 - figure.poor / figure.whole if figure.poor and figure.whole else None
+    if task.is_headline_poor() and not (poor_loss and loss < poor_loss / 2 and _may_be_chance(task)):
+        return Verdict(grade="poor", reason=finding(task, ()))
+    estimate = f"the estimated loss is {100 * loss:.1f} points"
+    if poor_loss and loss > poor_loss:
+        return Verdict(grade="poor", reason=f"{estimate} of {task.headline}")
+    if loss > MARGIN:
+        return Verdict(grade="fair", reason=f"{estimate}, which is over the margin of {100 * MARGIN:g}")
+    if task.is_headline_poor():
+        return Verdict(grade="fair", reason=f"{finding(task, ())}, which may be chance: {estimate}")
+    unread = [error for error in task.other_errors if any(error.signals)]
+    if any(error.sqnr < MARGIN_DB for error in unread):
+        return Verdict(grade="fair", reason=f"outside the task, {finding(None, unread)}; the margin is {MARGIN_DB:g}")
+    return Verdict(grade="good", reason=f"{estimate}, within the margin of {100 * MARGIN:g}")
+
+
+def _may_be_chance(task: Task) -> bool:
+    interval = None if task.is_against_labels else task_interval(task)
+    return interval is not None and interval[1] >= (task.figures[task.headline].poor or 0)
+
+
+def _by_sqnr(evidence: Evidence) -> Verdict:
+    sqnr, found = min((error.sqnr for error in evidence.errors), default=BEST_DB), finding(None, evidence.errors)
+    is_sorted = evidence.task.sorts_rows if evidence.task else evidence.picks_rows
+    if is_sorted and sqnr < MARGIN_DB:
+        return Verdict(grade="unknown", reason=f"{found}, but qtool cannot read the rows that the model picks")
+    if sqnr < (_HOPELESS_DB if evidence.has_raw_logits else POOR_DB):
+        return Verdict(grade="poor", reason=found)
+    if evidence.has_raw_logits:
+        return Verdict(grade="unknown", reason="qtool cannot read the outputs, and SQNR says little about logits")
+    grade: Grade = "good" if sqnr >= MARGIN_DB else "fair"
+    level = f"{'at least' if grade == 'good' else 'under'} the margin of {MARGIN_DB:g} dB"
+    return Verdict(grade=grade, reason=f"by SQNR alone, which is {level}; qtool cannot read the outputs as a task")
+
+
+def finding(task: Task | None, errors: Sequence[PartError]) -> str:
+    """The figure that speaks against a result."""
+    if task and task.is_headline_poor() is not None:
+        figure, value = task.figures[task.headline], task.result()[task.headline]
+        unit = figure.unit if figure.unit in ("%", "") else f" {figure.unit}"
+        truth = "labels" if task.is_against_labels else "float model"
+        return f"{task.headline} is {value:.4g}{unit} against the {truth}"
+    if not errors:
+        return ""
+    worst = min(errors, key=lambda error: error.sqnr)
+    name = worst.part.name
+    if len(name) > _LONGEST_NAME:
+        name = f"{'' if worst.part.is_whole else 'a part of '}output {worst.part.output}"
+    return f"{name} has an SQNR of {worst.sqnr:.1f} dB"
+
+
+def worst_of(verdicts: Mapping[str, Verdict]) -> Verdict:
+    """For a bundle, from those of its models by their names."""
+    name = min(verdicts, key=lambda name: ("poor", "unknown", "fair", "good").index(verdicts[name]["grade"]))
+    return Verdict(grade=verdicts[name]["grade"], reason=f"in {name}, {verdicts[name]['reason']}")
+
+
+def in_words(verdict: Verdict) -> str:
+    return f"{verdict['grade']}: {verdict['reason']}"
+
+
+def picks_rows(model: Model) -> bool:
+    """As a top-k, an argmax and a suppression do, which find indices by the values."""
+    return any(map(_finds_indices_by_values, model.operators()))
+
+
+def _finds_indices_by_values(op: Operator) -> bool:
+    reads_values = any(tensor.dtype in ("float32", "bool") and not tensor.is_constant for tensor in op.operands)
+    finds_indices = any(tensor.dtype in ("int32", "int64") for tensor in op.outputs)
+    return reads_values and finds_indices and not op.subgraphs and op.kind not in ("CAST", "SHAPE")

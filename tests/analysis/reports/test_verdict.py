@@ -1,0 +1,134 @@
+"""The verdict, the advice that goes with it, and the summary that leads with both."""
+
+import json
+
+import numpy as np
+import pytest
+
+import qtool
+from qtool.data.class_names import class_names
+from tests.support.builder import Builder
+from tests.support.paths import SAMPLES
+
+
+def layers(count=2, width=32):
+    b = Builder()
+    x = b.input((1, width))
+    for _ in range(count):
+        x = b.dense(x, width)
+    return b.model(x), b.samples(8)
+
+
+def codes(report):
+    return [each["code"] for each in report["diagnostics"] if each["code"] != "slower"]
+
+
+@pytest.mark.parametrize(("flags", "grade"), [({}, "good"), ({"weights": "int4"}, "poor")])
+def test_quantize_and_compare_agree_on_the_same_samples(flags, grade):
+    model, data = layers(4)
+    result = qtool.quantize(model, data, effort="fast", **flags)
+
+    assert result.report["verdict"]["grade"] == grade
+    assert qtool.compare(model, result.model, data, tensor_samples=0)["verdict"] == result.report["verdict"]
+    assert ("poor" in codes(result.report)) == (grade == "poor")
+
+
+def test_a_result_between_the_lines_is_fair_and_gets_a_note_that_is_no_warning():
+    report = qtool.quantize(*layers(1), effort="fast", weights="int4").report
+
+    assert report["verdict"]["grade"] == "fair"
+    assert "cannot read the outputs" in report["verdict"]["reason"]
+    (note,) = (each for each in report["diagnostics"] if each["code"] == "outside-margin")
+    assert "--weights int8" in note["message"]
+    assert note["message"] not in report["warnings"]
+
+
+def test_what_was_not_measured_is_not_good():
+    b = Builder()
+    x = b.input((1, 16))
+    model = b.model(b.dense(x, 4), b.dense(x, 4, "RELU", bias=np.full(4, -10.0)))
+
+    assert qtool.quantize(model).report["verdict"]["grade"] == "unknown"
+    assert qtool.quantize(model, b.samples(8), effort="fast").report["verdict"]["grade"] == "unknown"
+
+
+def test_the_smooth_loss_catches_what_a_lucky_count_misses():
+    b = Builder()
+    weights = 1 + b.weights(8, 32) / 10  # classes so alike that int4 leaves little of their differences
+    model = b.model(b.op("SOFTMAX", [b.dense(b.input((1, 32)), 8, weights=weights)], beta=1.0))
+    quantized, (x,) = qtool.quantize(model, weights="int4").model, b.samples(40)
+
+    report = qtool.compare(model, quantized, x, tensor_samples=0)
+    changed = {
+        index for index in range(6) if qtool.compare(model, quantized, x[[index]], tensor_samples=0)["task"]["poor"]
+    }
+    lucky = qtool.compare(model, quantized, x[sorted(set(range(6)) - changed)], tensor_samples=0)
+
+    assert lucky["task"]["figures"]["agreement"] == 100
+    assert report["verdict"]["grade"] == "poor"
+    assert lucky["verdict"]["grade"] in ("fair", "poor")
+
+
+@pytest.mark.parametrize(
+    ("flags", "offered", "withheld"),
+    [
+        ({}, "no form with 8-bit weights", "--min-sqnr"),
+        ({"mode": "int8"}, "leaving out --mode", "--min-sqnr"),
+        ({"target": "npu", "effort": "fast"}, "--effort normal", "training"),
+        ({"target": "npu"}, "training", "--effort"),
+    ],
+)
+def test_advice_leaves_out_what_cannot_help(flags, offered, withheld):
+    b = Builder()
+    weights = b.weights(8, 64)
+    weights[:, :2] = 40, -40  # they cancel on equal inputs, and leave the rest a few codes
+    model, (x,) = b.model(b.dense(b.input((1, 64)), 8, weights=weights)), b.samples(12)
+    x[:, 1] = x[:, 0]
+
+    report = qtool.quantize(model, x, allow_broken=True, **flags).report
+
+    (advice,) = (each["message"] for each in report["diagnostics"] if each["code"] in ("poor", "outside-margin"))
+    assert offered in advice
+    assert withheld not in advice
+
+
+def test_the_summary_stays_short_and_names_what_the_layers_got(cli, tmp_path):
+    model, (x,) = layers(12, 8)
+    qtool.save(model, tmp_path / "m.tflite")
+    np.save(tmp_path / "x.npy", x)
+    kept = [word for op in model.graphs[0].operators[:10] for word in ("--keep-float", op.name)]
+    command = ("quantize", tmp_path / "m.tflite", "--data", tmp_path / "x.npy", "--effort", "fast", *kept)
+
+    short, whole = cli(*command).out, cli(*command, "--verbose").out
+
+    assert "(mostly float32, for litert)" in short
+    assert len(short.splitlines()) <= 12
+    assert "--verbose lists them and 8 more" in short
+    assert whole.count("    FULLY_CONNECTED") == 10
+
+
+def test_class_names_are_on_the_page_and_not_in_the_json(cli, tmp_path):
+    model = qtool.load(SAMPLES / "digits.tflite")
+    model.attachments["labels.txt"] = "\n".join(f"digit {letter}" for letter in "abcdefghij").encode()
+    qtool.save(model, original := tmp_path / "m.tflite")
+    qtool.quantize(original, output=tmp_path / "q.tflite")
+    flags = ("--samples", 8, "--tensor-samples", 1, "--html", tmp_path / "page.html", "--json")
+
+    outcome = cli("compare", original, tmp_path / "q.tflite", "--data", SAMPLES / "digits_test.npy", *flags)
+
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert page.index("model is good") < page.index("Largest source") < page.index("<img") < page.index("> digit ")
+    assert "digit " not in outcome.out
+
+
+def test_classes_are_named_by_the_labels_only_if_their_number_fits(tmp_path):
+    model, _ = layers(1)
+    for name in ("dog", "cat"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+    (coco := tmp_path / "a.json").write_text(
+        json.dumps({"categories": [{"id": 7, "name": "b"}, {"id": 2, "name": "a"}]})
+    )
+
+    assert class_names(model, tmp_path / "photos", (), 2) == ["cat", "dog"]
+    assert class_names(model, coco, (), 2) == ["a", "b"]
+    assert class_names(model, coco, (), 3) == class_names(model, None, (), 2) == []
