@@ -101,6 +101,17 @@ def test_a_failed_or_wrong_conversion_writes_nothing(cli, fault, message):
     assert message in outcome.err
 
 
+def test_a_sample_on_which_the_original_magnifies_rounding_decides_nothing():
+    """Only negative inputs reach a sine that no two runtimes compute alike."""
+    text = """g (float[1,3,6,8] x) => (float[1,5,6,8] y) {
+        low = Min(x, zero)  fast = Mul(low, large)  noise = Sin(fast)  sum = Add(x, noise)
+        y = Conv<pads=[1,1,1,1]>(sum, w) }"""
+    save_onnx(text, {"w": WEIGHTS, "zero": np.array(0, np.float32), "large": np.array(1e7, np.float32)})
+    assert converted("model.onnx", {"converter": converter()[1]})[0].conversion
+    with pytest.raises(qtool.FileError, match="differs"):
+        converted("model.onnx", {"converter": converter(WEIGHTS * 1.01)[1]})
+
+
 def test_wrong_scores_do_not_hide_behind_large_boxes():
     rows = RANDOM.uniform(size=(1, 100, 5)) * [640, 640, 640, 640, 0.3]
     assert _agrees(rows, rows * (1 + 1e-6), 1e-3, ranks_rows=False)

@@ -27,6 +27,7 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f
 class Trial(NamedTuple):
     inputs: dict[str, Array]
     outputs: dict[str, Array]
+    rounding: float  # the relative change in the outputs when the inputs move by their last bit
 
 
 class Original(NamedTuple):
@@ -96,16 +97,28 @@ def _trials(session: Any, shapes: dict[str, tuple[int, ...]], path: str) -> list
             values = random.uniform(lowest_real, 1, shape) if dtype.kind == "f" else random.choice(integers, shape)
             inputs[each.name] = np.asarray(values, dtype)
         try:
-            outputs = dict(zip(names, session.run(names, inputs), strict=True))
+            outputs, nearby = (session.run(names, each) for each in (inputs, _nudged(inputs)))
         except Exception as error:
             fault = _words(error)
             continue
-        if not any(np.isnan(values).any() for values in outputs.values()):
-            trials.append(Trial(inputs, outputs))
+        if not any(np.isnan(values).any() for values in outputs):
+            rounding = max(map(_relative_change, outputs, nearby), default=0.0)
+            trials.append(Trial(inputs, dict(zip(names, outputs, strict=True)), rounding))
     if not trials:
         cause = f"its conversion cannot be checked, since it fails on made-up samples in ONNX Runtime: {fault}"
         raise FileError(path, cause, "Check --input-shape, or convert it with onnx2tf and give the .tflite file.")
     return trials
+
+
+def _nudged(inputs: dict[str, Array]) -> dict[str, Array]:
+    return {name: np.asarray(np.nextafter(x, x + 1)) if x.dtype.kind == "f" else x for name, x in inputs.items()}
+
+
+def _relative_change(first: Array, second: Array) -> float:
+    if first.shape != second.shape:
+        return 1.0
+    before, after = (np.nan_to_num(values.astype(float), posinf=0, neginf=0) for values in (first, second))
+    return float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1))
 
 
 def _weight_files(path: str) -> list[str]:

@@ -20,9 +20,10 @@ Ports = dict[str, OriginalPort]
 # Errors relative to the values. Right conversions are below 1e-5 (100 dB), and int8 is rarely below 1e-2 (40 dB).
 _TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 1e-2
 # A slice, such as the scores beside boxes in pixels, may be off by so many times that, plus a tenth of the whole's.
-_SLICE_FACTOR = 30
+_SLICE_FACTOR, _SMALLEST_SLICE = 30, 16
 # Rounding decides near ties, so a few chosen classes or ranked rows may differ.
 _SAME_CLASSES, _SAME_ROWS = 0.99, 0.9
+_STEADINESS = 10  # right conversions were off by up to twice what the inputs' last bit does
 _MOST_LAYOUTS = 24
 
 
@@ -35,20 +36,20 @@ def matched_ports(original: Original, model: Model, file: Path) -> tuple[Ports, 
     has_float16 = any(values.dtype == np.float16 for values in (*first.inputs.values(), *first.outputs.values()))
     tolerance = _FLOAT16_TOLERANCE if has_float16 else _TOLERANCE
     ranks_rows = any(op.kind.startswith(("TOPK", "NON_MAX_SUPPRESSION")) for op in model.operators())
-    faults = []
+    # Some models magnify rounding on some inputs, and those cannot tell a right conversion from a wrong one.
+    trials = [trial for trial in original.trials if trial.rounding < tolerance / _STEADINESS]
+    trials, faults = trials or [min(original.trials, key=lambda trial: trial.rounding)], []
     with Program(model, file) as program:
         session = program.session()
         for choice in itertools.islice(itertools.product(*layouts), _MOST_LAYOUTS):
             moves = dict(zip(inputs.values(), choice, strict=True))
-            samples = ([trial.inputs[name].transpose(moves[name]) for name in moves] for trial in original.trials)
+            samples = ([trial.inputs[name].transpose(moves[name]) for name in moves] for trial in trials)
             results = [session.run(sample) for sample in samples]
             found: Ports = {}
             for position, (tensor, name) in enumerate(outputs.items()):
-                pairs = [
-                    (trial.outputs[name], got[position]) for trial, got in zip(original.trials, results, strict=True)
-                ]
+                pairs = [(trial.outputs[name], got[position]) for trial, got in zip(trials, results, strict=True)]
                 if (axes := _agreeing_layout(pairs, tolerance, ranks_rows)) is None:
-                    faults.append(f"its output {name!r} differs from ONNX Runtime's {_difference(*pairs[0])}")
+                    faults.append(f"its output {name!r} differs from ONNX Runtime's {_difference(pairs)}")
                     break
                 found[tensor.name] = OriginalPort(name, first.outputs[name].shape, axes)
             else:
@@ -100,7 +101,7 @@ def _is_close(wanted: Array, got: Array, tolerance: float) -> bool:
     signal, actual = (np.where(is_infinite, 0, values).astype(np.float64) for values in (wanted, got))
     power, noise = signal**2, (signal - actual) ** 2
     allowed = power.mean() * tolerance**2
-    for axis in range(wanted.ndim):
+    for axis in (axis for axis, length in enumerate(wanted.shape) if wanted.size >= length * _SMALLEST_SLICE):
         others = tuple(other for other in range(wanted.ndim) if other != axis)
         if (noise.mean(others) > power.mean(others) * (_SLICE_FACTOR * tolerance) ** 2 + allowed / 100).any():
             return False
@@ -116,7 +117,8 @@ def _has_same_rows(wanted: Array, got: Array, tolerance: float) -> bool:
     return bool(np.mean([(np.abs(others - row) <= margins).all(axis=1).any() for row in looked_at]) >= _SAME_ROWS)
 
 
-def _difference(wanted: Array, got: Array) -> str:
+def _difference(pairs: list[tuple[Array, Array]]) -> str:
+    wanted, got = next((pair for pair in pairs if not _agreeing_layout([pair], _TOLERANCE, False)), pairs[0])
     if not (layouts := list(_layouts(wanted.shape, got.shape))):
         return f"in its shape, {list(got.shape)} against {list(wanted.shape)}"
     with np.errstate(invalid="ignore"):
