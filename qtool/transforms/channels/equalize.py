@@ -78,10 +78,9 @@ def _growths(
 
 def _tensor_room(tensor: Tensor, stats: Statistics, ceiling: float) -> Array:
     reach = channel_reach(tensor, stats)
-    if tensor not in stats.flat_below:
-        return _room(reach, ceiling)
-    # Every channel reaches the flat region, so none could grow unless the negative end of the range moves out.
-    reach[0] = np.minimum(reach[0], -stats.flat_below[tensor])
+    if tensor in stats.flat_below:
+        reach[0] = np.minimum(reach[0], -stats.flat_below[tensor])
+    # After a swish all channels reach the same low end, so none could grow unless that end of the range moves out.
     return _room(reach, ceiling, np.array([[_NEGATIVE_SHARE * reach[1].max()], [0]]))
 
 
