@@ -9,7 +9,7 @@ import numpy as np
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import ChannelGroups, apply_factors, channel_groups, storable
-from qtool.transforms.channels.tracer import ceiling
+from qtool.transforms.channels.tracer import ceiling, is_excitation
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.tails import channel_reach
 
@@ -30,11 +30,34 @@ def equalize(
 
     Returns the tensors whose ranges are now only loose bounds, because their channels were not measured.
     """
-    channels = channel_groups(model, stats, keep)
     ceilings = {op.outputs[0]: limit for op in model.operators() if (limit := ceiling(op)) < np.inf}
-    loose = apply_factors(model, stats, channels, _shrinks(stats, channels, ceilings.keys()))
+    loose = [] if per_tensor else _open_gates(model, stats, keep, ceilings)
+    channels = channel_groups(model, stats, keep)
+    loose += apply_factors(model, stats, channels, _shrinks(stats, channels, ceilings.keys()))
     grown = apply_factors(model, stats, channels, _growths(model, stats, channels, ceilings, per_tensor))
     return list(dict.fromkeys(loose + grown))
+
+
+def _open_gates(model: Model, stats: Statistics, keep: Set[Tensor], ceilings: dict[Tensor, float]) -> list[Tensor]:
+    """Squeeze-and-excitation damps the large channels, so that the small ones fill its product and cannot grow.
+
+    Once every gate opens as wide as the others, the product is as uneven as the features, and one factor suits both.
+    """
+    if not (products := {op.outputs[0] for op in model.operators() if is_excitation(op)}):
+        return []
+    channels = channel_groups(model, stats, keep, through_gates=True)
+    written = {op.outputs[0] for op in model.operators() if layers.is_layer(op)}
+    factors = np.ones(channels.total)
+    for family in channels.families():
+        if own := products.intersection(family):
+            gates = [tensor for tensor in family if tensor.size < min(product.size for product in own)]
+            if gates and written.intersection(family) <= set(gates):  # else a residual sum would become uneven
+                room = np.full(channels.total, np.inf)
+                for gate in gates:
+                    np.minimum.at(room, channels.numbers[gate], _tensor_room(gate, stats, ceilings.get(gate, np.inf)))
+                factors = np.where(np.isfinite(room), room, factors)
+    factors[0] = 1
+    return apply_factors(model, stats, channels, _with_doubt(factors, stats))
 
 
 def _shrinks(stats: Statistics, channels: ChannelGroups, capped: Set[Tensor]) -> Array:
@@ -71,7 +94,11 @@ def _growths(
     for op in all_layers:
         if (read := channels.read_by(op)) is not None and (per_tensor or op.kind != "DEPTHWISE_CONV_2D"):
             np.minimum.at(factors, read, _balanced(op, room[read]))
-    # In a few samples a channel may look small by chance, and would be clipped on other data.
+    return _with_doubt(factors, stats)
+
+
+def _with_doubt(factors: Array, stats: Statistics) -> Array:
+    """In a few samples a channel may look small by chance, and would be clipped on other data."""
     doubt = np.clip(_ENOUGH_SAMPLES / stats.samples, 1, 4) ** 0.25
     return storable(np.maximum(factors / doubt, 1))
 

@@ -45,9 +45,9 @@ class ChannelGroups(NamedTuple):
         return None if layout is None else layouts.last_axis(layout, layers.input_channels(layer))
 
 
-def channel_groups(model: Model, stats: Statistics, keep: Set[Tensor]) -> ChannelGroups:
+def channel_groups(model: Model, stats: Statistics, keep: Set[Tensor], through_gates: bool = False) -> ChannelGroups:
     """The tensors in `keep` may not be scaled, nor may a group that was nowhere measured."""
-    tracer = Tracer(model, stats)
+    tracer = Tracer(model, stats, through_gates)
     for op in model.operators():
         tracer.follow(op)
     for group in weight_groups(model):

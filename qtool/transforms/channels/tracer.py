@@ -31,6 +31,14 @@ def ceiling(op: Operator) -> float:
     return min((record.flat_outside[1] for record in clamps if record.flat_outside), default=math.inf)
 
 
+def is_excitation(op: Operator) -> bool:
+    """The product of a feature map with one computed gate for each channel, as in squeeze-and-excitation."""
+    if op.kind != "MUL" or any(tensor.is_constant for tensor in op.operands):
+        return False
+    gate, features = sorted(op.operands, key=lambda tensor: tensor.size)
+    return gate.size < features.size and gate.size == math.prod(features.shape[:1] + features.shape[-1:])
+
+
 def _channel_constant(op: Operator) -> Term | None:
     if has_trait(op, Trait.ARITHMETIC) and layers.activation_commutes(op):
         for position, (fixed, other) in enumerate((op.operands, op.operands[::-1])):
@@ -45,8 +53,9 @@ def _channel_constant(op: Operator) -> Term | None:
 class Tracer:
     """Numbers each layer's output channels, and unites the numbers that meet. A tensor without a layout is all 0."""
 
-    def __init__(self, model: Model, stats: Statistics) -> None:
-        self._stats = stats
+    def __init__(self, model: Model, stats: Statistics, through_gates: bool = False) -> None:
+        """`through_gates` lets an excitation take its factors from the gate, and not from the feature map."""
+        self._stats, self._through_gates = stats, through_gates
         self._readers = {tensor: ops for graph in model.graphs for tensor, ops in graph.consumers().items()}
         self._sides: dict[Operator, tuple[Array, Array]] = {}  # the numbers that each layer reads and writes
         self.layouts: dict[Tensor, Array] = {}
@@ -145,6 +154,8 @@ class Tracer:
         if op.kind == "MUL":
             # One side carries the factors: the one that can, or else the larger.
             gated, gate = sorted(op.operands, key=lambda tensor: (not self._layout(tensor).any(), -tensor.size))
+            if self._through_gates and is_excitation(op):
+                gate, gated = sorted(op.operands, key=lambda tensor: -tensor.size)
             self.freeze(gate)
             return self._layout(gated, rank)
         if op.kind == "BATCH_MATMUL" and not op.options.get("adj_y") and len(op.operand(1).shape) > 1:
