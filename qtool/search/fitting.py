@@ -48,12 +48,15 @@ class Fitter:
         usual = [each for each in techniques if each.judged and not each.on_trial]
         # Without integer activations, these cost the weights of one model what they gain those of another.
         last_resorts = [each for each in usual if each.may_clip and not has_integers]
-        best = self._builder.build(overrides, {each.name for each in usual if each not in last_resorts})
-        steps = [Step(name=name, kept=True) for name in sorted(best.techniques)]
+        names = {each.name for each in usual if each not in last_resorts}
+        early = [each for each in techniques if each.on_trial and each.ignores_precisions and names >= set(each.needs)]
+        drafted = list(filter(None, (self._judge_on_drafts(each, overrides) for each in early)))
+        best = self._builder.build(overrides, names | {step["name"] for step in drafted if step["kept"]})
+        steps = [*(Step(name=name, kept=True) for name in sorted(best.techniques & names)), *drafted]
         best = self._without_what_harms(best)
         for technique in techniques:
             is_worth_trying = technique.on_trial or (technique in last_resorts and margin_loss(best.score) > 1)
-            if is_worth_trying and (tried := self._with(technique, best)):
+            if is_worth_trying and technique not in early and (tried := self._with(technique, best)):
                 steps.append(self._judge(technique, tried, best))
                 best = tried if steps[-1]["kept"] else best
         self._steps[best] = [step | {"kept": step["name"] in best.techniques} for step in steps]
@@ -76,13 +79,18 @@ class Fitter:
             best = without if best.score.is_worse_than(without.score) else best
         return plain if best.score.is_worse_than(plain.score) else best
 
+    def _judge_on_drafts(self, technique: Technique, overrides: Overrides) -> Step | None:
+        """An edit that comes first shows its gain without a fit. None if it has nothing to do."""
+        builder = self._builder
+        if not (technique.edit and technique.edit(builder.prepared.variant({}), builder.context)):
+            return None
+        tried, plain = (builder.build(overrides, {*technique.needs, *own}) for own in ([technique.name], []))
+        return self._judge(technique, tried, plain)
+
     def _with(self, technique: Technique, best: Candidate) -> Candidate | None:
         """None if the technique has nothing to do."""
         builder = self._builder
         if not best.techniques >= set(technique.needs):
-            return None
-        first_edit = technique.edit if technique.ignores_precisions else None  # which can tell without a fit
-        if first_edit and not first_edit(builder.prepared.variant({}), builder.context):
             return None
         tried = builder.build(best.overrides, best.techniques | {technique.name})
         return tried if technique.name in tried.techniques else None

@@ -125,6 +125,15 @@ def test_a_detector_is_judged_at_its_threshold(boxes, ap50):
     assert (task.result()["ap50"], task.is_broken()) == (ap50, ap50 == 0)
 
 
+def test_boxes_that_trade_places_at_the_threshold_are_left_to_ap():
+    swapped = ([*BOXES, (0.5, 0.5, 0.1, 0.1, a, 1), (0.1, 0.9, 0.1, 0.1, b, 1)] for a, b in ((0.3, 0.1), (0.1, 0.3)))
+    before, after = ([[yolo_rows(boxes)]] for boxes in swapped)
+
+    ranked_last = (len(BOXES) + 1) / (len(BOXES) + 2)
+    ap50 = 100 * (len(BOXES) + ranked_last) / (len(BOXES) + 1)
+    assert measured("detect", before, after).result()["ap50"] == pytest.approx(ap50, abs=0.01)
+
+
 def test_a_score_that_barely_crosses_the_threshold_costs_no_ap():
     before, after = ([[yolo_rows([*BOXES, (0.5, 0.5, 0.1, 0.1, score, 1)])]] for score in (0.26, 0.24))
 

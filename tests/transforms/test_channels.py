@@ -6,6 +6,7 @@ import pytest
 from qtool.transforms.channels.equalize import equalize
 from qtool.transforms.channels.rotate import rotate
 from qtool.transforms.channels.smooth import smooth
+from qtool.transforms.respell.gates import gate_hard_swishes
 from tests.accuracy.blocks import reshape, transpose
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds
@@ -165,3 +166,34 @@ def test_rotate_spreads_an_outlier_channel():
     first, second = (op.inputs[0] for op in result.graphs[0].operators[-2:])
     assert first is second
     assert unevenness(observe(result, b.samples()), first) < 1.5
+
+
+def test_a_padding_after_a_swish_does_not_hold_its_channels_back():
+    b = Builder()
+    x = b.conv(b.input((1, 4, 4, 3)), 8, 1, weights=b.weights(8, 1, 1, 3) * 20 * UNEVEN[:, None, None, None])
+    y = b.op("HARD_SWISH", [x])
+    padded = b.op("PAD", [y, [[0, 0], [1, 1], [1, 1], [0, 0]]], (1, 6, 6, 8))
+    model = b.model(b.depthwise(padded))
+
+    def edit(model, stats):
+        gate_hard_swishes(model, stats, set(), lambda _: True)
+        equalize(model, stats)
+
+    assert spread_after(model, b.samples(), edit, padded.name) < 6
+
+
+def test_small_channels_grow_although_an_excitation_damps_the_large_ones():
+    b = Builder()
+    features = uneven_conv(b, b.input((1, 4, 4, 3)))
+    squeezed = b.op("MEAN", [features, [1, 2]], (1, 1, 1, 8), keep_dims=True)
+    gate = b.conv(squeezed, 8, 1, "RELU6", np.full((8, 1, 1, 8), 0.001), 0.1 / UNEVEN)
+    model = b.model(b.conv(b.op("MUL", [features, b.op("MUL", [gate, 1 / 6])]), 8, 1))
+
+    assert spread_after(model, b.samples(), equalize, features.name) < 8
+
+
+def spread_after(model, arrays, edit, name):
+    """The ratio of the largest channel of a tensor to its smallest, in a model that still computes the same."""
+    edited, _ = transformed(model, edit, arrays, whole=True)
+    lows, highs = observe(edited, arrays).channels[next(t for t in edited.tensors() if t.name == name)]
+    return (highs - lows).max() / (highs - lows).min()

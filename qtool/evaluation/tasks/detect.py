@@ -90,9 +90,13 @@ class Detect(Task):
         return {name: percent(float(value), 1) for name, value in zip(self.figures, values, strict=True)}
 
     def _agreement(self, pairs: Array) -> float:
-        """Of the boxes that either model shows, the share that is neither clearly lost nor clearly new."""
-        low, high = np.sort(pairs[pairs[:, :2].max(1) > self.detector.confident, :2]).T
-        return 1 - float(((low <= self.detector.confident) & (high - low > _SCORE_JITTER)).mean())
+        """Of the boxes that either model shows, all but the surplus of clearly lost ones over new ones, or the reverse.
+
+        Where as many are lost as are new, they have changed ranks, which AP counts already.
+        """
+        before, after = pairs[pairs[:, :2].max(1) > self.detector.confident, :2].T
+        crossed = (np.minimum(before, after) <= self.detector.confident) & (np.abs(after - before) > _SCORE_JITTER)
+        return 1 - abs(float((crossed * np.sign(after - before)).mean()))
 
     def estimate_loss(self, records: Sequence[Any]) -> float:
         changed, total = self._soft_changes(np.vstack([record.pairs for record in records]))
