@@ -22,7 +22,7 @@ from qtool.runtime.runtimes import Runtime, runner
 from qtool.runtime.steps import usable_threads
 from qtool.targets import TARGETS, target_for
 from qtool.targets.costs import Costs
-from qtool.targets.cpus import WITH_FLOAT16
+from qtool.targets.cpus import GENERIC, WITH_FLOAT16
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.target import Target
 from qtool.transforms.canonicalize.inline_composites import inline_composites
@@ -88,8 +88,9 @@ def resolve(
     insists = wants_integers or any(rule.precision in STATIC and not rule.found for rule in rules)
     target = target.for_runtime(options.get("oldest_runtime"), model, insists)
     mode = options.get("mode") or _default_mode(target, has_data or has_ranges)
-    own_arithmetic = arithmetic_of(model) if target.costs and "cpu" not in options else None
-    target = target.for_cpu(options.get("cpu"), options.get("arithmetic", own_arithmetic))
+    target = target.for_cpu(options.get("cpu"), options.get("arithmetic"))
+    if target.costs and not options.keys() & {"cpu", "arithmetic"}:
+        target = target.for_cpu(GENERIC, arithmetic_of(model))  # the float model may ask for float16 itself
     port_type = mode if target.integer_io and mode in STATIC else "float32"
     task = _task(options, model)
     refines = (has_data or mode not in STATIC) and not simulations(model)  # trained codes are best left alone

@@ -72,13 +72,13 @@ class Target(Capabilities):
         return self
 
     def for_cpu(self, cpu: str | None, arithmetic: str | None) -> Target:
-        """The target as it plans for --cpu and --arithmetic, given or not."""
+        """The target as it plans for --cpu and --arithmetic, given or not. Float16 implies the CPU that has it."""
         if not (cpu or arithmetic):
             return self
         if self.costs is None:
             flag = "--cpu" if cpu else "--arithmetic"
             raise UsageError(f"{flag} describes LiteRT on a CPU, not {self.title}. Leave it out.")
-        resolved = resolve_cpu(cpu or GENERIC)
+        resolved = resolve_cpu(cpu or (WITH_FLOAT16 if arithmetic == "float16" else GENERIC))
         if arithmetic == "float16" and resolved not in (GENERIC, WITH_FLOAT16):
             raise UsageError(f"--cpu {resolved} has no float16 arithmetic. Leave out --arithmetic float16.")
         target = copy.copy(self)

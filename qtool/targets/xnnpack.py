@@ -8,6 +8,7 @@ from __future__ import annotations
 from qtool.model import Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.targets.costs import Costs, Kernel
+from qtool.targets.cpus import WITH_FLOAT16
 from qtool.targets.kernels import kernel_table
 from qtool.targets.rates import MATRIX, Work, forms_of, rate_for, work_of
 
@@ -53,9 +54,10 @@ class Xnnpack(Costs):
         return factor * rate.nanoseconds(work)
 
     def ends_float16(self, kernel: Kernel) -> bool:
-        if (self.arithmetic, kernel.precision) != ("float16", "dynamic") or not (work := work_of(kernel.op)):
+        if (self.cpu, self.arithmetic, kernel.precision) != (WITH_FLOAT16, "float16", "dynamic"):
             return False
-        return MATRIX in work.names
+        work = work_of(kernel.op)
+        return work is not None and MATRIX in work.names
 
     def conversion(self, tensor: Tensor, dtype: str) -> float:
         work = Work(("conversion",), tensor.size)

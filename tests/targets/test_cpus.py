@@ -77,6 +77,11 @@ def test_a_model_keeps_the_arithmetic_that_it_asked_for():
     assert arithmetic_of(qtool.quantize(model, arithmetic="float32").model) == "float32"
 
 
+def test_float16_is_planned_for_the_cpu_that_has_it():
+    latency = qtool.quantize(separable()[0], arithmetic="float16").report["latency"]
+    assert (latency["cpu"], latency["estimated_ratio"] < 0.7) == ("arm-dotprod", True)
+
+
 def test_the_command_line_records_what_host_stands_for(cli, tmp_path):
     model, (data,) = tiny()
     qtool.save(model, path := tmp_path / "model.tflite")
