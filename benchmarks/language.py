@@ -1,6 +1,6 @@
 """Calibrates and compares a decoder of Llama 3.2 1B's shape, with random weights: python -m benchmarks.language
 
-It has no rotary embeddings, which cost next to nothing. The whole takes 5 GB of disk, and twice that while it compares.
+It has no rotary embeddings, which cost next to nothing. The whole takes 5 GB of disk, and 15 while it compares.
 """
 
 import argparse

@@ -50,7 +50,7 @@ def show_quantized(report: QuantizeReport, verdict: list[str], more: list[str]) 
             f"             on {language['judged_tokens']:,} {kind} tokens of {source}; other text may fare worse",
         ]
     if milliseconds := report["latency"]["quantized_ms"]:
-        lines.append(f"  Decoding   {1e3 / milliseconds:,.0f} tokens a second, on one thread of this machine")
+        lines.append(f"  Decoding   {1e3 / milliseconds:,.0f} tokens a second with a short cache, on one thread here")
     proof = _PROOFS[report["proved_on"] or report["proof"]]
     lines.append(f"  Proof      {proof}{'' if task else '; accuracy is not measured'}")
     if runtimes := "the current LiteRT-LM" if report["output"]["format"] == "litertlm" else runtimes_in_words(report):
@@ -70,7 +70,8 @@ def show_continuations(language: TextReport) -> None:
     if unmeasured := language["unmeasured_sections"]:
         click.echo(printable(f"\nNot measured, since text does not reach them: {', '.join(unmeasured)}"))
     speed = language["tokens_per_second"]
-    click.echo(f"\nDecoding: {speed['float']:,.0f} -> {speed['quantized']:,.0f} tokens a second, on one thread")
+    rates = f"{speed['float']:,.0f} -> {speed['quantized']:,.0f}"
+    click.echo(f"\nDecoding: {rates} tokens a second with a short cache, on one thread")
     for sample in language["continuations"]:
         click.echo(f"\nAfter {printable(repr(sample['prompt']))}")
         columns = [[side, *textwrap.wrap(printable(" ".join(sample[side].split())), _COLUMN)] for side in speed]

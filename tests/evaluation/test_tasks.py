@@ -137,3 +137,11 @@ def test_the_loss_on_a_few_samples_estimates_the_changed_decisions_of_many(confi
     estimates = [task.loss(range(start, start + 32)) for start in range(0, 1984, 32)]
     assert changed / 2 < np.median(estimates) < 2 * changed
     assert changed / 5 < min(estimates) < max(estimates) < 2 * changed
+
+
+def test_a_language_model_is_broken_by_its_divergence_and_not_by_near_ties():
+    logits, noise = np.random.default_rng(0).normal(size=(2, 50, 1, 1, 400)).astype(np.float32)
+    unsure = measured("language", logits / 10, logits / 10 + noise / 5)
+    assert unsure.result()["agreement"] < 50
+    assert not unsure.is_broken()
+    assert measured("language", 3 * logits, 3 * logits + 2 * noise).is_broken()

@@ -8,7 +8,7 @@ from tests.language.decoders import Layout, words, write_bundle
 @pytest.fixture(scope="session")
 def bundle_of(tmp_path_factory):
     """Builds each layout's bundle once. Its bare model and its tokenizer lie beside it."""
-    for name in ("litert_lm_builder", "tokenizers", "sentencepiece"):
+    for name in ("jinja2", "litert_lm_builder", "tokenizers", "sentencepiece"):
         pytest.importorskip(name, reason="needs the extra lm")
     return functools.cache(lambda layout, **more: write_bundle(tmp_path_factory.mktemp("bundle"), layout, **more))
 

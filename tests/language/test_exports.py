@@ -57,7 +57,7 @@ def test_it_is_taken_a_layer_at_a_time(bundle_of, layout):
 def test_it_calibrates_itself_and_compares(bundle_of, texts, tmp_path, monkeypatch, layout):
     monkeypatch.setattr(litert_lm, "is_installed", bool)  # it knows these exports only in their exact form
     source, result = bundle_of(layout), tmp_path / "q.litertlm"
-    report = qtool.quantize(source, self_calibrate=True, samples=3, output=result, threads=1).report
+    report = qtool.quantize(source, self_calibrate=True, samples=2, output=result, threads=1).report
     compared = qtool.compare(source, result, texts[1], samples=1)
 
     assert report["proof"] == "run"
