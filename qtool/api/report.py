@@ -158,7 +158,11 @@ def _form(plans: Sequence[Plan], mode: str) -> str:
     precision, count = counts.most_common(1)[0]
     if precision in STATIC and 2 * sum(each == precision for each in decisions.values()) <= len(decisions):
         return "mixed"
-    return precision if len(counts) == 1 else f"mostly {precision}" if 3 * count >= 2 * counts.total() else "mixed"
+    if len(counts) == 1:
+        return precision
+    if 3 * count >= 2 * counts.total():
+        return f"mostly {precision}"
+    return " and ".join(name for name, _ in counts.most_common()) if len(counts) == 2 else "mixed"
 
 
 def _size(model: Model) -> int | None:

@@ -10,6 +10,7 @@ import click
 from qtool.cli.language_text import show_quantized
 from qtool.cli.output import printable, runtimes_in_words
 from qtool.evaluation.tasks import TASKS
+from qtool.options.choices import STATIC
 from qtool.reports.content import latency_facts
 from qtool.reports.verdict import in_words
 from qtool.targets import TARGETS
@@ -74,7 +75,8 @@ def show_summary(report: QuantizeReport, *, verbose: bool) -> None:
         remedy = (
             "--prefer integer forbids that" if settings["mode"] == "dynamic" else "For an NPU, add --prefer integer"
         )
-        lines.append(f"Some operators compute in float, which is faster or more accurate on a CPU. {remedy}.")
+        which = "Some" if report["operators"].keys() & STATIC or settings["mode"] not in STATIC else "All"
+        lines.append(f"{which} operators have float activations, which is faster or more accurate on a CPU. {remedy}.")
     if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only") and _prefers_integers(report):
         lines.append("Activations are still float. For full integer, add --calibration DATA.")
     click.echo("\n".join(map(printable, lines)))

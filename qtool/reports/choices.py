@@ -22,7 +22,7 @@ LEGEND = (
 # Above this an error no longer matters, so the chart spends no room there.
 _MOST_DECIBELS = 60
 _LOSS_MARKS = (0, 1, 2, 5, 10, 20, 50, 100)  # points
-_CLOSEST_MARKS = 48  # pixels
+_CLOSEST_MARKS = 68  # pixels
 
 
 def facts(report: ExploreReport) -> dict[str, str]:

@@ -102,8 +102,12 @@ def _costs(report: CompareReport) -> list[tuple[str, str]]:
         found = [(content.in_decibels(report["sqnr_db"]), f"SQNR {samples}")]
     before, after = (report["models"][role]["bytes"] for role in ("float", "quantized"))
     found.append((f"{after / before:.0%}", f"of the float size: {after:,} bytes"))
-    if (ratio := report["latency"]["ratio"]) is not None:
-        found.append((f"{ratio:.0%}", "of the float time, on one thread of this machine"))
+    ratio, estimate, cpu = (report["latency"]["ratio"], report["latency"]["estimated_ratio"], report["latency"]["cpu"])
+    if ratio is not None:
+        elsewhere = "" if estimate is None else f"; estimated {estimate:.0%} for --cpu {cpu}"
+        found.append((f"{ratio:.0%}", f"of the float time on this machine{elsewhere}"))
+    elif estimate is not None:
+        found.append((f"{estimate:.0%}", f"of the float time, estimated for --cpu {cpu}"))
     return found
 
 

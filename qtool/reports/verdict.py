@@ -16,6 +16,7 @@ from qtool.search.constraints import MARGIN, MARGIN_DB
 Grade = Literal["good", "fair", "poor", "unknown"]
 
 _LONGEST_NAME = 40
+_FEW_SAMPLES = 16  # the estimated loss was checked against counts down to this many
 _HOPELESS_DB = 6.0  # no way of reading the outputs survives an error of half
 
 
@@ -47,6 +48,9 @@ def judge(evidence: Evidence | None) -> Verdict:
         return Verdict(grade="unknown", reason="these samples do not exercise every output")
     if evidence.lacks_signatures:
         return Verdict(grade="unknown", reason=f"a signature had no data; in the rest, {verdict['reason']}")
+    count = len(task.records) if task else len(evidence.errors[0].noises)
+    if verdict["grade"] == "good" and count < _FEW_SAMPLES:
+        verdict["reason"] += f"; but that rests on only {count} sample{'s' * (count != 1)}"
     return verdict
 
 

@@ -172,6 +172,22 @@ def test_advice_against_clipping_keeps_the_other_end_of_the_range(tmp_path):
     assert high > 0.9 * x.max()
 
 
+def test_logits_that_all_mean_no_are_blamed_for_clipping_only_without_a_task():
+    b = Builder()
+    scores = b.op("MUL", [b.input((1, 4, 4)), 4.0], name="logits")
+    for _ in range(6):
+        scores = b.op("TRANSPOSE", [scores, np.int32([0, 2, 1])], (1, 4, 4))
+    model, (x,) = b.model(b.op("LOGISTIC", [scores])), b.samples(8)
+    options = {"set_range": {"logits": (-6, 6)}, "strict": True, "effort": "fast", "allow_broken": True}
+    quantized, nothing = qtool.quantize(model, x, **options).model, -3 - np.abs(x)
+
+    def blamed(**flags):
+        return [suspect["name"] for suspect in qtool.compare(model, quantized, nothing, **flags)["blame"]]
+
+    assert "logits" in blamed()
+    assert "logits" not in blamed(task="classify")
+
+
 def test_clipping_that_the_next_operator_hides_is_not_called_the_cause():
     b = Builder()
     hidden = b.op("MUL", [b.input((1, 64)), b.input((1, 64))], name="hidden")

@@ -5,6 +5,7 @@ The ranking rests on measured effects alone. The rules here only explain it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -58,7 +59,9 @@ class Diagnoser:
         if not (meter.clip_range and meter.range[0] < meter.clip_range[0] < _NO_LOGIT):
             return False
         moves = Trait.REORDERS | Trait.JOINS | Trait.CUTS
-        path = self._path(meter.match.original, lambda op, _: op.kind == "LOGISTIC", lambda op: has_trait(op, moves))
+        path = self._path(
+            meter.match.original, lambda op, _: op.kind == "LOGISTIC", lambda op: has_trait(op, moves), math.inf
+        )
         return bool(path) and meter.range[1] <= meter.clip_range[1] and self._suffers_from_clipping(meter)
 
     def diagnose(self, meter: TensorMeter) -> Diagnosis:
@@ -264,6 +267,7 @@ class Diagnoser:
         start: Tensor,
         is_goal: Callable[[Operator, Tensor], bool],
         may_pass: Callable[[Operator], bool] = lambda op: not has_weights(op),
+        longest: float = _MAX_PATH,
     ) -> list[Operator]:
         """The shortest run of operators from a tensor to a goal, which is given an operator and the tensor it reads."""
         paths: dict[Tensor, list[Operator]] = {start: []}
@@ -273,7 +277,7 @@ class Diagnoser:
                 path = [*paths[tensor], op]
                 if is_goal(op, tensor):
                     return path
-                if len(path) < _MAX_PATH and may_pass(op):
+                if len(path) < longest and may_pass(op):
                     new = [output for output in op.outputs if output not in paths]
                     paths |= dict.fromkeys(new, path)
                     queue += new

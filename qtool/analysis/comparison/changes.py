@@ -73,7 +73,7 @@ def _name_of(kind: int, classes: Sequence[str]) -> str:
 
 
 def _caption(answer: Answer, classes: Sequence[str]) -> str:
-    return f"{_name_of(answer.choice[0], classes)}, {answer.choice[1]:.3g}" if answer.choice else answer.caption
+    return f"{_name_of(answer.choice[0], classes)} ({answer.choice[1]:.2f})" if answer.choice else answer.caption
 
 
 def _photo(samples: SampleSet, index: int) -> Image | None:
@@ -116,7 +116,7 @@ def _drawn(photo: Image, answer: Answer, classes: Sequence[str]) -> Image:
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(15)
     for corners, kind, score in answer.boxes:
         (left, top), (right, bottom) = np.sort(np.reshape(corners, (2, 2)).clip(0, 1) * image.size, 0).tolist()
-        tag = f"{_name_of(kind, classes)} {score:.2f}"
+        tag = f"{_name_of(kind, classes)}: {score:.2f}"
         pen.rectangle((left, top, right, bottom), outline=_colour(kind), width=2)
         pen.rectangle(pen.textbbox((left + 2, top), tag, font), fill=_colour(kind))
         pen.text((left + 2, top), tag, "black", font)
