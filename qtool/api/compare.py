@@ -354,7 +354,7 @@ class _Comparison:
     ) -> TraceReport | None:
         original, model, traced, _ = self._bodies
         trace = Trace(pair, original, traced, model, self._runtime.kernels, options.postprocessing(pair.original))
-        self._stack.enter_context(trace.probe)
+        self._stack.callback(trace.close)
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())
         try:
             trace.measure(episodes, self._progress)

@@ -11,7 +11,7 @@ import numpy as np
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.parts import Part, output_columns, output_parts
 from qtool.evaluation.postprocessing import APPLIED, OutputPostprocessing, last_step
-from qtool.evaluation.sqnr import decibels, energies, energy, flat_reals, rounded_decibels
+from qtool.evaluation.sqnr import decibels, energies, energy, finite_difference, flat_reals, rounded_decibels
 from qtool.model import Array, Graph
 
 _NOT_NUMBERS = ("string", "resource", "variant")
@@ -45,17 +45,19 @@ class PartError:
         self.awaits_firing = False  # it is a sigmoid, and the float model's has stayed next to 0 so far
 
     def add(self, expected: Array, actual: Array) -> None:
-        signal, noise = energies(expected, actual)
+        expected, actual = np.asarray(expected, order="C"), np.asarray(actual, order="C")  # for the many passes
+        signal, noise, missed = finite_difference(expected, actual) or (*energies(expected, actual), None)
         self.has_nan |= math.isnan(noise)
         self.awaits_firing = self.awaits_firing and not (expected > _FIRING).any()
         self.signals.append(signal)
         self.noises.append(math.inf if math.isnan(noise) else noise)
-        if math.isfinite(noise):
+        if missed is None and math.isfinite(noise):
             expected, actual = flat_reals(expected), flat_reals(actual)
             if not (finite := np.isfinite(expected)).all():
                 self.has_nan |= bool(np.isnan(expected).any())
                 expected, actual = expected[finite], actual[finite]
             missed = np.subtract(expected, actual, dtype=np.float64)
+        if missed is not None:
             self._actual_energy += energy(actual)
             self._largest = max(self._largest, float(missed.max(initial=0)), -float(missed.min(initial=0)))
 

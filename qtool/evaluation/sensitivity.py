@@ -67,12 +67,12 @@ class Overwriting:
 class Sessions:
     """Hands out a session that is in its initial state. Only a new one has unused resource variables."""
 
-    def __init__(self, program: Program, graph_index: int, kernels: str = "default") -> None:
-        self._start = functools.partial(program.session, graph_index, kernels, keep_tensors=True)
+    def __init__(self, program: Program, graph_index: int, kernels: str = "default", keep_tensors: bool = True) -> None:
+        self._start = functools.partial(program.session, graph_index, kernels, keep_tensors)
         self._has_resources = any(op.kind == "VAR_HANDLE" for op in program.model.operators())
-        self._session: Session | None = None
+        self.latest: Session | None = None
 
     def fresh(self) -> Session:
-        if self._session is None or self._has_resources:
-            self._session = self._start()
-        return self._session
+        if self.latest is None or self._has_resources:
+            self.latest = self._start()
+        return self.latest

@@ -240,3 +240,19 @@ def test_a_wrong_bias_is_charged_to_its_own_layer_and_not_to_the_next(tmp_path):
     assert second["own_sqnr_db"] > 30
     assert first["effect_db"] == pytest.approx(report["sqnr_db"], abs=1)
     assert report["blame"][0]["name"] == "first"
+
+
+@pytest.mark.parametrize("build", [detector, attention, spectrum])
+def test_tracing_in_stages_finds_what_tracing_at_once_does(tmp_path, monkeypatch, build):
+    case = quantized_case(tmp_path, *build())
+    whole = qtool.compare(*case, tensor_samples=3)
+
+    monkeypatch.setattr("qtool.analysis.comparison.stages._stage_values", lambda graph: 1)
+    staged = qtool.compare(*case, tensor_samples=3)
+
+    assert [(each["name"], each["cause"]) for each in staged["blame"]] == [
+        (each["name"], each["cause"]) for each in whole["blame"]
+    ]
+    for figure in ("sqnr_db", "own_sqnr_db", "effect_db"):
+        found, wanted = ([min(tensor[figure], 100) for tensor in report["tensors"]] for report in (staged, whole))
+        assert found == pytest.approx(wanted, abs=0.05)

@@ -91,7 +91,7 @@ class TensorMeter:
         alone = self._with_own_error(exact, actual, ideal)
         # A mask of minus infinity is no signal, and replacing it is no noise.
         finite = np.isfinite(exact)
-        exact, actual, own = (values if finite.all() else values[finite] for values in (exact, actual, alone))
+        exact, actual, own = (exact, actual, alone) if finite.all() else (exact[finite], actual[finite], alone[finite])
         self.signal += weight * energy(exact)
         self.noise += weight * energy(actual - exact)
         self.own_noise += weight * energy(own - exact)
@@ -151,7 +151,9 @@ class TensorMeter:
             # What is clipped is judged on the float values, or errors from upstream would be charged here.
             wanted, ideal = self.kept(exact), self.kept(ideal)
         # In this order, a huge mask cancels before a small value is added to it.
-        upstream = np.nan_to_num(ideal - wanted, posinf=0, neginf=0)
+        upstream = ideal - wanted
+        if not np.isfinite(upstream).all():
+            upstream = np.nan_to_num(upstream, posinf=0, neginf=0)
         alone = actual - upstream
         if self.operator and has_weights(self.operator) and (power := energy(upstream)):
             # Weights may have been refitted to undo error from upstream. What they undo is no error of theirs.

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from qtool.analysis.comparison.matching import Wiring, match_tensors
 from qtool.analysis.comparison.pairing import Pair, Reordered
+from qtool.analysis.comparison.stages import SpilledValues, StageProbe, Values, in_stages
 from qtool.analysis.comparison.tensor_meter import TensorMeter
 from qtool.data import SampleSet
 from qtool.evaluation.metric import shaped_like
 from qtool.evaluation.parts import output_parts
 from qtool.evaluation.postprocessing import OutputPostprocessing
-from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe, Sessions
+from qtool.evaluation.sensitivity import Sessions
 from qtool.evaluation.sqnr import energies, rounded_decibels
 from qtool.kernels import thread_count
-from qtool.model import Array, Model
+from qtool.model import Array, Model, Tensor
 from qtool.model.origins import stored_origins
 from qtool.progress import Progress
 from qtool.runtime import RunError
@@ -26,7 +27,7 @@ from qtool.runtime.litert import Program, to_real
 from qtool.runtime.steps import is_ordered, run_samples
 from qtool.workers import share_out
 
-Steps = list[list[Array]]  # for each step, a value for each tensor or output
+Steps = list[list[Array]]  # for each step, a value for each output
 
 # A sample costs a run for each tensor. This many elements touched keeps the whole to a few seconds.
 _WORK = 1_000_000_000
@@ -34,7 +35,7 @@ _MOST_WORK = 16 * _WORK  # about a minute, past which even the fewest samples ar
 _WORK_OF_AN_OPERATOR = 4000
 _SAMPLES = (4, 128)
 _MOST_WORST = 32
-_MOST_THREADS = 4  # each holds every tensor three times
+_MOST_THREADS = 4  # each has a session of its own
 
 
 class Episode(NamedTuple):
@@ -55,6 +56,16 @@ def choose_episodes(sets: list[SampleSet], worst: list[int], count: int) -> list
     rest = np.delete(np.arange(len(samples)), worst)
     spread = rest[np.linspace(0, rest.size - 1, min(count - len(worst), rest.size)).round().astype(int)].tolist()
     return [Episode(samples, [i], 1) for i in worst] + [Episode(samples, [i], rest.size / len(spread)) for i in spread]
+
+
+class _Probes(NamedTuple):
+    """Of one stage."""
+
+    stage: list[Tensor]
+    own: StageProbe  # it ends with the stage
+    own_sessions: Sessions
+    onward: StageProbe  # it ends with the graph
+    onward_sessions: list[Sessions]  # for each thread
 
 
 class Trace:
@@ -79,13 +90,18 @@ class Trace:
         self._arithmetic = sum(tensor.size // (16 if tensor.is_constant else 1) for tensor in pair.original.tensors)
         self._overhead = _WORK_OF_AN_OPERATOR * (len(pair.original.operators) + 2 * len(pair.original.inputs))
 
-        # The caller closes it.
-        self.probe = SensitivityProbe(original.model, pair.original_index, [match.original for match in matches])
-        self._probe_sessions = [Sessions(self.probe.program, pair.original_index) for _ in range(_MOST_THREADS)]
+        self._meters = {meter.match.original: meter for meter in self.meters}
+        self._original, self._stack = original.model, ExitStack()
+        self._stages: list[list[Tensor]] = []
+        self._latest: _Probes | None = None
         self._float_sessions = Sessions(original, pair.original_index)
         self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
         running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))
-        self._running = [running[match.quantized] for match in matches]
+        self._running = {match.original: running[match.quantized] for match in matches}
+
+    def close(self) -> None:
+        self._latest = None
+        self._stack.close()
 
     def affordable_samples(self) -> int:
         """Decided by the graph and not by a clock, so that a report is the same from run to run."""
@@ -95,66 +111,113 @@ class Trace:
     @np.errstate(all="ignore")
     def measure(self, episodes: list[Episode], progress: Progress) -> None:
         self._episodes = episodes
+        self._stages = in_stages(self._pair.original, list(self._meters), is_ordered(episodes[0].samples))
         for episode in episodes:
-            for _, values in self._float_steps(episode):
-                for meter, exact in zip(self.meters, values, strict=True):
-                    meter.observe(exact)
-        totals = np.zeros((len(self.meters), len(self._parts), 2))
-        for done, episode in enumerate(episodes):
-            progress("Tracing the error", done, len(episodes))
-            totals += episode.weight * self._follow(episode)
-        for meter, parts in zip(self.meters, totals, strict=True):
-            meter.effect_db = _worst(parts)
+            self._observe(episode)
+        totals = {tensor: np.zeros((len(self._parts), 2)) for tensor in self._meters}
+        for before, episode in enumerate(episodes):
+            for done, figures in enumerate(self._follow(episode), before * len(self._stages) + 1):
+                progress("Tracing the error", done, len(episodes) * len(self._stages))
+                for tensor, parts in figures.items():
+                    totals[tensor] += episode.weight * parts
+        for tensor, meter in self._meters.items():
+            meter.effect_db = _worst(totals[tensor])
 
     @np.errstate(all="ignore")
     def effect_of_clipping(self, meter: TensorMeter) -> float:
         """The outputs' SQNR if nothing happens but that one tensor is clipped. Ahead of a ReLU that is harmless."""
-        position, totals = self.meters.index(meter), np.zeros((len(self._parts), 2))
-        for episode in self._episodes:
+        tensor = meter.match.original
+        probes = self._probes_of(next(stage for stage in self._stages if tensor in stage))
+
+        def effect(episode: Episode) -> Array:
             expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
-            for values in exact:
-                values[position] = meter.kept(values[position])
-            totals += (
-                episode.weight * self._probe(episode, list(map(self._unscaled, exact)), [position], expected)[position]
-            )
-        return _worst(totals)
+            clipped = [self._fed(probes, step) for step in exact]
+            for step in clipped:
+                step[tensor] = meter.unscaled(meter.kept(meter.scaled(step[tensor])))
+            return episode.weight * self._probe(episode, probes, clipped, [tensor], expected)[tensor]
 
-    def _follow(self, episode: Episode) -> Array:
-        """The signal and noise in each part of the outputs, with each tensor's own error alone."""
+        return _worst(np.sum(list(map(effect, self._episodes)), axis=0))
+
+    def _observe(self, episode: Episode) -> None:
+        for _, values in self._float_steps(episode):
+            for tensor, meter in self._meters.items():
+                meter.observe(meter.scaled(values[tensor]))
+
+    def _follow(self, episode: Episode) -> Iterator[dict[Tensor, Array]]:
+        """Stage by stage: the signal and noise in each part of the outputs, with each tensor's own error alone."""
+        episode = episode._replace(samples=episode.samples.holding(episode.indices))  # each run would read them again
         expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
-        result, actual = map(list, zip(*self._quantized_steps(episode, exact), strict=True))
-        alone: Steps = []
-        disturbed: set[int] = set()
-        for wanted, got, ideal in zip(exact, actual, self._ideal_steps(episode, actual), strict=True):
-            values = [meter.add(wanted[i], got[i], ideal[i], episode.weight) for i, meter in enumerate(self.meters)]
-            disturbed |= {
-                position for position, each in enumerate(values) if not np.array_equal(each, wanted[position])
-            }
-            alone.append(self._unscaled(values))
+        result, stored = map(list, zip(*self._quantized_steps(episode), strict=True))
+        unharmed = self._energies(expected, expected)
+        for stage in self._stages:
+            probes = self._probes_of(stage)
+            alone, disturbed = self._own_errors(episode, probes, exact, stored)
+            figures = dict.fromkeys(stage, unharmed)
+            for tensor, probed in self._probe(episode, probes, alone, disturbed, expected).items():
+                # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
+                figures[tensor] = probed if np.isfinite(probed).all() else self._energies(expected, result)
+            yield figures
 
-        totals = np.repeat(self._energies(expected, expected)[None], len(self.meters), axis=0)
-        for position, probed in self._probe(episode, alone, sorted(disturbed), expected).items():
-            # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
-            totals[position] = probed if np.isfinite(probed).all() else self._energies(expected, result)
-        return totals
+    def _own_errors(
+        self, episode: Episode, probes: _Probes, exact: list[Values], stored: list[Values]
+    ) -> tuple[list[Values], list[Tensor]]:
+        """The float values, with its own error in each tensor of the stage, and those tensors that have any."""
+        stage, session = probes.stage, probes.own_sessions.fresh()
+        needed = [tensor for tensor in dict.fromkeys([*probes.own.inputs, *stage]) if tensor in self._meters]
+        actual = [
+            {t: self._real(t, codes[t], step[t]) for t in needed} for codes, step in zip(stored, exact, strict=True)
+        ]
+        fed = [{tensor: self._meters[tensor].unscaled(step[tensor]) for tensor in needed} for step in actual]
+        runs = run_samples(probes.own.runner(session, fed, set(stage)), episode.samples, episode.indices)
+        alone: list[Values] = []
+        disturbed: set[Tensor] = set()
+        for _, floats, got in zip(runs, exact, actual, strict=True):
+            values = self._fed(probes, floats)
+            for tensor, computed in zip(stage, probes.own.computed, strict=True):
+                meter = self._meters[tensor]
+                wanted, ideal = meter.scaled(values[tensor]), meter.scaled(session.read(computed))
+                if not np.array_equal(own := meter.add(wanted, got[tensor], ideal, episode.weight), wanted):
+                    values[tensor] = meter.unscaled(own)
+                    disturbed.add(tensor)
+            alone.append(values)
+        return alone, [tensor for tensor in stage if tensor in disturbed]
 
-    def _probe(self, episode: Episode, values: Steps, positions: list[int], expected: Steps) -> dict[int, Array]:
+    def _probe(
+        self, episode: Episode, probes: _Probes, values: Sequence[Values], tensors: list[Tensor], expected: Steps
+    ) -> dict[Tensor, Array]:
         """The signal and noise in each part of the outputs, with each of these tensors overwritten in turn."""
-        figures = {position: np.full((len(self._parts), 2), np.inf) for position in positions}
-        samples = episode.samples.holding(episode.indices)  # each tensor's run would read them again
-        idle = self._probe_sessions[::-1]
+        figures = {tensor: np.full((len(self._parts), 2), np.inf) for tensor in tensors}
+        idle = probes.onward_sessions[::-1]
 
         @np.errstate(all="ignore")
-        def work(mine: Iterator[int]) -> None:
+        def work(mine: Iterator[Tensor]) -> None:
             sessions = idle.pop()
-            for position in mine:
-                runner = Overwriting(sessions.fresh(), values, [position])
+            for tensor in mine:
+                runner = probes.onward.runner(sessions.fresh(), values, [tensor])
                 with suppress(RunError):
-                    figures[position] = self._energies(expected, list(run_samples(runner, samples, episode.indices)))
+                    outputs = list(run_samples(runner, episode.samples, episode.indices))
+                    figures[tensor] = self._energies(expected, outputs)
 
         # The overhead is Python's, and threads would only take turns at it.
-        share_out(work, positions, min(thread_count(), _MOST_THREADS) if self._arithmetic > self._overhead else 1)
+        share_out(work, tensors, min(thread_count(), _MOST_THREADS) if self._arithmetic > self._overhead else 1)
         return figures
+
+    def _fed(self, probes: _Probes, values: Values) -> dict[Tensor, Array]:
+        return {tensor: values[tensor] for tensor in {*probes.onward.inputs, *probes.stage} if tensor in self._meters}
+
+    def _probes_of(self, stage: list[Tensor]) -> _Probes:
+        """Only the latest stage's are kept."""
+        if self._latest is None or self._latest.stage is not stage:
+            self.close()
+            own, onward = (
+                self._stack.enter_context(
+                    StageProbe(self._original, self._pair.original_index, stage, list(self._meters), outputs)
+                )
+                for outputs in (stage, self._pair.original.outputs)
+            )
+            sessions = [onward.sessions() for _ in range(_MOST_THREADS)]
+            self._latest = _Probes(stage, own, own.sessions(keep_tensors=True), onward, sessions)
+        return self._latest
 
     def _energies(self, expected: Steps, actual: Steps) -> Array:
         read = self._postprocessing.comparable
@@ -162,32 +225,29 @@ class Trace:
         figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]
         return np.asarray(np.sum(figures, axis=0))
 
-    def _float_steps(self, episode: Episode) -> Iterator[tuple[list[Array], list[Array]]]:
-        session = self._float_sessions.fresh()
-        for outputs in run_samples(session, episode.samples, episode.indices):
-            yield outputs, [meter.scaled(session.read(meter.match.original)) for meter in self.meters]
+    def _float_steps(self, episode: Episode) -> Iterator[tuple[list[Array], Values]]:
+        for outputs in run_samples(self._float_sessions.fresh(), episode.samples, episode.indices):
+            yield outputs, self._values(self._float_sessions, list(self._meters))
 
-    def _quantized_steps(self, episode: Episode, exact: Steps) -> Iterator[tuple[list[Array], list[Array]]]:
-        session = self._quantized_sessions.fresh()
-        steps = run_samples(Reordered(session, self._pair), episode.samples, episode.indices)
-        for outputs, wanted in zip(steps, exact, strict=True):
-            values = [to_real(tensor, session.read(tensor)).astype(np.float32, copy=False) for tensor in self._running]
-            for tensor, a, b in zip(self._running, wanted, values, strict=True):
-                if a.size != b.size:
-                    raise RunError(self._path, f"{tensor.name!r} has another shape in each model", "Check the pair.")
-            yield outputs, shaped_like(wanted, values)
+    def _quantized_steps(self, episode: Episode) -> Iterator[tuple[list[Array], Values]]:
+        runner = Reordered(self._quantized_sessions.fresh(), self._pair)
+        for outputs in run_samples(runner, episode.samples, episode.indices):
+            yield outputs, self._values(self._quantized_sessions, list(self._running.values()))
 
-    def _ideal_steps(self, episode: Episode, actual: Steps) -> Iterator[list[Array]]:
-        session = self._probe_sessions[0].fresh()
-        runner = Overwriting(session, [self._unscaled(values) for values in actual], range(len(self.meters)))
-        for _ in run_samples(runner, episode.samples, episode.indices):
-            yield [
-                meter.scaled(session.read(tensor))
-                for meter, tensor in zip(self.meters, self.probe.computed, strict=True)
-            ]
+    def _values(self, sessions: Sessions, tensors: list[Tensor]) -> Values:
+        """Of the latest run. A model that takes several stages is too large to stay in memory."""
+        session = sessions.latest
+        assert session is not None
+        if len(self._stages) <= 1:
+            return dict(zip(self._meters, map(session.read, tensors), strict=True))
+        sessions.latest = None
+        return SpilledValues(dict(zip(self._meters, session.views(tensors), strict=True)))
 
-    def _unscaled(self, values: list[Array]) -> list[Array]:
-        return [meter.unscaled(each) for meter, each in zip(self.meters, values, strict=True)]
+    def _real(self, tensor: Tensor, stored: Array, exact: Array) -> Array:
+        twin = self._running[tensor]
+        if stored.size != exact.size:
+            raise RunError(self._path, f"{twin.name!r} has another shape in each model", "Check the pair.")
+        return shaped_like([exact], [to_real(twin, stored).astype(np.float32, copy=False)])[0]
 
 
 def _worst(parts: Array) -> float:
