@@ -37,13 +37,22 @@ class Case(NamedTuple):
         calibration += self.flags if data and self.photos else []
         return [QTOOL, "quantize", self.model, *calibration, "-o", self.output, *flags]
 
+    def compare(self):
+        """Of the latest output."""
+        test = self.calibration.with_name("eval.npz") if self.source else SAMPLES / "digits_test.npy"
+        data = [self.photos / "eval", *self.flags] if self.photos else [test]
+        return [QTOOL, "compare", self.model, self.output, "--data", *data]
+
+    def explore(self):
+        return [QTOOL, "explore", self.model, "--calibration", self.calibration, *(self.flags if self.photos else ())]
+
     def score(self):
         """Of the latest output, on data that no quantizer has seen. None if it does not run."""
         if self.photos:
             return output_of([sys.executable, self.source / "judge_task.py", "score", self.photos, self.output])
         if self.source:
             return output_of([sys.executable, self.source.parents[1] / "judge.py", "score", self.source, self.output])
-        report = output_of([QTOOL, "compare", self.model, self.output, "--data", SAMPLES / "digits_test.npy", "--json"])
+        report = output_of([*self.compare(), "--json"])
         return report and {"sqnr_db": report["sqnr_db"], "bytes": self.output.stat().st_size}
 
 

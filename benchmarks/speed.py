@@ -2,16 +2,18 @@
 
 import platform
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import kernels, scaling
 from benchmarks.cases import PEERS, QTOOL, Corpus, parse_arguments, print_table, write_json
-from benchmarks.processes import megabytes, seconds
+from benchmarks.processes import megabytes, seconds, usage
 from qtool.kernels import active, usable_cores
 
 EFFORTS = ("fast", "normal")
+VISION = ("face_mesh", "mobilenet_v3", "timm_mobilenet_v3", "timm_efficientnet", "yolov5n", "yolo11n")
 
 
 def static(corpus):
@@ -19,7 +21,28 @@ def static(corpus):
 
 
 def vision(corpus):
-    return side_by_side(corpus, map(corpus.as_arrays, filter(None, map(corpus.vision_case, ("face_mesh", "yolov5n")))))
+    return side_by_side(corpus, map(corpus.as_arrays, filter(None, map(corpus.vision_case, VISION))))
+
+
+def each_command(corpus):
+    """One run each. The peers take arrays, so they are spared the decoding of photos."""
+    for case in list(filter(None, map(corpus.vision_case, VISION))) or corpus.cases("resnet8"):
+        runs = {"quantize": case.quantize(), "compare": case.compare(), "explore": case.explore()}
+        arrays = corpus.as_arrays(case) if case.photos else case
+        runs |= {title: command for peer, title in PEERS.items() if (command := corpus.peer(peer, "int8", arrays))}
+        rows = {name: _usage(command) for name, command in runs.items()}
+        yardstick = rows["quantize"]["seconds"]
+        for name, row in rows.items():
+            ratio = yardstick and row["seconds"] and row["seconds"] / yardstick
+            yield {"model": case.name, "command": name, **row, "times quantize": ratio}
+
+
+def _usage(command):
+    try:
+        clock, cpu, resident, _ = usage(command)
+    except subprocess.CalledProcessError:
+        return {"seconds": None}
+    return {"seconds": clock, "CPU seconds": cpu, "resident MB": resident >> 20}
 
 
 def side_by_side(corpus, cases):
@@ -69,6 +92,7 @@ def start_up(corpus):
 PARTS = {
     "static": ("Static int8, in seconds", static),
     "vision": ("Static int8 of vision models, in seconds", vision),
+    "commands": ("Each command, with its peak memory", each_command),
     "dynamic": ("Dynamic range, without data", dynamic),
     "start-up": ("Start-up", start_up),
     "growth": ("Growth, as ratios", scaling.growth),
