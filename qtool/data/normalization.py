@@ -27,7 +27,10 @@ class Normalization(NamedTuple):
 
     def apply(self, pixels: Array) -> Array:
         """Channels are the last axis."""
-        return np.asarray((pixels.astype(np.float32) - self.mean) / self.std)
+        # A whole row at a time, since NumPy is slow to repeat three numbers.
+        row = np.broadcast_shapes(pixels.shape[-2:], self.mean.shape, self.std.shape)
+        mean, std = (np.broadcast_to(values, row).copy() for values in self)
+        return np.asarray((pixels.astype(np.float32, order="C") - mean) / std)
 
     @property
     def is_for_16_bits(self) -> bool:

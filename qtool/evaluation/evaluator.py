@@ -12,7 +12,7 @@ import numpy as np
 
 from qtool.errors import GateError
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
-from qtool.evaluation.focus import Focus, FocusedError
+from qtool.evaluation.focus import Focus, FocusedError, Rows
 from qtool.evaluation.goals import SQNR, Goal, goal_figures
 from qtool.evaluation.metric import Metric, Outputs
 from qtool.evaluation.output_error import OutputError, PartError
@@ -22,7 +22,18 @@ from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, needs_many_samp
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.model.split_outputs import wholes
-from qtool.runtime.subsets import OutputsBySample, Subset, at_most, everything, outputs_of, sample_ids
+from qtool.runtime.litert import Program
+from qtool.runtime.steps import is_ordered
+from qtool.runtime.subsets import (
+    OutputsBySample,
+    SampleId,
+    Subset,
+    at_most,
+    everything,
+    outputs_of,
+    run_subsets,
+    sample_ids,
+)
 from qtool.targets.float16_arithmetic import arithmetic_of, simulated_in_float16
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
@@ -102,6 +113,7 @@ class Evaluator:
         if known is None or not all(sample in known for sample in self.samples):
             known = outputs_of(reference, subsets, criteria.threads, file)
         self._expected = known
+        self._row_weights: dict[SampleId, Rows] = {}
         self._graphs = before_opaque_operators(reference).graphs
         self._rows: dict[int, list[int]] = {}  # of each graph's samples
         for row, (samples, _) in enumerate(self.samples):
@@ -136,6 +148,22 @@ class Evaluator:
             graph, is_declared = self._graphs[index], bool(options.name or options.logits)
             found[index] = Focus(graph, options.postprocessing(graph), self._outputs_of(index), is_declared)
         return {index: focus for index, focus in found.items() if focus.outputs}
+
+    def row_weights(self, subsets: Sequence[Subset]) -> list[Rows]:
+        """Of any samples of a graph that has a focus. They are kept, since every fit asks for them."""
+        focuses, known = self.focuses, self._row_weights
+
+        def keep(_: object, sample: SampleId, outputs: Outputs) -> None:
+            known[sample] = focuses[sample[0].graph_index].weights(outputs)
+
+        missing = [
+            Subset(samples, indices if is_ordered(samples) else new)
+            for samples, indices in subsets
+            if (new := [index for index in indices if (samples, index) not in known])
+        ]
+        with Program(before_opaque_operators(self.reference)) as program:
+            run_subsets(missing, program.session, keep, self._criteria.threads)
+        return [known[sample] for sample in sample_ids(subsets)]
 
     @cached_property
     def small_columns(self) -> list[tuple[int, int]]:

@@ -29,6 +29,7 @@ _TEMPERATURE = 2.0
 _BACKGROUND, _DECLARED_BACKGROUND = 0.08, 0.02
 
 RowWeights = Callable[[Array], Array]  # from an output to its weights, with the channel axis of length 1
+Rows = dict[int, Array]  # the weights of one sample, by the output's position
 
 
 class Focus:
@@ -67,7 +68,7 @@ class Focus:
     def outputs(self) -> list[int]:
         return sorted(self._weighers)
 
-    def weights(self, outputs: Outputs) -> dict[int, Array]:
+    def weights(self, outputs: Outputs) -> Rows:
         """Of each row of the outputs that have a focus. Over many samples their mean is 1."""
         return {
             at: np.nan_to_num(how(outputs[source]) / self._means[at]) for at, (source, how) in self._weighers.items()

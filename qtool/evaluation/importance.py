@@ -8,26 +8,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 
-from qtool.evaluation.focus import Focus
-from qtool.evaluation.metric import Outputs
+from qtool.evaluation.focus import Focus, Rows
 from qtool.evaluation.parts import cut_window
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 
 
-def importance(graph: Graph, focus: Focus, outputs: Outputs) -> dict[Tensor, Array]:
+def importance(graph: Graph, focus: Focus, rows: Rows) -> dict[Tensor, Array]:
     """For one sample. Each map's mean is the tensor's share of the total, averaged over many samples."""
     maps: dict[Tensor, Array] = {}
 
     def add(tensor: Tensor, weights: Array) -> None:
         maps[tensor] = maps[tensor] + weights if tensor in maps else weights
 
-    rows = focus.weights(outputs)
     for at, tensor in enumerate(graph.outputs):
-        if at in rows and outputs[at].shape == tensor.shape:
+        if at in rows and _fits(rows[at], tensor):
             add(tensor, (focus.background + (1 - focus.background) * rows[at]).astype(np.float32))
         elif at not in focus.ignored:
             add(tensor, _flat(1.0, tensor))
@@ -42,7 +41,14 @@ def by_position(maps: dict[Tensor, Array], tensor: Tensor) -> Array | None:
     """One weight for each position, which is a row along the last axis. None where the tensor reaches no output."""
     if tensor not in maps or not tensor.shape:
         return None
-    return np.broadcast_to(maps[tensor].mean(axis=-1), tensor.shape[:-1]).reshape(-1)
+    return np.broadcast_to(_by_row(maps[tensor])[..., 0], tensor.shape[:-1]).reshape(-1)
+
+
+def _fits(weights: Array, tensor: Tensor) -> bool:
+    """Not where the tensor was resized."""
+    return weights.ndim == len(tensor.shape) and all(
+        length in (1, declared) for length, declared in zip(weights.shape, tensor.shape, strict=True)
+    )
 
 
 def _flat(share: float, tensor: Tensor) -> Array:
@@ -88,14 +94,17 @@ def _onto(op: Operator, source: Tensor, result: Tensor, weights: Array) -> Array
 
 
 def _by_row(weights: Array) -> Array:
-    return np.asarray(weights.mean(axis=-1, keepdims=True))
+    return weights if weights.shape[-1] == 1 else np.asarray(weights.mean(axis=-1, keepdims=True))
 
 
 def _resampled(weights: Array, size: tuple[int, ...]) -> Array:
     for axis, wanted in enumerate(size, 1):
         length = weights.shape[axis]
-        if 1 < length <= wanted:
+        if 1 < length < wanted:
             weights = weights.take(np.arange(wanted) * length // wanted, axis)
+        elif length == 2 * wanted:  # the usual stride, for which reduceat takes ten times as long
+            even, odd = (weights.take(np.arange(first, length, 2), axis) for first in (0, 1))
+            weights = (even + odd) * np.float32(0.5)
         elif length > wanted:
             starts = np.arange(wanted) * length // wanted
             weights = np.add.reduceat(weights, starts, axis) * np.float32(wanted / length)
@@ -107,6 +116,8 @@ def _spread(weights: Array, op: Operator) -> Array:
     window = op.operand(1).shape[1:3] if record_of(op).is_layer else ()
     if math.prod(window) <= 1:
         return weights
-    from scipy.ndimage import uniform_filter
-
-    return np.asarray(np.maximum(uniform_filter(weights, (1, *window, 1), mode="nearest"), 0))
+    for axis, size in enumerate(window, 1):
+        length = weights.shape[axis]
+        padded = weights.take(np.arange(-(size // 2), length + (size - 1) // 2), axis, mode="clip").swapaxes(0, axis)
+        weights = reduce(np.add, (padded[start : start + length] for start in range(size))).swapaxes(0, axis) / size
+    return weights

@@ -22,6 +22,7 @@ _AIM = 0.75  # a result at the very limit would miss it on other data about as o
 _ROOMY = 0.3  # a result this far within the limit may have been widened more than it needs
 # What a fit leaves of a draft's error until that has been measured, and at least. They only suggest a form to fit.
 _LEFT_BY_A_FIT, _LEAST_LEFT = 0.3, 0.05
+_FLOAT_ACTIVATIONS = ("dynamic", "weight-only", "float32")
 _LOWEST = Form({}, 0, math.nan)  # whose draft need not run if it passes
 
 
@@ -65,13 +66,20 @@ class Climb:
     def _first_plain_form_to_pass(self) -> _Attempt | None:
         forms = list(self._sensitivity.plain_forms())
         for form in forms:
-            is_hopeless = form is not forms[-1] and form.error * _LEFT_BY_A_FIT > _AIM
+            is_hopeless = form is not forms[-1] and self._is_hopeless(form)
             # A fit loses no more by its activations than its draft does.
             last = self._attempts[-1] if self._attempts else None
             gains_little = last and self._draft_error(last) - form.error < SAME * last.error
             if not (is_hopeless or gains_little) and (attempt := self._attempt(form)).error <= 1:
                 return attempt
         return None
+
+    def _is_hopeless(self, form: Form) -> bool:
+        """Where the weights are those of the highest rungs, a dynamic form errs by rounding that no fit can foresee."""
+        is_dynamic = all(each.precision in _FLOAT_ACTIVATIONS and not each.weights for each in form.overrides.values())
+        if is_dynamic and not self._sensitivity.stores_more and form.error > 1:
+            return True
+        return form.error * _LEFT_BY_A_FIT > _AIM
 
     def _try_mixes(self, plain: _Attempt | None) -> None:
         """A fit's error is taken to be a floor that the weights leave, and a multiple of its draft's own error."""

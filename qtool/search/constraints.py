@@ -6,12 +6,14 @@ That error is a mean square, so that those of regions add up, and it is 1 where 
 from __future__ import annotations
 
 import math
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from qtool.errors import GateError
 from qtool.evaluation.evaluator import Score
 from qtool.evaluation.goals import SQNR, Goal
-from qtool.search.space import Fitted, Space
+
+if TYPE_CHECKING:  # a report needs the margin, and none of the search
+    from qtool.search.space import Fitted, Space
 
 # The margin that the default may trade for speed: two points of the task's figure or, for an output that no task
 # reads, an error of 3%. A test set of a few hundred samples shows neither.

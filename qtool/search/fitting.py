@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NotRequired, TypedDict
 
+import numpy as np
+
 from qtool.evaluation.latency import Timed, time_in_turns
 from qtool.model import Model
 from qtool.plan.planner import Plan
@@ -92,6 +94,10 @@ class Fitter:
         builder = self._builder
         if not best.techniques >= set(technique.needs):
             return None
+        if technique.edit and technique.ignores_precisions and not builder.has_integer_activations(best.overrides):
+            technique.edit(edited := builder.prepared.variant({}), builder.context)
+            if _have_same_constants(edited.model, builder.prepared.model):  # and ranges do not matter
+                return None
         tried = builder.build(best.overrides, best.techniques | {technique.name})
         return tried if technique.name in tried.techniques else None
 
@@ -104,3 +110,10 @@ class Fitter:
             after, before = time_in_turns([Timed(c.model, samples.graph_index) for c in (tried, best)], samples[index])
             step["latency_ratio"] = round(after / before, 2)
         return step
+
+
+def _have_same_constants(first: Model, second: Model) -> bool:
+    ours, theirs = ([t for op in model.operators() for t in op.operands if t.is_constant] for model in (first, second))
+    return len(ours) == len(theirs) and all(
+        a.data is b.data or np.array_equal(a.array(), b.array()) for a, b in zip(ours, theirs, strict=True)
+    )

@@ -25,7 +25,6 @@ from qtool.search.sample_space import SampleSpace
 from qtool.search.sensitivity import overrides_of
 from qtool.search.size import within_size
 from qtool.search.space import Fitted
-from qtool.search.text_space import TextSpace
 from qtool.techniques.technique import Context
 from qtool.workloads.samples import Observed
 
@@ -41,7 +40,8 @@ def search_samples(
     """Returns the result, and the techniques that were tried on it."""
     samples, evaluator, settings = observed.samples, observed.evaluator, prepared.settings
     focuses = evaluator.focuses if evaluator else {}
-    context = Context(samples.all, samples.fitting, focuses, planner, settings.effort.fit, progress)
+    row_weights = evaluator.row_weights if evaluator else None
+    context = Context(samples.all, samples.fitting, focuses, planner, settings.effort.fit, progress, row_weights)
 
     def best_of(model: Prepared) -> Found:
         builder = CandidateBuilder(model, context, evaluator)
@@ -58,6 +58,8 @@ def search_text(
     plans: ModelPlans, fitting: Array, judging: Array, progress: Progress
 ) -> tuple[dict[Section, Model], Score]:
     """Returns the quantized models, and leaves their forms in the plans. The default has no activations to trade."""
+    from qtool.search.text_space import TextSpace
+
     settings, space = plans.settings, TextSpace(plans, fitting, judging, progress)
     with threadpool_limits(1, "blas"):
         start = within_size(space, {}) if settings.max_bytes else {}

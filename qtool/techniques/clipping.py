@@ -81,7 +81,7 @@ class _Counter:
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         outputs = self._session.run(sample, reset)
-        maps = importance(self._session.graph, self._focus, outputs) if self._focus else {}
+        maps = importance(self._session.graph, self._focus, self._focus.weights(outputs)) if self._focus else {}
         counted = []
         for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
             if values.shape == tensor.shape and (weights := by_position(maps, tensor)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from qtool.evaluation.focus import Focus
+from qtool.evaluation.focus import Focus, Rows
 from qtool.model import Tensor
 from qtool.options.efforts import NORMAL, Effort, FitBudget
 from qtool.plan.planner import Plan, Planner, Slot
@@ -21,6 +21,7 @@ class Context(NamedTuple):
     planner: Planner
     budget: FitBudget
     progress: Progress
+    row_weights: Callable[[Sequence[Subset]], list[Rows]] | None = None  # of each sample, by those focuses
 
 
 class Technique(NamedTuple):

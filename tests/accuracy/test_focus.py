@@ -45,7 +45,7 @@ def test_importance_lies_where_the_detector_fires(b, tmp_path):
     (images,), graph = scenes(b, 8), model.graphs[0]
     outputs = list(zip(*litert.run(path, [images]), strict=True))
     focus = Focus(graph, OutputPostprocessing.of(graph), outputs)
-    weights = by_position(importance(graph, focus, outputs[0]), graph.inputs[0])
+    weights = by_position(importance(graph, focus, focus.weights(outputs[0])), graph.inputs[0])
     assert (focus.outputs, focus.has_rare_responses) == ([0, 1], True)
     assert weights.argmax() == outputs[0][1].argmax()
     assert weights.max() > 100 * np.median(weights) > 0

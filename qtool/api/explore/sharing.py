@@ -15,23 +15,21 @@ class SharedCalibration:
     """Stands in for `observe`, for requests that differ only in their form. Each gets what it would get alone."""
 
     def __init__(self) -> None:
-        self._first: tuple[list[Tensor], Observed] | None = None
+        self._first: dict[tuple[object, ...], tuple[list[Tensor], Observed]] = {}
+        # That of the full-integer forms, whose samples include those on which a rare output fires.
+        self.evaluator: Evaluator | None = None
 
     def __call__(self, request: Request, model: Model, progress: Progress) -> Observed:
-        if not request.settings.is_static:
-            return observe(request, model, progress)
+        is_static = request.settings.is_static
         tensors = [tensor for graph in model.graphs for tensor in (*graph.tensors, *graph.used_tensors())]
-        if self._first is None:
+        kind = is_static, *(tensor.declared_shape for tensor in tensors)  # a mode can change the plain float copy
+        if kind not in self._first:
             observed = observe(request, model, progress)
-            if observed.stats.samples == len(sample_ids(observed.samples.all)):  # else it stopped early
-                self._first = tensors, observed
+            if not is_static or observed.stats.samples == len(sample_ids(observed.samples.all)):  # or it stopped early
+                self._first[kind] = tensors, observed
+                self.evaluator = self.evaluator or (observed.evaluator if is_static else None)
             return observed
-        earlier, observed = self._first
-        if observed.warnings:  # as of a corrupt sample, which one precision can bear and another cannot
+        earlier, observed = self._first[kind]
+        if is_static and observed.warnings:  # as of a corrupt sample, which one precision can bear and another cannot
             return observe(request, model, progress)
         return observed._replace(stats=observed.stats.for_twins(dict(zip(earlier, tensors, strict=True))).read_only())
-
-    @property
-    def evaluator(self) -> Evaluator | None:
-        """That of the full-integer forms, whose samples include those on which a rare output fires."""
-        return self._first[1].evaluator if self._first else None

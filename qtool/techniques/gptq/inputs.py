@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from qtool.evaluation.focus import Focus
+from qtool.evaluation.focus import Focus, Rows
 from qtool.evaluation.importance import by_position, importance
-from qtool.model import Array, Model, Operator, Tensor
+from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.options.efforts import FitBudget
-from qtool.runtime.litert import Program, to_stored
+from qtool.runtime.litert import to_stored
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import Subset, at_most, sample_ids
 from qtool.techniques.technique import Context
@@ -34,7 +34,7 @@ class GraphInputs:
         models: tuple[Model, Model],
         index: int,
         counterparts: Mapping[Operator, Operator],
-        seeds: dict[Tensor, list[Array]],
+        subsets: Sequence[Subset],
         context: Context,
         simulate: bool,
         threads: int,
@@ -42,9 +42,12 @@ class GraphInputs:
         """`models` are the float and the quantized one, and `counterparts` pairs their layers, in order."""
         model, quantized = models
         graph, twin, focus = model.graphs[index], quantized.graphs[index], context.focuses.get(index)
+        seeds = _seeds(model, graph, subsets, threads)
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
         live = live_tokens(model, index, seeds)
-        weights = _importance(model, index, seeds, focus) if focus else None
+        weights = None
+        if focus and context.row_weights:
+            weights = map_in_order(partial(_importance, graph, focus), context.row_weights(subsets), threads)
 
         def choose_rows(op: Operator) -> RowChoice:
             own = live if op.kind == "FULLY_CONNECTED" else None
@@ -75,30 +78,22 @@ def _row_budget(op: Operator, budget: FitBudget) -> int:
     return min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
 
 
-def _importance(
-    model: Model, index: int, seeds: dict[Tensor, list[Array]], focus: Focus
-) -> list[dict[Operator, Array]]:
-    """For each sample, the weight of each output position of each layer."""
-    graph, found = model.graphs[index], []
-    ops = list(filter(layers.is_layer, graph.operators))
-    with Program(model) as program:
-        session = program.session(index)
-        for sample in zip(*(seeds[tensor] for tensor in graph.inputs), strict=True):
-            maps = importance(graph, focus, session.run(sample))
-            found.append({op: rows for op in ops if (rows := by_position(maps, op.outputs[0])) is not None})
-    return found
+def _importance(graph: Graph, focus: Focus, rows: Rows) -> dict[Operator, Array]:
+    """For one sample, the weight of each output position of each layer."""
+    maps, ops = importance(graph, focus, rows), filter(layers.is_layer, graph.operators)
+    return {op: weights for op in ops if (weights := by_position(maps, op.outputs[0])) is not None}
 
 
-def choose_seeds(
-    model: Model, index: int, subsets: list[Subset], budget: FitBudget, memory: int, threads: int
-) -> dict[Tensor, list[Array]]:
-    """The values that an executor starts from, for as many samples as the budget and the memory allow."""
-    graph, tensors = model.graphs[index], seed_tensors(model.graphs[index])
+def choose_samples(graph: Graph, subsets: list[Subset], budget: FitBudget, memory: int) -> list[Subset]:
+    """As many as the budget and the memory allow."""
     first = sum(array.size for array in subsets[0].samples[0])
     each = 2 * live_bytes(graph) * max(first // max(sum(tensor.size for tensor in graph.inputs), 1), 1)
-    subsets = at_most(
-        subsets, max(min(max(budget.samples, min(_FREE_MEMORY // each, _FREE_SAMPLES)), memory // each), 1)
-    )
+    return at_most(subsets, max(min(max(budget.samples, min(_FREE_MEMORY // each, _FREE_SAMPLES)), memory // each), 1))
+
+
+def _seeds(model: Model, graph: Graph, subsets: Sequence[Subset], threads: int) -> dict[Tensor, list[Array]]:
+    """The values that an executor starts from."""
+    tensors = seed_tensors(graph)
     found: Sequence[Sequence[Array]]
     if tensors == graph.inputs and not any(is_ordered(subset.samples) for subset in subsets):
         found = map_in_order(lambda sample: sample[0][sample[1]], sample_ids(subsets), threads)

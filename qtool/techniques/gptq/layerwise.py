@@ -16,7 +16,7 @@ from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
 from qtool.solvers.hessian import Hessian
 from qtool.techniques.gptq import fit
-from qtool.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_seeds
+from qtool.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_samples
 from qtool.techniques.technique import Context, Technique
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
@@ -57,10 +57,10 @@ class _Pass:
             if todo and graph.inputs:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
                 budget = _budget_for(todo, plan, context.budget)
-                seeds = choose_seeds(model, index, subsets, budget, MEMORY_CAP // len(indices), self._threads)
+                subsets = choose_samples(graph, subsets, budget, MEMORY_CAP // len(indices))
                 simulate = target.needs_simulation(quantized)
                 pairs = {op: self._counterparts[op] for op in todo}
-                inputs = GraphInputs((model, quantized), index, pairs, seeds, context, simulate, self._threads)
+                inputs = GraphInputs((model, quantized), index, pairs, subsets, context, simulate, self._threads)
                 self._queues[inputs] = todo
 
     def run(self) -> dict[Slot, Tensor]:
