@@ -24,7 +24,7 @@ from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on, useful_ranges
 
 # Clipping errors all have one sign, so later averages do not cancel them as they do rounding errors. A higher weight
-# clips less. This one was chosen by cross-validation on the calibration sets of the models in docs/accuracy.md.
+# clips less. This one was chosen by cross-validation on the calibration sets of the models in docs/measurements.md.
 _CLIPPING_WEIGHT = 3.0
 _MOST_DRAWS = 8  # for each row, on average, so that one sample takes bounded memory
 # Values in a histogram, for each sample of the effort's budget. At `normal` that makes a third of a million, which puts
