@@ -134,9 +134,9 @@ def remedies_for(model: Model, settings: Settings, score: Score, original: Model
 def _for_ports(model: Model, settings: Settings, score: Score, original: Model) -> Iterator[str]:
     wider = settings.target.wider_types
     is_part = score.errors and not min(score.errors, key=lambda error: error.sqnr).part.is_whole
-    if is_part and settings.output_type in ("int8", "uint8"):
-        if not settings.split_outputs:
-            yield "--split-outputs"
+    is_narrow = any(port.dtype in ("int8", "uint8") for graph in model.entry_graphs() for port in graph.outputs)
+    if is_part and is_narrow and not settings.split_outputs:
+        yield "--split-outputs"
         if "float32" in wider:
             yield "--output-type float32"
         elif "int16" in wider:
