@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.api.explore.forms import Form, takes_too_long
+from qtool.api.explore.forms import Form, repeats_default, takes_too_long
 from qtool.api.explore.ranking import recommend
+from qtool.api.request import make_request
 from qtool.targets import TARGETS
 from tests.support import litert
 from tests.support.builder import Builder
@@ -98,3 +99,12 @@ def test_another_form_is_recommended_only_where_it_is_clearly_better(other, best
     candidates = [candidate("default", 100, 0.5, 35), candidate("other", *other)]
 
     assert recommend(candidates)[0]["name"] == best
+
+
+@pytest.mark.parametrize(("reached", "repeats"), [("dynamic", True), ("weight-only", False)])
+def test_dynamic_range_is_not_made_again_where_the_default_came_to_it(reached, repeats):
+    b = Builder()
+    model = b.model(b.dense(b.input((1, 256)), 256))
+    report = qtool.quantize(model, mode=reached).report
+
+    assert repeats_default(make_request(model, None, {"mode": "dynamic"}), report) == repeats

@@ -132,11 +132,12 @@ class _Explorer:
                 self.diagnostics += coded(
                     "form-left-out",
                     f"The form {form.name} is left out: {target.title} runs it many times slower than float, so it "
-                    f"would take minutes to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it.",
+                    f"would take long to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it.",
                 )
                 continue
             try:
-                candidates.append(self._candidate(form)[0])
+                if not (forms.is_mixed(report) and forms.repeats_default(self._request(form.options), report)):
+                    candidates.append(self._candidate(form)[0])
             except (GateError, RunError, UsageError) as error:
                 self.diagnostics += coded(
                     "form-left-out", f"The form {form.name} is left out. {' '.join(str(error).split())}"

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from qtool.api.request import Request
 from qtool.model import Model
 from qtool.operators import record_of
+from qtool.options.rules import match_rules
+from qtool.plan.precision import decide
+from qtool.plan.prepare import plain_float, prepare
 from qtool.reports.results.quantize import QuantizeReport
 from qtool.targets.capabilities import STATIC
 from qtool.targets.target import Target
+from qtool.transforms.statistics import Statistics
 
 _BLOCK_SIZE = 32
 # Fitting runs a model hundreds of times, and LiteRT's int16 kernels take about 25 times as long as float. Past this
-# float time, that one form takes minutes: on DINOv2, longer than all the others together.
-_MOST_NANOSECONDS_FOR_INT16 = 5e6
+# float time, that one form takes longer to make than any other, and float beats it in all but size.
+_MOST_NANOSECONDS_FOR_INT16 = 1e6
 
 
 class Form(NamedTuple):
@@ -47,6 +53,16 @@ def other_forms(model: Model, target: Target, default: Form, has_data: bool) -> 
         yield Form("int4", {"weights": "int4", **({} if default.name in narrow else {"mode": narrow[0]})})
     if (blocks := [mode for mode in target.block_modes if mode in modes]) and _suits_blocks(model, target, blocks[0]):
         yield Form("int4-blocks", {"mode": blocks[0], "weights": "int4", "block_size": _BLOCK_SIZE})
+
+
+def repeats_default(request: Request, report: QuantizeReport) -> bool:
+    """Whether it asks for dynamic range, which the default, whose report this is, has come to by itself."""
+    settings, counts = request.settings, report["operators"]
+    if settings.mode != "dynamic" or settings.weights != report["settings"]["weights"] or counts.keys() & STATIC:
+        return False
+    model = plain_float(request.model, settings, request.data_options.input_shapes)
+    decisions = decide(prepare(model, settings, Statistics(), match_rules(model, ())))
+    return Counter(decision.precision for decision in decisions.values()) == counts
 
 
 def takes_too_long(form: Form, model: Model, target: Target) -> bool:

@@ -14,6 +14,7 @@ from qtool.numerics.products import MAX_OTHER, MAX_ROWS, channel_products, colum
 from qtool.numerics.statistics import column_min_max
 
 _NOTHING = np.empty(0, np.float32)
+_CACHED_VALUES = 1 << 17  # that a core's own cache holds
 
 
 class Sums(NamedTuple):
@@ -54,12 +55,12 @@ def sums_of(
         steps = np.maximum(np.abs(extremes).max(axis=0) / MAX_OTHER, np.finfo(np.float32).tiny)
         parts = (slice(start, start + MAX_ROWS) for start in range(0, rows, MAX_ROWS))
         return reduce(Sums.add, (_in_integers(patches[:, part], params, results[part], steps) for part in parts))
-    x = np.ascontiguousarray(patches, np.float32).reshape(groups, rows, -1)
+    x = _gathered(patches).reshape(groups, rows, -1)
     if params:
         x = (x - np.float32(params.zero_point[0])) * params.scale[0]
     if origin is not None:
         x = x - origin[:, None]
-    y, ones = np.ascontiguousarray(_by_group(results, groups)), np.ones(rows, np.float32)
+    y, ones = _gathered(_by_group(results, groups)), np.ones(rows, np.float32)
     sums = Sums(np.array(rows), ones @ x, ones @ y)
     return sums._replace(xx=x.mT @ x, xy=x.mT @ y if crossed else _NOTHING) if full else sums
 
@@ -82,6 +83,16 @@ def _in_integers(patches: Array, params: Quantization, results: Array, steps: Ar
     # Results that hardly vary all round the same way, which must not pass for something that they share with X.
     xy += x[:, :, None] * ((y - steps * codes.sum(axis=0, dtype=np.int32).reshape(groups, -1)) / rows)[:, None]
     return Sums(np.array(rows), x, y, xx, xy)
+
+
+def _gathered(values: Array) -> Array:
+    """[groups, rows, ...] as contiguous float32. Every group reads every row, so a few rows go at a time."""
+    if len(values) == 1:
+        return np.ascontiguousarray(values, np.float32)
+    gathered, step = np.empty(values.shape, np.float32), max(_CACHED_VALUES // values[:, 0].size, 1)
+    for start in range(0, values.shape[1], step):
+        gathered[:, start : start + step] = values[:, start : start + step]
+    return gathered
 
 
 def _by_group(results: Array, groups: int) -> Array:
