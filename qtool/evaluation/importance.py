@@ -100,14 +100,15 @@ def _by_row(weights: Array) -> Array:
 def _resampled(weights: Array, size: tuple[int, ...]) -> Array:
     for axis, wanted in enumerate(size, 1):
         length = weights.shape[axis]
-        if 1 < length < wanted:
-            weights = weights.take(np.arange(wanted) * length // wanted, axis)
-        elif length == 2 * wanted:  # the usual stride, for which reduceat takes ten times as long
-            even, odd = (weights.take(np.arange(first, length, 2), axis) for first in (0, 1))
-            weights = (even + odd) * np.float32(0.5)
-        elif length > wanted:
-            starts = np.arange(wanted) * length // wanted
-            weights = np.add.reduceat(weights, starts, axis) * np.float32(wanted / length)
+        if length in (1, wanted):
+            continue
+        starts = np.arange(wanted) * length // wanted
+        if length > 2 * wanted:
+            resampled = np.add.reduceat(weights, starts, axis)
+        else:  # a stride or a padding, where this takes a fraction of that time
+            resampled, pairs = weights.take(starts, axis), np.flatnonzero(np.diff(starts, append=length) == 2)
+            resampled.swapaxes(0, axis)[pairs] += weights.swapaxes(0, axis)[starts[pairs] + 1]
+        weights = resampled * np.float32(min(wanted / length, 1))
     return weights
 
 

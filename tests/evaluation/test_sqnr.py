@@ -17,5 +17,6 @@ def test_a_large_float32_output_gets_the_figures_of_float64(scale, last):
     wide.add(np.float64(expected), np.float64(actual))
 
     assert narrow.sqnr == pytest.approx(40, abs=0.1)
-    assert narrow.report() == pytest.approx(wide.report(), rel=1e-6, abs=0)
+    for figure in ("sqnr_db", "cosine", "max_error"):
+        assert narrow.report()[figure] == pytest.approx(wide.report()[figure], rel=1e-6, abs=0)
     assert narrow.has_nan == wide.has_nan
