@@ -30,7 +30,7 @@ class Toy(Target):
     modes = ("int8",)
     wider_types = ("float32",)
     kernels = kernel_table({"float32 int8": "FULLY_CONNECTED", "float32": "TANH QUANTIZE DEQUANTIZE"})
-    weight_forms: ClassVar = {"int8": {"*": "8t"}}
+    weight_schemes: ClassVar = {"int8": {"*": "8t"}}
     conversions: ClassVar = {"float32": ("int8",), "int8": ("float32",)}
     operator_rules = (narrow_layers,)
 

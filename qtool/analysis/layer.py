@@ -23,7 +23,7 @@ from qtool.runtime import RUNTIMES
 from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import Runner, is_ordered, run_samples
-from qtool.transforms.respell.quantized_layers import layer_behind
+from qtool.transforms.legalize.quantized_layers import layer_behind
 
 KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "RSQRT")
 _LAYERS_LISTED = 20

@@ -141,8 +141,8 @@ def _enough_for_float_activations(
 
 def _plainly_prepared(model: Model, calibration: Calibration, settings: Settings) -> Prepared:
     """A copy, without the user's rules."""
-    copy, twins = model.copy_with_twins()
-    return prepare(copy, settings._replace(rules=()), calibration.stats.for_twins(twins), match_rules(copy, ()))
+    copy, tensor_map = model.copy_with_tensor_map()
+    return prepare(copy, settings._replace(rules=()), calibration.stats.remapped(tensor_map), match_rules(copy, ()))
 
 
 def _ruins_the_others(

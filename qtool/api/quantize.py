@@ -58,9 +58,9 @@ def run_pipeline(request: Request, progress: Progress, observer: Observer = obse
         quantized = workload.quantize()
         progress("Writing", 0, 1)
         with _destination(request.output) as path:
-            proof = workload.write(quantized, path)
-            require_unbroken(quantized.model, settings, proof.score, workload.evaluator)
-            report = workload.report(quantized, proof, path)
+            verification = workload.write(quantized, path)
+            require_unbroken(quantized.model, settings, verification.score, workload.evaluator)
+            report = workload.report(quantized, verification, path)
     recipe = recipe_of(request.options, settings, quantized.plans[0], quantized.widened)
     if settings.chooses_arithmetic:
         recipe["arithmetic"] = report["settings"]["arithmetic"]

@@ -106,7 +106,7 @@ def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan, widene
     recipe |= recipe_of_options(options)
     if "cpu" in options:
         recipe["cpu"] = resolve_cpu(options["cpu"])
-    with_int8 = {op for (op, _), form in plan.weight_forms.items() if form.dtype == "int8"}
+    with_int8 = {op for (op, _), form in plan.weight_schemes.items() if form.dtype == "int8"}
     found = [
         {"tensor": glob.escape(op.name), "precision": decision.precision, "found": True}
         | ({"weights": "int8"} if settings.weights == "int4" and op in with_int8 else {})

@@ -10,7 +10,7 @@ from pathlib import Path
 from qtool.api.interface import interface_warnings
 from qtool.api.onnx import conversion_diagnostics
 from qtool.api.request import Request
-from qtool.api.verify import Proof
+from qtool.api.verify import Verification
 from qtool.api.workload import Quantized
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
@@ -64,17 +64,21 @@ def _approximations(plans: Sequence[Plan]) -> list[Approximation]:
     ]
 
 
-def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof: Proof) -> FileReport:
+def file_report(request: Request, plans: Sequence[Plan], file_format: str, verification: Verification) -> FileReport:
     """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
     settings, path = request.settings, request.model.path
     names, costs = ShortNames(request.model), settings.target.costs
-    forms = [(op, form) for plan in plans for (op, _), form in plan.weight_forms.items()]
+    forms = [(op, form) for plan in plans for (op, _), form in plan.weight_schemes.items()]
     return {
         "schema": "quantize",
         "version": 1,
         "ok": True,
         "input": {"path": path, "bytes": _size(request.model)},
-        "output": {"path": str(request.output) if request.output else None, "bytes": proof.size, "format": file_format},
+        "output": {
+            "path": str(request.output) if request.output else None,
+            "bytes": verification.size,
+            "format": file_format,
+        },
         "settings": {
             "target": settings.target.name,
             "effort": settings.effort.name,
@@ -94,31 +98,31 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, proof
         "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
         "wide_operators": [op for plan in plans for op in wide_operators(plan, names)],
         "approximations": _approximations(plans),
-        "proof": proof.method,
-        "proved_on": proof.runtime,
+        "proof": verification.method,
+        "proved_on": verification.runtime,
     }
 
 
 def build_report(
-    request: Request, observed: Observed, quantized: Quantized, proof: Proof, latency: Latency
+    request: Request, observed: Observed, quantized: Quantized, verification: Verification, latency: Latency
 ) -> QuantizeReport:
     model, (plan,) = quantized.model, quantized.plans
-    original, settings, score, timed = request.model, request.settings, proof.score, observed.timed_graph
+    original, settings, score, timed = request.model, request.settings, verification.score, observed.timed_graph
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
-    report = file_report(request, [plan], model.format, proof)
+    report = file_report(request, [plan], model.format, verification)
     verdict = verdict_on(score, observed.evaluator, original, settings)
     diagnostics = [
         *coded("misleading-name", *_misleading_name(request.output, model)),
         *coded("data", *(warning for samples in sets for warning in samples.warnings), *observed.warnings),
         *coded("plan", *plan.notes),
         *coded("not-calibrated", *_unseen(model, plan)),
-        *coded("runtime", *proof.warnings),
+        *coded("runtime", *verification.warnings),
         *conversion_diagnostics(original),
         *coded("interface", *interface_warnings(request, model)),
         *coded("weak-evidence", score.task.doubt() if score and score.task and score.task.float_records else None),
         *coded("not-measured", *(unmeasured_outputs(score.errors, score.task) if score else ())),
-        *coded("hardly-smaller", *_lost_sparsity(original, proof.size, report["input"]["bytes"])),
+        *coded("hardly-smaller", *_lost_sparsity(original, verification.size, report["input"]["bytes"])),
         *coded("not-measured", None if is_whole or latency["ratio"] is None else _PARTLY_TIMED),
         *coded("slower", slow_result(model.graphs[timed], settings, latency)),
         *coded("task-flags", *(observed.evaluator.suggestions() if score and observed.evaluator else ())),

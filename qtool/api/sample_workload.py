@@ -12,7 +12,7 @@ from qtool.api.pixels import pixel_ranges
 from qtool.api.report import build_report
 from qtool.api.request import Request
 from qtool.api.unmeasured import require_measurable_goals, without_partial_score
-from qtool.api.verify import Proof, verify
+from qtool.api.verify import Verification, verify
 from qtool.api.workload import Quantized
 from qtool.evaluation.latency import Latency, Timed, measure_latency
 from qtool.model import Model
@@ -53,14 +53,16 @@ class SampleWorkload:
         found, steps = search_samples(prepared, planner, self._observed, self._finished, self._progress)
         return Quantized(found.model, [found.plan], found.score if self.evaluator else None, steps)
 
-    def write(self, quantized: Quantized, path: Path) -> Proof:
+    def write(self, quantized: Quantized, path: Path) -> Verification:
         with path.open("wb") as stream:
             formats.write(quantized.model, stream, self._settings.format)
-        proof = verify(quantized.model, path, self._settings, self.evaluator, quantized.score)
-        return without_partial_score(proof, quantized.model)
+        verification = verify(quantized.model, path, self._settings, self.evaluator, quantized.score)
+        return without_partial_score(verification, quantized.model)
 
-    def report(self, quantized: Quantized, proof: Proof, path: Path) -> QuantizeReport:
-        return build_report(self._request, self._reported, quantized, proof, self._latency(quantized.model, path))
+    def report(self, quantized: Quantized, verification: Verification, path: Path) -> QuantizeReport:
+        return build_report(
+            self._request, self._reported, quantized, verification, self._latency(quantized.model, path)
+        )
 
     def _finished(self, plan: Plan, model: Model) -> Plan:
         if self._settings.strict:  # again, since some kernels turn out not to suit the scales

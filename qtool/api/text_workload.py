@@ -8,9 +8,9 @@ from threadpoolctl import threadpool_limits
 
 from qtool.api.passages import gather_passages
 from qtool.api.request import Request
-from qtool.api.text_proof import prove_bundle, prove_on_gpu, write_sections
 from qtool.api.text_report import build_report
-from qtool.api.verify import Proof
+from qtool.api.text_verification import prove_bundle, prove_on_gpu, write_sections
+from qtool.api.verify import Verification
 from qtool.api.workload import Quantized
 from qtool.evaluation.evaluator import Evaluator
 from qtool.plan.precision import require_all_quantized
@@ -48,12 +48,14 @@ class TextWorkload:
         section_plans = [owner.plan for owner in plans.by_section.values()]
         return Quantized(next(iter(sections.values())), section_plans, score, (), sections, widened)
 
-    def write(self, quantized: Quantized, path: Path) -> Proof:
+    def write(self, quantized: Quantized, path: Path) -> Verification:
         settings, lm = self._request.settings, self._plans.lm.with_models(quantized.sections)
-        proof = write_sections(quantized.sections, lm.bundle, path, settings)._replace(score=quantized.score)
+        verification = write_sections(quantized.sections, lm.bundle, path, settings)._replace(score=quantized.score)
         if not lm.fault:
-            proof = proof._replace(method="run", runtime=proof.runtime or "litert", step_ms=time_a_step(lm))
-        return prove_on_gpu(self._lm, prove_bundle(self._lm, proof, path), path, settings.target)
+            verification = verification._replace(
+                method="run", runtime=verification.runtime or "litert", step_ms=time_a_step(lm)
+            )
+        return prove_on_gpu(self._lm, prove_bundle(self._lm, verification, path), path, settings.target)
 
-    def report(self, quantized: Quantized, proof: Proof, path: Path) -> QuantizeReport:
-        return build_report(self._request, self._plans, self._passages, quantized, proof)
+    def report(self, quantized: Quantized, verification: Verification, path: Path) -> QuantizeReport:
+        return build_report(self._request, self._plans, self._passages, quantized, verification)

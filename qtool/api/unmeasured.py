@@ -5,7 +5,7 @@ An SSD's last operator is the exception: it only picks among the boxes and score
 
 from __future__ import annotations
 
-from qtool.api.verify import Proof
+from qtool.api.verify import Verification
 from qtool.errors import GateError
 from qtool.model import Model
 from qtool.operators import Trait, has_trait
@@ -22,11 +22,13 @@ def require_measurable_goals(model: Model, settings: Settings) -> None:
         )
 
 
-def without_partial_score(proof: Proof, model: Model) -> Proof:
-    if proof.score is None or not (name := _hiding_operator(model)):
-        return proof
+def without_partial_score(verification: Verification, model: Model) -> Verification:
+    if verification.score is None or not (name := _hiding_operator(model)):
+        return verification
     warning = f"The output was not measured, because qtool cannot run {name}."
-    return proof._replace(method="validated", score=None, runtime=None, warnings=[*proof.warnings, warning])
+    return verification._replace(
+        method="validated", score=None, runtime=None, warnings=[*verification.warnings, warning]
+    )
 
 
 def _hiding_operator(model: Model) -> str | None:

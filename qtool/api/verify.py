@@ -33,7 +33,7 @@ _REMEDY = "Nothing was written. If `qtool check` passes the float model, name th
 _FIX_SHAPES = "Use --input-shape to give the inputs fixed shapes"
 
 
-class Proof(NamedTuple):
+class Verification(NamedTuple):
     method: str  # run, simulated, loaded or validated
     score: Score | None
     size: int
@@ -45,29 +45,31 @@ class Proof(NamedTuple):
 
 def verify(
     model: Model, path: Path, settings: Settings, evaluator: Evaluator | None, earlier: Score | None = None
-) -> Proof:
+) -> Verification:
     """`path` holds `model`. Raises if it breaks a rule of the target, or does not work on LiteRT or on the target."""
-    proof = _on_litert(model, path, settings, evaluator, earlier)
+    verification = _on_litert(model, path, settings, evaluator, earlier)
     runtime = settings.runner or settings.target.runtime
     if runtime is None or runtime.is_litert:
-        return proof
+        return verification
     try:
         runtime.require_installed()
         if model.is_bundled:
-            return proof  # LiteRT-LM runs the whole
+            return verification  # LiteRT-LM runs the whole
         for index in _unjudged(model, evaluator) if settings.target.calls_any_signature else ():
             if index or evaluator:  # the trial loads the first
                 runtime.open(Program(model), index)
         if evaluator:
-            return _measured_on(runtime, model, path, settings, evaluator, proof)
+            return _measured_on(runtime, model, path, settings, evaluator, verification)
         if settings.runner or settings.target.static_memory:  # the others may be far too large to run on a whim
-            return _tried_on(runtime, model, path, settings, proof)
+            return _tried_on(runtime, model, path, settings, verification)
     except MissingExtraError as error:
-        return proof._replace(warnings=[*proof.warnings, f"The result was not run on {runtime.title}. {error}"])
+        return verification._replace(
+            warnings=[*verification.warnings, f"The result was not run on {runtime.title}. {error}"]
+        )
     except RunError as error:
         remedy = _device_remedy(model, settings)
         raise RunError(model.path, f"the quantized model does not work: {error.cause}", remedy) from None
-    return proof
+    return verification
 
 
 def _device_remedy(model: Model, settings: Settings) -> str:
@@ -87,7 +89,7 @@ def _has_open_inputs(model: Model) -> bool:
 
 def _on_litert(
     model: Model, path: Path, settings: Settings, evaluator: Evaluator | None, earlier: Score | None
-) -> Proof:
+) -> Verification:
     opaque = [op for op in model.operators() if is_opaque(op)]
     simulate = settings.target.needs_simulation(model)
     runs_on_cpu = not simulate or bool(settings.target.runtime and settings.target.runtime.is_gpu)
@@ -103,15 +105,15 @@ def _on_litert(
     simulate |= bool(settings.target.costs) and arithmetic_of(model) == "float16"
     method = ("simulated" if simulate else "run") if score else "loaded" if loadable else "validated"
     warnings = _require_runnable(model, settings)
-    return Proof(method, score, path.stat().st_size, warnings, "litert" if method == "run" else None)
+    return Verification(method, score, path.stat().st_size, warnings, "litert" if method == "run" else None)
 
 
 def _measured_on(
-    runtime: Runtime, model: Model, path: Path, settings: Settings, evaluator: Evaluator, proof: Proof
-) -> Proof:
+    runtime: Runtime, model: Model, path: Path, settings: Settings, evaluator: Evaluator, verification: Verification
+) -> Verification:
     """The same samples as on LiteRT, whose score is in `proof`."""
-    assert proof.score is not None
-    runnable, warnings = before_opaque_operators(model), list(proof.warnings)
+    assert verification.score is not None
+    runnable, warnings = before_opaque_operators(model), list(verification.warnings)
     outputs: dict[SampleId, list[Array]] = {}
     for samples, ids in itertools.groupby(evaluator.samples, key=lambda sample: sample[0]):
         indices = [index for _, index in ids]
@@ -120,37 +122,39 @@ def _measured_on(
     score = evaluator.score_outputs(evaluator.joined(model, outputs))
     if runnable is not model:
         warnings.append(f"Only the part ahead of the custom operators was run on {runtime.title}.")
-    loss = proof.score.sqnr - score.sqnr
-    stand_in = "in simulation" if proof.method == "simulated" else "on LiteRT"
-    figures = f"{score.sqnr:.1f} dB on {runtime.title}, against {proof.score.sqnr:.1f} dB {stand_in}"
+    loss = verification.score.sqnr - score.sqnr
+    stand_in = "in simulation" if verification.method == "simulated" else "on LiteRT"
+    figures = f"{score.sqnr:.1f} dB on {runtime.title}, against {verification.score.sqnr:.1f} dB {stand_in}"
     if loss > _FAULT_DB and score.sqnr < _USELESS_DB:
         raise GateError(
             f"The result of {model.path} is computed wrongly: its SQNR is {figures}. Nothing was written. "
             "See that --target names this runtime. --cut-at finds the operator, and --keep-float may avoid it."
         )
-    if missed := next((goal for goal in settings.goals if _is_lost(goal, proof.score, score)), None):
+    if missed := next((goal for goal in settings.goals if _is_lost(goal, verification.score, score)), None):
         figure = score.figures[missed.name]
         raise GateError(f"{missed} is met {stand_in}, but {runtime.title} gives {figure:.4g}. Nothing was written.")
     if loss > _NOTABLE_DB and score.sqnr < _AMPLE_DB:
         warnings.append(f"The SQNR is {figures}.")
-    return Proof("run", score, proof.size, warnings, runtime.name)
+    return Verification("run", score, verification.size, warnings, runtime.name)
 
 
 def _is_lost(goal: Goal, before: Score, after: Score) -> bool:
     return goal.name in after.figures and goal.margin(after.figures) < min(goal.margin(before.figures), 0)
 
 
-def _tried_on(runtime: Runtime, model: Model, path: Path, settings: Settings, proof: Proof) -> Proof:
+def _tried_on(
+    runtime: Runtime, model: Model, path: Path, settings: Settings, verification: Verification
+) -> Verification:
     """Without data, made-up samples at least show whether it computes what LiteRT does."""
     from qtool.analysis.trial import run_trial
 
     if not settings.runner and has_opaque_operators(model):
-        return proof  # applications register those
+        return verification  # applications register those
     trial = run_trial(model, path, settings.target, runtime)
     if errors := [finding.message for finding in trial.findings if finding.severity == "error"]:
         raise RunError(model.path, " ".join(errors), _REMEDY)
-    warnings = [*proof.warnings, *trial.warnings, *(finding.message for finding in trial.findings)]
-    return proof._replace(warnings=warnings, runtime=runtime.name if trial.ran else None)
+    warnings = [*verification.warnings, *trial.warnings, *(finding.message for finding in trial.findings)]
+    return verification._replace(warnings=warnings, runtime=runtime.name if trial.ran else None)
 
 
 def _load(model: Model, path: Path, evaluator: Evaluator | None, partly_run: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from qtool.api.verify import Proof
+from qtool.api.verify import Verification
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.formats.bundle import Section
 from qtool.model import Model
@@ -34,7 +34,7 @@ class Workload(Protocol):
 
     def quantize(self) -> Quantized: ...
 
-    def write(self, quantized: Quantized, path: Path) -> Proof:
+    def write(self, quantized: Quantized, path: Path) -> Verification:
         """Raises if the file does not work."""
 
-    def report(self, quantized: Quantized, proof: Proof, path: Path) -> QuantizeReport: ...
+    def report(self, quantized: Quantized, verification: Verification, path: Path) -> QuantizeReport: ...

@@ -12,10 +12,10 @@ import numpy as np
 
 from qtool.errors import GateError
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
-from qtool.evaluation.focus import Focus, FocusedError, Rows
 from qtool.evaluation.goals import SQNR, Goal, goal_figures
 from qtool.evaluation.metric import Metric, Outputs
 from qtool.evaluation.output_error import OutputError, PartError
+from qtool.evaluation.saliency import OutputSaliency, Rows, SalientError
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, needs_many_samples, recognize_task, suggest_flags
@@ -51,7 +51,7 @@ _CONFIRMING_SAMPLES = 4  # of each signature
 
 class Score(NamedTuple):
     errors: list[PartError]  # of each output, and of each part of one
-    focused: list[PartError]  # of the rows that decide the result, where few do
+    salient: list[PartError]  # of the rows that decide the result, where few do
     noise: Array  # of each sample, relative to the signal
     task: Task | None
     outputs: OutputsBySample | None = None  # that were scored
@@ -63,7 +63,7 @@ class Score(NamedTuple):
     @property
     def objective(self) -> float:
         """What techniques and searches raise: the SQNR, or that of the rows that matter if it is lower."""
-        return min([self.sqnr, *(error.sqnr for error in self.focused)])
+        return min([self.sqnr, *(error.sqnr for error in self.salient)])
 
     @property
     def figures(self) -> dict[str, float]:
@@ -141,20 +141,20 @@ class Evaluator:
         return options._replace(float_records=[task.measure(each, each, None) for each in outputs])
 
     @cached_property
-    def focuses(self) -> dict[int, Focus]:
+    def saliencies(self) -> dict[int, OutputSaliency]:
         """For each graph of which a few rows decide the result."""
         options, found = self._criteria.task, {}
         for index in self._rows:
             graph, is_declared = self._graphs[index], bool(options.name or options.logits)
-            found[index] = Focus(graph, options.postprocessing(graph), self._outputs_of(index), is_declared)
-        return {index: focus for index, focus in found.items() if focus.outputs}
+            found[index] = OutputSaliency(graph, options.postprocessing(graph), self._outputs_of(index), is_declared)
+        return {index: saliency for index, saliency in found.items() if saliency.outputs}
 
     def row_weights(self, subsets: Sequence[Subset]) -> list[Rows]:
         """Of any samples of a graph that has a focus. They are kept, since every fit asks for them."""
-        focuses, known = self.focuses, self._row_weights
+        saliencies, known = self.saliencies, self._row_weights
 
         def keep(_: object, sample: SampleId, outputs: Outputs) -> None:
-            known[sample] = focuses[sample[0].graph_index].weights(outputs)
+            known[sample] = saliencies[sample[0].graph_index].weights(outputs)
 
         missing = [
             Subset(samples, indices if is_ordered(samples) else new)
@@ -238,19 +238,19 @@ class Evaluator:
         task = start_task(options.for_data(first), self._graphs[first.graph_index])
         score = Score([], [], np.zeros(len(self.samples)), task, actual)
         for index, rows in self._rows.items():
-            graph, focus = self._graphs[index], self.focuses.get(index)
-            plain, focused = (
+            graph, saliency = self._graphs[index], self.saliencies.get(index)
+            plain, salient = (
                 OutputError(graph, options.postprocessing(graph), columns=bool(self.small_columns)),
-                FocusedError(graph, focus) if focus else None,
+                SalientError(graph, saliency) if saliency else None,
             )
-            metrics: list[Metric | None] = [plain, focused, score.task if index == first.graph_index else None]
+            metrics: list[Metric | None] = [plain, salient, score.task if index == first.graph_index else None]
             for sample in (self.samples[row] for row in rows):
                 for metric in filter(None, metrics):
                     metric.update(self._expected[sample], actual[sample], labels and labels.of(*sample))
             errors = [error for error in plain.errors if any(error.signals) or error.part.is_whole]
-            weighted = [error for error in focused.errors if any(error.signals)] if focused else []
+            weighted = [error for error in salient.errors if any(error.signals)] if salient else []
             score.errors.extend(errors)
-            score.focused.extend(weighted)
+            score.salient.extend(weighted)
             if task and index != first.graph_index:
                 task.other_errors += errors
             for error in errors + weighted:

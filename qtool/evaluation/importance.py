@@ -12,13 +12,13 @@ from functools import reduce
 
 import numpy as np
 
-from qtool.evaluation.focus import Focus, Rows
 from qtool.evaluation.parts import cut_window
+from qtool.evaluation.saliency import OutputSaliency, Rows
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 
 
-def importance(graph: Graph, focus: Focus, rows: Rows) -> dict[Tensor, Array]:
+def importance(graph: Graph, saliency: OutputSaliency, rows: Rows) -> dict[Tensor, Array]:
     """For one sample. Each map's mean is the tensor's share of the total, averaged over many samples."""
     maps: dict[Tensor, Array] = {}
 
@@ -27,8 +27,8 @@ def importance(graph: Graph, focus: Focus, rows: Rows) -> dict[Tensor, Array]:
 
     for at, tensor in enumerate(graph.outputs):
         if at in rows and _fits(rows[at], tensor):
-            add(tensor, (focus.background + (1 - focus.background) * rows[at]).astype(np.float32))
-        elif at not in focus.ignored:
+            add(tensor, (saliency.background + (1 - saliency.background) * rows[at]).astype(np.float32))
+        elif at not in saliency.ignored:
             add(tensor, _flat(1.0, tensor))
     for op in reversed(graph.operators):
         for result in filter(maps.__contains__, op.outputs):

@@ -22,9 +22,9 @@ class SensitivityProbe:
     """A copy of the model with two more inputs for each of the tensors: a switch, and a value to overwrite it with."""
 
     def __init__(self, model: Model, graph_index: int, tensors: Sequence[Tensor]) -> None:
-        copy, twins = model.copy_with_twins()
+        copy, tensor_map = model.copy_with_tensor_map()
         graph = copy.graphs[graph_index]
-        self.computed = [twins[tensor] for tensor in tensors]  # what each holds before it is overwritten
+        self.computed = [tensor_map[tensor] for tensor in tensors]  # what each holds before it is overwritten
         used = {tensor: tensor.replace() for tensor in self.computed}
         # Given a scalar condition, SELECT is a plain copy. Arithmetic would lose small values beside a huge mask.
         switches = {

@@ -153,25 +153,25 @@ class Model:
 
     def copy(self) -> Model:
         """A model that can be edited freely. Buffers are shared, and each graph keeps the order of its tensors."""
-        return self.copy_with_twins()[0]
+        return self.copy_with_tensor_map()[0]
 
-    def copy_with_twins(self) -> tuple[Model, dict[Tensor, Tensor]]:
+    def copy_with_tensor_map(self) -> tuple[Model, dict[Tensor, Tensor]]:
         """The copy, and each tensor's twin in it."""
-        twins = {
+        tensor_map = {
             t: t.replace() for graph in self.graphs for t in dict.fromkeys([*graph.tensors, *graph.used_tensors()])
         }
 
         def each(tensors: list[Tensor]) -> list[Tensor]:
-            return [twins[tensor] for tensor in tensors]
+            return [tensor_map[tensor] for tensor in tensors]
 
         def ports(named: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: twins[tensor] for name, tensor in named.items()}
+            return {name: tensor_map[tensor] for name, tensor in named.items()}
 
         graphs = {g: Graph(g.name, each(g.inputs), each(g.outputs), [], each(g.tensors), g.extras) for g in self.graphs}
         for graph, twin in graphs.items():
             twin.operators = [
                 op.replace(
-                    inputs=[tensor and twins[tensor] for tensor in op.inputs],
+                    inputs=[tensor and tensor_map[tensor] for tensor in op.inputs],
                     outputs=each(op.outputs),
                     intermediates=each(op.intermediates),
                     subgraphs={key: graphs[callee] for key, callee in op.subgraphs.items()},
@@ -184,4 +184,4 @@ class Model:
             Signature(s.key, graphs[s.graph], ports(s.inputs), ports(s.outputs)) for s in self.signatures
         ]
         model.metadata, model.attachments, model.extras = dict(self.metadata), dict(self.attachments), dict(self.extras)
-        return model, twins
+        return model, tensor_map

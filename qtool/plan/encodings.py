@@ -1,6 +1,6 @@
 """Chooses the scale and zero point of every activation.
 
-Tensors that must share them form a group. An operator with several inputs, or a loop, is a junction: an input joins
+Tensors that must share them form a group. An operator with several inputs, or a loop, is a constraint: an input joins
 its group if that costs little, and otherwise keeps a range of its own and is requantized on the way in.
 """
 
@@ -67,7 +67,7 @@ def _float32(scale: float) -> float:
     return float(np.float32(max(scale, _MIN_SCALE)))
 
 
-class _Junction(NamedTuple):
+class _SharedScaleConstraint(NamedTuple):
     dtype: str
     sources: list[tuple[Reader, Tensor]]
     results: list[Tensor]
@@ -112,14 +112,14 @@ class EncodingChooser:
         self._readers = {tensor: ops for graph in prepared.model.graphs for tensor, ops in graph.consumers().items()}
         self._outputs = {tensor for graph in prepared.model.graphs for tensor in graph.outputs}
         self._movers: set[Operator] = set()
-        self.results: dict[Tensor, str] = {}  # what junctions write, such as the inputs of a loop's body
+        self.results: dict[Tensor, str] = {}  # what constraints write, such as the inputs of a loop's body
         for op, dtype in dtypes.items():
             self._fix_output(op, dtype)
-        junctions = [*self._operator_junctions(), *self._state_junctions(feedback)]
-        for junction in junctions:
-            self._open(junction)
-        for junction in reversed(junctions):
-            self._admit_sources(junction)
+        constraints = [*self._operator_constraints(), *self._state_constraints(feedback)]
+        for constraint in constraints:
+            self._open(constraint)
+        for constraint in reversed(constraints):
+            self._admit_sources(constraint)
         for op in filter(prepared.settings.target.needs_symmetric_inputs, dtypes):
             for position in data_positions(op):
                 self._group(op.operand(position), dtypes[op]).symmetric = True
@@ -129,14 +129,14 @@ class EncodingChooser:
     def encoding(self, tensor: Tensor, dtype: str) -> Encoding:
         return self._group(tensor, dtype).encoding
 
-    def junction_encoding(self, reader: Reader) -> Encoding | None:
+    def shared_encoding(self, reader: Reader) -> Encoding | None:
         return self.encoding(*self._wanted[reader]) if reader in self._wanted else None
 
-    def junction_readers(self) -> list[Reader]:
+    def sharing_readers(self) -> list[Reader]:
         return list(self._wanted)
 
     def encoding_read_by(self, op: Operator, position: int) -> Encoding:
-        encoding = self.junction_encoding((op, position)) or self.encoding(op.operand(position), self._dtypes[op])
+        encoding = self.shared_encoding((op, position)) or self.encoding(op.operand(position), self._dtypes[op])
         if encoding.zero_point and self._prepared.settings.target.needs_symmetric_inputs(op):  # it was fixed otherwise
             return Encoding.covering(encoding.range, encoding.dtype, symmetric=True)
         return encoding
@@ -165,54 +165,56 @@ class EncodingChooser:
             return
         self._group(op.outputs[0], dtype).fixed = fixed
 
-    def _operator_junctions(self) -> Iterator[_Junction]:
+    def _operator_constraints(self) -> Iterator[_SharedScaleConstraint]:
         for op, dtype in self._dtypes.items():
             sources: list[tuple[Reader, Tensor]] = [((op, p), op.operand(p)) for p in data_positions(op)]
             if op.subgraphs:
-                yield from _call_junctions(op, dtype)
+                yield from _call_constraints(op, dtype)
             elif has_trait(op, Trait.CONVERTS) or op.kind == "ASSIGN_VARIABLE" or not sources:
                 continue
             elif not any(map(is_float, op.outputs)):
                 if len(sources) > 1:  # equal numbers must compare as equal
-                    yield _Junction(dtype, sources, [Tensor("comparison", ())], carries_state=True)
+                    yield _SharedScaleConstraint(dtype, sources, [Tensor("comparison", ())], carries_state=True)
             elif self._prepared.settings.target.scale_rule(op, dtype) == "same":
                 if len(sources) == 1 or op.kind == "PADV2":
                     self._movers.add(op)
-                yield _Junction(dtype, sources, list(filter(is_float, op.outputs)))
+                yield _SharedScaleConstraint(dtype, sources, list(filter(is_float, op.outputs)))
 
-    def _state_junctions(self, feedback: Sequence[tuple[Graph, int, int]]) -> Iterator[_Junction]:
+    def _state_constraints(self, feedback: Sequence[tuple[Graph, int, int]]) -> Iterator[_SharedScaleConstraint]:
         for users in variable_users(self._prepared.model):
             if dtype := next((self._dtypes[op] for op in users if op in self._dtypes), None):
                 sources: list[tuple[Reader, Tensor]] = [((op, 1), op.operand(1)) for op in users if not op.outputs]
                 results = [tensor for op in users for tensor in op.outputs]
-                yield _Junction(dtype, sources, results or [Tensor("variable", ())], carries_state=True)
+                yield _SharedScaleConstraint(dtype, sources, results or [Tensor("variable", ())], carries_state=True)
         for graph, output, position in feedback:
             if is_float(state := graph.inputs[position]):
-                yield _Junction(self._prepared.settings.mode, [((graph, output), graph.outputs[output])], [state], True)
+                yield _SharedScaleConstraint(
+                    self._prepared.settings.mode, [((graph, output), graph.outputs[output])], [state], True
+                )
 
-    def _open(self, junction: _Junction) -> None:
-        first, *others = junction.results
-        group = self._group(first, junction.dtype)
+    def _open(self, constraint: _SharedScaleConstraint) -> None:
+        first, *others = constraint.results
+        group = self._group(first, constraint.dtype)
         for result in others:
-            self._merge(group, self._group(result, junction.dtype))
-        if junction.carries_state:
-            self.results.update(dict.fromkeys(junction.results, junction.dtype))
-        for reader, tensor in junction.sources:
-            self._wanted[reader] = first, junction.dtype
-            if tensor in self._ranges and (junction.carries_state or tensor.is_constant):
+            self._merge(group, self._group(result, constraint.dtype))
+        if constraint.carries_state:
+            self.results.update(dict.fromkeys(constraint.results, constraint.dtype))
+        for reader, tensor in constraint.sources:
+            self._wanted[reader] = first, constraint.dtype
+            if tensor in self._ranges and (constraint.carries_state or tensor.is_constant):
                 group.range = hull(group.range, self._ranges[tensor])
-        for (op, _), tensor in junction.sources:
+        for (op, _), tensor in constraint.sources:
             if op in self._movers and not tensor.is_constant:
-                source = self._group(tensor, junction.dtype)
+                source = self._group(tensor, constraint.dtype)
                 if not (source.fixed and group.fixed):
                     self._merge(source, group)
                     group = source
 
-    def _admit_sources(self, junction: _Junction) -> None:
-        for (reader, _), tensor in junction.sources:
-            group = self._group(junction.results[0], junction.dtype)
-            if not tensor.is_constant and self._may_join(self._group(tensor, junction.dtype), group, reader):
-                self._merge(group, self._group(tensor, junction.dtype))
+    def _admit_sources(self, constraint: _SharedScaleConstraint) -> None:
+        for (reader, _), tensor in constraint.sources:
+            group = self._group(constraint.results[0], constraint.dtype)
+            if not tensor.is_constant and self._may_join(self._group(tensor, constraint.dtype), group, reader):
+                self._merge(group, self._group(tensor, constraint.dtype))
 
     def _may_join(self, source: _Group, group: _Group, reader: Operator | Graph) -> bool:
         if source.fixed and group.fixed:
@@ -248,7 +250,7 @@ class EncodingChooser:
             group.min_scale = max(group.min_scale, step / _MAX_RATIO)
 
 
-def _call_junctions(op: Operator, dtype: str) -> Iterator[_Junction]:
+def _call_constraints(op: Operator, dtype: str) -> Iterator[_SharedScaleConstraint]:
     """Caller and callee copy bytes to each other, so both sides of each port must agree."""
     graphs = list(op.subgraphs.values())
     ports: list[tuple[list[tuple[Reader, Tensor]], list[Tensor]]] = []
@@ -264,4 +266,4 @@ def _call_junctions(op: Operator, dtype: str) -> Iterator[_Junction]:
             ports.append(([((graph, slot), graph.outputs[slot]) for graph in graphs], [result]))
     for sources, results in ports:
         if is_float(results[0]):
-            yield _Junction(dtype, sources, results, carries_state=True)
+            yield _SharedScaleConstraint(dtype, sources, results, carries_state=True)

@@ -1,4 +1,4 @@
-"""Respells a float graph for integer activations, where that is sure to pay."""
+"""Legalizes a float graph for integer activations, where that is sure to pay."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from qtool.model import Model, Operator
 from qtool.options.rules import Matches
 from qtool.options.settings import Settings
 from qtool.targets.costs import Kernel
-from qtool.transforms.respell.gates import gate_hard_swishes, note_flat_swishes
-from qtool.transforms.respell.input_scaling import fold_input_scaling
+from qtool.transforms.legalize.gates import gate_hard_swishes, note_flat_swishes
+from qtool.transforms.legalize.input_scaling import fold_input_scaling
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import depth_at
 

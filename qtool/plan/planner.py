@@ -28,7 +28,7 @@ from qtool.plan.precision import (
 )
 from qtool.plan.prepared import Prepared
 from qtool.plan.raw_inputs import default_input_type
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.useful_ranges import useful_ranges
 
@@ -43,7 +43,7 @@ class Plan:
     encodings: dict[Tensor, Encoding] = field(default_factory=dict)  # as written; a missing tensor stays as it is
     reads: dict[Reader, Encoding] = field(default_factory=dict)  # as read; a missing reader takes the original type
     constants: dict[Slot, Tensor] = field(default_factory=dict)  # finished weights and biases
-    weight_forms: dict[Slot, WeightForm] = field(default_factory=dict)
+    weight_schemes: dict[Slot, WeightScheme] = field(default_factory=dict)
     lowest_codes: dict[Slot, int] = field(default_factory=dict)  # the kernel stops on a lower one
     notes: list[str] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Plan:
     def weight_users(self) -> dict[Tensor, list[Slot]]:
         """All that read each of the quantized weights, in any signature."""
         users: dict[Tensor, list[Slot]] = {}
-        for slot in self.weight_forms:
+        for slot in self.weight_schemes:
             users.setdefault(self.constants[slot], []).append(slot)
         return users
 
@@ -77,7 +77,7 @@ class Planner:
         if prepared.settings.split_outputs and not plan.split:
             plan.notes.append("--split-outputs found no output that joins unlike quantities and can be taken apart.")
         params = {
-            slot: self._weight_params(prepared, slot, form) for slot, form in _weight_forms(prepared, plan).items()
+            slot: self._weight_params(prepared, slot, form) for slot, form in _weight_schemes(prepared, plan).items()
         }
         if prepared.settings.is_static:
             self._plan_activations(prepared, plan, params)
@@ -101,7 +101,7 @@ class Planner:
                 self._plan_weights(plan, slot, shared)
         return plan
 
-    def _weight_params(self, prepared: Prepared, slot: Slot, form: WeightForm) -> Quantization:
+    def _weight_params(self, prepared: Prepared, slot: Slot, form: WeightScheme) -> Quantization:
         op, position = slot
         tensor, role = op.operand(position), RECORDS[op.kind].weights
         axis = role.axis(op) if role else 0
@@ -126,7 +126,7 @@ class Planner:
             plan.constants[bias_slot] = weights.quantized_bias(
                 bias, bias.real(), plan.input_scale(op), params, precision
             )
-        dtype = plan.weight_forms[slot].dtype
+        dtype = plan.weight_schemes[slot].dtype
         key = (tensor.data, tensor.shape, dtype, params.axis, params.block_size, hash(params.scale.tobytes()))
         if key not in self._constants:
             self._constants[key] = weights.quantized_constant(tensor, dtype, params)
@@ -144,7 +144,7 @@ class Planner:
         feedback = [(model.graphs[graph], output, position) for graph, output, position in self._feedback]
         chooser = EncodingChooser(prepared, dtypes, ranges, scales, feedback)
         plan.encodings |= {tensor: chooser.encoding(tensor, dtype) for tensor, dtype in chooser.results.items()}
-        plan.reads |= {reader: chooser.junction_encoding(reader) or FLOAT for reader in chooser.junction_readers()}
+        plan.reads |= {reader: chooser.shared_encoding(reader) or FLOAT for reader in chooser.sharing_readers()}
         for op, dtype in dtypes.items():
             plan.encodings |= {tensor: chooser.encoding(tensor, dtype) for tensor in filter(is_float, op.outputs)}
             plan.reads |= {(op, position): chooser.encoding_read_by(op, position) for position in data_positions(op)}
@@ -153,7 +153,7 @@ class Planner:
             _plan_ports(prepared, plan, graph, chooser, ranges)
 
 
-def _weight_forms(prepared: Prepared, plan: Plan) -> dict[Slot, WeightForm]:
+def _weight_schemes(prepared: Prepared, plan: Plan) -> dict[Slot, WeightScheme]:
     settings = prepared.settings
     for op, decision in plan.decisions.items():
         precision, choice = decision.precision, prepared.choice_for(op)
@@ -162,15 +162,15 @@ def _weight_forms(prepared: Prepared, plan: Plan) -> dict[Slot, WeightForm]:
         if not (positions := weight_positions(op) if precision in STATIC else stored_positions(op, precision)):
             continue
         wanted = choice.weights or settings.weights
-        form = prepared.weight_form(op, precision)
+        form = prepared.weight_scheme(op, precision)
         if form is None:
             decision = forced_float(f"{settings.target.title} cannot read its weights quantized")
         else:
-            plan.weight_forms |= {(op, position): form for position in positions}
+            plan.weight_schemes |= {(op, position): form for position in positions}
             if wanted == "int4" and form.dtype != "int4" and not decision.reason:
                 decision = decision._replace(reason=f"{settings.target.title} cannot read its weights as int4")
         plan.decisions[op] = decision
-    return plan.weight_forms
+    return plan.weight_schemes
 
 
 def _unfit_for_their_scales(prepared: Prepared, plan: Plan) -> dict[Operator, str]:
@@ -211,7 +211,7 @@ def _plan_special_inputs(prepared: Prepared, plan: Plan, op: Operator, dtype: st
     granularity = prepared.choice_for(op).granularity or prepared.settings.granularity
     if positions := [p for p in target.channel_constants(op, dtype, granularity) if op.operand(p).is_constant]:
         for position in positions:
-            tensor, form = op.operand(position), WeightForm(dtype, True, dtype != "uint8")
+            tensor, form = op.operand(position), WeightScheme(dtype, True, dtype != "uint8")
             if params := weights.weight_params(tensor, form, len(tensor.shape) - 1) if tensor.shape else None:
                 plan.constants[op, position] = weights.quantized_constant(tensor, dtype, params)
     elif op.kind == "PRELU":

@@ -34,15 +34,15 @@ from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, tak
 from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
 from qtool.transforms.cut import cut_at
 from qtool.transforms.joins import delay_joins, unlike_joins
+from qtool.transforms.legalize.float16_limits import fit_float16
+from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
+from qtool.transforms.legalize.spellings import legalize
+from qtool.transforms.legalize.tile_as_resize import tile_as_resize
+from qtool.transforms.legalize.unroll_loops import unroll_loops
 from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
 from qtool.transforms.patterns.curves import ACTIVATIONS
 from qtool.transforms.patterns.matcher import Context, replace_patterns
 from qtool.transforms.patterns.unit_length import UNIT_LENGTH
-from qtool.transforms.respell.float16_limits import fit_float16
-from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
-from qtool.transforms.respell.spellings import respell
-from qtool.transforms.respell.tile_as_resize import tile_as_resize
-from qtool.transforms.respell.unroll_loops import unroll_loops
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import keeps_values
 
@@ -67,7 +67,7 @@ def plain_float(model: Model, settings: Settings | None = None, input_shapes: Gi
     else:
         inline_composites(plain, lambda op: settings.target.operand_fault(op, "float32"))
     if settings and model.format == "circle" and any(_lacks_kernel(op, settings) for op in plain.operators()):
-        from qtool.transforms.respell.lower_circle import lower_circle_operators
+        from qtool.transforms.legalize.lower_circle import lower_circle_operators
 
         lower_circle_operators(plain)
     if has_open_shapes(plain) and (shapes := shapes_to_fix(plain, input_shapes or {}, settings)) is not None:
@@ -148,9 +148,9 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:
-            respell_masks_and_ids(graph, stats, runs)
+            legalize_masks_and_ids(graph, stats, runs)
         tile_as_resize(graph, stats, takes_unchanged, matches.keep)
-        respell(graph, stats, takes, improve=settings.is_static)
+        legalize(graph, stats, takes, improve=settings.is_static)
     if settings.is_static:
         fuse(model, stats, matches.keep)
         use_integer_forms(model, settings, stats, matches)
@@ -176,7 +176,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
 
 
 def use_arithmetic(prepared: Prepared) -> None:
-    """Marks the model for the target's arithmetic, and respells what float16 could not hold."""
+    """Marks the model for the target's arithmetic, and legalizes what float16 could not hold."""
     if costs := prepared.settings.target.costs:
         set_arithmetic(prepared.model, costs.arithmetic)
         for graph in prepared.model.graphs if costs.arithmetic == "float16" else ():

@@ -10,7 +10,7 @@ from qtool.operators import Range
 from qtool.options.rules import Choice, anchor
 from qtool.options.settings import Settings
 from qtool.plan.weights import trained_grid
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms import layers
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.statistics import Statistics
@@ -43,17 +43,19 @@ class Prepared:
         key = anchor(op)
         return self.choices.get(key, Choice()) if key else Choice()
 
-    def weight_form(self, op: Operator, precision: str) -> WeightForm | None:
+    def weight_scheme(self, op: Operator, precision: str) -> WeightScheme | None:
         """The closest to what was asked for that the target runs."""
         settings, choice = self.settings, self.choice_for(op)
         weights, granularity = choice.weights or settings.weights, choice.granularity or settings.granularity
         block_size = settings.block_size if choice.block_size is None else choice.block_size
-        return settings.target.weight_form(op, precision, weights, granularity, block_size if weights == "int4" else 0)
+        return settings.target.weight_scheme(
+            op, precision, weights, granularity, block_size if weights == "int4" else 0
+        )
 
-    def layers_on_grid(self) -> dict[Operator, WeightForm]:
+    def layers_on_grid(self) -> dict[Operator, WeightScheme]:
         """Those whose weights this form holds exactly as they are."""
         forms = {
-            op: self.weight_form(op, self.choice_for(op).precision or self.settings.mode)
+            op: self.weight_scheme(op, self.choice_for(op).precision or self.settings.mode)
             for op in filter(layers.is_layer, self.model.operators())
         }
         return {
@@ -75,12 +77,12 @@ class Prepared:
         for position, choice in overrides.items():
             if key := self.anchors[position]:
                 choices[key] = choices.get(key, Choice()).updated(choice)
-        model, twins = self.model.copy_with_twins()
+        model, tensor_map = self.model.copy_with_tensor_map()
         given, chosen = (
-            {twins[tensor]: extremes for tensor, extremes in ranges.items() if tensor in twins}
+            {tensor_map[tensor]: extremes for tensor, extremes in ranges.items() if tensor in tensor_map}
             for ranges in (self.given_ranges, self.chosen_ranges)
         )
-        choices = {twins[tensor]: choice for tensor, choice in choices.items() if tensor in twins}
-        stats, anchors = self.stats.for_twins(twins), [key and twins.get(key) for key in self.anchors]
+        choices = {tensor_map[tensor]: choice for tensor, choice in choices.items() if tensor in tensor_map}
+        stats, anchors = self.stats.remapped(tensor_map), [key and tensor_map.get(key) for key in self.anchors]
         copy = replace(self, model=model, stats=stats, choices=choices, given_ranges=given, chosen_ranges=chosen)
-        return replace(copy, anchors=anchors, split=[twins[tensor] for tensor in self.split])
+        return replace(copy, anchors=anchors, split=[tensor_map[tensor] for tensor in self.split])

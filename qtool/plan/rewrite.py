@@ -16,7 +16,7 @@ from qtool.plan import lstm, weights
 from qtool.plan.encodings import FLOAT, Encoding
 from qtool.plan.planner import Plan
 from qtool.targets.target import Target
-from qtool.transforms.respell.guard_shared_buffers import guard_shared_buffers
+from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
 
 _MAX_RESCALING = 1 << 14  # beyond it, QUANTIZE of int16 overflows 32 bits before it saturates
 
@@ -27,10 +27,10 @@ class Rewritten(NamedTuple):
 
 
 def rewrite(model: Model, plan: Plan, target: Target, file_format: str) -> Rewritten:
-    result, twins = model.copy_with_twins()
+    result, tensor_map = model.copy_with_tensor_map()
     result.format = file_format
     operators = dict(zip(model.operators(), result.operators(), strict=True))
-    for tensor, twin in twins.items():
+    for tensor, twin in tensor_map.items():
         twin.recorded_range = None
         if (encoding := plan.encodings.get(tensor, FLOAT)) != FLOAT:
             twin.dtype, twin.quantization = encoding.dtype, encoding.quantization
@@ -42,7 +42,7 @@ def rewrite(model: Model, plan: Plan, target: Target, file_format: str) -> Rewri
             if signature.graph is twin_graph:
                 signature.outputs = {alias: replaced.get(port, port) for alias, port in signature.outputs.items()}
     for tensor in plan.split:
-        _split_output(result, twins[tensor])
+        _split_output(result, tensor_map[tensor])
     store_origins(result)
     return Rewritten(result, operators)
 

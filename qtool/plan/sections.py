@@ -20,7 +20,7 @@ from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
 from qtool.plan.weights import as_params, quantized_constant, trained_grid, weight_params
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.statistics import Statistics
 from qtool.workloads.language.language_model import LanguageModel
 
@@ -44,22 +44,22 @@ class Weights:
         return op.operand(position)
 
     @property
-    def form(self) -> WeightForm:
-        return self.owner.plan.weight_forms[self.users[0]]
+    def form(self) -> WeightScheme:
+        return self.owner.plan.weight_schemes[self.users[0]]
 
-    def lies_on_grid(self, form: WeightForm) -> bool:
+    def lies_on_grid(self, form: WeightScheme) -> bool:
         return trained_grid(self.tensor, form, 0) is not None
 
-    def store(self, tensor: Tensor, form: WeightForm) -> None:
+    def store(self, tensor: Tensor, form: WeightScheme) -> None:
         for slot in self.users:
-            self.owner.plan.constants[slot], self.owner.plan.weight_forms[slot] = tensor, form
+            self.owner.plan.constants[slot], self.owner.plan.weight_schemes[slot] = tensor, form
 
-    def round_to_nearest(self, form: WeightForm, *, search: bool) -> None:
+    def round_to_nearest(self, form: WeightScheme, *, search: bool) -> None:
         params = weight_params(self.tensor, form, 0, search and form.dtype == "int4")
         assert params is not None, "the plan has refused weights that are not finite"
         self.store(quantized_constant(self.tensor, form.dtype, params), form)
 
-    def store_blank(self, form: WeightForm, scale: float) -> None:
+    def store_blank(self, form: WeightScheme, scale: float) -> None:
         """Zeros, which take as many bytes as the real codes. A file stores equal scales once, so give each its own."""
         tensor, size = self.tensor, stored_bytes(form.dtype, self.tensor.size)
         scales = np.full(tensor.size // (form.block_size or tensor.shape[1]), scale)
@@ -69,7 +69,7 @@ class Weights:
         self.store(blank, form)
 
 
-def can_fit(form: WeightForm) -> bool:
+def can_fit(form: WeightScheme) -> bool:
     """The head is solved in slabs, which must share no scale."""
     return form.symmetric and bool(form.per_channel or form.block_size)
 

@@ -21,7 +21,7 @@ from qtool.transforms.layers import is_float_constant
 
 def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
     return Kernel(
-        op, precision, prepared.weight_form(op, precision) if precision != "float32" and _has_weights(op) else None
+        op, precision, prepared.weight_scheme(op, precision) if precision != "float32" and _has_weights(op) else None
     )
 
 

@@ -15,7 +15,7 @@ from qtool.numerics import QuantParams, quantize
 from qtool.numerics.statistics import row_min_max
 from qtool.solvers.grids import grid_scales, may_lie_on_grid
 from qtool.solvers.scales import best_shrinks, block_scales, scales_for, weight_bounds
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import real_slabs
 from qtool.transforms.canonicalize.trained_weights import trained_scales
@@ -24,14 +24,14 @@ _TRAINED_BLOCK_SIZES = (0, 256, 128, 64, 32)  # 0 is a whole channel
 _grids: WeakKeyDictionary[Buffer, dict[Hashable, Array | None]] = WeakKeyDictionary()
 
 
-def as_rows(values: Array, form: WeightForm, axis: int) -> Array:
+def as_rows(values: Array, form: WeightScheme, axis: int) -> Array:
     """A matrix with one row for each scale."""
     if form.block_size:
         return values.reshape(-1, form.block_size)
     return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1) if form.per_channel else values.reshape(1, -1)
 
 
-def weight_params(tensor: Tensor, form: WeightForm, axis: int, search: bool = False) -> Quantization | None:
+def weight_params(tensor: Tensor, form: WeightScheme, axis: int, search: bool = False) -> Quantization | None:
     """None if the values are not finite. `search` clips a few weights where that makes the rest more exact."""
     if (grid := trained_grid(tensor, form, axis)) is not None:
         return as_params(grid, np.zeros(grid.size, np.int64), form, axis, tensor.shape)
@@ -50,12 +50,12 @@ def weight_params(tensor: Tensor, form: WeightForm, axis: int, search: bool = Fa
     return as_params(scale * np.concatenate(shrinks) if shrinks else scale, zero_point, form, axis, tensor.shape)
 
 
-def _has_own_rows(form: WeightForm, axis: int) -> bool:
+def _has_own_rows(form: WeightScheme, axis: int) -> bool:
     """Whether no scale is shared between slabs."""
     return bool(form.block_size or (form.per_channel and axis == 0))
 
 
-def trained_grid(tensor: Tensor, form: WeightForm, axis: int) -> Array | None:
+def trained_grid(tensor: Tensor, form: WeightScheme, axis: int) -> Array | None:
     """The scales on which this form holds the weights as they are, if there are any. Nothing may move such weights."""
     if not form.symmetric or form.dtype not in ("int4", "int8", "int16") or not tensor.shape or not tensor.size:
         return None
@@ -75,7 +75,7 @@ def trained_block_size(model: Model) -> int:
     matrices = {tensor.data: tensor for tensor in dense}.values()
 
     def held(size: int) -> int:
-        form = WeightForm("int4", not size, True, size)
+        form = WeightScheme("int4", not size, True, size)
         divisible = (tensor for tensor in matrices if tensor.shape[-1] % (size or 1) == 0)
         return sum(tensor.size for tensor in divisible if trained_grid(tensor, form, 0) is not None)
 
@@ -84,7 +84,7 @@ def trained_block_size(model: Model) -> int:
     return best if 2 * counts[best] > sum(tensor.size for tensor in matrices) else 0
 
 
-def _recovered_grid(tensor: Tensor, form: WeightForm, axis: int) -> Array | None:
+def _recovered_grid(tensor: Tensor, form: WeightScheme, axis: int) -> Array | None:
     scales = []
     for _, slab in real_slabs(tensor):
         if not may_lie_on_grid(rows := as_rows(slab, form, axis), form.dtype):
@@ -97,7 +97,7 @@ def _recovered_grid(tensor: Tensor, form: WeightForm, axis: int) -> Array | None
     return np.concatenate(scales)
 
 
-def as_params(scale: Array, zero_point: Array, form: WeightForm, axis: int, shape: tuple[int, ...]) -> Quantization:
+def as_params(scale: Array, zero_point: Array, form: WeightScheme, axis: int, shape: tuple[int, ...]) -> Quantization:
     scale = scale.astype(np.float32)
     if not form.block_size:
         return Quantization(scale, zero_point, axis if form.per_channel else 0)

@@ -87,7 +87,7 @@ class Program:
         """LiteRT's public interface shows only a file's first graph, so the wanted one moves there."""
         bare = Model(self.model.graphs[graph_index].with_callees(), path=self.model.path)
         if self._needs_lowering:
-            from qtool.transforms.respell.lower_circle import lower_circle_operators
+            from qtool.transforms.legalize.lower_circle import lower_circle_operators
 
             bare = bare.copy()
             lower_circle_operators(bare)

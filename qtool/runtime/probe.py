@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from qtool.errors import RunError
 from qtool.model import Array, Model, Operator, Tensor
-from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program
+from qtool.runtime.subgraph import extract_subgraph
 from qtool.transforms.canonicalize.infer_shapes import Fact
 
 
@@ -16,7 +16,7 @@ def probe(op: Operator) -> Sequence[Fact]:
 
     LiteRT gives memory to an output before the run only if its shape does not depend on any values that are to come.
     """
-    model = excerpt(Model([]), [op])
+    model = extract_subgraph(Model([]), [op])
     try:
         with Program(model) as program:
             session = program.session(kernels="builtin")
@@ -30,7 +30,7 @@ def probe(op: Operator) -> Sequence[Fact]:
 
 def run_part(operators: Sequence[Operator], values: Array) -> dict[Tensor, Array]:
     """All that these operators make of their one input. Nothing, if LiteRT cannot run them."""
-    model = excerpt(Model([]), operators)
+    model = extract_subgraph(Model([]), operators)
     try:
         with Program(model) as program:
             session = program.session(kernels="builtin")

@@ -20,7 +20,7 @@ from qtool.plan.precision import decide, weight_positions
 from qtool.plan.prepared import Overrides
 from qtool.runtime.subsets import feedback_of
 from qtool.search.candidates import CandidateBuilder
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.cut import needed_for
 from qtool.transforms.layers import is_float_constant, macs
 
@@ -132,7 +132,7 @@ class Ladders:
 
         ladder = []
         for slots in plan.weight_users().values():
-            form = plan.weight_forms[slots[0]]
+            form = plan.weight_schemes[slots[0]]
             is_free = form.dtype != "int4" and not any(self._prepared.choice_for(op).weights for op, _ in slots)
             if is_free and (smallest := rung(slots, 0)):
                 ladder.append([smallest, rung(slots, _BLOCK_SIZE) or smallest, Rung({}, weight_bytes(slots, form))])
@@ -257,14 +257,14 @@ def _weight_count(op: Operator) -> int:
     return sum(op.operand(position).size for position in positions)
 
 
-def common_form(settings: Settings, plan: Plan, users: list[Slot], dtype: str, block_size: int) -> WeightForm | None:
+def common_form(settings: Settings, plan: Plan, users: list[Slot], dtype: str, block_size: int) -> WeightScheme | None:
     """The closest to this that the target runs, if that is the same for all who read the weights."""
     target, granularity = settings.target, settings.granularity
-    forms = {target.weight_form(op, plan.precision_of(op), dtype, granularity, block_size) for op, _ in users}
+    forms = {target.weight_scheme(op, plan.precision_of(op), dtype, granularity, block_size) for op, _ in users}
     return forms.pop() if len(forms) == 1 else None
 
 
-def weight_bytes(users: list[Slot], form: WeightForm) -> int:
+def weight_bytes(users: list[Slot], form: WeightScheme) -> int:
     """Block scales are float16 and stored once. Each signature holds a float32 and an int64 for each channel."""
     (op, position), holders = users[0], len({op.operand(position) for op, position in users})
     tensor, role = op.operand(position), record_of(op).weights

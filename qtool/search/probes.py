@@ -16,13 +16,13 @@ from qtool.model import Array, Operator
 from qtool.plan.sections import ModelPlans, Weights
 from qtool.progress import Progress
 from qtool.solvers.scales import scales_for
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.workloads.hessians.tokens import column_parts, row_weights, token_hessian
 from qtool.workloads.language.products import float_outputs, head_outputs, is_lookup, row_slabs
 from qtool.workloads.language.scoring import embedded
 from qtool.workloads.language.stages import Stage, Stages
 
-Forms = Mapping[Weights, Sequence[WeightForm]]
+Forms = Mapping[Weights, Sequence[WeightScheme]]
 
 # Layers differ in harm by a factor of a hundred, which a short probe is enough to tell.
 _PROBE_TOKENS = 64
@@ -120,7 +120,7 @@ class _Probes:
         return found
 
 
-def _rounding_noise(matrix: Array, form: WeightForm, costs: Array) -> Array:
+def _rounding_noise(matrix: Array, form: WeightScheme, costs: Array) -> Array:
     """The variance that rounding should add to each output. A uniform error has a twelfth of its step squared."""
     blocks = matrix.reshape(len(matrix), -1, form.block_size or matrix.shape[1])
     scales = scales_for(blocks.min(axis=2), blocks.max(axis=2), form)[0]

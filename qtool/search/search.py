@@ -39,9 +39,9 @@ def search_samples(
 ) -> tuple[Candidate, list[Step]]:
     """Returns the result, and the techniques that were tried on it."""
     samples, evaluator, settings = observed.samples, observed.evaluator, prepared.settings
-    focuses = evaluator.focuses if evaluator else {}
+    saliencies = evaluator.saliencies if evaluator else {}
     row_weights = evaluator.row_weights if evaluator else None
-    context = Context(samples.all, samples.fitting, focuses, planner, settings.effort.fit, progress, row_weights)
+    context = Context(samples.all, samples.fitting, saliencies, planner, settings.effort.fit, progress, row_weights)
 
     def best_of(model: Prepared) -> Found:
         builder = CandidateBuilder(model, context, evaluator)

@@ -19,7 +19,7 @@ from qtool.search.ladders import Ladder, Rung, common_form, weight_bytes
 from qtool.search.probes import layer_sensitivity
 from qtool.search.sensitivity import KnownSensitivity, Sensitivity
 from qtool.search.space import Loss
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.techniques.gptq.decoder import DecoderFit
 from qtool.workloads.language.products import is_dense, is_lookup
 from qtool.workloads.language.scoring import Reference, score
@@ -47,7 +47,7 @@ class TextSpace:
         self._plans, self._fitting, self._judging, self._progress = plans, fitting, judging, progress
         self._forms = {weights: forms for weights in plans.weights if len(forms := _forms(plans, weights)) > 1}
         self._asked = {weights: weights.form for weights in self._forms}
-        self._fitted: dict[tuple[WeightForm, ...], FittedText] = {}
+        self._fitted: dict[tuple[WeightScheme, ...], FittedText] = {}
         self._latest: tuple[FittedText, dict[Section, Model]] | None = None
 
     def weight_ladder(self, start: Overrides) -> Ladder:
@@ -114,14 +114,14 @@ class TextSpace:
             DecoderFit(self._plans, self._fitting).run(self._progress)
         return self._plans.rewritten()
 
-    def _chosen(self, overrides: Overrides) -> dict[Weights, WeightForm]:
+    def _chosen(self, overrides: Overrides) -> dict[Weights, WeightScheme]:
         return {
             weights: next(form for form in forms if _as_choice(form) == overrides[at])
             for at, (weights, forms) in enumerate(self._forms.items())
             if at in overrides
         }
 
-    def _padded(self, weights: Weights) -> list[WeightForm]:
+    def _padded(self, weights: Weights) -> list[WeightScheme]:
         forms = self._forms[weights]
         return forms + forms[-1:] * (max(map(len, self._forms.values())) - len(forms))
 
@@ -139,11 +139,11 @@ class TextSpace:
         return Reference(self._plans.lm, self._judging, self.settings.threads, self._progress)
 
 
-def _as_choice(form: WeightForm) -> Choice:
+def _as_choice(form: WeightScheme) -> Choice:
     return Choice(weights=form.dtype, block_size=form.block_size)
 
 
-def _forms(plans: ModelPlans, weights: Weights) -> list[WeightForm]:
+def _forms(plans: ModelPlans, weights: Weights) -> list[WeightScheme]:
     """Those that the target runs for every user, smallest first. Weights that a rule has set keep their form."""
     settings, (prepared, plan) = plans.settings, weights.owner
     is_driven = prepared.model in (plans.lm.model, *plans.lm.embedders.values())

@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.model import Array
 from qtool.model.dtypes import code_range
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 
 MIN_SCALE = 1e-12
 _MIN_BLOCK_SCALE = 2.0**-17  # float16 holds eight significant bits down to here
@@ -19,7 +19,7 @@ def weight_bounds(dtype: str) -> tuple[int, int]:
     return (-last, last) if dtype in ("int8", "int16") else (first, last)
 
 
-def scales_for(low: Array, high: Array, form: WeightForm) -> tuple[Array, Array]:
+def scales_for(low: Array, high: Array, form: WeightScheme) -> tuple[Array, Array]:
     first, last = weight_bounds(form.dtype)
     low, high = np.minimum(low, 0), np.maximum(high, 0)
     if form.symmetric:
@@ -34,7 +34,7 @@ def block_scales(scales: Array) -> Array:
     return np.asarray((bits + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
 
 
-def best_shrinks(rows: Array, scale: Array, form: WeightForm, importance: Array | None = None) -> Array:
+def best_shrinks(rows: Array, scale: Array, form: WeightScheme, importance: Array | None = None) -> Array:
     """For each row, the fraction of its symmetric scale with the least squared error, weighted by `importance`."""
     steps = (rows / scale[:, None]).astype(np.float32)
 

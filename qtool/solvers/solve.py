@@ -11,7 +11,7 @@ from qtool.numerics.statistics import row_min_max
 from qtool.solvers.gptq import gptq
 from qtool.solvers.hessian import Hessian, HessianFactor
 from qtool.solvers.scales import best_shrinks, block_scales, scales_for, weight_bounds
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.workers import map_in_order, threads_for
 
 _OUTPUTS_AT_ONCE = 192  # for one thread to round; fewer make the products less efficient
@@ -24,7 +24,7 @@ _SEARCH_WEIGHTS = 1 << 21  # all scales are tried at once, and each weight then 
 
 
 class Scheme(NamedTuple):
-    form: WeightForm
+    form: WeightScheme
     tries: int = 1  # the most scales that are tried for each block or channel
     lowest_scale: Array | float = 0.0  # of each channel or of the tensor, before those tries
     highest_scale: Array | float = np.inf

@@ -9,7 +9,7 @@ from qtool.model import Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
 from qtool.targets.kernels import KernelTable
 from qtool.targets.quirks import Quirk
-from qtool.targets.weight_forms import FormTable, WeightForm
+from qtool.targets.weight_schemes import FormTable, WeightScheme
 
 # The lowest and highest real value that a tensor takes.
 Bounds = Callable[[Tensor], tuple[float, float]]
@@ -24,7 +24,7 @@ class Capabilities:
     title: ClassVar[str]
     evidence = "run"  # or "read", where its rules come from source code alone
 
-    weight_forms: ClassVar[FormTable]  # at precision "weight-only", a DEQUANTIZE reads the weights
+    weight_schemes: ClassVar[FormTable]  # at precision "weight-only", a DEQUANTIZE reads the weights
     conversions: ClassVar[dict[str, tuple[str, ...]]]  # what QUANTIZE or DEQUANTIZE makes of each type
     kernels: ClassVar[KernelTable] = {}  # a kernel that is not listed is not claimed
     miscomputed: ClassVar[KernelTable] = {}  # kernels that run without an error, and give wrong values
@@ -77,9 +77,9 @@ class Capabilities:
         """Whether it runs correctly, and on the accelerator if there is one."""
         return not (self.refusal(op, precision) or self.fallback(op, precision))
 
-    def weight_form(
+    def weight_scheme(
         self, op: Operator, precision: str, weights: str, granularity: str, block_size: int
-    ) -> WeightForm | None:
+    ) -> WeightScheme | None:
         """The form closest to the one asked for that runs correctly; None to leave the weights float."""
         if precision == "dynamic" and self.kernel_fault(op, "int8" if op.kind == "GATHER" else precision):
             return None
@@ -87,16 +87,16 @@ class Capabilities:
         forms = self._candidates(op, weights, granularity == "per-channel", block_size)
         return next((form for form in forms if form.code in accepted), None)
 
-    def _candidates(self, op: Operator, weights: str, per_channel: bool, block_size: int) -> Iterator[WeightForm]:
+    def _candidates(self, op: Operator, weights: str, per_channel: bool, block_size: int) -> Iterator[WeightScheme]:
         role = RECORDS[op.kind].weights if op.kind in RECORDS else None
         if block_size and role and op.operand(role.position).shape[-1] % block_size == 0:
-            yield WeightForm(weights, False, True, block_size)
+            yield WeightScheme(weights, False, True, block_size)
         for dtype in (weights, "int8", "uint8", "int16"):
             for choice in (per_channel, not per_channel):
-                yield WeightForm(dtype, choice, dtype != "uint8")
+                yield WeightScheme(dtype, choice, dtype != "uint8")
 
     def accepted_forms(self, op: Operator, precision: str) -> list[str]:
-        by_kind = self.weight_forms.get(precision, {})
+        by_kind = self.weight_schemes.get(precision, {})
         return by_kind.get(op.kind, by_kind.get("*", "")).split()
 
     def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import record_of
 from qtool.targets.cpus import GENERIC
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 
 # A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and
 # no application notices 10 microseconds.
@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
 
     op: Operator
     precision: str  # "float32", "dynamic", "weight-only", or the type of quantized activations
-    weights: WeightForm | None = None
+    weights: WeightScheme | None = None
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ def kernels_of(graph: Graph) -> Iterator[Kernel]:
             role = record_of(op).weights
             weights = op.input(role.position) if role else None
             if weights in unpacked:
-                yield Kernel(op, "weight-only", WeightForm.of(unpacked[weights]))
+                yield Kernel(op, "weight-only", WeightScheme.of(unpacked[weights]))
             else:
-                yield Kernel(op, _precision(op), WeightForm.of(weights) if weights and weights.is_constant else None)
+                yield Kernel(op, _precision(op), WeightScheme.of(weights) if weights and weights.is_constant else None)
 
 
 def _unpacks(op: Operator) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qtool.transforms.respell import arithmetic, fewer_axes, masks_and_ids, pieces, windows
-from qtool.transforms.respell.steps import Mend
+from qtool.transforms.legalize import arithmetic, fewer_axes, masks_and_ids, pieces, windows
+from qtool.transforms.legalize.steps import RewritePattern
 
-EQUIVALENTS: dict[str, Mend] = {
+EQUIVALENTS: dict[str, RewritePattern] = {
     kind: equivalent
     for kinds, equivalent in {
         "ABS LEAKY_RELU": arithmetic.as_prelu,

@@ -14,10 +14,10 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.micro import TFLITE_MICRO
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
-from qtool.targets.weight_forms import FormTable
-from qtool.transforms.respell.fewer_axes import LONGEST_REDUCED
-from qtool.transforms.respell.steps import Mend
-from qtool.transforms.respell.windows import shield_padding, strides
+from qtool.targets.weight_schemes import FormTable
+from qtool.transforms.legalize.fewer_axes import LONGEST_REDUCED
+from qtool.transforms.legalize.steps import RewritePattern
+from qtool.transforms.legalize.windows import shield_padding, strides
 from qtool.transforms.statistics import Statistics
 
 # What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
@@ -59,13 +59,13 @@ class EthosU(Target):
     kernels = _KERNELS
     integer_rules = (_wide_bias,)
     conversions: ClassVar = {**TFLITE_MICRO.conversions, **dict.fromkeys(STATIC, ("float32", *STATIC))}
-    weight_forms: ClassVar[FormTable] = {
-        **TFLITE_MICRO.weight_forms,
+    weight_schemes: ClassVar[FormTable] = {
+        **TFLITE_MICRO.weight_schemes,
         "int8": {
             **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), "8c 8t"),
             "*": "8t",
         },
-        "int16": {**TFLITE_MICRO.weight_forms["int16"], "FULLY_CONNECTED": "8c 8t"},
+        "int16": {**TFLITE_MICRO.weight_schemes["int16"], "FULLY_CONNECTED": "8c 8t"},
         "uint8": {"*": "u8t"},
     }
 
@@ -105,8 +105,8 @@ class EthosU(Target):
         # Vela merges a PAD into its reader, and then fails where that may have no padding.
         shield_padding(graph, stats, lambda op: max(strides(op)) > _LONGEST_STRIDE and self.accelerates(op, mode))
 
-    def mends(self, op: Operator, mode: str) -> list[Mend]:
-        return self._executor(op, mode).mends(op, mode)
+    def rewrite_patterns(self, op: Operator, mode: str) -> list[RewritePattern]:
+        return self._executor(op, mode).rewrite_patterns(op, mode)
 
     def _executor(self, op: Operator, precision: str) -> Target:
         return TFLITE_MICRO if self.fallback(op, precision) else Target()

@@ -15,12 +15,12 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.litert import LITERT
 from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes, shared_quirks
 from qtool.targets.tflite_kernels import TFLiteKernels
-from qtool.targets.weight_forms import FormTable, WeightForm
+from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.transforms.canonicalize.fold_constants import real_slabs
-from qtool.transforms.respell import arithmetic, fewer_axes, float16_limits, gathers, pieces
-from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
-from qtool.transforms.respell.spellings import matmuls_as_dense
-from qtool.transforms.respell.steps import MOST_AXES
+from qtool.transforms.legalize import arithmetic, fewer_axes, float16_limits, gathers, pieces
+from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
+from qtool.transforms.legalize.spellings import matmuls_as_dense
+from qtool.transforms.legalize.steps import MOST_AXES
 from qtool.transforms.statistics import Statistics
 
 _KERNELS = kernel_table(
@@ -105,7 +105,7 @@ class Gpu(TFLiteKernels):
     block_modes = ("dynamic",)
     kernels = _KERNELS
     quirks = _QUIRKS
-    weight_forms: ClassVar[FormTable] = {
+    weight_schemes: ClassVar[FormTable] = {
         "int8": {"*": "8c 8t"},
         "dynamic": {
             "CONV_2D": "8c 8t 4c 4t",
@@ -135,12 +135,12 @@ class Gpu(TFLiteKernels):
         on_cpu = LITERT.accepted_forms(op, precision)
         return [code for code in super().accepted_forms(op, precision) if code in on_cpu]
 
-    def weight_form(
+    def weight_scheme(
         self, op: Operator, precision: str, weights: str, granularity: str, block_size: int
-    ) -> WeightForm | None:
+    ) -> WeightScheme | None:
         if precision == "dynamic" and record_of(op).is_layer and _are_tiny(op.operand(1)):
             return None
-        return super().weight_form(op, precision, weights, granularity, block_size)
+        return super().weight_scheme(op, precision, weights, granularity, block_size)
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         gather_as_lookup(graph, keep)

@@ -13,18 +13,18 @@ from qtool.model.origins import store_origins
 from qtool.operators import required_version
 from qtool.targets.finding import Finding, Severity
 from qtool.targets.quirks import is_grouped
-from qtool.targets.weight_forms import WeightForm
-from qtool.transforms.respell import quantized_layers as layers
-from qtool.transforms.respell.guard_shared_buffers import guard_shared_buffers
-from qtool.transforms.respell.quantized_layers import Producers, unpacked_codes
-from qtool.transforms.respell.windows import strides
+from qtool.targets.weight_schemes import WeightScheme
+from qtool.transforms.legalize import quantized_layers as layers
+from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
+from qtool.transforms.legalize.quantized_layers import Producers, unpacked_codes
+from qtool.transforms.legalize.windows import strides
 
 
 class Hazard(NamedTuple):
     kinds: str  # between spaces
     holds: Callable[[Operator, Producers], bool]
     fault: str  # what the accelerator does, with {kind} to fill in
-    mend: Callable[[Operator, Producers], list[Operator] | None]
+    rewrite_pattern: Callable[[Operator, Producers], list[Operator] | None]
     in_bundles: bool = True  # LiteRT-LM prepares weights in a way of its own
 
 
@@ -62,7 +62,7 @@ def _unpacks_weights(op: Operator, producers: Producers) -> bool:
 
 
 def _has_table(code: str) -> Callable[[Operator, Producers], bool]:
-    return lambda op, _: _reads_codes(op) and op.operand(1).shape[0] > 1 and WeightForm.of(op.operand(1)).code == code
+    return lambda op, _: _reads_codes(op) and op.operand(1).shape[0] > 1 and WeightScheme.of(op.operand(1)).code == code
 
 
 _UNPACKED = "refuses a model in which a DEQUANTIZE of integer weights feeds {kind}"
@@ -92,7 +92,7 @@ _HAZARDS = (
 
 
 def avoid_hazards(model: Model) -> None:
-    if [graph for graph in model.graphs if _mend(graph, model)]:
+    if [graph for graph in model.graphs if _rewrite_hazards(graph, model)]:
         store_origins(model)
 
 
@@ -119,10 +119,10 @@ def _hazards(graph: Graph, model: Model) -> Iterator[tuple[Operator, Hazard]]:
         yield from ((op, hazard) for op in graph.operators if op.kind in kinds and hazard.holds(op, producers))
 
 
-def _mend(graph: Graph, model: Model) -> bool:
+def _rewrite_hazards(graph: Graph, model: Model) -> bool:
     """Whether anything changed. One mend may need another, as a convolution with a stride and groups does."""
     producers = graph.producers()
-    mended = {op: steps for op, hazard in _hazards(graph, model) if (steps := hazard.mend(op, producers))}
+    mended = {op: steps for op, hazard in _hazards(graph, model) if (steps := hazard.rewrite_pattern(op, producers))}
     if not mended:
         return False
     for step in (step for steps in mended.values() for step in steps):
@@ -132,5 +132,5 @@ def _mend(graph: Graph, model: Model) -> bool:
     graph.operators = [op for op in operators if op.kind != "DEQUANTIZE" or op.outputs[0] in read]
     guard_shared_buffers(graph)
     graph.tidy()
-    _mend(graph, model)
+    _rewrite_hazards(graph, model)
     return True

@@ -21,10 +21,10 @@ from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
 from qtool.targets.oldest_runtime import OldestRuntime
 from qtool.targets.tflite_kernels import TFLiteKernels
-from qtool.targets.weight_forms import FormTable, WeightForm
+from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.targets.xnnpack import XNNPACK
-from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
-from qtool.transforms.respell.spellings import matmuls_as_dense
+from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
+from qtool.transforms.legalize.spellings import matmuls_as_dense
 from qtool.transforms.statistics import Statistics
 
 _FEWEST_UNITS_IN_BLOCKS, _SHORTEST_ROW_IN_BLOCKS = 4, 32  # of a FULLY_CONNECTED, without XNNPACK
@@ -42,7 +42,7 @@ class LiteRT(TFLiteKernels):
     modes = ("int8", "int16", "uint8", "dynamic", "weight-only", "float16")
     int4_modes = ("int8", "int16", "dynamic", "weight-only")
     block_modes = ("dynamic",)
-    weight_forms: ClassVar[FormTable] = {
+    weight_schemes: ClassVar[FormTable] = {
         "int8": {
             "CONV_2D": "8c 8t 4c 4t",
             "DEPTHWISE_CONV_2D": "8c 8t 4c 4t",
@@ -96,12 +96,12 @@ class LiteRT(TFLiteKernels):
     def refusal(self, op: Operator, precision: str, bounds: Bounds | None = None) -> str | None:
         return super().refusal(op, precision, bounds) or self.oldest.refusal(op, precision)
 
-    def weight_form(
+    def weight_scheme(
         self, op: Operator, precision: str, weights: str, granularity: str, block_size: int
-    ) -> WeightForm | None:
+    ) -> WeightScheme | None:
         """Where the oldest runtime lacks it, more bits rather than fewer scales."""
         for dtype, size in ((weights, block_size), ("int8", 0), ("int16", 0)):
-            form = super().weight_form(op, precision, dtype, granularity, size)
+            form = super().weight_scheme(op, precision, dtype, granularity, size)
             if not (form and self.oldest.lacks(op, precision, form)):
                 return form
         return None

@@ -13,7 +13,7 @@ from qtool.targets.finding import Finding
 from qtool.targets.view import OperatorView, scale
 from qtool.targets.weight_rules import product_scale
 from qtool.targets.xnnpack import XNNPACK
-from qtool.transforms.respell.guard_shared_buffers import overwrites
+from qtool.transforms.legalize.guard_shared_buffers import overwrites
 
 _XNNPACK_RATIO = 256
 

@@ -13,7 +13,7 @@ from qtool.targets.finding import Finding
 from qtool.targets.litert_releases import ADDITIONS, LAST_CODE_OF_THE_FIRST, RELEASES, first_to_load, release_named
 from qtool.targets.quirks import always, broadcasts_many_axes, has_many_axes, is_grouped
 from qtool.targets.view import Operands
-from qtool.targets.weight_forms import WeightForm, in_words
+from qtool.targets.weight_schemes import WeightScheme, in_words
 
 DEFAULT_RELEASE = release_named("tflite-2.14")  # the last of the package tflite-runtime
 _OLDEST_SUPPORTED = release_named("litert-2.3")  # by qtool itself
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     fixed_in: str
     kinds: str  # between spaces, as are the next two
     precisions: str
-    weights: str = ""  # `WeightForm.code`s; any, if empty
+    weights: str = ""  # `WeightScheme.code`s; any, if empty
     holds: Callable[[Operator], bool] = always
     kernels: str = "default"  # that have it, as `Program.session` names them; "default" is what applications run
     since: str | None = None  # where earlier releases were right
@@ -189,9 +189,9 @@ def _faults(op: Operator) -> list[Fault]:
 
 
 def weights_code(op: Operator) -> str:
-    """The `WeightForm.code` of a finished operator's weights; empty if it has none."""
+    """The `WeightScheme.code` of a finished operator's weights; empty if it has none."""
     weights = op.input(0 if op.kind == "DEQUANTIZE" else 1)
-    return WeightForm.of(weights).code if weights and weights.is_constant else ""
+    return WeightScheme.of(weights).code if weights and weights.is_constant else ""
 
 
 def _form(op: Operator) -> tuple[str, str]:

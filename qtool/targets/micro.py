@@ -13,7 +13,7 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.micro_quirks import QUIRKS, misreads_int4
 from qtool.targets.target import ArenaReport
 from qtool.targets.tflite_kernels import TFLiteKernels
-from qtool.targets.weight_forms import FormTable
+from qtool.targets.weight_schemes import FormTable
 from qtool.transforms.reach_signatures import reach_signatures, unreachable_signatures
 
 _KERNELS = kernel_table(
@@ -56,7 +56,7 @@ class TFLiteMicro(TFLiteKernels):
     kernels = _KERNELS
     quirks = QUIRKS
     miscomputed: ClassVar = {"GREATER": ("int16",), "UNIDIRECTIONAL_SEQUENCE_LSTM": ("dynamic",)}
-    weight_forms: ClassVar[FormTable] = {
+    weight_schemes: ClassVar[FormTable] = {
         "int8": {
             "CONV_2D": "8c 8t 4c 4t",
             "DEPTHWISE_CONV_2D": "8c 8t 4c 4t",

@@ -6,8 +6,8 @@ import math
 
 from qtool.model import Operator
 from qtool.targets.quirks import Quirk, has_many_axes, is_grouped, lacks_type, shared_quirks
-from qtool.transforms.respell import fewer_axes, pieces, windows
-from qtool.transforms.respell.steps import Mend
+from qtool.transforms.legalize import fewer_axes, pieces, windows
+from qtool.transforms.legalize.steps import RewritePattern
 
 _MOST_CONCATENATED = 10
 _MOST_CHANNELS_BY_ROWS = 16  # with more, and strides up to 2, CMSIS-NN runs TRANSPOSE_CONV as a plain convolution
@@ -15,9 +15,9 @@ _INTEGER = ("int8", "int16")
 _FOUR_AXES = "TFLite Micro with CMSIS-NN runs this {kind} on at most four axes"
 
 
-def _at_most_axes(count: int, kinds: str, mend: Mend | None) -> Quirk:
+def _at_most_axes(count: int, kinds: str, rewrite_pattern: RewritePattern | None) -> Quirk:
     fault = f"TFLite Micro runs {{kind}} on at most {count} axes"
-    return Quirk(kinds, lambda op: len(op.outputs[0].shape) > count, fault, mend)
+    return Quirk(kinds, lambda op: len(op.outputs[0].shape) > count, fault, rewrite_pattern)
 
 
 def _pads(op: Operator) -> bool:

@@ -11,9 +11,9 @@ from qtool.targets.finding import Finding
 from qtool.targets.quirks import Quirk, four_axes_quirks, has_many_axes, is_grouped, shared_quirks
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.view import OperatorView
-from qtool.targets.weight_forms import FormTable
+from qtool.targets.weight_schemes import FormTable
 from qtool.transforms import layers
-from qtool.transforms.respell import fewer_axes, windows
+from qtool.transforms.legalize import fewer_axes, windows
 from qtool.transforms.statistics import Statistics
 
 # The kinds that it has, by the highest version allowed: the first that has int8, or that adds an option in common use.
@@ -90,7 +90,7 @@ class Npu(TFLiteKernels):
     kernels: ClassVar = dict.fromkeys(_VERSIONS, ("int8",)) | {"QUANTIZE": ("float32",)}
     quirks = _QUIRKS
     operator_rules = (_version,)
-    weight_forms: ClassVar[FormTable] = {"int8": {"FULLY_CONNECTED": "8t", "*": "8c 8t"}}
+    weight_schemes: ClassVar[FormTable] = {"int8": {"FULLY_CONNECTED": "8t", "*": "8c 8t"}}
     conversions: ClassVar = dict.fromkeys(("int8", "uint8"), ("int8", "uint8"))
 
     def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:

@@ -21,12 +21,12 @@ from qtool.targets.litert_versions import (
     weights_code,
 )
 from qtool.targets.view import Operands
-from qtool.targets.weight_forms import WeightForm
-from qtool.transforms.respell import channel_scales
-from qtool.transforms.respell.guard_shared_buffers import guard_shared_buffers
+from qtool.targets.weight_schemes import WeightScheme
+from qtool.transforms.legalize import channel_scales
+from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
 
 # By precision: the kinds that any release computes with int8 weights, in one spelling or another.
-_RESPELLED = {
+_LEGALIZED = {
     "dynamic": ("FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP"),
     "int8": ("FULLY_CONNECTED",),
     "int16": ("FULLY_CONNECTED",),
@@ -70,18 +70,18 @@ class OldestRuntime(NamedTuple):
         words = "dynamic range" if precision == "dynamic" else precision
         return f"{RELEASES[self.release]} cannot run this {op.kind} in {words}; --oldest-runtime {RELEASES[needed]} can"
 
-    def lacks(self, op: Operator, precision: str, form: WeightForm) -> bool:
+    def lacks(self, op: Operator, precision: str, form: WeightScheme) -> bool:
         if (
             not self.limits_kernels
             or (form.dtype == "int4" and not self.is_given)
-            or _is_respelled(op, precision, form.code)
+            or _is_legalized(op, precision, form.code)
         ):
             return False
         reader = Operator("DEQUANTIZE", [], []) if precision == "weight-only" else op
         return first_without_faults(reader, precision, form.code) > max(self.release, first_to_compute(op))
 
     def finish(self, model: Model) -> None:
-        """Respells no more than it must: if one operator needs a later release, so may the others."""
+        """Legalizes no more than it must: if one operator needs a later release, so may the others."""
         spellings = {op: self._spelling(op, self.release) for op in model.operators()}
         latest = max((step for steps in spellings.values() for step in steps), key=first_to_compute, default=None)
         release = max(self.release, first_to_compute(latest) if latest else 0)
@@ -105,8 +105,8 @@ class OldestRuntime(NamedTuple):
         return [op] if is_left else _spelling(op, release)
 
 
-def _is_respelled(op: Operator, precision: str, weights: str) -> bool:
-    return weights in ("8c", "8t") and op.kind in _RESPELLED.get(precision, ())
+def _is_legalized(op: Operator, precision: str, weights: str) -> bool:
+    return weights in ("8c", "8t") and op.kind in _LEGALIZED.get(precision, ())
 
 
 def _spelling(op: Operator, release: int) -> list[Operator]:
@@ -125,7 +125,7 @@ def _spelling(op: Operator, release: int) -> list[Operator]:
 
 def _other_spellings(op: Operator) -> Iterator[list[Operator] | None]:
     precision = Operands(op).precision
-    if not _is_respelled(op, precision, weights_code(op)):
+    if not _is_legalized(op, precision, weights_code(op)):
         return
     if precision == "dynamic":
         yield channel_scales.scaled_afterwards(op)

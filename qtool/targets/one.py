@@ -12,7 +12,7 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.quirks import Quirk
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
-from qtool.targets.weight_forms import FormTable
+from qtool.targets.weight_schemes import FormTable
 
 # What its importer reads.
 _KERNELS = kernel_table(
@@ -81,7 +81,7 @@ class One(OneScheme):
     modes = ("uint8", "int16", "weight-only", "float16")
     int4_modes = ("weight-only",)
     # The unsigned forms beside int16 activations are those that TICO writes.
-    weight_forms: ClassVar[FormTable] = {
+    weight_schemes: ClassVar[FormTable] = {
         "uint8": {"BATCH_MATMUL": "u8t", "GATHER": "u8t", "*": "u8c u8t u4c u4t"},
         "int16": {"BATCH_MATMUL": "16t", "GATHER": "16t", "*": "16c u4c u4t"},
         "weight-only": {"*": "8c 8t u8c u8t 4c 4t u4c u4t 16c 16t float16t"},

@@ -14,9 +14,9 @@ from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.one import OneScheme
 from qtool.targets.view import OperatorView
-from qtool.targets.weight_forms import FormTable
-from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
-from qtool.transforms.respell.spellings import flatten_dense
+from qtool.targets.weight_schemes import FormTable
+from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
+from qtool.transforms.legalize.spellings import flatten_dense
 from qtool.transforms.statistics import Statistics
 
 _KERNELS = kernel_table(
@@ -65,7 +65,7 @@ class Onert(OneScheme):
     }
     fixed_scale_tolerance = 0.005  # it takes both ONE's 1/255 and TFLite's 1/256
     operator_rules = (_dropped_axes,)
-    weight_forms: ClassVar[FormTable] = {
+    weight_schemes: ClassVar[FormTable] = {
         "uint8": {"CONV_2D": "u8c u8t", "DEPTHWISE_CONV_2D": "u8c u8t", "*": "u8t"},
         "int8": {"*": "8c 8t"},
         "dynamic": {"FULLY_CONNECTED": "8t", "*": "8c"},
@@ -111,7 +111,7 @@ class Onert(OneScheme):
         return None
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
-        respell_masks_and_ids(graph, stats, lambda op: self.refusal(op, "float32") is None)
+        legalize_masks_and_ids(graph, stats, lambda op: self.refusal(op, "float32") is None)
         flatten_dense(graph, stats)
 
 

@@ -11,7 +11,7 @@ from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
-from qtool.targets.weight_forms import FormTable
+from qtool.targets.weight_schemes import FormTable
 
 _KERNELS = kernel_table(
     {
@@ -46,7 +46,7 @@ class OnertMicro(Target):
     )
     quirks = onert_micro_quirks.QUIRKS
     integer_rules = (onert_micro_quirks.product_zero_points,)
-    weight_forms: ClassVar[FormTable] = {
+    weight_schemes: ClassVar[FormTable] = {
         "int8": {"CONV_2D": "8c", "DEPTHWISE_CONV_2D": "8c", "*": "8t"},
         "dynamic": {"*": "8t"},
         "weight-only": {"*": "8t"},

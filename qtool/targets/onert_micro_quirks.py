@@ -17,7 +17,7 @@ from qtool.targets.quirks import (
     shared_quirks,
 )
 from qtool.targets.view import OperatorView, zero_point
-from qtool.transforms.respell import arithmetic, fewer_axes, pieces, windows
+from qtool.transforms.legalize import arithmetic, fewer_axes, pieces, windows
 
 _MOST_INPUTS = 6
 _MOST_OUTPUTS = 5
@@ -125,8 +125,13 @@ QUIRKS = (
         pieces.split_as_slices,
     ),
     *(
-        Quirk(kinds, lambda op: len(op.inputs) > _MOST_INPUTS, f"onert-micro takes {_MOST_INPUTS} inputs at most", mend)
-        for kinds, mend in (
+        Quirk(
+            kinds,
+            lambda op: len(op.inputs) > _MOST_INPUTS,
+            f"onert-micro takes {_MOST_INPUTS} inputs at most",
+            rewrite_pattern,
+        )
+        for kinds, rewrite_pattern in (
             ("CONCATENATION", pieces.join_in_stages),
             ("PACK", pieces.pack_as_concatenation),
             ("ADD_N", None),

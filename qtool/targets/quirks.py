@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from qtool.model import Operator
 from qtool.operators import Trait, has_trait
-from qtool.transforms.respell import fewer_axes, pieces
-from qtool.transforms.respell.steps import MOST_AXES, Mend
+from qtool.transforms.legalize import fewer_axes, pieces
+from qtool.transforms.legalize.steps import MOST_AXES, RewritePattern
 
 
 class Quirk(NamedTuple):
     kinds: str  # between spaces
     holds: Callable[[Operator], bool]
     fault: str | None  # with {kind} to fill in; None for a precaution, where the operator may be right as it is
-    mend: Mend | None = None
+    rewrite_pattern: RewritePattern | None = None
     precisions: tuple[str, ...] = ()  # all, if empty
 
     def concerns(self, op: Operator, precision: str) -> bool:
@@ -77,7 +77,7 @@ def shared_quirks(title: str) -> tuple[Quirk, ...]:
 
 def four_axes_quirks(title: str) -> tuple[Quirk, ...]:
     elementwise = "ADD SUB MUL MAXIMUM MINIMUM SQUARED_DIFFERENCE PRELU LOGISTIC TANH RELU RELU6 RELU_N1_TO_1 RSQRT"
-    mends: dict[str, Mend] = {
+    rewrite_patterns: dict[str, RewritePattern] = {
         elementwise: fewer_axes.elementwise,
         "SOFTMAX L2_NORMALIZATION": fewer_axes.rows,
         "MEAN REDUCE_MAX REDUCE_MIN": fewer_axes.reduction,
@@ -89,4 +89,6 @@ def four_axes_quirks(title: str) -> tuple[Quirk, ...]:
         "FULLY_CONNECTED": fewer_axes.dense,
     }
     fault = f"{title} runs {{kind}} on at most four axes"
-    return tuple(Quirk(kinds, has_many_axes, fault, mend) for kinds, mend in mends.items())
+    return tuple(
+        Quirk(kinds, has_many_axes, fault, rewrite_pattern) for kinds, rewrite_pattern in rewrite_patterns.items()
+    )

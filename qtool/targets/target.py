@@ -17,8 +17,8 @@ from qtool.targets.litert_kernels import is_foreign_to_litert
 from qtool.targets.litert_versions import RuntimesReport, runtimes_report
 from qtool.targets.view import Rule
 from qtool.text import either
-from qtool.transforms.respell.lowering import Lowering
-from qtool.transforms.respell.steps import Mend
+from qtool.transforms.legalize.lowering import Lowering
+from qtool.transforms.legalize.steps import RewritePattern
 from qtool.transforms.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -126,11 +126,15 @@ class Target(Capabilities):
 
     def lowering(self, mode: str, stats: Statistics) -> Lowering:
         precision = mode if mode in STATIC else "float32"
-        return Lowering(stats, precision, self.accelerates, EQUIVALENTS, lambda op: self.mends(op, mode))
+        return Lowering(stats, precision, self.accelerates, EQUIVALENTS, lambda op: self.rewrite_patterns(op, mode))
 
-    def mends(self, op: Operator, mode: str) -> list[Mend]:
+    def rewrite_patterns(self, op: Operator, mode: str) -> list[RewritePattern]:
         """For float too, since any operator may yet be kept so."""
-        return [q.mend for q in self.quirks if q.mend and (q.concerns(op, mode) or q.concerns(op, "float32"))]
+        return [
+            q.rewrite_pattern
+            for q in self.quirks
+            if q.rewrite_pattern and (q.concerns(op, mode) or q.concerns(op, "float32"))
+        ]
 
     def needs_simulation(self, model: Model) -> bool:
         """Whether LiteRT cannot stand in for it on this quantized model."""

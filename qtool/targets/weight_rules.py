@@ -9,13 +9,13 @@ import numpy as np
 from qtool.model import Tensor
 from qtool.targets.finding import Finding
 from qtool.targets.view import OperatorView, params, scale
-from qtool.targets.weight_forms import WeightForm, in_words
+from qtool.targets.weight_schemes import WeightScheme, in_words
 from qtool.text import either
 
 
 def stored_form(view: OperatorView, weights: Tensor, precision: str) -> Iterator[Finding]:
     """The other rules presume that this one found nothing."""
-    op, form = view.op, WeightForm.of(weights)
+    op, form = view.op, WeightScheme.of(weights)
     accepted = view.target.accepted_forms(op, precision)
     role = view.record and view.record.weights
     codes = {form.code}
@@ -38,7 +38,7 @@ def stored_form(view: OperatorView, weights: Tensor, precision: str) -> Iterator
         yield view.finding("error", "weight-zero-point", message, "Quantize them symmetrically.", weights)
 
 
-def _ignores_zero_point(view: OperatorView, form: WeightForm) -> bool:
+def _ignores_zero_point(view: OperatorView, form: WeightScheme) -> bool:
     if view.op.kind == "DEQUANTIZE":
         return False
     return "CONV" in view.op.kind or view.precision == "dynamic" or form.per_channel

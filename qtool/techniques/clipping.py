@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtool.evaluation.focus import Focus
 from qtool.evaluation.importance import by_position, importance
+from qtool.evaluation.saliency import OutputSaliency
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.numerics.statistics import add_histograms
@@ -29,7 +29,7 @@ _CLIPPING_WEIGHT = 3.0
 _MOST_DRAWS = 8  # for each row, on average, so that one sample takes bounded memory
 # Values in a histogram, for each sample of the effort's budget. At `normal` that makes a third of a million, which puts
 # about a hundred in the tail that is clipped. Where a few rows decide, it takes more.
-_VALUES, _FOR_A_FOCUS = 4000, 48
+_VALUES, _FOR_SALIENCY = 4000, 48
 _FEWEST_ROWS = 256  # left by thinning; of fewer, each may be a channel or a token of its own kind
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)
@@ -43,12 +43,12 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
         chosen = [t for t in _clippable(model.graphs[index], prepared) if np.isfinite(useful.get(t, np.nan)).all()]
         spans[index] = {t: hull(useful[t], (0.0, 0.0)) for t in chosen if any(useful[t])}
     if any(spans.values()):
-        values = _VALUES * context.budget.samples * (_FOR_A_FOCUS if context.focuses else 1)
+        values = _VALUES * context.budget.samples * (_FOR_SALIENCY if context.saliencies else 1)
         subsets = at_most(subsets, max(values // _typical_size(spans), context.budget.samples // 3))
         share = values * len(spans) // len(sample_ids(subsets))
 
         def counter_for(index: int) -> _Counter:
-            return _Counter(program.observing_session(index), spans[index], context.focuses.get(index), share)
+            return _Counter(program.observing_session(index), spans[index], context.saliencies.get(index), share)
 
         with Program(model) as program:
             counters = run_subsets(
@@ -74,14 +74,18 @@ def _typical_size(spans: dict[int, dict[Tensor, Range]]) -> int:
 
 
 class _Counter:
-    def __init__(self, session: Session, spans: dict[Tensor, Range], focus: Focus | None, share: int) -> None:
+    def __init__(
+        self, session: Session, spans: dict[Tensor, Range], saliency: OutputSaliency | None, share: int
+    ) -> None:
         """`share` is how many values of one sample are enough."""
-        self._session, self._spans, self._focus, self._share = session, spans, focus, max(share, 1)
+        self._session, self._spans, self._saliency, self._share = session, spans, saliency, max(share, 1)
         self.counts = {tensor: np.zeros(_BINS, np.int64) for tensor in spans}
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         outputs = self._session.run(sample, reset)
-        maps = importance(self._session.graph, self._focus, self._focus.weights(outputs)) if self._focus else {}
+        maps = (
+            importance(self._session.graph, self._saliency, self._saliency.weights(outputs)) if self._saliency else {}
+        )
         counted = []
         for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
             if values.shape == tensor.shape and (weights := by_position(maps, tensor)) is not None:

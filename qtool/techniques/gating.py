@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from qtool.plan.prepared import Prepared
 from qtool.techniques.technique import Context, Technique, has_8_bit_activations
-from qtool.transforms.respell.gates import gate_hard_swishes, gate_swishes
+from qtool.transforms.legalize.gates import gate_hard_swishes, gate_swishes
 
 
 def _applies(prepared: Prepared) -> bool:

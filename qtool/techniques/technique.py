@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from qtool.evaluation.focus import Focus, Rows
+from qtool.evaluation.saliency import OutputSaliency, Rows
 from qtool.model import Tensor
 from qtool.options.efforts import NORMAL, Effort, FitBudget
 from qtool.plan.planner import Plan, Planner, Slot
@@ -17,11 +17,11 @@ from qtool.runtime.subsets import Subset
 class Context(NamedTuple):
     calibration: Sequence[Subset]  # ranges come from all samples, so that none is clipped unseen
     fitting: Sequence[Subset]  # those that are not held back, for anything that could overfit
-    focuses: Mapping[int, Focus]  # by graph, where a few rows of the outputs decide the result
+    saliencies: Mapping[int, OutputSaliency]  # by graph, where a few rows of the outputs decide the result
     planner: Planner
     budget: FitBudget
     progress: Progress
-    row_weights: Callable[[Sequence[Subset]], list[Rows]] | None = None  # of each sample, by those focuses
+    row_weights: Callable[[Sequence[Subset]], list[Rows]] | None = None  # of each sample, by those saliencies
 
 
 class Technique(NamedTuple):

@@ -69,11 +69,11 @@ class Statistics:
     def copy(self) -> Statistics:
         return self._with_each(dict)
 
-    def for_twins(self, twins: dict[Tensor, Tensor]) -> Statistics:
+    def remapped(self, tensor_map: dict[Tensor, Tensor]) -> Statistics:
         """The same facts about a copy of the model."""
 
         def renamed(facts: Mapping[Tensor, Any]) -> dict[Tensor, Any]:
-            return {twins[tensor]: value for tensor, value in facts.items() if tensor in twins}
+            return {tensor_map[tensor]: value for tensor, value in facts.items() if tensor in tensor_map}
 
         return replace(self._with_each(renamed), _constants=renamed(self._constants))
 

@@ -21,15 +21,15 @@ _THINNER = 0.6  # a channel's peaks thin out faster than exponentially
 _NEIGHBOURS = 6  # in a feature map, a peak takes a few neighbouring values with it
 
 
-def fit_tails(leaders: Array) -> Array:
-    """`leaders` holds the highest peaks, falling along axis 0. The tail is their mean excess over the last."""
-    return np.asarray((leaders[:-1] - leaders[-1]).mean(axis=0, dtype=np.float64))
+def fit_tails(top_k_peaks: Array) -> Array:
+    """`top_k_peaks` holds the highest peaks, falling along axis 0. The tail is their mean excess over the last."""
+    return np.asarray((top_k_peaks[:-1] - top_k_peaks[-1]).mean(axis=0, dtype=np.float64))
 
 
-def fit_channel_tails(leaders: Array) -> Array:
+def fit_channel_tails(top_k_peaks: Array) -> Array:
     """As `fit_tails`, but the channels of one tensor learn from each other."""
-    tails, silent = _THINNER * fit_tails(leaders), (leaders <= 0).mean(axis=0)
-    for side, peaks, share in zip(tails, leaders[0], silent, strict=True):
+    tails, silent = _THINNER * fit_tails(top_k_peaks), (top_k_peaks <= 0).mean(axis=0)
+    for side, peaks, share in zip(tails, top_k_peaks[0], silent, strict=True):
         if (busy := share == 0).any():
             # A few peaks give a rough estimate, so each channel moves halfway to the typical shape. One that hardly
             # ever fired says nothing about itself, and borrows the typical size.

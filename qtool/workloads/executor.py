@@ -10,9 +10,9 @@ import numpy as np
 from qtool.errors import FileError
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.runtime.batches import batch_size, batched
-from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program, Session, to_real, to_stored
 from qtool.runtime.simulate import simulated
+from qtool.runtime.subgraph import extract_subgraph
 from qtool.workers import share_out
 from qtool.workloads.calibration.collect import holds_state
 
@@ -144,7 +144,7 @@ class LayerwiseExecutor:
     def _run(self, calls: Calls, operators: list[Operator], picks: list[tuple[Tensor, _Pick]]) -> None:
         caches = {t: calls.caches[t] for op in operators for t in op.operands if t in calls.caches}
         results = list(dict.fromkeys(tensor for tensor, _ in picks))
-        stretch = excerpt(self._model, operators, list(dict.fromkeys([*results, *caches.values()])))
+        stretch = extract_subgraph(self._model, operators, list(dict.fromkeys([*results, *caches.values()])))
         inputs = stretch.graphs[0].inputs
         known = {t: self.values[source] for t in inputs if (source := self._flow.source(t)) in self.values}
         is_plain = not (calls.steps or self._simulate) and all(x.shape == t.shape for t in known for x in known[t])

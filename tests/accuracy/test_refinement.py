@@ -1,4 +1,4 @@
-"""What the sweep and rotation gain over plain rounding."""
+"""What GPTQ and rotation gain over plain rounding."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ def test_normal_effort_beats_fast_on_digits(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["int8", "dynamic"])
-def test_int4_weights_gain_from_the_sweep(tmp_path, mode):
+def test_int4_weights_gain_from_gptq(tmp_path, mode):
     case = digits(tmp_path)
     fast, normal = (case.quantize(effort=effort, mode=mode, weights="int4") for effort in ("fast", "normal"))
     assert normal.sqnr > fast.sqnr + 4

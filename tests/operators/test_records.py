@@ -166,12 +166,12 @@ def weight_cases():
 
 
 @pytest.mark.parametrize(("kind", "target", "mode", "weights", "granularity", "block_size"), list(weight_cases()))
-def test_closest_weight_form_runs(request, kind, target, mode, weights, granularity, block_size):
+def test_closest_weight_scheme_runs(request, kind, target, mode, weights, granularity, block_size):
     once_wrong = ("FULLY_CONNECTED", "litert", "dynamic", "int4", 0)
     if has_fault("FULLY_CONNECTED", "4c") and (kind, target, mode, weights, block_size) == once_wrong:
         request.applymarker(pytest.mark.xfail(reason="wrong on this LiteRT without XNNPACK"))
     model = quantized(kind, target, mode, weights=weights, granularity=granularity, block_size=block_size)
-    form = TARGETS[target].weight_form(operator(case(kind)[0], kind), mode, weights, granularity, block_size)
+    form = TARGETS[target].weight_scheme(operator(case(kind)[0], kind), mode, weights, granularity, block_size)
     stored = max((tensor for tensor in model.tensors() if tensor.is_constant), key=lambda tensor: tensor.size)
     params = stored.quantization
     assert (stored.dtype, params.per_channel, params.block_size) == (form.dtype, form.per_channel, form.block_size)

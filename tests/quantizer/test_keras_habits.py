@@ -5,8 +5,8 @@ import pytest
 
 import qtool
 from qtool.errors import UsageError
-from qtool.transforms.respell.masks_and_ids import respell_masks_and_ids
-from qtool.transforms.respell.tile_as_resize import tile_as_resize
+from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
+from qtool.transforms.legalize.tile_as_resize import tile_as_resize
 from tests.support import keras_models
 from tests.support.builder import Builder
 from tests.support.keras_models import sqnr_on
@@ -36,7 +36,7 @@ def test_a_target_without_select_multiplies_by_the_mask(otherwise):
     x = b.input((1, 4, 8))
     mask = b.op("REDUCE_ANY", [b.op("GREATER", [x, 1.5], dtype="bool"), [-1]], (1, 4, 1), "bool", keep_dims=True)
     model = b.model(b.op("SELECT_V2", [mask, x, otherwise]))
-    result, _ = transformed(model, lambda graph, stats: respell_masks_and_ids(graph, stats, lambda _: False))
+    result, _ = transformed(model, lambda graph, stats: legalize_masks_and_ids(graph, stats, lambda _: False))
     assert {"SELECT_V2", "REDUCE_ANY"}.isdisjoint(kinds(result))
 
 

@@ -160,7 +160,7 @@ def test_the_summary_names_the_flag_for_an_npu(cli, tmp_path):
     assert qtool.check(tmp_path / "model.int8.tflite", strict=True)["ok"]
 
 
-def test_strict_respells_hard_swish_with_operators_that_xnnpack_takes(tmp_path):
+def test_strict_legalizes_hard_swish_with_operators_that_xnnpack_takes(tmp_path):
     result = trial(tmp_path, *image_model(hard_swish), strict=True)
     assert "HARD_SWISH" not in kinds(result.model)
     assert (undelegated(result.model), result.wide) == ([], {})

@@ -127,7 +127,7 @@ def test_overflows_are_repaired_without_data():
     assert below(45, model, quantized(model), arrays) == {}
 
 
-def test_what_it_declines_is_respelled():
+def test_what_it_declines_is_legalized():
     model, arrays = side_by_side([*DECLINED, share_of_sum])
     assert below(35, model, quantized(model, arrays), arrays) == {}
 

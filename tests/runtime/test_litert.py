@@ -4,9 +4,9 @@ import pytest
 import qtool
 from qtool.data import DataOptions, open_data
 from qtool.runtime import RunError
-from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program
 from qtool.runtime.steps import run_samples
+from qtool.runtime.subgraph import extract_subgraph
 from tests.support import devices, litert
 from tests.support.builder import Builder
 from tests.support.flow_models import fed_back, lstm, perceptron, two_signatures
@@ -71,12 +71,12 @@ def test_an_output_is_fed_back():
     np.testing.assert_allclose(second[1], 1.9 * first[1], rtol=1e-5)
 
 
-def test_excerpts_chain_up_to_the_whole():
+def test_subgraphs_chain_up_to_the_whole():
     model = perceptron()
     operators, samples = model.graphs[0].operators, [noise_for(model)[0][:, None]]
     values = samples
     for part in (operators[:1], operators[1:]):
-        values = devices.outputs(excerpt(model, part, part[-1].outputs), values, "builtin")
+        values = devices.outputs(extract_subgraph(model, part, part[-1].outputs), values, "builtin")
     np.testing.assert_array_equal(values, devices.outputs(model, samples, "builtin"))
 
 

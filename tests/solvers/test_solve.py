@@ -7,17 +7,17 @@ from qtool.solvers.cholesky import factorize, substitute
 from qtool.solvers.hessian import Hessian, Share, refit
 from qtool.solvers.scales import block_scales
 from qtool.solvers.solve import Scheme, solve
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from tests.support.kernel_paths import every_path  # noqa: F401
 
 ROWS = 100_000
-CHANNELS, BLOCKS = WeightForm("int4", True, True), WeightForm("int4", False, True, 32)
+CHANNELS, BLOCKS = WeightScheme("int4", True, True), WeightScheme("int4", False, True, 32)
 FORMS = {
     "int4 per channel": CHANNELS,
     "int4 in blocks": BLOCKS,
-    "int4 in long blocks": WeightForm("int4", False, True, 128),
-    "int8 per channel": WeightForm("int8", True, True),
-    "uint8 per tensor": WeightForm("uint8", False, False),
+    "int4 in long blocks": WeightScheme("int4", False, True, 128),
+    "int8 per channel": WeightScheme("int8", True, True),
+    "uint8 per tensor": WeightScheme("uint8", False, False),
 }
 
 

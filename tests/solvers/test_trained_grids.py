@@ -6,10 +6,14 @@ import pytest
 import qtool
 from qtool.model import constant
 from qtool.plan.weights import quantized_constant, trained_grid, weight_params
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from tests.support.builder import Builder
 
-INT8, INT4, BLOCKS = WeightForm("int8", True, True), WeightForm("int4", True, True), WeightForm("int4", True, True, 32)
+INT8, INT4, BLOCKS = (
+    WeightScheme("int8", True, True),
+    WeightScheme("int4", True, True),
+    WeightScheme("int4", True, True, 32),
+)
 SHAPE = 48, 128
 
 

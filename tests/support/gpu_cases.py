@@ -1,4 +1,4 @@
-"""Small float models that the GPU would refuse or get wrong, unless qtool respells them."""
+"""Small float models that the GPU would refuse or get wrong, unless qtool legalizes them."""
 
 import numpy as np
 

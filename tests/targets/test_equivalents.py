@@ -5,7 +5,7 @@ import pytest
 
 import qtool
 from qtool.targets.equivalents import EQUIVALENTS
-from qtool.transforms.respell.lowering import Lowering
+from qtool.transforms.legalize.lowering import Lowering
 from tests.support.builder import Builder
 from tests.support.devices import fidelity, left_on_cpu, outputs
 from tests.support.quantizing import kinds, noise_for

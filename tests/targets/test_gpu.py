@@ -55,7 +55,7 @@ def test_int16_activations_are_warned_of():
 
 
 @pytest.mark.parametrize("has_data", [False, True])
-def test_what_is_respelled_computes_the_same(has_data):
+def test_what_is_legalized_computes_the_same(has_data):
     model, arrays = side_by_side([*OVERFLOWS, *DECLINED, *[share_of_sum] * has_data])
     result = qtool.quantize(model, arrays if has_data else None, target="gpu", keep_float=["GATHER"])
     assert qtool.check(result.model, "gpu")["ok"]

@@ -44,7 +44,7 @@ def test_another_spelling_computes_the_same(case, mode, runtime):
 
 
 @pytest.mark.parametrize("mode", ["dynamic", "int8"])
-def test_a_respelled_layer_keeps_its_open_batch(mode, tmp_path):
+def test_a_legalized_layer_keeps_its_open_batch(mode, tmp_path):
     b = Builder()
     model = b.model(b.dense(b.input((1, 4, 64)), 32))
     for tensor in (*model.graphs[0].inputs, *model.graphs[0].outputs):
@@ -166,7 +166,7 @@ def test_later_releases_with_a_fault_are_named():
     assert (report["oldest_runtime"], report["faulty_runtimes"]) == ("tflite-2.7", ["litert-2.0", "litert-2.1"])
 
 
-def test_blame_sees_the_weights_behind_a_respelled_layer(tmp_path):
+def test_blame_sees_the_weights_behind_a_legalized_layer(tmp_path):
     b = Builder()
     weights = b.weights(16, 64)
     weights[:, 0] = 50  # on an input that is always zero
@@ -181,7 +181,7 @@ def test_blame_sees_the_weights_behind_a_respelled_layer(tmp_path):
     assert "--granularity" not in blamed["flags"]
 
 
-def test_run_op_replays_a_respelled_layer_by_its_name(cli, tmp_path):
+def test_run_op_replays_a_legalized_layer_by_its_name(cli, tmp_path):
     model, (samples,) = build(lambda b: b.op("TANH", [dense(b)]))
     np.save(tmp_path / "x.npy", samples[:, 0])
     options = {"oldest_runtime": "tflite-2.9", "effort": "fast", "output": tmp_path / "q.tflite"}

@@ -7,7 +7,7 @@ from qtool.errors import UsageError
 from qtool.model import Quantization
 from qtool.model.dtypes import code_range
 from qtool.targets import TARGETS
-from qtool.targets.weight_forms import WeightForm
+from qtool.targets.weight_schemes import WeightScheme
 from tests.support.devices import outputs
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
@@ -24,7 +24,7 @@ def test_defaults_are_accepted(target):
     for mode in filter(None, (target.mode_with_data, target.mode_without_data)):
         port = mode if target.integer_io else "float32"
         target.validate(mode, "int8", 0, target.granularity, port, port)
-        assert target.weight_form(operator("CONV_2D"), mode, "int8", target.granularity, 0)
+        assert target.weight_scheme(operator("CONV_2D"), mode, "int8", target.granularity, 0)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def odd_rows(b):
         ("onert-micro", "FULLY_CONNECTED", ("int8", "int8", "per-channel", 0), ("int8", False, True)),
     ],
 )
-def test_closest_weight_form(target, case, asked, form):
-    assert TARGETS[target].weight_form(operator(case), *asked) == (form and WeightForm(*form))
+def test_closest_weight_scheme(target, case, asked, form):
+    assert TARGETS[target].weight_scheme(operator(case), *asked) == (form and WeightScheme(*form))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ FORMS = {
     "int16": {"mode": "int16"},
     "dynamic": {"mode": "dynamic"},
 }
-WEIGHT_FORMS = [
+WEIGHT_SCHEMES = [
     {"mode": "int8", "granularity": "per-tensor"},
     {"mode": "int8", "weights": "int4"},
     {"mode": "dynamic", "weights": "int4"},
@@ -96,7 +96,7 @@ def test_shapes_and_options(name, precision):
     assert_claims_hold(*made(SHAPES[name]), FORMS[precision])
 
 
-@pytest.mark.parametrize("options", WEIGHT_FORMS, ids=str)
+@pytest.mark.parametrize("options", WEIGHT_SCHEMES, ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 def test_forms_of_weights(name, options):
     assert_claims_hold(*made(LAYERS[name]), options)

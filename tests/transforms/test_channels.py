@@ -6,7 +6,7 @@ import pytest
 from qtool.transforms.channels.equalize import equalize
 from qtool.transforms.channels.rotate import rotate
 from qtool.transforms.channels.smooth import smooth
-from qtool.transforms.respell.gates import gate_hard_swishes
+from qtool.transforms.legalize.gates import gate_hard_swishes
 from tests.accuracy.blocks import reshape, transpose
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds

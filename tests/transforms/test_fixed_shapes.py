@@ -9,7 +9,7 @@ from qtool.plan.prepare import plain_float
 from qtool.runtime.probe import probe
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes
-from qtool.transforms.respell.unroll_loops import unroll_loops
+from qtool.transforms.legalize.unroll_loops import unroll_loops
 from qtool.transforms.statistics import Statistics
 from tests.support import devices, keras_models, litert
 from tests.support.builder import Builder

@@ -3,8 +3,8 @@ import pytest
 
 import qtool
 from qtool.transforms.channels.equalize import equalize
-from qtool.transforms.respell.gates import gate_hard_swishes, gate_swishes, note_flat_swishes
-from qtool.transforms.respell.input_scaling import fold_input_scaling
+from qtool.transforms.legalize.gates import gate_hard_swishes, gate_swishes, note_flat_swishes
+from qtool.transforms.legalize.input_scaling import fold_input_scaling
 from tests.support.builder import Builder
 from tests.support.devices import left_on_cpu
 from tests.support.quantizing import kinds, trial

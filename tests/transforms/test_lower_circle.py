@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.transforms.respell.lower_circle import lower_circle_operators
+from qtool.transforms.legalize.lower_circle import lower_circle_operators
 from tests.support import litert
 from tests.support.builder import Builder
 

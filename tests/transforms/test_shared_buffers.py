@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qtool.transforms.respell.guard_shared_buffers import overwrites
+from qtool.transforms.legalize.guard_shared_buffers import overwrites
 from tests.support import devices, litert
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds, noise_for, trial

@@ -120,7 +120,7 @@ def _by_structure(original: Wiring, quantized: Wiring) -> dict[Tensor, Match]:
         if name in names and _kind(original, tensor) == _kind(quantized, names[name]):
             matcher.pair(tensor, names[name])
     matcher.grow()
-    return {tensor: Match(tensor, twin) for tensor, twin in matcher.twins.items()}
+    return {tensor: Match(tensor, twin) for tensor, twin in matcher.tensor_map.items()}
 
 
 def by_unique_name(tensors: list[Tensor]) -> dict[str, Tensor]:
@@ -136,18 +136,18 @@ def _kind(wiring: Wiring, tensor: Tensor) -> str | None:
 class _Matcher:
     def __init__(self, original: Wiring, quantized: Wiring) -> None:
         self._original, self._quantized = original, quantized
-        self.twins: dict[Tensor, Tensor] = {}
+        self.tensor_map: dict[Tensor, Tensor] = {}
         self._taken: set[Tensor] = set()
 
     def pair(self, tensor: Tensor, twin: Tensor) -> None:
         twin = self._quantized.source(twin)
         if (
-            tensor not in self.twins
+            tensor not in self.tensor_map
             and twin not in self._taken
             and not twin.is_constant
             and could_be_same(tensor, twin)
         ):
-            self.twins[tensor] = twin
+            self.tensor_map[tensor] = twin
             self._taken.add(twin)
 
     def grow(self) -> None:
@@ -158,7 +158,7 @@ class _Matcher:
 
     def _pair_inputs(self, op: Operator) -> None:
         """A tensor has one producer, so going backwards is never ambiguous."""
-        twin = next((self._quantized.producer(self.twins[t]) for t in op.outputs if t in self.twins), None)
+        twin = next((self._quantized.producer(self.tensor_map[t]) for t in op.outputs if t in self.tensor_map), None)
         if twin and twin.label == op.label:
             for tensor, other in zip(op.inputs, twin.inputs, strict=False):
                 if tensor and other and not tensor.is_constant and self._alike(tensor, other):
@@ -166,9 +166,9 @@ class _Matcher:
 
     def _pair_outputs(self, op: Operator) -> None:
         inputs = self._original.activations(op)
-        if not inputs or not all(tensor in self.twins for tensor in inputs):
+        if not inputs or not all(tensor in self.tensor_map for tensor in inputs):
             return
-        wanted = [self.twins[tensor] for tensor in inputs]
+        wanted = [self.tensor_map[tensor] for tensor in inputs]
         candidates = [
             twin
             for twin in self._quantized.readers(wanted[0])

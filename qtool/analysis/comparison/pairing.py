@@ -65,8 +65,8 @@ def cut_alike(original: Model, quantized: Model) -> Model:
     could_be_cut = stored_origins(quantized) is not None or len(outputs) != len(graph.outputs)
     if not could_be_cut or len(wanted) != len(outputs) or set(wanted) == set(graph.outputs):
         return original
-    model, twins = original.copy_with_twins()
-    model.graphs[0].outputs = [twins[tensor] for tensor in wanted]
+    model, tensor_map = original.copy_with_tensor_map()
+    model.graphs[0].outputs = [tensor_map[tensor] for tensor in wanted]
     for signature in model.signatures:
         if signature.graph is model.graphs[0]:
             signature.outputs = {tensor.name: tensor for tensor in signature.graph.outputs}

@@ -9,8 +9,8 @@ from typing import Self
 from qtool.data.mapping import spill
 from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe, Sessions
 from qtool.model import Array, Graph, Model, Tensor
-from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Session
+from qtool.runtime.subgraph import extract_subgraph
 from qtool.workloads.calibration.collect import holds_state
 from qtool.workloads.executor import Calls, Dataflow
 
@@ -75,7 +75,7 @@ class StageProbe:
             flow = Dataflow([Calls(graph)])
             unchanged = set(known) - flow.downstream(stage, graph.operators)
             operators, read = flow.upstream([*outputs, *stage], {*graph.inputs, *unchanged})
-            model, graph_index = excerpt(model, operators, outputs), 0
+            model, graph_index = extract_subgraph(model, operators, outputs), 0
             fed = read - model.graphs[0].producers().keys()
             model.graphs[0].inputs = [tensor for tensor in graph.tensors if tensor in fed]
             model.graphs[0].list_new_tensors()

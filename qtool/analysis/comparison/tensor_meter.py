@@ -11,7 +11,7 @@ from qtool.model import Array, Operator
 from qtool.model.dtypes import BITS, code_range
 from qtool.operators import RECORDS
 from qtool.reports.results.compare import Distributions, TensorError
-from qtool.transforms.respell.quantized_layers import layer_behind
+from qtool.transforms.legalize.quantized_layers import layer_behind
 
 _BINS = 64
 _HISTOGRAM_VALUES_PER_STEP = 1 << 13

@@ -78,7 +78,7 @@ def _suits_blocks(model: Model, target: Target, mode: str) -> bool:
     total = in_blocks = 0
     for op, weights in layers.items():
         if weights and weights.shape:
-            form = target.weight_form(op, mode, "int4", "per-channel", _BLOCK_SIZE)
+            form = target.weight_scheme(op, mode, "int4", "per-channel", _BLOCK_SIZE)
             total += weights.size
             in_blocks += weights.size if form and form.block_size else 0
     return 2 * in_blocks > total

@@ -32,4 +32,4 @@ class SharedCalibration:
         earlier, observed = self._first[kind]
         if is_static and observed.warnings:  # as of a corrupt sample, which one precision can bear and another cannot
             return observe(request, model, progress)
-        return observed._replace(stats=observed.stats.for_twins(dict(zip(earlier, tensors, strict=True))).read_only())
+        return observed._replace(stats=observed.stats.remapped(dict(zip(earlier, tensors, strict=True))).read_only())

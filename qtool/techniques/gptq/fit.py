@@ -36,7 +36,8 @@ def can_refit(plan: Plan, users: Sequence[Slot], budget: FitBudget) -> bool:
         return False
     op, position = next(slot for slot in users if layers.is_layer(slot[0]))
     return (
-        weights.trained_grid(op.operand(position), plan.weight_forms[op, position], layers.role_of(op).axis(op)) is None
+        weights.trained_grid(op.operand(position), plan.weight_schemes[op, position], layers.role_of(op).axis(op))
+        is None
     )
 
 
@@ -60,7 +61,7 @@ def fit_weights(
     """New codes and scales for these shared weights. With `regress`, they also correct earlier layers' errors."""
     ops = [op for op, _ in users if layers.is_layer(op)]
     op, role, hessian = ops[0], layers.role_of(ops[0]), replace(hessian, is_tied=len(ops) < len(users))
-    tensor, form = layers.weights_of(op), plan.weight_forms[op, role.position]
+    tensor, form = layers.weights_of(op), plan.weight_schemes[op, role.position]
     matrices = patches.grouped(op, tensor.real())
     step = min(plan.reads.get((each, layers.input_position(each)), FLOAT).scale for each in ops)
     # An input that spreads less has its range from a rare event, which a fit to the rest would shrink.

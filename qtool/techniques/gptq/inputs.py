@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from qtool.evaluation.focus import Focus, Rows
 from qtool.evaluation.importance import by_position, importance
+from qtool.evaluation.saliency import OutputSaliency, Rows
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.options.efforts import FitBudget
 from qtool.runtime.litert import to_stored
@@ -41,13 +41,13 @@ class GraphInputs:
     ) -> None:
         """`models` are the float and the quantized one, and `counterparts` pairs their layers, in order."""
         model, quantized = models
-        graph, twin, focus = model.graphs[index], quantized.graphs[index], context.focuses.get(index)
+        graph, twin, saliency = model.graphs[index], quantized.graphs[index], context.saliencies.get(index)
         seeds = _seeds(model, graph, subsets, threads)
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
         live = live_tokens(model, index, seeds)
         weights = None
-        if focus and context.row_weights:
-            weights = map_in_order(partial(_importance, graph, focus), context.row_weights(subsets), threads)
+        if saliency and context.row_weights:
+            weights = map_in_order(partial(_importance, graph, saliency), context.row_weights(subsets), threads)
 
         def choose_rows(op: Operator) -> RowChoice:
             own = live if op.kind == "FULLY_CONNECTED" else None
@@ -78,9 +78,9 @@ def _row_budget(op: Operator, budget: FitBudget) -> int:
     return min(budget.rows_per_column * max(columns, _FEWEST_COLUMNS[groups > 1]), budget.rows)
 
 
-def _importance(graph: Graph, focus: Focus, rows: Rows) -> dict[Operator, Array]:
+def _importance(graph: Graph, saliency: OutputSaliency, rows: Rows) -> dict[Operator, Array]:
     """For one sample, the weight of each output position of each layer."""
-    maps, ops = importance(graph, focus, rows), filter(layers.is_layer, graph.operators)
+    maps, ops = importance(graph, saliency, rows), filter(layers.is_layer, graph.operators)
     return {op: weights for op in ops if (weights := by_position(maps, op.outputs[0])) is not None}
 
 

@@ -21,7 +21,7 @@ from qtool.techniques.technique import Context, Technique
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
 from qtool.transforms.cut import before_opaque_operators
-from qtool.transforms.respell.gates import is_gate
+from qtool.transforms.legalize.gates import is_gate
 from qtool.workloads.hessians.moments import Moments, measure, pooled
 
 
@@ -52,7 +52,7 @@ class _Pass:
         self._queues: dict[GraphInputs, list[Operator]] = {}
         for index in indices:
             graph = model.graphs[index]
-            todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_forms]
+            todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_schemes]
             todo = [op for op in todo if not is_gate(op, prepared.stats)]  # its one weight for each channel is exact
             if todo and graph.inputs:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
@@ -98,7 +98,7 @@ class _Pass:
 
     def _fit_weights(self, users: list[Slot], hessian: Hessian) -> None:
         # A regression shrinks its results towards their mean, which takes most from a rare, strong response.
-        regress = not any(focus.has_rare_responses for focus in self._context.focuses.values())
+        regress = not any(saliency.has_rare_responses for saliency in self._context.saliencies.values())
         stored = fit.fit_weights(self._plan, users, hessian, self._context.budget, regress, self._threads)
         for slot in users:
             self._set(slot, stored)
@@ -120,7 +120,7 @@ class _Pass:
 
 def _budget_for(ops: Sequence[Operator], plan: Plan, budget: FitBudget) -> FitBudget:
     """With float activations and 8-bit weights there is little to correct, and half the samples find it."""
-    is_mild = all(plan.precision_of(op) not in STATIC and plan.weight_forms[op, 1].dtype == "int8" for op in ops)
+    is_mild = all(plan.precision_of(op) not in STATIC and plan.weight_schemes[op, 1].dtype == "int8" for op in ops)
     return budget._replace(samples=budget.samples // 2) if is_mild else budget
 
 

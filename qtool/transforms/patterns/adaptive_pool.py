@@ -14,8 +14,8 @@ import numpy as np
 from qtool.model import Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms.editing import has_fixed_shape
+from qtool.transforms.legalize.steps import Steps, around, resized
 from qtool.transforms.patterns.matcher import Context, Part, Pattern, Spelling
-from qtool.transforms.respell.steps import Steps, around, resized
 
 
 def _gathers_windows(op: Operator) -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 from qtool.model import Operator
 from qtool.operators import Trait, has_trait
 from qtool.transforms.editing import has_fixed_shape
+from qtool.transforms.legalize.arithmetic import reciprocal_root
+from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.patterns.formulas import is_pointwise
 from qtool.transforms.patterns.matcher import Context, Part, Pattern, Spelling
-from qtool.transforms.respell.arithmetic import reciprocal_root
-from qtool.transforms.respell.steps import Steps
 
 
 def _squares(op: Operator) -> bool:

@@ -20,7 +20,7 @@ from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
 
-LEADERS = 9
+TOP_K = 9
 _MAX_CHANNELS = 8192
 _MASKED_ROW = -900.0  # a softmax row whose maximum is lower has no entry left unmasked
 
@@ -29,7 +29,7 @@ class Calibration(NamedTuple):
     stats: Statistics
     outputs: dict[SampleId, list[Array]]
     peaks: dict[SampleId, Array]  # [-minimum, maximum] of each of `watched_tensors`
-    leaders: dict[Tensor, Array]  # each channel's highest peaks in single samples, falling: [LEADERS, 2, channels]
+    top_k_peaks: dict[Tensor, Array]  # each channel's highest peaks in single samples, falling: [TOP_K, 2, channels]
 
 
 def watched_tensors(graph: Graph) -> list[Tensor]:
@@ -123,7 +123,7 @@ class _Observer:
         self._lows, self._highs = map(self._by_tensor, self._current if detailed else self._total)
         self._floors = {op: math.inf for op in graph.operators if op.kind == "SOFTMAX" and _is_float_activation(op)}
         self._callers = [op for op in graph.operators if has_trait(op, Trait.CONTROL_FLOW) and not holds_state(op)]
-        self._leaders = np.zeros((LEADERS, 2, self._starts[-1] if detailed else 0), np.float32)
+        self._top_k_peaks = np.zeros((TOP_K, 2, self._starts[-1] if detailed else 0), np.float32)
         self._callees: dict[Graph, _Observer] = {}
         self.peaks: Array = np.empty((2, 0), np.float32)
 
@@ -146,9 +146,9 @@ class _Observer:
     def report_to(self, result: Calibration) -> None:
         stats = result.stats
         if self._detailed:
-            for tensor, leaders in zip(self._tensors, self._by_tensor(self._leaders), strict=True):
-                merged = np.concatenate([leaders, result.leaders.get(tensor, leaders[:0])])
-                result.leaders[tensor] = np.sort(merged, axis=0)[: -LEADERS - 1 : -1]
+            for tensor, top_k_peaks in zip(self._tensors, self._by_tensor(self._top_k_peaks), strict=True):
+                merged = np.concatenate([top_k_peaks, result.top_k_peaks.get(tensor, top_k_peaks[:0])])
+                result.top_k_peaks[tensor] = np.sort(merged, axis=0)[: -TOP_K - 1 : -1]
         for tensor, lows, highs in zip(self._tensors, *map(self._by_tensor, self._total), strict=True):
             merge_extremes(stats, tensor, lows, highs)
         for copy, source in self._copies.items():
@@ -175,10 +175,10 @@ class _Observer:
         if views:
             self.peaks = np.maximum.reduceat(peaks, self._starts[:-1], axis=1)
         # Inserts into the sorted lists of those channels that have a new leader, which soon are few.
-        rising = np.flatnonzero(peaks > self._leaders[-1])
-        leaders, new = self._leaders.reshape(LEADERS, -1), peaks.reshape(-1)[rising]
-        old = leaders[:, rising]
-        leaders[:, rising] = np.maximum(old, np.minimum(np.concatenate([new[None], old[:-1]]), new))
+        rising = np.flatnonzero(peaks > self._top_k_peaks[-1])
+        top_k_peaks, new = self._top_k_peaks.reshape(TOP_K, -1), peaks.reshape(-1)[rising]
+        old = top_k_peaks[:, rising]
+        top_k_peaks[:, rising] = np.maximum(old, np.minimum(np.concatenate([new[None], old[:-1]]), new))
 
     def _record_floor(self, softmax: Operator) -> None:
         (logits,) = self._session.views(softmax.operands)

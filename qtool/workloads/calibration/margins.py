@@ -10,7 +10,7 @@ from qtool.model import Array, Model
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import SampleId, Subset, sample_ids
 from qtool.transforms.tails import best_margins, fit_channel_tails, fit_tails
-from qtool.workloads.calibration.collect import LEADERS, Calibration, watched_tensors
+from qtool.workloads.calibration.collect import TOP_K, Calibration, watched_tensors
 
 _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
 _HIGHEST = 7  # peaks that show a tensor's tail; more are steadier, and lie further from it
@@ -44,9 +44,9 @@ def find_margins(model: Model, subsets: Sequence[Subset], calibration: Calibrati
 
 def find_tails(calibration: Calibration) -> None:
     stats = calibration.stats
-    if stats.samples >= LEADERS:
+    if stats.samples >= TOP_K:
         finite = (tensor for tensor in stats.channels if np.isfinite(stats.ranges[tensor]).all())
-        stats.tails |= {tensor: fit_channel_tails(calibration.leaders[tensor]) for tensor in finite}
+        stats.tails |= {tensor: fit_channel_tails(calibration.top_k_peaks[tensor]) for tensor in finite}
 
 
 def _growth(peaks: Array, sizes: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qtool.model import Array, Graph, Operator, Tensor, constant
-from qtool.transforms.respell.steps import Steps
+from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.statistics import Statistics
 
 

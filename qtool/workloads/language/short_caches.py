@@ -15,7 +15,7 @@ from qtool.model import Model, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.editing import derived, integers
-from qtool.transforms.respell.steps import resized
+from qtool.transforms.legalize.steps import resized
 from qtool.workloads.language.ports import Ports
 
 

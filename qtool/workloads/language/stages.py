@@ -14,8 +14,8 @@ import numpy as np
 
 from qtool.errors import FileError
 from qtool.model import Array, Operator, Tensor
-from qtool.runtime.excerpt import excerpt
 from qtool.runtime.litert import Program
+from qtool.runtime.subgraph import extract_subgraph
 from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor
 from qtool.workloads.language.decoder import Decoder
 from qtool.workloads.language.products import is_dense, is_lookup
@@ -90,6 +90,6 @@ class Stages:
         """From the head's outputs for any tokens, as [tokens, vocabulary]. Some models cap or scale them."""
         if not self._after_head:
             return head_outputs
-        with Program(excerpt(self._model, self._after_head, [self._logits])) as program:
+        with Program(extract_subgraph(self._model, self._after_head, [self._logits])) as program:
             session, shape = program.session(), self._copies[self.layers[-1]].outputs[0].shape
             return np.array([session.run([row.reshape(shape)])[0].reshape(-1) for row in head_outputs])

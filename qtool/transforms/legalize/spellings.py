@@ -15,7 +15,7 @@ from qtool.transforms.statistics import Statistics
 Spelling = Callable[[Operator, Statistics], list[Operator] | None]
 
 
-def respell(graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool], improve: bool = True) -> None:
+def legalize(graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool], improve: bool = True) -> None:
     """A spelling is used only if the target `accepts` all of it. Unless `improve`, only refused operators change."""
 
     def spelled(op: Operator) -> list[Operator]:

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from qtool.model import Tensor
 
-# By precision, then by kind of operator ("*" for any other): the `WeightForm.code`s that run correctly.
+# By precision, then by kind of operator ("*" for any other): the `WeightScheme.code`s that run correctly.
 FormTable = Mapping[str, Mapping[str, str]]
 
 _LAYOUTS = {"t": "per tensor", "c": "per channel", "b": "in blocks"}
 
 
-class WeightForm(NamedTuple):
+class WeightScheme(NamedTuple):
     dtype: str
     per_channel: bool
     symmetric: bool
     block_size: int = 0
 
     @classmethod
-    def of(cls, weights: Tensor) -> WeightForm:
+    def of(cls, weights: Tensor) -> WeightScheme:
         if (params := weights.quantization) is None:
             return cls(weights.dtype, False, True)
         return cls(weights.dtype, params.per_channel, not params.zero_point.any(), params.block_size)

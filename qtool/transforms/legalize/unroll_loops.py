@@ -62,19 +62,21 @@ def _written_out(
 ) -> list[Operator]:
     body, carried, steps = loop.subgraphs["body_subgraph_index"], loop.operands, []
     for number, facts in enumerate(iterations):
-        twins = dict(zip(body.inputs, carried, strict=True))
+        tensor_map = dict(zip(body.inputs, carried, strict=True))
         for op in body.operators:
             for tensor in op.outputs:
                 name, values = f"{tensor.name}/step{number}", facts[tensor].values
-                twins[tensor] = (
+                tensor_map[tensor] = (
                     tensor.replace(name=name, origin=None) if values is None else constant(name, values, tensor.dtype)
                 )
-                sources[twins[tensor]] = sources.get(tensor, tensor)
-                stats.set_like(tensor, twins[tensor], same_channels=True)
-            if not (op.outputs and twins[op.outputs[0]].is_constant):
-                inputs = [tensor and twins.get(tensor, tensor) for tensor in op.inputs]
-                steps.append(_as_slice(op.replace(inputs=inputs, outputs=[twins[tensor] for tensor in op.outputs])))
-        carried = [twins.get(tensor, tensor) for tensor in body.outputs]
+                sources[tensor_map[tensor]] = sources.get(tensor, tensor)
+                stats.set_like(tensor, tensor_map[tensor], same_channels=True)
+            if not (op.outputs and tensor_map[op.outputs[0]].is_constant):
+                inputs = [tensor and tensor_map.get(tensor, tensor) for tensor in op.inputs]
+                steps.append(
+                    _as_slice(op.replace(inputs=inputs, outputs=[tensor_map[tensor] for tensor in op.outputs]))
+                )
+        carried = [tensor_map.get(tensor, tensor) for tensor in body.outputs]
     return steps + [reshape(last, result) for last, result in zip(carried, loop.outputs, strict=True)]
 
 

@@ -32,7 +32,7 @@ RowWeights = Callable[[Array], Array]  # from an output to its weights, with the
 Rows = dict[int, Array]  # the weights of one sample, by the output's position
 
 
-class Focus:
+class OutputSaliency:
     def __init__(
         self, graph: Graph, postprocessing: OutputPostprocessing, samples: Sequence[Outputs], is_declared: bool = False
     ) -> None:
@@ -78,19 +78,19 @@ class Focus:
         return sigmoid(values / _TEMPERATURE) if position in self._logits else values
 
 
-class FocusedError:
+class SalientError:
     """The SQNR of each output that has a focus, with its rows weighted."""
 
-    def __init__(self, graph: Graph, focus: Focus) -> None:
-        self._focus = focus
-        self.errors = [PartError(Part(graph.outputs[at].name, at)) for at in focus.outputs]
+    def __init__(self, graph: Graph, saliency: OutputSaliency) -> None:
+        self._saliency = saliency
+        self.errors = [PartError(Part(graph.outputs[at].name, at)) for at in saliency.outputs]
 
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
-        weights = self._focus.weights(reference)
+        weights = self._saliency.weights(reference)
         for error in self.errors:
             at = error.part.output
             if reference[at].shape == actual[at].shape:
-                error.add(*(np.sqrt(weights[at]) * self._focus.read(at, each[at]) for each in (reference, actual)))
+                error.add(*(np.sqrt(weights[at]) * self._saliency.read(at, each[at]) for each in (reference, actual)))
             else:
                 error.add(reference[at], actual[at])
 

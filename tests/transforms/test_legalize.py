@@ -1,7 +1,7 @@
 import pytest
 
-from qtool.transforms.respell.gather_as_lookup import gather_as_lookup
-from qtool.transforms.respell.spellings import flatten_dense, respell
+from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
+from qtool.transforms.legalize.spellings import flatten_dense, legalize
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds
 from tests.support.transforming import transformed
@@ -32,7 +32,7 @@ SPELLINGS = {
 def test_spellings(build, expected):
     def refusing_the_last(graph, stats):
         last = graph.operators[-1]
-        respell(graph, stats, lambda op: op is not last)
+        legalize(graph, stats, lambda op: op is not last)
 
     b = Builder()
     result, stats = transformed(b.model(build(b, b.input(IMAGE))), refusing_the_last)
@@ -43,7 +43,7 @@ def test_spellings(build, expected):
 def test_a_spelling_that_the_target_refuses_is_not_used():
     b = Builder()
     model = b.model(b.op("SQUARE", [b.input(IMAGE)]))
-    assert kinds(transformed(model, lambda graph, stats: respell(graph, stats, lambda _: False))[0]) == ["SQUARE"]
+    assert kinds(transformed(model, lambda graph, stats: legalize(graph, stats, lambda _: False))[0]) == ["SQUARE"]
 
 
 def test_flatten_dense():

@@ -107,7 +107,7 @@ class Steps:
 
 
 # It returns None where it cannot help.
-Mend = Callable[[Steps, Operator], list[Operator] | None]
+RewritePattern = Callable[[Steps, Operator], list[Operator] | None]
 
 
 def runs_of(indices: Sequence[int]) -> list[range]:

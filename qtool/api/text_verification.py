@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qtool import formats
-from qtool.api.verify import Proof, verify
+from qtool.api.verify import Verification, verify
 from qtool.formats.bundle import Bundle, Section, write_bundle
 from qtool.model import Model
 from qtool.options.settings import Settings
@@ -18,44 +18,46 @@ from qtool.workloads.language import litert_lm
 from qtool.workloads.language.language_model import LanguageModel
 
 
-def write_sections(models: Mapping[Section, Model], bundle: Bundle | None, path: Path, settings: Settings) -> Proof:
+def write_sections(
+    models: Mapping[Section, Model], bundle: Bundle | None, path: Path, settings: Settings
+) -> Verification:
     """Each model is verified as a file of its own. The bundle's other sections keep their bytes."""
     with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
-        files, proofs = {section: Path(folder, f"{number}.tflite") for number, section in enumerate(models)}, []
+        files, verifications = {section: Path(folder, f"{number}.tflite") for number, section in enumerate(models)}, []
         for section, model in models.items():
             with files[section].open("wb") as stream:
                 formats.write(model, stream, model.format)
-            proofs.append(verify(model, files[section], settings, None))
+            verifications.append(verify(model, files[section], settings, None))
         if bundle:
             with path.open("wb") as stream:
                 write_bundle(bundle, files, stream)
         else:
             shutil.copyfile(next(iter(files.values())), path)
-    warnings = [warning for proof in proofs for warning in proof.warnings]
-    return proofs[0]._replace(size=path.stat().st_size, warnings=warnings)
+    warnings = [warning for verification in verifications for warning in verification.warnings]
+    return verifications[0]._replace(size=path.stat().st_size, warnings=warnings)
 
 
-def prove_bundle(original: LanguageModel, proof: Proof, path: Path) -> Proof:
+def prove_bundle(original: LanguageModel, verification: Verification, path: Path) -> Verification:
     """On LiteRT-LM, if that is installed. A refusal counts only if the float bundle runs there."""
     if not (original.bundle and litert_lm.is_installed()):
-        return proof
+        return verification
     try:
         text = litert_lm.continue_prompt(path, original.path)
     except RunError as error:
         if litert_lm.can_run(original.path):
             raise RunError(original.path, f"the quantized bundle does not work: {error.cause}", error.remedy) from None
         warning = "LiteRT-LM runs neither the float bundle nor the result on this CPU, so that is not proved."
-        return proof._replace(warnings=[*proof.warnings, warning])
-    return proof._replace(method="run", runtime=litert_lm.NAME, continuation=text)
+        return verification._replace(warnings=[*verification.warnings, warning])
+    return verification._replace(method="run", runtime=litert_lm.NAME, continuation=text)
 
 
-def prove_on_gpu(original: LanguageModel, proof: Proof, path: Path, target: Target) -> Proof:
+def prove_on_gpu(original: LanguageModel, verification: Verification, path: Path, target: Target) -> Verification:
     """For a bundle that LiteRT-LM has run on the CPU. Rounding may part the two texts, but hardly at once."""
-    runtime, expected = target.runtime, proof.continuation
+    runtime, expected = target.runtime, verification.continuation
     if expected is None or not (runtime and runtime.is_gpu and runtime.is_installed()):
-        return proof
+        return verification
     text = litert_lm.continue_prompt(path, original.path, on_gpu=True)
     if text.split()[:1] != expected.split()[:1]:
         warning = f"It is not proved on the GPU, where LiteRT-LM writes {text!r}, against {expected!r} on the CPU."
-        return proof._replace(warnings=[*proof.warnings, warning])
-    return proof._replace(runtime=runtime.name, continuation=text)
+        return verification._replace(warnings=[*verification.warnings, warning])
+    return verification._replace(runtime=runtime.name, continuation=text)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.evaluation.focus import Focus
 from qtool.evaluation.importance import by_position, importance
 from qtool.evaluation.postprocessing import OutputPostprocessing
+from qtool.evaluation.saliency import OutputSaliency
 from tests.accuracy.blocks import reshape
 from tests.support import litert
 
@@ -44,17 +44,17 @@ def test_importance_lies_where_the_detector_fires(b, tmp_path):
     qtool.save(model := b.model(*detector(b)), path := tmp_path / "float.tflite")
     (images,), graph = scenes(b, 8), model.graphs[0]
     outputs = list(zip(*litert.run(path, [images]), strict=True))
-    focus = Focus(graph, OutputPostprocessing.of(graph), outputs)
-    weights = by_position(importance(graph, focus, focus.weights(outputs[0])), graph.inputs[0])
-    assert (focus.outputs, focus.has_rare_responses) == ([0, 1], True)
+    saliency = OutputSaliency(graph, OutputPostprocessing.of(graph), outputs)
+    weights = by_position(importance(graph, saliency, saliency.weights(outputs[0])), graph.inputs[0])
+    assert (saliency.outputs, saliency.has_rare_responses) == ([0, 1], True)
     assert weights.argmax() == outputs[0][1].argmax()
     assert weights.max() > 100 * np.median(weights) > 0
 
 
-def test_plain_features_have_no_focus(b):
+def test_plain_features_have_no_saliency(b):
     graph = b.finish(b.conv(b.input((1, SIDE, SIDE, 8)), 8))
     samples = [[np.float32(b.random.normal(size=(1, SIDE, SIDE, 8)))] for _ in range(4)]
-    assert Focus(graph, OutputPostprocessing.of(graph), samples).outputs == []
+    assert OutputSaliency(graph, OutputPostprocessing.of(graph), samples).outputs == []
 
 
 @pytest.mark.parametrize("options", [{}, {"logits": [1], "prefer": "integer"}])
@@ -67,11 +67,11 @@ def test_rare_strong_scores_keep_their_precision(b, trial, options):
     assert bool(verdict.wide) == (not options)
 
 
-def test_the_edge_of_a_mask_of_undeclared_logits_is_its_focus(b):
+def test_the_edge_of_a_mask_of_undeclared_logits_is_its_saliency(b):
     graph = b.finish(b.conv(b.input((1, SIDE, SIDE, 8)), 1))
     logits = np.broadcast_to(np.linspace(-60, 30, SIDE, dtype=np.float32)[:, None], (1, SIDE, SIDE, 1))
-    focus = Focus(graph, OutputPostprocessing.of(graph), [[logits]])
-    weights = focus.weights([logits])[0]
-    assert not focus.has_rare_responses
+    saliency = OutputSaliency(graph, OutputPostprocessing.of(graph), [[logits]])
+    weights = saliency.weights([logits])[0]
+    assert not saliency.has_rare_responses
     assert weights.argmax() == np.abs(logits).argmin()
     assert weights.max() > 100 * np.median(weights)

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from qtool.model import Operator, Tensor
-from qtool.transforms.respell.steps import MOST_AXES, Shape, Steps, around, resized
+from qtool.transforms.legalize.steps import MOST_AXES, Shape, Steps, around, resized
 
 LONGEST_REDUCED = 4096  # by an Ethos-U's MEAN, along one axis
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from qtool.model import Operator
-from qtool.transforms.respell.steps import Steps, around
+from qtool.transforms.legalize.steps import Steps, around
 
 
 def by_a_vector(steps: Steps, op: Operator) -> list[Operator] | None:

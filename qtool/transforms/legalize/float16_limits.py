@@ -1,4 +1,4 @@
-"""Respells what would leave the range of float16, for a runtime that computes in it."""
+"""Legalizes what would leave the range of float16, for a runtime that computes in it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from qtool.model import Graph, Operator, Tensor, constant
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
 from qtool.transforms.editing import has_fixed_shape, replace_operators
-from qtool.transforms.respell.steps import Steps, holding
+from qtool.transforms.legalize.steps import Steps, holding
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, keeps_values, useful_ranges
 

@@ -13,7 +13,7 @@ from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import hull, keeps_values
 
 
-def respell_masks_and_ids(graph: Graph, stats: Statistics, runs: Callable[[Operator], bool]) -> None:
+def legalize_masks_and_ids(graph: Graph, stats: Statistics, runs: Callable[[Operator], bool]) -> None:
     """`runs` says whether the target has a kernel at all."""
     producers = graph.producers()
     replacements = {op: steps for op in graph.operators if (steps := _spelled(op, producers, stats, runs))}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.model import Array, Operator, Quantization, Tensor, constant
-from qtool.transforms.respell.quantized_layers import UNFINISHED, lookup_as_gather, open_reshape, regrouped
-from qtool.transforms.respell.windows import strides
+from qtool.transforms.legalize.quantized_layers import UNFINISHED, lookup_as_gather, open_reshape, regrouped
+from qtool.transforms.legalize.windows import strides
 
 # A bias is divided by its channel's factor only while the quotient and the factor stay well within float16, in which
 # a GPU computes them. Otherwise it costs an ADD.

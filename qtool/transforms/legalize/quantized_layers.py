@@ -11,7 +11,7 @@ from qtool.model import ArrayBuffer, Operator, Quantization, Tensor, constant
 from qtool.model.dtypes import pack_int4
 from qtool.transforms.editing import Shape, integers
 from qtool.transforms.layers import conv_groups
-from qtool.transforms.respell.windows import strides
+from qtool.transforms.legalize.windows import strides
 
 Producers = Mapping[Tensor, Operator]
 

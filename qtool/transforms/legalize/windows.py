@@ -11,7 +11,7 @@ from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms import layers
 from qtool.transforms.editing import replace_operators
-from qtool.transforms.respell.steps import Steps, holding, resized
+from qtool.transforms.legalize.steps import Steps, holding, resized
 from qtool.transforms.statistics import Statistics
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from qtool.model import Graph, Operator
-from qtool.transforms.respell.steps import Mend, Steps
+from qtool.transforms.legalize.steps import RewritePattern, Steps
 from qtool.transforms.statistics import Statistics
 
 _MOST_ROUNDS = 8  # one mend may need another, as a slice of five axes does
@@ -16,8 +16,8 @@ class Lowering(NamedTuple):
     stats: Statistics
     precision: str
     accelerates: Callable[[Operator, str], bool]  # at a precision
-    equivalents: Mapping[str, Mend]  # by kind, for what it takes neither so nor in float
-    mends: Callable[[Operator], Sequence[Mend]]  # the target's own, for what it gets wrong
+    equivalents: Mapping[str, RewritePattern]  # by kind, for what it takes neither so nor in float
+    rewrite_patterns: Callable[[Operator], Sequence[RewritePattern]]  # the target's own, for what it gets wrong
 
     def apply(self, graph: Graph) -> None:
         original = set(graph.operators)
@@ -33,14 +33,16 @@ class Lowering(NamedTuple):
         return all(self.accelerates(op, self.precision) for op in operators)
 
     def _lowered(self, op: Operator, rounds: int = _MOST_ROUNDS) -> list[Operator]:
-        def by(mend: Mend) -> list[Operator]:
+        def by(rewrite_pattern: RewritePattern) -> list[Operator]:
             return [
-                final for step in mend(Steps(op, self.stats), op) or () for final in self._lowered(step, rounds - 1)
+                final
+                for step in rewrite_pattern(Steps(op, self.stats), op) or ()
+                for final in self._lowered(step, rounds - 1)
             ]
 
         if not (rounds and _has_fixed_shapes(op)):
             return [op]
-        mended = next(filter(None, map(by, self.mends(op))), [op])
+        mended = next(filter(None, map(by, self.rewrite_patterns(op))), [op])
         if op.kind not in self.equivalents or self._takes_all(mended):
             return mended
         steps = [] if self.accelerates(op, "float32") else by(self.equivalents[op.kind])

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from qtool.model import Operator, Tensor, constant
-from qtool.transforms.respell.fewer_axes import merged_shapes
-from qtool.transforms.respell.steps import MOST_AXES, Steps
+from qtool.transforms.legalize.fewer_axes import merged_shapes
+from qtool.transforms.legalize.steps import MOST_AXES, Steps
 
 _TINY = 1e-24  # the square of PyTorch's epsilon for a length
 _WIDEST_DIVISORS = 32  # the smallest then has eight steps of int8, so no quotient is off by more than a sixteenth

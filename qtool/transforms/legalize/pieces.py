@@ -10,8 +10,8 @@ import numpy as np
 
 from qtool.model import Array, Operator, Tensor
 from qtool.operators import record_of
-from qtool.transforms.respell.fewer_axes import tiled
-from qtool.transforms.respell.steps import Steps, around, runs_of
+from qtool.transforms.legalize.fewer_axes import tiled
+from qtool.transforms.legalize.steps import Steps, around, runs_of
 
 MOST_JOINED = 6  # onert-micro's limit, which is the lowest
 _MOST_SLICES = 256  # for one operator: each is a pass of its own on an NPU, and a few hundred bytes of the file
