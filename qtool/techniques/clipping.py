@@ -86,15 +86,19 @@ class _Counter:
         maps = (
             importance(self._session.graph, self._saliency, self._saliency.weights(outputs)) if self._saliency else {}
         )
-        counted = []
+        counted = {}
         for tensor, values in zip(self._spans, self._session.views(list(self._spans)), strict=True):
             if values.shape == tensor.shape and (weights := by_position(maps, tensor)) is not None:
-                values = _drawn(values.reshape(len(weights), -1), weights)
+                self._count({tensor: _drawn(values.reshape(len(weights), -1), weights)})  # while the copy is in cache
             elif values.ndim > 1:
-                values = _thinned(values.reshape(-1, values.shape[-1]), values.size // self._share)
-            counted.append(values)
-        add_histograms(counted, list(self._spans.values()), list(self.counts.values()))
+                counted[tensor] = _thinned(values.reshape(-1, values.shape[-1]), values.size // self._share)
+            else:
+                counted[tensor] = values
+        self._count(counted)
         return outputs
+
+    def _count(self, values: dict[Tensor, Array]) -> None:
+        add_histograms(list(values.values()), [self._spans[t] for t in values], [self.counts[t] for t in values])
 
 
 def _thinned(rows: Array, stride: int) -> Array:
@@ -107,7 +111,7 @@ def _thinned(rows: Array, stride: int) -> Array:
 def _drawn(rows: Array, weights: Array) -> Array:
     """Each row as often as its weight asks, so that a histogram of them is a weighted one."""
     totals = np.cumsum(weights, dtype=np.float64)
-    return rows[np.searchsorted(totals, np.arange(0.5, min(totals[-1], _MOST_DRAWS * len(rows))))]
+    return rows.take(np.searchsorted(totals, np.arange(0.5, min(totals[-1], _MOST_DRAWS * len(rows)))), axis=0)
 
 
 def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
