@@ -84,7 +84,7 @@ class Climb:
     def _try_mixes(self, plain: _Attempt | None) -> None:
         """A fit's error is taken to be a floor that the weights leave, and a multiple of its draft's own error."""
         sensitivity, lowest = self._sensitivity, self._sensitivity.plain(0)
-        floor = max(plain.error - _LEFT_BY_A_FIT * plain.form.error, 0) if plain else 0
+        floor = max(plain.error - plain.form.error, 0) if plain else 0  # no fit foresees how a dynamic layer rounds
         # A mix tends to lie midway, so the regions are measured only if that would be clearly faster.
         if plain and (floor >= _AIM or self._is_as_fast(plain.form, (self._time(lowest) + self._time(plain.form)) / 2)):
             return
