@@ -5,6 +5,8 @@ CORPUS ?= ../shared/corpus
 # Any release with a wheel for Python 3.9: from tflite-2.7.0 to litert-2.1.0.
 OLD_RUNTIMES ?= tflite-2.9.1 tflite-2.14.0 litert-1.4.0
 
+QUICK_TESTS := tests/numerics
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_PYTHON := build/runtimes/python/bin/python
@@ -22,7 +24,7 @@ EXTRAS = $(shell $(BIN)/python -c "import tomllib; \
 	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
 	print(*(repr(each) for name in ('h5', 'lm', 'litert-lm', 'micro', 'onert', 'vela') for each in extras[name]))")
 
-.PHONY: demo test lint bench bench-accuracy fuzz test-neon runtimes test-runtimes sanitize clean
+.PHONY: demo test test-quick lint bench bench-accuracy fuzz test-neon runtimes test-runtimes sanitize clean
 
 demo: $(VENV)/.installed
 	mkdir -p build
@@ -32,6 +34,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-for-development
 	$(BIN)/python -m pytest -n auto --dist worksteal -ra $(ARGS)
+
+# The lower layers, in under a minute.
+test-quick: $(VENV)/.installed-for-development
+	$(BIN)/python -m pytest -n auto --dist worksteal -m "not runtimes" $(QUICK_TESTS) $(ARGS)
 
 lint: $(VENV)/.installed-for-development
 	$(BIN)/ruff check .

@@ -27,13 +27,17 @@ class Step(TypedDict):
     latency_ratio: NotRequired[float]
 
 
+_SLOW_SECONDS = 2e-3  # for a sample, where a fit takes several seconds
+
+
 class Fitter:
-    """Finishes candidates. One error can drown a technique's gain, so each candidate judges the techniques anew."""
+    """Finishes candidates. One error can drown a technique's gain, so each judges them anew unless that takes long."""
 
     def __init__(self, builder: CandidateBuilder, finish: Finish) -> None:
         self._builder, self._finish = builder, finish
         self._fitted: dict[frozenset[object], Candidate] = {}
         self._steps: dict[Candidate, list[Step]] = {}
+        self._dropped: dict[bool, frozenset[str]] = {}  # with and without integer activations
 
     def fit(self, overrides: Overrides) -> Candidate:
         if (key := frozenset(overrides.items())) not in self._fitted:
@@ -53,9 +57,16 @@ class Fitter:
         names = {each.name for each in usual if each not in last_resorts}
         early = [each for each in techniques if each.on_trial and each.ignores_precisions and names >= set(each.needs)]
         drafted = list(filter(None, (self._judge_on_drafts(each, overrides) for each in early)))
-        best = self._builder.build(overrides, names | {step["name"] for step in drafted if step["kept"]})
-        steps = [*(Step(name=name, kept=True) for name in sorted(best.techniques & names)), *drafted]
-        best = self._without_what_harms(best)
+        dropped = self._dropped.get(has_integers) if self._builder.seconds > _SLOW_SECONDS else None
+        wanted = names | {step["name"] for step in drafted if step["kept"]}
+        best = self._builder.build(overrides, wanted - (dropped or set()))
+        steps = [
+            *(Step(name=name, kept=True) for name in sorted(best.techniques.union(dropped or ()) & names)),
+            *drafted,
+        ]
+        if dropped is None:
+            used, best = best.techniques, self._without_what_harms(best)
+            self._dropped[has_integers] = used - best.techniques
         for technique in techniques:
             is_worth_trying = technique.on_trial or (technique in last_resorts and margin_loss(best.score) > 1)
             if is_worth_trying and technique not in early and (tried := self._with(technique, best)):
@@ -70,12 +81,13 @@ class Fitter:
             return best
         plain = self._builder.build(best.overrides, set())
         risky = {technique.name for technique in TECHNIQUES if technique.may_clip} & best.techniques
-        if risky and best.score.hardly_beats(plain.score):
-            safer = self._builder.build(best.overrides, best.techniques - risky)
-            best = best if safer.score.is_worse_than(best.score) else safer
         if not best.score.is_worse_than(plain.score):
-            return best
-        used = sorted(best.techniques)
+            if not (risky and best.score.hardly_beats(plain.score)):
+                return best
+            safer = self._builder.build(best.overrides, best.techniques - risky)
+            return best if safer.score.is_worse_than(best.score) else safer
+        # GPTQ comes first, since without it the other trials are quick.
+        used = [technique.name for technique in reversed(TECHNIQUES) if technique.name in best.techniques]
         for name in used if len(used) > 1 else ():
             without = self._builder.build(best.overrides, best.techniques - {name})
             best = without if best.score.is_worse_than(without.score) else best

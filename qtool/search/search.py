@@ -30,6 +30,7 @@ from qtool.workloads.samples import Observed
 
 # Where integers are wanted, operators are widened only if that divides the error by this, which is 4 dB.
 _RESCUE = 2.5
+_MOST_MENDED = 20.0  # 13 dB, the most that the techniques were seen to gain
 _DESTROYED = 4.0  # a mean square, so twice the margin
 _MENDABLE = 6.0  # a fit leaves a tenth to a third of a draft's error, since it also mends the rounding of weights
 # Its fit uses no regression, and is the slowest. Beyond this, two more drafts first show what its activations lose.
@@ -108,6 +109,10 @@ class _Search:
         wide = self._space.loss(merged(start, overrides_of(ladder, [-1] * len(ladder))), total_loss)
         # Where speed is no matter and this would not do, the margin gives float activations to all.
         if narrow < _RESCUE * wide or (may_trade and not self._builder.is_worth_timing and wide > _DESTROYED):
+            return start
+        # A fit of many layers can gain as much by itself. If it does, it is the result, and so no time is lost.
+        may_mend = not may_trade and self._builder.is_worth_timing and narrow < _MOST_MENDED * wide
+        if may_mend and total_loss(self._fit(start).score) < _RESCUE * wide:
             return start
         sensitivity = self._space.sensitivity(start, ladder, total_loss, rounds_at_top=True)
         widened = self._builder.without_pins(sensitivity.cheapest_within(SAME * wide).overrides)
