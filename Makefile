@@ -5,7 +5,8 @@ CORPUS ?= ../shared/corpus
 # Any release with a wheel for Python 3.9: from tflite-2.7.0 to litert-2.1.0.
 OLD_RUNTIMES ?= tflite-2.9.1 tflite-2.14.0 litert-1.4.0
 
-QUICK_TESTS := tests/numerics
+QUICK_TESTS := $(addprefix tests/,model numerics formats transforms data evaluation solvers workloads \
+	search/test_allocator.py search/test_default.py quantizer/test_modes.py test_stored.py)
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -35,7 +36,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-for-development
 	$(BIN)/python -m pytest -n auto --dist worksteal -ra $(ARGS)
 
-# The lower layers, in under a minute.
+# The lower layers and one pass through the pipeline, in under a minute.
 test-quick: $(VENV)/.installed-for-development
 	$(BIN)/python -m pytest -n auto --dist worksteal -m "not runtimes" $(QUICK_TESTS) $(ARGS)
 

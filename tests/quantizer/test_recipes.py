@@ -28,9 +28,19 @@ def folder(tmp_path):
 
 
 def test_a_recipe_holds_any_flag():
-    flags = {option.opts[-1 if option.name == "output" else 0][2:].replace("-", "_") for option in command.params[2:]}
+    flags = {
+        next(word for word in option.opts if word.startswith("--"))[2:].replace("-", "_")
+        for option in command.params[2:]
+    }
     programs = {"runner", "converter"}  # which no recipe may name
-    assert flags - schema("recipe")["properties"].keys() <= {"recipe", "save_recipe", "json", "debug", *programs}
+    assert flags - schema("recipe")["properties"].keys() <= {
+        "recipe",
+        "save_recipe",
+        "json",
+        "debug",
+        "verbose",
+        *programs,
+    }
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
