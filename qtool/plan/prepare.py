@@ -187,7 +187,10 @@ def _delay_joins(model: Model, settings: Settings, stats: Statistics, keep: Set[
     """Returns the outputs that are to be split."""
     split = []
     for graph in model.entry_graphs() if settings.is_static or settings.split_outputs else ():
-        joined = delay_joins(graph, unlike_joins(graph, stats, settings.mode, settings.split_outputs), stats, keep)
+        joins, readers = unlike_joins(graph, stats, settings.mode, settings.split_outputs), graph.consumers()
+        # A PACK that ends the graph is as late as it can be, and would only become several operators.
+        joins = [op for op in joins if settings.split_outputs or op.kind != "PACK" or readers[op.outputs[0]]]
+        joined = delay_joins(graph, joins, stats, keep)
         split += splittable(graph, joined) if settings.split_outputs else []
     return split
 

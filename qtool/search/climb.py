@@ -9,7 +9,7 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
-from qtool.plan.prepared import Overrides, merged
+from qtool.plan.prepared import Overrides
 from qtool.search.constraints import Constraint, Goals
 from qtool.search.ladders import Ladder
 from qtool.search.sensitivity import Form, Sensitivity
@@ -17,7 +17,7 @@ from qtool.search.space import Fitted, Space
 
 SAME = 0.1  # any change to the scales moves an error by this share, which is 0.4 dB
 NO_COST = 0.03  # of the float model's time
-_AS_FAST = 1.1  # the target's costs tell no finer
+_AS_FAST = 1.07  # the target's costs tell no finer
 _AIM = 0.75  # a result at the very limit would miss it on other data about as often as not
 _ROOMY = 0.3  # a result this far within the limit may have been widened more than it needs
 # What a fit leaves of a draft's error until that has been measured, and at least. They only suggest a form to fit.
@@ -85,8 +85,9 @@ class Climb:
         """A fit's error is taken to be a floor that the weights leave, and a multiple of its draft's own error."""
         sensitivity, lowest = self._sensitivity, self._sensitivity.plain(0)
         floor = max(plain.error - plain.form.error, 0) if plain else 0  # no fit foresees how a dynamic layer rounds
-        # A mix tends to lie midway, so the regions are measured only if that would be clearly faster.
-        if plain and (floor >= _AIM or self._is_as_fast(plain.form, (self._time(lowest) + self._time(plain.form)) / 2)):
+        # A mix tends to save a third of the gap, so the regions are measured only if that would be clearly faster.
+        likely = (self._time(lowest) + 2 * self._time(plain.form)) / 3 if plain else 0
+        if plain and (floor >= _AIM or self._is_as_fast(plain.form, likely)):
             return
         sensitivity.divide(self._settings.effort.trials // 3)
         latest = next((each for each in reversed(self._attempts) if 1 < each.error < math.inf), None)
@@ -113,7 +114,7 @@ class Climb:
         return 0 < self._time(form) <= _AS_FAST * time
 
     def _time(self, form: Form) -> float:
-        return self._space.time(merged(self._start, form.overrides))
+        return self._space.time(self._space.widened(self._start, form.overrides))
 
     def _attempt(self, form: Form) -> _Attempt:
         candidate = self._fit(self._space.widened(self._start, form.overrides))

@@ -34,7 +34,7 @@ class Rung(NamedTuple):
 
     overrides: Overrides
     cost: float
-    is_layer: bool = False
+    read_values: int = 0  # by a layer; as many are converted if its precision is not that of what comes before
     stores_more: bool = False  # than the lowest rung
 
 
@@ -202,7 +202,7 @@ class Ladders:
             slower = max(time(op, after) - time(op, before), 0) / all_time + _TIE_BREAK * share if costs else share
             # A float weight takes three bytes more than an int8 one.
             larger = 3 * _weight_count(op) / all_weights if after == "float32" != before else 0
-            return Rung({position: choice}, slower + larger, macs(op) > 0, larger > 0)
+            return Rung({position: choice}, slower + larger, op.operand(0).size if macs(op) else 0, larger > 0)
 
         return rung
 

@@ -15,6 +15,7 @@ from qtool.search.ladders import Ladder
 
 Region = range  # of neighbouring units
 
+_MOST_EXPANSION = 32  # from a block's input to its largest tensor
 _NEGLIGIBLE = 0.1  # of the error that is allowed, or of a region's; so small a part is not looked into
 # Errors add up only roughly, so an allocation is run. These are by how much it may exceed its limit, in each attempt.
 _SLACKS = (1.1, 1.3, 2.0)
@@ -62,7 +63,8 @@ class Sensitivity:
             return lowest
         self._split_what_matters(error)
         allocator = self._allocator()
-        limit = error * sum(map(self._error_alone, self._regions)) / lowest.error
+        # Neighbours both count the tensor between them. Large errors compound, which says nothing of small ones.
+        limit = error * max(sum(map(self._error_alone, self._regions)) / lowest.error, 1)
         for slack in _SLACKS:
             allocation = allocator.within_error(limit)
             if (form := self._form(allocation.chosen)).error <= slack * error:
@@ -114,10 +116,14 @@ class Sensitivity:
             self._error_alone(second)
 
     def _split(self, region: Region) -> tuple[Region, Region]:
-        """Into halves of about the same cost, and ahead of a layer if it can: what follows one reads its result."""
+        """Near the middle of its cost, ahead of the layer that reads the fewest values: the end of a block."""
         sums = list(accumulate(self._stake(range(unit, unit + 1)) for unit in region))
-        cuts = [at for at in range(1, len(region)) if self._ladder[region[at]][0].is_layer] or range(1, len(region))
-        middle = min(cuts, key=lambda at: abs(2 * sums[at - 1] - sums[-1]))
+        read = {at: self._ladder[region[at]][0].read_values for at in range(1, len(region))}
+        cuts = sorted([at for at in read if read[at]] or read, key=lambda at: abs(2 * sums[at - 1] - sums[-1]))
+        # A layer that reads next to nothing is on a branch, such as a squeeze-excitation, and ends no block.
+        near = [at for at in cuts if abs(2 * sums[at - 1] - sums[-1]) <= sums[-1] / 2]
+        least = max((read[at] for at in near), default=0) / _MOST_EXPANSION
+        middle = min((at for at in near if read[at] >= least), key=read.__getitem__, default=cuts[0])
         halves, at = (region[:middle], region[middle:]), self._regions.index(region)
         self._regions[at : at + 1] = halves
         return halves

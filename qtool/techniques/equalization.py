@@ -34,9 +34,14 @@ def equalize_channels(prepared: Prepared, context: Context) -> bool:
 
 
 def _held_by_grids(prepared: Prepared) -> set[Tensor]:
-    """A grid outlasts only a factor for all the weights of one scale."""
+    """A grid outlasts only a factor for all the weights of one scale.
+
+    Int8 weights are not held: they lose less by being rounded again than integer activations gain.
+    """
     held = set()
     for op, form in prepared.layers_on_grid().items():
+        if form.dtype == "int8":
+            continue
         if not (form.per_channel and op.kind == "DEPTHWISE_CONV_2D"):
             held.add(input_of(op))
         if not form.per_channel:

@@ -32,14 +32,14 @@ def test_only_the_weak_spot_is_widened(case):
 
 
 def test_weights_become_float_only_where_small_ones_cannot_reach_the_goal(case):
-    def precisions(goal):
-        verdict = case.quantize(min_sqnr=goal)
-        assert verdict.sqnr > goal - 1
-        return set(verdict.report["operators"])
-
     best_with_small_weights = case.quantize(mode="weight-only").sqnr
-    assert "float32" not in precisions(best_with_small_weights - 3)
-    assert {"float32"} < precisions(best_with_small_weights + 5)
+    modest = case.quantize(min_sqnr=best_with_small_weights - 3)
+    assert "float32" not in modest.report["operators"]
+    assert modest.sqnr > best_with_small_weights - 4
+    demanding = case.quantize(min_sqnr=best_with_small_weights + 5)
+    assert {"float32"} < set(demanding.report["operators"])
+    assert demanding.report["sqnr_db"] >= best_with_small_weights + 5
+    assert demanding.sqnr > best_with_small_weights + 2  # an int8 layer that is left may clip fresh samples
 
 
 def test_figure_that_int8_reaches_widens_nothing(case):
