@@ -17,7 +17,7 @@ from qtool.plan.raw_inputs import normalizes_an_input
 from qtool.reports.diagnostics import Diagnostic, coded
 from qtool.reports.verdict import Verdict
 from qtool.runtime.runtimes import Runtime
-from qtool.search.constraints import MARGIN, MARGIN_DB
+from qtool.search.constraints import MARGIN_DB
 from qtool.targets import TARGETS, target_for
 from qtool.targets.capabilities import STATIC
 from qtool.targets.rules import findings
@@ -182,6 +182,6 @@ def _modest_goal(score: Score) -> str:
         figure = task.figures[task.headline]
         if figure.poor and task.is_headline_poor():
             return f"--goal {task.headline}={figure.poor:g}"
-        if figure.whole and task.loss() > MARGIN:
-            return f"--goal {task.headline}={figure.whole * (1 - MARGIN):g}"
+        if figure.whole and task.loss() > task.margin:
+            return f"--goal {task.headline}={figure.whole * (1 - task.margin):g}"
     return f"--min-sqnr {POOR_DB if score.sqnr < POOR_DB else max(MARGIN_DB, round(score.sqnr + 6)):g}"

@@ -12,7 +12,7 @@ from qtool.reports.charts import Plot, Point, ticks
 from qtool.reports.content import Cell, Table
 from qtool.reports.results.explore import Candidate, ExploreReport
 from qtool.reports.verdict import in_words
-from qtool.search.constraints import MARGIN, MARGIN_DB
+from qtool.search.constraints import MARGIN_DB
 from qtool.text import printable
 
 LEGEND = (
@@ -129,8 +129,9 @@ def _chart(report: ExploreReport, title: str, cost: Callable[[Candidate], float]
         return ""
     xs, by_task = [math.log10(cost(each)) for each in shown], all(each["task"] for each in shown)
     if by_task:  # by the smooth loss, since a count over a few samples puts most forms level
-        ys = [-math.log10(1 + 100 * each["task"]["loss"]) for each in shown if each["task"]]
-        margin, top = -math.log10(1 + 100 * MARGIN), 0.0
+        tasks = [each["task"] for each in shown if each["task"]]
+        ys = [-math.log10(1 + 100 * task["loss"]) for task in tasks]
+        margin, top = -math.log10(1 + 100 * TASKS[tasks[0]["name"]].margin), 0.0
     else:
         ys = [min(each["sqnr_db"] or 0, _MOST_DECIBELS) for each in shown]
         margin, top = MARGIN_DB, _MOST_DECIBELS

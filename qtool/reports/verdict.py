@@ -11,7 +11,7 @@ from qtool.evaluation.output_error import PartError
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks.task import POOR_DB, Task
 from qtool.model import Model, Operator
-from qtool.search.constraints import MARGIN, MARGIN_DB
+from qtool.search.constraints import MARGIN_DB
 
 Grade = Literal["good", "fair", "poor", "unknown"]
 
@@ -63,14 +63,14 @@ def _by_task(task: Task) -> Verdict:
     estimate = f"the estimated loss is {100 * loss:.1f} points"
     if poor_loss and loss > poor_loss:
         return Verdict(grade="poor", reason=f"{estimate} of {task.headline}")
-    if loss > MARGIN:
-        return Verdict(grade="fair", reason=f"{estimate}, which is over the margin of {100 * MARGIN:g}")
+    if loss > task.margin:
+        return Verdict(grade="fair", reason=f"{estimate}, which is over the margin of {100 * task.margin:g}")
     if task.is_headline_poor():
         return Verdict(grade="fair", reason=f"{finding(task, ())}, which may be chance: {estimate}")
     unread = [error for error in task.other_errors if any(error.signals)]
     if any(error.sqnr < MARGIN_DB for error in unread):
         return Verdict(grade="fair", reason=f"outside the task, {finding(None, unread)}; the margin is {MARGIN_DB:g}")
-    return Verdict(grade="good", reason=f"{estimate}, within the margin of {100 * MARGIN:g}")
+    return Verdict(grade="good", reason=f"{estimate}, within the margin of {100 * task.margin:g}")
 
 
 def _may_be_chance(task: Task) -> bool:

@@ -15,9 +15,8 @@ from qtool.evaluation.goals import SQNR, Goal
 if TYPE_CHECKING:  # a report needs the margin, and none of the search
     from qtool.search.space import Fitted, Space
 
-# The margin that the default may trade for speed: two points of the task's figure or, for an output that no task
-# reads, an error of 3%. A test set of a few hundred samples shows neither.
-MARGIN, MARGIN_DB = 0.02, 30.0
+# The margin that the default may trade for speed on an output that no task reads: an error of 3%. A task has its own.
+MARGIN_DB = 30.0
 _MISSED_EXACTLY = 4.0  # the error of missing a goal that allows no loss at all
 
 
@@ -34,7 +33,7 @@ def margin_loss(score: Score) -> float:
     if task is None or task.silence():
         return _noise(score.objective - MARGIN_DB)
     unread = (error.sqnr for error in task.other_errors if any(error.signals))
-    return max((task.loss() / MARGIN) ** 2, _noise(min(unread, default=math.inf) - MARGIN_DB))
+    return max((task.loss() / task.margin) ** 2, _noise(min(unread, default=math.inf) - MARGIN_DB))
 
 
 def total_loss(score: Score) -> float:

@@ -121,6 +121,8 @@ class Task(ABC):
     """
 
     figures: ClassVar[Mapping[str, Figure]]  # the first is the headline
+    # The loss that the default may trade for speed. A test set of a few hundred samples hardly shows it.
+    margin: ClassVar[float] = 0.02
     has_classes: ClassVar[bool] = False  # whether the largest value of a row is an answer
 
     def __init__(self, graph: Graph, options: TaskOptions) -> None:
