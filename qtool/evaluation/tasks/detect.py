@@ -26,8 +26,8 @@ _CHANCE_AP50 = 5
 _SCORE_JITTER = 0.1
 # The share of the float model's F1 that a model must keep. Without labels the headline has judged that already.
 _KEPT_F1_WITH_LABELS, _KEPT_F1 = 0.85, 0.5
-# Points of AP50 for a point of soft disagreement, fitted to forms of YOLOv5n and YOLO26. From a quarter on, a power
-# takes over that exceeds the loss of AP: scores have then shrunk, and an application loses boxes that AP still counts.
+# Points of AP50 for a point of soft disagreement. Fitted, with the cube that takes over from a third on, to four forms
+# of YOLOv5n and YOLO26 that lose from 0.2 to 26 points. It overstates a face detector's loss.
 _AP_PER_DISAGREEMENT = 0.125
 
 
@@ -103,7 +103,7 @@ class Detect(Task):
     def estimate_loss(self, records: Sequence[Any]) -> float:
         changed, total = self._soft_changes(np.vstack([record.pairs for record in records]))
         share = changed / max(total, 1)
-        return max(_AP_PER_DISAGREEMENT * share, share**2.5)
+        return max(_AP_PER_DISAGREEMENT * share, share**3)
 
     def _soft_changes(self, pairs: Array) -> tuple[float, float]:
         """How many boxes changed, and how many either model shows. One that is near the threshold counts in part."""
