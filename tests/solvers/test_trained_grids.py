@@ -60,9 +60,14 @@ def test_other_weights_have_no_grid(form):
 
 @pytest.mark.parametrize(
     ("options", "codes"),
-    [({"mode": "int8"}, (-127, 127)), ({"mode": "dynamic", "weights": "int4", "effort": "best"}, (-7, 7))],
+    [
+        ({"mode": "dynamic", "oldest_runtime": "litert-2.4"}, (-127, 127)),
+        ({"mode": "int8", "weights": "int4"}, (-7, 7)),
+        ({"mode": "dynamic", "weights": "int4", "effort": "best"}, (-7, 7)),
+    ],
 )
 def test_no_technique_moves_them(options, codes):
+    """But for int8 weights beside integer activations, which gain more by equalization."""
     builder = Builder()
     first = on_grid((64, 32), codes, 32) * np.geomspace(1, 0.02, 64, dtype=np.float32)[:, None]
     matrices = first, on_grid((16, 64), codes, 64, seed=1)
