@@ -258,6 +258,7 @@ class _Comparison:
             if tensor_samples != 0 and (trace := self._trace(pair, group, errors, options, tensor_samples)):
                 traces.append(trace)
         self.diagnostics += coded("data", *(warning for samples in sets for warning in samples.warnings))
+        self.diagnostics += coded("column-order", *(samples.column_order for samples in sets), severity="note")
         self.diagnostics += coded("data", *(truths.warnings if truths else ()))
         self.diagnostics += coded("weak-evidence", *(task.warnings() if task else ()))
         without_data = list(unmeasured_signatures(model, groups, options))

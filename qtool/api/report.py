@@ -115,6 +115,7 @@ def build_report(
     diagnostics = [
         *coded("misleading-name", *_misleading_name(request.output, model)),
         *coded("data", *(warning for samples in sets for warning in samples.warnings), *observed.warnings),
+        *coded("column-order", *(samples.column_order for samples in sets), severity="note"),
         *coded("plan", *plan.notes),
         *coded("not-calibrated", *_unseen(model, plan)),
         *coded("runtime", *verification.warnings),

@@ -54,6 +54,9 @@ def finish(report: AnyReport, as_json: bool, show: Callable[[AnyReport], None]) 
     """Prints the report's warnings and the report, then exits with 1 if it is not ok."""
     for warning in report["warnings"]:
         click.echo(f"Warning: {printable(Redacted.whole(warning))}", err=True)
+    for each in report["diagnostics"]:
+        if each["code"] == "column-order":
+            click.echo(f"Note: {printable(Redacted.whole(each['message']))}", err=True)
     (print_json if as_json else show)(report)
     if not report["ok"]:
         click.get_current_context().exit(1)

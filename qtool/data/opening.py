@@ -39,7 +39,7 @@ def open_data(model: Model, sources: Any, options: DataOptions | None = None) ->
     _require_images(known, opened, options)
     sets = []
     for entry in known:
-        found = opened[entry.graph_index]
+        _require_one_column_order(found := opened[entry.graph_index])
         groups = [[source] for source in found] if options.sequence or entry.feedback else [found]
         sets += [SampleSet(entry, group, options) for group in groups if group]
     return sets
@@ -59,6 +59,16 @@ def _require_images(known: list[Entry], opened: dict[int, list[Source]], options
             f"--mean, --std and --resize are for images, but {sources[0].label} feeds no input of real values that has"
             " the shape of one. Leave them out, and give the values as the model takes them."
         )
+
+
+def _require_one_column_order(sources: list[Source]) -> None:
+    """Nothing says which of two orders is the model's."""
+    first_with: dict[frozenset[str], Source] = {}
+    for source in sources:
+        first = first_with.setdefault(frozenset(source.unnamed_columns), source)
+        if first.unnamed_columns != source.unnamed_columns:
+            cause = f"has the columns of {first.label} in another order, and the model does not name them"
+            raise FileError(source.label, cause, "Put the columns of both in the order of the model's inputs.")
 
 
 def _is_path(value: Any) -> bool:

@@ -19,6 +19,8 @@ from qtool.model import Array
 
 Sample = tuple[Array, ...]
 
+_LISTED_COLUMNS = 12
+
 
 class SampleSet:
     """Reads each sample when it is asked for, from any thread and in any order. Samples are not to be written to."""
@@ -88,6 +90,14 @@ class SampleSet:
     def warnings(self) -> list[str]:
         """Complete once the samples were read."""
         return self._notes + self._survey.doubts(self._label, self.name, self.__getitem__)
+
+    @property
+    def column_order(self) -> str | None:
+        """Says how a table was read where only its user can tell that this is right."""
+        if not (headings := self._sources[0].unnamed_columns):
+            return None
+        listed = ", ".join(headings if len(headings) <= _LISTED_COLUMNS else [*headings[:_LISTED_COLUMNS], "..."])
+        return f"{self._label}: the model does not name these columns, so it gets them in this order: {listed}."
 
     def digest(self) -> str:
         """SHA-256 of the samples as the model takes them, so it is the same for every form of the same data."""

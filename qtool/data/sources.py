@@ -32,6 +32,7 @@ class Source(NamedTuple):
     frame: Frame | None = None  # how its photos become the input, if it has photos
     has_files: bool = False  # whether each row's name is the path of its own file
     is_open_ended: bool = False  # whether these are only the first rows of an iterator
+    unnamed_columns: Sequence[str] = ()  # a table's headings, in their order, unless each names an input
 
 
 def numbered(label: str) -> Callable[[int], str]:

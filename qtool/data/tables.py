@@ -52,7 +52,13 @@ def open_table(entry: Entry, path: str) -> Source:
             raise FileError(path, f"line {row.line} is headed {word!r}, so it seems to be no sample", "Remove it.")
 
     source = spooled(samples(), path)
-    return source._replace(name=lambda index: f"{path}, line {lines[index]}", warnings=warnings)
+    headings = [header[column] for column in columns or ()]
+    is_by_position = len(headings) > 1 and not all(_place(entry, key) or key.isdecimal() for key in headings)
+    return source._replace(
+        name=lambda index: f"{path}, line {lines[index]}",
+        warnings=warnings,
+        unnamed_columns=headings if is_by_position else (),
+    )
 
 
 def _numbers_columns(entry: Entry, head: list[delimited.Row]) -> bool:

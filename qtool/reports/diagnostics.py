@@ -11,6 +11,7 @@ Severity = Literal["warning", "note"]  # a note asks for no action, and is not a
 Code = Literal[
     "arithmetic",  # values overflow or clip in run-op
     "baseline-differs",
+    "column-order",  # of a table whose headings the model does not name
     "data",  # something in the samples or the labels was skipped or guessed
     "few-samples",
     "form-left-out",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from qtool import formats
 from qtool.data import naming
 from qtool.data.labels import read_labels
 from qtool.data.yolo import read_yolo
@@ -50,6 +51,23 @@ def test_columns_reach_their_inputs(tmp_path, text):
 def test_no_column_takes_the_place_of_another(tmp_path, text, cause):
     with pytest.raises(FileError, match=cause):
         read(tmp_path, text, wind=2, age=1)
+
+
+def test_the_order_of_columns_that_the_model_does_not_name_is_stated(tmp_path, cli):
+    b = Builder()
+    formats.save(b.model(b.op("ABS", [b.input((1, 2), name="wind")])), model := tmp_path / "m.tflite")
+    for header, said in (("north,east", ["in this order: north, east."]), ("wind_1,wind_0", []), ("0,1", [])):
+        (tmp_path / "d.csv").write_text(header + "\n1.5,2\n3,4.5\n")
+        outcome = cli("compare", model, model, "--data", tmp_path / "d.csv")
+        assert [line.split("them ")[1] for line in outcome.err.splitlines() if line.startswith("Note")] == said
+
+
+def test_tables_with_the_same_columns_in_two_orders_are_refused(tmp_path):
+    for name, text in (("a", "north,east\n1,2\n"), ("b", "id,north,east\n7,3,4\n"), ("c", "east,north\n2,1\n")):
+        (tmp_path / f"{name}.csv").write_text(text)
+    assert len(opened(taking((1, 2)), [tmp_path / "a.csv", tmp_path / "b.csv"])) == 2
+    with pytest.raises(FileError, match=r"c\.csv: has the columns of .*a\.csv in another order"):
+        opened(taking((1, 2)), [tmp_path / "a.csv", tmp_path / "c.csv"])
 
 
 @pytest.fixture
