@@ -19,6 +19,7 @@ from qtool.plan.prepared import Prepared
 from qtool.runtime.probe import probe, run_part
 from qtool.targets.float16_arithmetic import set_arithmetic
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
+from qtool.transforms.canonicalize.drop_identities import drop_identities
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fold_indices import fold_indices
@@ -145,6 +146,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     for graph in model.graphs:
         fold_indices(graph, probe, runs)
+        drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:

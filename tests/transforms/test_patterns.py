@@ -149,6 +149,20 @@ def test_what_only_resembles_a_pattern_computes_the_same(function):
     assert recognized(model_of(function)).split()[-1] in ("SELECT", "ADD", "DIV")
 
 
+def test_factors_that_cancel_do_not_hide_a_swish():
+    def twice_negated(b, x):
+        return b.op("MUL", [b.op("MUL", [x, -1.0]), -1.0])
+
+    def swish(b, x):
+        x = b.op("ADD", [twice_negated(b, b.op("MUL", [x, 3.0])), 0.0])
+        return b.op("MUL", [twice_negated(b, x), twice_negated(b, b.op("LOGISTIC", [x]))])
+
+    arrays = noise_for(model := model_of(swish))
+    result = qtool.quantize(model, arrays, prefer="integer", effort="fast").model
+    assert [kind for kind in kinds(result) if "QUANTIZE" not in kind] == ["MUL", "LOGISTIC", "MUL"]
+    assert fidelity(model, result, arrays) > 30
+
+
 def test_an_epsilon_after_a_curve_stays():
     assert recognized(model_of(lambda b, x: b.op("ADD", [softplus(b, x), 1e-6]))).endswith("LOG ADD ADD")
 
