@@ -27,7 +27,7 @@ from qtool.runtime.litert import to_stored
 from qtool.targets.costs import kernels_of
 from qtool.targets.cpus import CPU_NAMES, GENERIC, WITH_FLOAT16, resolve_cpu
 from qtool.targets.float16_arithmetic import set_arithmetic
-from qtool.targets.rates import MATRIX, Rate, forms_of, work_of
+from qtool.targets.rates import GROUPED, MATRIX, Rate, forms_of, work_of
 from qtool.targets.xnnpack import XNNPACK, Xnnpack
 from tests.support.builder import Builder
 from tests.support.paths import ROOT
@@ -44,6 +44,7 @@ TERMS = {
     "CONV_2D": ("product", "value", "input"),
     MATRIX: ("product", "row", "weight", "value", "input"),
     "DEPTHWISE_CONV_2D": ("product", "value", "row"),
+    GROUPED: ("product", "row"),
     "BATCH_MATMUL": ("product", "value"),
     "MAX_POOL_2D": ("input", "row"),
 }
@@ -64,10 +65,18 @@ def layers():
         yield lambda b, s=side, d=depth, c=channels: b.conv(b.input((1, s, s, d)), c, size=1)
     for shape, size in ((WIDE, 3), (NARROW, 3), ((1, 12, 12, 240), 3), (WIDE, 5), ((1, 24, 24, 72), 3), (WIDE, 1)):
         yield lambda b, s=shape, k=size: b.depthwise(b.input(s), weights=b.weights(1, k, k, s[-1]))
+    yield from grouped_layers()
     for rows, depth, units in ((48, 256, 256), (1, 1024, 1024), (192, 32, 256), (96, 512, 32), (384, 32, 32)):
         yield lambda b, r=rows, d=depth, u=units: b.dense(b.input((1, r, d)), u)
     for depth in (64, 16):
         yield lambda b, d=depth: b.op("BATCH_MATMUL", [b.input((1, 128, d)), b.input((1, d, 128))], (1, 128, 128))
+
+
+def grouped_layers():
+    for window, channels in (((7, 7), 32), ((1, 31), 64)):
+        yield lambda b, w=window, c=channels: b.depthwise(b.input((1, 12, 12, c)), weights=b.weights(1, *w, c))
+    for depth, channels in ((1, 128), (2, 256), (4, 64), (8, 64), (16, 8), (16, 64), (32, 64)):
+        yield lambda b, d=depth, c=channels: b.conv(b.input((1, 12, 12, 64)), c, weights=b.weights(c, 3, 3, d))
 
 
 def _strided(b, result):

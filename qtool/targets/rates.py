@@ -19,6 +19,8 @@ from qtool.targets.cpus import GENERIC
 Names = tuple[str, ...]  # the most specific first
 
 MATRIX = "matrix"  # XNNPACK runs FULLY_CONNECTED and a 1x1 CONV_2D with the same kernels
+GROUPED = "grouped"  # a product of matrices for each group, whose few channels leave most of a kernel's tile empty
+_MOST_DEPTHWISE_TAPS = 25  # XNNPACK has no depthwise kernel for a larger filter, or for several filters a channel
 # These keep their input's scale, and yet compute.
 _NOT_MOVEMENTS = ("AVERAGE_POOL_2D", "MAXIMUM", "MINIMUM")
 _ALIKE = {
@@ -144,4 +146,8 @@ def _of_layer(op: Operator, names: Names) -> Work:
         taps = weights.size / weights.shape[role.axis(op)] / depth
     if op.kind in ("CONV_2D", "FULLY_CONNECTED") and taps == 1:
         names = (MATRIX, *names)
+    if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and (groups := math.prod(data.shape[-1:]) // depth) > 1:
+        each = max(channels // groups, 1)
+        if op.kind == "CONV_2D" or each > 1 or taps > _MOST_DEPTHWISE_TAPS:
+            names, channels = (GROUPED, *(name for name in names if name != MATRIX)), each
     return Work((*names, "layer"), result.size, channels, taps, depth, data.size, result.size // channels, weights.size)

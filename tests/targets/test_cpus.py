@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.targets.costs import kernels_of
 from qtool.targets.cpus import CPUS
 from qtool.targets.float16_arithmetic import arithmetic_of
 from tests.support.arm_models import convolutions, long_sums, separable
@@ -27,6 +28,14 @@ def test_the_default_is_small_and_never_slower_than_float_by_the_costs(cpu, make
         result = qtool.quantize(model, calibration, cpu=cpu, effort="fast")
         assert result.report["latency"]["estimated_ratio"] <= 1
         assert all(tensor.dtype == "int8" for tensor in result.model.tensors() if tensor.data and tensor.size > 500)
+
+
+@pytest.mark.parametrize(("size", "precision"), [(5, "int8"), (7, "weight-only")])
+def test_a_depthwise_filter_that_xnnpack_has_no_kernel_for_leaves_integers(size, precision):
+    b = Builder()
+    x = b.depthwise(b.conv(b.input((1, 16, 16, 64)), 64), weights=b.weights(1, size, size, 64) * 8)
+    graph = qtool.quantize(b.model(b.conv(x, 64)), b.samples(4), effort="fast").model.graphs[0]
+    assert [each.precision for each in kernels_of(graph) if "CONV" in each.op.kind] == ["int8", precision, "int8"]
 
 
 def test_the_warning_follows_the_named_cpu_and_not_this_machine():
