@@ -11,6 +11,7 @@ from qtool.api.pixels import require_pixels_in_range
 from qtool.api.request import Request
 from qtool.evaluation.evaluator import Criteria, Evaluator
 from qtool.evaluation.tasks import start_task
+from qtool.evaluation.tasks.guessing import may_detect
 from qtool.model import Model
 from qtool.options.choices import STATIC
 from qtool.options.rules import match_rules
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
 # Where no samples are held back: enough to show a broken result.
 _EVALUATED_FOR_THE_SUMMARY = 8
 _KEPT_VALUES = 1 << 21  # of the float outputs of other samples, which show how close a classifier's decisions are
+# A photo shows a box or two, which is little to judge by, and a detector's fit needs few. Their outputs stay in memory.
+_PHOTOS_FOR_A_DETECTOR, _JUDGED_VALUES = 64, 1 << 26
 # A large sample may be a detector's only example, and losing that is far worse than a few decibels. So it stays
 # unless the others fall below the first figure with it, and gain the second, half a bit, without it.
 _UNHARMED_DB, _MIN_GAIN_DB = 30.0, 3.0
@@ -55,7 +58,7 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
     settings, has_data = request.settings, request.calibration is not None
     sets, warnings = open_samples(model, request.calibration, request.data_options) if has_data else ([], [])
     file = request.file if sets and is_unchanged(model, request.model) else None
-    samples, calibration = _split(everything(sets), settings), Calibration(Statistics(), {}, {}, {})
+    samples, calibration = _split(model, everything(sets), settings), Calibration(Statistics(), {}, {}, {})
     if sets and settings.is_static:
         samples, calibration = _calibrate(model, file, samples, settings, progress, warnings)
     elif sets and settings.target.needs_ranges:
@@ -88,12 +91,18 @@ def _labels(request: Request, model: Model, sets: list[SampleSet], warnings: lis
     return labels
 
 
-def _split(subsets: list[Subset], settings: Settings, events: Sequence[SampleId] = ()) -> Samples:
+def _split(model: Model, subsets: list[Subset], settings: Settings, events: Sequence[SampleId] = ()) -> Samples:
     if settings.effort.refines:
-        return Samples(subsets, *hold_back(subsets, events))
+        detects = subsets and may_detect(settings.task, model.graphs[subsets[0].samples.graph_index])
+        wanted = min(_PHOTOS_FOR_A_DETECTOR, _JUDGED_VALUES // _output_values(model)) if detects else 0
+        return Samples(subsets, *hold_back(subsets, events, wanted))
     return Samples(
         subsets, subsets, at_most(subsets, CONFIRMING_SAMPLES if settings.goals else _EVALUATED_FOR_THE_SUMMARY)
     )
+
+
+def _output_values(model: Model) -> int:
+    return max(sum(tensor.size for tensor in graph.outputs) for graph in model.entry_graphs()) or 1
 
 
 def _calibrate(
@@ -102,8 +111,7 @@ def _calibrate(
     """Returns the samples without any that are corrupt, and adds a warning for each of those."""
 
     def run(chosen: Samples) -> Calibration:
-        values = max(sum(tensor.size for tensor in graph.outputs) for graph in model.entry_graphs())
-        more = at_most(chosen.all, min(CONFIRMING_SAMPLES, _KEPT_VALUES // (values + 1) + 1))
+        more = at_most(chosen.all, min(CONFIRMING_SAMPLES, _KEPT_VALUES // _output_values(model) + 1))
         keep = sample_ids([*chosen.validation, *more])
         return calibrate(model, chosen.all, settings.threads, settings.effort.refines, keep, progress, file)
 
@@ -118,13 +126,13 @@ def _calibrate(
 
     runnable = before_opaque_operators(model)
     sound, notes = (samples.all, []) if settings.keep_outliers else without_outliers(runnable, samples.all, calibration)
-    if notes and _ruins_the_others(model, sound, calibration, without := run(_split(sound, settings)), settings):
+    if notes and _ruins_the_others(model, sound, calibration, without := run(_split(model, sound, settings)), settings):
         calibration = without
         warnings += notes
     else:
         sound = samples.all
     # The samples on which a rare output fires are validated too, or a detector would be judged on background alone.
-    return _split(sound, settings, find_margins(runnable, sound, calibration)), calibration
+    return _split(model, sound, settings, find_margins(runnable, sound, calibration)), calibration
 
 
 def _enough_for_float_activations(

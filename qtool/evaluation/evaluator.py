@@ -219,7 +219,7 @@ class Evaluator:
             few = at_most(self._subsets, _CONFIRMING_SAMPLES)
             again = self.joined(model, outputs_of(model, few, self._criteria.threads, path))
             if all(all(map(np.array_equal, outputs, known[sample])) for sample, outputs in again.items()):
-                return self.score_outputs(known)
+                return earlier if len(known) == len(self.samples) else self.score_outputs(known)
         return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, self._criteria.threads, path)))
 
     def joined(self, model: Model, outputs: OutputsBySample) -> OutputsBySample:

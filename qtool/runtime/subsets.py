@@ -66,15 +66,20 @@ def at_most(subsets: Sequence[Subset], count: int) -> list[Subset]:
     return thinned
 
 
-def hold_back(subsets: Sequence[Subset], events: Sequence[SampleId] = ()) -> tuple[list[Subset], list[Subset]]:
-    """(for fitting, for judging). Sequences, very small sets and rare `events` cannot be spared, and serve as both."""
+def hold_back(
+    subsets: Sequence[Subset], events: Sequence[SampleId] = (), wanted: int = 0
+) -> tuple[list[Subset], list[Subset]]:
+    """(for fitting, for judging). Sequences, very small sets and rare `events` cannot be spared, and serve as both.
+
+    A sixth is held back, or up to half if so many are `wanted`.
+    """
     fitting, validation = [], []
     for samples, indices in subsets:
         if is_ordered(samples) or len(indices) < 12:
             fitting.append(Subset(samples, indices))
             validation.append(Subset(samples, indices[:_EVALUATED_STEPS]))
         else:
-            held = spread(indices, min(max(len(indices) // 6, 4), _MAX_HELD_BACK))
+            held = spread(indices, max(min(len(indices) // 6, _MAX_HELD_BACK), min(len(indices) // 2, wanted), 4))
             rare = {index for owner, index in events if owner is samples}
             fitting.append(Subset(samples, sorted(set(indices) - set(held) | rare)))
             validation.append(Subset(samples, sorted({*held, *sorted(rare)[: len(held)]})))

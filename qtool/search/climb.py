@@ -67,12 +67,18 @@ class Climb:
         forms = list(self._sensitivity.plain_forms())
         for form in forms:
             is_hopeless = form is not forms[-1] and self._is_hopeless(form)
-            # A fit loses no more by its activations than its draft does.
-            last = self._attempts[-1] if self._attempts else None
-            gains_little = last and self._draft_error(last) - form.error < SAME * last.error
-            if not (is_hopeless or gains_little) and (attempt := self._attempt(form)).error <= 1:
+            if not (is_hopeless or self._gains_little(form)) and (attempt := self._attempt(form)).error <= 1:
                 return attempt
         return None
+
+    def _gains_little(self, form: Form) -> bool:
+        """Over the last attempt. Never where this form's mere draft is already better."""
+        if not self._attempts:
+            return False
+        last = self._attempts[-1]
+        if self._sensitivity.floor + form.error < (1 - SAME) * last.error:
+            return False
+        return self._draft_error(last) - form.error < SAME * last.error  # the most that its activations lose
 
     def _is_hopeless(self, form: Form) -> bool:
         """Where the weights are those of the highest rungs, a dynamic form errs by rounding that no fit can foresee."""

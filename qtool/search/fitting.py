@@ -27,6 +27,7 @@ class Step(TypedDict):
     latency_ratio: NotRequired[float]
 
 
+_CLEARLY = 2.0  # in mean squares; a task's loss on a few dozen samples is known to about a third
 _SLOW_SECONDS = 2e-3  # for a sample, where a fit takes several seconds
 
 
@@ -35,6 +36,7 @@ class Fitter:
 
     def __init__(self, builder: CandidateBuilder, finish: Finish) -> None:
         self._builder, self._finish = builder, finish
+        self._is_slow = builder.seconds > _SLOW_SECONDS
         self._fitted: dict[frozenset[object], Candidate] = {}
         self._steps: dict[Candidate, list[Step]] = {}
         self._dropped: dict[bool, frozenset[str]] = {}  # with and without integer activations
@@ -57,7 +59,7 @@ class Fitter:
         names = {each.name for each in usual if each not in last_resorts}
         early = [each for each in techniques if each.on_trial and each.ignores_precisions and names >= set(each.needs)]
         drafted = list(filter(None, (self._judge_on_drafts(each, overrides) for each in early)))
-        dropped = self._dropped.get(has_integers) if self._builder.seconds > _SLOW_SECONDS else None
+        dropped = self._dropped.get(has_integers) if self._is_slow else None
         wanted = names | {step["name"] for step in drafted if step["kept"]}
         best = self._builder.build(overrides, wanted - (dropped or set()))
         steps = [
@@ -77,21 +79,21 @@ class Fitter:
 
     def _without_what_harms(self, best: Candidate) -> Candidate:
         """The techniques depend on each other, so each is judged by leaving it out of the whole."""
-        if not best.techniques:
+        if not best.techniques or (self._is_slow and margin_loss(best.score) <= 1):
             return best
         plain = self._builder.build(best.overrides, set())
         risky = {technique.name for technique in TECHNIQUES if technique.may_clip} & best.techniques
-        if not best.score.is_worse_than(plain.score):
+        if not _is_worse(best, plain):
             if not (risky and best.score.hardly_beats(plain.score)):
                 return best
             safer = self._builder.build(best.overrides, best.techniques - risky)
-            return best if safer.score.is_worse_than(best.score) else safer
+            return best if _is_worse(safer, best) else safer
         # GPTQ comes first, since without it the other trials are quick.
         used = [technique.name for technique in reversed(TECHNIQUES) if technique.name in best.techniques]
         for name in used if len(used) > 1 else ():
             without = self._builder.build(best.overrides, best.techniques - {name})
-            best = without if best.score.is_worse_than(without.score) else best
-        return plain if best.score.is_worse_than(plain.score) else best
+            best = without if _is_worse(best, without) else best
+        return plain if _is_worse(best, plain) else best
 
     def _judge_on_drafts(self, technique: Technique, overrides: Overrides) -> Step | None:
         """An edit that comes first shows its gain without a fit. None if it has nothing to do."""
@@ -122,6 +124,14 @@ class Fitter:
             after, before = time_in_turns([Timed(c.model, samples.graph_index) for c in (tried, best)], samples[index])
             step["latency_ratio"] = round(after / before, 2)
         return step
+
+
+def _is_worse(first: Candidate, second: Candidate) -> bool:
+    """A clear difference in the task outweighs the SQNR, which a fit can raise while it spoils the task."""
+    ours, theirs = margin_loss(first.score), margin_loss(second.score)
+    if first.score.task and max(ours, theirs) > max(1, _CLEARLY * min(ours, theirs)):
+        return ours > theirs
+    return first.score.is_worse_than(second.score)
 
 
 def _have_same_constants(first: Model, second: Model) -> bool:

@@ -12,6 +12,7 @@ from functools import cached_property
 from qtool.errors import RunError
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.formats.files import size_of
+from qtool.model import Model
 from qtool.plan.prepared import Overrides, merged
 from qtool.runtime.subsets import at_most
 from qtool.search.candidates import CandidateBuilder
@@ -60,12 +61,12 @@ class SampleSpace:
         against_top = self._evaluator.against(highest.outputs) if highest and highest.outputs else None
 
         def measure(overrides: Overrides) -> float:
-            score = self._score(merged(start, overrides))
+            score = self._score(form := merged(start, overrides))
             if rounds_at_top or not (against_top and score and score.outputs):
-                return max(self.loss(merged(start, overrides), loss) - floor, 0)
+                return max(self.loss(form, loss) - floor, 0)
             return _finite(loss(against_top.score_outputs(score.outputs)))
 
-        return Sensitivity(ladder, measure, self.settings.effort.trials)
+        return Sensitivity(ladder, measure, self.settings.effort.trials, floor)
 
     def loss(self, overrides: Overrides, loss: Loss) -> float:
         """Against the float model."""
@@ -78,8 +79,9 @@ class SampleSpace:
 
     def time(self, overrides: Overrides) -> float:
         """With the conversions."""
-        self._score(overrides)
-        return self._times.get(self._key(overrides), 0.0)
+        if self._key(overrides) not in self._times:
+            self._draft(overrides)
+        return self._times[self._key(overrides)]
 
     def widened(self, start: Overrides, overrides: Overrides) -> Overrides:
         widened = self._builder.without_pins(merged(start, overrides))
@@ -112,13 +114,17 @@ class SampleSpace:
         choices = overrides.items() if self._builder.differs(overrides) else ()
         return frozenset((at, each.precision, each.weights, each.block_size) for at, each in choices)
 
+    def _draft(self, overrides: Overrides) -> Model:
+        key, costs = self._key(overrides), self.settings.costs
+        draft = self._builder.draft(overrides if key else {})
+        self._times[key] = sum(map(costs.total, draft.graphs)) if costs else 0.0
+        return draft
+
     def _score(self, overrides: Overrides) -> Score | None:
-        builder, key = self._builder, self._key(overrides)
-        if key not in self._scores:
-            trials, costs = builder.settings.effort.trials, builder.settings.costs
-            builder.context.progress("Testing precisions", len(self._scores) % trials, trials)
-            draft = builder.draft(overrides if key else {})
-            self._times[key] = sum(map(costs.total, draft.graphs)) if costs else 0.0
+        if (key := self._key(overrides)) not in self._scores:
+            trials = self.settings.effort.trials
+            self._builder.context.progress("Testing precisions", len(self._scores) % trials, trials)
+            draft = self._draft(overrides)
             try:
                 self._scores[key] = self._evaluator.score(draft)
             except RunError:

@@ -33,8 +33,6 @@ _RESCUE = 2.5
 _MOST_MENDED = 20.0  # 13 dB, the most that the techniques were seen to gain
 _DESTROYED = 4.0  # a mean square, so twice the margin
 _MENDABLE = 6.0  # a fit leaves a tenth to a third of a draft's error, since it also mends the rounding of weights
-# Its fit uses no regression, and is the slowest. Beyond this, two more drafts first show what its activations lose.
-_MENDABLE_IN_A_DETECTOR = 2.5
 
 
 def search_samples(
@@ -147,7 +145,6 @@ class _Search:
         if not (ladder := Ladders(self._builder, start).for_speed("a faster form would lose too much accuracy")):
             return self._fit(start)
         climb = Climb(self._space, start, ladder, Margin())
-        is_detector = any(each.has_rare_responses for each in self._builder.context.saliencies.values())
-        is_likely = self._space.loss(start, margin_loss) <= (_MENDABLE_IN_A_DETECTOR if is_detector else _MENDABLE)
+        is_likely = self._space.loss(start, margin_loss) <= _MENDABLE
         climb.approach(from_lowest=is_likely or self._settings.max_bytes is not None)
         return climb.cheapest(1) or climb.as_good_as_any()

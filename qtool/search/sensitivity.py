@@ -5,6 +5,7 @@ A few layers usually cause most of the error. So regions start large, and only t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -30,10 +31,15 @@ class Form(NamedTuple):
 
 
 class Sensitivity:
-    """`measure` gives the error that some overrides add to that of the highest rungs, as a mean square."""
+    """`measure` gives the error that some overrides add to that of the highest rungs, as a mean square.
 
-    def __init__(self, ladder: Ladder, measure: Callable[[Overrides], float], trials: int) -> None:
-        self._ladder, self._measure, self._trials = ladder, measure, trials
+    `floor` is the error of the highest rungs themselves, before any fit.
+    """
+
+    def __init__(
+        self, ladder: Ladder, measure: Callable[[Overrides], float], trials: int, floor: float = math.inf
+    ) -> None:
+        self._ladder, self._measure, self._trials, self.floor = ladder, measure, trials, floor
         self._whole, self._top = range(len(ladder)), len(ladder[0]) - 1
         self._regions = [self._whole]
         self._inferred: dict[Region, float] = {}

@@ -29,7 +29,7 @@ _CLIPPING_WEIGHT = 3.0
 _MOST_DRAWS = 8  # for each row, on average, so that one sample takes bounded memory
 # Values in a histogram, for each sample of the effort's budget. At `normal` that makes a third of a million, which puts
 # about a hundred in the tail that is clipped. Where a few rows decide, it takes more.
-_VALUES, _FOR_SALIENCY = 4000, 48
+_VALUES, _FOR_SALIENCY = 4000, 8
 _FEWEST_ROWS = 256  # left by thinning; of fewer, each may be a channel or a token of its own kind
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.2, 81)

@@ -67,6 +67,19 @@ def test_rare_strong_scores_keep_their_precision(b, trial, options):
     assert bool(verdict.wide) == (not options)
 
 
+def test_errors_far_below_the_threshold_do_not_shift_the_strong_scores(b, trial):
+    """The range clips the clutter, whose no is then less loud. The mean of that error must not reach the bias."""
+    case = trial(*detector(b), draw=lambda count: scenes(b, count))
+    verdict = case.quantize(logits=[1], prefer="integer", set_range={"conv_2d0": (0, 3)}, allow_broken=True)
+    expected, actual = verdict.expected[1], verdict.actual[1]
+    assert abs((expected - actual)[expected > -1].mean()) < 0.15
+
+
+def test_half_of_the_photos_judge_a_detector(b, trial):
+    case = trial(*detector(b), calibration=scenes(b, 60), fresh=scenes(b, 2))
+    assert 30 <= case.quantize(task="detect").report["samples"]["judged"] <= 32
+
+
 def test_the_edge_of_a_mask_of_undeclared_logits_is_its_saliency(b):
     graph = b.finish(b.conv(b.input((1, SIDE, SIDE, 8)), 1))
     logits = np.broadcast_to(np.linspace(-60, 30, SIDE, dtype=np.float32)[:, None], (1, SIDE, SIDE, 1))

@@ -5,6 +5,8 @@ import pytest
 
 import qtool
 from qtool.model import Operator, Tensor
+from qtool.search import fitting
+from qtool.techniques import clipping
 from tests.accuracy.trials import wide_operators
 from tests.support.quantizing import weight_types
 
@@ -31,6 +33,14 @@ def test_only_the_region_that_loses_too_much_leaves_integers(b, trial):
     assert {"loud", "quiet"} <= set(wide_operators(verdict.path))
     assert verdict.report["operators"]["int8"] >= 2
     assert {op.operand(1).dtype for op in qtool.load(verdict.path).operators() if op.kind == "CONV_2D"} == {"int8"}
+
+
+def test_a_fit_that_goes_wrong_gives_way_to_float_activations(b, trial, monkeypatch):
+    """Its draft is good, so the loss looks like that of the weights, which no wider form would mend."""
+    monkeypatch.setattr(clipping, "least_error_range", lambda _, span: (span[0] / 8, span[1] / 8))
+    monkeypatch.setattr(fitting, "_is_worse", lambda *_: False)
+    case = trial(convolutions(b, weak_spot=False), calibration=b.samples(24), fresh=b.samples(8))
+    assert case.quantize().sqnr > 29
 
 
 def test_a_saved_recipe_repeats_the_default(b, trial):

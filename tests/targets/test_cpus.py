@@ -30,7 +30,7 @@ def test_the_default_is_small_and_never_slower_than_float_by_the_costs(cpu, make
         assert all(tensor.dtype == "int8" for tensor in result.model.tensors() if tensor.data and tensor.size > 500)
 
 
-@pytest.mark.parametrize(("size", "precision"), [(5, "int8"), (7, "weight-only")])
+@pytest.mark.parametrize(("size", "precision"), [(5, "int8"), (7, "dynamic")])
 def test_a_depthwise_filter_that_xnnpack_has_no_kernel_for_leaves_integers(size, precision):
     b = Builder()
     x = b.depthwise(b.conv(b.input((1, 16, 16, 64)), 64), weights=b.weights(1, size, size, 64) * 8)

@@ -48,6 +48,11 @@ def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs
     return options._replace(name=names.pop() if len(names) == 1 else None)
 
 
+def may_detect(options: TaskOptions, graph: Graph) -> bool:
+    """By the shapes alone, before any sample has run."""
+    return options.name == "detect" if options.name else _detector(graph, options) is not None
+
+
 def needs_many_samples(options: TaskOptions, graph: Graph) -> bool:
     """A few show any other task, but logits and quantities are told apart by how they vary."""
     outputs = [] if options.name or options.is_settled else [graph.outputs[at] for at in options.answers(graph)]

@@ -55,17 +55,15 @@ def corrected_bias(op: Operator, plan: Plan, stored: Tensor, moments: Moments | 
     return layers.with_values(bias, values)
 
 
-def fit_weights(
-    plan: Plan, users: Sequence[Slot], hessian: Hessian, budget: FitBudget, regress: bool, threads: int
-) -> Tensor:
-    """New codes and scales for these shared weights. With `regress`, they also correct earlier layers' errors."""
+def fit_weights(plan: Plan, users: Sequence[Slot], hessian: Hessian, budget: FitBudget, threads: int) -> Tensor:
+    """New codes and scales for these shared weights. They also correct earlier layers' errors, if those are known."""
     ops = [op for op, _ in users if layers.is_layer(op)]
     op, role, hessian = ops[0], layers.role_of(ops[0]), replace(hessian, is_tied=len(ops) < len(users))
     tensor, form = layers.weights_of(op), plan.weight_schemes[op, role.position]
     matrices = patches.grouped(op, tensor.real())
     step = min(plan.reads.get((each, layers.input_position(each)), FLOAT).scale for each in ops)
     # An input that spreads less has its range from a rare event, which a fit to the rest would shrink.
-    if regress and not hessian.is_tied and hessian.variances.max() >= (_MIN_SPREAD * step) ** 2:
+    if not hessian.is_tied and hessian.variances.max() >= (_MIN_SPREAD * step) ** 2:
         jobs: list[Callable[[], Any]] = [
             partial(refit, matrices, hessian, threads),
             partial(hessian.factor, form.block_size),  # meanwhile, for the solver

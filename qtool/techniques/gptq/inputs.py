@@ -20,7 +20,7 @@ from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor, live_by
 from qtool.workloads.hessians import patches
 from qtool.workloads.hessians.moments import LayerInputs
 from qtool.workloads.hessians.padding import live_tokens
-from qtool.workloads.hessians.reference_outputs import reference_outputs
+from qtool.workloads.hessians.reference_outputs import positions_alone, reference_outputs
 from qtool.workloads.hessians.rows import RowChoice
 
 MEMORY_CAP = 1 << 30  # for the activations of all samples and graphs, float and quantized together
@@ -55,6 +55,10 @@ class GraphInputs:
                 own = [maps[op] for maps in weights] if op in weights[0] else None
             return RowChoice(_row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
 
+        # Making up for earlier layers serves the many rows of background: a regression shrinks the rare, strong
+        # responses, and the mean error of values far below the threshold shifts them.
+        self._corrects_earlier_layers = not (saliency and saliency.has_rare_responses)
+        self._choose_rows = choose_rows
         self._find_references = partial(reference_outputs, model, graph, seeds, choose_rows, threads)
         self._references = self._find_references(list(counterparts))
         self._float_executor = partial(LayerwiseExecutor, model, Dataflow([Calls(graph)]), seeds, threads=threads)
@@ -64,7 +68,10 @@ class GraphInputs:
 
     def of_next(self, op: Operator) -> LayerInputs:
         """For each of the layers in turn."""
-        return LayerInputs(self._actual.take(self._inputs[op]), self._inputs[op].quantization, next(self._references))
+        actual, params = self._actual.take(self._inputs[op]), self._inputs[op].quantization
+        if self._corrects_earlier_layers:
+            return LayerInputs(actual, params, next(self._references))
+        return LayerInputs(actual, params, positions_alone(op, actual, self._choose_rows(op)))
 
     def float_preview(self, ops: Sequence[Operator]) -> Iterator[LayerInputs]:
         """The float model's inputs to some of the layers."""

@@ -97,9 +97,7 @@ class _Pass:
         return ahead
 
     def _fit_weights(self, users: list[Slot], hessian: Hessian) -> None:
-        # A regression shrinks its results towards their mean, which takes most from a rare, strong response.
-        regress = not any(saliency.has_rare_responses for saliency in self._context.saliencies.values())
-        stored = fit.fit_weights(self._plan, users, hessian, self._context.budget, regress, self._threads)
+        stored = fit.fit_weights(self._plan, users, hessian, self._context.budget, self._threads)
         for slot in users:
             self._set(slot, stored)
             if layers.is_layer(slot[0]):  # the scale of an integer bias follows that of the weights

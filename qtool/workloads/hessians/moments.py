@@ -59,9 +59,10 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     ]
     if not (rows := sum(counts)):
         return None
-    crossed = inputs.params is not None or columns <= max(rows, _WIDE_COLUMNS)
     first = [next(index for index, count in enumerate(counts) if count)]
-    width = groups * columns + inputs.references[first[0]].values.shape[1]
+    has_results = inputs.references[first[0]].values is not None
+    crossed = has_results and (inputs.params is not None or columns <= max(rows, _WIDE_COLUMNS))
+    width = groups * columns + _results(inputs, first, groups).shape[1]
     step = max(max(_CHUNK_ELEMENTS // width, _MIN_CHUNK_ROWS) * len(counts) // rows, 1)
     chunks = [
         (half, samples)
@@ -72,7 +73,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
 
     def sums(samples: list[int], origins: _Origins, full: bool) -> Sums:
         with np.errstate(all="ignore"):
-            results = np.concatenate([inputs.references[index].values for index in samples])
+            results = _results(inputs, samples, groups)
             results -= origins.y.reshape(-1)
             return sums_of(_patches(op, inputs, taps, samples), inputs.params, results, full, origins.x, crossed)
 
@@ -88,23 +89,35 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
                 totals[half] = totals[half].add(more) if half in totals else more
     if not all(np.isfinite(total).all() for half in totals.values() for total in half):
         return None
-    return _moments(op, weights, list(totals.values()), origins, full, threads)
+    return _moments(op, weights, list(totals.values()), origins, full, has_results, threads)
 
 
-def _moments(op: Operator, weights: Array, halves: list[Sums], origins: _Origins, full: bool, threads: int) -> Moments:
+def _results(inputs: LayerInputs, samples: list[int], groups: int) -> Array:
+    """Where there are none, a column of zeros stands in for each group's."""
+    references = (inputs.references[index] for index in samples)
+    return np.concatenate(
+        [np.zeros((len(at), groups), np.float32) if values is None else values for _, at, values in references]
+    )
+
+
+def _moments(
+    op: Operator, weights: Array, halves: list[Sums], origins: _Origins, full: bool, has_results: bool, threads: int
+) -> Moments:
     rows = sum(int(half.rows) for half in halves)
     mean = np.array([half.x for half in halves], np.float64).sum(axis=0) / rows + (
         0 if origins.x is None else origins.x
     )
     reference_mean = np.array([half.y for half in halves], np.float64).sum(axis=0) / rows + origins.y
-    if keeps_inputs(op):
+    if not has_results:
+        reference_mean = (weights @ mean[:, :, None])[:, :, 0]
+    elif keeps_inputs(op):
         reference_mean = (weights @ reference_mean[:, :, None])[:, :, 0]
     elif bias := layers.bias_of(op):
         reference_mean -= np.broadcast_to(bias.real().reshape(-1), reference_mean.size).reshape(reference_mean.shape)
 
     def share(half: Sums) -> Share:
         covariance = _centred(half.xx, half, half.x, rows)
-        if half.xy.size:
+        if has_results and half.xy.size:
             cross = _centred(half.xy, half, half.y, rows)
             cross = (cross - covariance) @ weights.mT if keeps_inputs(op) else cross - covariance @ weights.mT
         else:

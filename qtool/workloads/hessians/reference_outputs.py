@@ -13,7 +13,7 @@ from typing import NamedTuple
 from qtool.model import Array, Graph, Model, Operator, Tensor, constant
 from qtool.operators import Trait, has_trait
 from qtool.transforms import layers
-from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor, Picker
+from qtool.workloads.executor import Calls, Dataflow, LayerwiseExecutor, Picker, Values
 from qtool.workloads.hessians import patches
 from qtool.workloads.hessians.rows import RowChoice
 
@@ -27,7 +27,9 @@ class ReferenceOutput(NamedTuple):
 
     all_positions: int
     positions: Array
-    values: Array  # [positions, outputs], with the bias; or the inputs, where `keeps_inputs` says so
+    # [positions, outputs], with the bias; or the inputs, where `keeps_inputs` says so. With None, the layer is only to
+    # do what its float weights would do to the input that it gets.
+    values: Array | None
 
 
 def keeps_inputs(op: Operator) -> bool:
@@ -65,6 +67,12 @@ def reference_outputs(
             found = executor.pick(pickers)
             yield from (found.pop(0) for _ in pickers)
             pickers, values = {}, 0
+
+
+def positions_alone(op: Operator, inputs: Values, choice: RowChoice) -> list[ReferenceOutput]:
+    counts = {shape: len(patches.taps(op, shape)) for shape in {values.shape for values in inputs}}
+    each = (counts[values.shape] for values in inputs)
+    return [ReferenceOutput(count, choice.positions(sample, count), None) for sample, count in enumerate(each)]
 
 
 def _picked(choice: RowChoice, width: int, sample: int, results: Array) -> ReferenceOutput:
