@@ -31,7 +31,6 @@ FAST = Effort(
     trials=36,
     fits=3,
 )
-# This budget takes about as long as other quantizers do.
 NORMAL = Effort(
     "normal",
     level=1,

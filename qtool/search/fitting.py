@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NotRequired, TypedDict
 
-import numpy as np
-
 from qtool.evaluation.latency import Timed, time_in_turns
 from qtool.model import Model
 from qtool.plan.planner import Plan
 from qtool.plan.prepared import Overrides
 from qtool.search.candidates import Candidate, CandidateBuilder
+from qtool.search.climb import SAME
 from qtool.search.constraints import margin_loss
 from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Technique
@@ -70,7 +69,7 @@ class Fitter:
             used, best = best.techniques, self._without_what_harms(best)
             self._dropped[has_integers] = used - best.techniques
         for technique in techniques:
-            is_worth_trying = technique.on_trial or (technique in last_resorts and margin_loss(best.score) > 1)
+            is_worth_trying = technique.on_trial or (technique in last_resorts and self._may_help(technique, best))
             if is_worth_trying and technique not in early and (tried := self._with(technique, best)):
                 steps.append(self._judge(technique, tried, best))
                 best = tried if steps[-1]["kept"] else best
@@ -103,16 +102,18 @@ class Fitter:
         tried, plain = (builder.build(overrides, {*technique.needs, *own}) for own in ([technique.name], []))
         return self._judge(technique, tried, plain)
 
+    def _may_help(self, technique: Technique, best: Candidate) -> bool:
+        """Whether the margin is missed, and the technique gains clearly without a fit."""
+        if margin_loss(best.score) <= 1:
+            return False
+        tried, plain = (self._builder.build(best.overrides, names) for names in ({technique.name}, set()))
+        return margin_loss(tried.score) < (1 - SAME) * margin_loss(plain.score)
+
     def _with(self, technique: Technique, best: Candidate) -> Candidate | None:
         """None if the technique has nothing to do."""
-        builder = self._builder
         if not best.techniques >= set(technique.needs):
             return None
-        if technique.edit and technique.ignores_precisions and not builder.has_integer_activations(best.overrides):
-            technique.edit(edited := builder.prepared.variant({}), builder.context)
-            if _have_same_constants(edited.model, builder.prepared.model):  # and ranges do not matter
-                return None
-        tried = builder.build(best.overrides, best.techniques | {technique.name})
+        tried = self._builder.build(best.overrides, best.techniques | {technique.name})
         return tried if technique.name in tried.techniques else None
 
     def _judge(self, technique: Technique, tried: Candidate, best: Candidate) -> Step:
@@ -132,10 +133,3 @@ def _is_worse(first: Candidate, second: Candidate) -> bool:
     if first.score.task and max(ours, theirs) > max(1, _CLEARLY * min(ours, theirs)):
         return ours > theirs
     return first.score.is_worse_than(second.score)
-
-
-def _have_same_constants(first: Model, second: Model) -> bool:
-    ours, theirs = ([t for op in model.operators() for t in op.operands if t.is_constant] for model in (first, second))
-    return len(ours) == len(theirs) and all(
-        a.data is b.data or np.array_equal(a.array(), b.array()) for a, b in zip(ours, theirs, strict=True)
-    )
