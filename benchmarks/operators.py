@@ -27,7 +27,7 @@ from qtool.runtime.litert import to_stored
 from qtool.targets.costs import kernels_of
 from qtool.targets.cpus import CPU_NAMES, GENERIC, WITH_FLOAT16, resolve_cpu
 from qtool.targets.float16_arithmetic import set_arithmetic
-from qtool.targets.rates import GROUPED, MATRIX, Rate, forms_of, work_of
+from qtool.targets.rates import GROUPED, MATRIX, RECURRENT, Rate, forms_of, work_of
 from qtool.targets.xnnpack import XNNPACK, Xnnpack
 from tests.support.builder import Builder
 from tests.support.paths import ROOT
@@ -45,6 +45,7 @@ TERMS = {
     MATRIX: ("product", "row", "weight", "value", "input"),
     "DEPTHWISE_CONV_2D": ("product", "value", "row"),
     GROUPED: ("product", "row"),
+    RECURRENT: ("product", "row"),
     "BATCH_MATMUL": ("product", "value"),
     "MAX_POOL_2D": ("input", "row"),
 }
@@ -77,6 +78,11 @@ def grouped_layers():
         yield lambda b, w=window, c=channels: b.depthwise(b.input((1, 12, 12, c)), weights=b.weights(1, *w, c))
     for depth, channels in ((1, 128), (2, 256), (4, 64), (8, 64), (16, 8), (16, 64), (32, 64)):
         yield lambda b, d=depth, c=channels: b.conv(b.input((1, 12, 12, 64)), c, weights=b.weights(c, 3, 3, d))
+
+
+def recurrent_layers():
+    for features, units in ((28, 20), (16, 64), (128, 32), (64, 128), (256, 256)):
+        yield lambda b, f=features, u=units: b.lstm(b.input((1, 8, f)), u)
 
 
 def _strided(b, result):
@@ -165,7 +171,7 @@ def time_here(jobs):
 def measure(nanoseconds, has_float16):
     """Each case's kernel, arithmetic and time, without the call itself and without casting its ports to float16."""
     models = [*conversions()]
-    for builds, options in ((layers(), LAYER_FORMS), (others(), [INT8])):
+    for builds, options in ((layers(), LAYER_FORMS), (recurrent_layers(), LAYER_FORMS[:2]), (others(), [INT8])):
         models += (model for build in builds for model in forms(build, options))
     kernels = {model: next(kernels_of(model.graphs[0])) for model in models}
     cases = [(model, "float32") for model in models]

@@ -20,6 +20,7 @@ Names = tuple[str, ...]  # the most specific first
 
 MATRIX = "matrix"  # XNNPACK runs FULLY_CONNECTED and a 1x1 CONV_2D with the same kernels
 GROUPED = "grouped"  # a product of matrices for each group, whose few channels leave most of a kernel's tile empty
+RECURRENT = "recurrent"
 _MOST_DEPTHWISE_TAPS = 25  # XNNPACK has no depthwise kernel for a larger filter, or for several filters a channel
 # These keep their input's scale, and yet compute.
 _NOT_MOVEMENTS = ("AVERAGE_POOL_2D", "MAXIMUM", "MINIMUM")
@@ -90,8 +91,8 @@ def _float_product(cpu: str) -> float:
 def forms_of(kernel: Kernel, work: Work, is_delegated: bool, arithmetic: str) -> Names:
     precision, weights, kind_of_work = kernel.precision, kernel.weights, work.names[-1]
     is_layer, is_int4 = kind_of_work == "layer", bool(weights and weights.dtype == "int4")
-    if kind_of_work == "recurrent":  # never delegated, but LiteRT's own kernels for these are no slower than float
-        return ("float32",)
+    if kind_of_work == RECURRENT:  # never delegated
+        return (f"undelegated {precision}", "float32") if precision in ("int8", "dynamic") else ("float32",)
     if precision in ("weight-only", "float32", "float16") or (precision == "dynamic" and not is_layer):
         if not is_delegated:
             return ("undelegated float32",) if is_layer and precision != "float16" else ("float32",)
@@ -115,7 +116,7 @@ def work_of(op: Operator) -> Work | None:
         return Work(("conversion",), op.outputs[0].size)
     if record.matrices:  # each is applied once a step
         matrices = sum(tensor.size for tensor in map(op.input, record.matrices) if tensor)
-        return Work(("recurrent",), math.prod(op.operand(0).shape[:-1]), taps=matrices)
+        return Work((RECURRENT,), math.prod(op.operand(0).shape[:-1]), taps=matrices, rows=op.outputs[0].size)
     names = tuple(filter(None, (op.kind, _ALIKE.get(op.kind))))
     has_weights = record.is_layer and record.weights and op.operand(1).shape and op.operand(1).size
     if (op.kind == "BATCH_MATMUL" or has_weights) and op.outputs[0].size:

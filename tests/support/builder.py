@@ -47,6 +47,14 @@ class Builder:
         weights = self.random.normal(size=(1, 3, 3, x.shape[-1])) / 3 if weights is None else weights
         return self._window("DEPTHWISE_CONV_2D", x, weights, bias, x.shape[-1], activation, depth_multiplier=1)
 
+    def lstm(self, x, units):
+        inward = [self.weights(units, x.shape[-1]) for _ in range(4)]
+        recurrent = [self.weights(units, units) for _ in range(4)]
+        biases = [self.random.normal(size=units) / 10 for _ in range(4)]
+        states = [Tensor(name, (x.shape[0], units), is_variable=True) for name in ("output_state", "cell_state")]
+        inputs = [x, *inward, *recurrent, None, None, None, *biases, None, None, *states, None, None, None, None]
+        return self.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, (*x.shape[:2], units), fused_activation_function="TANH")
+
     def finish(self, *outputs):
         self.graph.outputs = list(outputs)
         self.graph.tidy()

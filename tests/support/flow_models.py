@@ -90,12 +90,7 @@ def composite_called_twice():
 
 def lstm():
     b = Builder()
-    gates = [b.weights(16, size) for size in (8, 16) for _ in range(4)]
-    biases = [b.random.normal(size=16) / 10 for _ in range(4)]
-    states = [Tensor(name, ROW, is_variable=True) for name in ("output_state", "cell_state")]
-    inputs = [b.input((1, 6, 8)), *gates, *[None] * 3, *biases, None, None, *states, *[None] * 4]
-    y = b.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, (1, 6, 16), fused_activation_function="TANH")
-    return b.model(b.dense(y, 4))
+    return b.model(b.dense(b.lstm(b.input((1, 6, 8)), 16), 4))
 
 
 def _leaky_sum(b, state, x):

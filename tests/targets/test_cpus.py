@@ -38,6 +38,16 @@ def test_a_depthwise_filter_that_xnnpack_has_no_kernel_for_leaves_integers(size,
     assert [each.precision for each in kernels_of(graph) if "CONV" in each.op.kind] == ["int8", precision, "int8"]
 
 
+def test_an_lstm_is_integer_only_where_that_is_asked_for_since_that_kernel_is_slow():
+    b = Builder()
+    model, data = b.model(b.dense(b.lstm(b.input((1, 12, 32)), 64), 4)), b.samples(4)
+    for options, is_integer in (({}, False), ({"prefer": "integer"}, True)):
+        graph = qtool.quantize(model, data, effort="fast", **options).model.graphs[0]
+        (lstm,) = (each for each in kernels_of(graph) if "LSTM" in each.op.kind)
+        assert (lstm.precision == "int8") == is_integer
+        assert {tensor.dtype for tensor in graph.tensors if tensor.is_constant and tensor.size > 1000} == {"int8"}
+
+
 def test_the_warning_follows_the_named_cpu_and_not_this_machine():
     model, data = separable()
     integer = qtool.quantize(model, data, effort="fast", prefer="integer").model
