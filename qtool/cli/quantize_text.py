@@ -94,7 +94,8 @@ def _task(task: TaskReport | None) -> list[str]:
     interval = " (likely {:.4g} to {:.4g})".format(*task["interval"]) if task["interval"] else ""
     others = "".join(f", {other} {value:.4g}" for other, value in figures.items() if other != name)
     unit = task["unit"] if task["unit"] in ("%", "") else f" {task['unit']}"
-    return [f"  Task       {task['name']}: {name} {figures[name]:.4g}{unit}{interval}{others}, against {truth}"]
+    whose = " with the float model" if labelled and known[name].ignores_labels else ""
+    return [f"  Task       {task['name']}: {name} {figures[name]:.4g}{unit}{whose}{interval}{others}, against {truth}"]
 
 
 def _latency(latency: Latency) -> list[str]:

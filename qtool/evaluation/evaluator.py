@@ -149,6 +149,11 @@ class Evaluator:
             found[index] = OutputSaliency(graph, options.postprocessing(graph), self._outputs_of(index), is_declared)
         return {index: saliency for index, saliency in found.items() if saliency.outputs}
 
+    @property
+    def has_rare_responses(self) -> bool:
+        """A detector that sorts its boxes has them too, though its rows do not show where."""
+        return self._criteria.task.name == "detect" or any(each.has_rare_responses for each in self.saliencies.values())
+
     def row_weights(self, subsets: Sequence[Subset]) -> list[Rows]:
         """Of any samples of a graph that has a focus. They are kept, since every fit asks for them."""
         saliencies, known = self.saliencies, self._row_weights

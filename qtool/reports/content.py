@@ -97,7 +97,9 @@ def truth_of(task: TaskReport) -> str:
 def task_figures(task: TaskReport) -> str:
     def described(name: str, value: float) -> str:
         figure, before = TASKS[task["name"]].figures[name], (task["float_figures"] or {}).get(name)
-        own = "" if before is None or figure.ignores_labels else f" (float {with_unit(before, figure.unit)})"
+        own = "" if before is None else f" (float {with_unit(before, figure.unit)})"
+        if own and figure.ignores_labels:
+            own = " with the float model"
         return f"{name} {with_unit(value, figure.unit)}{own}"
 
     return ", ".join(described(*figure) for figure in task["figures"].items()) or "nothing to measure"

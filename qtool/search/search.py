@@ -40,9 +40,13 @@ def search_samples(
 ) -> tuple[Candidate, list[Step]]:
     """Returns the result, and the techniques that were tried on it."""
     samples, evaluator, settings = observed.samples, observed.evaluator, prepared.settings
-    saliencies = evaluator.saliencies if evaluator else {}
-    row_weights = evaluator.row_weights if evaluator else None
-    context = Context(samples.all, samples.fitting, saliencies, planner, settings.effort.fit, progress, row_weights)
+    context = Context(samples.all, samples.fitting, {}, planner, settings.effort.fit, progress)
+    if evaluator:
+        context = context._replace(
+            saliencies=evaluator.saliencies,
+            row_weights=evaluator.row_weights,
+            has_rare_responses=evaluator.has_rare_responses,
+        )
 
     def best_of(model: Prepared) -> Found:
         builder = CandidateBuilder(model, context, evaluator)

@@ -22,6 +22,9 @@ class Context(NamedTuple):
     budget: FitBudget
     progress: Progress
     row_weights: Callable[[Sequence[Subset]], list[Rows]] | None = None  # of each sample, by those saliencies
+    # Then no layer makes up for earlier ones, since that serves the many rows of background. A regression shrinks the
+    # strong responses, and the mean error of values far below the threshold shifts them.
+    has_rare_responses: bool = False
 
 
 class Technique(NamedTuple):
