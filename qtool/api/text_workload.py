@@ -36,6 +36,11 @@ class TextWorkload:
 
     def quantize(self) -> Quantized:
         plans, score = self._plans, None
+        if self._passages and plans.is_fitted:
+            from qtool.techniques.decoder_balancing import balance_channels
+
+            with threadpool_limits(1, "blas"):
+                balance_channels(plans, self._passages.fitting, self._progress)
         asked = {weights: weights.form for weights in plans.weights}
         if self._passages:
             from qtool.search.search import search_text

@@ -94,6 +94,19 @@ class ModelPlans:
                 own = own._replace(weights="int8", block_size=0)
             prepared = prepare(model, own, Statistics(), match_rules(model, _matching(model, rules)))
             self.by_section[section] = SectionPlan(prepared, Planner().plan(prepared))
+        self._take_stock(lm)
+        # Results are measured against a copy that no later edit reaches.
+        self.float_lm = lm.with_models(
+            {section: each.prepared.model.copy() for section, each in self.by_section.items()}
+        )
+
+    def plan_again(self) -> None:
+        """After an edit of the decoder's float weights."""
+        prepared = self.main.prepared
+        self.by_section[next(iter(self.by_section))] = SectionPlan(prepared, Planner().plan(prepared))
+        self._take_stock(self.lm)
+
+    def _take_stock(self, lm: LanguageModel) -> None:
         self.lm = lm.with_models({section: each.prepared.model for section, each in self.by_section.items()})
         owners = self.by_section.values()
         self.weights = [Weights(owner, users) for owner in owners for users in owner.plan.weight_users().values()]

@@ -81,6 +81,7 @@ class _Probes:
         costs = np.concatenate([hessian.factor().column_costs[0] for hessian in parts])
         lengths = np.linalg.norm(plain * row_weights(plain), axis=2, keepdims=True)
         relative = lengths[0] / (np.sqrt(np.square(lengths).mean()) + 1e-20)
+        relative[0] = 0  # the fit leaves next to no error in the first token
         for op in stage.layers:
             if op in self._copy_of:
                 deviations = np.sqrt(self._variances(op, costs)).astype(np.float32)

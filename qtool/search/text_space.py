@@ -136,7 +136,7 @@ class TextSpace:
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self._plans.lm, self._judging, self.settings.threads, self._progress)
+        return Reference(self._plans.float_lm, self._judging, self.settings.threads, self._progress)
 
 
 def _as_choice(form: WeightScheme) -> Choice:

@@ -31,7 +31,7 @@ def gptq(
         sizes, within = candidates(aims), shares[:, block, block]
         tries, sizes = sizes.shape[1], sizes.reshape(count, 1, -1)
         own, aims, limits = (np.tile(each, tries) for each in (wanted[:, block], aims, bounds))
-        tried, missed = _round_in_order(own, aims, sizes, within, limits)
+        tried, missed = round_in_order(own, aims, sizes, within, limits)
         if tries > 1:
             totals = costs[:, None, block] @ np.square(aims - own + within @ missed)
             best = totals.reshape(count, tries, outputs).argmin(axis=1) * outputs + np.arange(outputs)
@@ -41,7 +41,7 @@ def gptq(
     return codes.mT, scales.mT
 
 
-def _round_in_order(wanted: Array, aims: Array, sizes: Array, shares: Array, bounds: Array) -> tuple[Array, Array]:
+def round_in_order(wanted: Array, aims: Array, sizes: Array, shares: Array, bounds: Array) -> tuple[Array, Array]:
     """As `round_with_feedback`, for any number of rows."""
     codes, errors = np.empty((2, *wanted.shape), np.float32)
     for start in range(0, wanted.shape[1], MOST_ROWS):

@@ -50,6 +50,7 @@ class Hessian:
     rows: int  # that it was measured on
     halves: Sequence[Share]  # of the even and the odd samples; they add up to the whole
     is_tied: bool = False  # a lookup reads the weights too, and needs each of them close to its own value
+    anchor: Array | None = None  # [groups, columns]: an input whose result counts as much as all the samples' together
     _factors: dict[int, HessianFactor] = field(default_factory=dict, init=False)
 
     @property
@@ -59,13 +60,16 @@ class Hessian:
     def factor(self, block_size: int = 0) -> HessianFactor:
         """Of the damped Hessian. Columns with the most variance go first, and those of each block stay together."""
         if block_size not in self._factors:
-            variances = self.variances
-            share = _DAMPING + _NOISE_DAMPING * variances.shape[1] / self.rows + _TIED_DAMPING * self.is_tied
-            # The second term drowns the rounding of float32's sums, in channels that are far above the median.
-            damping = share * _median(variances) + 1e-5 * variances
-            whole = np.asarray(sum(half.covariance for half in self.halves))
-            self._factors[block_size] = _in_order(_damp(whole, damping), block_size or 1)
+            self._factors[block_size] = _in_order(self.damped(), block_size or 1)
         return self._factors[block_size]
+
+    def damped(self) -> Array:
+        variances, whole = self.variances, np.asarray(sum(half.covariance for half in self.halves))
+        share = _DAMPING + _NOISE_DAMPING * variances.shape[1] / self.rows + _TIED_DAMPING * self.is_tied
+        if self.anchor is not None:
+            whole += self.anchor[:, :, None] * self.anchor[:, None]
+        # The second term drowns the rounding of float32's sums, in channels that are far above the median.
+        return _damp(whole, share * _median(variances) + 1e-5 * np.einsum("gii->gi", whole))
 
 
 def refit(weights: Array, hessian: Hessian, threads: int = 1) -> Array:

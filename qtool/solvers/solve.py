@@ -8,6 +8,7 @@ import numpy as np
 
 from qtool.model import Array
 from qtool.numerics.statistics import row_min_max
+from qtool.solvers.descent import descend
 from qtool.solvers.gptq import gptq
 from qtool.solvers.hessian import Hessian, HessianFactor
 from qtool.solvers.scales import best_shrinks, block_scales, scales_for, weight_bounds
@@ -28,6 +29,7 @@ class Scheme(NamedTuple):
     tries: int = 1  # the most scales that are tried for each block or channel
     lowest_scale: Array | float = 0.0  # of each channel or of the tensor, before those tries
     highest_scale: Array | float = np.inf
+    sweeps: int = 0  # of coordinate descent, for blocks
 
 
 class Solution(NamedTuple):
@@ -43,6 +45,7 @@ def solve(weights: Array, hessian: Hessian, scheme: Scheme, threads: int = 1) ->
     scales, zero_points = (np.ones(1), np.zeros(1, np.int64)) if form.block_size else _scales(weights, factor, scheme)
     sizes, offsets = (np.resize(each, (groups, outputs)).astype(np.float32) for each in (scales, zero_points))
     bounds = np.array(weight_bounds(form.dtype), np.float32)[:, None, None] - offsets
+    damped = hessian.damped() if form.block_size and scheme.sweeps else None
 
     def rounded(part: slice) -> tuple[Array, Array]:
         def candidates(block: Array) -> Array:
@@ -51,6 +54,8 @@ def solve(weights: Array, hessian: Hessian, scheme: Scheme, threads: int = 1) ->
             return block_scales(stretches * scales_for(block.min(axis=1), block.max(axis=1), form)[0][:, None])
 
         codes, chosen = gptq(weights[:, part], factor, form.block_size or columns, candidates, bounds[..., part])
+        if damped is not None:
+            codes, chosen = descend(weights[:, part], damped, codes, chosen, bounds[..., part], scheme.sweeps)
         return (codes + offsets[:, part, None]).astype("int8" if form.dtype == "int4" else form.dtype), chosen
 
     parts = [slice(start, start + _OUTPUTS_AT_ONCE) for start in range(0, outputs, _OUTPUTS_AT_ONCE)]

@@ -5,6 +5,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import qtool
+from qtool.runtime.litert import Program
 from qtool.workloads.language import litert_lm
 from tests.language.decoders import VOCABULARY, WORDS, Layout, words
 from tests.support.builder import Builder
@@ -62,6 +63,20 @@ def test_compare_gates_and_shows_speed_and_continuations(cli, bundle, int4, text
 def test_exports_with_other_prefill_lengths_are_compared_token_for_token(bundle, bundle_of, texts):
     report = qtool.compare(bundle, bundle_of(Layout(prefills=(16,))), texts[1], samples=2)
     assert (report["task"]["figures"]["kl"], report["language"]["judged_tokens"]) == (0, 30)
+
+
+def test_a_large_float_model_is_not_packed_a_second_time(bundle, int4, texts, monkeypatch):
+    packed = qtool.compare(bundle, int4, texts[1], samples=2)["task"]["figures"]
+    opened, session = set(), Program.session
+
+    def noted(program, kernels):
+        opened.add((any(tensor.quantization for tensor in program.model.tensors()), kernels))
+        return session(program, kernels=kernels)
+
+    monkeypatch.setattr(Program, "session", noted)
+    monkeypatch.setattr("qtool.workloads.language.decoding._MOST_PACKED_BYTES", 0)
+    assert qtool.compare(bundle, int4, texts[1], samples=2)["task"]["figures"] == pytest.approx(packed, rel=1e-3)
+    assert opened == {(False, "builtin"), (True, "default")}
 
 
 def test_inspect_lists_the_sections(cli, bundle_of):

@@ -136,3 +136,14 @@ def test_a_refit_does_not_follow_an_event_that_fills_one_half():
     weights, covariance = layer()
     halves = [Share(size * covariance, size * covariance @ weights.mT) for size in (1, 1e4)]
     np.testing.assert_allclose(refit(weights, Hessian(ROWS, halves)), weights, atol=0.01)
+
+
+@pytest.mark.parametrize("form", [BLOCKS, FORMS["int4 in long blocks"]])
+def test_each_sweep_of_descent_lowers_the_error_on_scales_that_can_be_stored(form):
+    weights, covariance = layer(columns=256)
+    weights[:, 0] = 0
+    solutions = [solve(weights, hessian_of(covariance), Scheme(form, 12, sweeps=sweeps)) for sweeps in range(3)]
+    none, one, two = (error(weights, covariance, solution) for solution in solutions)
+    assert two < one < none
+    np.testing.assert_array_equal(block_scales(solutions[2].scales), solutions[2].scales)
+    assert (solutions[2].codes.min(), solutions[2].codes.max()) == (-8, 7)

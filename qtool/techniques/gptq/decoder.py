@@ -25,6 +25,7 @@ from qtool.workloads.language.scoring import embedded
 from qtool.workloads.language.stages import Stage, Stages
 
 _HEAD_ROWS = 3072  # of the vocabulary, that are in memory as floats at once
+_SWEEPS = 2  # they take 3% from a layer's error, and two more take 0.5%
 
 _Layers = Mapping[Weights, Operator]
 
@@ -147,7 +148,7 @@ class DecoderFit:
         """The parts of a channel must agree on its scale, so that is chosen ahead."""
         form = weights.form
         if form.block_size or not is_in_parts:
-            return Scheme(form, self._plans.settings.effort.fit.scales)
+            return Scheme(form, self._plans.settings.effort.fit.scales, sweeps=_SWEEPS)
         params = weight_params(weights.tensor, form, 0, search=form.dtype == "int4")
         assert params is not None, "the plan has refused weights that are not finite"
         return Scheme(form, 1, params.scale, params.scale)

@@ -76,7 +76,7 @@ def apply_factors(model: Model, stats: Statistics, channels: ChannelGroups, fact
             if op.outputs[0] in changed:
                 layers.scale_outputs(op, changed[op.outputs[0]].reshape(-1))
         elif op in channels.terms:
-            _scale_constant(op, channels.terms[op], changed)
+            scale_constant(op, channels.terms[op], changed)
     for graph in model.graphs:
         graph.tidy()
     producers, loose = {tensor: op for op in model.operators() for tensor in op.outputs}, list[Tensor]()
@@ -116,7 +116,7 @@ def _bound(tensor: Tensor, largest_factor: float, producer: Operator, stats: Sta
     stats.set_range(tensor, clamp((low * largest_factor, high * largest_factor), passed_on(producer, stats)))
 
 
-def _scale_constant(op: Operator, term: Term, changed: dict[Tensor, Array]) -> None:
+def scale_constant(op: Operator, term: Term, changed: dict[Tensor, Array]) -> None:
     def factors_of(tensor: Tensor) -> Array:
         if tensor not in changed:
             return np.ones(1, np.float32)

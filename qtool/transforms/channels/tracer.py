@@ -50,6 +50,17 @@ def _channel_constant(op: Operator) -> Term | None:
     return None
 
 
+def _final_gain(op: Operator) -> Term | None:
+    """Of a composite such as a norm, whose last step is all that reads its constant for each channel."""
+    if op.kind != "STABLEHLO_COMPOSITE" or len(op.operands) != 2 or len(op.outputs) != 1:
+        return None
+    (body,), gain = op.subgraphs.values(), op.operand(1)
+    if not layers.is_float_constant(gain) or gain.shape != op.outputs[0].shape[-1:]:
+        return None
+    steps = [(step.kind, step.activation, step.outputs) for step in body.consumers()[body.inputs[1]]]
+    return Term(op.operand(0), 1, -1) if steps == [("MUL", "NONE", body.outputs)] else None
+
+
 class Tracer:
     """Numbers each layer's output channels, and unites the numbers that meet. A tensor without a layout is all 0."""
 
@@ -104,6 +115,10 @@ class Tracer:
             return None
         if layers.is_layer(op):
             return [self._through_layer(op)]
+        if gain := _final_gain(op):
+            self.terms[op] = gain
+            self.freeze(gain.variable)
+            return [layouts.along(self._new_numbers(op.outputs[0].shape[-1]), -1, len(op.outputs[0].shape))]
         if (term := _channel_constant(op)) and (term.axis == -1 or self._layout(term.variable).shape[term.axis] > 1):
             return [self._through_term(op, term)]
         if not any(tensor in self.layouts for tensor in op.operands):
@@ -153,7 +168,7 @@ class Tracer:
             return self._shared(*(self._layout(tensor, rank) for tensor in scaled))
         if op.kind == "MUL":
             # One side carries the factors: the one that can, or else the larger.
-            gated, gate = sorted(op.operands, key=lambda tensor: (not self._layout(tensor).any(), -tensor.size))
+            gated, gate = sorted(op.operands, key=lambda tensor: (self._is_frozen(tensor), -tensor.size))
             if self._through_gates and is_excitation(op):
                 gate, gated = sorted(op.operands, key=lambda tensor: -tensor.size)
             self.freeze(gate)
@@ -192,6 +207,9 @@ class Tracer:
         """With leading axes added up to `rank`, as broadcasting does."""
         layout = self.layouts.get(tensor, np.zeros((1,) * len(tensor.shape), int))
         return layout.reshape((1,) * (rank - layout.ndim) + layout.shape)
+
+    def _is_frozen(self, tensor: Tensor) -> bool:
+        return not any(map(self._root, self._layout(tensor).reshape(-1).tolist()))
 
     def _new_numbers(self, count: int) -> Array:
         first = len(self._parent)

@@ -35,7 +35,11 @@ def row_weights(*tensors: Array) -> Array:
 
 
 def token_hessian(inputs: Array, threads: int, targets: Array | None = None, weights: Array | None = None) -> Hessian:
-    """Its `cross` is the product with `targets`. Neither is centred, since a decoder has no bias to take up a mean."""
+    """Its `cross` is the product with `targets`. Neither is centred, since a decoder has no bias to take up a mean.
+
+    Most heads rest their attention on the first token, so its errors reach every other. First tokens soon look alike,
+    so their mean is the anchor. Weighing each of them up would leave a refit few rows to go by.
+    """
     weights = row_weights(inputs) if weights is None else weights
     rows, columns = weights.size, inputs.shape[2]
 
@@ -53,4 +57,5 @@ def token_hessian(inputs: Array, threads: int, targets: Array | None = None, wei
         return Share(covariance[None], cross[None])
 
     size = min(_PASSAGES_AT_ONCE, max(len(inputs) // 4, 1))
-    return Hessian(rows, map_in_order(sums, range(min(len(inputs), 2)), threads))
+    sink = (inputs[:, 0] * weights[:, 0]).mean(axis=0, keepdims=True)
+    return Hessian(rows, map_in_order(sums, range(min(len(inputs), 2)), threads), anchor=sink)

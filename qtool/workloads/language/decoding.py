@@ -16,10 +16,21 @@ from qtool.runtime.litert import Program, Session
 from qtool.workloads.language.language_model import LanguageModel
 from qtool.workloads.language.ports import IDS, Ports
 
+_MOST_PACKED_BYTES = 3_000_000_000  # twice this and the quantized model fit in 8 GB
+
 
 def _alone(model: Model, graph: Graph) -> Program:
     """Without the other signatures, whose weights XNNPACK would pack once more."""
     return Program(Model(graph.with_callees(), format=model.format, path=model.path))
+
+
+def _kernels_for(model: Model) -> str:
+    """XNNPACK packs a second copy of the weights. The builtin kernels read a float model's where they lie, and decode
+    about as fast, since both wait for memory. Quantized models need the arithmetic that applications get.
+    """
+    buffers = {tensor.data for tensor in model.tensors() if tensor.data and tensor.dtype == "float32"}
+    is_large = sum(buffer.nbytes for buffer in buffers) > _MOST_PACKED_BYTES
+    return "builtin" if is_large and not any(tensor.quantization for tensor in model.tensors()) else "default"
 
 
 def checked_logits(logits: Array, path: str) -> Array:
@@ -60,12 +71,13 @@ class Engine:
 
     def __init__(self, lm: LanguageModel, stack: ExitStack) -> None:
         self.path, self.decoder, self.embed = lm.path, lm.decoder, Embedder(lm, stack)
+        self._kernels = _kernels_for(lm.model)
         self._programs = {
             ports.graph: stack.enter_context(_alone(lm.model, ports.graph)) for ports in self.decoder.signatures
         }
 
     def session(self, ports: Ports) -> Session:
-        return self._programs[ports.graph].session()
+        return self._programs[ports.graph].session(kernels=self._kernels)
 
     def prompt_length(self, passage: Array) -> int:
         """The tokens of a passage that are prefilled, and so get no logits."""

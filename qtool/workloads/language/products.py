@@ -30,7 +30,9 @@ def row_slabs(weights: Tensor, rows: int) -> Iterator[Array]:
 
 
 def matrix_of(op: Operator) -> Array:
-    (whole,) = row_slabs(op.operand(1), op.operand(1).shape[0])
+    whole = np.empty(op.operand(1).shape, np.float32)
+    for start, slab in op.operand(1).slabs():
+        whole[start : start + len(slab)] = slab
     return whole
 
 
