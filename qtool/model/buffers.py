@@ -75,8 +75,10 @@ class MappedBuffer(Buffer):
     def pieces(self, size: int = PIECE_BYTES) -> Iterator[Bytes]:
         start = self._offset
         for piece in super().pieces(size):
-            yield piece
-            self._release(start, start + piece.size)
+            try:
+                yield piece
+            finally:  # a reader may want only a glimpse
+                self._release(start, start + piece.size)
             start += piece.size
 
     def _release(self, start: int, end: int) -> None:

@@ -40,7 +40,8 @@ class Quantization(NamedTuple):
     @property
     def key(self) -> tuple[bytes, bytes, int, int]:
         """Equal for equal parameters, and hashable."""
-        return self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.block_size
+        zero_points = self.zero_point.tobytes() if self.zero_point.any() else b""  # twice the size of the scales
+        return self.scale.tobytes(), zero_points, self.axis, self.block_size
 
     def equals(self, other: Quantization | None) -> bool:
         if other is None:

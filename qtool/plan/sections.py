@@ -12,6 +12,7 @@ from qtool.formats.bundle import Section, bundle_size
 from qtool.formats.files import size_of
 from qtool.model import LazyBuffer, Model, Tensor
 from qtool.model.dtypes import stored_bytes
+from qtool.model.names import short_names
 from qtool.options.efforts import FAST
 from qtool.options.rules import Rule, match_rules
 from qtool.options.settings import Settings
@@ -125,12 +126,22 @@ class ModelPlans:
         }
         for model in models.values():
             self.settings.target.finish(model)
+            if self.settings.max_bytes:
+                _shorten_names(model)
         return models
 
     def size_of(self, rewritten: dict[Section, Model]) -> int:
         """Of the whole result."""
         sizes = {section: size_of(model) for section, model in rewritten.items()}
         return bundle_size(self.lm.bundle, sizes) if self.lm.bundle else sum(sizes.values())
+
+
+def _shorten_names(model: Model) -> None:
+    """litert-torch's take 70 kB for each block, which a size is better spent on weights. Callers know the ports'."""
+    ports = {tensor for graph in model.entry_graphs() for tensor in (*graph.inputs, *graph.outputs)}
+    for tensor, name in short_names(model).items():
+        if tensor not in ports:
+            tensor.name = min(tensor.name, name, key=len)
 
 
 def is_quantized(model: Model) -> bool:

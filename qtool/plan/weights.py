@@ -102,6 +102,8 @@ def as_params(scale: Array, zero_point: Array, form: WeightScheme, axis: int, sh
     if not form.block_size:
         return Quantization(scale, zero_point, axis if form.per_channel else 0)
     blocks = (math.prod(shape[:-1]), -1)
+    if not zero_point.any():  # as an array, they would take half as much memory as int4 codes
+        zero_point = np.broadcast_to(np.int64(0), scale.shape)
     return Quantization(block_scales(scale).reshape(blocks), zero_point.reshape(blocks), 0, form.block_size)
 
 

@@ -134,12 +134,17 @@ class LayerwiseExecutor:
         for calls in flow.calls:
             if own := [op for op in operators if flow.graphs[op] is calls.graph]:
                 results = (t for op in own for t in op.outputs if t in needed or t in taken or t in handed_on)
-                kept: dict[Tensor, list[Any]] = {tensor: [None] * self._count for tensor in results}
+                kept = {tensor: self._room_for(tensor, calls) for tensor in results}
                 self._run(calls, own, [*picks.items(), *((t, (_whole, arrays)) for t, arrays in kept.items())])
                 self.values |= kept
         found = {tensor: self.values[tensor] for tensor in taken}
         self.values = {tensor: values for tensor, values in self.values.items() if tensor in needed}
         return found
+
+    def _room_for(self, tensor: Tensor, calls: Calls) -> Any:
+        """A text's values may take a gigabyte. As one array they need no joining, and go back to the system whole."""
+        shape = self._count, len(calls.steps), *tensor.shape
+        return np.empty(shape, tensor.dtype) if calls.steps else [None] * self._count
 
     def _run(self, calls: Calls, operators: list[Operator], picks: list[tuple[Tensor, _Pick]]) -> None:
         caches = {t: calls.caches[t] for op in operators for t in op.operands if t in calls.caches}

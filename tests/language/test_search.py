@@ -22,6 +22,16 @@ def test_a_size_takes_one_fit_since_its_draft_is_exact(bundle, texts, monkeypatc
     assert limit - 5_000 < drafts[-1] <= limit
 
 
+def test_a_size_is_not_spent_on_long_names_but_ports_keep_theirs(bundle, texts):
+    model, path = qtool.load(bundle.with_name("model.tflite")), "exporter.Module/" * 20
+    inner = [tensor for tensor in model.tensors() if tensor.name.endswith("/out")]
+    for tensor in inner:
+        tensor.name = path + tensor.name
+    options = {**QUICK, "effort": "fast", "tokenizer": bundle.parent}
+    result = qtool.quantize(model, texts[0], max_bytes=100_000, **options).model
+    assert [t.name for t in result.tensors() if path in t.name] == [model.signatures[-1].outputs["logits"].name]
+
+
 def test_a_goal_on_any_figure_widens_some_of_the_weights(bundle, texts):
     options = {**QUICK, "effort": "fast"}
     wanted = qtool.quantize(bundle, texts[0], **options).report["sqnr_db"] + 5

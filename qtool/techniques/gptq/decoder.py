@@ -57,6 +57,7 @@ class DecoderFit:
                 self._fit_stage(stage)
             done += sum(work.get(op, 0) for op in stage.layers)
             progress("Fitting weights", done, total)
+            del stage  # its inputs need not outlast the making of the next
         for weights in self._todo:
             if all(is_lookup(op) for op, _ in weights.users):
                 weights.round_to_nearest(weights.form, search=True)

@@ -57,8 +57,17 @@ def multiply(inputs: Array, matrix: Array, op: Operator, threads: int, out: Arra
 def float_outputs(op: Operator, inputs: Array, threads: int) -> Array:
     """Of a lookup or a dense layer, with its own weights. `inputs` is [..., columns]."""
     if is_lookup(op):
-        return np.asarray(op.operand(1).real()[inputs[..., 0]])
+        return _rows_of(op.operand(1), inputs[..., 0])
     return multiply(inputs, matrix_of(op), op, threads)
+
+
+def _rows_of(table: Tensor, ids: Array) -> Array:
+    """A slab at a time, since the whole table may take gigabytes."""
+    rows = np.zeros((*ids.shape, table.shape[1]), np.float32)
+    for start, slab in table.slabs():
+        is_here = (start <= ids) & (ids < start + len(slab))
+        rows[is_here] = slab[ids[is_here] - start]
+    return rows
 
 
 def head_outputs(op: Operator, inputs: Array) -> Array:
