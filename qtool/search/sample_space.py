@@ -25,6 +25,7 @@ from qtool.workloads.samples import CONFIRMING_SAMPLES
 
 # Of running one draft, by the count of its operators. A sample that takes long has many values to judge by.
 _SECONDS, _FEWEST_SAMPLES = 0.05, 6
+_SECONDS_TO_MATCH_BOXES = 0.003  # of one photo, which takes a small detector longer than running it
 _SMALL_MODEL_SECONDS, _MANY_SAMPLES = 1e-5, 256
 _RUINOUS = 1e12  # the loss of a draft that does not run, or returns NaN
 _ASSUMED_ERRORS = (1.0, 0.5, 0.0)  # of any layer in int4, in blocks and in int8, where no samples tell
@@ -108,7 +109,8 @@ class SampleSpace:
         if builder.has_hazards and has_sizes and builder.seconds < _SMALL_MODEL_SECONDS:
             # Near a pole, one sample in a hundred can hold all the error.
             return held_back.on(at_most(builder.context.calibration, _MANY_SAMPLES))
-        return held_back.thinned(max(int(_SECONDS / (builder.seconds + 1e-9)), _FEWEST_SAMPLES))
+        each = builder.seconds + _SECONDS_TO_MATCH_BOXES * held_back.has_rare_responses + 1e-9
+        return held_back.thinned(max(int(_SECONDS / each), _FEWEST_SAMPLES))
 
     def _key(self, overrides: Overrides) -> frozenset[object]:
         choices = overrides.items() if self._builder.differs(overrides) else ()

@@ -12,6 +12,7 @@ from qtool.model import Array
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
+_BOXES_AT_ONCE = 64  # that are held against all the others
 
 
 class Detections(NamedTuple):
@@ -36,35 +37,46 @@ class Matches(NamedTuple):
 
 def iou(first: Array, second: Array, crowds: Array | bool = False) -> Array:
     """Intersection over union of each pair. With a crowd it is over the first box alone, as any part of one will do."""
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(0).prod(-1)
+    across, down = (
+        (np.minimum(first[:, None, at + 2], second[:, at + 2]) - np.maximum(first[:, None, at], second[:, at])).clip(0)
+        for at in (0, 1)
+    )
+    shared = across * down
     own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second))
     return np.asarray(shared / np.maximum(np.where(crowds, own[:, None], own[:, None] + other - shared), 1e-20))
 
 
 def nms(found: Detections, most_overlap: float) -> Detections:
     """Keeps the best of the boxes of one class that overlap. Its memory grows only as the candidates do."""
-    kept = []
-    for kind in np.unique(found.classes):
-        left = np.flatnonzero(found.classes == kind)
-        while left.size:
-            kept.append(int(left[0]))
-            left = left[1:][iou(found.corners[left[:1]], found.corners[left[1:]])[0] <= most_overlap]
-    return found.pick(sorted(kept))
+    kept, left = [], np.arange(len(found.scores))
+    while left.size:
+        best = left[:_BOXES_AT_ONCE]
+        is_spared = iou(found.corners[best], found.corners[left]) <= most_overlap
+        is_spared |= found.classes[best, None] != found.classes[left]
+        stays = np.ones(len(left), bool)
+        for at, index in enumerate(best.tolist()):
+            if stays[at]:
+                kept.append(index)
+                stays &= is_spared[at]
+        left = left[len(best) :][stays[len(best) :]]
+    return found.pick(kept)
 
 
 def pair_scores(first: Detections, second: Detections) -> Array:
     """Two models' detections as sets. Each row is an object's score in each, 0 where it is missing, and the overlap."""
     rows, free = np.zeros((len(first.scores), 3)), np.ones(len(second.scores), bool)
     rows[:, 0] = first.scores
-    for index, row in enumerate(rows):
-        rivals = np.flatnonzero(free & (second.classes == first.classes[index]))
-        shares = iou(first.corners[index : index + 1], second.corners[rivals])[0]
-        shares[(second.corners[rivals] == first.corners[index]).all(1)] = 1  # even without an area
-        if shares.max(initial=0) >= OVERLAPS[0]:
-            # The same box if it is there; else the best, which is the one that an application would show.
-            best = np.lexsort((shares, second.scores[rivals], shares >= OVERLAPS[0], shares == 1))[-1]
-            row[1:], free[rivals[best]] = (second.scores[rivals[best]], shares[best]), False
+    for start in range(0, len(rows), _BOXES_AT_ONCE):
+        some = first.pick(list(range(len(rows))[start : start + _BOXES_AT_ONCE]))
+        shares = iou(some.corners, second.corners)
+        shares[(some.corners[:, None] == second.corners).all(-1)] = 1  # even without an area
+        ours, theirs = np.nonzero((shares >= OVERLAPS[0]) & (some.classes[:, None] == second.classes))
+        overlaps = shares[ours, theirs]
+        # The same box if it is there; else the best, which is the one that an application would show.
+        for pair in np.lexsort((overlaps, second.scores[theirs], overlaps == 1, -ours))[::-1].tolist():
+            row, rival = rows[start + ours[pair]], theirs[pair]
+            if free[rival] and not row[2]:
+                row[1:], free[rival] = (second.scores[rival], overlaps[pair]), False
     return np.vstack([rows, second.scores[free, None] * (0, 1, 0)])
 
 
