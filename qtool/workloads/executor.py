@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -88,7 +89,8 @@ class LayerwiseExecutor:
     """Runs an operator only once its result is asked for, so it may be edited until then.
 
     `seeds` holds each sample's values. `wanted` lists each tensor as often as it will be asked for. The operators that
-    write the tensors in `given` never run: the caller works out their results, and puts them in `values`.
+    write the tensors in `given` never run: the caller works out their results, and puts them in `values`, where
+    they may be overwritten after their last use.
     """
 
     def __init__(
@@ -134,17 +136,27 @@ class LayerwiseExecutor:
         for calls in flow.calls:
             if own := [op for op in operators if flow.graphs[op] is calls.graph]:
                 results = (t for op in own for t in op.outputs if t in needed or t in taken or t in handed_on)
-                kept = {tensor: self._room_for(tensor, calls) for tensor in results}
+                later = {flow.source(t) for op in operators if flow.graphs[op] is not calls.graph for t in op.operands}
+                spent = [self.values[tensor] for tensor in (read & self._given) - needed - taken - later]
+                kept = {tensor: self._room_for(tensor, calls, spent) for tensor in results}
                 self._run(calls, own, [*picks.items(), *((t, (_whole, arrays)) for t, arrays in kept.items())])
                 self.values |= kept
         found = {tensor: self.values[tensor] for tensor in taken}
         self.values = {tensor: values for tensor, values in self.values.items() if tensor in needed}
         return found
 
-    def _room_for(self, tensor: Tensor, calls: Calls) -> Any:
-        """A text's values may take a gigabyte. As one array they need no joining, and go back to the system whole."""
+    def _room_for(self, tensor: Tensor, calls: Calls, spent: list[Values]) -> Any:
+        """A text's values may take a gigabyte, so they are one array, and if possible one of those that are `spent`.
+
+        Each sample is read from there for the last time before its results are written.
+        """
+        if not calls.steps:
+            return [None] * self._count
         shape = self._count, len(calls.steps), *tensor.shape
-        return np.empty(shape, tensor.dtype) if calls.steps else [None] * self._count
+        for at, values in enumerate(spent):
+            if isinstance(values, np.ndarray) and (values.size, values.dtype) == (math.prod(shape), tensor.dtype):
+                return np.reshape(spent.pop(at), shape)
+        return np.empty(shape, tensor.dtype)
 
     def _run(self, calls: Calls, operators: list[Operator], picks: list[tuple[Tensor, _Pick]]) -> None:
         caches = {t: calls.caches[t] for op in operators for t in op.operands if t in calls.caches}
