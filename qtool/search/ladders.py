@@ -22,6 +22,7 @@ from qtool.runtime.subsets import feedback_of
 from qtool.search.candidates import CandidateBuilder
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.cut import needed_for
+from qtool.transforms.joins import head_of
 from qtool.transforms.layers import is_float_constant, macs
 
 _BLOCK_SIZE = 32  # the smallest that XNNPACK takes, and so the most accurate
@@ -65,6 +66,13 @@ class Ladders:
         reason = "an integer loop has one scale for all its iterations"
         loops = (at for at in self._integer() if self._operators[at].kind == "WHILE")
         return dict.fromkeys(loops, Choice("float32", reason, measured=True)) if self._may_float else {}
+
+    def float_head(self) -> Overrides:
+        """What follows the last layers. A detector decodes its boxes there, and each step in 8 bits moves them."""
+        builder, head = self._builder, {op for graph in self._prepared.model.entry_graphs() for op in head_of(graph)}
+        free = (at for at in self._integer() if speed.may_leave_integers(builder.prepared, builder.operators[at]))
+        choice = Choice("float32", "it decodes the boxes, which takes next to no time", measured=True, for_speed=True)
+        return {at: choice for at in free if self._operators[at] in head and self._runs(self._operators[at], "float32")}
 
     def of_hazards(self) -> Ladder:
         hazards = (position for position in self._integer() if record_of(self._operators[position]).hazard)

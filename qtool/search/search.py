@@ -25,6 +25,7 @@ from qtool.search.sample_space import SampleSpace
 from qtool.search.sensitivity import overrides_of
 from qtool.search.size import within_size
 from qtool.search.space import Fitted
+from qtool.targets.costs import is_noticeable
 from qtool.techniques.technique import Context
 from qtool.workloads.samples import Observed
 
@@ -88,7 +89,7 @@ class _Search:
             if settings.max_bytes:
                 start = within_size(self._space, start)
             elif may_trade:
-                start = self._with_free_accuracy(start)
+                start = self._with_free_accuracy(self._with_float_head(start))
         if settings.goals:
             return for_goals(self._space, start)
         return self._within_margin(start) if may_trade else self._fit(start)
@@ -127,6 +128,14 @@ class _Search:
         )
         widened = ladders.with_enclosed(widened, ladder)
         return merged(start, {position: choice._replace(reason=reason) for position, choice in widened.items()})
+
+    def _with_float_head(self, start: Overrides) -> Overrides:
+        evaluator, time = self._builder.evaluator, self._space.time
+        if not (evaluator and evaluator.has_rare_responses):
+            return start
+        wide = merged(start, Ladders(self._builder, start).float_head())
+        added = time(wide) - time(start)
+        return start if is_noticeable(added, time(start), self._builder.prepared.model.graphs[0]) else wide
 
     def _with_free_accuracy(self, start: Overrides) -> Overrides:
         """Float activations throughout, where they are as fast. A transformer's are, and lose far less."""

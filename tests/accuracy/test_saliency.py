@@ -75,6 +75,20 @@ def test_errors_far_below_the_threshold_do_not_shift_the_strong_scores(b, trial)
     assert abs((expected - actual)[expected > -1].mean()) < 0.15
 
 
+def test_a_detector_decodes_its_boxes_in_float_unless_integers_are_asked_for(b, trial):
+    offsets, scores = detector(b)
+    anchors = np.tile(np.linspace(0, 200, SIDE**2)[:, None], 4)
+    case = trial(b.op("ADD", [offsets, anchors], name="decoded"), scores, draw=lambda count: scenes(b, count))
+    default, integer = case.quantize(logits=[1]), case.quantize(logits=[1], prefer="integer")
+    reasons = {op["name"]: op["reason"] for op in default.report["wide_operators"]}
+    assert "decodes the boxes" in reasons["decoded"]
+    errors = [
+        np.median(np.abs(each.actual[0] - each.expected[0])[each.expected[1][..., 0] > -1])
+        for each in (default, integer)
+    ]
+    assert errors[0] < errors[1] / 2
+
+
 def test_half_of_the_photos_judge_a_detector(b, trial):
     case = trial(*detector(b), calibration=scenes(b, 60), fresh=scenes(b, 2))
     assert 30 <= case.quantize(task="detect").report["samples"]["judged"] <= 32
