@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from qtool.api.pixels import require_pixels_in_range
 from qtool.api.request import Request
 from qtool.evaluation.evaluator import Criteria, Evaluator
 from qtool.evaluation.tasks import start_task
-from qtool.evaluation.tasks.guessing import may_detect
+from qtool.evaluation.tasks.guessing import may_detect, recognize_task
 from qtool.model import Model
 from qtool.options.choices import STATIC
 from qtool.options.rules import match_rules
@@ -31,9 +32,10 @@ from qtool.runtime.subsets import (
     feedback_of,
     hold_back,
     open_samples,
+    outputs_of,
     sample_ids,
 )
-from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 from qtool.transforms.statistics import Statistics
 from qtool.workloads.calibration.collect import Calibration, calibrate, merge_recorded_ranges
 from qtool.workloads.samples import CONFIRMING_SAMPLES, Observed, Samples
@@ -58,9 +60,10 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
     settings, has_data = request.settings, request.calibration is not None
     sets, warnings = open_samples(model, request.calibration, request.data_options) if has_data else ([], [])
     file = request.file if sets and is_unchanged(model, request.model) else None
-    samples, calibration = _split(model, everything(sets), settings), Calibration(Statistics(), {}, {}, {})
+    split = partial(_split, settings, _samples_to_judge(model, sets, settings))
+    samples, calibration = split(everything(sets)), Calibration(Statistics(), {}, {}, {})
     if sets and settings.is_static:
-        samples, calibration = _calibrate(model, file, samples, settings, progress, warnings)
+        samples, calibration = _calibrate(model, file, samples, split, settings, progress, warnings)
     elif sets and settings.target.needs_ranges:
         calibration = calibrate(model, samples.all, settings.threads, False, (), progress, file)
     feedback = feedback_of(sets)
@@ -91,10 +94,19 @@ def _labels(request: Request, model: Model, sets: list[SampleSet], warnings: lis
     return labels
 
 
-def _split(model: Model, subsets: list[Subset], settings: Settings, events: Sequence[SampleId] = ()) -> Samples:
+def _samples_to_judge(model: Model, sets: list[SampleSet], settings: Settings) -> int:
+    """0 unless it is a detector. One sample tells that from a transformer whose features have the same shape."""
+    if not (sets and settings.effort.refines):
+        return 0
+    options, graph = settings.task.for_data(sets[0]), model.graphs[sets[0].graph_index]
+    if not options.name and may_detect(options, graph) and not has_opaque_operators(model):
+        outputs = outputs_of(model, at_most(everything(sets[:1]), 1), threads=1)
+        options = recognize_task(options, graph, list(outputs.values()))
+    return min(_PHOTOS_FOR_A_DETECTOR, _JUDGED_VALUES // _output_values(model)) if options.name == "detect" else 0
+
+
+def _split(settings: Settings, wanted: int, subsets: list[Subset], events: Sequence[SampleId] = ()) -> Samples:
     if settings.effort.refines:
-        detects = subsets and may_detect(settings.task, model.graphs[subsets[0].samples.graph_index])
-        wanted = min(_PHOTOS_FOR_A_DETECTOR, _JUDGED_VALUES // _output_values(model)) if detects else 0
         return Samples(subsets, *hold_back(subsets, events, wanted))
     return Samples(
         subsets, subsets, at_most(subsets, CONFIRMING_SAMPLES if settings.goals else _EVALUATED_FOR_THE_SUMMARY)
@@ -106,7 +118,13 @@ def _output_values(model: Model) -> int:
 
 
 def _calibrate(
-    model: Model, file: Path | None, samples: Samples, settings: Settings, progress: Progress, warnings: list[str]
+    model: Model,
+    file: Path | None,
+    samples: Samples,
+    split: Callable[..., Samples],
+    settings: Settings,
+    progress: Progress,
+    warnings: list[str],
 ) -> tuple[Samples, Calibration]:
     """Returns the samples without any that are corrupt, and adds a warning for each of those."""
 
@@ -126,13 +144,13 @@ def _calibrate(
 
     runnable = before_opaque_operators(model)
     sound, notes = (samples.all, []) if settings.keep_outliers else without_outliers(runnable, samples.all, calibration)
-    if notes and _ruins_the_others(model, sound, calibration, without := run(_split(model, sound, settings)), settings):
+    if notes and _ruins_the_others(model, sound, calibration, without := run(split(sound)), settings):
         calibration = without
         warnings += notes
     else:
         sound = samples.all
     # The samples on which a rare output fires are validated too, or a detector would be judged on background alone.
-    return _split(model, sound, settings, find_margins(runnable, sound, calibration)), calibration
+    return split(sound, find_margins(runnable, sound, calibration)), calibration
 
 
 def _enough_for_float_activations(

@@ -94,6 +94,11 @@ def test_half_of_the_photos_judge_a_detector(b, trial):
     assert 30 <= case.quantize(task="detect").report["samples"]["judged"] <= 32
 
 
+def test_features_in_the_shape_of_boxes_keep_their_samples_for_the_fit(b, trial):
+    tokens = reshape(b, b.conv(b.input((1, SIDE, SIDE, 3)), 12), 1, SIDE**2, 12)
+    assert trial(tokens, calibration=b.samples(60), fresh=b.samples(2)).quantize().report["samples"]["judged"] == 10
+
+
 def test_the_edge_of_a_mask_of_undeclared_logits_is_its_saliency(b):
     graph = b.finish(b.conv(b.input((1, SIDE, SIDE, 8)), 1))
     logits = np.broadcast_to(np.linspace(-60, 30, SIDE, dtype=np.float32)[:, None], (1, SIDE, SIDE, 1))

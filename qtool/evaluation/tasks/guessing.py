@@ -50,7 +50,7 @@ def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs
 
 def may_detect(options: TaskOptions, graph: Graph) -> bool:
     """By the shapes alone, before any sample has run."""
-    return options.name == "detect" if options.name else _detector(graph, options) is not None
+    return _detector(graph, options) is not None
 
 
 def needs_many_samples(options: TaskOptions, graph: Graph) -> bool:
