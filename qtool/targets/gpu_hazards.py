@@ -46,6 +46,11 @@ def _mixes_groups(op: Operator, producers: Producers) -> bool:
     return is_wrong and len(op.operand(0).shape) == 4 and is_grouped(op) and has_plain_bias
 
 
+def _unpacks_several_filters(op: Operator, producers: Producers) -> bool:
+    has_multiplier = len(op.operand(0).shape) == 4 and op.operand(1).shape[-1:] > op.operand(0).shape[-1:]
+    return has_multiplier and unpacked_codes(op.operand(1), producers) is not None
+
+
 def _flattens(op: Operator, _: Producers) -> bool:
     """The accelerator takes the first axis for the rows, and the last for the features."""
     shape = op.operand(0).declared_shape
@@ -70,6 +75,12 @@ _ONE_SCALE = "miscomputes an EMBEDDING_LOOKUP whose table has one scale"
 _HAZARDS = (
     Hazard("CONV_2D", _skips_pixels, "ignores the stride of a quantized 1x1 CONV_2D", layers.stride_as_slice),
     Hazard("CONV_2D", _mixes_groups, "ignores the groups of this quantized CONV_2D", layers.convolution_for_each_group),
+    Hazard(
+        "DEPTHWISE_CONV_2D",
+        _unpacks_several_filters,
+        "crashes where a DEQUANTIZE of integer weights feeds a DEPTHWISE_CONV_2D with a depth multiplier",
+        layers.depthwise_on_copies,
+    ),
     Hazard(
         "FULLY_CONNECTED",
         _flattens,

@@ -20,6 +20,7 @@ from qtool.targets.capabilities import Bounds
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
 from qtool.targets.oldest_runtime import OldestRuntime
+from qtool.targets.quirks import is_grouped
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.targets.xnnpack import XNNPACK
@@ -123,6 +124,8 @@ class LiteRT(TFLiteKernels):
         forms = super().accepted_forms(op, precision)
         if op.kind == "EMBEDDING_LOOKUP" and precision == "dynamic" and math.prod(op.operand(1).shape[-1:]) % 2:
             return [code for code in forms if "8" in code]  # the kernel takes each row to start on a whole byte
+        if op.kind == "CONV_2D" and precision == "dynamic" and is_grouped(op):
+            return [code for code in forms if not code.endswith("t")]  # the kernel wants a scale for each channel
         if op.kind == "FULLY_CONNECTED" and len(shape := op.operand(1).shape) == 2:
             takes_blocks = shape[0] >= _FEWEST_UNITS_IN_BLOCKS and shape[1] >= _SHORTEST_ROW_IN_BLOCKS
             return [code for code in forms if takes_blocks or not code.endswith("b")]

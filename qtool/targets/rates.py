@@ -98,6 +98,8 @@ def forms_of(kernel: Kernel, work: Work, is_delegated: bool, arithmetic: str) ->
             return ("undelegated float32",) if is_layer and precision != "float16" else ("float32",)
         return (arithmetic, "float32")
     if not is_delegated and kind_of_work != "movement":
+        if precision == "dynamic" and GROUPED in work.names and work.channels > 1:
+            return ("undelegated int8",)  # with a depth multiplier, its kernel is as slow as that
         unpacks = ("undelegated int4",) if is_int4 and precision != "int16" else ()  # on each run
         return (*unpacks, f"undelegated {precision}", "undelegated int8")
     narrow: Names = ()

@@ -17,6 +17,12 @@ def convolution(size=1, stride=1, groups=1):
     return case
 
 
+def multiplied(b):
+    options = {"padding": "SAME", "stride_h": 2, "stride_w": 2, "depth_multiplier": 3}
+    inputs = [b.x((1, 8, 8, 8)), b.weights(1, 3, 3, 24), b.weights(24)]
+    return b.op("DEPTHWISE_CONV_2D", inputs, (1, 4, 4, 24), **options)
+
+
 def flattening(*shape):
     return lambda b: b.op("FULLY_CONNECTED", [b.x(shape), b.weights(32, 64), None], (int(np.prod(shape)) // 64, 32))
 
@@ -28,6 +34,7 @@ HAZARDS = {
     "groups": (convolution(groups=2), {"mode": "int8"}),
     "groups and a stride": (convolution(stride=2, groups=4), INT4),
     "unpacked groups": (convolution(3, groups=2), {"mode": "weight-only"}),
+    "unpacked multiplier": (multiplied, {"mode": "weight-only"}),
     "flattened rows": (flattening(1, 4, 64), {"mode": "dynamic"}),
     "flattened image": (flattening(1, 2, 2, 16), {"mode": "int8"}),
     "unpacked matrix": (flattening(1, 4, 64), {"mode": "weight-only"}),

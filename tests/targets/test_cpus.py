@@ -38,6 +38,13 @@ def test_a_depthwise_filter_that_xnnpack_has_no_kernel_for_leaves_integers(size,
     assert [each.precision for each in kernels_of(graph) if "CONV" in each.op.kind] == ["int8", precision, "int8"]
 
 
+def test_a_grouped_convolution_in_dynamic_range_has_the_scales_that_its_kernel_needs():
+    b = Builder()
+    model = b.model(b.conv(b.input((1, 8, 8, 32)), 32, weights=b.weights(32, 3, 3, 8)))
+    report = qtool.quantize(model, b.samples(4), mode="dynamic", granularity="per-tensor", effort="fast").report
+    assert report["sqnr_db"] > 35
+
+
 def test_an_lstm_is_integer_only_where_that_is_asked_for_since_that_kernel_is_slow():
     b = Builder()
     model, data = b.model(b.dense(b.lstm(b.input((1, 12, 32)), 64), 4)), b.samples(4)

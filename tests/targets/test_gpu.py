@@ -41,7 +41,7 @@ def test_a_hazard_is_reported_and_written_in_an_equivalent_form(name, monkeypatc
     assert min(agreement(plain, mended, arrays, runtime) for runtime in ("litert", "builtin")) > least
 
 
-@pytest.mark.parametrize("name", ["groups and a stride", "flattened rows", "unpacked matrix"])
+@pytest.mark.parametrize("name", ["groups and a stride", "flattened rows", "unpacked matrix", "unpacked multiplier"])
 def test_an_equivalent_form_takes_any_batch(name):
     case, options = HAZARDS[name]
     model, (array,) = build(case)

@@ -63,6 +63,17 @@ def convolution_for_each_group(op: Operator, producers: Producers) -> list[Opera
     return [*steps, Operator("CONCATENATION", list(parts), [result], {"axis": 3})]
 
 
+def depthwise_on_copies(op: Operator, _: Producers) -> list[Operator]:
+    """For a depth multiplier. A float filter of ones repeats each channel, so that every filter has its own."""
+    x, channels = op.operand(0), op.operand(1).shape[-1]
+    copies = _like(x, f"{op.name}/copies", channels)
+    ones = constant(f"{op.name}/ones", np.ones((1, 1, 1, channels)))
+    zeros = constant(f"{op.name}/zeros", np.zeros(channels))
+    options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "depth_multiplier": channels // x.shape[-1]}
+    repeat = Operator(op.kind, [x, ones, zeros], [copies], options)
+    return [repeat, op.replace(inputs=[copies, *op.inputs[1:]], options=op.options | {"depth_multiplier": 1})]
+
+
 def dense_on_rows(op: Operator, _: Producers) -> list[Operator]:
     """A RESHAPE does the flattening that FULLY_CONNECTED would do itself."""
     x, features = op.operand(0), op.operand(1).shape[-1]
