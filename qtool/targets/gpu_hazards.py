@@ -66,6 +66,10 @@ def _unpacks_weights(op: Operator, producers: Producers) -> bool:
     return len(op.operand(1).shape) == 2 and unpacked_codes(op.operand(1), producers) is not None
 
 
+def _leaves_a_part(op: Operator, producers: Producers) -> bool:
+    return {part in producers for part in op.outputs if part.quantization} == {True, False}
+
+
 def _has_table(code: str) -> Callable[[Operator, Producers], bool]:
     return lambda op, _: _reads_codes(op) and op.operand(1).shape[0] > 1 and WeightScheme.of(op.operand(1)).code == code
 
@@ -86,6 +90,12 @@ _HAZARDS = (
         _flattens,
         "refuses or miscomputes a quantized FULLY_CONNECTED that flattens its input",
         layers.dense_on_rows,
+    ),
+    Hazard(
+        "SPLIT SPLIT_V UNPACK",
+        _leaves_a_part,
+        "crashes on a quantized {kind} with a part that nothing reads",
+        layers.parts_as_slices,
     ),
     Hazard("FULLY_CONNECTED", _unpacks_weights, _UNPACKED, layers.dense_as_convolution),
     Hazard("EMBEDDING_LOOKUP", _unpacks_weights, _UNPACKED, layers.lookup_of_codes),
@@ -123,8 +133,13 @@ def int16_findings(model: Model) -> Iterator[Finding]:
         yield Finding("warning", first.name, "gpu", message, "Keep this model off the GPU, or use --mode int8.", "run")
 
 
+def _producers_of_what_is_read(graph: Graph) -> Producers:
+    read = {tensor for op in graph.operators for tensor in op.operands}.union(graph.outputs)
+    return {tensor: op for tensor, op in graph.producers().items() if tensor in read}
+
+
 def _hazards(graph: Graph, model: Model) -> Iterator[tuple[Operator, Hazard]]:
-    producers = graph.producers()
+    producers = _producers_of_what_is_read(graph)
     for hazard in _HAZARDS:
         kinds = hazard.kinds.split() if hazard.in_bundles or not model.is_bundled else ()
         yield from ((op, hazard) for op in graph.operators if op.kind in kinds and hazard.holds(op, producers))
@@ -132,7 +147,7 @@ def _hazards(graph: Graph, model: Model) -> Iterator[tuple[Operator, Hazard]]:
 
 def _rewrite_hazards(graph: Graph, model: Model) -> bool:
     """Whether anything changed. One mend may need another, as a convolution with a stride and groups does."""
-    producers = graph.producers()
+    producers = _producers_of_what_is_read(graph)
     mended = {op: steps for op, hazard in _hazards(graph, model) if (steps := hazard.rewrite_pattern(op, producers))}
     if not mended:
         return False

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qtool.model import Graph, Model
+from qtool.model import Graph, Model, Operator, Tensor
 from tests.support.operator_cases import IMAGE, ROWS, build
 
 INT4 = {"mode": "dynamic", "weights": "int4"}
@@ -23,6 +23,21 @@ def multiplied(b):
     return b.op("DEPTHWISE_CONV_2D", inputs, (1, 4, 4, 24), **options)
 
 
+def one_part_of(kind):
+    def case(b):
+        x, axis = b.conv(b.x((1, 2, 6, 8)), 8), b.constant(-2 if kind == "SPLIT_V" else 2, "int32")
+        inputs, shapes, options = {
+            "SPLIT": ([axis, x], [(1, 2, 3, 8)] * 2, {"num_splits": 2}),
+            "SPLIT_V": ([x, b.constant([2, 4], "int32"), axis], [(1, 2, 2, 8), (1, 2, 4, 8)], {"num_splits": 2}),
+            "UNPACK": ([x], [(1, 6, 8)] * 2, {"num": 2, "axis": 1}),
+        }[kind]
+        parts = [Tensor(f"part{at}", shape) for at, shape in enumerate(shapes)]
+        b.graph.operators.append(Operator(kind, inputs, parts, options))
+        return b.dense(parts[1], 8)
+
+    return case
+
+
 def flattening(*shape):
     return lambda b: b.op("FULLY_CONNECTED", [b.x(shape), b.weights(32, 64), None], (int(np.prod(shape)) // 64, 32))
 
@@ -35,6 +50,9 @@ HAZARDS = {
     "groups and a stride": (convolution(stride=2, groups=4), INT4),
     "unpacked groups": (convolution(3, groups=2), {"mode": "weight-only"}),
     "unpacked multiplier": (multiplied, {"mode": "weight-only"}),
+    "unread part": (one_part_of("SPLIT"), {"mode": "int8"}),
+    "unread uneven part": (one_part_of("SPLIT_V"), {"mode": "int8"}),
+    "unread row": (one_part_of("UNPACK"), {"mode": "int8"}),
     "flattened rows": (flattening(1, 4, 64), {"mode": "dynamic"}),
     "flattened image": (flattening(1, 2, 2, 16), {"mode": "int8"}),
     "unpacked matrix": (flattening(1, 4, 64), {"mode": "weight-only"}),

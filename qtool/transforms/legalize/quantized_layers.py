@@ -13,8 +13,9 @@ from qtool.transforms.editing import Shape, integers
 from qtool.transforms.layers import conv_groups
 from qtool.transforms.legalize.windows import strides
 
-Producers = Mapping[Tensor, Operator]
+Producers = Mapping[Tensor, Operator]  # of the tensors that something reads
 
+_MOST_SLICED_AXES = 5
 UNFINISHED = "/unfinished"  # ends the names of the tensors between a layer and its result
 
 
@@ -72,6 +73,26 @@ def depthwise_on_copies(op: Operator, _: Producers) -> list[Operator]:
     options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "depth_multiplier": channels // x.shape[-1]}
     repeat = Operator(op.kind, [x, ones, zeros], [copies], options)
     return [repeat, op.replace(inputs=[copies, *op.inputs[1:]], options=op.options | {"depth_multiplier": 1})]
+
+
+def parts_as_slices(op: Operator, producers: Producers) -> list[Operator] | None:
+    """For a SPLIT, SPLIT_V or UNPACK. Only the parts that something reads are cut."""
+    x, given = op.operand(int(op.kind == "SPLIT")), op.input({"SPLIT": 0, "SPLIT_V": 2}.get(op.kind, 1))
+    if given and not given.is_constant:
+        return None
+    rank, steps, start = len(x.shape), list[Operator](), 0
+    axis = int(given.array().item() if given else op.options.get("axis", 0)) % rank
+    if x.declared_shape[axis] < 0 or rank > _MOST_SLICED_AXES or (not given and x.declared_shape.count(-1) > 1):
+        return None
+    for part in op.outputs:
+        length = part.shape[axis] if given else 1
+        if part in producers:
+            piece = part if given else _like(x, f"slice_{start}", 1, part, axis)
+            begin, end = ([bound * (at == axis) for at in range(rank)] for bound in (start, start + length))
+            steps.append(_slice(x, [begin, end, [1] * rank], piece, whole_axes=(1 << rank) - 1 - (1 << axis)))
+            steps += [] if given else [open_reshape(piece, part)]
+        start += length
+    return steps
 
 
 def dense_on_rows(op: Operator, _: Producers) -> list[Operator]:
@@ -162,12 +183,16 @@ def _with_row_scales(table: Tensor, scale: Any) -> Tensor:
     return table.replace(quantization=Quantization(np.full(rows, scale, np.float32), np.zeros(rows, np.int64)))
 
 
-def _like(tensor: Tensor, name: str, channels: int, values: Tensor | None = None) -> Tensor:
-    """An activation of this one's shape but for the last axis, in the encoding of `values` if that is given."""
+def _like(tensor: Tensor, name: str, channels: int, values: Tensor | None = None, axis: int = -1) -> Tensor:
+    """An activation of this one's shape but for one axis, in the encoding of `values` if that is given."""
+
+    def resized(shape: Shape) -> Shape:
+        return (*shape[:axis], channels, *shape[axis:][1:])
+
     return (values or tensor).replace(
         name=f"{tensor.name}/{name}",
-        shape=(*tensor.shape[:-1], channels),
-        shape_signature=tensor.shape_signature and (*tensor.shape_signature[:-1], channels),
+        shape=resized(tensor.shape),
+        shape_signature=tensor.shape_signature and resized(tensor.shape_signature),
         data=None,
         origin=None,
     )
