@@ -154,7 +154,7 @@ class LayerwiseExecutor:
             return [None] * self._count
         shape = self._count, len(calls.steps), *tensor.shape
         for at, values in enumerate(spent):
-            if isinstance(values, np.ndarray) and (values.size, values.dtype) == (math.prod(shape), tensor.dtype):
+            if isinstance(values, np.ndarray) and values.size == math.prod(shape) and values.dtype == tensor.dtype:
                 return np.reshape(spent.pop(at), shape)
         return np.empty(shape, tensor.dtype)
 
