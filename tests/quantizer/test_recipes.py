@@ -152,8 +152,10 @@ def test_merged_ranges_give_the_model_of_one_fast_run(cli, tmp_path, build):
         assert cli("calibrate", path, tmp_path / "part.npy", "-o", ranges, "--json").report["samples"] == len(part)
         jsonschema.validate(json.loads(ranges.read_text(), parse_constant=pytest.fail), schema("ranges"))
         flags += ["--ranges", ranges]
-    assert cli("quantize", path, *flags, "--json").report["wide_operators"] == []
-    assert (tmp_path / "model.int8.tflite").read_bytes() == written(tmp_path, path, data, effort="fast")
+    assert cli("quantize", path, *flags, "--prefer", "integer", "--json").report["wide_operators"] == []
+    assert (tmp_path / "model.int8.tflite").read_bytes() == written(
+        tmp_path, path, data, effort="fast", prefer="integer"
+    )
 
 
 def test_ranges_must_fit_the_model():
