@@ -1,4 +1,4 @@
-"""Reads FlatBuffers tables out of a mapped file or bytes, trusting no offset or length in it."""
+"""Reads FlatBuffers tables out of a mapped file, trusting no offset or length in it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _TABLE_BYTES, _ITEM_BYTES = 256, 16
 class _Plan(NamedTuple):
     """How to read every table that shares one vtable."""
 
-    unpack: Callable[[mmap.mmap | bytes, int], tuple[Any, ...]]
+    unpack: Callable[[mmap.mmap, int], tuple[Any, ...]]
     names: list[str]
     references: list[tuple[str, int, Callable[[int], Any]]]
 
@@ -34,7 +34,7 @@ class _Plan(NamedTuple):
 class Decoder:
     """Reading past the end of the file raises struct.error."""
 
-    def __init__(self, mapping: mmap.mmap | bytes) -> None:
+    def __init__(self, mapping: mmap.mmap) -> None:
         self.unknown_fields: list[str] = []  # in the file, but newer than the layouts
         self.end = 0  # of the last string or data read so far
         self._mapping, self._size = mapping, len(mapping)
@@ -63,7 +63,6 @@ class Decoder:
         return [self.table(layout, position) for position in positions or ()]
 
     def span(self, start: int, size: int) -> MappedBuffer:
-        assert isinstance(self._mapping, mmap.mmap), "only a file leaves data in place"
         self._require(start + size)
         return MappedBuffer(self._mapping, start, size)
 
