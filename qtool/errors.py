@@ -47,28 +47,10 @@ class RunError(FileError):
 
 
 class MissingExtraError(QtoolError):
-    """An optional dependency is needed and not installed."""
+    """An optional package, program or driver is needed and not installed."""
 
     kind = "missing-extra"
 
-    def __init__(self, package: str, purpose: str) -> None:
-        super().__init__(f"{purpose} needs the package {package}. Install it with: pip install {package}")
-
-
-class MissingConverterError(MissingExtraError):
-    """There is no onnx2tf to convert an ONNX model."""
-
-    def __init__(self, given: str | os.PathLike[str] | None) -> None:
-        missing = f"--converter {given} is not a program that can be run" if given else "none is on the PATH"
-        QtoolError.__init__(
-            self,
-            f"An ONNX model needs the converter onnx2tf, and {missing}. This gives it an environment of its own:",
-            "  uv tool install --python 3.12 onnx2tf",
-        )
-
-
-class MissingDriverError(MissingExtraError):
-    """LiteRT's GPU accelerator finds nothing that is fit to run on."""
-
-    def __init__(self, message: str) -> None:
-        QtoolError.__init__(self, message)
+    @classmethod
+    def of_package(cls, package: str, purpose: str) -> MissingExtraError:
+        return cls(f"{purpose} needs the package {package}. Install it with: pip install {package}")

@@ -24,7 +24,7 @@ def _rows(entry: Entry, path: str) -> Iterator[Row]:
     try:
         import h5py
     except ImportError:
-        raise MissingExtraError("h5py", f"Reading {path}") from None
+        raise MissingExtraError.of_package("h5py", f"Reading {path}") from None
     try:
         with h5py.File(path, "r") as file:
             if "value" not in file:

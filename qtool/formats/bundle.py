@@ -90,7 +90,7 @@ def needs_extra(purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError:
-        raise MissingExtraError("'tflite-qtool[lm]'", purpose) from None
+        raise MissingExtraError.of_package("'tflite-qtool[lm]'", purpose) from None
 
 
 def is_bundle(source: object) -> TypeGuard[PathLike]:

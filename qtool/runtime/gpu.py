@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from qtool import formats
-from qtool.errors import MissingDriverError, RunError
+from qtool.errors import MissingExtraError, RunError
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.runtime.isolated import IsolatedSession
 from qtool.runtime.litert import to_real, to_stored
@@ -86,7 +86,7 @@ class GpuSession(IsolatedSession):
             result = super()._ask(action, *arguments)
         except RunError as error:
             if error.cause.startswith(_TOO_SLOW):  # which says nothing against the model
-                raise MissingDriverError(f"{_TOO_SLOW}.") from None
+                raise MissingExtraError(f"{_TOO_SLOW}.") from None
             raise
         if _INVALID_SHADER in self._host.printed():  # it carries on, and returns wrong values
             raise RunError(self._shown_path, f"{TITLE} made an invalid shader of it", _REMEDY)
@@ -116,7 +116,7 @@ class _Gpu(Runtime):
 
     def require_installed(self) -> None:
         if not has_driver():
-            raise MissingDriverError("LiteRT finds no GPU. Install a Vulkan driver, such as Mesa's lavapipe.")
+            raise MissingExtraError("LiteRT finds no GPU. Install a Vulkan driver, such as Mesa's lavapipe.")
 
     def isolated(self, model: Model) -> IsolatedSession:
         return GpuSession(model, self.needs_whole)

@@ -21,7 +21,7 @@ class MicroSession:
         try:
             from tflite_micro import runtime
         except ImportError:
-            raise MissingExtraError("tflite-micro", "Running on TFLite Micro") from None
+            raise MissingExtraError.of_package("tflite-micro", "Running on TFLite Micro") from None
 
         self.graph, self._shown_path = model.graphs[0], model.path
         self._has_variables = any(tensor.is_variable for tensor in self.graph.tensors)

@@ -21,7 +21,7 @@ class OnertSession:
             # The package's own `infer` cannot take uint8, so this drives the session that it wraps.
             from onert.native import libnnfw_api_pybind as native
         except ImportError:
-            raise MissingExtraError("onert", "Running on onert") from None
+            raise MissingExtraError.of_package("onert", "Running on onert") from None
 
         self.graph, self._shown_path = model.graphs[0], model.path
         self._errors = (native.exception.OnertError, RuntimeError, ValueError, TypeError)

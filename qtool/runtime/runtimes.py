@@ -33,7 +33,7 @@ class Runtime(NamedTuple):
 
     def require_installed(self) -> None:
         if not self.is_installed():
-            raise MissingExtraError(self.name, f"Running on {self.title}")
+            raise MissingExtraError.of_package(self.name, f"Running on {self.title}")
 
     def open(self, program: Program, graph_index: int = 0, path: Path | None = None) -> Runner:
         """`path` names a file that holds exactly the program's model, so that a runner gets those very bytes."""

@@ -12,7 +12,7 @@ from qtool import formats
 from qtool.api.onnx.original import NO_TELEMETRY, Original, open_original
 from qtool.api.onnx.parity import matched_ports
 from qtool.data.frames import CHANNELS
-from qtool.errors import FileError, MissingConverterError, UsageError
+from qtool.errors import FileError, MissingExtraError, UsageError
 from qtool.formats.output import PathLike
 from qtool.model import Model
 from qtool.model.conversion import Conversion
@@ -45,7 +45,11 @@ def _find(converter: PathLike | None) -> Path:
         raise UsageError(f"The option converter takes a program's path, not {type(converter).__name__}.")
     if found := shutil.which(converter or "onnx2tf"):
         return Path(found).absolute()
-    raise MissingConverterError(converter)
+    missing = f"--converter {converter} is not a program that can be run" if converter else "none is on the PATH"
+    raise MissingExtraError(
+        f"An ONNX model needs the converter onnx2tf, and {missing}. This gives it an environment of its own:",
+        "  uv tool install --python 3.12 onnx2tf",
+    )
 
 
 def _copy(original: Original, folder: Path) -> tuple[Path, int]:
