@@ -6,7 +6,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,7 @@ from qtool.data.naming import match_files, require_all
 from qtool.data.text import excerpt, reading
 from qtool.data.yolo import Box, read_yolo
 from qtool.errors import FileError
-from qtool.model import Array
-
-if TYPE_CHECKING:
-    from qtool.model import Model
+from qtool.model import Array, Model
 
 # COCO's 80 classes have ids up to 90.
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})

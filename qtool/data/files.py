@@ -94,7 +94,7 @@ def _names_samples(fields: list[str]) -> bool:
     return bool(kinds) and (kinds != {"sound"} or sum(to_number(field) is not None for field in fields) < 2)
 
 
-def open_list(entry: Entry, path: str, options: DataOptions) -> Source:
+def read_list(path: str) -> list[list[str]]:
     """Each line names a sample's file, or one file for each input. A label beside them is ignored."""
     groups: list[list[str]] = []
     for row in split_rows(lines := list(read_lines(path, any_bytes=True)), path):
@@ -106,7 +106,7 @@ def open_list(entry: Entry, path: str, options: DataOptions) -> Source:
         elif groups or any(map(kind_by_name, row.cells)):
             cause = f"line {row.line}: {excerpt(line)} names no .npy, .npz, .bin, .wav or image file that exists"
             raise FileError(path, cause, "Give paths that are absolute, or relative to the list's folder.")
-    return open_files(entry, groups, path, options)
+    return groups
 
 
 def _listed_files(line: str, cells: list[str], folder: str) -> list[str] | None:

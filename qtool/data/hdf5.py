@@ -9,18 +9,14 @@ import numpy as np
 
 from qtool.data.arrays import require_numeric
 from qtool.data.ports import MAX_SAMPLE_ELEMENTS, Entry, Port
-from qtool.data.sources import Row, Source, by_position, spooled
+from qtool.data.sources import Row, by_position
 from qtool.errors import FileError, MissingExtraError, QtoolError
 from qtool.model import Array
 
 _REMEDY = "It needs ONE's layout: a dataset /value/SAMPLE/INPUT for each, both counted from 0."
 
 
-def open_hdf5(entry: Entry, path: str) -> Source:
-    return spooled(_rows(entry, path), path)
-
-
-def _rows(entry: Entry, path: str) -> Iterator[Row]:
+def read_hdf5(entry: Entry, path: str) -> Iterator[Row]:
     try:
         import h5py
     except ImportError:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from contextlib import suppress
 
-from qtool.data.kinds import kind_by_name
+from qtool.errors import FileError
 from qtool.text import Redacted
-
-_LONGEST_LIST = 1 << 27  # bytes; a million paths fit
 
 
 def paths_in(sources: object) -> Iterator[str]:
@@ -25,25 +24,15 @@ def paths_in(sources: object) -> Iterator[str]:
 
 def files_of(sources: object) -> Iterator[str]:
     """Those paths, with all that the folders hold and the lists name, whether or not it is read."""
-    from qtool.data.files import files_under
+    from qtool.data.files import files_under, is_list, read_list
 
     for path in paths_in(sources):
         yield path
         if os.path.isdir(path):
             yield from files_under(path)
-        else:
-            for name in map(os.path.expanduser, _listed_names(path)):
-                yield from (name, os.path.join(os.path.dirname(path), name.replace("\\", "/")))
-
-
-def _listed_names(path: str) -> set[str]:
-    """Errs towards too many: each cell, word or start of a line that ends like the name of a sample."""
-    if kind_by_name(path) or not os.path.isfile(path) or os.path.getsize(path) > _LONGEST_LIST:
-        return set()
-    text = os.fsdecode(Path(path).read_bytes().replace(b"\0", b"")).lstrip("\ufeff")
-    lines = [line for line in text.splitlines() if re.search(r"\.[A-Za-z]{3}", line)]
-    cells = [cell.strip() for line in lines for cell in (line, *re.split(r'[,;\t"]', line)) if cell.strip()]
-    return {name for cell in cells for name in (cell, cell.rsplit(maxsplit=1)[0], *cell.split()) if kind_by_name(name)}
+        elif os.path.isfile(path):
+            with suppress(FileError):  # it is no list, or is refused where it is read
+                yield from itertools.chain.from_iterable(read_list(path) if is_list(path) else ())
 
 
 def without_paths(warnings: Iterable[str], *sources: object) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -53,8 +54,6 @@ def map_file(path: StrPath) -> Mapping:
 
 def spill(pieces: Iterable[bytes]) -> Mapping:
     """Maps the pieces, by way of a scratch file that has no name and so cannot be left behind."""
-    import tempfile
-
     with _scratch_errors():
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     with file:
@@ -73,8 +72,6 @@ class ArrayCache:
     """Keeps arrays that are slow to make in a scratch file, for as long as there is room."""
 
     def __init__(self) -> None:
-        import tempfile
-
         with _scratch_errors():
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -97,8 +94,6 @@ class ArrayCache:
 
 @contextmanager
 def _scratch_errors() -> Iterator[None]:
-    import tempfile
-
     try:
         yield
     except OSError as error:

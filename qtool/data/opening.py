@@ -191,9 +191,9 @@ def _open_path(entry: Entry, data: Any, options: DataOptions) -> Source:
     if kind == "npz":
         return stacked(by_name(entry, open_npz(path), path), path)
     if kind == "HDF5":
-        from qtool.data.hdf5 import open_hdf5
+        from qtool.data.hdf5 import read_hdf5
 
-        return open_hdf5(entry, path)
+        return spooled(read_hdf5(entry, path), path)
     from qtool.data import files, sentences
 
     if kind == "folder":
@@ -213,7 +213,9 @@ def _open_list_or_table(entry: Entry, path: str, options: DataOptions) -> Source
 
     hint = "For sentences, add --tokenizer tokenizer.json." if takes_sentences(entry.model) else ""
     try:
-        source = files.open_list(entry, path, options) if files.is_list(path) else tables.open_table(entry, path)
+        if files.is_list(path):
+            return files.open_files(entry, files.read_list(path), path, options)
+        source = tables.open_table(entry, path)
     except FileError as error:
         if not hint:
             raise

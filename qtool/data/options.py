@@ -60,4 +60,4 @@ def split_data_options(options: Mapping[str, Any], allowed: Collection[str]) -> 
 def per_channel(values: float | Sequence[float] | None, default: float) -> tuple[float, ...]:
     if values is None:
         return (default,)
-    return (values,) if isinstance(values, int | float) else tuple(values)
+    return tuple(values) if isinstance(values, Collection) else (values,)
