@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from qtool.cli import output
-from qtool.cli.options import report_options, runner_option
+from qtool.cli.options import choice_option, report_options, runner_option
 from qtool.cli.output import printable
-from qtool.options.choices import CHOICES
 
 if TYPE_CHECKING:
     from qtool.reports.results.check import CheckReport
@@ -22,11 +21,7 @@ _EVIDENCE = {"run": "seen on the real runtime", "read": "read in its source or d
 
 @click.command("check")
 @click.argument("model", type=click.Path())
-@click.option(
-    "--target",
-    type=click.Choice(CHOICES["target"], case_sensitive=False),
-    help="Where the model will run.  [default: litert for TFLite, one for Circle]",
-)
+@choice_option("target", "Where the model will run.  [default: litert for TFLite, one for Circle]")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @runner_option
 @report_options

@@ -16,10 +16,10 @@ from functools import partial
 from typing import NoReturn
 
 from qtool.cli import memory
-from qtool.cli.options import is_model_file
 from qtool.cli.output import fail
 from qtool.cli.scratch import Scratch
 from qtool.cli.streams import divert_native_output, guard_streams
+from qtool.formats.foreign import is_model_file
 
 Run = Callable[[list[str]], int]
 

@@ -8,7 +8,6 @@ import click
 
 from qtool.cli import options, output
 from qtool.cli.drawing import show_facts, show_table, wrapped
-from qtool.options.choices import CHOICES
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
@@ -19,11 +18,7 @@ if TYPE_CHECKING:
 @click.argument("model")
 @click.option("--calibration", "--data", multiple=True, metavar="[NAME=]DATA", help="Real inputs, for integer forms.")
 @click.option("--test", multiple=True, metavar="[NAME=]DATA", help="Other inputs to measure on.  [default: held back]")
-@click.option(
-    "--target",
-    type=click.Choice(CHOICES["target"], case_sensitive=False),
-    help="The device's runtime.  [default: litert; one for Circle]",
-)
+@options.choice_option("target", "The device's runtime.  [default: litert; one for Circle]")
 @options.cpu_option
 @options.task_options
 @options.labels_option
@@ -40,11 +35,8 @@ def command(html: str | None, data_options: DataOptions, as_json: bool, **flags:
     from qtool.reports import choices
 
     options.require_outputs([(html, HTML)], flags["model"])
-    flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
-    del flags["input_shapes"]
-    given = {name: value for name, value in flags.items() if value is not False and value not in ((), {})}
     with output.progress_bar() as progress:
-        report = explore(**given, progress=progress)
+        report = explore(**options.as_keywords(flags, data_options), progress=progress)
     if html is not None:
         write_text(html, choices.render(report), HTML)
     output.finish(report, as_json, _show)

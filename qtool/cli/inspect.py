@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from qtool.cli import inspect_text
-from qtool.cli.options import is_model_file, report_options
+from qtool.cli.options import report_options
 from qtool.cli.output import finish
+from qtool.formats.foreign import is_model_file
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

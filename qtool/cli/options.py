@@ -14,9 +14,10 @@ import click
 from qtool import runtime
 from qtool.errors import UsageError
 from qtool.evaluation.tasks import TASKS
-from qtool.targets.cpus import CPU_NAMES
+from qtool.options.choices import CHOICES
 
 if TYPE_CHECKING:
+    from qtool.data import DataOptions
     from qtool.formats.output import Kind, PathLike
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -28,29 +29,30 @@ class Bytes(click.IntRange):
     name = "number of bytes, such as 30000"
 
 
+def choice_option(name: str, help_text: str, metavar: str | None = None) -> Callable[[Command], Command]:
+    kind = click.Choice(CHOICES[name], case_sensitive=False)
+    return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help_text)
+
+
+def _together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """One decorator for several flags, which the help lists in this order."""
+    return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
+
+
 threads_option = click.option(
     "--threads", type=click.IntRange(1), metavar="N", help="[default: every core that it may use]"
 )
 converter_option = click.option(
     "--converter", metavar="PROGRAM", help="The onnx2tf that converts an ONNX model.  [default: the one on PATH]"
 )
-cpu_option = click.option(
-    "--cpu",
-    type=click.Choice(CPU_NAMES, case_sensitive=False),
-    metavar="NAME",
-    help=f"Whose costs count: {', '.join(CPU_NAMES)}.  [default: generic]",
-)
+cpu_option = choice_option("cpu", f"Whose costs count: {', '.join(CHOICES['cpu'])}.  [default: generic]", "NAME")
 runner_option = click.option(
     "--runner", metavar="COMMAND", help="Run the quantized model with this command, as on a board or a simulator."
 )
-
-
-def report_options(command: Command) -> Command:
-    """Adds --json, passed as `as_json`, and --debug."""
-    command = click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks and native output.")(
-        command
-    )
-    return click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")(command)
+report_options = _together(
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text."),
+    click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks and native output."),
+)
 
 
 def require_outputs(outputs: Sequence[tuple[PathLike | None, Kind]], *inputs: object) -> None:
@@ -67,14 +69,6 @@ def require_outputs(outputs: Sequence[tuple[PathLike | None, Kind]], *inputs: ob
         require_writable(path, *(files_of(inputs) if may_be_sample else paths_in(inputs)), kind=kind)
 
 
-def is_model_file(path: str) -> bool:
-    """By the identifier alone, which needs none of the heavy imports."""
-    if os.path.isfile(path):
-        with suppress(OSError), open(path, "rb") as file:
-            return file.read(8)[4:] in (b"TFL3", b"CIR0")
-    return False
-
-
 class _Numbers(click.ParamType):  # type: ignore[type-arg]
     name = "numbers"
 
@@ -85,32 +79,31 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
             self.fail(f"{value!r} is not a number, or numbers between commas such as 123.7,116.3,103.5.", param, ctx)
 
 
-def _pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
-    pairs = tuple(value.rpartition("=")[::2] for value in values)
-    for value, pair in zip(values, pairs, strict=True):
-        if not all(pair):
-            raise click.BadParameter(f"{value!r} is not of the form {param.metavar}.")
-    return pairs
+def pairs_option(
+    *names: str, parse: Callable[[str], object], hint: str, gather: Callable[[Any], object] = dict, **settings: Any
+) -> Callable[[Command], Command]:
+    """A flag that is given as NAME=VALUE any number of times. `parse` raises ValueError for a wrong VALUE."""
+
+    def pair(word: str) -> tuple[str, object]:
+        name, _, value = word.rpartition("=")
+        with suppress(ValueError):
+            if name and value:
+                return name.strip(), parse(value)
+        raise click.BadParameter(f"{word!r} is not of the form {settings['metavar']}. {hint}")
+
+    return click.option(*names, multiple=True, callback=lambda ctx, param, words: gather(map(pair, words)), **settings)
 
 
-def _shapes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
-    try:
-        pairs = _pairs(ctx, param, values)
-        return {name: tuple(map(int, shape.strip("[]() ").replace("x", ",").split(","))) for name, shape in pairs}
-    except ValueError:
-        raise click.BadParameter("a shape is whole numbers between commas, as in NAME=1,224,224,3.") from None
-
-
-input_shape_option = click.option(
+input_shape_option = pairs_option(
     "--input-shape",
     "input_shapes",
-    multiple=True,
     metavar="NAME=1,H,W,C",
-    callback=_shapes,
+    parse=lambda shape: tuple(map(int, shape.strip("[]() ").replace("x", ",").split(","))),
+    hint="A shape is whole numbers between commas, as in NAME=1,224,224,3.",
     help="Fix the shape of a dynamic input.",
 )
 
-_DATA_FLAGS = (
+_data_flags = _together(
     click.option("--samples", type=click.IntRange(1), metavar="N", help="Use only N samples, from all over the data."),
     input_shape_option,
     click.option("--mean", type=_Numbers(), metavar="M[,M,M]", help="Images become (pixel - mean) / std, on 0..255."),
@@ -123,11 +116,12 @@ _DATA_FLAGS = (
     click.option("--bgr", is_flag=True, help="The model takes blue, green, red."),
     click.option("--sample-rate", type=int, metavar="HZ", help="Clips are resampled to it.  [default: the metadata's]"),
     click.option("--tokenizer", metavar="FILE", help="Turns text into the model's tokens. A bundle has its own."),
-    click.option(
+    pairs_option(
         "--state",
-        multiple=True,
         metavar="OUT=IN",
-        callback=_pairs,
+        parse=str,
+        hint="Name an output, and the input that it feeds.",
+        gather=tuple,
         help="Feed that output back as that input; * pairs many.",
     ),
     click.option("--sequence", is_flag=True, help="Each DATA is consecutive steps, so the model's variables persist."),
@@ -145,32 +139,29 @@ def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
         options.validate()
         return command(*arguments, data_options=options, **flags)
 
-    return functools.reduce(lambda decorated, flag: flag(decorated), reversed(_DATA_FLAGS), gathered)
+    return _data_flags(gathered)
 
 
-def _goals(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
-    try:
-        return {name.strip(): float(value) for name, value in _pairs(ctx, param, values)}
-    except ValueError:
-        raise click.BadParameter("a goal is a figure's name and a number, as in agreement=99.") from None
+def as_keywords(flags: dict[str, Any], data_options: DataOptions) -> dict[str, Any]:
+    """The flags that were given, as a recipe spells them."""
+    state = dict(data_options.state)
+    if len(state) < len(set(data_options.state)):
+        raise UsageError("--state gives one output to two inputs, which a recipe cannot hold. Give each output once.")
+    every = flags | data_options._asdict() | {"state": state}
+    every["input_shape"] = every.pop("input_shapes")
+    return {name: value for name, value in every.items() if value is not False and value not in ((), {})}
 
 
-def task_options(command: Command) -> Command:
-    """Adds the flags that say what the model is for."""
-    kind = click.Choice(list(TASKS), case_sensitive=False)
-    flags = (
-        click.option("--task", type=kind, help="What the model does, to measure it by that."),
-        click.option(
-            "--logits",
-            multiple=True,
-            metavar="OUTPUT[=sigmoid|softmax]",
-            help="You read this output (a name or an index) through that function.",
-        ),
-        click.option("--ignore-output", multiple=True, metavar="GLOB", help="Do not judge these outputs."),
-    )
-    return functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
-
-
+task_options = _together(
+    choice_option("task", "What the model does, to measure it by that."),
+    click.option(
+        "--logits",
+        multiple=True,
+        metavar="OUTPUT[=sigmoid|softmax]",
+        help="You read this output (a name or an index) through that function.",
+    ),
+    click.option("--ignore-output", multiple=True, metavar="GLOB", help="Do not judge these outputs."),
+)
 labels_option = click.option(
     "--labels", metavar="PATH", help="The truth: classes, their folders, COCO JSON, YOLO text files, or masks."
 )
@@ -181,11 +172,11 @@ def _figure_names(ctx: click.Context, param: click.Parameter, incomplete: str) -
     return sorted({f"{name}=" for task in tasks for name in TASKS[task].figures if name.startswith(incomplete)})
 
 
-goal_option = click.option(
+goal_option = pairs_option(
     "--goal",
-    multiple=True,
     metavar="NAME=VALUE",
-    callback=_goals,
+    parse=float,
+    hint="A goal is a figure's name and a number, as in agreement=99.",
     shell_complete=_figure_names,
     help="A figure of the task to reach, or exit 1.",
 )

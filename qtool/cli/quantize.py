@@ -2,50 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from qtool.cli.options import (
-    Bytes,
-    converter_option,
-    cpu_option,
-    data_options,
-    goal_option,
-    labels_option,
-    report_options,
-    require_outputs,
-    runner_option,
-    task_options,
-    threads_option,
-)
+from qtool.cli import options
 from qtool.cli.output import finish, progress_bar
 from qtool.cli.task_bundle_text import show_bundle
-from qtool.options.choices import CHOICES
 
 if TYPE_CHECKING:
     from qtool.data import DataOptions
 
 
-def _choice(name: str, help_text: str) -> Callable[[Any], Any]:
-    kind = click.Choice(CHOICES[name], case_sensitive=False)
-    return click.option(f"--{name.replace('_', '-')}", type=kind, help=help_text)
-
-
-def _ranges(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, list[float]]:
-    ranges = {}
-    for value in values:
-        pattern, _, ends = value.rpartition("=")
-        try:
-            low, high = map(float, ends.split(":"))
-        except ValueError:
-            pattern = ""
-        if not pattern:
-            raise click.BadParameter(f"{value!r} is not of the form GLOB=LO:HI, as in 'input=-1:1'.")
-        ranges[pattern] = [low, high]
-    return ranges
+def _range(text: str) -> list[float]:
+    low, high = map(float, text.split(":"))
+    return [low, high]
 
 
 def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> None:
@@ -69,31 +41,40 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 )
 @click.option("--self-calibrate", is_flag=True, help="Calibrate a language model on text that it writes itself.")
 @click.option("--ranges", multiple=True, metavar="FILE", help="Ranges from `qtool calibrate`; several are merged.")
-@_choice("target", "The device's runtime. It picks the defaults.  [default: litert; one for Circle]")
-@click.option(
-    "--oldest-runtime",
-    type=click.Choice(CHOICES["oldest_runtime"], case_sensitive=False),
+@options.choice_option("target", "The device's runtime. It picks the defaults.  [default: litert; one for Circle]")
+@options.choice_option(
+    "oldest_runtime",
+    "That must run the result, such as litert-1.4.  [default: tflite-2.14, or what the model or a flag needs]",
     metavar="NAME",
-    help="That must run the result, such as litert-1.4.  [default: tflite-2.14, or what the model or a flag needs]",
 )
-@cpu_option
-@_choice("arithmetic", "Of float operators; float16 is for Arm.  [default: float32; measured for arm-dotprod]")
-@_choice("mode", "[default: int8 with data, else dynamic]")
-@_choice("weights", "[default: int8]")
+@options.cpu_option
+@options.choice_option(
+    "arithmetic", "Of float operators; float16 is for Arm.  [default: float32; measured for arm-dotprod]"
+)
+@options.choice_option("mode", "[default: int8 with data, else dynamic]")
+@options.choice_option("weights", "[default: int8]")
 @click.option("--block-size", type=click.IntRange(1), metavar="N", help="Give every N int4 weights a scale.")
-@_choice("granularity", "Of the weights' scales.  [default: per-channel]")
-@_choice("input_type", "[default: float32; integer on microcontrollers]")
-@_choice("output_type", "[default: float32; integer on microcontrollers]")
-@_choice("prefer", "Leave operators float where that is faster, or never.  [default: speed on litert]")
-@_choice("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
+@options.choice_option("granularity", "Of the weights' scales.  [default: per-channel]")
+@options.choice_option("input_type", "[default: float32; integer on microcontrollers]")
+@options.choice_option("output_type", "[default: float32; integer on microcontrollers]")
+@options.choice_option("prefer", "Leave operators float where that is faster, or never.  [default: speed on litert]")
+@options.choice_option("effort", "fast is plain min/max; best may take minutes.  [default: normal]")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Write the fastest form that reaches this, or exit 1.")
-@task_options
-@labels_option
-@goal_option
-@click.option("--max-bytes", type=Bytes(1), metavar="N", help="Write the most accurate form that fits, or exit 1.")
+@options.task_options
+@options.labels_option
+@options.goal_option
+@click.option(
+    "--max-bytes", type=options.Bytes(1), metavar="N", help="Write the most accurate form that fits, or exit 1."
+)
 @click.option("--strict", is_flag=True, help="Widen nothing; exit 1 if an operator has no integer kernel.")
 @click.option("--keep-float", multiple=True, metavar="GLOB", help="Leave these tensors or operator types float.")
-@click.option("--set-range", multiple=True, metavar="GLOB=LO:HI", callback=_ranges, help="Replace calibrated ranges.")
+@options.pairs_option(
+    "--set-range",
+    metavar="GLOB=LO:HI",
+    parse=_range,
+    hint="An example is 'input=-1:1'.",
+    help="Replace calibrated ranges.",
+)
 @click.option("--cut-at", multiple=True, metavar="TENSOR", help="Make these tensors the outputs.")
 @click.option("--split-outputs", is_flag=True, help="Give unlike quantities, such as boxes and scores, an output each.")
 @click.option("--keep-outliers", is_flag=True, help="Keep samples that look corrupt.")
@@ -101,11 +82,11 @@ def _refuse_stray(ctx: click.Context, param: click.Parameter, values: tuple[str,
 @click.option("--recipe", metavar="FILE", help="Read options and rules from JSON, or from ONE's qconf.")
 @click.option("--save-recipe", metavar="FILE", help="Write the options, and the precisions that were found.")
 @click.option("-v", "--verbose", is_flag=True, help="List the operators that were left wider, and the techniques.")
-@runner_option
-@converter_option
-@threads_option
-@data_options
-@report_options
+@options.runner_option
+@options.converter_option
+@options.threads_option
+@options.data_options
+@options.report_options
 def command(
     model: str,
     recipe: str | None,
@@ -128,15 +109,12 @@ def command(
     from qtool.formats.output import MODEL, RECIPE, is_same_file, write_text
     from qtool.options.settings import default_output
 
-    flags |= data_options._asdict() | {"input_shape": data_options.input_shapes, "state": dict(data_options.state)}
-    del flags["input_shapes"]
-    given = {name: value for name, value in flags.items() if value is not False and value not in ((), {})}
-    request = make_request(model, recipe, given)
+    request = make_request(model, recipe, options.as_keywords(flags, data_options))
     default = default_output(model, request.settings, "target" in request.options)
     output = request.output or default.with_suffix(f".{request.extension}")
     if recipe and save_recipe and is_same_file(recipe, save_recipe):
         raise click.UsageError(f"--save-recipe {save_recipe} has the same path as --recipe. Give it another.")
-    require_outputs([(flags["output"] or output, MODEL), (save_recipe or None, RECIPE)], model, recipe)
+    options.require_outputs([(flags["output"] or output, MODEL), (save_recipe or None, RECIPE)], model, recipe)
     with progress_bar() as progress:
         result = run_pipeline(request._replace(output=output), progress)
     if save_recipe:

@@ -63,6 +63,10 @@ _SIGNATURES = (
 )
 
 
+def is_model_file(path: str) -> bool:
+    return head_of(path)[4:8] in (b"TFL3", b"CIR0")
+
+
 def is_onnx(source: object) -> TypeGuard[str | os.PathLike[str]]:
     """Protobuf has no identifier, so the extension counts for a file that is not known to be something else."""
     if not isinstance(source, str | os.PathLike) or not (head := head_of(source)):

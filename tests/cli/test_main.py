@@ -80,6 +80,12 @@ def test_data_flags():
     assert parsed(f"{line} --sequence") == DataOptions(5, shapes, (1, 2, 3), (2,), "crop", True, (("y", "x"),), True)
 
 
+def test_no_state_is_dropped_without_a_word(cli):
+    outcome = cli("quantize", MODEL, "--data", DATA, "--state", "y=a", "--state", "y=b")
+    assert outcome.code == 2
+    assert "one output to two inputs" in outcome.err
+
+
 @pytest.mark.parametrize("line", ["--samples 0", "--input-shape 1,2", "--input-shape a=b", "--mean a", "--state y"])
 def test_malformed_data_flags(line):
     assert f"Invalid value for '{line.split()[0]}'" in parsed(line)
