@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from typing import TYPE_CHECKING
 
 import click
 
-from qtool.cli.output import printable, runtimes_in_words
+from qtool.cli.output import printable, runtimes_in_words, size_in_words
 
 if TYPE_CHECKING:
     from qtool.reports.results.compare import TextReport
@@ -26,14 +27,12 @@ _COLUMN = 37  # two of them fit a terminal of 80
 def show_quantized(report: QuantizeReport, verdict: list[str], more: list[str]) -> None:
     """`more` lists the operators that were left wider."""
     settings, language = report["settings"], report["language"]
-    after, total = report["output"]["bytes"], sum(language["weights"].values())
-    before = report["input"]["bytes"] or after
     lines = [
         f"Wrote {report['output']['path']} ({settings['mode']}, for {settings['target']})",
         *verdict,
-        f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
+        f"  Size       {size_in_words(report)}",
     ]
-    if total:
+    if total := sum(language["weights"].values()):
         shares = (f"{count / total:.1%} {form}" for form, count in language["weights"].items())
         lines.append(f"  Weights    {', '.join(shares)}")
     if len(language["sections"]) > 1:
@@ -75,6 +74,5 @@ def show_continuations(language: TextReport) -> None:
     for sample in language["continuations"]:
         click.echo(f"\nAfter {printable(repr(sample['prompt']))}")
         columns = [[side, *textwrap.wrap(printable(" ".join(sample[side].split())), _COLUMN)] for side in speed]
-        for row in range(max(map(len, columns))):
-            left, right = (column[row] if row < len(column) else "" for column in columns)
+        for row, (left, right) in enumerate(itertools.zip_longest(*columns, fillvalue="")):
             click.secho(f"  {left:{_COLUMN}} | {right}", dim=not row)

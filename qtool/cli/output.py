@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from qtool.reports.results.common import Report
+    from qtool.reports.results.quantize import QuantizeReport
     from qtool.targets.litert_versions import RuntimesReport
 
 AnyReport = TypeVar("AnyReport", bound="Report")
@@ -36,6 +37,12 @@ def print_json(report: Mapping[str, object]) -> None:
     import json
 
     click.echo(json.dumps(report, indent=2, allow_nan=False))
+
+
+def size_in_words(report: QuantizeReport) -> str:
+    after = report["output"]["bytes"]
+    before = report["input"]["bytes"] or after
+    return f"{before:,} -> {after:,} bytes ({after / before:.0%})"
 
 
 def runtimes_in_words(report: RuntimesReport) -> str:

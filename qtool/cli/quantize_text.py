@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from qtool.cli.language_text import show_quantized
-from qtool.cli.output import printable, runtimes_in_words
+from qtool.cli.output import printable, runtimes_in_words, size_in_words
 from qtool.evaluation.tasks import TASKS
 from qtool.options.choices import STATIC
 from qtool.reports.content import latency_facts
@@ -16,7 +16,6 @@ from qtool.reports.verdict import in_words
 from qtool.targets import TARGETS
 
 if TYPE_CHECKING:
-    from qtool.evaluation.latency import Latency
     from qtool.evaluation.tasks.task import TaskReport
     from qtool.reports.results.quantize import QuantizeReport, WideOperator
 
@@ -37,11 +36,10 @@ _RUNTIMES = {
 def show_summary(report: QuantizeReport, *, verbose: bool) -> None:
     verdict = [f"  Verdict    {in_words(report['verdict'])}"]
     verdict += [f"             {each['message']}" for each in report["diagnostics"] if each["code"] == "outside-margin"]
-    left = (_wide_operators if verbose else _commonest_reasons)(report["wide_operators"])
+    left = _left_wide(report["wide_operators"], verbose=verbose)
     if "language" in report:
         return show_quantized(report, verdict, _unproved_target(report) + left)
-    settings, after = report["settings"], report["output"]["bytes"]
-    before = report["input"]["bytes"] or after
+    settings = report["settings"]
     weights = ", int4 weights" if settings["weights"] == "int4" else ""
     counts = ", ".join(f"{count} {precision}" for precision, count in report["operators"].items())
     lines = [
@@ -50,8 +48,8 @@ def show_summary(report: QuantizeReport, *, verbose: bool) -> None:
         *_task(report["task"]),
         f"  {_accuracy(report)}",
         *_unproved_target(report),
-        f"  Size       {before:,} -> {after:,} bytes ({after / before:.0%})",
-        *_latency(report["latency"]),
+        f"  Size       {size_in_words(report)}",
+        *(f"  {label:10} {fact}" for label, fact in latency_facts(report["latency"]).items()),
         f"  Operators  {counts or 'none on float tensors'}",
     ]
     if settings["arithmetic"] == "float16":
@@ -98,10 +96,6 @@ def _task(task: TaskReport | None) -> list[str]:
     return [f"  Task       {task['name']}: {name} {figures[name]:.4g}{unit}{whose}{interval}{others}, against {truth}"]
 
 
-def _latency(latency: Latency) -> list[str]:
-    return [f"  {label:10} {fact}" for label, fact in latency_facts(latency).items()]
-
-
 def _accuracy(report: QuantizeReport) -> str:
     samples, runtime = report["samples"], report["proved_on"]
     proof = f"run on {_RUNTIMES.get(runtime, runtime)}" if runtime else _PROOFS[report["proof"]]
@@ -132,26 +126,21 @@ def _unproved_target(report: QuantizeReport) -> list[str]:
     return [f"  Target     {target} was not run: only its rules were applied.{remedy}"]
 
 
-def _commonest_reasons(operators: list[WideOperator]) -> list[str]:
+def _left_wide(operators: list[WideOperator], *, verbose: bool) -> list[str]:
+    """Every operator under its reason, or only the commonest reasons."""
     by_reason = defaultdict(list)
     for op in operators:
-        by_reason[op["precision"], op["reason"]].append(op)
-    ranked = sorted(by_reason.items(), key=lambda item: -len(item[1]))[:_SHOWN_REASONS]
+        by_reason[op["precision"], op["reason"]].append(f"{op['type']} {op['short_name']}")
     lines = []
+    if verbose:
+        for (precision, reason), names in by_reason.items():
+            lines += [f"  Left {precision}: {reason}", *(f"    {name}" for name in names)]
+        return lines
+    ranked = sorted(by_reason.items(), key=lambda item: -len(item[1]))[:_SHOWN_REASONS]
     for (precision, reason), alike in ranked:
-        which = f"{alike[0]['type']} {alike[0]['short_name']}" if len(alike) == 1 else f"{len(alike)} operators"
+        which = alike[0] if len(alike) == 1 else f"{len(alike)} operators"
         lines.append(f"  Left       {which} in {precision}: {reason}")
     if len(operators) > len(lines):
         rest = len(operators) - sum(len(alike) for _, alike in ranked)
         lines[-1] += f" (--verbose lists them{f' and {rest} more' * bool(rest)})"
-    return lines
-
-
-def _wide_operators(operators: list[WideOperator]) -> list[str]:
-    by_reason = defaultdict(list)
-    for op in operators:
-        by_reason[op["precision"], op["reason"]].append(f"    {op['type']} {op['short_name']}")
-    lines = []
-    for (precision, reason), names in by_reason.items():
-        lines += [f"  Left {precision}: {reason}", *names]
     return lines

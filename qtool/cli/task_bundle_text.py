@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from qtool.cli.output import printable
+from qtool.cli.output import printable, size_in_words
 
 if TYPE_CHECKING:
     from qtool.reports.results.quantize import QuantizeReport
@@ -15,21 +15,18 @@ if TYPE_CHECKING:
 def show_bundle(report: QuantizeReport) -> None:
     from qtool.reports.verdict import in_words
 
-    lines = [f"Wrote {report['output']['path']}: {_size(report)}", f"  The verdict is {in_words(report['verdict'])}"]
+    lines = [
+        f"Wrote {report['output']['path']}: {size_in_words(report)}",
+        f"  The verdict is {in_words(report['verdict'])}",
+    ]
     for member in report["members"]:
         if not (own := member["report"]):
             lines.append(f"  {member['name']}: unchanged, since {member['kept']}")
             continue
         counts = ", ".join(f"{count} {precision}" for precision, count in own["operators"].items())
-        lines += [f"  {member['name']}: {_size(own)}; operators: {counts}", f"    {_figures(own)}"]
+        lines += [f"  {member['name']}: {size_in_words(own)}; operators: {counts}", f"    {_figures(own)}"]
     lines.append("Each model was tried alone, and the bundle was not run in MediaPipe.")
     click.echo("\n".join(map(printable, lines)))
-
-
-def _size(report: QuantizeReport) -> str:
-    after = report["output"]["bytes"]
-    before = report["input"]["bytes"] or after
-    return f"{before:,} -> {after:,} bytes ({after / before:.0%})"
 
 
 def _figures(report: QuantizeReport) -> str:

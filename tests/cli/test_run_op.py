@@ -157,7 +157,7 @@ def test_parameters_from_a_model(run_op, tmp_path, format, runtime):
     for choice in ("", "--op 0", "--op y"):
         report = run_op(f"rsqrt --model model {choice} --json").report
         assert (report["runtime"], report["results"]) == (runtime, expected)
-    assert "0  y" in run_op("rsqrt --model model --op other").err
+    assert "  0  y" in run_op("rsqrt --model model --op other").err.splitlines()
     assert run_op("rsqrt --model model --dtype int16").code == 2
 
 

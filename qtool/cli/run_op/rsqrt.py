@@ -176,8 +176,8 @@ def _operator_of(path: Path, wanted: str | None) -> tuple[Model, Operator]:
     named = [op for _, op in found if wanted in (None, op.name)] or [op for index, op in found if wanted == str(index)]
     if not named or (wanted is None and len(named) > 1):
         cause = f"has {len(found)} RSQRT operators" if named else f"has no RSQRT operator {wanted!r}"
-        listing = "".join(f"\n  {index}  {op.name}" for index, op in found[:20])
-        raise UsageError(f"{path} {cause}. Choose with --op, by index or name:{listing}")
+        listing = (f"  {index}  {op.name}" for index, op in found[:20])
+        raise UsageError(f"{path} {cause}. Choose with --op, by index or name:", *listing)
     return model, named[0]
 
 
