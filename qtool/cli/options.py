@@ -34,7 +34,7 @@ def choice_option(name: str, help_text: str, metavar: str | None = None) -> Call
     return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help_text)
 
 
-def _together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
     """One decorator for several flags, which the help lists in this order."""
     return lambda command: functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
@@ -49,7 +49,7 @@ cpu_option = choice_option("cpu", f"Whose costs count: {', '.join(CHOICES['cpu']
 runner_option = click.option(
     "--runner", metavar="COMMAND", help="Run the quantized model with this command, as on a board or a simulator."
 )
-report_options = _together(
+report_options = together(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text."),
     click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks and native output."),
 )
@@ -103,7 +103,7 @@ input_shape_option = pairs_option(
     help="Fix the shape of a dynamic input.",
 )
 
-_data_flags = _together(
+_data_flags = together(
     click.option("--samples", type=click.IntRange(1), metavar="N", help="Use only N samples, from all over the data."),
     input_shape_option,
     click.option("--mean", type=_Numbers(), metavar="M[,M,M]", help="Images become (pixel - mean) / std, on 0..255."),
@@ -152,7 +152,7 @@ def as_keywords(flags: dict[str, Any], data_options: DataOptions) -> dict[str, A
     return {name: value for name, value in every.items() if value is not False and value not in ((), {})}
 
 
-task_options = _together(
+task_options = together(
     choice_option("task", "What the model does, to measure it by that."),
     click.option(
         "--logits",

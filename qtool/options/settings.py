@@ -12,7 +12,7 @@ from qtool.evaluation.goals import Goal, goals_from
 from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.guessing import resolve_task
 from qtool.evaluation.tasks.task import TaskOptions
-from qtool.formats.files import require_model_name
+from qtool.formats.files import format_for, require_model_name
 from qtool.model import Model
 from qtool.model.origins import mark_origins
 from qtool.options.choices import STATIC
@@ -135,14 +135,13 @@ def default_output(model_path: str | os.PathLike[str], settings: Settings, targe
 
 
 def _format(target: str | None, model: Model, output: Path | None) -> str:
-    extension = output.suffix.lower() if output else ""
     require_model_name(output or "")
-    named = extension[1:] if extension in (".tflite", ".circle") else None
+    named = format_for(output or "", default="")
     if target is None:
         return named or model.format
     reader = TARGETS[target]
     if named and named not in (reader.format, *reader.also_reads, *reader.imports):
-        raise UsageError(f"{reader.title} cannot read {extension} files. End {output} in .{reader.format}.")
+        raise UsageError(f"{reader.title} cannot read .{named} files. End {output} in .{reader.format}.")
     return named or reader.format
 
 
@@ -182,9 +181,9 @@ def _default_mode(target: Target, calibrated: bool) -> str:
 def _validate(settings: Settings, has_data: bool, has_ranges: bool) -> None:
     mode = settings.mode
     if not settings.is_static:
-        for name in ("input_type", "output_type"):
-            if getattr(settings, name) != "float32":
-                raise UsageError(f"{_flag(name)} needs a full-integer mode and --calibration DATA, not --mode {mode}.")
+        for flag, dtype in (("--input-type", settings.input_type), ("--output-type", settings.output_type)):
+            if dtype != "float32":
+                raise UsageError(f"{flag} needs a full-integer mode and --calibration DATA, not --mode {mode}.")
         if any(rule.range or rule.precision in STATIC for rule in settings.rules):
             raise UsageError(f"--mode {mode} quantizes no activations, so it takes no ranges or integer precisions.")
     settings.target.validate(
@@ -199,10 +198,6 @@ def _validate(settings: Settings, has_data: bool, has_ranges: bool) -> None:
         raise UsageError(f"--effort {settings.effort.name} needs the samples themselves. Add --calibration DATA.")
     if settings.goals and not has_data:
         raise UsageError(f"{settings.goals[0]} needs samples to measure it on: add --calibration DATA.")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _as_list(value: Any) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 
-from qtool.cli.options import Command
+from qtool.cli.options import Command, together
 from qtool.cli.output import printable
 from qtool.data import read_array
 from qtool.errors import FileError
@@ -33,26 +33,22 @@ class Variant(NamedTuple):
             return np.asarray((self.values != other) & ~(np.isnan(self.values) & np.isnan(other)) & ~self.fails)
 
 
-def result_options(command: Command) -> Command:
-    """Adds -o and --expect, passed as `output` and `expect`."""
-    expect = click.option(
-        "--expect", type=click.Path(path_type=Path), metavar="FILE", help="Exit with 1 if these results differ."
-    )
-    output = click.option(
-        "-o",
-        "--output",
-        type=click.Path(path_type=Path),
-        metavar="FILE",
-        callback=require_suffix,
-        help=f"Write the results: {', '.join(SUFFIXES)}.",
-    )
-    return output(expect(command))
-
-
-def require_suffix(ctx: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+def _require_suffix(ctx: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
     if path and path.suffix.lower() not in SUFFIXES:
         raise click.BadParameter(f"{path} must end in one of {', '.join(SUFFIXES)}.")
     return path
+
+
+def output_option(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, type=click.Path(path_type=Path), metavar="FILE", callback=_require_suffix, help=help)
+
+
+result_options = together(
+    output_option("-o", "--output", help=f"Write the results: {', '.join(SUFFIXES)}."),
+    click.option(
+        "--expect", type=click.Path(path_type=Path), metavar="FILE", help="Exit with 1 if these results differ."
+    ),
+)
 
 
 def read_numbers(path: Path, raw_dtype: str) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,17 +25,13 @@ if TYPE_CHECKING:
     from qtool.data import DataOptions
 
 
-def _vector_option(flag: str, text: str) -> Callable[[options.Command], options.Command]:
-    return click.option(flag, type=click.Path(path_type=Path), metavar="FILE", callback=files.require_suffix, help=text)
-
-
 @click.command("layer")
 @click.argument("path", metavar="MODEL")
 @click.option("--op", "wanted", required=True, metavar="NAME|INDEX", help="The layer, as qtool inspect lists it.")
 @click.option("--data", multiple=True, required=True, metavar="[SIGNATURE=]DATA", help="Inputs of the whole model.")
 @click.option("--runtime", type=RUNTIMES, default="litert", show_default=True, help="Whose rounding to use and check.")
-@_vector_option("--accumulators", "Write the sums that enter the output stage, bias included.")
-@_vector_option("--inputs", "Write the codes that enter the layer.")
+@files.output_option("--accumulators", help="Write the sums that enter the output stage, bias included.")
+@files.output_option("--inputs", help="Write the codes that enter the layer.")
 @files.result_options
 @options.data_options
 @options.report_options
