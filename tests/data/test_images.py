@@ -185,6 +185,11 @@ def test_a_normalization_for_pixels_of_0_to_1_is_refused(tmp_path, mean, std, ad
             opened(taking((1, 4, 6, 3)), data, mean=mean, std=std)
 
 
+def test_a_mean_may_be_a_numpy_scalar():
+    plain, scalar = (opened(taking((1, 4, 6, 3)), PIXELS, mean=mean, std=64)[0] for mean in (100, np.float32(100)))
+    np.testing.assert_array_equal(plain, scalar)
+
+
 def test_a_cut_off_image_is_named(tmp_path):
     PHOTO.save(path := tmp_path / "a.png")
     path.write_bytes(path.read_bytes()[:70])
