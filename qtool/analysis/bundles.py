@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from qtool.analysis.inspection import describe_model
 from qtool.formats.bundle import FORMAT
+from qtool.formats.files import scratch_folder
 from qtool.formats.output import PathLike
 from qtool.reports.diagnostics import coded, diagnosed
 from qtool.reports.results.check import CheckReport, finding_report
@@ -51,9 +51,9 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], CheckReport], run
     lm = LanguageModel.of_bundle(path)
     reports: list[CheckReport] = []
     assert lm.bundle is not None
-    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         for section in lm.models:
-            file = Path(folder, f"{len(reports)}.tflite")
+            file = folder / f"{len(reports)}.tflite"
             with file.open("wb") as stream:
                 lm.bundle.copy_out(section, stream)
             reports.append(check_model(file))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from qtool import formats
 from qtool.errors import FileError
+from qtool.formats.files import scratch_file
 from qtool.model import Model
 from qtool.reports.results.common import ModelIdentity
 from qtool.runtime.litert import Program
@@ -19,6 +19,16 @@ from qtool.targets.float16_arithmetic import arithmetic_of, simulated_in_float16
 from qtool.targets.litert_kernels import is_foreign_to_litert
 
 ModelSource = Model | str | os.PathLike[str]
+
+
+def identity_of(source: ModelSource) -> ModelIdentity:
+    """Of a model's or a bundle's file or, for a model in memory, of the file that it would be."""
+    if isinstance(source, Model):
+        with scratch_file(source) as file:
+            return ModelFile(source, file).identity()
+    with open(source, "rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    return {"path": os.fspath(source), "bytes": os.path.getsize(source), "sha256": digest}
 
 
 class ModelFile(NamedTuple):
@@ -30,15 +40,10 @@ class ModelFile(NamedTuple):
         if not isinstance(source, Model):
             return cls(formats.load(source), Path(source))
         # It may have been edited since it was loaded, so its own path says nothing about its size or hash.
-        file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)), "m")
-        with file.open("wb") as stream:
-            formats.write(source, stream, source.format)
-        return cls(source, file)
+        return cls(source, stack.enter_context(scratch_file(source)))
 
     def identity(self) -> ModelIdentity:
-        with self.file.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        return {"path": self.model.path, "bytes": self.file.stat().st_size, "sha256": digest}
+        return {**identity_of(self.file), "path": self.model.path}
 
     def program(self, stack: ExitStack) -> Program:
         """The model on LiteRT, or its simulation if it is a Circle model that LiteRT cannot compute.

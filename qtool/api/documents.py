@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 from typing import Any
 
 from qtool.data import read_text
 from qtool.errors import FileError
+from qtool.formats.output import PathLike
 
 Document = dict[str, Any]
-PathLike = str | os.PathLike[str]
 
 VERSIONS = {"recipe": 1, "ranges": 1}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,14 +9,14 @@ from typing import Any, NamedTuple
 
 from qtool import kernels
 from qtool.api.broken import require_unbroken
-from qtool.api.documents import PathLike
 from qtool.api.observe import observe
 from qtool.api.recipe import checked_options, recipe_of, recipe_of_options
 from qtool.api.request import Request, make_request
 from qtool.api.sample_workload import Observer, SampleWorkload
 from qtool.api.task_bundle.quantize import quantize_bundle
 from qtool.api.workload import Workload
-from qtool.formats.output import atomic_output
+from qtool.formats.files import scratch_folder
+from qtool.formats.output import PathLike, atomic_output
 from qtool.model import Model
 from qtool.progress import Progress, checked_progress
 from qtool.reports.results.quantize import QuantizeReport
@@ -82,5 +81,5 @@ def _destination(output: Path | None) -> Iterator[Path]:
         with atomic_output(output) as path:
             yield path
     else:
-        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
-            yield Path(folder, "model")
+        with scratch_folder() as folder:
+            yield folder / "model"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
 import math
 import os
 from collections import Counter
@@ -12,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from qtool import formats
-from qtool.api.documents import VERSIONS, Document, PathLike, read_json, require_valid
+from qtool.analysis.model_file import identity_of
+from qtool.api.documents import VERSIONS, Document, read_json, require_valid
 from qtool.api.recipe import checked_options
 from qtool.api.request import as_model
 from qtool.data.inventory import without_paths
 from qtool.data.options import DataOptions, split_data_options
 from qtool.data.ports import entries
 from qtool.errors import FileError
+from qtool.formats.output import PathLike
 from qtool.model import Array, Model, Tensor
 from qtool.plan.prepare import plain_float, require_something_to_quantize
 from qtool.progress import Progress, checked_progress
@@ -100,11 +99,7 @@ def declared_feedback(model: Model, options: DataOptions) -> list[Feedback]:
 
 def _digest(model: Model) -> str:
     """Of its file or, for a model built in memory, of the file that it would be."""
-    if os.path.isfile(model.path):
-        with open(model.path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    formats.write(model, stream := io.BytesIO(), model.format)
-    return hashlib.sha256(stream.getbuffer()).hexdigest()
+    return identity_of(model.path if os.path.isfile(model.path) else model)["sha256"]
 
 
 def _by_key(plain: Model) -> dict[Key, Tensor]:

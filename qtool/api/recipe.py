@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from qtool.api.documents import VERSIONS, Document, PathLike, first_fault, read_json, require_valid
+from qtool.api.documents import VERSIONS, Document, first_fault, read_json, require_valid
 from qtool.errors import FileError, UsageError
+from qtool.formats.output import PathLike
 from qtool.options.settings import Settings
 from qtool.plan.planner import Plan
 from qtool.plan.sections import Weights

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool import formats
-from qtool.api.documents import PathLike
 from qtool.api.language_options import LANGUAGE_OPTIONS, for_language
 from qtool.api.onnx import converted
 from qtool.api.recipe import read_recipe
@@ -16,7 +15,7 @@ from qtool.api.task_bundle.members import member_options
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.formats.bundle import is_bundle
-from qtool.formats.output import require_distinct, require_writable
+from qtool.formats.output import PathLike, require_distinct, require_writable
 from qtool.formats.task_bundle import TaskBundle, is_task_bundle, read_task_bundle
 from qtool.model import Model
 from qtool.options.settings import OPTION_NAMES, Settings, resolve

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from qtool import formats
 from qtool.api.interface import update_metadata
 from qtool.api.pixels import pixel_ranges
 from qtool.api.report import build_report
@@ -15,6 +14,7 @@ from qtool.api.unmeasured import require_measurable_goals, without_partial_score
 from qtool.api.verify import Verification, verify
 from qtool.api.workload import Quantized
 from qtool.evaluation.latency import Latency, Timed, measure_latency
+from qtool.formats.files import write_scratch
 from qtool.model import Model
 from qtool.options.rules import Matches, match_rules
 from qtool.plan.planner import Plan, Planner
@@ -54,8 +54,7 @@ class SampleWorkload:
         return Quantized(found.model, [found.plan], found.score if self.evaluator else None, steps)
 
     def write(self, quantized: Quantized, path: Path) -> Verification:
-        with path.open("wb") as stream:
-            formats.write(quantized.model, stream, self._settings.format)
+        write_scratch(quantized.model, path, self._settings.format)
         verification = verify(quantized.model, path, self._settings, self.evaluator, quantized.score)
         return without_partial_score(verification, quantized.model)
 

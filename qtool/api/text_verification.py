@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from qtool import formats
 from qtool.api.verify import Verification, verify
 from qtool.formats.bundle import Bundle, Section, write_bundle
+from qtool.formats.files import scratch_folder, write_scratch
 from qtool.model import Model
 from qtool.options.settings import Settings
 from qtool.runtime import RunError
@@ -22,17 +20,14 @@ def write_sections(
     models: Mapping[Section, Model], bundle: Bundle | None, path: Path, settings: Settings
 ) -> Verification:
     """Each model is verified as a file of its own. The bundle's other sections keep their bytes."""
-    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
-        files, verifications = {section: Path(folder, f"{number}.tflite") for number, section in enumerate(models)}, []
-        for section, model in models.items():
-            with files[section].open("wb") as stream:
-                formats.write(model, stream, model.format)
-            verifications.append(verify(model, files[section], settings, None))
+    with scratch_folder() as folder:
+        files = {section: folder / f"{number}.tflite" if bundle else path for number, section in enumerate(models)}
+        verifications = [
+            verify(model, write_scratch(model, files[section]), settings, None) for section, model in models.items()
+        ]
         if bundle:
             with path.open("wb") as stream:
                 write_bundle(bundle, files, stream)
-        else:
-            shutil.copyfile(next(iter(files.values())), path)
     warnings = [warning for verification in verifications for warning in verification.warnings]
     return verifications[0]._replace(size=path.stat().st_size, warnings=warnings)
 

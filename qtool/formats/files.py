@@ -6,6 +6,9 @@ import mmap
 import os
 import stat
 import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -66,6 +69,27 @@ def write(model: Model, file: BinaryIO, format: str) -> int:
         size += append_attachments(file, model.attachments)
     file.flush()
     return size
+
+
+def write_scratch(model: Model, path: Path, format: str | None = None) -> Path:
+    """To a path of qtool's own, which needs none of the care of `save`. The format is the model's unless given."""
+    with path.open("wb") as file:
+        write(model, file, format or model.format)
+    return path
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Windows cannot remove a file that is still mapped, and that must not fail a command."""
+    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def scratch_file(model: Model) -> Iterator[Path]:
+    """Holds the model, under its format's extension, which some runtimes go by."""
+    with scratch_folder() as folder:
+        yield write_scratch(model, folder / f"model.{model.format}")
 
 
 def size_of(model: Model) -> int:

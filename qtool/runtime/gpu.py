@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from qtool import formats
 from qtool.errors import MissingExtraError, RunError
+from qtool.formats.files import write_scratch
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.runtime.isolated import IsolatedSession
 from qtool.runtime.litert import to_real, to_stored
@@ -40,9 +40,7 @@ class _Compiled:
         self._graph, self._shown_path = model.graphs[0], model.path
         for number, tensor in enumerate([*self._graph.inputs, *self._graph.outputs]):
             tensor.name = f"port {number}"  # it finds ports by name, which files need not keep distinct
-        path = Path(tempfile.gettempdir(), "compiled.tflite")
-        with path.open("wb") as file:
-            formats.write(model, file, "tflite")
+        path = write_scratch(model, Path(tempfile.gettempdir(), "compiled.tflite"), "tflite")
         try:
             self._model: Any = CompiledModel.from_file(str(path), HardwareAccelerator.GPU | HardwareAccelerator.CPU)
             self._inputs, self._outputs = self._model.create_input_buffers(0), self._model.create_output_buffers(0)

@@ -16,11 +16,11 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from qtool import formats
 from qtool.errors import RunError
+from qtool.formats.files import scratch_file
 from qtool.model import Array, Model
 from qtool.runtime import limits
 from qtool.runtime.steps import Runner
@@ -97,10 +97,7 @@ class IsolatedSession:
         except IndexError:
             self._host = _Host()
         weakref.finalize(self, _release, self._host, os.getpid())
-        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
-            path = Path(scratch, "model")
-            with path.open("wb") as file:
-                formats.write(Model(model.graphs, format=model.format, path=model.path), file, model.format)
+        with scratch_file(Model(model.graphs, format=model.format, path=model.path)) as path:
             self._ask("load", session, path)
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from qtool import formats
 from qtool.errors import MissingExtraError, RunError
+from qtool.formats.files import scratch_file
 from qtool.model import Array, Model, Tensor
 from qtool.runtime.litert import to_real, to_stored
 
@@ -25,10 +23,7 @@ class OnertSession:
 
         self.graph, self._shown_path = model.graphs[0], model.path
         self._errors = (native.exception.OnertError, RuntimeError, ValueError, TypeError)
-        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
-            path = Path(scratch, f"model.{model.format}")
-            with path.open("wb") as file:
-                formats.write(Model(model.graphs, format=model.format, path=model.path), file, model.format)
+        with scratch_file(Model(model.graphs, format=model.format, path=model.path)) as path:
             try:
                 self._session: Any = native.infer.nnfw_session(str(path), "cpu")
                 self._set_shapes([tensor.shape for tensor in self.graph.inputs])

@@ -8,14 +8,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from qtool import formats
 from qtool.errors import RunError, UsageError
+from qtool.formats.files import scratch_folder, write_scratch
 from qtool.model import Array, Model, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.runtime import limits
@@ -90,8 +89,7 @@ class CommandSession:
             yield from self._call(batch)
 
     def _call(self, batch: Sequence[Sequence[Array]]) -> list[list[Array]]:
-        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
-            folder = Path(scratch)
+        with scratch_folder() as folder:
             model = self._write_model(folder)
             inputs = [self._write_input(folder, position, batch) for position in range(len(self.graph.inputs))]
             outputs = [folder / f"output{position}.bin" for position in range(len(self.graph.outputs))]
@@ -117,12 +115,7 @@ class CommandSession:
     def _write_model(self, folder: Path) -> Path:
         """Always with its format's extension, which some runtimes go by."""
         path = folder / f"model.{self._model.format}"
-        if self._path:
-            shutil.copyfile(self._path, path)
-        else:
-            with path.open("wb") as file:
-                formats.write(self._model, file, self._model.format)
-        return path
+        return shutil.copyfile(self._path, path) if self._path else write_scratch(self._model, path)
 
     def _write_input(self, folder: Path, position: int, batch: Sequence[Sequence[Array]]) -> Path:
         tensor, path = self.graph.inputs[position], folder / f"input{position}.bin"

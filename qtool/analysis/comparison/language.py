@@ -6,14 +6,13 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from qtool import formats, kernels
 from qtool.analysis.comparison.gates import Measurement
-from qtool.analysis.model_file import ModelFile, ModelSource
+from qtool.analysis.model_file import ModelSource, identity_of
 from qtool.data.token_inputs import takes_sentences
 from qtool.errors import FileError, UsageError
 from qtool.evaluation.latency import Timed, measure_latency
@@ -37,19 +36,14 @@ _PROMPTS = ("Once upon a time, there was", "The best way to learn a language is"
 _CONTINUED_TOKENS = 24
 
 
-class LanguagePair(NamedTuple):
-    original: LanguageModel
-    quantized: LanguageModel
-
-
 def is_for_text(sources: Sequence[ModelSource], data: Any, tokenizer: PathLike | None) -> bool:
     """Whether these are language models that are to run on text. Other models read text files as tables."""
     if any(map(is_bundle, sources)):
         return True
     if tokenizer is None and not is_text(data):
         return False
-    model = sources[0] if isinstance(sources[0], Model) else formats.load(sources[0])
-    return not LanguageModel.of_model(model).fault or (tokenizer is not None and not takes_sentences(model))
+    lm = _open(sources[0], tokenizer)
+    return not lm.fault or (tokenizer is not None and not takes_sentences(lm.model))
 
 
 def refuse_for_text(**flags: Any) -> None:
@@ -63,21 +57,16 @@ def measure_on_text(
     sources: Sequence[ModelSource], data: Any, tokenizer: PathLike | None, passages: int | None, progress: Progress
 ) -> Measurement:
     """Nothing is traced through the tensors."""
-    with ExitStack() as stack:
-        (original, first), (quantized, second) = (open_with_package(source, tokenizer, stack) for source in sources)
-        _require_alike(original, quantized)
-        findings = _findings(LanguagePair(original, quantized), data, passages, progress)
-        return Measurement(first.identity(), second.identity(), {"samples": passages}, findings)
+    original, quantized = (_open(source, tokenizer) for source in sources)
+    _require_alike(original, quantized)
+    findings = _findings(original, quantized, data, passages, progress)
+    return Measurement(identity_of(sources[0]), identity_of(sources[1]), {"samples": passages}, findings)
 
 
-def open_with_package(
-    source: ModelSource, tokenizer: PathLike | None, stack: ExitStack
-) -> tuple[LanguageModel, ModelFile]:
+def _open(source: ModelSource, tokenizer: PathLike | None) -> LanguageModel:
     if is_bundle(source):
-        lm = LanguageModel.of_bundle(source, tokenizer)
-        return lm, ModelFile(lm.model, Path(source))
-    file = ModelFile.open(source, stack)
-    return LanguageModel.of_model(file.model, tokenizer), file
+        return LanguageModel.of_bundle(source, tokenizer)
+    return LanguageModel.of_model(source if isinstance(source, Model) else formats.load(source), tokenizer)
 
 
 def _require_alike(original: LanguageModel, quantized: LanguageModel) -> None:
@@ -95,12 +84,14 @@ def _require_alike(original: LanguageModel, quantized: LanguageModel) -> None:
         _ = quantized.tokenizer  # a --tokenizer is held to the bundle's own
 
 
-def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progress) -> Findings:
-    reader = pair.quantized if pair.quantized.bundle and not pair.original.bundle else pair.original
+def _findings(
+    original: LanguageModel, quantized: LanguageModel, data: Any, count: int | None, progress: Progress
+) -> Findings:
+    reader = quantized if quantized.bundle and not original.bundle else original
     passages = reader.passages(sources_of(data), count * reader.decoder.passage_length if count else _TOKENS)
-    scorer = Scorer(pair.original.decoder)
+    scorer = Scorer(original.decoder)
     with ExitStack() as stack:
-        sides = [Conversation(Engine(lm, stack)) for lm in (pair.original, pair.quantized)]
+        sides = [Conversation(Engine(lm, stack)) for lm in (original, quantized)]
         for done, passage in enumerate(passages):
             progress("Running both models", done, len(passages))
             starts = [side.engine.prompt_length(passage) for side in sides]
@@ -110,7 +101,7 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
             scorer.update(side_by_side(streams, kernels.thread_count()), passage[max(starts) + 1 :])
         before, after = map(step_milliseconds, sides)
         continuations = _continuations(reader, sides, progress)
-    decode = Timed(pair.quantized.model, pair.quantized.decoder.decode_index)
+    decode = Timed(quantized.model, quantized.decoder.decode_index)
     latency = measure_latency(decode, decode, target_for(None, "tflite"), None)
     digest = hashlib.sha256(passages.tobytes()).hexdigest()
     return {
@@ -127,7 +118,12 @@ def _findings(pair: LanguagePair, data: Any, count: int | None, progress: Progre
             "tokens_per_second": {"float": round(1e3 / before, 1), "quantized": round(1e3 / after, 1)},
             "continuations": continuations,
             "unmeasured_sections": sorted(
-                {each.role or "model" for side in pair for each in side.models if not side.runs_on_text(each)}
+                {
+                    each.role or "model"
+                    for side in (original, quantized)
+                    for each in side.models
+                    if not side.runs_on_text(each)
+                }
             ),
         },
         "labels_sha256": None,

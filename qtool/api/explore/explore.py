@@ -5,15 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import qtool
-from qtool.analysis.comparison.language import open_with_package
-from qtool.analysis.model_file import ModelSource
+from qtool.analysis.model_file import ModelSource, identity_of
 from qtool.api.compare import compare
 from qtool.api.explore import forms, ranking
 from qtool.api.explore.sharing import SharedCalibration
@@ -22,12 +19,11 @@ from qtool.api.quantize import run_pipeline
 from qtool.api.recipe import checked_options
 from qtool.api.report import verdict_on
 from qtool.api.request import Request, make_request
-from qtool.api.task_bundle.compare import identity
 from qtool.arguments import checked
 from qtool.data.options import split_data_options
 from qtool.errors import FileError, GateError, UsageError
+from qtool.formats.files import scratch_folder
 from qtool.formats.output import atomic_output
-from qtool.formats.task_bundle import is_task_bundle, read_task_bundle
 from qtool.progress import Progress, checked_progress
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed, without_data_paths
 from qtool.reports.results.compare import CompareReport
@@ -65,8 +61,7 @@ def explore(
     if isinstance(calibration, Iterator) or isinstance(test, Iterator):
         raise UsageError("explore reads the data once for each form, so give a list or a function, not an iterator.")
     model = converted(model, given)[0]  # once, for all the forms
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)))
+    with scratch_folder() as scratch:
         explorer = _Explorer(model, calibration, test, labels, given, scratch, checked_progress(progress))
         if output is not None:
             _make_folder(Path(output))
@@ -74,15 +69,13 @@ def explore(
         for candidate in candidates:
             candidate["dominated"] = ranking.is_beaten(candidate, candidates)
             candidate["path"] = None if output is None else explorer.keep(candidate, Path(output))
-        bundle = read_task_bundle(model) if is_task_bundle(model) else None
-        original = identity(bundle) if bundle else open_with_package(model, None, stack)[1].identity()
     best, reason = ranking.recommend(candidates)
     return {
         "schema": "explore",
         "version": 1,
         "ok": True,
         "qtool": qtool.__version__,
-        "model": original,
+        "model": identity_of(model),
         "target": explorer.settings.target.name,
         "samples": explorer.samples,
         "candidates": candidates,

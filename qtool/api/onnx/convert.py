@@ -13,6 +13,7 @@ from qtool.api.onnx.original import NO_TELEMETRY, Original, open_original
 from qtool.api.onnx.parity import matched_ports
 from qtool.data.frames import CHANNELS
 from qtool.errors import FileError, MissingExtraError, UsageError
+from qtool.formats.files import scratch_folder
 from qtool.formats.output import PathLike
 from qtool.model import Model
 from qtool.model.conversion import Conversion
@@ -27,9 +28,9 @@ def convert_onnx(path: PathLike, converter: PathLike | None, input_shapes: Mappi
     """The float model, which has been held to what ONNX Runtime computes for the original."""
     program = _find(converter)
     original = open_original(os.fspath(path), input_shapes)
-    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
-        copy, size = _copy(original, Path(folder))
-        result = _run(program, original, copy, Path(folder, "converted"))
+    with scratch_folder() as folder:
+        copy, size = _copy(original, folder)
+        result = _run(program, original, copy, folder / "converted")
         try:
             model = formats.load(result)  # the mapping outlasts the file
             inputs, outputs = matched_ports(original, model, result)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ParamSpec
 
-from qtool.analysis.model_file import ModelFile
+from qtool.analysis.model_file import identity_of
 from qtool.api.task_bundle.members import about, require_options_for_all, share_data, short_name
 from qtool.errors import FileError, UsageError
 from qtool.formats.task_bundle import TaskBundle, is_task_bundle, read_task_bundle
 from qtool.reports.diagnostics import coded, diagnosed
-from qtool.reports.results.common import ModelIdentity
 from qtool.reports.results.compare import CompareReport, Gate
 from qtool.reports.verdict import judge, worst_of
 
@@ -68,12 +66,8 @@ def _compare_bundles(
         "verdict": worst_of(
             {name: each["verdict"] for name, each in reports.items()} | dict.fromkeys(missed, judge(None))
         ),
-        "models": {"float": identity(original), "quantized": identity(quantized)},
+        "models": {"float": identity_of(original.path), "quantized": identity_of(quantized.path)},
         "gates": gates,
         "ok": all(gate["ok"] for gate in gates),
         **diagnosed(diagnostics),
     }
-
-
-def identity(bundle: TaskBundle) -> ModelIdentity:
-    return {**ModelFile(next(iter(bundle.models.values())), Path(bundle.path)).identity(), "path": bundle.path}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from qtool.api.request import Request
 from qtool.api.task_bundle.members import about, short_name
 from qtool.errors import GateError
+from qtool.formats.files import scratch_folder
 from qtool.formats.task_bundle import FORMAT, TaskBundle, read_task_bundle, write_task_bundle
 from qtool.model import Model
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
@@ -27,8 +27,8 @@ def quantize_bundle(
     """Returns the model whose figures stand for the bundle: the worst of those that were measured."""
     kept = {name: reason for name, reason in request.members.items() if isinstance(reason, str)}
     results: dict[str, Quantized] = {}
-    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
-        files = {name: Path(folder, f"{number}.tflite") for number, name in enumerate(request.members)}
+    with scratch_folder() as folder:
+        files = {name: folder / f"{number}.tflite" for number, name in enumerate(request.members)}
         for name, member in request.members.items():
             if isinstance(member, str):
                 continue

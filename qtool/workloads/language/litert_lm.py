@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
-import tempfile
 
+from qtool.formats.files import scratch_folder
 from qtool.formats.output import PathLike
 from qtool.runtime import RunError
 
@@ -28,13 +28,13 @@ def continue_prompt(path: PathLike, shown_path: str, on_gpu: bool = False) -> st
     greedy = litert_lm.SamplerConfig(top_k=1)
     backend = litert_lm.Backend.GPU() if on_gpu else litert_lm.Backend.CPU(thread_count=1)
     options = {"apply_prompt_template": False, "sampler_config": greedy, "max_output_tokens": _TOKENS}
-    with tempfile.TemporaryDirectory(prefix="qtool-") as folder:  # it leaves packed weights there
+    with scratch_folder() as folder:  # it leaves packed weights there
         file = os.fspath(path)
         if not file.endswith(".litertlm"):  # it tells the format by the extension
-            file = shutil.copyfile(path, os.path.join(folder, "model.litertlm"))
+            file = shutil.copyfile(path, str(folder / "model.litertlm"))
         try:
             with (
-                litert_lm.Engine(file, backend, cache_dir=folder) as engine,
+                litert_lm.Engine(file, backend, cache_dir=str(folder)) as engine,
                 engine.create_session(**options) as session,
             ):
                 session.run_prefill([PROMPT])
