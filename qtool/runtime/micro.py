@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qtool import formats
-from qtool.errors import MissingExtraError, RunError
+from qtool.errors import RunError
 from qtool.model import Array, Model
 from qtool.runtime.litert import to_real, to_stored
 
@@ -18,10 +18,7 @@ class MicroSession:
     """Runs the first graph. Without `arena_bytes` the arena is far larger than needed."""
 
     def __init__(self, model: Model, arena_bytes: int | None = None) -> None:
-        try:
-            from tflite_micro import runtime
-        except ImportError:
-            raise MissingExtraError.of_package("tflite-micro", "Running on TFLite Micro") from None
+        from tflite_micro import runtime
 
         self.graph, self._shown_path = model.graphs[0], model.path
         self._has_variables = any(tensor.is_variable for tensor in self.graph.tensors)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from qtool.errors import MissingExtraError, RunError
+from qtool.errors import RunError
 from qtool.formats.files import scratch_file
 from qtool.model import Array, Model, Tensor
 from qtool.runtime.litert import to_real, to_stored
@@ -15,11 +15,8 @@ class OnertSession:
     """Runs the first graph."""
 
     def __init__(self, model: Model) -> None:
-        try:
-            # The package's own `infer` cannot take uint8, so this drives the session that it wraps.
-            from onert.native import libnnfw_api_pybind as native
-        except ImportError:
-            raise MissingExtraError.of_package("onert", "Running on onert") from None
+        # The package's own `infer` cannot take uint8, so this drives the session that it wraps.
+        from onert.native import libnnfw_api_pybind as native
 
         self.graph, self._shown_path = model.graphs[0], model.path
         self._errors = (native.exception.OnertError, RuntimeError, ValueError, TypeError)

@@ -4,21 +4,18 @@ import numpy as np
 import pytest
 
 from qtool.errors import MissingExtraError
-from qtool.runtime import RunError
+from qtool.runtime import RUNTIMES, RunError
+from qtool.runtime.litert import Program
 from qtool.runtime.micro import MicroSession
-from qtool.runtime.onert import OnertSession
 from tests.support.devices import outputs
 from tests.support.operator_cases import build
 
 
-@pytest.mark.parametrize(
-    ("session", "module", "package"),
-    [(MicroSession, "tflite_micro", "tflite-micro"), (OnertSession, "onert.native", "onert")],
-)
-def test_a_missing_extra_gives_the_install_line(session, module, package, monkeypatch):
+@pytest.mark.parametrize(("module", "package"), [("tflite_micro", "tflite-micro"), ("onert", "onert")])
+def test_a_missing_extra_gives_the_install_line(module, package, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(MissingExtraError, match=f"pip install {package}"):
-        session(build("ADD")[0])
+        RUNTIMES[package].open(Program(build("ADD")[0]))
 
 
 @pytest.mark.parametrize("runtime", ["tflite-micro", "onert"])
