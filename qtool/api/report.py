@@ -26,7 +26,7 @@ from qtool.plan.planner import Plan
 from qtool.plan.precision import UNSEEN
 from qtool.reports.advice import on_verdict, slow_result
 from qtool.reports.diagnostics import coded, diagnosed
-from qtool.reports.results.quantize import Approximation, FileReport, QuantizeReport, SampleCounts, WideOperator
+from qtool.reports.results.quantize import Approximation, QuantizeReport, SampleCounts, WideOperator
 from qtool.reports.verdict import Evidence, Verdict, judge, picks_rows
 from qtool.runtime.subsets import sample_ids
 from qtool.targets.float16_arithmetic import arithmetic_of
@@ -38,7 +38,7 @@ _HARDLY_SMALLER = 0.8
 _PARTLY_TIMED = "The latency is that of the part ahead of the custom operators, which qtool cannot run."
 
 
-def wide_operators(plan: Plan, names: ShortNames) -> list[WideOperator]:
+def _wide_operators(plans: Sequence[Plan], names: ShortNames) -> list[WideOperator]:
     """Every operator that did not get what was asked for."""
     return [
         {
@@ -49,6 +49,7 @@ def wide_operators(plan: Plan, names: ShortNames) -> list[WideOperator]:
             "reason": decision.reason,
             "for_speed": decision.for_speed,
         }
+        for plan in plans
         for op, decision in plan.decisions.items()
         if decision.reason
     ]
@@ -64,20 +65,27 @@ def _approximations(plans: Sequence[Plan]) -> list[Approximation]:
     ]
 
 
-def file_report(request: Request, plans: Sequence[Plan], file_format: str, verification: Verification) -> FileReport:
-    """The keys that do not depend on what drove the model. A bundle has a plan for each of its models."""
-    settings, path = request.settings, request.model.path
-    names, costs = ShortNames(request.model), settings.target.costs
+def common_report(
+    request: Request,
+    quantized: Quantized,
+    verification: Verification,
+    verdict: Verdict,
+    latency: Latency,
+    samples: SampleCounts,
+) -> QuantizeReport:
+    """Whatever drove the model. Each workload adds its diagnostics, and what only it can tell."""
+    settings, costs, score = request.settings, request.settings.target.costs, verification.score
+    model, plans, runtimes = quantized.model, quantized.plans, settings.target.runtimes_report(quantized.model)
     forms = [(op, form) for plan in plans for (op, _), form in plan.weight_schemes.items()]
     return {
         "schema": "quantize",
         "version": 1,
         "ok": True,
-        "input": {"path": path, "bytes": _size(request.model)},
+        "input": {"path": request.model.path, "bytes": _size(request.model)},
         "output": {
             "path": str(request.output) if request.output else None,
             "bytes": verification.size,
-            "format": file_format,
+            "format": request.extension,
         },
         "settings": {
             "target": settings.target.name,
@@ -91,15 +99,27 @@ def file_report(request: Request, plans: Sequence[Plan], file_format: str, verif
             "min_sqnr": settings.min_sqnr,
             "prefer": settings.prefer,
             "cpu": costs.cpu if costs else None,
-            "arithmetic": costs.arithmetic if costs else "float32",
+            "arithmetic": arithmetic_of(model),  # the search may have chosen it
         },
         "form": _form(plans, settings.mode),
         "operators": dict(Counter(each.precision for plan in plans for each in plan.decisions.values()).most_common()),
         "int4_operators": [op.name for op, form in forms if form.dtype == "int4"],
-        "wide_operators": [op for plan in plans for op in wide_operators(plan, names)],
+        "wide_operators": _wide_operators(plans, ShortNames(request.model)),
         "approximations": _approximations(plans),
         "proof": verification.method,
         "proved_on": verification.runtime,
+        "oldest_runtime": runtimes["oldest_runtime"],
+        "faulty_runtimes": runtimes["faulty_runtimes"],
+        "verdict": verdict,
+        "sqnr_db": round(score.sqnr, 2) if score else None,
+        "sqnr_interval": None,
+        "task": _task(score.task) if score and score.task else None,
+        "outputs": [{"name": e.part.name, "sqnr_db": round(e.sqnr, 2)} for e in score.errors] if score else [],
+        "latency": latency,
+        "steps": list(quantized.steps),
+        "samples": samples,
+        "warnings": [],
+        "diagnostics": [],
     }
 
 
@@ -110,8 +130,14 @@ def build_report(
     original, settings, score, timed = request.model, request.settings, verification.score, observed.timed_graph
     sets = dict.fromkeys(subset.samples for subset in observed.samples.all)
     is_whole = not has_opaque_operators(model)  # else the figures are of what a custom operator is given
-    report = file_report(request, [plan], model.format, verification)
     verdict = verdict_on(score, observed.evaluator, original, settings)
+    report = common_report(request, quantized, verification, verdict, latency, _sample_counts(observed.samples))
+    if not is_whole:
+        report["sqnr_db"] = None
+    elif score and score.errors:
+        report["sqnr_interval"] = list(sqnr_interval(score.errors))
+    if score and score.task and report["task"] and (interval := task_interval(score.task)):
+        report["task"]["interval"] = list(interval)
     diagnostics = [
         *coded("misleading-name", *_misleading_name(request.output, model)),
         *coded("data", *(warning for samples in sets for warning in samples.warnings), *observed.warnings),
@@ -129,20 +155,7 @@ def build_report(
         *coded("task-flags", *(observed.evaluator.suggestions() if score and observed.evaluator else ())),
         *on_verdict(verdict, model, settings, score, observed.evaluator.reference if observed.evaluator else model),
     ]
-    report["settings"]["arithmetic"] = arithmetic_of(model)  # the search may have chosen it
-    return {
-        **report,
-        **settings.target.runtimes_report(model),
-        "verdict": verdict,
-        "sqnr_db": round(score.sqnr, 2) if score and is_whole else None,
-        "sqnr_interval": list(sqnr_interval(score.errors)) if score and score.errors and is_whole else None,
-        "task": _task(score.task) if score and score.task else None,
-        "outputs": [{"name": e.part.name, "sqnr_db": round(e.sqnr, 2)} for e in score.errors] if score else [],
-        "latency": latency,
-        "steps": list(quantized.steps),
-        "samples": _sample_counts(observed.samples),
-        **diagnosed(diagnostics),
-    }
+    return {**report, **diagnosed(diagnostics)}
 
 
 def verdict_on(score: Score | None, evaluator: Evaluator | None, original: Model, settings: Settings) -> Verdict:
@@ -203,8 +216,7 @@ def _misleading_name(output: Path | None, model: Model) -> list[str]:
 
 
 def _task(task: Task) -> TaskReport:
-    interval = task_interval(task)
-    return task.report() | {"unit": task.figures[task.headline].unit, "interval": list(interval) if interval else None}
+    return task.report() | {"unit": task.figures[task.headline].unit, "interval": None}
 
 
 def _sample_counts(samples: Samples) -> SampleCounts:

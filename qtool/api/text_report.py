@@ -6,17 +6,16 @@ from collections import Counter
 from collections.abc import Iterable
 
 from qtool.api.passages import Passages, enough_tokens
-from qtool.api.report import file_report
+from qtool.api.report import common_report
 from qtool.api.request import Request
 from qtool.api.verify import Verification
 from qtool.api.workload import Quantized
 from qtool.evaluation.evaluator import Score
 from qtool.evaluation.latency import Timed, measure_latency
-from qtool.formats.bundle import FORMAT
 from qtool.plan.sections import ModelPlans, Weights
 from qtool.reports.advice import on_verdict
 from qtool.reports.diagnostics import Diagnostic, coded, diagnosed
-from qtool.reports.results.quantize import QuantizeReport, Section
+from qtool.reports.results.quantize import QuantizeReport, SampleCounts, Section
 from qtool.reports.verdict import Evidence, judge
 from qtool.targets.weight_schemes import WeightScheme, in_words
 from qtool.workloads.language import litert_lm
@@ -25,27 +24,20 @@ from qtool.workloads.language import litert_lm
 def build_report(
     request: Request, plans: ModelPlans, passages: Passages | None, quantized: Quantized, verification: Verification
 ) -> QuantizeReport:
+    """It has no intervals: a passage's tokens are not independent, and the passages are too few."""
     settings, lm, score = request.settings, plans.lm.with_models(quantized.sections), verification.score
-    task, sqnr = (score.task, round(score.sqnr, 2)) if score else (None, None)
-    timed = Timed(lm.model, 0 if lm.fault else lm.decoder.decode_index)
+    task, timed = score.task if score else None, Timed(lm.model, 0 if lm.fault else lm.decoder.decode_index)
     fitted = passages.fitting.size if passages and plans.is_fitted else 0
-    judged = len(passages.judging) if passages else 0
-    verdict = judge(Evidence(task, ()) if task else None)
+    verdict = judge(Evidence(task, ()))
+    latency = measure_latency(timed, timed, settings.target, None) | {"quantized_ms": verification.step_ms}
+    diagnostics = [
+        *coded("plan", *(note for plan in quantized.plans for note in plan.notes)),
+        *coded("runtime", *verification.warnings),
+        *_on_text(plans, fitted, score),
+        *on_verdict(verdict, lm.model, settings, score, lm.model),
+    ]
     return {
-        **file_report(request, quantized.plans, FORMAT if lm.bundle else lm.model.format, verification),
-        **settings.target.runtimes_report(lm.model),
-        "verdict": verdict,
-        "sqnr_db": sqnr,
-        "sqnr_interval": None,  # a passage's tokens are not independent, and the passages are too few
-        "task": task.report() | {"unit": task.figures[task.headline].unit, "interval": None} if task else None,
-        "outputs": [{"name": "logits", "sqnr_db": sqnr}] if sqnr is not None else [],
-        "latency": measure_latency(timed, timed, settings.target, None) | {"quantized_ms": verification.step_ms},
-        "steps": [],
-        "samples": {
-            "used": len(passages.fitting) + judged * passages.is_held_back if passages else 0,
-            "judged": judged,
-            "held_back": bool(passages and passages.is_held_back),
-        },
+        **common_report(request, quantized, verification, verdict, latency, _passage_counts(passages)),
         "language": {
             "text": ("own" if passages.is_own else "given") if passages else None,
             "fitted_tokens": fitted,
@@ -54,15 +46,15 @@ def build_report(
             "sections": _sections(plans, is_measured=score is not None),
             "continuation": None if verification.continuation is None else litert_lm.PROMPT + verification.continuation,
         },
-        **diagnosed(
-            [
-                *coded("plan", *(note for plan in quantized.plans for note in plan.notes)),
-                *coded("runtime", *verification.warnings),
-                *_on_text(plans, fitted, score),
-                *on_verdict(verdict, lm.model, settings, score, lm.model),
-            ]
-        ),
+        **diagnosed(diagnostics),
     }
+
+
+def _passage_counts(passages: Passages | None) -> SampleCounts:
+    if passages is None:
+        return {"used": 0, "judged": 0, "held_back": False}
+    judged, is_held_back = len(passages.judging), passages.is_held_back
+    return {"used": len(passages.fitting) + judged * is_held_back, "judged": judged, "held_back": is_held_back}
 
 
 def _sections(plans: ModelPlans, is_measured: bool) -> list[Section]:

@@ -83,12 +83,7 @@ class LanguageReport(TypedDict):
     continuation: str | None
 
 
-class FileReport(TypedDict):
-    """What is known of the file before it is measured."""
-
-    schema: str
-    version: int
-    ok: bool
+class QuantizeReport(Report, RuntimesReport):
     input: InputFile
     output: OutputFile
     settings: ShownSettings
@@ -99,11 +94,6 @@ class FileReport(TypedDict):
     approximations: list[Approximation]
     proof: str
     proved_on: str | None
-    language: NotRequired[LanguageReport]
-    members: NotRequired[list[MemberReport]]
-
-
-class QuantizeReport(Report, FileReport, RuntimesReport):
     verdict: Verdict
     sqnr_db: float | None
     sqnr_interval: list[float] | None
@@ -112,6 +102,8 @@ class QuantizeReport(Report, FileReport, RuntimesReport):
     latency: Latency
     steps: list[Step]
     samples: SampleCounts
+    language: NotRequired[LanguageReport]
+    members: NotRequired[list[MemberReport]]
 
 
 class MemberReport(TypedDict):
