@@ -10,7 +10,7 @@ from qtool.formats.bundle import FORMAT
 from qtool.formats.files import scratch_folder
 from qtool.formats.output import PathLike
 from qtool.reports.diagnostics import coded, diagnosed
-from qtool.reports.results.check import CheckReport, finding_report
+from qtool.reports.results.check import CheckReport, finding_report, joint_report
 from qtool.reports.results.inspect import BundleEntry, ModelReport, SectionEntry
 from qtool.runtime import RunError
 from qtool.runtime.runtimes import Runtime
@@ -57,28 +57,17 @@ def check_bundle(path: PathLike, check_model: Callable[[Path], CheckReport], run
             with file.open("wb") as stream:
                 lm.bundle.copy_out(section, stream)
             reports.append(check_model(file))
-    report, findings = reports[0], [finding for each in reports for finding in each["findings"]]
-    diagnostics = [diagnostic for each in reports for diagnostic in each["diagnostics"]]
-    loaded_on = [name for name in report["loaded_on"] if all(name in each["loaded_on"] for each in reports)]
+    report = joint_report(lm.path, reports, [finding for each in reports for finding in each["findings"]])
     if not litert_lm.is_installed():
-        diagnostics += coded(
-            "not-run", "The bundle itself was not loaded, since LiteRT-LM is missing. The extra litert-lm has it."
-        )
-    elif not any(each["counts"]["error"] for each in reports):  # it may abort on what the rules have found already
-        try:
-            on_gpu = bool(runtime and runtime.is_gpu and runtime.is_installed())
-            litert_lm.continue_prompt(path, lm.path, on_gpu)
-            loaded_on.append("LiteRT-LM's GPU backend" if on_gpu else "LiteRT-LM")
-        except RunError as error:
-            findings.append(finding_report(Finding("error", None, "load", f"{error.cause}.", error.remedy, "run")))
-    findings.sort(key=lambda finding: finding["severity"] != "error")
-    errors = sum(finding["severity"] == "error" for finding in findings)
-    return {
-        **report,
-        "ok": not (findings if report["strict"] else errors),
-        **diagnosed(diagnostics),
-        "model": lm.path,
-        "counts": {"error": errors, "warning": len(findings) - errors},
-        "findings": findings,
-        "loaded_on": loaded_on,
-    }
+        missing = "The bundle itself was not loaded, since LiteRT-LM is missing. The extra litert-lm has it."
+        return {**report, **diagnosed(report["diagnostics"] + coded("not-run", missing))}
+    if report["counts"]["error"]:  # LiteRT-LM may abort on what the rules have found already
+        return report
+    try:
+        on_gpu = bool(runtime and runtime.is_gpu and runtime.is_installed())
+        litert_lm.continue_prompt(path, lm.path, on_gpu)
+    except RunError as error:
+        refusal = finding_report(Finding("error", None, "load", f"{error.cause}.", error.remedy, "run"))
+        return joint_report(lm.path, reports, [*report["findings"], refusal])
+    report["loaded_on"].append("LiteRT-LM's GPU backend" if on_gpu else "LiteRT-LM")
+    return report

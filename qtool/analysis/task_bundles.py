@@ -9,7 +9,7 @@ from qtool.formats.output import PathLike
 from qtool.formats.task_bundle import FORMAT, read_task_bundle
 from qtool.model import Model
 from qtool.reports.diagnostics import coded, diagnosed
-from qtool.reports.results.check import CheckReport, FindingReport
+from qtool.reports.results.check import CheckReport, FindingReport, joint_report
 from qtool.reports.results.inspect import ModelReport, SectionEntry
 from qtool.targets.litert_versions import joint_runtimes
 
@@ -42,21 +42,9 @@ def describe_task_bundle(path: PathLike) -> ModelReport:
 def check_task_bundle(path: PathLike, check_model: Callable[[Model], CheckReport]) -> CheckReport:
     bundle = read_task_bundle(path)
     reports = {name: check_model(model) for name, model in bundle.models.items()}
-    every, first = reports.values(), next(iter(reports.values()))
     findings: list[FindingReport] = [
         {**finding, "message": f"{name}: {finding['message']}"}
         for name, report in reports.items()
         for finding in report["findings"]
     ]
-    return {
-        **first,
-        "ok": all(each["ok"] for each in every),
-        "model": bundle.path,
-        "counts": {severity: sum(each["counts"][severity] for each in every) for severity in first["counts"]},
-        "findings": sorted(findings, key=lambda finding: finding["severity"] != "error"),
-        "loaded_on": [name for name in first["loaded_on"] if all(name in each["loaded_on"] for each in every)],
-        "ran_on": first["ran_on"] if all(each["ran_on"] for each in every) else None,
-        "arena": None,
-        **joint_runtimes(every),
-        **diagnosed(diagnostic for each in every for diagnostic in each["diagnostics"]),
-    }
+    return joint_report(bundle.path, list(reports.values()), findings)

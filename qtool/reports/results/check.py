@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypedDict
 
+from qtool.reports.diagnostics import diagnosed
 from qtool.reports.results.common import Report
 from qtool.targets.finding import Finding
-from qtool.targets.litert_versions import RuntimesReport
+from qtool.targets.litert_versions import RuntimesReport, joint_runtimes
 from qtool.targets.target import ArenaReport
 
 
@@ -33,3 +35,20 @@ class CheckReport(Report, RuntimesReport):
 def finding_report(finding: Finding) -> FindingReport:
     severity, tensor, rule, message, remedy, evidence = finding
     return FindingReport(severity=severity, tensor=tensor, rule=rule, message=message, remedy=remedy, evidence=evidence)
+
+
+def joint_report(path: str, reports: Sequence[CheckReport], findings: list[FindingReport]) -> CheckReport:
+    """Of a bundle, from those of its models. `findings` are theirs and its own."""
+    first, errors = reports[0], sum(finding["severity"] == "error" for finding in findings)
+    return {
+        **first,
+        "ok": not (findings if first["strict"] else errors),
+        "model": path,
+        "counts": {"error": errors, "warning": len(findings) - errors},
+        "findings": sorted(findings, key=lambda finding: finding["severity"] != "error"),
+        "loaded_on": [name for name in first["loaded_on"] if all(name in each["loaded_on"] for each in reports)],
+        "ran_on": first["ran_on"] if all(each["ran_on"] for each in reports) else None,
+        "arena": None,
+        **joint_runtimes(reports),
+        **diagnosed(diagnostic for each in reports for diagnostic in each["diagnostics"]),
+    }
