@@ -147,7 +147,7 @@ class Replay:
                 # Where a tensor is listed twice, the later one wins.
                 seen = dict(zip([*self._graph.inputs, *outputs], [*runner.sample, *values], strict=True))
                 inputs, runtime_codes = (to_stored(tensor, seen[tensor]) for tensor in (source, result))
-                accumulators = self._accumulate(inputs)
+                accumulators = self._accumulate(inputs, runtime_codes.shape)
                 codes = self.codes(inputs, accumulators, self.rule)
                 yield Step(inputs, accumulators, codes, runtime_codes.reshape(codes.shape))
 
@@ -175,11 +175,11 @@ class Replay:
         fixed_point = {"multiplier": multiplier, "right_shift": -left_shift}
         return found | {"bias": self._bias, "scale": stage.scale, **fixed_point, "bounds": stage.bounds}
 
-    def _accumulate(self, inputs: Array) -> Array:
+    def _accumulate(self, inputs: Array, shape: tuple[int, ...]) -> Array:
         if self._weights is None:
             return np.empty(0, np.int32)
         source = self._op.operand(0)
-        sums = accumulate(self._op, centred(source, inputs), self._weights) + self._bias
+        sums = (accumulate(self._op, centred(source, inputs), self._weights) + self._bias).reshape(shape)
         # A sum that leaves int32 is kept whole, so that the output stage refuses it where the kernel would wrap.
         narrow = sums.astype(np.int32)
         return narrow if source.dtype != "int16" and np.array_equal(narrow, sums) else sums
