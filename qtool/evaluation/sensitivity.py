@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Container, Sequence
-from typing import Self
 
 import numpy as np
 
@@ -40,12 +39,6 @@ class SensitivityProbe:
         graph.outputs = [used.get(tensor, tensor) for tensor in graph.outputs]
         graph.list_new_tensors()
         self.program = Program(copy)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.program.__exit__()
 
 
 class Overwriting:

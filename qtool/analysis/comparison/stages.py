@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Self
 
 from qtool.data.mapping import spill
 from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe, Sessions
@@ -80,17 +79,11 @@ class StageProbe:
             model.graphs[0].inputs = [tensor for tensor in graph.tensors if tensor in fed]
             model.graphs[0].list_new_tensors()
         self.inputs, self._graph_index = model.graphs[graph_index].inputs, graph_index
-        self._probe = SensitivityProbe(model, graph_index, stage)
-        self.computed = self._probe.computed
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._probe.__exit__()
+        probe = SensitivityProbe(model, graph_index, stage)
+        self.program, self.computed = probe.program, probe.computed
 
     def sessions(self, keep_tensors: bool = False) -> Sessions:
-        return Sessions(self._probe.program, self._graph_index, keep_tensors=keep_tensors)
+        return Sessions(self.program, self._graph_index, keep_tensors=keep_tensors)
 
     def runner(self, session: Session, steps: Sequence[Values], chosen: Container[Tensor]) -> _StageRunner:
         """Each step holds values for the stage, and for those of `inputs` that are not to come from the sample."""

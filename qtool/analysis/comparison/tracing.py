@@ -210,11 +210,11 @@ class Trace:
         if self._latest is None or self._latest.stage is not stage:
             self.close()
             own, onward = (
-                self._stack.enter_context(
-                    StageProbe(self._original, self._pair.original_index, stage, list(self._meters), outputs)
-                )
+                StageProbe(self._original, self._pair.original_index, stage, list(self._meters), outputs)
                 for outputs in (stage, self._pair.original.outputs)
             )
+            for probe in (own, onward):
+                self._stack.enter_context(probe.program)
             sessions = [onward.sessions() for _ in range(_MOST_THREADS)]
             self._latest = _Probes(stage, own, own.sessions(keep_tensors=True), onward, sessions)
         return self._latest

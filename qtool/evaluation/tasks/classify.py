@@ -80,7 +80,7 @@ class Classify(Task):
     has_classes = True
 
     def choose_outputs(self) -> Sequence[int]:
-        graph, self._labels_name = self.graph, "the labels"
+        graph = self.graph
         shape = graph.inputs[0].shape if graph.inputs else ()
         has_batch = len(shape) > 1 and any(tensor.shape[:1] == shape[:1] for tensor in graph.outputs)
         # They differ where --input-shape has set a dynamic batch.
@@ -194,13 +194,12 @@ class Classify(Task):
                 "--labels needs a model with an output that holds one score for each class. "
                 "For boxes or masks, add --task detect or --task segment."
             )
-        is_path, classes = isinstance(labels, str | os.PathLike), max(self._width(self._output), 2)
-        self._labels_name = os.fspath(labels) if is_path else "<labels>"
+        source, classes = labels if isinstance(labels, str | os.PathLike) else "<labels>", self.class_count
         truth = read_labels(labels, sets, model, classes, self._batch)
         holds_scores = self._output.dtype.startswith("float") or self._width(self._output) > 1
         if holds_scores and truth.max() >= classes:
             cause = f"holds the label {truth.max()}, but the output {self._output.name!r} has {classes} classes"
-            raise FileError(self._labels_name, cause, "Give this model's labels, counted from 0.")
+            raise FileError(source, cause, "Give this model's labels, counted from 0.")
         rows = truth.reshape(-1, self._batch)
         return Labels(sets, rows.__getitem__, [rows.astype("<i8")])
 

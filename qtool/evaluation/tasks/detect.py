@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from qtool.data import SampleSet
 from qtool.data.boxes import TrueBoxes, read_boxes
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.output_error import PartError
@@ -15,9 +16,6 @@ from qtool.evaluation.tasks.precision import OVERLAPS, Detections, Matches, aver
 from qtool.evaluation.tasks.task import Answer, Check, Figure, Task
 from qtool.evaluation.tasks.truth import Labels, photos_of
 from qtool.model import Array, Model
-
-if TYPE_CHECKING:
-    from qtool.data import SampleSet
 
 # Against labels, the faintest boxes still add recall. Against the float model's confident boxes they add only time.
 _FAINTEST_WITH_LABELS, _FAINTEST = 0.001, 0.05

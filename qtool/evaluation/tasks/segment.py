@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from qtool.data import SampleSet
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.tasks.presence import PresenceTask, present
 from qtool.evaluation.tasks.task import Answer, Figure, kappa
 from qtool.evaluation.tasks.truth import Labels, photos_of
 from qtool.model import Array, Model
-
-if TYPE_CHECKING:
-    from qtool.data import SampleSet
 
 _MOST_CLASSES = 1 << 16
 _CHANCE = 0.1  # of the IoU, and of Cohen's kappa

@@ -41,8 +41,9 @@ def _ignores_rows(model: Model, index: int, sample: list[Array], rows: Array) ->
     by_token = {tensor: shape for tensor, shape in shapes.items() if math.prod(shape[:-1]) == rows.size}
     if not by_token:
         return False
-    with SensitivityProbe(model, index, list(by_token)) as probe:
-        session = probe.program.observing_session(index)
+    probe = SensitivityProbe(model, index, list(by_token))
+    with probe.program as program:
+        session = program.observing_session(index)
         expected = Overwriting(session, [[np.zeros(shape, np.float32) for shape in by_token.values()]], ()).run(sample)
         values = list(map(session.read, probe.computed))
         for each in values:
