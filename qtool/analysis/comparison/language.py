@@ -89,9 +89,9 @@ def _findings(
 ) -> Findings:
     reader = quantized if quantized.bundle and not original.bundle else original
     passages = reader.passages(sources_of(data), count * reader.decoder.passage_length if count else _TOKENS)
-    scorer = Scorer(original.decoder)
+    scorer, both = Scorer(original.decoder), (original, quantized)
     with ExitStack() as stack:
-        sides = [Conversation(Engine(lm, stack)) for lm in (original, quantized)]
+        sides = [Conversation(Engine(lm, stack)) for lm in both]
         for done, passage in enumerate(passages):
             progress("Running both models", done, len(passages))
             starts = [side.engine.prompt_length(passage) for side in sides]
@@ -104,6 +104,7 @@ def _findings(
     decode = Timed(quantized.model, quantized.decoder.decode_index)
     latency = measure_latency(decode, decode, target_for(None, "tflite"), None)
     digest = hashlib.sha256(passages.tobytes()).hexdigest()
+    unmeasured = {each.role or "model" for lm in both for each in lm.models if not lm.runs_on_text(each)}
     return {
         "verdict": judge(Evidence(scorer.task, ())),
         "data": [{"signature": None, "samples": len(passages), "sha256": digest}],
@@ -117,14 +118,7 @@ def _findings(
             "judged_tokens": len(scorer.task.records),
             "tokens_per_second": {"float": round(1e3 / before, 1), "quantized": round(1e3 / after, 1)},
             "continuations": continuations,
-            "unmeasured_sections": sorted(
-                {
-                    each.role or "model"
-                    for side in (original, quantized)
-                    for each in side.models
-                    if not side.runs_on_text(each)
-                }
-            ),
+            "unmeasured_sections": sorted(unmeasured),
         },
         "labels_sha256": None,
         "accuracy": None,
