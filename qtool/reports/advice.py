@@ -46,8 +46,9 @@ def possible_targets(model: Model, runtime: Runtime) -> list[Target]:
 
     Circle's targets differ in what they accept, so each one that would run the model is kept in mind.
     """
-    if not runtime.is_litert and (chosen := [target for target in TARGETS.values() if target.runtime is runtime]):
-        return chosen[:1]
+    for target in () if runtime.is_litert else TARGETS.values():
+        if target.runtime and target.runtime.name == runtime.name:
+            return [target]
     own = target_for(None, model.format)
     others = [t for t in TARGETS.values() if t is not own and t.format == model.format == "circle"]
     return [own, *(t for t in others if all(finding.severity != "error" for finding in findings(model, t)))]

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.reports.advice import possible_targets
+from qtool.runtime import RUNTIMES
 from tests.support.builder import Builder
 
 FUSED = "model/block_{0}/batch_norm/FusedBatchNormV3;model/block_{0}/conv[0]/BiasAdd;model/block_9/conv/Conv2D{1}"
@@ -42,6 +44,13 @@ def test_quantize_accepts_all_advice_and_none_is_slow(tmp_path, cli, flags, runt
         assert "best" not in suspect["flags"]
         assert "int16" not in suspect["flags"] or runtime != "litert" or "onert" in flags
         assert max(map(len, suspect["flags"])) < 50
+
+
+@pytest.mark.parametrize("runtime", ["litert", "gpu", "tflite-micro", "onert"])
+def test_advice_and_the_estimate_are_for_the_target_of_the_chosen_runtime(runtime):
+    b = Builder()
+    (target,) = possible_targets(b.model(b.dense(b.input((1, 4)), 2)), RUNTIMES[runtime])
+    assert (target.name, target.costs is not None) == (runtime, runtime == "litert")
 
 
 def test_a_slower_model_gets_a_warning_and_fails_the_gate():
