@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool import formats
+from qtool.data.sources import is_array
 from qtool.data.token_inputs import takes_sentences
 from qtool.errors import UsageError
 from qtool.formats.bundle import FORMAT
@@ -65,8 +66,9 @@ def _validate(lm: LanguageModel, options: Mapping[str, Any]) -> None:
         raise UsageError(f"{subject}, and with --mode {mode} it would write gibberish. Leave out --mode.")
     if (task := options.get("task", "language")) != "language":
         raise UsageError(f"{subject}, so --task {task} does not fit. Leave out --task.")
-    for name in filter(options.get, _NOT_FOR_TEXT):
-        raise UsageError(f"{subject}, so --{name.replace('_', '-')} does not apply. Leave it out.")
+    for name in _NOT_FOR_TEXT:
+        if is_array(options.get(name)) or options.get(name):
+            raise UsageError(f"{subject}, so --{name.replace('_', '-')} does not apply. Leave it out.")
     has_text, writes_text = options.get("calibration") is not None, options.get("self_calibrate")
     if has_text and writes_text:
         raise UsageError("--self-calibrate stands in for --calibration. Give one of them.")

@@ -144,6 +144,11 @@ def test_flags_that_do_not_suit_a_bundle_are_refused(cli, bundle, flags, cause):
     assert cause in outcome.err
 
 
+def test_labels_as_an_array_are_refused_as_a_file_of_them_is(bundle):
+    with pytest.raises(qtool.UsageError, match="--labels does not apply"):
+        qtool.quantize(bundle, labels=np.array([0, 1]))
+
+
 def test_without_the_extra_a_bundle_names_it(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "litert_lm_builder", None)
     (tmp_path / "model.litertlm").write_bytes(b"LITERTLM" + bytes(100))
