@@ -15,6 +15,7 @@ from qtool.targets.micro import TFLITE_MICRO
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
+from qtool.transforms.editing import prune
 from qtool.transforms.legalize.fewer_axes import LONGEST_REDUCED
 from qtool.transforms.legalize.steps import RewritePattern
 from qtool.transforms.legalize.windows import shield_padding, strides
@@ -104,6 +105,7 @@ class EthosU(Target):
         super().lower(graph, mode, stats, keep)
         # Vela merges a PAD into its reader, and then fails where that may have no padding.
         shield_padding(graph, stats, lambda op: max(strides(op)) > _LONGEST_STRIDE and self.accelerates(op, mode))
+        prune(graph)
 
     def rewrite_patterns(self, op: Operator, mode: str) -> list[RewritePattern]:
         return self._executor(op, mode).rewrite_patterns(op, mode)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
 from qtool.model import Graph, Model, Operator, Tensor, constant
 from qtool.operators import Trait, has_trait
+from qtool.transforms.cut import needed_for
 
 Shape = tuple[int, ...]
 
@@ -27,17 +28,30 @@ def reshape(source: Tensor, result: Tensor) -> Operator:
     return Operator("RESHAPE", [source, integers(f"{result.name}/shape", result.declared_shape)], [result])
 
 
+def sole_readers(graph: Graph, keep: Set[Tensor]) -> dict[Tensor, Operator]:
+    """The tensors that a rewrite may take away, each with the one operator that reads it."""
+    visible = {*keep, *graph.outputs}
+    return {tensor: ops[0] for tensor, ops in graph.consumers().items() if len(ops) == 1 and tensor not in visible}
+
+
+def splice(graph: Graph, steps_for: Callable[[Operator], Sequence[Operator] | None]) -> None:
+    """Puts each operator's steps in its place. One that gets none stays."""
+    graph.operators = [step for op in graph.operators for step in steps_for(op) or [op]]
+    graph.tidy()
+
+
 def replace_operators(graph: Graph, replacements: Mapping[Operator, Sequence[Operator]]) -> None:
-    """Also drops the operators whose results nothing needs. Tensors keep their places until `Graph.tidy`."""
-    steps = [step for op in graph.operators for step in replacements.get(op, [op])]
-    needed, kept = set(graph.outputs), []
-    for op in reversed(steps):
-        has_effects = not op.outputs or op.subgraphs or has_trait(op, Trait.STATEFUL | Trait.OPAQUE)
-        if has_effects or needed.intersection(op.outputs):
-            needed.update(op.operands)
-            kept.append(op)
-    graph.operators = kept[::-1]
-    graph.list_new_tensors()
+    """For rewrites that span several operators: those that are no longer needed go too."""
+    if replacements:
+        graph.operators = [step for op in graph.operators for step in replacements.get(op, [op])]
+        prune(graph)
+
+
+def prune(graph: Graph) -> None:
+    """Drops the operators whose results nothing needs, unless they may have effects."""
+    with_effects = (op for op in graph.operators if op.subgraphs or has_trait(op, Trait.STATEFUL | Trait.OPAQUE))
+    graph.operators = needed_for(graph, [*graph.outputs, *(tensor for op in with_effects for tensor in op.outputs)])
+    graph.tidy()
 
 
 def redirect_readers(graph: Graph, substitutes: Mapping[Tensor, Tensor]) -> None:

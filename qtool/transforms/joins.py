@@ -80,7 +80,6 @@ def delay_joins(graph: Graph, joins: Sequence[Operator], stats: Statistics, keep
     delay = _Delay(graph, stats)
     replacements = {op: steps for op in graph.operators if (steps := delay.replacement(op, op in joins, keep))}
     replace_operators(graph, replacements)
-    graph.tidy()
     return delay.results
 
 

@@ -14,9 +14,7 @@ from qtool.transforms.editing import derived, integers, replace_operators, resha
 
 def write_steps_in_place(graph: Graph) -> None:
     producers = graph.producers()
-    writes = {op: steps for op in graph.operators if (steps := _as_update(op, producers))}
-    if writes:
-        replace_operators(graph, writes)
+    replace_operators(graph, {op: steps for op in graph.operators if (steps := _as_update(op, producers))})
 
 
 def write_step(buffer: Tensor, step: Tensor, index: Tensor, result: Tensor) -> list[Operator]:

@@ -9,7 +9,7 @@ import numpy as np
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms.canonicalize.fuse import as_affine
-from qtool.transforms.editing import has_fixed_shape, integers, replace_operators, reshape
+from qtool.transforms.editing import has_fixed_shape, integers, replace_operators, reshape, sole_readers
 
 _DILATIONS = {1: "dilation_h_factor", 2: "dilation_w_factor"}  # by axis
 
@@ -17,25 +17,23 @@ _DILATIONS = {1: "dilation_h_factor", 2: "dilation_w_factor"}  # by axis
 def dilate_convolutions(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     """Where the shapes are fixed. The tensors in `keep` stay as they are."""
     starts = [op for op in graph.operators if op.kind == "SPACE_TO_BATCH_ND"]
-    readers, visible = graph.consumers(), {*keep, *graph.outputs}
+    only_reader = sole_readers(graph, keep)
     replacements: dict[Operator, list[Operator]] = {}
     for start in starts:
-        if chain := _chain(start, readers, visible):
+        if chain := _chain(start, only_reader):
             replacements |= {op: [] for op in chain}
             replacements[chain[-1]] = _dilated(chain)
-    if replacements:
-        replace_operators(graph, replacements)
-        graph.tidy()
+    replace_operators(graph, replacements)
 
 
-def _chain(start: Operator, readers: Mapping[Tensor, list[Operator]], visible: Set[Tensor]) -> list[Operator] | None:
+def _chain(start: Operator, only_reader: Mapping[Tensor, Operator]) -> list[Operator] | None:
     """From `start` to the BATCH_TO_SPACE_ND that undoes it."""
     chain = [start]
     while chain[-1].kind != "BATCH_TO_SPACE_ND":
         tensor = chain[-1].outputs[0]
-        if tensor in visible or len(readers[tensor]) != 1 or not has_fixed_shape(tensor) or tensor.dtype != "float32":
+        if tensor not in only_reader or not has_fixed_shape(tensor) or tensor.dtype != "float32":
             return None
-        chain += readers[tensor]
+        chain.append(only_reader[tensor])
         if not _keeps_phases_apart(chain[-1], tensor, start.operand(1).size):
             return None
     end, source = chain[-1], start.operand(0)

@@ -9,7 +9,7 @@ from collections.abc import Set
 
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.transforms.canonicalize.fuse import as_affine
-from qtool.transforms.editing import redirect_readers, replace_operators
+from qtool.transforms.editing import prune, redirect_readers
 
 
 def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
@@ -25,8 +25,7 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
             substitutes[result] = substitutes.get(same, same)
     if substitutes:
         redirect_readers(graph, substitutes)
-        replace_operators(graph, {})
-        graph.tidy()
+        prune(graph)
 
 
 def _scaling(op: Operator) -> tuple[Tensor, Array] | None:

@@ -6,9 +6,15 @@ from collections.abc import Mapping
 
 from qtool.model import Graph, Model, Tensor, constant
 from qtool.transforms.canonicalize.collected_steps import write_steps_in_place
-from qtool.transforms.canonicalize.infer_shapes import Fact, Probe, infer_shapes
+from qtool.transforms.canonicalize.infer_shapes import Fact, Inference, Probe
 from qtool.transforms.canonicalize.tensor_lists import replace_tensor_lists
-from qtool.transforms.editing import Shape, has_fixed_shape, redirect_readers, replace_operators, separate_callees
+from qtool.transforms.editing import (
+    Shape,
+    has_fixed_shape,
+    prune,
+    redirect_readers,
+    separate_callees,
+)
 
 
 def has_open_shapes(model: Model) -> bool:
@@ -18,16 +24,21 @@ def has_open_shapes(model: Model) -> bool:
 
 def fix_shapes(model: Model, inputs: Mapping[Tensor, Shape], probe: Probe) -> None:
     """A shape that depends on values stays open. Tensors keep their places until `Graph.tidy`."""
-    separate_callees(model)
+    separate_callees(model)  # each graph's facts follow from its one caller
+    listed = {graph: graph.tensors for graph in model.graphs}
     for graph in model.graphs:
         write_steps_in_place(graph)
-    facts = infer_shapes(model.entry_graphs(), inputs, probe)
+    inference = Inference(probe)
+    for graph in model.entry_graphs():
+        inference.run(graph, [Fact(inputs.get(tensor)) for tensor in graph.inputs])
     for graph in model.graphs:
-        apply_facts(graph, facts)
-    replace_tensor_lists(model, facts)
+        _apply_facts(graph, inference.facts)
+    replace_tensor_lists(model, inference.facts)
+    for graph in model.graphs:
+        graph.tensors = list(dict.fromkeys(listed[graph] + graph.tensors))
 
 
-def apply_facts(graph: Graph, facts: Mapping[Tensor, Fact]) -> None:
+def _apply_facts(graph: Graph, facts: Mapping[Tensor, Fact]) -> None:
     known = {}
     for tensor in dict.fromkeys(graph.used_tensors()):
         shape, values, _ = facts.get(tensor, Fact())
@@ -35,13 +46,11 @@ def apply_facts(graph: Graph, facts: Mapping[Tensor, Fact]) -> None:
             tensor.shape, tensor.shape_signature, tensor.has_rank = shape, None, True
         if values is not None and not tensor.quantization:
             known[tensor] = constant(tensor.name, values, tensor.dtype)
-    folded = [
-        op for op in graph.operators if op.outputs and all(t in known and t not in graph.outputs for t in op.outputs)
-    ]
-    replace_operators(graph, dict.fromkeys(folded, ()))
+    folded = known.keys() - graph.outputs
+    graph.operators = [op for op in graph.operators if not (op.outputs and folded.issuperset(op.outputs))]
     redirect_readers(graph, known)
     for op in graph.operators:
         if op.kind == "RESHAPE" and op.outputs[0] in facts and facts[op.outputs[0]].shape is not None:
             op.inputs[1:] = [constant(f"{op.name}/shape", op.outputs[0].shape, "int32")]  # some compilers refuse a -1
             op.options.pop("new_shape", None)
-    graph.list_new_tensors()
+    prune(graph)

@@ -14,6 +14,7 @@ import numpy as np
 from qtool.model import Array, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
+from qtool.transforms.editing import sole_readers
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.weight_groups import weight_groups
 
@@ -32,18 +33,16 @@ class _Fusion(NamedTuple):
 
 def fuse(model: Model, stats: Statistics, keep: Set[Tensor] = frozenset()) -> None:
     """The tensors in `keep` stay as they are. Shared weights take a factor only if all their users have the same."""
-    readers = {tensor: ops for graph in model.graphs for tensor, ops in graph.consumers().items()}
-    visible = {*keep, *(tensor for graph in model.graphs for tensor in graph.outputs)}
-    sole_readers = {tensor: ops[0] for tensor, ops in readers.items() if len(ops) == 1 and tensor not in visible}
+    only_reader = {tensor: op for graph in model.graphs for tensor, op in sole_readers(graph, keep).items()}
     fixed: set[Operator] = set()
     for group in weight_groups(model):
-        wanted = {tuple(f.factors.tobytes() for f in _fusions(op, sole_readers) if _scales(f)) for op in group.layers}
+        wanted = {tuple(f.factors.tobytes() for f in _fusions(op, only_reader) if _scales(f)) for op in group.layers}
         if len(wanted) > 1 or not group.is_editable:
             fixed.update(group.layers)
     for graph in model.graphs:
         absorbed: set[Operator] = set()
         for op in graph.operators:
-            for fusion in [] if op in absorbed else _fusions(op, sole_readers):
+            for fusion in [] if op in absorbed else _fusions(op, only_reader):
                 if op in fixed and _scales(fusion):
                     break
                 _absorb(op, fusion, stats)
@@ -56,7 +55,7 @@ def _scales(fusion: _Fusion) -> bool:
     return bool((fusion.factors != 1).any())
 
 
-def _fusions(op: Operator, sole_readers: dict[Tensor, Operator]) -> list[_Fusion]:
+def _fusions(op: Operator, only_reader: dict[Tensor, Operator]) -> list[_Fusion]:
     """What can be folded into it, in order."""
     can_fuse = has_trait(op, Trait.FUSES_ACTIVATION) or record_of(op).is_layer
     if not can_fuse or op.outputs[0].dtype != "float32":
@@ -64,7 +63,7 @@ def _fusions(op: Operator, sole_readers: dict[Tensor, Operator]) -> list[_Fusion
     tensor, activation = op.outputs[0], op.activation
     # Exporters put transposes and reshapes between a convolution and its normalization.
     between, channel_axis, fusions = list[Operator](), len(tensor.shape) - 1, []
-    while activation == "NONE" and (follower := sole_readers.get(tensor)):
+    while activation == "NONE" and (follower := only_reader.get(tensor)):
         if (moved := _axis_after(follower, channel_axis)) is not None:
             between, channel_axis = [*between, follower], moved
         else:

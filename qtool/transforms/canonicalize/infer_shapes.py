@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,14 +53,6 @@ Probe = Callable[[Operator], Sequence[Fact]]
 def list_action(op: Operator) -> str | None:
     """Such as "Reserve" for FlexTensorListReserve."""
     return op.custom_code.removeprefix(_LIST_PREFIX) if op.custom_code.startswith(_LIST_PREFIX) else None
-
-
-def infer_shapes(graphs: Sequence[Graph], inputs: Mapping[Tensor, Shape], probe: Probe) -> dict[Tensor, Fact]:
-    """For the activations of these graphs and of those that they call, each of which must have one caller."""
-    inference = Inference(probe)
-    for graph in graphs:
-        inference.run(graph, [Fact(inputs.get(tensor)) for tensor in graph.inputs])
-    return inference.facts
 
 
 def _declared(tensor: Tensor) -> Fact:

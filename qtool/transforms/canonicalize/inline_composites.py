@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from qtool.model import Graph, Model, Operator, Tensor
-from qtool.transforms.editing import drop_uncalled_graphs
+from qtool.transforms.editing import drop_uncalled_graphs, splice
 
 
 def inline_composites(model: Model, is_chosen: Callable[[Operator], object] = bool) -> None:
     if not any(op.kind == "STABLEHLO_COMPOSITE" and is_chosen(op) for op in model.operators()):
         return
     for graph in model.graphs:
-        graph.operators = [inlined for op in graph.operators for inlined in (_inlined(op) if is_chosen(op) else [op])]
-        graph.tidy()
+        splice(graph, lambda op: _inlined(op) if is_chosen(op) else None)
     drop_uncalled_graphs(model)
 
 

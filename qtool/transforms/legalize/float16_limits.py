@@ -11,7 +11,7 @@ import numpy as np
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
-from qtool.transforms.editing import has_fixed_shape, replace_operators
+from qtool.transforms.editing import has_fixed_shape, replace_operators, sole_readers
 from qtool.transforms.legalize.steps import Steps, holding
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, keeps_values, useful_ranges
@@ -36,10 +36,7 @@ def fit_float16(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None:
     """Normalizations and sums change unless their ranges are known to be safe."""
     _limit_masks(graph, stats)
     for repairs in (_repaired_norms, _repaired_sums):
-        readers = graph.consumers()
-        only = {t: ops[0] for t, ops in readers.items() if len(ops) == 1 and t not in keep and t not in graph.outputs}
-        if replacements := dict(repairs(graph, stats, only)):
-            replace_operators(graph, replacements)
+        replace_operators(graph, dict(repairs(graph, stats, sole_readers(graph, keep))))
     graph.tidy()
 
 

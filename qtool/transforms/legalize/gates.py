@@ -14,6 +14,7 @@ import numpy as np
 from qtool.model import Graph, Model, Operator, Tensor, constant
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import rescale
+from qtool.transforms.editing import sole_readers, splice
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, depth_at
 from qtool.transforms.weight_groups import weight_groups
@@ -43,11 +44,10 @@ def gate_swishes(model: Model, stats: Statistics, keep: Set[Tensor]) -> bool:
         for sigmoid in _swishes(graph):
             x = sigmoid.operand(0)
             if _can_gate(x, producers, stats, keep):
-                gates[sigmoid] = _gate(x, f"{sigmoid.name}/input", 1, 0, "NONE", stats)
-                sigmoid.inputs = [*gates[sigmoid].outputs]
+                gate = _gate(x, f"{sigmoid.name}/input", 1, 0, "NONE", stats)
+                sigmoid.inputs, gates[sigmoid] = [*gate.outputs], [gate, sigmoid]
                 stats.flat_below[readers[sigmoid.outputs[0]][0].outputs[0]] = _LOWEST_RESULT
-        graph.operators = [step for op in graph.operators for step in (gates.get(op), op) if step]
-        graph.tidy()
+        splice(graph, gates.get)
         found |= bool(gates)
     return found
 
@@ -56,14 +56,13 @@ def gate_hard_swishes(model: Model, stats: Statistics, keep: Set[Tensor], wanted
     """hard_swish(x) = u * relu6(6u + 3) with u = x / 6, which the layer before computes. Whether there were any."""
     followers: dict[Operator, Operator] = {}
     for graph in model.graphs:
-        producers, readers = graph.producers(), graph.consumers()
-        for op in graph.operators:
-            x = op.operand(0) if op.kind == "HARD_SWISH" and wanted(op) else None
-            if x and readers[x] == [op] and x not in graph.outputs and _can_gate(x, producers, stats, keep):
+        producers = graph.producers()
+        for x, op in sole_readers(graph, keep).items():
+            if op.kind == "HARD_SWISH" and wanted(op) and _can_gate(x, producers, stats, keep):
                 followers[producers[x]] = op
-    groups = (
-        (g for g in weight_groups(model) if g.is_editable and followers.keys() >= set(g.layers)) if followers else ()
-    )
+    if not followers:
+        return False
+    groups = (g for g in weight_groups(model) if g.is_editable and followers.keys() >= set(g.layers))
     spelled: dict[Operator, list[Operator]] = {}
     for layer in (layer for group in groups for layer in group.layers):
         op, u = followers[layer], layer.outputs[0]
@@ -75,8 +74,7 @@ def gate_hard_swishes(model: Model, stats: Statistics, keep: Set[Tensor], wanted
         gate = _gate(u, f"{op.name}/gate", 6, 3, "RELU6", stats)
         spelled[op] = [gate, Operator("MUL", [u, *gate.outputs], op.outputs)]
     for graph in model.graphs if spelled else ():
-        graph.operators = [step for op in graph.operators for step in spelled.get(op, [op])]
-        graph.tidy()
+        splice(graph, spelled.get)
     return bool(spelled)
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from qtool.model import Graph, Operator, Tensor, constant
+from qtool.model import Graph, Operator, Tensor
+from qtool.transforms.editing import integers, reshape, splice
 from qtool.transforms.layers import is_float_constant
 
 
 def gather_as_lookup(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
-    replaced = {op: _lookup(op) for op in graph.operators if _reads_table(op) and op.outputs[0] not in keep}
-    graph.operators = [new for op in graph.operators for new in replaced.get(op, [op])]
-    graph.tidy()
+    splice(graph, lambda op: _lookup(op) if _reads_table(op) and op.outputs[0] not in keep else None)
 
 
 def _reads_table(op: Operator) -> bool:
@@ -23,20 +22,12 @@ def _reads_table(op: Operator) -> bool:
 
 def _lookup(op: Operator) -> list[Operator]:
     table, ids, result = op.operand(0), op.operand(1), op.outputs[0]
-    shape = result.declared_shape
+    is_open, width = -1 in result.declared_shape, table.shape[1]
+    flat_ids = Tensor(f"{op.name}/ids", (ids.size,), "int32", shape_signature=(-1,) if is_open else None)
+    rows = Tensor(f"{op.name}/rows", (ids.size, width), shape_signature=(-1, width) if is_open else None)
     steps = []
-
-    def step(kind: str, inputs: list[Tensor | None], output: Tensor) -> Tensor:
-        steps.append(Operator(kind, inputs, [output]))
-        return output
-
-    def flat(name: str, trailing: tuple[int, ...], dtype: str) -> Tensor:
-        signature = (-1, *trailing) if -1 in shape else None
-        return Tensor(f"{op.name}/{name}", (ids.size, *trailing), dtype, shape_signature=signature)
-
     if ids.dtype != "int32":
-        ids = step("CAST", [ids], ids.replace(name=f"{op.name}/int32", dtype="int32", data=None, origin=None))
-    flat_ids = step("RESHAPE", [ids, constant(f"{op.name}/flat", [-1], "int32")], flat("ids", (), "int32"))
-    rows = step("EMBEDDING_LOOKUP", [flat_ids, table], flat("rows", table.shape[1:], "float32"))
-    step("RESHAPE", [rows, constant(f"{op.name}/shape", shape, "int32")], result)
-    return steps
+        narrow = ids.replace(name=f"{op.name}/int32", dtype="int32", data=None, origin=None)
+        steps, ids = [Operator("CAST", [ids], [narrow])], narrow
+    flatten = Operator("RESHAPE", [ids, integers(f"{op.name}/flat", [-1])], [flat_ids])
+    return [*steps, flatten, Operator("EMBEDDING_LOOKUP", [flat_ids, table], [rows]), reshape(rows, result)]

@@ -12,6 +12,7 @@ import numpy as np
 from qtool.model import Array, Graph, Model, Operator, Tensor, constant
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fuse import as_affine
+from qtool.transforms.editing import sole_readers
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.weight_groups import weight_groups
 
@@ -28,10 +29,9 @@ def fold_input_scaling(model: Model, stats: Statistics, keep: Set[Tensor]) -> No
 
 
 def _fold(graph: Graph, source: Tensor, unshared: set[Operator], stats: Statistics, keep: Set[Tensor]) -> None:
-    readers, tensor, chain = graph.consumers(), source, list[Operator]()
+    only_reader, tensor, chain = sole_readers(graph, keep - {source}), source, list[Operator]()
     factors, offsets = np.ones(1), np.zeros(1)
-    while len(readers[tensor]) == 1 and tensor not in graph.outputs and (tensor is source or tensor not in keep):
-        (op,) = readers[tensor]
+    while op := only_reader.get(tensor):
         if op.activation != "NONE" or not (affine := as_affine(op, tensor, len(tensor.shape) - 1)):
             (low, high), sizes = stats.ranges[source], np.abs(factors)
             is_even = sizes.max() < _MOST_UNEVEN * sizes.min() and max(high, 0) - min(low, 0) <= _MOST_UNEVEN * (

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from qtool.model import Graph, Operator
+from qtool.transforms.editing import splice
 from qtool.transforms.legalize.steps import RewritePattern, Steps
 from qtool.transforms.statistics import Statistics
 
@@ -21,7 +22,7 @@ class Lowering(NamedTuple):
 
     def apply(self, graph: Graph) -> None:
         original = set(graph.operators)
-        graph.operators = [step for op in graph.operators for step in self._lowered(op)]
+        splice(graph, self._lowered)
         _skip_reshapes(graph, original)
         graph.tidy()
 

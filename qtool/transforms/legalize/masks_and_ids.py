@@ -16,10 +16,7 @@ from qtool.transforms.useful_ranges import hull, keeps_values
 def legalize_masks_and_ids(graph: Graph, stats: Statistics, runs: Callable[[Operator], bool]) -> None:
     """`runs` says whether the target has a kernel at all."""
     producers = graph.producers()
-    replacements = {op: steps for op in graph.operators if (steps := _spelled(op, producers, stats, runs))}
-    if replacements:
-        replace_operators(graph, replacements)
-        graph.tidy()
+    replace_operators(graph, {op: steps for op in graph.operators if (steps := _spelled(op, producers, stats, runs))})
 
 
 def _spelled(

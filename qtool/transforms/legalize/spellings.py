@@ -8,7 +8,7 @@ from collections.abc import Callable, Set
 import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
-from qtool.transforms.editing import has_fixed_shape, reshape
+from qtool.transforms.editing import has_fixed_shape, reshape, splice
 from qtool.transforms.layers import edited, is_float_constant
 from qtool.transforms.statistics import Statistics
 
@@ -18,37 +18,34 @@ Spelling = Callable[[Operator, Statistics], list[Operator] | None]
 def legalize(graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool], improve: bool = True) -> None:
     """A spelling is used only if the target `accepts` all of it. Unless `improve`, only refused operators change."""
 
-    def spelled(op: Operator) -> list[Operator]:
+    def spelled(op: Operator) -> list[Operator] | None:
         spelling, is_better = _SPELLINGS.get(op.kind, (None, False))
         is_wanted = spelling and op.outputs[0].dtype == "float32" and (improve if is_better else not accepts(op))
         steps = spelling(op, stats) if spelling and is_wanted else None
-        return steps if steps and all(map(accepts, steps)) else [op]
+        return steps if steps and all(map(accepts, steps)) else None
 
-    graph.operators = [step for op in graph.operators for step in spelled(op)]
-    graph.tidy()
+    splice(graph, spelled)
 
 
 def matmuls_as_dense(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None:
     """For modes with float activations too: only FULLY_CONNECTED takes int4 weights, and has a bias to correct."""
 
-    def spelled(op: Operator) -> list[Operator]:
+    def spelled(op: Operator) -> list[Operator] | None:
         changes = op.kind == "BATCH_MATMUL" and op.outputs[0].dtype == "float32" and op.outputs[0] not in keep
-        return (_constant_matmul(op, stats) if changes else None) or [op]
+        return _constant_matmul(op, stats) if changes else None
 
-    graph.operators = [step for op in graph.operators for step in spelled(op)]
-    graph.tidy()
+    splice(graph, spelled)
 
 
 def flatten_dense(graph: Graph, stats: Statistics) -> None:
     """For runtimes that ignore `keep_num_dims`: a RESHAPE puts the leading axes back."""
 
-    def spelled(op: Operator) -> list[Operator]:
+    def spelled(op: Operator) -> list[Operator] | None:
         if op.kind != "FULLY_CONNECTED" or len(shape := op.outputs[0].shape) <= 2:
-            return [op]
-        return _then_reshaped(op, (math.prod(shape[:-1]), shape[-1]), {"keep_num_dims": False}, stats) or [op]
+            return None
+        return _then_reshaped(op, (math.prod(shape[:-1]), shape[-1]), {"keep_num_dims": False}, stats)
 
-    graph.operators = [step for op in graph.operators for step in spelled(op)]
-    graph.tidy()
+    splice(graph, spelled)
 
 
 def _reshape(source: Tensor, result: Tensor) -> list[Operator] | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
-from qtool.transforms.editing import Shape, derived, has_fixed_shape, integers, replace_operators, reshape
+from qtool.transforms.editing import Shape, derived, has_fixed_shape, integers, replace_operators, reshape, sole_readers
 from qtool.transforms.statistics import Statistics
 
 
@@ -25,25 +25,20 @@ def tile_as_resize(
     """Only where the target does not accept the TILE itself."""
     if all(map(accepts, filter(_is_plain_tile, graph.operators))):
         return
-    readers, visible = graph.consumers(), {*keep, *graph.outputs}
+    only_reader = sole_readers(graph, keep)
     replacements: dict[Operator, list[Operator]] = {}
     seen: set[Operator] = set()
     for op in graph.operators:
         chain = [op] if op not in seen and _belongs(op) else []
-        for link in chain:
-            following = readers[link.outputs[0]]
-            chain += (
-                following if len(following) == 1 and link.outputs[0] not in visible and _belongs(following[0]) else []
-            )
+        while chain and (following := only_reader.get(chain[-1].outputs[0])) and _belongs(following):
+            chain.append(following)
         seen.update(chain)
         tiles = [link for link in chain if link.kind == "TILE"]
         repeats = [] if all(map(accepts, tiles)) else [repeat for tile in tiles for repeat in _repeats(tile)]
         spellings = (spell(op.operand(0), repeats, chain[-1].outputs[0], stats) for spell in (_resized, _joined))
         if repeats and (steps := next((each for each in spellings if all(map(accepts, each))), None)):
-            replacements |= {link: [] for link in chain}
             replacements[chain[-1]] = steps
     replace_operators(graph, replacements)
-    graph.tidy()
 
 
 def _is_plain_tile(op: Operator) -> bool:

@@ -6,13 +6,7 @@ from collections.abc import Callable, Mapping
 
 from qtool.model import Graph, Model, Operator, Tensor, constant
 from qtool.transforms.canonicalize.infer_shapes import Fact, Inference, Probe
-from qtool.transforms.editing import (
-    drop_uncalled_graphs,
-    has_fixed_shape,
-    integers,
-    replace_operators,
-    reshape,
-)
+from qtool.transforms.editing import drop_uncalled_graphs, has_fixed_shape, integers, replace_operators, reshape
 from qtool.transforms.statistics import Statistics
 
 # Each takes about 200 bytes of the file, which is already more than most microcontrollers hold.
@@ -33,7 +27,6 @@ def unroll_loops(
             if iterations := _iterations(loop, probe):
                 replace_operators(graph, {loop: _written_out(loop, iterations, stats, sources)})
                 _join_updates(graph)
-                graph.tidy()
                 unrolled = True
     if unrolled:
         drop_uncalled_graphs(model)

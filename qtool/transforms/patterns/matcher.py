@@ -70,9 +70,7 @@ def replace_patterns(
                 if chosen := next((each for each in spellings if all(map(context.takes, each.operators))), None):
                     replacements |= {op: [] for op in part.operators} | {part.operators[-1]: chosen.operators}
                     approximations += [chosen.approximation] if chosen.approximation else []
-    if replacements:
-        replace_operators(graph, replacements)
-        graph.tidy()
+    replace_operators(graph, replacements)
     return approximations
 
 
