@@ -15,10 +15,10 @@ from qtool.targets.micro import TFLITE_MICRO
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
-from qtool.transforms.editing import prune
+from qtool.transforms.editing import has_constant_parameters, prune, reduced_axes
 from qtool.transforms.legalize.fewer_axes import LONGEST_REDUCED
 from qtool.transforms.legalize.steps import RewritePattern
-from qtool.transforms.legalize.windows import shield_padding, strides
+from qtool.transforms.legalize.windows import dilations, shield_padding, strides
 from qtool.transforms.statistics import Statistics
 
 # What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
@@ -121,7 +121,7 @@ def _obstacle(op: Operator, precision: str) -> str | None:
     """The limits that `vela --supported-ops-report` lists, as far as ordinary models meet them."""
     if op.kind not in RECORDS:
         return None
-    if op.kind in _WITH_CONSTANT_PARAMETERS and not all(tensor.is_constant for tensor in op.operands[1:]):
+    if op.kind in _WITH_CONSTANT_PARAMETERS and not has_constant_parameters(op):
         return f"the NPU needs constant parameters for {op.kind}"
     shape = op.operand(0).shape
     match op.kind:
@@ -134,7 +134,7 @@ def _obstacle(op: Operator, precision: str) -> str | None:
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
             return _resize_obstacle(op)
         case "MEAN" if shape:
-            return _mean_obstacle(shape, set(op.operand(1).array().ravel() % len(shape)))
+            return _mean_obstacle(shape, reduced_axes(op))
         case "ARG_MAX" if math.prod(shape[-1:]) > 127 or not _along_last_axis(op):
             return "the NPU runs ARG_MAX only along a last axis of at most 127"
         case "STRIDED_SLICE" if not _strides_fit(op.operand(3).array().ravel()):
@@ -153,7 +153,7 @@ def _along_last_axis(op: Operator) -> bool:
     return axis.is_constant and int(axis.array().flat[0]) in (-1, len(op.operand(0).shape) - 1)
 
 
-def _mean_obstacle(shape: tuple[int, ...], axes: set[int]) -> str | None:
+def _mean_obstacle(shape: tuple[int, ...], axes: list[int]) -> str | None:
     if math.prod(shape[:-3]) > 1:
         return "the NPU averages only within a batch of 1"
     if len(shape) - 1 in axes and len(shape) > 2 and 1 not in shape[-3:]:
@@ -165,7 +165,7 @@ def _mean_obstacle(shape: tuple[int, ...], axes: set[int]) -> str | None:
 
 def _window_obstacle(op: Operator) -> str | None:
     padded = op.options.get("padding", "SAME") == "SAME"
-    dilated = max(op.options.get(f"dilation_{axis}_factor", 1) for axis in "hw") > 1
+    dilated = max(dilations(op)) > 1
     if max(strides(op)) > _LONGEST_STRIDE and (padded or dilated or op.kind == "DEPTHWISE_CONV_2D"):
         return f"the NPU runs this {op.kind} only with strides up to {_LONGEST_STRIDE}"
     if op.kind == "AVERAGE_POOL_2D" and padded and max(op.options["filter_height"], op.options["filter_width"]) > 8:

@@ -75,6 +75,7 @@ def _has_table(code: str) -> Callable[[Operator, Producers], bool]:
 
 
 _UNPACKED = "refuses a model in which a DEQUANTIZE of integer weights feeds {kind}"
+_UNREAD_PART = "crashes on a quantized {kind} with a part that nothing reads"
 _ONE_SCALE = "miscomputes an EMBEDDING_LOOKUP whose table has one scale"
 _HAZARDS = (
     Hazard("CONV_2D", _skips_pixels, "ignores the stride of a quantized 1x1 CONV_2D", layers.stride_as_slice),
@@ -91,12 +92,8 @@ _HAZARDS = (
         "refuses or miscomputes a quantized FULLY_CONNECTED that flattens its input",
         layers.dense_on_rows,
     ),
-    Hazard(
-        "SPLIT SPLIT_V UNPACK",
-        _leaves_a_part,
-        "crashes on a quantized {kind} with a part that nothing reads",
-        layers.parts_as_slices,
-    ),
+    Hazard("SPLIT SPLIT_V", _leaves_a_part, _UNREAD_PART, layers.slices_for_split),
+    Hazard("UNPACK", _leaves_a_part, _UNREAD_PART, layers.slices_for_unpack),
     Hazard("FULLY_CONNECTED", _unpacks_weights, _UNPACKED, layers.dense_as_convolution),
     Hazard("EMBEDDING_LOOKUP", _unpacks_weights, _UNPACKED, layers.lookup_of_codes),
     Hazard("BATCH_MATMUL GATHER", _unpacks_matrix, _UNPACKED, layers.unpack_on_four_axes),
@@ -120,7 +117,7 @@ def avoid_hazards(model: Model) -> None:
 def findings(model: Model, severity: Severity, target: str) -> Iterator[Finding]:
     remedy = f"Quantize the float model with `qtool quantize --target {target}`, which writes an equivalent form."
     for graph in model.graphs:
-        for op, hazard in _hazards(graph, model):
+        for op, hazard in _hazards(graph, _producers_of_what_is_read(graph), model):
             message = f"LiteRT's GPU accelerator {hazard.fault.format(kind=op.kind)}."
             yield Finding(severity, op.name, "gpu", message, remedy, "run")
 
@@ -138,8 +135,7 @@ def _producers_of_what_is_read(graph: Graph) -> Producers:
     return {tensor: op for tensor, op in graph.producers().items() if tensor in read}
 
 
-def _hazards(graph: Graph, model: Model) -> Iterator[tuple[Operator, Hazard]]:
-    producers = _producers_of_what_is_read(graph)
+def _hazards(graph: Graph, producers: Producers, model: Model) -> Iterator[tuple[Operator, Hazard]]:
     for hazard in _HAZARDS:
         kinds = hazard.kinds.split() if hazard.in_bundles or not model.is_bundled else ()
         yield from ((op, hazard) for op in graph.operators if op.kind in kinds and hazard.holds(op, producers))
@@ -148,14 +144,15 @@ def _hazards(graph: Graph, model: Model) -> Iterator[tuple[Operator, Hazard]]:
 def _rewrite_hazards(graph: Graph, model: Model) -> bool:
     """Whether anything changed. One mend may need another, as a convolution with a stride and groups does."""
     producers = _producers_of_what_is_read(graph)
-    mended = {op: steps for op, hazard in _hazards(graph, model) if (steps := hazard.rewrite_pattern(op, producers))}
+    hazards = _hazards(graph, producers, model)
+    mended = {op: steps for op, hazard in hazards if (steps := hazard.rewrite_pattern(op, producers))}
     if not mended:
         return False
     for step in (step for steps in mended.values() for step in steps):
         step.version = required_version(step)
-    operators = [step for op in graph.operators for step in mended.get(op, [op])]
-    read = {tensor for op in operators for tensor in op.operands}.union(graph.outputs)
-    graph.operators = [op for op in operators if op.kind != "DEQUANTIZE" or op.outputs[0] in read]
+    graph.operators = [step for op in graph.operators for step in mended.get(op, [op])]
+    read = _producers_of_what_is_read(graph)
+    graph.operators = [op for op in graph.operators if op.kind != "DEQUANTIZE" or op.outputs[0] in read]
     guard_shared_buffers(graph)
     graph.tidy()
     _rewrite_hazards(graph, model)

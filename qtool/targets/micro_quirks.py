@@ -64,7 +64,7 @@ QUIRKS = (
     _at_most_axes(5, "TRANSPOSE", fewer_axes.transposition),
     _at_most_axes(5, "BROADCAST_TO", pieces.copies_as_concatenation),
     _at_most_axes(5, "PAD PADV2", fewer_axes.padding),
-    _at_most_axes(5, "SLICE", fewer_axes.window),
+    _at_most_axes(5, "SLICE", pieces.plain_slice),
     _at_most_axes(4, "PRELU", fewer_axes.elementwise),
     _at_most_axes(6, "REVERSE_V2", None),
     Quirk("GATHER GATHER_ND", lambda op: op.operand(1).dtype != "int32", "TFLite Micro needs int32 indices for {kind}"),

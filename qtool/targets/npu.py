@@ -13,6 +13,7 @@ from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
 from qtool.transforms import layers
+from qtool.transforms.editing import has_constant_parameters
 from qtool.transforms.legalize import fewer_axes, windows
 from qtool.transforms.statistics import Statistics
 
@@ -41,10 +42,6 @@ _RARE = {
 _VERSIONS = {kind: version for version, kinds in _BY_VERSION.items() for kind in kinds.split()} | _RARE
 
 
-def _has_computed_parameters(op: Operator) -> bool:
-    return not all(tensor.is_constant for tensor in op.operands[1:])
-
-
 _QUIRKS = (
     *(quirk for quirk in shared_quirks("an NPU") if _RARE.keys().isdisjoint(quirk.kinds.split())),
     Quirk("CONV_2D", is_grouped, "an NPU has no grouped CONV_2D", windows.split_groups),
@@ -61,7 +58,7 @@ _QUIRKS = (
         CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED MEAN PAD PADV2 PRELU REDUCE_MAX REDUCE_MIN RESHAPE RESIZE_BILINEAR
         RESIZE_NEAREST_NEIGHBOR SLICE STRIDED_SLICE TRANSPOSE
         """,
-        _has_computed_parameters,
+        lambda op: not has_constant_parameters(op),
         "an NPU needs constant weights and parameters in {kind}",
     ),
     Quirk("RESHAPE", lambda op: op.input(1) is None, "an NPU needs the new shape of a RESHAPE as an operand"),

@@ -15,6 +15,7 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.one import OneScheme
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
+from qtool.transforms.editing import reduced_axes
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import flatten_dense
 from qtool.transforms.statistics import Statistics
@@ -119,5 +120,4 @@ ONERT = Onert()
 
 
 def _over_image(op: Operator) -> bool:
-    axes = op.operand(1)
-    return not axes.is_constant or set(axes.array().ravel() % 4) == {1, 2}
+    return not op.operand(1).is_constant or reduced_axes(op) == [1, 2]

@@ -15,6 +15,24 @@ def has_fixed_shape(tensor: Tensor) -> bool:
     return -1 not in tensor.declared_shape
 
 
+def has_constant_parameters(op: Operator) -> bool:
+    return all(tensor.is_constant for tensor in op.operands[1:])
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis:][1:])
+
+
+def reduced_axes(op: Operator) -> list[int]:
+    """Of a MEAN or the like, in rising order. Empty if they are computed, or the rank is not known."""
+    rank, axes = len(op.operand(0).shape), op.operand(1)
+    return sorted({axis % rank for axis in axes.array().ravel().tolist()}) if rank and axes.is_constant else []
+
+
+def reduced_shape(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
 def integers(name: str, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
     return constant(name, values, "int32")
 

@@ -17,7 +17,7 @@ import numpy as np
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.transforms.channels import layouts
-from qtool.transforms.editing import Shape, has_fixed_shape, integers, replace_operators, reshape
+from qtool.transforms.editing import has_fixed_shape, integers, replace_operators, reshape, resized
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import hull, keeps_values, useful_ranges
 
@@ -155,7 +155,7 @@ class _Delay:
         windows = layouts.moved(op, layouts.along(np.arange(ends[-1]), axis, len(source.shape))) or []
         found: list[_Joined | None] = []
         for result, window in zip(op.outputs, windows, strict=False):
-            fits = has_fixed_shape(source) and result.shape == _resized(source.shape, axis, window.size)
+            fits = has_fixed_shape(source) and result.shape == resized(source.shape, axis, window.size)
             if not (fits and window.size and (np.diff(window.reshape(-1)) == 1).all()):
                 return [None]
             parts = []
@@ -165,7 +165,7 @@ class _Delay:
                     parts.append(part)
                 elif first < last:
                     parts.append(piece := self._part(result, at, axis, last - first, [part]))
-                    begin = integers(f"{piece.name}/begin", _resized((0,) * len(part.shape), axis, first))
+                    begin = integers(f"{piece.name}/begin", resized((0,) * len(part.shape), axis, first))
                     size = integers(f"{piece.name}/size", piece.shape)
                     self._steps.append(Operator("SLICE", [part, begin, size], [piece]))
             found.append(_Joined(axis, parts))
@@ -184,7 +184,7 @@ class _Delay:
     def _axis_after(self, op: Operator, joined: _Joined) -> int | None:
         """Where the joined axis lies in the result. None unless the operator leaves that axis as it is."""
         axis, after = joined.axis, op.outputs[0].declared_shape
-        before = _resized(joined.parts[0].declared_shape, axis, sum(joined.widths))
+        before = resized(joined.parts[0].declared_shape, axis, sum(joined.widths))
         if has_trait(op, Trait.RESHAPES) and after.count(-1) < 2 and -1 not in before[axis:]:
             ends = (at for at in range(len(after)) if math.prod(after[at:]) == math.prod(before[axis:]))
             return next((at for at in ends if after[at] == before[axis] and -1 not in after[at:]), None)
@@ -206,14 +206,10 @@ class _Delay:
         return rows.operand(axis).is_constant and not rows.operand(axis).array().any()
 
     def _part(self, whole: Tensor, number: int, axis: int, width: int, sources: Sequence[Tensor]) -> Tensor:
-        signature = whole.shape_signature and _resized(whole.shape_signature, axis, width)
-        shape = _resized(whole.shape, axis, width)
+        signature = whole.shape_signature and resized(whole.shape_signature, axis, width)
+        shape = resized(whole.shape, axis, width)
         part = Tensor(f"{whole.name}/part{number}", shape, shape_signature=signature, has_rank=True)
         self._stats.set_like(sources[0], part, same_channels=False)
         seen: list[Range] = list(filter(None, map(self._stats.range_of, sources)))
         self._stats.set_range(part, functools.reduce(hull, seen) if seen else None)
         return part
-
-
-def _resized(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])

@@ -15,8 +15,9 @@ def is_float_constant(tensor: Tensor | None) -> bool:
 
 
 def with_values(tensor: Tensor, values: Array) -> Tensor:
-    """A new float constant of the same name; the old one may have other readers."""
-    return tensor.replace(shape=values.shape, data=ArrayBuffer(values.astype(np.float32, copy=False)), origin=None)
+    """A new constant of the same name and type; the old one may have other readers."""
+    stored = values.astype(np.float32, copy=False) if tensor.dtype == "float32" else values
+    return tensor.replace(shape=values.shape, data=ArrayBuffer(stored), shape_signature=None, origin=None)
 
 
 def edited(

@@ -9,7 +9,14 @@ import numpy as np
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms.canonicalize.fuse import as_affine
-from qtool.transforms.editing import has_fixed_shape, integers, replace_operators, reshape, sole_readers
+from qtool.transforms.editing import (
+    has_constant_parameters,
+    has_fixed_shape,
+    integers,
+    replace_operators,
+    reshape,
+    sole_readers,
+)
 
 _DILATIONS = {1: "dilation_h_factor", 2: "dilation_w_factor"}  # by axis
 
@@ -37,7 +44,7 @@ def _chain(start: Operator, only_reader: Mapping[Tensor, Operator]) -> list[Oper
         if not _keeps_phases_apart(chain[-1], tensor, start.operand(1).size):
             return None
     end, source = chain[-1], start.operand(0)
-    if not all(tensor.is_constant for tensor in start.operands[1:] + end.operands[1:]):
+    if not (has_constant_parameters(start) and has_constant_parameters(end)):
         return None
     same_blocks = np.array_equal(start.operand(1).array(), end.operand(1).array())
     same_axes = len(source.shape) == len(end.outputs[0].shape) == start.operand(1).size + 2

@@ -106,7 +106,8 @@ def strided_indices(op: Operator, rank: int) -> list[Index]:
             for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
         )
         if ellipsis:
-            named = len(entries) - 1 - op.options.get("new_axis_mask", 0).bit_count()
+            new_axes = op.options.get("new_axis_mask", 0)
+            named = sum(not new_axes >> other & 1 for other in range(len(entries)) if other != position)
             indices += [slice(None)] * (rank - named)
         elif added:
             indices.append(None)

@@ -122,18 +122,14 @@ def beta_as_product(steps: Steps, op: Operator) -> list[Operator]:
 
 
 def log_softmax_in_steps(steps: Steps, op: Operator) -> list[Operator]:
-    x = op.operand(0)
-    shifted = steps.add("SUB", [x, _of_each_row(steps, "REDUCE_MAX", x)], x.shape, None)
-    total = _of_each_row(steps, "SUM", steps.add("EXP", [shifted], x.shape, None))
-    return steps.finish(steps.add("SUB", [shifted, steps.add("LOG", [total], total.shape, None)], x.shape, None))
+    x, last = op.operand(0), len(op.operand(0).shape) - 1
+    shifted = steps.each("SUB", x, steps.reduce("REDUCE_MAX", x, [last]))
+    total = steps.reduce("SUM", steps.each("EXP", shifted), [last])
+    return steps.finish(steps.each("SUB", shifted, steps.each("LOG", total)))
 
 
 def l2_normalization_in_steps(steps: Steps, op: Operator) -> list[Operator]:
     x = op.operand(0)
-    total = _of_each_row(steps, "SUM", steps.add("SQUARE", [x], x.shape, None))
-    guarded = steps.add("MAXIMUM", [total, constant(f"{op.name}/epsilon", 1e-12)], total.shape, None)  # the kernel's
-    return steps.finish(steps.add("MUL", [x, steps.add("RSQRT", [guarded], total.shape, None)], x.shape, None))
-
-
-def _of_each_row(steps: Steps, reduction: str, x: Tensor) -> Tensor:
-    return steps.add(reduction, [x, steps.integers([len(x.shape) - 1])], (*x.shape[:-1], 1), None, keep_dims=True)
+    total = steps.reduce("SUM", steps.each("SQUARE", x), [len(x.shape) - 1])
+    guarded = steps.each("MAXIMUM", total, constant(f"{op.name}/epsilon", 1e-12))  # the kernel's
+    return steps.finish(steps.each("MUL", x, steps.each("RSQRT", guarded)))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from qtool.model import Array, Operator, Quantization, Tensor, constant
+from qtool.model import Array, ArrayBuffer, Operator, Quantization, Tensor, constant
 from qtool.transforms.legalize.quantized_layers import UNFINISHED, lookup_as_gather, open_reshape, regrouped
-from qtool.transforms.legalize.windows import strides
+from qtool.transforms.legalize.windows import POINTWISE, strides
 
 # A bias is divided by its channel's factor only while the quotient and the factor stay well within float16, in which
 # a GPU computes them. Otherwise it costs an ADD.
@@ -68,8 +68,7 @@ def as_convolution(op: Operator) -> list[Operator] | None:
     """A full-integer FULLY_CONNECTED as a 1x1 CONV_2D, which had a scale for each channel from the start."""
     source, weights = op.operand(0), op.operand(1)
     units, depth = weights.shape
-    steps = dict.fromkeys(("stride_w", "stride_h", "dilation_w_factor", "dilation_h_factor"), 1)
-    options = {"padding": "VALID", "fused_activation_function": op.activation, **steps}
+    options = POINTWISE | {"fused_activation_function": op.activation}
     filters = weights.replace(shape=(units, 1, 1, depth), shape_signature=None)
     inputs = [source, filters, op.input(2) or _zero_bias(source, weights)]
     return _between_reshapes(Operator("CONV_2D", list(inputs), list(op.outputs), options), (1, 1))
@@ -103,6 +102,4 @@ def _beside(owner: Tensor, name: str, values: Array) -> Tensor:
     """A float constant that is stored once for all who share the owner's buffer."""
     assert owner.data is not None
     tensor = constant(f"{owner.name}/{name}", values)
-    own = tensor.data
-    assert own is not None
-    return tensor.replace(data=owner.data.edited((name, values.tobytes()), lambda: own))
+    return tensor.replace(data=owner.data.edited((name, values.tobytes()), lambda: ArrayBuffer(tensor.array())))

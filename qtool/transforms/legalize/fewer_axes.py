@@ -8,7 +8,8 @@ import math
 import numpy as np
 
 from qtool.model import Operator, Tensor
-from qtool.transforms.legalize.steps import MOST_AXES, Shape, Steps, around, resized
+from qtool.transforms.editing import Shape, reduced_axes, reduced_shape, resized
+from qtool.transforms.legalize.steps import MOST_AXES, Steps, around
 
 LONGEST_REDUCED = 4096  # by an Ethos-U's MEAN, along one axis
 
@@ -95,9 +96,8 @@ def transposition(steps: Steps, op: Operator) -> list[Operator] | None:
 def reduction(steps: Steps, op: Operator) -> list[Operator] | None:
     """Over the height and width of an image, after a transposition if the reduced axes are not neighbours."""
     x = op.operand(0)
-    if not op.operand(1).is_constant or not x.shape or not op.operand(1).size:
+    if not (axes := reduced_axes(op)):
         return None
-    axes = sorted(set((op.operand(1).array().ravel() % len(x.shape)).tolist()))
     count, after = math.prod(x.shape[axis] for axis in axes), math.prod(x.shape[axes[-1] + 1 :])
     if axes != list(range(axes[0], axes[-1] + 1)):
         x, after = steps.transpose(x, [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes]), 1
@@ -109,9 +109,8 @@ def reduction(steps: Steps, op: Operator) -> list[Operator] | None:
 def reduction_in_one_image(steps: Steps, op: Operator) -> list[Operator] | None:
     """As `reduction`, for an NPU that takes no batch and no long axis. All that is kept becomes channels."""
     x, kept = op.operand(0), op.outputs[0].size
-    if not op.operand(1).is_constant or not x.shape or not op.operand(1).size:
+    if not (axes := reduced_axes(op)):
         return None
-    axes = sorted(set((op.operand(1).array().ravel() % len(x.shape)).tolist()))
     count, after = x.size // kept, math.prod(x.shape[axes[-1] + 1 :])
     if math.prod(x.shape[axes[0] : axes[-1] + 1]) != count:
         x, after = steps.transpose(x, [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)]), kept
@@ -122,7 +121,7 @@ def reduction_in_one_image(steps: Steps, op: Operator) -> list[Operator] | None:
             x = steps.transpose(steps.reshape(x, (kept // after, count, after)), (1, 0, 2))
         width = next(size for size in range(LONGEST_REDUCED, 0, -1) if count % size == 0)
         shape, reduced = (1, count // width, width, kept), [1, 2]
-    result = tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
+    result = reduced_shape(shape, reduced)
     return steps.finish(steps.again([steps.reshape(x, shape), steps.integers(reduced)], result, keep_dims=True))
 
 
@@ -147,15 +146,6 @@ def padding(steps: Steps, op: Operator) -> list[Operator] | None:
             paddings = steps.integers(np.outer([0, 1, 0], amounts))
             x = steps.again([flat, paddings, *op.inputs[2:]], around(shape, axis))
     return steps.finish(x)
-
-
-def window(steps: Steps, op: Operator) -> list[Operator] | None:
-    """For SLICE."""
-    if not op.operand(1).is_constant:
-        return None
-    limits = zip(op.operand(1).array().tolist(), op.outputs[0].shape, strict=True)
-    spans = {axis: range(start, start + size) for axis, (start, size) in enumerate(limits)}
-    return steps.finish(steps.cut(op.operand(0), spans))
 
 
 def concatenation(steps: Steps, op: Operator) -> list[Operator]:

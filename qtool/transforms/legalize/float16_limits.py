@@ -11,8 +11,8 @@ import numpy as np
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
-from qtool.transforms.editing import has_fixed_shape, replace_operators, sole_readers
-from qtool.transforms.legalize.steps import Steps, holding
+from qtool.transforms.editing import has_fixed_shape, reduced_axes, replace_operators, sole_readers
+from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, keeps_values, useful_ranges
 
@@ -67,7 +67,7 @@ def _limit_masks(graph: Graph, stats: Statistics) -> None:
     for op in filter(saturating.__contains__, graph.operators):
         for position, tensor in enumerate(op.inputs):
             if tensor and position not in record_of(op).weight_positions and _is_infinite(tensor):
-                op.inputs[position] = limited = holding(tensor, np.clip(tensor.array(), -_MASK, _MASK))
+                op.inputs[position] = limited = layers.with_values(tensor, np.clip(tensor.array(), -_MASK, _MASK))
                 masked.add(limited)
         if masked.intersection(op.operands):
             masked.update(op.outputs)
@@ -158,29 +158,19 @@ def _is_safe(norm: _Norm, stats: Statistics) -> bool:
 
 def _relative_to_peak(norm: _Norm, steps: Steps) -> list[Operator]:
     """Divides each row by its largest magnitude before squaring it, which suits any data."""
-
-    def add(kind: str, *operands: Tensor | float) -> Tensor:
-        name = f"{norm.root.name}/number_{len(steps.operators)}"
-        inputs = [each if isinstance(each, Tensor) else constant(name, each) for each in operands]
-        return steps.add(kind, inputs, np.broadcast_shapes(*(tensor.shape for tensor in inputs)), None)
-
-    def reduce(kind: str, values: Tensor) -> Tensor:
-        axes = sorted(set((norm.reduction.operand(1).array().ravel() % len(values.shape)).tolist()))
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(values.shape))
-        return steps.add(kind, [values, steps.integers(axes)], shape, None, keep_dims=True)
-
-    x = add("SUB", *norm.square.operands) if norm.square.kind == "SQUARED_DIFFERENCE" else norm.square.operand(0)
+    each, axes = steps.each, reduced_axes(norm.reduction)
+    x = each("SUB", *norm.square.operands) if norm.square.kind == "SQUARED_DIFFERENCE" else norm.square.operand(0)
     floor = max(math.sqrt(norm.epsilon), _SMALLEST_NORMAL)  # with a smaller epsilon, a row of zeros would overflow
     # A GPU may divide by way of the reciprocal, which must be a normal number too.
-    peak = add("MINIMUM", add("MAXIMUM", reduce("REDUCE_MAX", add("ABS", x)), floor), _SAFE)
-    mean = reduce("MEAN", add("SQUARE", add("DIV", x, peak)))
+    peak = each("MINIMUM", each("MAXIMUM", steps.reduce("REDUCE_MAX", each("ABS", x), axes), floor), _SAFE)
+    mean = steps.reduce("MEAN", each("SQUARE", each("DIV", x, peak)), axes)
     if norm.guard:
-        mean = add(norm.guard, mean, add("SQUARE", add("DIV", floor, peak)))
+        mean = each(norm.guard, mean, each("SQUARE", each("DIV", floor, peak)))
     if (power := _power(norm.root)) == 0.5:
-        result = add("MUL", add("SQRT", mean), peak)
+        result = each("MUL", each("SQRT", mean), peak)
     else:
-        result = add("DIV", add("RSQRT", mean), peak)
-    return steps.finish(result if norm.factor == 1 else add("MUL", result, norm.factor ** (power or 0)))
+        result = each("DIV", each("RSQRT", mean), peak)
+    return steps.finish(result if norm.factor == 1 else each("MUL", result, norm.factor ** (power or 0)))
 
 
 def _repaired_sums(
@@ -200,7 +190,7 @@ def _repaired_sums(
         steps, factor = Steps(user, stats), count if user.kind == "MUL" else 1 / count
         mean = steps.add("MEAN", op.inputs, total.shape, sums and (sums[0] / count, sums[1] / count), **op.options)
         if other.is_constant:
-            scaled = holding(other, other.real() * np.float32(factor))
+            scaled = layers.with_values(other, other.real() * np.float32(factor))
         else:
             scaled = steps.add("MUL", [other, constant(f"{user.name}/count", factor)], other.shape, None)
         inputs = [mean if tensor is total else scaled for tensor in user.operands]

@@ -15,6 +15,7 @@ from qtool.model import Graph, Model, Operator, Tensor, constant
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import rescale
 from qtool.transforms.editing import sole_readers, splice
+from qtool.transforms.legalize.windows import POINTWISE
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, depth_at
 from qtool.transforms.weight_groups import weight_groups
@@ -102,13 +103,6 @@ def _gate(x: Tensor, name: str, factor: float, offset: float, activation: str, s
     low, high = (factor * end + offset for end in stats.ranges[x])
     stats.set_range(result, clamp((low, high), (0, 6)) if activation == "RELU6" else (low, high))
     weights = constant(f"{name}/weights", np.full((1, 1, 1, channels), factor))
-    options = {
-        "padding": "VALID",
-        "stride_w": 1,
-        "stride_h": 1,
-        "depth_multiplier": 1,
-        "fused_activation_function": activation,
-    }
-    return Operator(
-        "DEPTHWISE_CONV_2D", [x, weights, constant(f"{name}/bias", np.full(channels, offset))], [result], options
-    )
+    bias = constant(f"{name}/bias", np.full(channels, offset))
+    options = POINTWISE | {"depth_multiplier": 1, "fused_activation_function": activation}
+    return Operator("DEPTHWISE_CONV_2D", [x, weights, bias], [result], options)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor, constant
+from qtool.transforms.editing import reduced_shape
 
 
 def lower_circle_operators(model: Model) -> None:
@@ -46,8 +47,7 @@ class _Steps:
         return self.op(kind, list(inputs), np.broadcast_shapes(*(tensor.shape for tensor in inputs)), **options)
 
     def mean(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        return self.op("MEAN", [x, self.constant(axes, "int32")], shape, keep_dims=True)
+        return self.op("MEAN", [x, self.constant(axes, "int32")], reduced_shape(x.shape, axes), keep_dims=True)
 
     def reshape(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         return self.op("RESHAPE", [x, self.constant(shape, "int32")], shape)

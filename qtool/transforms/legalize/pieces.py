@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import math
 from typing import Literal
 
 import numpy as np
 
 from qtool.model import Array, Operator, Tensor
 from qtool.operators import record_of
+from qtool.transforms.channels.layouts import strided_indices
+from qtool.transforms.editing import has_constant_parameters
 from qtool.transforms.legalize.fewer_axes import tiled
+from qtool.transforms.legalize.gathers import as_rows
 from qtool.transforms.legalize.steps import Steps, around, runs_of
 
 MOST_JOINED = 6  # onert-micro's limit, which is the lowest
@@ -36,31 +38,17 @@ def split_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
 
 def plain_slice(steps: Steps, op: Operator) -> list[Operator] | None:
     """A SLICE or STRIDED_SLICE with a start, an end and a step for each axis, and no ellipsis or new axis."""
-    x, *parameters = op.operands
-    if not all(tensor.is_constant for tensor in parameters) or op.options.get("offset"):
+    x, spans = op.operand(0), list[range]()
+    if not has_constant_parameters(op) or op.options.get("offset"):
         return None
-    columns = [tensor.array().tolist() for tensor in parameters]
     if op.kind == "SLICE":
-        spans = [range(start, start + size) for start, size in zip(columns[0], op.outputs[0].shape, strict=True)]
-        return steps.finish(steps.cut(x, dict(enumerate(spans))))
-
-    def has(mask: str, index: int) -> bool:
-        return bool(op.options.get(f"{mask}_mask", 0) >> index & 1)
-
-    entries = [index for index in range(len(columns[0])) if has("ellipsis", index) or not has("new_axis", index)]
-    chosen, axis = {}, 0
-    for index in entries:
-        start, end, step = (column[index] for column in columns)
-        if has("ellipsis", index):
-            axis += len(x.shape) - len(entries) + 1
-            continue
-        span = range(x.shape[axis])
-        if has("shrink_axis", index):
-            chosen[axis] = span[0 if has("begin", index) else start :][:1]
-        else:
-            chosen[axis] = span[None if has("begin", index) else start : None if has("end", index) else end : step]
-        axis += 1
-    return steps.finish(steps.cut(x, chosen))
+        limits = zip(op.operand(1).array().tolist(), op.outputs[0].shape, strict=True)
+        spans = [range(start, start + size) for start, size in limits]
+    else:
+        indices = (index for index in strided_indices(op, len(x.shape)) if index is not None)
+        for size, index in zip(x.shape, indices, strict=False):
+            spans.append(range(size)[index] if isinstance(index, slice) else range(size)[index:][:1])
+    return steps.finish(steps.cut(x, dict(enumerate(spans))))
 
 
 def join_in_stages(steps: Steps, op: Operator) -> list[Operator]:
@@ -121,13 +109,8 @@ def gather_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
     x, indices = op.operands
     if x.is_constant or not indices.is_constant or op.options.get("batch_dims"):
         return None
-    if op.kind == "GATHER":
-        rows, shape = indices.array(), around(x.shape, op.options.get("axis", 0) % len(x.shape))
-    else:
-        indexed = x.shape[: indices.shape[-1]]
-        rows = np.asarray(np.ravel_multi_index(tuple(np.moveaxis(indices.array(), -1, 0)), indexed, mode="wrap"))
-        shape = 1, math.prod(indexed), x.size // math.prod(indexed)
-    return _taken(steps, steps.reshape(x, shape), {1: rows.ravel() % shape[1]})
+    shape, rows = as_rows(op)
+    return _taken(steps, steps.reshape(x, shape), {1: rows})
 
 
 def _taken(steps: Steps, x: Tensor, indices: dict[int, Array]) -> list[Operator] | None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from qtool.model import ArrayBuffer, Operator, Quantization, Tensor, constant
 from qtool.model.dtypes import pack_int4
-from qtool.transforms.editing import Shape, integers
+from qtool.transforms.editing import Shape, integers, resized
 from qtool.transforms.layers import conv_groups
-from qtool.transforms.legalize.windows import strides
+from qtool.transforms.legalize.pieces import split_axis
+from qtool.transforms.legalize.windows import POINTWISE, strides
 
 Producers = Mapping[Tensor, Operator]  # of the tensors that something reads
 
@@ -56,8 +58,7 @@ def convolution_for_each_group(op: Operator, producers: Producers) -> list[Opera
 
     for group in range(groups):
         channels = _like(x, f"{op.name}/channels_{group}", width)
-        limits = [[0, 0, 0, group * width], [0, 0, 0, (group + 1) * width], [1] * 4]
-        steps.append(_slice(x, limits, channels, whole_axes=0b0111))
+        steps.append(_slice_along(x, 3, group * width, channels))
         parts.append(_like(result, f"group_{group}", count))
         inputs = [channels, share(weights, group), share(op.input(2), group)]
         steps.append(op.replace(inputs=inputs, outputs=parts[-1:]))
@@ -70,28 +71,30 @@ def depthwise_on_copies(op: Operator, _: Producers) -> list[Operator]:
     copies = _like(x, f"{op.name}/copies", channels)
     ones = constant(f"{op.name}/ones", np.ones((1, 1, 1, channels)))
     zeros = constant(f"{op.name}/zeros", np.zeros(channels))
-    options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "depth_multiplier": channels // x.shape[-1]}
+    options = POINTWISE | {"depth_multiplier": channels // x.shape[-1]}
     repeat = Operator(op.kind, [x, ones, zeros], [copies], options)
     return [repeat, op.replace(inputs=[copies, *op.inputs[1:]], options=op.options | {"depth_multiplier": 1})]
 
 
-def parts_as_slices(op: Operator, producers: Producers) -> list[Operator] | None:
-    """For a SPLIT, SPLIT_V or UNPACK. Only the parts that something reads are cut."""
-    x, given = op.operand(int(op.kind == "SPLIT")), op.input({"SPLIT": 0, "SPLIT_V": 2}.get(op.kind, 1))
-    if given and not given.is_constant:
+def slices_for_split(op: Operator, producers: Producers) -> list[Operator] | None:
+    """For a SPLIT or SPLIT_V. Only the parts that something reads are cut."""
+    x, axis = op.operand(1 if op.kind == "SPLIT" else 0), split_axis(op)
+    if axis is None or not _can_slice(x, axis):
         return None
-    rank, steps, start = len(x.shape), list[Operator](), 0
-    axis = int(given.array().item() if given else op.options.get("axis", 0)) % rank
-    if x.declared_shape[axis] < 0 or rank > _MOST_SLICED_AXES or (not given and x.declared_shape.count(-1) > 1):
+    starts = itertools.accumulate((part.shape[axis] for part in op.outputs[:-1]), initial=0)
+    parts = zip(starts, op.outputs, strict=True)
+    return [_slice_along(x, axis, start, part) for start, part in parts if part in producers]
+
+
+def slices_for_unpack(op: Operator, producers: Producers) -> list[Operator] | None:
+    """Likewise, and a RESHAPE drops the axis. That can infer only one length."""
+    x, axis, steps = op.operand(0), op.options.get("axis", 0), []
+    if not _can_slice(x, axis) or x.declared_shape.count(-1) > 1:
         return None
-    for part in op.outputs:
-        length = part.shape[axis] if given else 1
+    for index, part in enumerate(op.outputs):
         if part in producers:
-            piece = part if given else _like(x, f"slice_{start}", 1, part, axis)
-            begin, end = ([bound * (at == axis) for at in range(rank)] for bound in (start, start + length))
-            steps.append(_slice(x, [begin, end, [1] * rank], piece, whole_axes=(1 << rank) - 1 - (1 << axis)))
-            steps += [] if given else [open_reshape(piece, part)]
-        start += length
+            piece = _like(x, f"slice_{index}", 1, part, axis)
+            steps += [_slice_along(x, axis, index, piece), open_reshape(piece, part)]
     return steps
 
 
@@ -113,7 +116,7 @@ def dense_as_convolution(op: Operator, producers: Producers) -> list[Operator] |
     steps = [open_reshape(x, pixels)]
     filters = _dequantize(codes.replace(shape=(units, 1, 1, features), shape_signature=None), steps)
     bias = op.input(2) or constant(f"{op.name}/bias", np.zeros(units))
-    options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "fused_activation_function": op.activation}
+    options = POINTWISE | {"fused_activation_function": op.activation}
     return [*steps, Operator("CONV_2D", [pixels, filters, bias], [products], options), open_reshape(products, result)]
 
 
@@ -185,14 +188,10 @@ def _with_row_scales(table: Tensor, scale: Any) -> Tensor:
 
 def _like(tensor: Tensor, name: str, channels: int, values: Tensor | None = None, axis: int = -1) -> Tensor:
     """An activation of this one's shape but for one axis, in the encoding of `values` if that is given."""
-
-    def resized(shape: Shape) -> Shape:
-        return (*shape[:axis], channels, *shape[axis:][1:])
-
     return (values or tensor).replace(
         name=f"{tensor.name}/{name}",
-        shape=resized(tensor.shape),
-        shape_signature=tensor.shape_signature and resized(tensor.shape_signature),
+        shape=resized(tensor.shape, axis, channels),
+        shape_signature=tensor.shape_signature and resized(tensor.shape_signature, axis, channels),
         data=None,
         origin=None,
     )
@@ -210,7 +209,17 @@ def open_reshape(x: Tensor, result: Tensor) -> Operator:
     return Operator("RESHAPE", [x, integers(f"{result.name}/shape", shape)], [result])
 
 
-def _slice(x: Tensor, limits: list[list[int]], result: Tensor, whole_axes: int) -> Operator:
+def _can_slice(x: Tensor, axis: int) -> bool:
+    return x.declared_shape[axis] >= 0 and len(x.shape) <= _MOST_SLICED_AXES
+
+
+def _slice_along(x: Tensor, axis: int, start: int, result: Tensor) -> Operator:
+    rank = len(x.shape)
+    begin, end = (resized((0,) * rank, axis, bound) for bound in (start, start + result.shape[axis]))
+    return _slice(x, [begin, end, [1] * rank], result, whole_axes=(1 << rank) - 1 - (1 << axis % rank))
+
+
+def _slice(x: Tensor, limits: Sequence[Sequence[int]], result: Tensor, whole_axes: int) -> Operator:
     names = ("begin", "end", "strides")
     operands = [integers(f"{result.name}/{name}", values) for name, values in zip(names, limits, strict=True)]
     return Operator("STRIDED_SLICE", [x, *operands], [result], {"begin_mask": whole_axes, "end_mask": whole_axes})

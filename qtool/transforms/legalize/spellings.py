@@ -8,7 +8,15 @@ from collections.abc import Callable, Set
 import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
-from qtool.transforms.editing import has_fixed_shape, reshape, splice
+from qtool.transforms.editing import (
+    has_constant_parameters,
+    has_fixed_shape,
+    integers,
+    reduced_axes,
+    reduced_shape,
+    reshape,
+    splice,
+)
 from qtool.transforms.layers import edited, is_float_constant
 from qtool.transforms.statistics import Statistics
 
@@ -69,17 +77,13 @@ def _whole_slice(op: Operator, _: Statistics) -> list[Operator] | None:
     """Exporters spell `x[:, None]` so."""
     source, result, steps = op.operand(0), op.outputs[0], op.operand(3)
     is_whole = has_fixed_shape(source) and has_fixed_shape(result) and source.size == result.size
-    is_known = all(tensor.is_constant for tensor in op.operands[1:])
-    return _reshape(source, result) if is_whole and is_known and (steps.array() > 0).all() else None
+    return _reshape(source, result) if is_whole and has_constant_parameters(op) and (steps.array() > 0).all() else None
 
 
 def _mean_with_all_axes(op: Operator, stats: Statistics) -> list[Operator] | None:
     if not op.operand(1).is_constant or not (shape := op.operand(0).shape):
         return None
-    axes = op.operand(1).array().reshape(-1) % len(shape)
-    return _then_reshaped(
-        op, tuple(1 if axis in axes else size for axis, size in enumerate(shape)), {"keep_dims": True}, stats
-    )
+    return _then_reshaped(op, reduced_shape(shape, reduced_axes(op)), {"keep_dims": True}, stats)
 
 
 def _global_pool(op: Operator, _: Statistics) -> list[Operator] | None:
@@ -89,7 +93,7 @@ def _global_pool(op: Operator, _: Statistics) -> list[Operator] | None:
         return None
     if -1 in image.declared_shape[1:]:
         return None
-    return [Operator("MEAN", [image, constant(f"{op.name}/axes", [1, 2], "int32")], op.outputs, {"keep_dims": True})]
+    return [Operator("MEAN", [image, integers(f"{op.name}/axes", [1, 2])], op.outputs, {"keep_dims": True})]
 
 
 def _constant_matmul(op: Operator, _: Statistics) -> list[Operator] | None:
@@ -109,7 +113,8 @@ def _constant_divisor(op: Operator, _: Statistics) -> list[Operator] | None:
     divisor = op.operand(1)
     if not is_float_constant(divisor) or not (np.abs(divisor.real()) > 1e-30).all():
         return None
-    return [Operator("MUL", [op.operand(0), edited(divisor, "inverted", np.reciprocal)], op.outputs, _activation(op))]
+    factor = edited(divisor, "inverted", np.reciprocal)
+    return [Operator("MUL", [op.operand(0), factor], op.outputs, {"fused_activation_function": op.activation})]
 
 
 def _lookup_as_gather(op: Operator, _: Statistics) -> list[Operator] | None:
@@ -157,10 +162,6 @@ def _sum_of_many(op: Operator, stats: Statistics) -> list[Operator]:
 
 def _scratch(op: Operator, name: str) -> Tensor:
     return op.outputs[0].replace(name=f"{op.name}/{name}", origin=None)
-
-
-def _activation(op: Operator) -> dict[str, str]:
-    return {"fused_activation_function": op.activation}
 
 
 # Each with whether it quantizes better, and so is used even where the target accepts the operator.

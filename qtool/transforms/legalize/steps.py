@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from qtool.model import Array, ArrayBuffer, Operator, Tensor, constant
+import numpy as np
+
+from qtool.model import Operator, Tensor, constant
 from qtool.operators import Range
+from qtool.transforms.editing import Shape, reduced_shape, resized
+from qtool.transforms.layers import with_values
 from qtool.transforms.statistics import Statistics
 
-Shape = tuple[int, ...]
 MOST_AXES = 4  # what every device takes
 
 
@@ -28,6 +31,15 @@ class Steps:
         self.operators.append(Operator(kind, list(inputs), [result], options))
         return result
 
+    def each(self, kind: str, *operands: Tensor | float) -> Tensor:
+        """An elementwise operator whose result has no range."""
+        name = f"{self.op.name}/number_{len(self.operators)}"
+        inputs = [x if isinstance(x, Tensor) else constant(name, x) for x in operands]
+        return self.add(kind, inputs, np.broadcast_shapes(*(x.shape for x in inputs)), None)
+
+    def reduce(self, kind: str, x: Tensor, axes: Sequence[int], like: Tensor | Range | None = None) -> Tensor:
+        return self.add(kind, [x, self.integers(axes)], reduced_shape(x.shape, axes), like, keep_dims=True)
+
     def again(self, inputs: Sequence[Tensor | None], shape: Shape, **options: Any) -> Tensor:
         """The operator itself, on other operands."""
         original = self.op.outputs[0]
@@ -44,12 +56,12 @@ class Steps:
         if x.shape == shape:
             return x
         if x.is_constant:
-            return holding(x, x.array().reshape(shape))
+            return with_values(x, x.array().reshape(shape))
         return self.add("RESHAPE", [x, self.integers(shape)], shape, x)
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         if x.is_constant:
-            return holding(x, x.array().transpose(order))
+            return with_values(x, x.array().transpose(order))
         return self.add("TRANSPOSE", [x, self.integers(order)], tuple(x.shape[axis] for axis in order), x)
 
     def join(self, parts: Sequence[Tensor], axis: int, like: Tensor) -> Tensor:
@@ -115,15 +127,6 @@ def runs_of(indices: Sequence[int]) -> list[range]:
     for index in indices:
         runs.append(range(runs.pop().start if runs and runs[-1].stop == index else index, index + 1))
     return runs
-
-
-def holding(tensor: Tensor, values: Array) -> Tensor:
-    """A new constant of the same name and type; the old one may have other readers."""
-    return tensor.replace(shape=values.shape, data=ArrayBuffer(values.copy()), shape_signature=None, origin=None)
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def around(shape: Shape, axis: int) -> Shape:

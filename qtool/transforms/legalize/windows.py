@@ -10,9 +10,12 @@ import numpy as np
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms import layers
-from qtool.transforms.editing import replace_operators
-from qtool.transforms.legalize.steps import Steps, holding, resized
+from qtool.transforms.editing import replace_operators, resized
+from qtool.transforms.layers import with_values
+from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.statistics import Statistics
+
+POINTWISE = {"padding": "VALID", "stride_h": 1, "stride_w": 1}  # the options of a convolution with a 1x1 filter
 
 
 def dilations(op: Operator) -> tuple[int, int]:
@@ -39,18 +42,13 @@ def split_groups(steps: Steps, op: Operator) -> list[Operator] | None:
     groups, width = layers.conv_groups(op), weights.shape[-1]
     count = weights.shape[0] // groups
     if width == 1:
-        inputs = [
-            x,
-            steps.transpose(weights, (3, 1, 2, 0)),
-            bias or holding(weights, np.zeros(len(weights.array()), "f")),
-        ]
+        inputs = [x, steps.transpose(weights, (3, 1, 2, 0)), bias or with_values(weights, np.zeros(groups * count))]
         options = {key: value for key, value in op.options.items() if key != "quantized_bias_type"}
-        return steps.finish(
-            steps.add("DEPTHWISE_CONV_2D", inputs, result.shape, result, depth_multiplier=count, **options)
-        )
+        depthwise = steps.add("DEPTHWISE_CONV_2D", inputs, result.shape, result, depth_multiplier=count, **options)
+        return steps.finish(depthwise)
     parts = []
     for group in range(groups):
-        own = [tensor and holding(tensor, tensor.array()[group * count :][:count]) for tensor in (weights, bias)]
+        own = [tensor and with_values(tensor, tensor.array()[group * count :][:count]) for tensor in (weights, bias)]
         channels = steps.cut(x, {3: range(group * width, (group + 1) * width)})
         parts.append(steps.again([channels, *own], resized(result.shape, 3, count)))
     return steps.finish(steps.join(parts, 3, result))
@@ -63,8 +61,8 @@ def second_channel(steps: Steps, op: Operator) -> list[Operator] | None:
     weights, bias = op.operand(1), layers.bias_of(op)
     inputs = [
         op.operand(0),
-        holding(weights, weights.array().repeat(2, layers.role_of(op).axis(op))),
-        bias and holding(bias, bias.array().repeat(2)),
+        with_values(weights, weights.array().repeat(2, layers.role_of(op).axis(op))),
+        bias and with_values(bias, bias.array().repeat(2)),
     ]
     options = {"depth_multiplier": 2} if op.kind == "DEPTHWISE_CONV_2D" else {}
     both = steps.again(inputs, resized(op.outputs[0].shape, 3, 2), **options)
@@ -81,7 +79,7 @@ def equal_dilations(steps: Steps, op: Operator) -> list[Operator] | None:
     down, across = (max(factor // common, 1) for factor in dilations(op))
     spread = np.zeros((count, (height - 1) * down + 1, (width - 1) * across + 1, depth), np.float32)
     spread[:, ::down, ::across] = weights.array()
-    inputs = [op.operand(0), holding(weights, spread), *op.inputs[2:]]
+    inputs = [op.operand(0), with_values(weights, spread), *op.inputs[2:]]
     return steps.finish(steps.again(inputs, op.outputs[0].shape, dilation_h_factor=common, dilation_w_factor=common))
 
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from qtool.model import Operator, Tensor
 from qtool.operators import Trait, has_trait
-from qtool.transforms.editing import has_fixed_shape
-from qtool.transforms.legalize.steps import Steps, around, resized
+from qtool.transforms.editing import has_fixed_shape, resized
+from qtool.transforms.legalize.steps import Steps, around
 from qtool.transforms.patterns.matcher import Context, Part, Pattern, Spelling
 
 
@@ -60,8 +60,7 @@ def _pooled(steps: Steps, x: Tensor, counts: tuple[int, ...]) -> Tensor:
         like = steps.op.outputs[0] if axis == changes[-1][0] else x
         before, size, after = around(shape, axis)
         lines = steps.reshape(x, (1, before, size, after))
-        inputs = ([steps.cut(lines, {2: window}), steps.integers([2])] for window in _windows(size, count))
-        means = [steps.add("MEAN", each, (1, before, 1, after), like, keep_dims=True) for each in inputs]
+        means = [steps.reduce("MEAN", steps.cut(lines, {2: window}), [2], like) for window in _windows(size, count)]
         x, shape = steps.join(means, 2, like), resized(shape, axis, count)
     return x
 

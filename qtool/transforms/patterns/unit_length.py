@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.model import Operator
 from qtool.operators import Trait, has_trait
-from qtool.transforms.editing import has_fixed_shape
+from qtool.transforms.editing import has_fixed_shape, reduced_axes
 from qtool.transforms.legalize.arithmetic import reciprocal_root
 from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.patterns.formulas import is_pointwise
@@ -32,7 +32,7 @@ def _spellings(part: Part, context: Context) -> Iterator[Spelling]:
     extremes, (low, high) = context.stats.range_of(x), context.stats.range_of(sums[0].outputs[0]) or (0.0, 0.0)
     if not (extremes and x.shape and 0 < high < math.inf):
         return
-    axes = tuple(sorted(set((sums[0].operand(1).array().ravel() % len(x.shape)).tolist())))
+    axes = tuple(reduced_axes(sums[0]))
     count = math.prod(x.shape[axis] for axis in axes)
     # At the shortest length that integers could tell from zero, an epsilon that matters shows.
     values = np.random.default_rng(0).normal(size=x.shape) * math.sqrt(max(low, high / 2**16) / count)
@@ -43,7 +43,7 @@ def _spellings(part: Part, context: Context) -> Iterator[Spelling]:
 
     steps = Steps(part.operators[-1], context.stats)
     squared = steps.add("MUL", [x, x], x.shape, (0.0, max(map(abs, extremes)) ** 2))
-    total = steps.add("SUM", [squared, steps.integers(axes)], squares.shape, (low, high), keep_dims=True)
+    total = steps.reduce("SUM", squared, axes, (low, high))
     scaled = steps.add("MUL", [x, reciprocal_root(steps, total)], x.shape, part.result)
     product = Spelling(steps.finish(scaled))
     whole = [Spelling([Operator("L2_NORMALIZATION", [x], [part.result])])] if axes == (len(x.shape) - 1,) else []

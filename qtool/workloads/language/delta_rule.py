@@ -32,9 +32,6 @@ class _Algebra(Steps):
     def matrix(self, values: Array) -> Tensor:
         return constant(f"{self.op.name}/matrix_{len(self.operators)}", values[None, None])
 
-    def each(self, kind: str, *operands: Tensor) -> Tensor:
-        return self.add(kind, operands, np.broadcast_shapes(*(tensor.shape for tensor in operands)), None)
-
     def product(self, left: Tensor, right: Tensor, **options: Any) -> Tensor:
         shape = *left.shape[:3], right.shape[2 if options.get("adj_y") else 3]
         return self.add("BATCH_MATMUL", [left, right], shape, None, **options)

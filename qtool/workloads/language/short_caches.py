@@ -14,8 +14,7 @@ import numpy as np
 from qtool.model import Model, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.transforms.canonicalize.inline_composites import inline_composites
-from qtool.transforms.editing import derived, integers
-from qtool.transforms.legalize.steps import resized
+from qtool.transforms.editing import derived, integers, resized
 from qtool.workloads.language.ports import Ports
 
 
