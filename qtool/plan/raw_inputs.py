@@ -31,5 +31,5 @@ def default_input_type(
 
 
 def _scales_each_feature(op: Operator, tensor: Tensor) -> bool:
-    affine = as_affine(op, tensor, len(tensor.shape) - 1)
+    affine = as_affine(op, tensor)
     return affine is not None and max(values.size for values in affine) > 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -34,6 +34,11 @@ def edited(
 def multiplied(tensor: Tensor, factors: Array) -> Tensor:
     shape = np.broadcast_shapes(tensor.shape, factors.shape)
     return edited(tensor, ("multiplied", factors.shape, factors.tobytes()), lambda values: values * factors, shape)
+
+
+def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    shape = tuple(tensor.shape[axis] for axis in order)
+    return edited(tensor, ("transposed", *order), lambda values: values.transpose(order), shape)
 
 
 def is_layer(op: Operator) -> bool:
@@ -107,16 +112,23 @@ def scale_outputs(op: Operator, factors: Array) -> None:
 
 def scale_inputs(op: Operator, factors: Array) -> None:
     """Multiplies the weights that read each input channel."""
-
-    def scaled(weights: Array) -> Array:
-        return (by_input_channel(op, weights) * factors.reshape(conv_groups(op), 1, -1, 1)).reshape(weights.shape)
-
-    set_weights(op, edited(weights_of(op), ("inputs scaled", op.kind, factors.tobytes()), scaled))
+    edit = "inputs scaled", op.kind, factors.tobytes()
+    set_weights(op, edited(weights_of(op), edit, lambda weights: _times_inputs(op, weights, factors)))
 
 
-def by_output_channel(op: Operator) -> Array:
-    """The weights, with one row for each output channel."""
-    return np.moveaxis(weights_of(op).real(), role_of(op).axis(op), 0).reshape(output_channels(op), -1)
+def shift_inputs(op: Operator, offsets: Array) -> None:
+    """Adds to the bias what an offset on each input channel would add to the result, if nothing is padded."""
+    add_to_bias(op, by_output_channel(op, _times_inputs(op, weights_of(op).real(), offsets)).sum(axis=1))
+
+
+def _times_inputs(op: Operator, weights: Array, factors: Array) -> Array:
+    return (by_input_channel(op, weights) * factors.reshape(conv_groups(op), 1, -1, 1)).reshape(weights.shape)
+
+
+def by_output_channel(op: Operator, weights: Array | None = None) -> Array:
+    """The weights, or an array in their shape, with one row for each output channel."""
+    weights = weights_of(op).real() if weights is None else weights
+    return np.moveaxis(weights, role_of(op).axis(op), 0).reshape(output_channels(op), -1)
 
 
 def by_input_channel(op: Operator, weights: Array) -> Array:

@@ -64,8 +64,7 @@ def _keeps_phases_apart(op: Operator, tensor: Tensor, spatial_axes: int) -> bool
         before, after = tensor.shape, op.outputs[0].shape
         same_ends = (before[:1], before[-1:]) == (after[:1], after[-1:])
         return spatial_axes == 1 and len(after) in (3, 4) and same_ends and max(before[1:-1]) == max(after[1:-1])
-    is_affine = as_affine(op, tensor, len(tensor.shape) - 1) is not None
-    return op.kind == "BATCH_TO_SPACE_ND" or has_trait(op, Trait.CLAMPS) or is_affine
+    return op.kind == "BATCH_TO_SPACE_ND" or has_trait(op, Trait.CLAMPS) or as_affine(op, tensor) is not None
 
 
 def _dilated(chain: list[Operator]) -> list[Operator]:

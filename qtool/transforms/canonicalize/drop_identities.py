@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from qtool.model import Array, Graph, Operator, Tensor
-from qtool.transforms.canonicalize.fuse import as_affine
+from qtool.model import Array, Graph, Tensor
+from qtool.transforms.canonicalize.fuse import affine_step
 from qtool.transforms.editing import prune, redirect_readers
 
 
@@ -16,9 +16,11 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     multiples: dict[Tensor, dict[Tensor, Array]] = {}  # of which earlier tensors each is a multiple, and by how much
     substitutes: dict[Tensor, Tensor] = {}
     for op in graph.operators:
-        if not (scaling := _scaling(op)) or (result := op.outputs[0]) in keep:
+        if not (step := affine_step(op)) or (result := op.outputs[0]) in keep:
             continue
-        source, factor = scaling
+        source, factor, offset = step
+        if offset.any() or source.dtype != "float32" or source.is_variable:
+            continue  # adding a large offset and taking it away again is a way to round
         multiples[result] = {each: by * factor for each, by in multiples.get(source, {}).items()} | {source: factor}
         same = next((each for each, by in multiples[result].items() if (by == 1).all()), None)
         if same and result not in graph.outputs:
@@ -26,12 +28,3 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     if substitutes:
         redirect_readers(graph, substitutes)
         prune(graph)
-
-
-def _scaling(op: Operator) -> tuple[Tensor, Array] | None:
-    """Offsets are not followed: adding a large one and taking it away again is a way to round."""
-    sources = [tensor for tensor in op.operands if not tensor.is_constant]
-    if len(sources) != 1 or sources[0].dtype != "float32" or sources[0].is_variable or op.activation != "NONE":
-        return None
-    affine = as_affine(op, sources[0], len(sources[0].shape) - 1)
-    return (sources[0], affine[0]) if affine and not affine[1].any() else None

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qtool.model import Array, ArrayBuffer, Buffer, Graph, LazyBuffer, Model, Operator, Tensor
+from qtool.model import Array, Graph, LazyBuffer, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait
+from qtool.transforms.layers import transposed
 
 
 def real_slabs(tensor: Tensor) -> Iterator[tuple[int, Array]]:
@@ -22,10 +23,8 @@ def real_slabs(tensor: Tensor) -> Iterator[tuple[int, Array]]:
 def dequantized(tensor: Tensor) -> Tensor:
     """A float32 constant that is computed when it is read."""
     assert tensor.data is not None
-    source, edit = (
-        tensor.replace(),
-        ("dequantized", tensor.dtype, tensor.shape, tensor.quantization and tensor.quantization.key),
-    )
+    source = tensor.replace()
+    edit = "dequantized", tensor.dtype, tensor.shape, tensor.quantization and tensor.quantization.key
     data = tensor.data.edited(
         edit, lambda: LazyBuffer(4 * source.size, lambda: (slab for _, slab in real_slabs(source)))
     )
@@ -72,11 +71,8 @@ def _fold_dequantize(graph: Graph) -> None:
     graph.operators = kept
 
 
-def fold_reordered_constants(graph: Graph, transposed: dict[object, Buffer]) -> None:
-    """A converter transposes or reshapes at run time those weights that it does not take for constants.
-
-    `transposed` remembers the results, so that weights that were shared stay so.
-    """
+def fold_reordered_constants(graph: Graph) -> None:
+    """A converter transposes or reshapes at run time those weights that it does not take for constants."""
     kept = []
     for op in graph.operators:
         folds = has_trait(op, Trait.REORDERS) and all(tensor.is_constant for tensor in op.operands)
@@ -85,10 +81,8 @@ def fold_reordered_constants(graph: Graph, transposed: dict[object, Buffer]) -> 
             continue
         source, result = op.operand(0), op.outputs[0]
         if op.kind == "TRANSPOSE":
-            order = tuple(op.operand(1).array().tolist())
-            values = source.array().transpose(order)
-            result.data = transposed.setdefault((source.data, source.shape, order), ArrayBuffer(values))
-            result.shape = values.shape
+            turned = transposed(source, op.operand(1).array().tolist())
+            result.data, result.shape = turned.data, turned.shape
         elif result.size == source.size:
             result.data = source.data
         else:  # the file does not give its shape

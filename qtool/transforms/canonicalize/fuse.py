@@ -18,7 +18,7 @@ from qtool.transforms.editing import sole_readers
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.weight_groups import weight_groups
 
-_IDENTITY: tuple[Array, Array] | None = (np.ones(1), np.zeros(1))
+_IDENTITY = np.ones(1), np.zeros(1)
 
 
 class _Fusion(NamedTuple):
@@ -67,13 +67,10 @@ def _fusions(op: Operator, only_reader: dict[Tensor, Operator]) -> list[_Fusion]
         if (moved := _axis_after(follower, channel_axis)) is not None:
             between, channel_axis = [*between, follower], moved
         else:
+            affine = as_affine(follower, tensor, channel_axis) if layers.is_layer(op) else None
+            activation = follower.activation
             if has_trait(follower, Trait.FUSIBLE):
                 activation, affine = follower.kind, _IDENTITY
-            else:
-                activation, affine = (
-                    follower.activation,
-                    as_affine(follower, tensor, channel_axis) if layers.is_layer(op) else None,
-                )
             takes_it = activation == "NONE" or (
                 has_trait(activation, Trait.FUSIBLE) and has_trait(op, Trait.FUSES_ACTIVATION)
             )
@@ -114,7 +111,14 @@ def _axis_after(op: Operator, axis: int) -> int | None:
     return next(fitting, None) if min(before[axis:]) > 0 else None
 
 
-def as_affine(op: Operator, tensor: Tensor, axis: int) -> tuple[Array, Array] | None:
+def affine_step(op: Operator) -> tuple[Tensor, Array, Array] | None:
+    """(input, factor, offset), if the operator is only arithmetic of one activation with a constant."""
+    sources = [tensor for tensor in op.operands if not tensor.is_constant]
+    affine = as_affine(op, sources[0]) if len(sources) == 1 and op.activation == "NONE" else None
+    return (sources[0], *affine) if affine else None
+
+
+def as_affine(op: Operator, tensor: Tensor, axis: int = -1) -> tuple[Array, Array] | None:
     """(factor, offset), each of one value or one for each index of `axis`, if that is all `op` does to `tensor`."""
     if op.kind == "NEG":
         return -np.ones(1), np.zeros(1)
@@ -124,7 +128,7 @@ def as_affine(op: Operator, tensor: Tensor, axis: int) -> tuple[Array, Array] | 
     other = op.operand(1 if comes_first else 0)
     if not layers.is_float_constant(other):
         return None
-    position = axis - len(tensor.shape) + len(other.shape)
+    position = len(other.shape) + (axis if axis < 0 else axis - len(tensor.shape))
     if other.size != 1 and (position < 0 or other.size != math.prod(other.shape[position : position + 1])):
         return None
     values, one, zero = other.real().astype(np.float64).reshape(-1), np.ones(1), np.zeros(1)

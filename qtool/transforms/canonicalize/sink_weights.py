@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qtool.model import Buffer, Graph, Model, Operator
+from qtool.model import Graph, Model, Operator
 from qtool.operators import Trait, has_trait
 from qtool.transforms.canonicalize.fold_constants import fold_reordered_constants
 from qtool.transforms.editing import redirect_readers, separate_callees
@@ -13,10 +13,9 @@ def sink_weights(model: Model) -> None:
     if not any(map(_constant_slots, model.operators())):
         return
     separate_callees(model)
-    transposed: dict[object, Buffer] = {}
     # Outer calls come first, so that a constant sinks through nested ones.
     for graph in dict.fromkeys(callee for entry in model.entry_graphs() for callee in entry.with_callees()):
-        fold_reordered_constants(graph, transposed)
+        fold_reordered_constants(graph)
         for op in graph.operators:
             for slot in reversed(_constant_slots(op)):
                 if op.kind == "IF" or op.outputs[slot] not in graph.outputs:

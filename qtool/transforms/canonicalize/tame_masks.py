@@ -15,7 +15,7 @@ import numpy as np
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.operators import Range
 from qtool.transforms import layers
-from qtool.transforms.canonicalize.fuse import as_affine
+from qtool.transforms.canonicalize.fuse import affine_step
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import useful_ranges
 
@@ -69,13 +69,8 @@ def _tame_products(graph: Graph, stats: Statistics, useful: dict[Tensor, Range],
 
 def _scalar_step(op: Operator | None) -> tuple[Tensor, float, float] | None:
     """(input, factor, offset), if the operator does arithmetic with one constant number."""
-    variables = [tensor for tensor in op.operands if not tensor.is_constant] if op else []
-    if not op or len(variables) != 1 or op.activation != "NONE":
-        return None
-    affine = as_affine(op, variables[0], axis=-1)
-    return (
-        (variables[0], affine[0].item(), affine[1].item()) if affine and affine[0].size == affine[1].size == 1 else None
-    )
+    step = affine_step(op) if op else None
+    return (step[0], step[1].item(), step[2].item()) if step and step[1].size == step[2].size == 1 else None
 
 
 def _scaled(source: Tensor, zero: float, factor: float, mask: Tensor, stats: Statistics) -> list[Operator]:

@@ -16,10 +16,10 @@ def keep_trained_clipping(
     model: Model, stats: Statistics, precision_of: Callable[[Tensor], str]
 ) -> dict[Operator, Tensor]:
     """Puts it ahead of each simulation, to outlast `take_trained_ranges`. Returns what each new operator clips."""
-    found, clips = simulations(model), {}
-    for graph in dict.fromkeys(each.graph for each in found):
+    clips = {}
+    for graph, found in simulations(model).items():
         writers, readers = graph.producers(), graph.consumers()
-        for simulation in (each for each in found if each.graph is graph):
+        for simulation in found:
             source, first, limits = simulation.source, simulation.operators[0], simulation.range
             is_shared, writer = len(readers[source]) > 1 or source in graph.outputs, writers.get(source)
             reach = possible_outputs(writer) if writer else EVERYTHING

@@ -17,7 +17,6 @@ from qtool.transforms.useful_ranges import clamp, keeps_values, passed_on, possi
 class Simulation(NamedTuple):
     """A FAKE_QUANT, or a QUANTIZE and the DEQUANTIZE operators that are its only readers."""
 
-    graph: Graph
     operators: list[Operator]
 
     @property
@@ -49,15 +48,15 @@ def fake_grid(op: Operator) -> tuple[Quantization, tuple[int, int]]:
     return Quantization.per_tensor(scale, min(max(math.floor(first - low / scale + 0.5), first), last)), (first, last)
 
 
-def simulations(model: Model) -> list[Simulation]:
-    """Of weights and activations. A model that has integer layers is past that stage."""
+def simulations(model: Model) -> dict[Graph, list[Simulation]]:
+    """Of weights and activations, for the graphs that have any. A model that has integer layers is past that stage."""
     if any(record_of(op).is_layer and op.outputs[0].quantization for op in model.operators()):
-        return []
-    return [found for graph in model.graphs for found in _simulations(graph)]
+        return {}
+    return {graph: found for graph in model.graphs if (found := list(_simulations(graph)))}
 
 
 def has_trained_ranges(model: Model) -> bool:
-    return any(not found.source.is_constant for found in simulations(model))
+    return any(not each.source.is_constant for found in simulations(model).values() for each in found)
 
 
 def _simulations(graph: Graph) -> Iterator[Simulation]:
@@ -69,26 +68,22 @@ def _simulations(graph: Graph) -> Iterator[Simulation]:
         options, codes = op.options, op.outputs[0]
         if op.kind == "FAKE_QUANT":
             if 2 <= options.get("num_bits", 0) <= 16 and 0 < options.get("max", 0) - options.get("min", 0) < math.inf:
-                yield Simulation(graph, [op])
+                yield Simulation([op])
         elif codes.quantization and codes not in graph.outputs and {r.kind for r in readers[codes]} == {"DEQUANTIZE"}:
-            yield Simulation(graph, [op, *readers[codes]])
+            yield Simulation([op, *readers[codes]])
 
 
 def take_trained_ranges(model: Model, stats: Statistics) -> dict[Tensor, Range]:
     """Returns the tensors that must get exactly these ranges. `stats` also gains those that follow from them."""
     trained: dict[Tensor, Range] = {}
-    found = simulations(model)
-    for graph in dict.fromkeys(each.graph for each in found):
+    for graph, found in simulations(model).items():
         readers = graph.consumers()
-        for simulation in (each for each in found if each.graph is graph):
-            is_shared = (
-                len(readers[simulation.source]) > 1
-                or simulation.source in trained
-                or simulation.source in graph.outputs
-            )
-            if is_shared and simulation.source in stats.ranges:  # or it would share the narrower range of its copy
-                trained.setdefault(simulation.source, stats.ranges[simulation.source])
-            for tensor in _remove(simulation, is_shared):
+        for simulation in found:
+            source = simulation.source
+            is_shared = len(readers[source]) > 1 or source in trained or source in graph.outputs
+            if is_shared and source in stats.ranges:  # or it would share the narrower range of its copy
+                trained.setdefault(source, stats.ranges[source])
+            for tensor in _remove(graph, simulation, is_shared):
                 trained[tensor] = simulation.range
                 stats.set_range(tensor, simulation.range)
         graph.tidy()
@@ -96,9 +91,9 @@ def take_trained_ranges(model: Model, stats: Statistics) -> dict[Tensor, Range]:
     return trained
 
 
-def _remove(simulation: Simulation, is_shared: bool) -> list[Tensor]:
+def _remove(graph: Graph, simulation: Simulation, is_shared: bool) -> list[Tensor]:
     """Returns the tensors that take its place."""
-    graph, source, results = simulation.graph, simulation.source, simulation.results
+    source, results = simulation.source, simulation.results
     outputs = [tensor for tensor in results if tensor in graph.outputs]
     writer = graph.producers().get(source) if outputs else None
     if is_shared or len(outputs) > 1 or (outputs and not writer):

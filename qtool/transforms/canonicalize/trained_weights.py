@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from qtool.model import ArrayBuffer, Buffer, Model, Operator, Quantization, Tensor
+from qtool.model import ArrayBuffer, Model, Operator, Quantization, Tensor
 from qtool.model.dtypes import code_range
 from qtool.transforms.canonicalize.fold_constants import fold_constants, fold_reordered_constants
 from qtool.transforms.canonicalize.trained_ranges import fake_grid, simulations
@@ -19,9 +19,8 @@ _STEPS = 127
 def fold_trained_weights(model: Model) -> None:
     if not simulations(model):
         return
-    transposed: dict[object, Buffer] = {}
     for graph in model.graphs:
-        fold_reordered_constants(graph, transposed)
+        fold_reordered_constants(graph)
         graph.operators = [step for op in graph.operators for step in _with_codes(op)]
         graph.tidy()
     for tensor in model.tensors():
@@ -30,7 +29,7 @@ def fold_trained_weights(model: Model) -> None:
             tensor.recorded_range = -reach, reach
     fold_constants(model)
     for graph in model.graphs:
-        fold_reordered_constants(graph, transposed)
+        fold_reordered_constants(graph)
         graph.tidy()
 
 

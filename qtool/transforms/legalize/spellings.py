@@ -17,7 +17,7 @@ from qtool.transforms.editing import (
     reshape,
     splice,
 )
-from qtool.transforms.layers import edited, is_float_constant
+from qtool.transforms.layers import edited, is_float_constant, transposed
 from qtool.transforms.statistics import Statistics
 
 Spelling = Callable[[Operator, Statistics], list[Operator] | None]
@@ -105,7 +105,7 @@ def _constant_matmul(op: Operator, _: Statistics) -> list[Operator] | None:
         return None
     matrix = weights.replace(shape=weights.shape[-2:], shape_signature=None, origin=None)
     if not op.options.get("adj_y"):
-        matrix = edited(matrix, "transposed", np.transpose, matrix.shape[::-1])
+        matrix = transposed(matrix, (1, 0))
     return [Operator("FULLY_CONNECTED", [rows, matrix, None], op.outputs, {"keep_num_dims": True}, version=6)]
 
 
