@@ -14,8 +14,9 @@ import numpy as np
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.model.dtypes import BITS, stored_bytes
 from qtool.operators import RECORDS
+from qtool.targets.target import ArenaReport
 
-METHOD = (
+_METHOD = (
     "Activations and scratch buffers, placed largest first as TFLite Micro's greedy planner does, plus its records "
     "of each tensor, operator and channel on a 64-bit host. Optimized kernels such as CMSIS-NN add scratch buffers."
 )
@@ -32,32 +33,26 @@ _RECURRENT_BYTES = 768
 _LOOKUP_TABLE_BYTES = {("SOFTMAX", "int16"): 2080, ("ELU", "int8"): 256}
 
 
-class Arena(NamedTuple):
-    activation_bytes: int
-    persistent_bytes: int
-
-    @property
-    def total_bytes(self) -> int:
-        return self.activation_bytes + self.persistent_bytes
-
-
 class _Block(NamedTuple):
     size: int
     first: int
     last: int
 
 
-def estimate_arena(model: Model) -> Arena:
+def estimate_arena(model: Model) -> ArenaReport:
     tensors, main = list(model.tensors()), model.graphs[0]
     while_planning = _PREPARING_BYTES + _PLANNING_BYTES * len(tensors)
-    persistent = (
+    persistent = _aligned(
         _INTERPRETER_BYTES
         + _TENSOR_BYTES * len(tensors)
         + _PORT_BYTES * len([*main.inputs, *main.outputs])
         + sum(_bytes(tensor) for tensor in tensors if tensor.is_variable)
         + sum(map(_operator_bytes, model.operators()))
     )
-    return Arena(_aligned(max(_planned_bytes(main), while_planning)), _aligned(persistent))
+    planned = _aligned(max(_planned_bytes(main), while_planning))
+    return ArenaReport(
+        bytes=planned + persistent, activation_bytes=planned, persistent_bytes=persistent, method=_METHOD
+    )
 
 
 def _aligned(size: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Set
 from typing import ClassVar
 
 from qtool.model import Array, Graph, Operator, Tensor
-from qtool.operators import RECORDS, ScaleRule, record_of
+from qtool.operators import RECORDS, ScaleRule
 from qtool.targets.capabilities import STATIC, Bounds
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
@@ -43,9 +43,7 @@ _WITH_CONSTANT_PARAMETERS = ("MEAN", "PAD", "PADV2", "MIRROR_PAD", "SLICE", "STR
 
 
 def _wide_bias(view: OperatorView) -> Iterator[Finding]:
-    role = record_of(view.op).weights
-    bias = view.op.input(role.bias) if role and view.weights else None
-    if bias and bias.is_constant and abs(bias.array()).max() >= _BIAS_LIMIT:
+    if view.weights and (bias := view.bias) and bias.is_constant and abs(bias.array()).max() >= _BIAS_LIMIT:
         message = "the operator runs on the CPU, because the NPU holds a bias in 40 bits"
         yield view.finding("warning", "cpu-fallback", message, view.requantize, bias, read=True)
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import ClassVar
 
 from qtool.model import Model, Operator
-from qtool.operators import ScaleRule
 from qtool.runtime import runtimes
-from qtool.targets.arena import METHOD, estimate_arena
+from qtool.targets.arena import estimate_arena
 from qtool.targets.capabilities import Bounds
 from qtool.targets.kernels import kernel_table
 from qtool.targets.micro_quirks import QUIRKS, misreads_int4
@@ -55,6 +54,7 @@ class TFLiteMicro(TFLiteKernels):
     int4_modes: tuple[str, ...] = ("int8",)
     kernels = _KERNELS
     quirks = QUIRKS
+    keeps_scale = (*TFLiteKernels.keeps_scale, "RELU6")  # its kernel only clamps
     miscomputed: ClassVar = {"GREATER": ("int16",), "UNIDIRECTIONAL_SEQUENCE_LSTM": ("dynamic",)}
     weight_schemes: ClassVar[FormTable] = {
         "int8": {
@@ -75,9 +75,6 @@ class TFLiteMicro(TFLiteKernels):
         "int16": ("float32", "int8", "int16", "int32"),
         "int32": ("int8", "int16"),
     }
-
-    def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
-        return "same" if op.kind == "RELU6" else super().scale_rule(op, dtype)  # its kernel only clamps
 
     def accepted_forms(self, op: Operator, precision: str) -> list[str]:
         forms = super().accepted_forms(op, precision)
@@ -103,13 +100,7 @@ class TFLiteMicro(TFLiteKernels):
         ]
 
     def arena(self, model: Model) -> ArenaReport:
-        activations, persistent = estimate = estimate_arena(model)
-        return {
-            "bytes": estimate.total_bytes,
-            "activation_bytes": activations,
-            "persistent_bytes": persistent,
-            "method": METHOD,
-        }
+        return estimate_arena(model)
 
 
 TFLITE_MICRO = TFLiteMicro()

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Set
 from typing import ClassVar
 
 from qtool.model import Graph, Model, Operator, Tensor
-from qtool.operators import ScaleRule
+from qtool.operators import RECORDS
 from qtool.targets.finding import Finding
+from qtool.targets.kernels import kernel_table
 from qtool.targets.quirks import Quirk, four_axes_quirks, has_many_axes, is_grouped, shared_quirks
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.view import OperatorView
@@ -17,30 +18,21 @@ from qtool.transforms.editing import has_constant_parameters
 from qtool.transforms.legalize import fewer_axes, windows
 from qtool.transforms.statistics import Statistics
 
-# The kinds that it has, by the highest version allowed: the first that has int8, or that adds an option in common use.
-_BY_VERSION = {
-    1: "EXPAND_DIMS PRELU RELU_N1_TO_1 RESHAPE SQUEEZE",
-    2: """
-        ADD AVERAGE_POOL_2D CONCATENATION L2_NORMALIZATION LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM PAD PADV2
-        REDUCE_MAX REDUCE_MIN RELU RELU6 RSQRT SLICE SOFTMAX SPACE_TO_DEPTH SPLIT SQUARED_DIFFERENCE STRIDED_SLICE SUB
-        TANH TRANSPOSE
-    """,
-    3: "CONV_2D DEPTHWISE_CONV_2D MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR TRANSPOSE_CONV",
-    5: "FULLY_CONNECTED",
-}
+_COMMON = kernel_table(
+    {
+        "int8": """
+            ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED L2_NORMALIZATION
+            LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PAD PADV2 PRELU REDUCE_MAX REDUCE_MIN RELU RELU6 RELU_N1_TO_1
+            RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SLICE SOFTMAX SPACE_TO_DEPTH SPLIT SQUARED_DIFFERENCE
+            SQUEEZE STRIDED_SLICE SUB TANH TRANSPOSE TRANSPOSE_CONV
+        """
+    }
+)
 # Only some NPUs have these. The others leave them to the CPU, which has an int8 kernel for each.
-_RARE = {
-    "ARG_MAX": 2,
-    "ARG_MIN": 2,
-    "BATCH_MATMUL": 2,
-    "EXP": 2,
-    "GATHER": 2,
-    "GATHER_ND": 1,
-    "LOG": 2,
-    "LOG_SOFTMAX": 2,
-}
-_VERSIONS = {kind: version for version, kinds in _BY_VERSION.items() for kind in kinds.split()} | _RARE
-
+_RARE = kernel_table({"int8": "ARG_MAX ARG_MIN BATCH_MATMUL EXP GATHER GATHER_ND LOG LOG_SOFTMAX"})
+# The highest version allowed is the first that has int8, or a later one that adds an option in common use.
+_LATER = {"FULLY_CONNECTED": 5, "MUL": 3, "RESIZE_BILINEAR": 3, "RESIZE_NEAREST_NEIGHBOR": 3, "TRANSPOSE_CONV": 3}
+_VERSIONS = {kind: RECORDS[kind].versions[0] for kind in _COMMON | _RARE} | _LATER
 
 _QUIRKS = (
     *(quirk for quirk in shared_quirks("an NPU") if _RARE.keys().isdisjoint(quirk.kinds.split())),
@@ -84,14 +76,12 @@ class Npu(TFLiteKernels):
     integer_only = True
     wider_types = ()
     modes = ("int8",)
-    kernels: ClassVar = dict.fromkeys(_VERSIONS, ("int8",)) | {"QUANTIZE": ("float32",)}
+    kernels: ClassVar = _COMMON | _RARE | {"QUANTIZE": ("float32",)}
     quirks = _QUIRKS
+    keeps_scale = (*TFLiteKernels.keeps_scale, "RELU6")
     operator_rules = (_version,)
     weight_schemes: ClassVar[FormTable] = {"int8": {"FULLY_CONNECTED": "8t", "*": "8c 8t"}}
     conversions: ClassVar = dict.fromkeys(("int8", "uint8"), ("int8", "uint8"))
-
-    def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
-        return "same" if op.kind == "RELU6" else super().scale_rule(op, dtype)
 
     def fallback(self, op: Operator, precision: str) -> str | None:
         return f"only some NPUs have {op.kind}" if op.kind in _RARE else None

@@ -8,24 +8,21 @@ from collections.abc import Iterator
 from qtool.model import Graph, Operator
 from qtool.operators import Trait, has_trait
 from qtool.targets.finding import Finding
-from qtool.targets.quirks import (
-    Quirk,
-    always,
-    broadcasts_many_axes,
-    is_grouped,
-    lacks_type,
-    shared_quirks,
-)
+from qtool.targets.quirks import Quirk, always, broadcasts_many_axes, is_grouped, lacks_type, shared_quirks
 from qtool.targets.view import OperatorView, zero_point
 from qtool.transforms.legalize import arithmetic, fewer_axes, pieces, windows
 
-_MOST_INPUTS = 6
 _MOST_OUTPUTS = 5
 _HIGHEST_TRANSPOSED_RANK = 5
 _BROADCAST_IN_4D = "DIV SQUARED_DIFFERENCE MAXIMUM MINIMUM EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
 _FOUR_AXES = "onert-micro broadcasts this {kind} over at most four axes"
 _FOUR_BYTES = "onert-micro's WHILE copies four bytes for each value, so it carries only float32 and int32"
+_MANY_INPUTS = f"onert-micro takes {pieces.MOST_JOINED} inputs at most"
 _CONVOLUTIONS = "CONV_2D DEPTHWISE_CONV_2D"
+
+
+def _has_many_inputs(op: Operator) -> bool:
+    return len(op.inputs) > pieces.MOST_JOINED
 
 
 def _has_unusual_axes(op: Operator) -> bool:
@@ -60,12 +57,8 @@ def _has_two_dilations(op: Operator) -> bool:
 
 QUIRKS = (
     *shared_quirks("onert-micro"),
-    Quirk("BROADCAST_TO TILE", always, None, pieces.copies_as_concatenation),
-    Quirk("DEPTH_TO_SPACE", always, None, pieces.depth_to_space),
-    Quirk("HARD_SWISH", always, None, arithmetic.hard_swish_as_product),
-    Quirk(
-        "SLICE", lambda op: op.outputs[0].dtype == "float32", None, pieces.plain_slice
-    ),  # only STRIDED_SLICE has an int8 kernel
+    # Only STRIDED_SLICE has an int8 kernel.
+    Quirk("SLICE", lambda op: op.outputs[0].dtype == "float32", None, pieces.plain_slice),
     Quirk("ADD SUB MUL", broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise, ("float32",)),
     Quirk(_BROADCAST_IN_4D, broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise),
     # Whether it will work in place depends on conversions that are yet to be planned. `overwritten_inputs` is exact.
@@ -124,19 +117,9 @@ QUIRKS = (
         f"onert-micro's {{kind}} makes only equal parts, at most {_MOST_OUTPUTS}, along an axis that is not negative",
         pieces.split_as_slices,
     ),
-    *(
-        Quirk(
-            kinds,
-            lambda op: len(op.inputs) > _MOST_INPUTS,
-            f"onert-micro takes {_MOST_INPUTS} inputs at most",
-            rewrite_pattern,
-        )
-        for kinds, rewrite_pattern in (
-            ("CONCATENATION", pieces.join_in_stages),
-            ("PACK", pieces.pack_as_concatenation),
-            ("ADD_N", None),
-        )
-    ),
+    Quirk("CONCATENATION", _has_many_inputs, _MANY_INPUTS, pieces.join_in_stages),
+    Quirk("PACK", _has_many_inputs, _MANY_INPUTS, pieces.pack_as_concatenation),
+    Quirk("ADD_N", _has_many_inputs, _MANY_INPUTS),
     lacks_type(
         "onert-micro",
         "bool",

@@ -13,12 +13,13 @@ from qtool.targets.view import Rule
 
 class TFLiteKernels(Target):
     integer_rules: tuple[Rule, ...] = (sums,)
+    keeps_scale: tuple[str, ...] = ("NEG",)  # beside those whose records say so. This one negates the codes
 
     def scale_rule(self, op: Operator, dtype: str) -> ScaleRule:
         # int16 comparisons ignore the scales, and equal values on two different grids are no longer equal.
         if has_trait(op, Trait.COMPARES) and (dtype == "int16" or op.kind in ("EQUAL", "NOT_EQUAL")):
             return "same"
-        return "same" if op.kind == "NEG" else super().scale_rule(op, dtype)  # it negates the codes
+        return "same" if op.kind in self.keeps_scale else super().scale_rule(op, dtype)
 
     def tolerates(self, op: Operator, dtype: str) -> bool:
         return (has_trait(op, Trait.COMPARES) and dtype != "int16") or (op.kind == "CONCATENATION" and dtype == "uint8")

@@ -18,6 +18,7 @@ class Operands:
         self.weights: list[Tensor] = []
         self.inputs: list[Tensor] = []  # the data operands that are not weights
         self.outputs: list[Tensor] = []  # those that hold values, rather than indices or truth
+        self.bias = op.input(record.weights.bias) if record and record.weights else None
         if record:
             self.weights = [t for t in map(op.input, record.weight_positions) if t and t.is_constant]
             self.inputs = [t for t in map(op.operand, record.data_inputs(op)) if t not in self.weights]

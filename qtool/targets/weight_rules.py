@@ -45,9 +45,7 @@ def _ignores_zero_point(view: OperatorView, form: WeightScheme) -> bool:
 
 
 def bias_rules(view: OperatorView) -> Iterator[Finding]:
-    role = view.record and view.record.weights
-    bias = view.op.input(role.bias) if role else None
-    if bias is None or not view.weights:
+    if (bias := view.bias) is None or not view.weights:
         return
     if faults := list(_bias_type(view, bias)):
         yield from faults

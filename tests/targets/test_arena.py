@@ -21,7 +21,7 @@ def for_micro(model, arrays, mode="int8", **options):
 
 
 def assert_close_and_enough(model):
-    estimate = estimate_arena(model).total_bytes
+    estimate = estimate_arena(model)["bytes"]
     MicroSession(model, estimate)
     with pytest.raises(RunError):
         MicroSession(model, int(estimate / 1.15))
@@ -54,4 +54,4 @@ def test_enough_for_each_operator(kind):
     model, arrays = build(kind)
     for variant in (model, for_micro(model, arrays, weights="int4"), for_micro(model, arrays, "int16")):
         many = side_by_side(variant)
-        assert MicroSession(many, estimate_arena(many).total_bytes)
+        assert MicroSession(many, estimate_arena(many)["bytes"])

@@ -167,7 +167,7 @@ def test_an_input_of_unknown_rank(kind):
     before = reported(model, "ethos-u")
     model.graphs[0].inputs[0].shape = ()
     assert reported(model, "ethos-u") == before
-    assert estimate_arena(model).total_bytes > 0
+    assert estimate_arena(model)["bytes"] > 0
 
 
 def test_scales_along_the_wrong_axis():
