@@ -103,7 +103,7 @@ class EthosU(Target):
         super().lower(graph, mode, stats, keep)
         # Vela merges a PAD into its reader, and then fails where that may have no padding.
         shield_padding(graph, stats, lambda op: max(strides(op)) > _LONGEST_STRIDE and self.accelerates(op, mode))
-        prune(graph)
+        prune(graph)  # such as the slices for parts of a split that nothing reads
 
     def rewrite_patterns(self, op: Operator, mode: str) -> list[RewritePattern]:
         return self._executor(op, mode).rewrite_patterns(op, mode)

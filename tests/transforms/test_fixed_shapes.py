@@ -100,6 +100,16 @@ def test_the_result_is_right_on_tflite_micro_from_samples_or_ranges(model):
     assert qtool.compare(model, result.model, arrays, tensor_samples=4)["traces"][0]["matching"] == "origins"
 
 
+def test_tensors_keep_their_places():
+    model = keras_models.recurrent(True)
+    before = {graph: list(graph.tensors) for graph in model.graphs}
+    fix_shapes(model, {tensor: tensor.shape for tensor in model.graphs[0].inputs}, probe)
+    assert "CUSTOM" not in kinds(model)
+    for graph, tensors in before.items():
+        assert graph.tensors[: len(tensors)] == tensors
+        assert set(graph.used_tensors()) <= set(graph.tensors)
+
+
 def test_tensor_lists_become_builtins():
     listed, sliced = keras_models.recurrent(True), keras_models.recurrent(False)
     assert_same_outputs(sliced, plain_float(listed))

@@ -1,7 +1,10 @@
 import pytest
 
+from qtool.transforms.editing import splice
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
+from qtool.transforms.legalize.pieces import plain_slice
 from qtool.transforms.legalize.spellings import flatten_dense, legalize
+from qtool.transforms.legalize.steps import Steps
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds
 from tests.support.transforming import transformed
@@ -58,3 +61,12 @@ def test_gather_as_lookup(dtype):
     model = b.model(b.op("GATHER", [b.weights(16, 4), b.input((1, 2, 3), dtype)], (1, 2, 3, 4)))
     result, _ = transformed(model, lambda graph, _: gather_as_lookup(graph))
     assert kinds(result)[-3:] == ["RESHAPE", "EMBEDDING_LOOKUP", "RESHAPE"]
+
+
+@pytest.mark.parametrize("new_axis_mask", [0, 0b1, 0b100], ids=["none", "under the ellipsis", "past the end"])
+def test_an_ellipsis_spans_the_axes_that_no_entry_names(new_axis_mask):
+    b = Builder()
+    inputs = [b.input(IMAGE), [0, 1], [0, 3], [1, 1]]
+    model = b.model(b.op("STRIDED_SLICE", inputs, (1, 4, 4, 2), ellipsis_mask=1, new_axis_mask=new_axis_mask))
+    result, _ = transformed(model, lambda graph, stats: splice(graph, lambda op: plain_slice(Steps(op, stats), op)))
+    assert [op.operand(1).array().tolist() for op in result.operators()] == [[0, 0, 0, 1]]
