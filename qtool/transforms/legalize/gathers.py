@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
-from qtool.model import Array, Operator
-from qtool.transforms.editing import Shape
+from qtool.model import Operator
+from qtool.transforms.legalize.pieces import as_rows
 from qtool.transforms.legalize.steps import Steps, around
 
 
@@ -31,14 +29,3 @@ def constant_gather_nd(steps: Steps, op: Operator) -> list[Operator] | None:
         return steps.finish(x)
     inputs = [steps.reshape(x, shape), steps.integers(rows)]
     return steps.finish(steps.add("GATHER", inputs, (1, rows.size, shape[2]), result, axis=1))
-
-
-def as_rows(op: Operator) -> tuple[Shape, Array]:
-    """For a GATHER or GATHER_ND of constant indices: three axes for its input, and what it takes of the second."""
-    x, indices = op.operand(0), op.operand(1).array()
-    if op.kind == "GATHER":
-        shape = around(x.shape, op.options.get("axis", 0) % len(x.shape))
-        return shape, indices.ravel() % shape[1]
-    indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
-    rows = np.ravel_multi_index(tuple(indices.reshape(-1, len(indexed)).T), indexed, mode="wrap")
-    return (1, math.prod(indexed), math.prod(rest)), np.asarray(rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Literal
 
 import numpy as np
@@ -10,9 +11,8 @@ import numpy as np
 from qtool.model import Array, Operator, Tensor
 from qtool.operators import record_of
 from qtool.transforms.channels.layouts import strided_indices
-from qtool.transforms.editing import has_constant_parameters
+from qtool.transforms.editing import Shape, has_constant_parameters
 from qtool.transforms.legalize.fewer_axes import tiled
-from qtool.transforms.legalize.gathers import as_rows
 from qtool.transforms.legalize.steps import Steps, around, runs_of
 
 MOST_JOINED = 6  # onert-micro's limit, which is the lowest
@@ -111,6 +111,17 @@ def gather_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
         return None
     shape, rows = as_rows(op)
     return _taken(steps, steps.reshape(x, shape), {1: rows})
+
+
+def as_rows(op: Operator) -> tuple[Shape, Array]:
+    """For a GATHER or GATHER_ND of constant indices: three axes for its input, and what it takes of the second."""
+    x, indices = op.operand(0), op.operand(1).array()
+    if op.kind == "GATHER":
+        shape = around(x.shape, op.options.get("axis", 0) % len(x.shape))
+        return shape, indices.ravel() % shape[1]
+    indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    rows = np.ravel_multi_index(tuple(indices.reshape(-1, len(indexed)).T), indexed, mode="wrap")
+    return (1, math.prod(indexed), math.prod(rest)), np.asarray(rows)
 
 
 def _taken(steps: Steps, x: Tensor, indices: dict[int, Array]) -> list[Operator] | None:
