@@ -12,6 +12,7 @@ from collections.abc import Callable, Set
 import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor, constant
+from qtool.operators import EVERYTHING
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import rescale
 from qtool.transforms.editing import sole_readers, splice
@@ -101,7 +102,10 @@ def _can_gate(x: Tensor, producers: dict[Tensor, Operator], stats: Statistics, k
 def _gate(x: Tensor, name: str, factor: float, offset: float, activation: str, stats: Statistics) -> Operator:
     result, channels = x.replace(name=name, origin=None), x.shape[-1]
     low, high = (factor * end + offset for end in stats.ranges[x])
-    stats.set_range(result, clamp((low, high), (0, 6)) if activation == "RELU6" else (low, high))
+    limits = (0, 6) if activation == "RELU6" else EVERYTHING
+    stats.set_range(result, clamp((low, high), limits))
+    if x in stats.channels:
+        stats.set_channels(result, *(np.clip(factor * ends + offset, *limits) for ends in stats.channels[x]))
     weights = constant(f"{name}/weights", np.full((1, 1, 1, channels), factor))
     bias = constant(f"{name}/bias", np.full(channels, offset))
     options = POINTWISE | {"depth_multiplier": 1, "fused_activation_function": activation}
