@@ -13,7 +13,7 @@ from qtool import numerics as qn
 from qtool.numerics import statistics
 from qtool.numerics.arrays import LIMITS, storage
 from qtool.numerics.conversion import SATURATE_TYPES
-from qtool.numerics.products import MAX_OTHER, channel_products, column_products
+from qtool.numerics.products import MAX_OTHER, column_products, tap_products
 from qtool.numerics.requantization import ROUNDINGS
 from qtool.numerics.substitution import factor_and_invert, round_with_feedback
 from tests.support.paths import ROOT
@@ -186,10 +186,14 @@ def products(random, shape):
 
 
 def products_by_channel(random, shape):
-    rows, leading, groups = pick(random, [0, 1, 2, 7, 257, 530]), pick(random, [1, 4, 9]), min(shape[-1], 131)
-    matrices = random.integers(-MAX_OTHER, MAX_OTHER, (rows, leading + random.integers(1, 4), groups), np.int16)
-    matrices[:, :leading] //= 9
-    return lambda: channel_products(matrices, leading)
+    channels, taps, extra = min(max(shape[-1], 1), 131), pick(random, [1, 4, 9]), pick(random, [0, 1, 3])
+    dtype, counts = pick(random, ["int8", "uint8", "int16", "float32"]), [pick(random, [0, 1, 24, 50]) for _ in "ab"]
+    pixels = [random.uniform(-300, 300, (7, channels)).astype(np.float32) for _ in counts]
+    pixels = pixels if dtype == "float32" else [values.astype(np.int16).astype(dtype) for values in pixels]
+    tables = [random.integers(-1, 7, (rows, taps), np.int32) for rows in counts]
+    results = [random.standard_normal((rows, extra, channels), np.float32) for rows in counts]
+    origin = random.standard_normal(channels, np.float32)
+    return lambda: tap_products(pixels, tables, results, origin, 3)
 
 
 def feedback(random, shape):

@@ -6,7 +6,7 @@ import pytest
 from qtool.model import Quantization
 from qtool.numerics.products import MAX_LEADING, MAX_OTHER, MAX_ROWS, column_products
 from qtool.workloads.hessians.rows import RowChoice
-from qtool.workloads.hessians.sums import sums_of
+from qtool.workloads.hessians.sums import Patches, sums_of
 from tests.support.kernel_paths import every_path  # noqa: F401
 
 
@@ -26,14 +26,17 @@ def test_sums_of_codes_are_those_of_their_values(dtype, zero_point, groups, rows
     x = 0.02 * (codes.reshape(groups, rows, 6).astype(np.float64) - zero_point)
     y = x @ random.normal(size=(groups, 6, 4)) * [1, 1e-6, 1e6, 0]
     params = Quantization(np.float32([0.02]), np.int64([zero_point]))
+    pixels, table = codes.transpose(1, 2, 0, 3).reshape(rows * window[0], -1), np.arange(rows * window[0], dtype=np.int32)
+    patches = Patches([np.ascontiguousarray(pixels)], [table.reshape(rows, -1)], groups, params)
+    x -= patches.real(origin := patches.origin())[:, None]
 
-    sums = sums_of(codes, params, np.float32(y.swapaxes(0, 1).reshape(rows, -1)), full=True)
+    sums = sums_of(patches, origin, np.float32(y.swapaxes(0, 1).reshape(rows, -1)), full=True)
 
     assert sums.rows == rows
     for found, left, right in ((sums.xx, x, x), (sums.xy, x, y)):
         sizes = np.linalg.norm(left, axis=1)[:, :, None] * np.linalg.norm(right, axis=1)[:, None]
         assert (np.abs(found - left.mT @ right) <= 1e-4 * sizes).all()
-    np.testing.assert_allclose(sums.x, x.sum(axis=1), rtol=1e-4)
+    np.testing.assert_allclose(sums.x, x.sum(axis=1), atol=1e-5 * np.abs(x).sum(axis=1).max())
     np.testing.assert_allclose(sums.y, y.sum(axis=1), rtol=1e-3)
 
 

@@ -61,6 +61,7 @@ static bool length_fits(char role, size_t count, const kernel_array *input) {
     case 'r': return input->count == 0 || (count > 0 && input->count % count == 0);
     case 's': return count == 1;
     case 'c': return count > 0 && count <= 1 << 24; /* Bin numbers must be exact in float32. */
+    case 'a':
     case 'm':
     case 'w': return true; /* The kernel does no more than fits. */
     case 't': {
@@ -82,7 +83,7 @@ const char *check_call(const char *signature, const kernel_call *call) {
         word += *word == ' ';
         if (!sized) return "an array has the wrong item size";
         if (array->count && (uintptr_t)array->data % array->item_size) return "an array is not aligned";
-        if (strchr("yrcw", role) && !array->writable) return "an output is read-only";
+        if (strchr("yrcaw", role) && !array->writable) return "an output is read-only";
         if (!length_fits(role, array->count, call->arrays)) return "an array has the wrong length";
         if (role == previous_role && array->count != array[-1].count) return "two arrays differ in length";
         previous_role = role;

@@ -8,6 +8,7 @@
 #include "saturate.h"
 #include "statistics.h"
 #include "substitution.h"
+#include "taps.h"
 /* Builds on quantize.h and statistics.h. */
 #include "rows.h"
 

@@ -34,11 +34,11 @@ INLINE vec load_codes(matrix from, size_t row, size_t column) {
     return load_i16(padded);
 }
 
-/* Fills `count` strips, whose first columns lie `step` apart, from `row` on. Returns how many pairs each holds. */
-static size_t pack_strips(matrix from, size_t row, size_t first_column, size_t step, size_t count, strip *to) {
+/* Fills `count` strips from `row` on. Returns how many pairs each holds. */
+static size_t pack_strips(matrix from, size_t row, size_t count, strip *to) {
     size_t pairs = smaller(PAIRS, (from.rows - row + 1) / 2);
     for (size_t pair = 0; pair < pairs; pair++, row += 2) {
-        for (size_t s = 0, column = first_column; s < count; s++, column += step) {
+        for (size_t s = 0, column = 0; s < count; s++, column += STRIP_WIDTH) {
             for (size_t lane = 0; lane < STRIP_WIDTH; lane += LANES) {
                 vec even = load_codes(from, row, column + lane), odd = load_codes(from, row + 1, column + lane);
                 store(&to[s][pair][lane], bit_or(bit_and(even, splat(0xFFFF)), shift_left(odd, splat(16))));
@@ -116,45 +116,8 @@ static void column_products(const kernel_call *call) {
         size_t rows = call->arrays[0].count / groups / width;
         matrix from = {values + group * rows * width, end, rows, width};
         for (size_t row = 0; row < rows; row += 2 * PAIRS) {
-            add_upper_products(strips, pack_strips(from, row, 0, STRIP_WIDTH, count, strips), leading, width, sums);
+            add_upper_products(strips, pack_strips(from, row, count, strips), leading, width, sums);
         }
         mirror(sums, leading, width);
-    }
-}
-
-/* Adds the products of two strips, lane by lane, to the sums of as many `channels` as remain. */
-INLINE void add_by_channel(strip left, strip right, size_t pairs, int32_t *sums, size_t channels) {
-    for (size_t lane = 0; lane < smaller(STRIP_WIDTH, channels); lane += LANES) {
-        vec total = splat(0);
-        for (size_t pair = 0; pair < pairs; pair++) {
-            total = add_i32(total, pair_products(load(&left[pair][lane]), load(&right[pair][lane])));
-        }
-        add_lanes(sums + lane, total, channels - lane);
-    }
-}
-
-/* The same where the groups are the last axis, of the values and of the sums. Each has a lane of its own. */
-static void channel_products(const kernel_call *call) {
-    const int16_t *values = call->arrays[0].data;
-    int32_t *sums = call->arrays[1].data;
-    size_t width = call->inner, leading = smaller(call->first, width), count = call->arrays[0].count;
-    size_t channels = leading ? call->arrays[1].count / width / leading : 0;
-    strip *strips = channels ? strips_in(&call->arrays[2], width) : NULL;
-    if (!strips) return;
-    matrix from = {values, values + count, count / width / channels, width * channels};
-    for (size_t row = 0; row < from.rows; row += 2 * PAIRS) {
-        for (size_t c = 0; c < channels; c += STRIP_WIDTH) {
-            size_t pairs = pack_strips(from, row, c, channels, width, strips);
-            for (size_t i = 0; i < leading; i++) {
-                for (size_t j = i; j < width; j++) {
-                    add_by_channel(strips[i], strips[j], pairs, sums + (i * width + j) * channels + c, channels - c);
-                }
-            }
-        }
-    }
-    for (size_t i = 0; i < leading; i++) {
-        for (size_t j = 0; j < i; j++) {
-            memcpy(sums + (i * width + j) * channels, sums + (j * width + i) * channels, channels * sizeof *sums);
-        }
     }
 }

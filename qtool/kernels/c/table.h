@@ -6,7 +6,7 @@
  *   r  one result for each row or column, so that its length divides the input's
  *   s  a single value                     c  counts or sums, of any length
  *   m  matrices, of any length            w  workspace, of any length
- *   t  a table for each channel, with an entry for every input code
+ *   a  accumulators, of any length        t  a table for each channel, with an entry for every input code
  */
 KERNEL(quantize_away, "x4 y12 p4 p4 p4 p4")
 KERNEL(quantize_even, "x4 y12 p4 p4 p4 p4")
@@ -45,6 +45,7 @@ KERNEL(column_extremes, "x4 r4 r4")
 KERNEL(row_extremes, "x4 r4 r4")
 KERNEL(histogram, "x4 s4 s4 c8")
 KERNEL(column_products, "x2 c4 w4")
-KERNEL(channel_products, "x2 c4 w4")
+KERNEL(tap_products, "x124 m4 r4 m4 s4 a4 w4")
+KERNEL(tap_products_unsigned, "x1 m4 r4 m4 s4 a4 w4")
 KERNEL(round_with_feedback, "x4 x4 m4 r4 r4 y4 y4")
 KERNEL(factor_and_invert, "x4 y4 y4")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from qtool.workers import map_in_order, threads_for
 from qtool.workloads.executor import Values
 from qtool.workloads.hessians import patches
 from qtool.workloads.hessians.reference_outputs import ReferenceOutput, keeps_inputs
-from qtool.workloads.hessians.sums import Sums, sums_of
+from qtool.workloads.hessians.sums import Patches, Sums, sums_of
 
 # The split must not depend on the number of threads, since it decides how sums are rounded.
 _CHUNK_ELEMENTS = 1 << 20
@@ -40,13 +41,6 @@ class LayerInputs(NamedTuple):
     references: Sequence[ReferenceOutput]
 
 
-class _Origins(NamedTuple):
-    """The first sample's means. Sums are taken around them, or a large mean would cancel all of float32's digits."""
-
-    x: Array | None  # None for 8-bit codes, which span too little for that
-    y: Array
-
-
 def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Moments | None:
     """Unless `full`, only the means are found. None if there are no finite rows."""
     weights = patches.grouped(op, layers.weights_of(op).real())
@@ -59,76 +53,74 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     ]
     if not (rows := sum(counts)):
         return None
+
+    def patches_of(samples: list[int]) -> Patches:
+        values = [inputs.actual[index] for index in samples]
+        positions = (inputs.references[index].positions for index in samples)
+        tables = [taps[x.shape].take(at, axis=0) for x, at in zip(values, positions, strict=True)]
+        return Patches([x.reshape(-1, patches.pixel_width(op)) for x in values], tables, groups, inputs.params)
+
     first = [next(index for index, count in enumerate(counts) if count)]
-    has_results = inputs.references[first[0]].values is not None
-    crossed = has_results and (inputs.params is not None or columns <= max(rows, _WIDE_COLUMNS))
-    width = groups * columns + _results(inputs, first, groups).shape[1]
+    start, start_results = patches_of(first), _results(inputs, first)
+    crossed = inputs.params is not None or columns <= max(rows, _WIDE_COLUMNS)
+    width = groups * columns + start_results.shape[1]
     step = max(max(_CHUNK_ELEMENTS // width, _MIN_CHUNK_ROWS) * len(counts) // rows, 1)
     chunks = [
         (half, samples)
-        for start in range(0, len(counts), 2 * step)
+        for at in range(0, len(counts), 2 * step)
         for half in (0, 1)
-        if (samples := [index for index in range(len(counts))[start + half : start + 2 * step : 2] if counts[index]])
+        if (samples := [index for index in range(len(counts))[at + half : at + 2 * step : 2] if counts[index]])
     ]
-
-    def sums(samples: list[int], origins: _Origins, full: bool) -> Sums:
-        with np.errstate(all="ignore"):
-            results = _results(inputs, samples, groups)
-            results -= origins.y.reshape(-1)
-            return sums_of(_patches(op, inputs, taps, samples), inputs.params, results, full, origins.x, crossed)
-
     totals: dict[int, Sums] = {}
+
+    @np.errstate(all="ignore")
+    def sums(chunk: tuple[int, list[int]]) -> Sums:
+        results = _results(inputs, chunk[1])
+        results -= results_origin
+        return sums_of(patches_of(chunk[1]), origin, results, full, crossed)
+
     with np.errstate(all="ignore"):
-        start_sums = sums(first, _Origins(None, np.zeros(1, np.float32)), full=False)
-        is_exact = inputs.actual[0].itemsize == 1
-        origins = _Origins(None if is_exact else start_sums.x / counts[first[0]], start_sums.y / counts[first[0]])
-        for start in range(0, len(chunks), threads):
-            batch = chunks[start : start + threads]
-            found = map_in_order(lambda chunk: sums(chunk[1], origins, full), batch, threads)
-            for (half, _), more in zip(batch, found, strict=True):
+        origin, results_origin = start.origin(), start_results.mean(axis=0)
+        for at in range(0, len(chunks), threads):
+            batch = chunks[at : at + threads]
+            for (half, _), more in zip(batch, map_in_order(sums, batch, threads), strict=True):
                 totals[half] = totals[half].add(more) if half in totals else more
     if not all(np.isfinite(total).all() for half in totals.values() for total in half):
         return None
-    return _moments(op, weights, list(totals.values()), origins, full, has_results, threads)
+    halves = list(totals.values())
+    mean = np.sum([half.x for half in halves], axis=0, dtype=np.float64) / rows + start.real(origin)
+    results = np.sum([half.y for half in halves], axis=0, dtype=np.float64) / rows + results_origin.reshape(groups, -1)
+    share = partial(_share, op, weights, mean, rows)
+    shares = map_in_order(share, halves, threads_for(weights.size * columns, threads)) if full else []
+    return Moments(mean, _reference_mean(op, weights, mean, results), Hessian(rows, shares))
 
 
-def _results(inputs: LayerInputs, samples: list[int], groups: int) -> Array:
-    """Where there are none, a column of zeros stands in for each group's."""
+def _results(inputs: LayerInputs, samples: list[int]) -> Array:
+    """[rows, outputs]. Where the float model's are not wanted, there are no outputs."""
     references = (inputs.references[index] for index in samples)
-    return np.concatenate(
-        [np.zeros((len(at), groups), np.float32) if values is None else values for _, at, values in references]
-    )
+    return np.concatenate([np.empty((len(at), 0), np.float32) if y is None else y for _, at, y in references])
 
 
-def _moments(
-    op: Operator, weights: Array, halves: list[Sums], origins: _Origins, full: bool, has_results: bool, threads: int
-) -> Moments:
-    rows = sum(int(half.rows) for half in halves)
-    mean = np.array([half.x for half in halves], np.float64).sum(axis=0) / rows + (
-        0 if origins.x is None else origins.x
-    )
-    reference_mean = np.array([half.y for half in halves], np.float64).sum(axis=0) / rows + origins.y
-    if not has_results:
-        reference_mean = (weights @ mean[:, :, None])[:, :, 0]
-    elif keeps_inputs(op):
-        reference_mean = (weights @ reference_mean[:, :, None])[:, :, 0]
-    elif bias := layers.bias_of(op):
-        reference_mean -= np.broadcast_to(bias.real().reshape(-1), reference_mean.size).reshape(reference_mean.shape)
+def _reference_mean(op: Operator, weights: Array, inputs: Array, results: Array) -> Array:
+    """From the means of the inputs and of the results."""
+    if not results.size or keeps_inputs(op):
+        return np.asarray(weights @ (results if results.size else inputs)[:, :, None])[:, :, 0]
+    if bias := layers.bias_of(op):
+        return np.asarray(results - np.broadcast_to(bias.real().reshape(-1), results.size).reshape(results.shape))
+    return results
 
-    def share(half: Sums) -> Share:
-        covariance = _centred(half.xx, half, half.x, rows)
-        if has_results and half.xy.size:
-            cross = _centred(half.xy, half, half.y, rows)
-            cross = (cross - covariance) @ weights.mT if keeps_inputs(op) else cross - covariance @ weights.mT
-        else:
-            cross = np.zeros(weights.mT.shape, np.float32)
-        # This drowns the rounding of the inputs and of their products, and so keeps the result positive definite.
-        variances = np.einsum("gii->gi", covariance)
-        variances += 1e-5 * (variances + np.square(mean) * int(half.rows) / rows)
-        return Share(covariance, cross)
 
-    threads = threads_for(weights.size * weights.shape[2], threads)
-    return Moments(mean, reference_mean, Hessian(rows, map_in_order(share, halves, threads) if full else []))
+def _share(op: Operator, weights: Array, mean: Array, rows: int, half: Sums) -> Share:
+    covariance = _centred(half.xx, half, half.x, rows)
+    if half.xy.size:
+        cross = _centred(half.xy, half, half.y, rows)
+        cross = (cross - covariance) @ weights.mT if keeps_inputs(op) else cross - covariance @ weights.mT
+    else:
+        cross = np.zeros(weights.mT.shape, np.float32)
+    # This drowns the rounding of the inputs and of their products, and so keeps the result positive definite.
+    variances = np.einsum("gii->gi", covariance)
+    variances += 1e-5 * (variances + np.square(mean) * int(half.rows) / rows)
+    return Share(covariance, cross)
 
 
 def pooled(parts: Sequence[Hessian]) -> Hessian:
@@ -147,16 +139,3 @@ def _centred(products: Array, half: Sums, totals: Array, rows: int) -> Array:
     products -= half.x[:, :, None] / int(half.rows) * totals[:, None, :]
     products /= rows
     return products
-
-
-def _patches(op: Operator, inputs: LayerInputs, taps: Mapping[tuple[int, ...], Array], samples: list[int]) -> Array:
-    """Stored values, as [groups, rows, taps, channels]."""
-    width, groups, params = patches.pixel_width(op), patches.group_count(op), inputs.params
-    tables = [taps[inputs.actual[index].shape].take(inputs.references[index].positions, axis=0) for index in samples]
-    table, start = np.concatenate(tables), 0
-    stored = np.empty((*table.shape, width), inputs.actual[0].dtype)
-    for index, own in zip(samples, tables, strict=True):
-        inputs.actual[index].reshape(-1, width).take(own, 0, stored[start : start + len(own)], mode="clip")
-        start += len(own)
-    stored[table == patches.PADDING] = params.zero_point[0] if params else 0
-    return stored.reshape(*table.shape, groups, width // groups).transpose(2, 0, 1, 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,11 +11,57 @@ import numpy as np
 from qtool.model import Array, Quantization
 from qtool.numerics.affine import quantize
 from qtool.numerics.params import QuantParams
-from qtool.numerics.products import MAX_OTHER, MAX_ROWS, channel_products, column_products
+from qtool.numerics.products import MAX_OTHER, MAX_ROWS, column_products, tap_products
 from qtool.numerics.statistics import column_min_max
+from qtool.workloads.hessians.patches import PADDING
 
 _NOTHING = np.empty(0, np.float32)
-_CACHED_VALUES = 1 << 17  # that a core's own cache holds
+
+
+class Patches(NamedTuple):
+    """Rows of a layer's input, from some samples."""
+
+    pixels: Sequence[Array]  # each sample's stored values: [pixels, channels]
+    tables: Sequence[Array]  # and the pixel that each tap reads: [rows, taps]
+    groups: int
+    params: Quantization | None
+
+    @property
+    def scale(self) -> np.float32:
+        return np.float32(self.params.scale[0] if self.params else 1)
+
+    @property
+    def zero_point(self) -> int:
+        return int(self.params.zero_point[0]) if self.params else 0
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.pixels[0].shape[1] == self.groups > 1
+
+    @property
+    def has_exact_sums(self) -> bool:
+        return self.pixels[0].itemsize == 1 and not self.is_depthwise
+
+    def origin(self) -> Array:
+        """A stored value for each channel to take sums around, or a large mean would cancel all of float32's digits."""
+        values = self.pixels[0].take(self.tables[0][:, self.tables[0].shape[1] // 2], axis=0)
+        mean = values.mean(axis=0, dtype=np.float32)
+        return np.full_like(mean, self.zero_point) if self.has_exact_sums else mean
+
+    def real(self, origin: Array) -> Array:
+        """That origin for each column: [groups, columns]."""
+        values = (origin.astype(np.float64) - self.zero_point) * self.scale
+        return np.tile(values.reshape(self.groups, -1), self.tables[0].shape[1])
+
+    def gathered(self) -> Array:
+        """Stored values, as [rows, taps, channels]."""
+        table, start = np.concatenate(self.tables), 0
+        stored = np.empty((*table.shape, self.pixels[0].shape[1]), self.pixels[0].dtype)
+        for values, own in zip(self.pixels, self.tables, strict=True):
+            values.take(own, 0, stored[start : start + len(own)], mode="clip")
+            start += len(own)
+        stored[table == PADDING] = self.zero_point
+        return stored
 
 
 class Sums(NamedTuple):
@@ -32,50 +79,51 @@ class Sums(NamedTuple):
         return self
 
 
-def sums_of(
-    patches: Array,
-    params: Quantization | None,
-    results: Array,
-    full: bool,
-    origin: Array | None = None,
-    crossed: bool = True,
-) -> Sums:
-    """`patches` is stored values: [groups, rows, taps, channels]. Unless `full`, the products are left out.
+def sums_of(patches: Patches, origin: Array, results: Array, full: bool, crossed: bool = True) -> Sums:
+    """X is taken around `origin`. `results` is [rows, outputs], and may have no outputs.
 
-    `origin` is taken from every real row first: [groups, columns]. Unless `crossed`, `xy` may be left out.
+    Unless `full`, the products are left out. Unless `crossed`, `xy` may be.
     """
-    groups, rows = patches.shape[:2]
-    if (
-        full
-        and params
-        and patches.itemsize == 1
-        and origin is None
-        and np.isfinite(extremes := column_min_max(results)).all()
-    ):
-        steps = np.maximum(np.abs(extremes).max(axis=0) / MAX_OTHER, np.finfo(np.float32).tiny)
+    groups, rows = patches.groups, len(results)
+    if full and patches.is_depthwise:
+        return _of_depthwise(patches, origin, results)
+    stored = patches.gathered()
+    if full and patches.has_exact_sums and np.isfinite(peaks := _peaks(results)).all():
+        steps = np.maximum(peaks / MAX_OTHER, np.finfo(np.float32).tiny)
         parts = (slice(start, start + MAX_ROWS) for start in range(0, rows, MAX_ROWS))
-        return reduce(Sums.add, (_in_integers(patches[:, part], params, results[part], steps) for part in parts))
-    x = _gathered(patches).reshape(groups, rows, -1)
-    if params:
-        x = (x - np.float32(params.zero_point[0])) * params.scale[0]
-    if origin is not None:
-        x = x - origin[:, None]
-    y, ones = _gathered(_by_group(results, groups)), np.ones(rows, np.float32)
-    sums = Sums(np.array(rows), ones @ x, ones @ y)
-    return sums._replace(xx=x.mT @ x, xy=x.mT @ y if crossed else _NOTHING) if full else sums
+        return reduce(Sums.add, (_in_integers(patches, stored[part], results[part], steps) for part in parts))
+    values = stored.astype(np.float32, copy=False)
+    values -= origin
+    if patches.params:
+        values *= patches.scale
+    ones = np.ones(rows, np.float32)
+    totals = (ones @ values.reshape(rows, -1)).reshape(1, *values.shape[1:])
+    sums = Sums(np.array(rows), _by_group(totals, groups).reshape(groups, -1), (ones @ results).reshape(groups, -1))
+    if not full:
+        return sums
+    x, y = _by_group(values, groups).reshape(groups, rows, -1), _by_group(results[:, None], groups)[:, :, 0]
+    return sums._replace(xx=x.mT @ x, xy=x.mT @ y if crossed else _NOTHING)
 
 
-def _in_integers(patches: Array, params: Quantization, results: Array, steps: Array) -> Sums:
+def _of_depthwise(patches: Patches, origin: Array, results: Array) -> Sums:
+    rows, taps, scale = len(results), patches.tables[0].shape[1], patches.scale
+    by_channel = np.ascontiguousarray(results.reshape(rows, patches.groups, -1).mT)
+    each = np.split(by_channel, np.cumsum([len(table) for table in patches.tables[:-1]], dtype=int))
+    found = tap_products(patches.pixels, patches.tables, each, origin, patches.zero_point)
+    x, y = slice(taps), slice(taps, -1)
+    xx, xy = found[:, x, x] * (scale * scale), found[:, x, y] * scale
+    return Sums(np.array(rows), found[:, x, -1] * scale, found[:, y, -1].copy(), xx, xy)
+
+
+def _in_integers(patches: Patches, stored: Array, results: Array, steps: Array) -> Sums:
     """The results are rounded to 12 bits, whose noise is a 250th of that of 8 bits over the same range."""
-    groups, rows, taps, channels = patches.shape
-    columns, scale = taps * channels, params.scale[0]
-    codes = quantize(results, QuantParams(steps, 0, "int16"), "even")
-    width, is_depthwise = columns + results.shape[1] // groups + 1, channels == 1 < groups
-    memory = np.empty((rows, width, groups) if is_depthwise else (groups, rows, width), np.int16)
-    joined = memory.transpose(2, 0, 1) if is_depthwise else memory
-    np.subtract(patches, np.int16(params.zero_point[0]), out=joined[:, :, :columns].reshape(patches.shape))
-    joined[:, :, columns:-1], joined[:, :, -1] = _by_group(codes, groups), 1
-    found, steps = (channel_products if is_depthwise else column_products)(memory, columns), steps.reshape(groups, -1)
+    groups, rows, scale = patches.groups, len(stored), patches.scale
+    stored, columns = _by_group(stored, groups), stored[0].size // groups
+    codes = quantize(results, QuantParams(steps, 0, "int16"), "even") if results.size else results.astype(np.int16)
+    joined = np.empty((groups, rows, columns + results.shape[1] // groups + 1), np.int16)
+    np.subtract(stored, np.int16(patches.zero_point), out=joined[:, :, :columns].reshape(stored.shape))
+    joined[:, :, columns:-1], joined[:, :, -1] = _by_group(codes[:, None], groups)[:, :, 0], 1
+    found, steps = column_products(joined, columns), steps.reshape(groups, -1)
     x = np.multiply(found[:, :, -1], scale, dtype=np.float32)
     y = (np.ones(rows, np.float32) @ results).reshape(groups, -1)
     xx = np.multiply(found[:, :, :columns], scale * scale, dtype=np.float32)
@@ -85,15 +133,10 @@ def _in_integers(patches: Array, params: Quantization, results: Array, steps: Ar
     return Sums(np.array(rows), x, y, xx, xy)
 
 
-def _gathered(values: Array) -> Array:
-    """[groups, rows, ...] as contiguous float32. Every group reads every row, so a few rows go at a time."""
-    if len(values) == 1:
-        return np.ascontiguousarray(values, np.float32)
-    gathered, step = np.empty(values.shape, np.float32), max(_CACHED_VALUES // values[:, 0].size, 1)
-    for start in range(0, values.shape[1], step):
-        gathered[:, start : start + step] = values[:, start : start + step]
-    return gathered
+def _peaks(results: Array) -> Array:
+    return np.asarray(np.abs(column_min_max(results)).max(axis=0)) if results.size else _NOTHING
 
 
-def _by_group(results: Array, groups: int) -> Array:
-    return results.reshape(len(results), groups, -1).swapaxes(0, 1)
+def _by_group(values: Array, groups: int) -> Array:
+    """A view of [rows, taps, channels] as [groups, rows, taps, channels of a group]."""
+    return values.reshape(*values.shape[:2], groups, values.shape[2] // groups).transpose(2, 0, 1, 3)
