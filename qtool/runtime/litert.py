@@ -8,6 +8,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from qtool.transforms.canonicalize.replace_custom import is_replaceable, replace
 _RESOLVERS = {"default": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 _OBSERVING_BYTES = 2_000_000_000
 _LONG_GRAPH = 1000  # operators
+_WEIGHTS_FOR_A_VALUE = 4  # so many are written in the time that keeping one value takes, over 16 samples
 _IN_MEMORY_BYTES = 1 << 23  # of constants; a larger model is mapped from a file, so that it is never resident twice
 _OPENS_ONLY_ASCII_PATHS = os.name == "nt"  # there LiteRT takes the bytes of a path to be in the local code page
 
@@ -49,7 +51,10 @@ class Program:
         self.model = model
         self._needs_lowering = any(has_trait(op, Trait.CIRCLE_ONLY) or is_replaceable(op) for op in model.operators())
         usable = path and model.format == "tflite" and not self._needs_lowering
-        self._files: dict[int, Path | bytes] = {0: Path(path)} if path and usable else {}
+        # By graph, and by the tensors that it returns beside its outputs.
+        self._files: dict[tuple[int, tuple[Tensor, ...]], Path | bytes] = (
+            {(0, ()): Path(path)} if path and usable else {}
+        )
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._lock = threading.Lock()
 
@@ -60,32 +65,44 @@ class Program:
         if self._scratch:
             self._scratch.cleanup()
 
-    def session(self, graph_index: int = 0, kernels: str = "default", keep_tensors: bool = False) -> Session:
-        """`kernels` is "default" (with XNNPACK), "builtin" or "reference". Each thread needs a session of its own."""
+    def session(
+        self, graph_index: int = 0, kernels: str = "default", keep_tensors: bool = False, also: Sequence[Tensor] = ()
+    ) -> Session:
+        """`kernels` is "default" (with XNNPACK), "builtin" or "reference". Each thread needs a session of its own.
+
+        The tensors in `also` can be read as outputs can.
+        """
         with self._lock:
-            if graph_index not in self._files:
-                self._files[graph_index] = self._write(graph_index)
-        return Session(self._files[graph_index], self.model.graphs[graph_index], kernels, keep_tensors, self.model.path)
+            if (key := (graph_index, tuple(also))) not in self._files:
+                self._files[key] = self._write(*key)
+        return Session(self._files[key], self.model.graphs[graph_index], kernels, keep_tensors, self.model.path)
 
-    def observing_session(self, graph_index: int) -> Session:
-        """Keeps every tensor of a float model, on whichever kernels are the quicker.
+    def observing_session(self, graph_index: int, tensors: Sequence[Tensor] | None = None) -> Session:
+        """Keeps these tensors of a float model, or all, in whichever way is the quicker.
 
-        With every tensor kept, XNNPACK's start-up grows as the square of the operators, and very many small ones never
-        win that back.
+        With so many kept, XNNPACK's start-up grows as the square of the operators, and very many small ones never
+        win that back. To keep only some, the model must be written out, which a few small ones do not pay for.
         """
         graph = self.model.graphs[graph_index]
         count = len(graph.operators)
-        is_long = count > _LONG_GRAPH and sum(tensor.size for tensor in graph.tensors) < count**2
-        return self.session(graph_index, "builtin" if is_long else "default", keep_tensors=True)
+        if count > _LONG_GRAPH and sum(tensor.size for tensor in graph.tensors) < count**2:
+            return self.session(graph_index, "builtin", keep_tensors=True)
+        written = graph.producers().keys()
+        spared = sum(tensor.size for tensor in written - set(tensors)) if tensors else 0
+        if tensors and _WEIGHTS_FOR_A_VALUE * spared > sum(t.size for t in graph.tensors if t.is_constant):
+            return self.session(graph_index, also=[t for t in tensors if t in written and t not in graph.outputs])
+        return self.session(graph_index, keep_tensors=True)
 
     def observing_threads(self, threads: int) -> int:
         """At most so many, since each session that keeps every tensor can take a gigabyte."""
         each = max(sum(4 * tensor.size for tensor in graph.producers()) for graph in self.model.graphs)
         return max(min(threads, _OBSERVING_BYTES // (each + 1)), 1)
 
-    def _write(self, graph_index: int) -> Path | bytes:
+    def _write(self, graph_index: int, also: Sequence[Tensor]) -> Path | bytes:
         """LiteRT's public interface shows only a file's first graph, so the wanted one moves there."""
-        bare = Model(self.model.graphs[graph_index].with_callees(), path=self.model.path)
+        graph = self.model.graphs[graph_index]
+        first = replace(graph, outputs=[*graph.outputs, *also]) if also else graph
+        bare = Model(first.with_callees(), path=self.model.path)
         if self._needs_lowering:
             from qtool.transforms.legalize.lower_circle import lower_circle_operators
 
@@ -96,7 +113,7 @@ class Program:
             formats.write(bare, content := io.BytesIO(), "tflite")
             return content.getvalue()
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)
-        path = Path(self._scratch.name, f"{graph_index}.tflite")
+        path = Path(self._scratch.name, f"{len(self._files)}.tflite")
         with path.open("wb") as file:
             formats.write(bare, file, "tflite")
         return path
@@ -142,7 +159,7 @@ class Session:
             raise self._failure("run", error) from None
 
     def repeat(self) -> None:
-        """Runs the last sample again, and nothing else, for timing."""
+        """Runs what the inputs hold, and does nothing else."""
         try:
             self._interpreter.invoke()
         except (RuntimeError, ValueError) as error:

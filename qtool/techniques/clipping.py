@@ -48,7 +48,8 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
         share = values * len(spans) // len(sample_ids(subsets))
 
         def counter_for(index: int) -> _Counter:
-            return _Counter(program.observing_session(index), spans[index], context.saliencies.get(index), share)
+            session = program.observing_session(index, list(spans[index]))
+            return _Counter(session, spans[index], context.saliencies.get(index), share)
 
         with Program(model) as program:
             counters = run_subsets(

@@ -19,6 +19,7 @@ from qtool.runtime.subsets import SampleId, Subset, run_subsets, sample_ids
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.statistics import Statistics
+from qtool.workloads.calibration.derived import Derivation, Ends, derivations
 
 TOP_K = 9
 _MAX_CHANNELS = 8192
@@ -63,11 +64,12 @@ def calibrate(
         if detailed:
             result.peaks[sample] = observer.peaks
 
-    runnable = before_opaque_operators(model)
+    runnable, indices = before_opaque_operators(model), dict.fromkeys(each.samples.graph_index for each in subsets)
+    derived = {index: derivations(runnable.graphs[index], detailed) for index in indices}
     with Program(runnable, path if runnable is model else None) as program:
         observers = run_subsets(
             subsets,
-            lambda index: _Observer(program, index, detailed),
+            lambda index: _Observer(program, index, detailed, derived[index]),
             visit,
             program.observing_threads(threads),
             progress,
@@ -75,7 +77,33 @@ def calibrate(
         )
     for observer in observers:
         observer.report_to(result)
+    with np.errstate(all="ignore"):
+        for index in indices:
+            _derive_extremes(result.stats, derived[index], detailed)
+            if detailed and derived[index]:
+                _derive_peaks(result, derived[index], runnable.graphs[index], index)
     return result
+
+
+def _derive_extremes(stats: Statistics, derived: dict[Tensor, Derivation], by_channel: bool) -> None:
+    def ends(tensor: Tensor) -> Ends:
+        low, high = np.array(stats.ranges[tensor], np.float32)[:, None]
+        return stats.channels.get(tensor, (low, high)) if by_channel else (low, high)
+
+    for tensor, derivation in derived.items():
+        if all(source in stats.ranges for source in derivation.sources):
+            merge_extremes(stats, tensor, *derivation.ends(*map(ends, derivation.sources)))
+
+
+def _derive_peaks(result: Calibration, derived: dict[Tensor, Derivation], graph: Graph, index: int) -> None:
+    samples = [sample for sample in result.peaks if sample[0].graph_index == index]
+    measured = np.array([result.peaks[sample] for sample in samples]).transpose(2, 0, 1)[..., None]
+    peaks = dict(zip((tensor for tensor in watched_tensors(graph) if tensor not in derived), measured, strict=True))
+    for tensor, derivation in derived.items():
+        peaks[tensor] = derivation.peaks(peaks).max(axis=2, keepdims=True)
+        result.top_k_peaks[tensor] = derivation.peaks(result.top_k_peaks)
+    whole_peaks = np.concatenate([peaks[tensor] for tensor in watched_tensors(graph)], axis=2)
+    result.peaks.update(zip(samples, whole_peaks, strict=True))
 
 
 def values_of(model: Model, tensors: Sequence[Tensor], subsets: Sequence[Subset]) -> list[list[Array]]:
@@ -110,20 +138,18 @@ def merge_floor(stats: Statistics, tensor: Tensor, floor: float) -> None:
 class _Observer:
     """Runs one graph on one thread. LiteRT shows only a loop's last iteration, so called graphs are run again here."""
 
-    def __init__(self, program: Program, graph_index: int, detailed: bool) -> None:
+    def __init__(self, program: Program, graph_index: int, detailed: bool, derived: Collection[Tensor] = ()) -> None:
         self._program, self._detailed = program, detailed
         self._graph = graph = program.model.graphs[graph_index]
-        self._session = program.observing_session(graph_index)
-        # These hold the values of their inputs in another order, so only their channels need a look of their own.
-        self._copies = {op.outputs[0]: op.operand(0) for op in graph.operators if _only_reorders(op) and not detailed}
-        self._tensors = [tensor for tensor in watched_tensors(graph) if tensor not in self._copies]
+        self._tensors = [tensor for tensor in watched_tensors(graph) if tensor not in derived]
+        self._session = program.observing_session(graph_index, self._tensors if derived else None)
         self._widths = [_channel_count(tensor) if detailed else 1 for tensor in self._tensors]
         self._starts = [0, *itertools.accumulate(self._widths)]
         self._total, self._current = no_extremes(self._starts[-1]), no_extremes(self._starts[-1])
         self._lows, self._highs = map(self._by_tensor, self._current if detailed else self._total)
         self._floors = {op: math.inf for op in graph.operators if op.kind == "SOFTMAX" and _is_float_activation(op)}
         self._callers = [op for op in graph.operators if has_trait(op, Trait.CONTROL_FLOW) and not holds_state(op)]
-        self._top_k_peaks = np.zeros((TOP_K, 2, self._starts[-1] if detailed else 0), np.float32)
+        self._top_k_peaks = np.full((TOP_K, 2, self._starts[-1] if detailed else 0), -np.inf, np.float32)
         self._callees: dict[Graph, _Observer] = {}
         self.peaks: Array = np.empty((2, 0), np.float32)
 
@@ -151,8 +177,6 @@ class _Observer:
                 result.top_k_peaks[tensor] = np.sort(merged, axis=0)[: -TOP_K - 1 : -1]
         for tensor, lows, highs in zip(self._tensors, *map(self._by_tensor, self._total), strict=True):
             merge_extremes(stats, tensor, lows, highs)
-        for copy, source in self._copies.items():
-            stats.set_range(copy, stats.ranges.get(source))
         for op, floor in self._floors.items():
             merge_floor(stats, op.outputs[0], floor)
         for callee in self._callees.values():
@@ -174,11 +198,10 @@ class _Observer:
         peaks = np.stack([-lows, highs])
         if views:
             self.peaks = np.maximum.reduceat(peaks, self._starts[:-1], axis=1)
-        # Inserts into the sorted lists of those channels that have a new leader, which soon are few.
-        rising = np.flatnonzero(peaks > self._top_k_peaks[-1])
-        top_k_peaks, new = self._top_k_peaks.reshape(TOP_K, -1), peaks.reshape(-1)[rising]
-        old = top_k_peaks[:, rising]
-        top_k_peaks[:, rising] = np.maximum(old, np.minimum(np.concatenate([new[None], old[:-1]]), new))
+        # Inserts into each channel's sorted list.
+        capped = np.minimum(self._top_k_peaks[:-1], peaks)
+        np.maximum(self._top_k_peaks[1:], capped, out=self._top_k_peaks[1:])
+        np.maximum(self._top_k_peaks[0], peaks, out=self._top_k_peaks[0])
 
     def _record_floor(self, softmax: Operator) -> None:
         (logits,) = self._session.views(softmax.operands)
@@ -199,10 +222,6 @@ class _Observer:
         if graph not in self._callees:
             self._callees[graph] = _Observer(self._program, self._program.model.graphs.index(graph), self._detailed)
         return self._callees[graph].run(values)
-
-
-def _only_reorders(op: Operator) -> bool:
-    return has_trait(op, Trait.REORDERS) and _is_float_activation(op)
 
 
 def _channel_count(tensor: Tensor) -> int:

@@ -46,7 +46,7 @@ def find_tails(calibration: Calibration) -> None:
     stats = calibration.stats
     if stats.samples >= TOP_K:
         finite = (tensor for tensor in stats.channels if np.isfinite(stats.ranges[tensor]).all())
-        stats.tails |= {tensor: fit_channel_tails(calibration.top_k_peaks[tensor]) for tensor in finite}
+        stats.tails |= {tensor: fit_channel_tails(np.fmax(calibration.top_k_peaks[tensor], 0)) for tensor in finite}
 
 
 def _growth(peaks: Array, sizes: Array) -> Array:
