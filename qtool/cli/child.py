@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import os
+import platform
 import signal
 import sys
 import threading
@@ -30,6 +31,7 @@ _ABANDONED = 99
 _SECONDS_TO_LEAVE_NATIVE_CODE = 0.5
 # Imports and graphs are many objects and hardly any garbage. Collecting as often as usual takes up to a sixth of a run.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_MALLOC_SETTINGS = {-1: 128 << 20, -2: 16 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 
 
 class _Supervisor:
@@ -124,6 +126,7 @@ def _work(run: Run, arguments: list[str], scratch: Scratch, await_parent: Callab
         scratch.adopt()
         _hide_chatter(scratch, "--debug" in arguments)
         threading.Thread(target=follow_parent, daemon=True).start()
+        _reuse_freed_memory()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         exit_code = run(arguments)
     except (MemoryError, RuntimeError, ImportError) as error:  # too early or too deep for `run` to report
@@ -131,6 +134,15 @@ def _work(run: Run, arguments: list[str], scratch: Scratch, await_parent: Callab
             exit_code = fail(arguments, 3, "file", memory.NOT_ENOUGH)
     finally:
         os._exit(_FINISHED + exit_code)  # unloading NumPy and LiteRT in good order would only cost time
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands large arrays back to the system at once. Faulting the next ones in takes a tenth of a run."""
+    if platform.libc_ver()[0] == "glibc":
+        import ctypes
+
+        for parameter, value in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def _hide_chatter(scratch: Scratch, debug: bool) -> None:

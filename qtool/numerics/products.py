@@ -59,8 +59,8 @@ def tap_products(
                 sums += row[:, None] * row
         return np.ascontiguousarray(sums.transpose(2, 0, 1))
     blocks = np.zeros((-(-channels // _CHANNEL_BLOCK), width, width, _CHANNEL_BLOCK), np.float32)
-    shared = np.float32([padding]), blocks, np.empty(width * _ROWS_AT_ONCE * (_CHANNEL_BLOCK + 1), np.float32)
-    calls = [(values, table, origin, own, *shared) for values, table, own in samples]
+    shared = np.full(1, padding, np.float32), blocks, np.empty(width * _ROWS_AT_ONCE * (_CHANNEL_BLOCK + 1), np.float32)
+    calls: list[tuple[Array, ...]] = [(values, table, origin, own, *shared) for values, table, own in samples]
     launch.run_each("tap_products_unsigned" if pixels[0].dtype == np.uint8 else "tap_products", calls, taps, extra)
     below, above = np.tril_indices(width, -1)
     blocks[:, below, above] = blocks[:, above, below]

@@ -139,7 +139,9 @@ class LayerwiseExecutor:
                 later = {flow.source(t) for op in operators if flow.graphs[op] is not calls.graph for t in op.operands}
                 spent = [self.values[tensor] for tensor in (read & self._given) - needed - taken - later]
                 kept = {tensor: self._room_for(tensor, calls, spent) for tensor in results}
-                self._run(calls, own, [*picks.items(), *((t, (_whole, arrays)) for t, arrays in kept.items())])
+                self._run(
+                    calls, own, [*picks.items(), *((t, (self._copier(t, calls), arrays)) for t, arrays in kept.items())]
+                )
                 self.values |= kept
         found = {tensor: self.values[tensor] for tensor in taken}
         self.values = {tensor: values for tensor, values in self.values.items() if tensor in needed}
@@ -158,6 +160,20 @@ class LayerwiseExecutor:
                 return np.reshape(spent.pop(at), shape)
         return np.empty(shape, tensor.dtype)
 
+    def _copier(self, tensor: Tensor, calls: Calls) -> Picker:
+        """The system provides one large array several times as fast as many small ones."""
+        if calls.steps:
+            return lambda _, values: values
+        room = np.empty((self._count, *tensor.shape), tensor.dtype)
+
+        def copy(index: int, values: Array) -> Array:
+            if values.shape != tensor.shape:
+                return values.copy()
+            room[index] = values
+            return room[index, ...]
+
+        return copy
+
     def _run(self, calls: Calls, operators: list[Operator], picks: list[tuple[Tensor, _Pick]]) -> None:
         caches = {t: calls.caches[t] for op in operators for t in op.operands if t in calls.caches}
         results = list(dict.fromkeys(tensor for tensor, _ in picks))
@@ -168,6 +184,7 @@ class LayerwiseExecutor:
         size = batch_size(stretch, self._count) if is_plain else 1
         if size > 1:
             stretch = batched(stretch, size)
+        own_inputs = dict(zip(inputs, stretch.graphs[0].inputs, strict=True))
 
         def keep(index: int, arrays: Sequence[Array]) -> None:
             by_tensor = dict(zip(results, arrays, strict=True))
@@ -186,7 +203,9 @@ class LayerwiseExecutor:
 
         def run_batch(session: Session, start: int) -> None:
             indices = [min(index, self._count - 1) for index in range(start, start + size)]  # the last is filled up
-            session.invoke([np.concatenate([known[tensor][index] for index in indices]) for tensor in inputs])
+            for tensor in inputs:
+                np.concatenate([known[tensor][at] for at in indices], out=session.views([own_inputs[tensor]])[0])
+            session.repeat()
             arrays = session.views(session.graph.outputs)
             for row, index in enumerate(dict.fromkeys(indices)):
                 keep(index, [array[row : row + 1] for array in arrays])
@@ -218,7 +237,3 @@ def _run_steps(
         for tensor, values in zip(results, found, strict=True):
             values[step] = session.views([tensor])[0]
     return found
-
-
-def _whole(_: int, values: Array) -> Array:
-    return values.copy()

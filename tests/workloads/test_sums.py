@@ -26,7 +26,10 @@ def test_sums_of_codes_are_those_of_their_values(dtype, zero_point, groups, rows
     x = 0.02 * (codes.reshape(groups, rows, 6).astype(np.float64) - zero_point)
     y = x @ random.normal(size=(groups, 6, 4)) * [1, 1e-6, 1e6, 0]
     params = Quantization(np.float32([0.02]), np.int64([zero_point]))
-    pixels, table = codes.transpose(1, 2, 0, 3).reshape(rows * window[0], -1), np.arange(rows * window[0], dtype=np.int32)
+    pixels, table = (
+        codes.transpose(1, 2, 0, 3).reshape(rows * window[0], -1),
+        np.arange(rows * window[0], dtype=np.int32),
+    )
     patches = Patches([np.ascontiguousarray(pixels)], [table.reshape(rows, -1)], groups, params)
     x -= patches.real(origin := patches.origin())[:, None]
 

@@ -45,7 +45,7 @@ class Patches(NamedTuple):
     def origin(self) -> Array:
         """A stored value for each channel to take sums around, or a large mean would cancel all of float32's digits."""
         values = self.pixels[0].take(self.tables[0][:, self.tables[0].shape[1] // 2], axis=0)
-        mean = values.mean(axis=0, dtype=np.float32)
+        mean: Array = values.mean(axis=0, dtype=np.float32)
         return np.full_like(mean, self.zero_point) if self.has_exact_sums else mean
 
     def real(self, origin: Array) -> Array:
