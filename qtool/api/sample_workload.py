@@ -54,6 +54,8 @@ class SampleWorkload:
         return Quantized(found.model, [found.plan], found.score if self.evaluator else None, steps)
 
     def write(self, quantized: Quantized, path: Path) -> Verification:
+        if self._settings.strict:  # again, since some kernels turn out not to suit the scales
+            require_all_quantized(self._prepared, quantized.plans[0].decisions)
         write_scratch(quantized.model, path, self._settings.format)
         verification = verify(quantized.model, path, self._settings, self.evaluator, quantized.score)
         return without_partial_score(verification, quantized.model)
@@ -64,8 +66,6 @@ class SampleWorkload:
         )
 
     def _finished(self, plan: Plan, model: Model) -> Plan:
-        if self._settings.strict:  # again, since some kernels turn out not to suit the scales
-            require_all_quantized(self._prepared, plan.decisions)
         update_metadata(self._request.model, model)
         return replace(plan, notes=[*plan.notes, *self._settings.target.finish(model)])
 

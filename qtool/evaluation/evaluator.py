@@ -127,7 +127,8 @@ class Evaluator:
         graph, some = self._graphs[first.graph_index], at_most(self._subsets[:1], RECOGNIZING_SAMPLES)
         if needs_many_samples(options, graph):
             some = at_most(everything([first]), RECOGNIZING_SAMPLES)
-            outputs = outputs_of(self.reference, some, self._criteria.threads, file)
+            if not all(sample in outputs for sample in sample_ids(some)):
+                outputs = outputs_of(self.reference, some, self._criteria.threads, file)
         found = recognize_task(options.for_data(first), graph, [outputs[sample] for sample in sample_ids(some)])
         return options._replace(name=found.name, is_settled=True)
 
@@ -209,11 +210,14 @@ class Evaluator:
         """An evaluator that takes these outputs for the float model's."""
         return Evaluator(self.reference, self._subsets, self._criteria._replace(labels=None), outputs)
 
-    def score(self, model: Model, path: Path | None = None, earlier: Score | None = None) -> Score:
+    def score(
+        self, model: Model, path: Path | None = None, earlier: Score | None = None, threads: int | None = None
+    ) -> Score:
         """`path` names a file that already holds the model.
 
         `earlier` is a score of the same model. Its outputs stand if a few of them come out again, bit for bit.
         """
+        threads = threads or self._criteria.threads
         if self._criteria.target.needs_simulation(model):
             from qtool.runtime.simulate import simulated
 
@@ -222,10 +226,10 @@ class Evaluator:
             model, path = simulated_in_float16(model), None
         if earlier and (known := earlier.outputs) and all(sample in known for sample in self.samples):
             few = at_most(self._subsets, _CONFIRMING_SAMPLES)
-            again = self.joined(model, outputs_of(model, few, self._criteria.threads, path))
+            again = self.joined(model, outputs_of(model, few, threads, path))
             if all(all(map(np.array_equal, outputs, known[sample])) for sample, outputs in again.items()):
                 return earlier if len(known) == len(self.samples) else self.score_outputs(known)
-        return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, self._criteria.threads, path)))
+        return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, threads, path)))
 
     def joined(self, model: Model, outputs: OutputsBySample) -> OutputsBySample:
         """The outputs of `model`, with the parts of one that was split put together again."""

@@ -113,7 +113,7 @@ class Planner:
             if params is None:
                 remedy = "Export the model again from weights that are finite."
                 raise FileError(prepared.model.path, f"the weights {tensor.name} hold NaN or infinity", remedy)
-            self._params[key] = params
+            self._params.setdefault(key, params)  # another thread's may have come first
         return self._params[key]
 
     def _plan_weights(self, plan: Plan, slot: Slot, params: Quantization) -> None:
@@ -129,7 +129,7 @@ class Planner:
         dtype = plan.weight_schemes[slot].dtype
         key = (tensor.data, tensor.shape, dtype, params.axis, params.block_size, hash(params.scale.tobytes()))
         if key not in self._constants:
-            self._constants[key] = weights.quantized_constant(tensor, dtype, params)
+            self._constants.setdefault(key, weights.quantized_constant(tensor, dtype, params))
         plan.constants[slot] = self._constants[key]
 
     def _plan_activations(self, prepared: Prepared, plan: Plan, params: dict[Slot, Quantization]) -> None:

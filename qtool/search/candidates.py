@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,6 +20,8 @@ from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.xnnpack import XNNPACK
 from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Context, Technique
+
+Finish = Callable[[Plan, Model], Plan]  # makes the last edits to a model, which change its size, time and rounding
 
 
 @dataclass(eq=False, repr=False)
@@ -46,10 +48,11 @@ class Candidate:
 
 
 class CandidateBuilder:
-    def __init__(self, prepared: Prepared, context: Context, evaluator: Evaluator | None) -> None:
-        self.prepared, self.context, self.evaluator = prepared, context, evaluator
+    def __init__(self, prepared: Prepared, context: Context, evaluator: Evaluator | None, finish: Finish) -> None:
+        self.prepared, self.context, self.evaluator, self._finish = prepared, context, evaluator, finish
         self.settings, self.operators = prepared.settings, list(prepared.model.operators())
         self.decisions = decide(prepared)
+        self.adopted: set[str] = set()  # techniques on trial that have shown their gain, and so are part of each draft
         self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {}
 
     @cached_property
@@ -103,12 +106,14 @@ class CandidateBuilder:
         applying = self.techniques_for(overrides)
         chosen = [each for each in applying if (each.name in names or not each.judged) and names >= set(each.needs)]
         plan, model, used = self._assemble(overrides, chosen)
-        return Candidate(plan, model, overrides, frozenset(used & names), self.evaluator)
+        return Candidate(self._finish(plan, model), model, overrides, frozenset(used & names), self.evaluator)
 
     def draft(self, overrides: Overrides) -> Model:
         """With only the cheap techniques, and the same ones whatever the precisions, so that drafts can be compared."""
-        cheap = [each for each in self.techniques_for({}) if each.cheap or not each.judged]
-        return self._assemble(overrides, cheap if self.has_integer_activations({}) else [])[1]
+        cheap = [each for each in self.techniques_for({}) if each.cheap or not each.judged or each.name in self.adopted]
+        model = self._assemble(overrides, cheap if self.has_integer_activations({}) else [])[1]
+        self.settings.target.finish(model)
+        return model
 
     def _assemble(self, overrides: Overrides, techniques: Sequence[Technique]) -> tuple[Plan, Model, set[str]]:
         early = tuple(technique for technique in techniques if technique.ignores_precisions)

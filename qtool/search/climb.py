@@ -39,13 +39,21 @@ class Climb:
         self._attempts: list[_Attempt] = []
 
     def approach(self, from_lowest: bool) -> None:
-        """The plain forms come first. They are quick to fit, and show what the weights alone lose."""
+        """The plain forms come first, since they show what the weights alone lose. Their drafts may show enough."""
         is_likely = from_lowest or self._sensitivity.plain(0).error * _LEFT_BY_A_FIT <= _AIM
         if is_likely and self._attempt(_LOWEST).error <= 1:
             return
-        plain = self._first_plain_form_to_pass()
-        if plain or self._sensitivity.stores_more:
-            self._try_mixes(plain)
+        first, floor = next(self._sensitivity.plain_forms(), None), self._sensitivity.floor
+        # If its mere draft passes, its fit can wait until no mix has beaten it.
+        hopeful = first if first and floor + first.error <= _AIM else None
+        if hopeful:
+            self._try_mixes(hopeful, _LEFT_BY_A_FIT * floor)
+        if self.cheapest(1):
+            return
+        if (plain := self._first_plain_form_to_pass()) and plain.form != hopeful:
+            self._try_mixes(plain.form, max(plain.error - plain.form.error, 0))  # no fit foresees dynamic rounding
+        elif not plain and self._sensitivity.stores_more:
+            self._try_mixes(None, 0)
 
     def cheapest(self, limit: float) -> Fitted | None:
         passing = [attempt for attempt in self._attempts if attempt.error <= limit]
@@ -87,28 +95,41 @@ class Climb:
             return True
         return form.error * _LEFT_BY_A_FIT > _AIM
 
-    def _try_mixes(self, plain: _Attempt | None) -> None:
-        """A fit's error is taken to be a floor that the weights leave, and a multiple of its draft's own error."""
+    def _try_mixes(self, plain: Form | None, floor: float) -> None:
+        """A fit's error is taken to be the `floor` that the weights leave, and a multiple of its draft's own error."""
         sensitivity, lowest = self._sensitivity, self._sensitivity.plain(0)
-        floor = max(plain.error - plain.form.error, 0) if plain else 0  # no fit foresees how a dynamic layer rounds
         # A mix tends to save a third of the gap, so the regions are measured only if that would be clearly faster.
-        likely = (self._time(lowest) + 2 * self._time(plain.form)) / 3 if plain else 0
-        if plain and (floor >= _AIM or self._is_as_fast(plain.form, likely)):
+        likely = (self._time(lowest) + 2 * self._time(plain)) / 3 if plain else 0
+        if plain and (floor >= _AIM or self._is_as_fast(plain, likely)):
             return
         sensitivity.divide(self._settings.effort.trials // 3)
         latest = next((each for each in reversed(self._attempts) if 1 < each.error < math.inf), None)
         for _ in range(self._settings.effort.fits):
             error = self._draft_error(latest) if latest else 0
             slope = max((latest.error - floor) / error, _LEAST_LEFT) if latest and error else _LEFT_BY_A_FIT
-            form = sensitivity.cheapest_within((_AIM - floor) / slope)
-            to_beat = min((each.form.cost for each in self._attempts if each.error <= 1), default=math.inf)
+            form = self._cheapest_mix((_AIM - floor) / slope, plain)
+            passing = [each.form.cost for each in self._attempts if each.error <= 1]
+            to_beat = min([*passing, plain.cost if plain else math.inf])
             form = form if form.cost else _LOWEST
             is_tried = any(form.overrides == each.form.overrides for each in self._attempts)
-            if is_tried or form.cost > to_beat - NO_COST or (plain and self._is_as_fast(plain.form, self._time(form))):
+            if is_tried or form.cost > to_beat - NO_COST or (plain and self._is_as_fast(plain, self._time(form))):
                 return
             latest = self._attempt(form)
             if _ROOMY <= latest.error <= 1 or latest.error == math.inf:
                 return
+
+    def _cheapest_mix(self, error: float, plain: Form | None) -> Form:
+        """Where only speed is at stake, regions are split for as long as that makes the mix faster."""
+        sensitivity, trials = self._sensitivity, self._settings.effort.trials
+        if not (plain and self._time(plain)) or self._settings.goals:
+            return sensitivity.cheapest_within(error)
+        best = sensitivity.cheapest_within(error, trials=0)
+        for spent in (2 * trials // 3, trials):
+            form = sensitivity.cheapest_within(error, spent)
+            if self._time(form) >= self._time(best):
+                break
+            best = form
+        return best
 
     def _draft_error(self, attempt: _Attempt) -> float:
         return self._sensitivity.plain(0).error if attempt.form is _LOWEST else attempt.form.error

@@ -6,8 +6,8 @@ Drafts find the regions that lose most. One takes a fraction of the time of a fi
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 
 from qtool.errors import RunError
 from qtool.evaluation.evaluator import Evaluator, Score
@@ -21,6 +21,7 @@ from qtool.search.fitting import Fitter
 from qtool.search.ladders import Ladder, Ladders
 from qtool.search.sensitivity import KnownSensitivity, Sensitivity, overrides_of
 from qtool.search.space import Loss
+from qtool.workers import map_in_order
 from qtool.workloads.samples import CONFIRMING_SAMPLES
 
 # Of running one draft, by the count of its operators. A sample that takes long has many values to judge by.
@@ -38,6 +39,7 @@ class SampleSpace:
         self.is_worth_timing = builder.is_worth_timing
         self._scores: dict[frozenset[object], Score | None] = {}
         self._times: dict[frozenset[object], float] = {}
+        self._latest: dict[frozenset[object], Model] = {}  # a draft is often timed, and then scored
 
     def weight_ladder(self, start: Overrides) -> Ladder:
         return Ladders(self._builder, start).of_weights()
@@ -61,11 +63,16 @@ class SampleSpace:
         highest, floor = self._score(top), self.loss(top, loss)
         against_top = self._evaluator.against(highest.outputs) if highest and highest.outputs else None
 
-        def measure(overrides: Overrides) -> float:
-            score = self._score(form := merged(start, overrides))
+        def error(form: Overrides, score: Score | None) -> float:
             if rounds_at_top or not (against_top and score and score.outputs):
                 return max(self.loss(form, loss) - floor, 0)
             return _finite(loss(against_top.score_outputs(score.outputs)))
+
+        def measure(overrides: Sequence[Overrides]) -> Iterator[float]:
+            """Building and loading a draft take one thread as long as its few samples do, so each gets its own."""
+            forms, threads = [merged(start, each) for each in overrides], self.settings.threads
+            score = partial(self._score, threads=max(threads // len(forms), 1))
+            return map(error, forms, map_in_order(score, forms, threads))
 
         return Sensitivity(ladder, measure, self.settings.effort.trials, floor)
 
@@ -75,14 +82,13 @@ class SampleSpace:
         return _finite(loss(score) if score else math.inf)
 
     def draft_size(self, overrides: Overrides) -> int:
-        self.settings.target.finish(draft := self._builder.draft(overrides))
-        return size_of(draft)
+        return size_of(self._builder.draft(overrides))
 
     def time(self, overrides: Overrides) -> float:
         """With the conversions."""
-        if self._key(overrides) not in self._times:
+        if (key := self._key(overrides)) not in self._times:
             self._draft(overrides)
-        return self._times[self._key(overrides)]
+        return self._times[key]
 
     def widened(self, start: Overrides, overrides: Overrides) -> Overrides:
         widened = self._builder.without_pins(merged(start, overrides))
@@ -118,17 +124,18 @@ class SampleSpace:
 
     def _draft(self, overrides: Overrides) -> Model:
         key, costs = self._key(overrides), self.settings.costs
-        draft = self._builder.draft(overrides if key else {})
+        draft = self._latest.get(key) or self._builder.draft(overrides if key else {})
+        self._latest = {key: draft}
         self._times[key] = sum(map(costs.total, draft.graphs)) if costs else 0.0
         return draft
 
-    def _score(self, overrides: Overrides) -> Score | None:
+    def _score(self, overrides: Overrides, threads: int | None = None) -> Score | None:
         if (key := self._key(overrides)) not in self._scores:
             trials = self.settings.effort.trials
             self._builder.context.progress("Testing precisions", len(self._scores) % trials, trials)
             draft = self._draft(overrides)
             try:
-                self._scores[key] = self._evaluator.score(draft)
+                self._scores[key] = self._evaluator.score(draft, threads=threads)
             except RunError:
                 self._scores[key] = None
         return self._scores[key]

@@ -16,10 +16,10 @@ from qtool.plan.prepared import Overrides, Prepared, merged
 from qtool.plan.sections import ModelPlans
 from qtool.progress import Progress
 from qtool.search.arithmetic import Found, with_best_arithmetic
-from qtool.search.candidates import Candidate, CandidateBuilder
+from qtool.search.candidates import Candidate, CandidateBuilder, Finish
 from qtool.search.climb import NO_COST, SAME, Climb, for_goals
 from qtool.search.constraints import Margin, margin_loss, total_loss
-from qtool.search.fitting import Finish, Fitter, Step
+from qtool.search.fitting import Fitter, Step
 from qtool.search.ladders import Ladders
 from qtool.search.sample_space import SampleSpace
 from qtool.search.sensitivity import overrides_of
@@ -50,8 +50,8 @@ def search_samples(
         )
 
     def best_of(model: Prepared) -> Found:
-        builder = CandidateBuilder(model, context, evaluator)
-        fitter = Fitter(builder, finish)
+        builder = CandidateBuilder(model, context, evaluator, finish)
+        fitter = Fitter(builder)
         candidate = fitter.fit(_Search(builder, fitter).run().overrides)
         return candidate, fitter.steps_of(candidate)
 

@@ -5,8 +5,9 @@ A few layers usually cause most of the error. So regions start large, and only t
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ from qtool.search.allocator import Allocation, Allocator, Option
 from qtool.search.ladders import Ladder
 
 Region = range  # of neighbouring units
+Measure = Callable[[Sequence[Overrides]], Iterable[float]]
 
+_AT_ONCE = 2  # regions that are split together, so that their drafts can run side by side
 _MOST_EXPANSION = 32  # from a block's input to its largest tensor
 _NEGLIGIBLE = 0.1  # of the error that is allowed, or of a region's; so small a part is not looked into
 # Errors add up only roughly, so an allocation is run. These are by how much it may exceed its limit, in each attempt.
@@ -31,14 +34,12 @@ class Form(NamedTuple):
 
 
 class Sensitivity:
-    """`measure` gives the error that some overrides add to that of the highest rungs, as a mean square.
+    """`measure` gives the error that each of some forms adds to that of the highest rungs, as a mean square.
 
     `floor` is the error of the highest rungs themselves, before any fit.
     """
 
-    def __init__(
-        self, ladder: Ladder, measure: Callable[[Overrides], float], trials: int, floor: float = math.inf
-    ) -> None:
+    def __init__(self, ladder: Ladder, measure: Measure, trials: int, floor: float = math.inf) -> None:
         self._ladder, self._measure, self._trials, self.floor = ladder, measure, trials, floor
         self._whole, self._top = range(len(ladder)), len(ladder[0]) - 1
         self._regions = [self._whole]
@@ -63,11 +64,14 @@ class Sensitivity:
         while len(self._regions) < min(count, len(self._whole)):
             self._split(max((region for region in self._regions if len(region) > 1), key=self._stake))
 
-    def cheapest_within(self, error: float) -> Form:
-        """Or the highest rungs, if no other form is measured to stay within it."""
+    def cheapest_within(self, error: float, trials: int | None = None) -> Form:
+        """Or the highest rungs, if no other form is measured to stay within it.
+
+        Regions are split until `trials` drafts have run in all, by default as many as the effort allows.
+        """
         if (lowest := self.plain(0)).error <= error:
             return lowest
-        self._split_what_matters(error)
+        self._split_what_matters(error, self._trials if trials is None else trials)
         allocator = self._allocator()
         # Neighbours both count the tensor between them. Large errors compound, which says nothing of small ones.
         limit = error * max(sum(map(self._error_alone, self._regions)) / lowest.error, 1)
@@ -90,6 +94,7 @@ class Sensitivity:
     def most_accurate_within(self, cost: float) -> tuple[Overrides, float]:
         """With its cost. It is the cheapest form if none is within the limit."""
         self.divide(self._trials)
+        self._measure_alone(self._regions)
         allocation: Allocation[Region] = self._allocator().within_cost(cost)
         return self._overrides(allocation.chosen), allocation.cost
 
@@ -105,9 +110,10 @@ class Sensitivity:
 
         return Allocator({each: [option(each, rung) for rung in range(self._top + 1)] for each in self._regions})
 
-    def _split_what_matters(self, allowed: float) -> None:
+    def _split_what_matters(self, allowed: float, trials: int) -> None:
         """First where much error and much cost meet, since a part of that region may hold the error alone."""
-        while len(self._known) + 2 <= self._trials:
+        self._measure_alone(self._regions)
+        while room := max(trials - len(self._known), 0) // 2:
             weights = {
                 region: self._stake(region) * min(error / allowed, 1)
                 for region in self._regions
@@ -115,11 +121,16 @@ class Sensitivity:
             }
             if not weights:
                 return
-            region = max(weights, key=weights.__getitem__)
-            first, second = self._split(region)
-            if self._error_alone(first) < _NEGLIGIBLE * min(self._error_alone(region), allowed):
-                self._inferred[second] = self._error_alone(region)
-            self._error_alone(second)
+            chosen = heapq.nlargest(min(room, _AT_ONCE), weights, key=weights.__getitem__)
+            halves = {region: self._split(region) for region in chosen}
+            self._measure_alone([first for first, _ in halves.values()])
+            for region, (first, second) in halves.items():
+                if self._error_alone(first) < _NEGLIGIBLE * min(self._error_alone(region), allowed):
+                    self._inferred[second] = self._error_alone(region)
+            self._measure_alone([second for _, second in halves.values()])
+
+    def _measure_alone(self, regions: Sequence[Region]) -> None:
+        self._errors_of([self._overrides({region: 0}) for region in regions if region not in self._inferred])
 
     def _split(self, region: Region) -> tuple[Region, Region]:
         """Near the middle of its cost, ahead of the layer that reads the fewest values: the end of a block."""
@@ -156,9 +167,13 @@ class Sensitivity:
         return overrides_of(self._ladder, [chosen.get(unit, -1) for unit in self._whole])
 
     def _error(self, overrides: Overrides) -> float:
-        if (key := self._key(overrides)) not in self._known:
-            self._known[key] = self._measure(overrides)
-        return self._known[key]
+        return self._errors_of([overrides])[0]
+
+    def _errors_of(self, forms: Sequence[Overrides]) -> list[float]:
+        keys = list(map(self._key, forms))
+        if new := {key: form for key, form in zip(keys, forms, strict=True) if key not in self._known}:
+            self._known.update(zip(new, self._measure(list(new.values())), strict=True))
+        return [self._known[key] for key in keys]
 
     @staticmethod
     def _key(overrides: Overrides) -> tuple[object, ...]:
@@ -169,7 +184,7 @@ class KnownSensitivity(Sensitivity):
     """For errors that are known for each unit on each rung. They are taken to add up, so nothing is run."""
 
     def __init__(self, ladder: Ladder, errors: Sequence[Sequence[float]]) -> None:
-        super().__init__(ladder, self._sum, trials=0)
+        super().__init__(ladder, lambda forms: map(self._sum, forms), trials=0)
         self._regions = [range(unit, unit + 1) for unit in self._whole]
         self._errors = errors
         self._inferred = {region: errors[region.start][0] for region in self._regions}

@@ -47,7 +47,7 @@ class Technique(NamedTuple):
     judged: bool = True  # False if it prepares for other data, which they cannot speak for
     may_clip: bool = False  # on other data, so it is left out where all techniques together gain little
     on_trial: bool = False  # it is tried on top of all the others, since it loses too often to be taken on trust
-    min_gain_db: float | None = None  # that a trial must show, if it costs time on the device
+    min_gain_db: float = 0  # that a trial must show, since it costs time on the device
 
 
 def has_8_bit_activations(prepared: Prepared) -> bool:

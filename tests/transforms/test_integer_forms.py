@@ -52,6 +52,13 @@ def test_gates_pay_on_an_npu_and_run_on_it(tmp_path, activation):
     assert left_on_cpu(gated.model, tmp_path) == []
 
 
+def test_gates_come_before_any_operator_is_left_in_float(tmp_path):
+    model, data = uneven(swish)
+    result = trial(tmp_path, model, data, prefer="integer", effort="normal")
+    assert result.report["operators"].keys() == {"int8"}
+    assert result.sqnr > trial(tmp_path, model, data, target="npu", effort="normal").sqnr - 1
+
+
 def test_no_gate_is_added_where_it_gains_nothing():
     b = Builder()
     model = b.model(b.conv(hard_swish(b, b.conv(b.input(IMAGE), 12)), 4))
