@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.api.explore.forms import Form, repeats_default, takes_too_long
+from qtool.api.explore.forms import repeats_default, takes_too_long
 from qtool.api.explore.ranking import recommend
 from qtool.api.request import make_request
-from qtool.targets import TARGETS
 from tests.support import litert
 from tests.support.builder import Builder
 
@@ -59,14 +58,17 @@ def test_a_target_that_is_not_timed_is_not_told_to_compute_in_float(case):
     )
 
 
+@pytest.mark.parametrize("form", [{"mode": "int16"}, {"mode": "int8", "weights": "int4"}])
 @pytest.mark.parametrize(
-    ("side", "target", "skipped"), [(8, "litert", False), (512, "litert", True), (512, "ethos-u", False)]
+    ("side", "target", "skipped"), [(8, "litert", False), (128, "litert", True), (128, "tflite-micro", False)]
 )
-def test_int16_is_left_out_only_where_it_is_slow_and_the_model_large(side, target, skipped):
+def test_a_form_is_left_out_only_where_it_is_slow_and_the_model_large(form, side, target, skipped):
     b = Builder()
     model = b.model(b.conv(b.input((1, side, side, 64)), 64))
+    given = {"target": target, "calibration": b.samples(1)}
 
-    assert takes_too_long(Form("int16", {"mode": "int16"}), model, TARGETS[target]) == skipped
+    assert takes_too_long(make_request(model, None, form | given)) == skipped
+    assert not takes_too_long(make_request(model, None, given))
 
 
 def test_without_data_it_says_that_accuracy_is_unknown(cli, case):

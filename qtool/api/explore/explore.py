@@ -35,6 +35,8 @@ from qtool.targets.cpus import resolve_cpu
 _TASK_OPTIONS = ("task", "logits", "ignore_output")
 _FEW_SAMPLES = 30
 
+_Made = tuple[Candidate, QuantizeReport]
+
 
 @checked()
 def explore(
@@ -113,35 +115,39 @@ class _Explorer:
     def run(self) -> list[Candidate]:
         target, has_data = self.settings.target, self._calibration is not None and not self._plain.package
         default = forms.default_form(target, has_data)
-        first, report = self._candidate(default)
+        made = [self._candidate(default)]
+        first, report = made[0]
         if forms.is_mixed(report):
             first["name"] = "mixed"
-        candidates = [first]
-        for form in (
-            *forms.integer_forms(default, report),
-            *forms.other_forms(self._plain.model, target, default, has_data),
-        ):
-            if forms.takes_too_long(form, self._plain.model, target):
-                self.diagnostics += coded(
-                    "form-left-out",
-                    f"The form {form.name} is left out: {target.title} runs it many times slower than float, so it "
-                    f"would take long to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it.",
-                )
-                continue
-            try:
-                if not (forms.is_mixed(report) and forms.repeats_default(self._request(form.options), report)):
-                    candidates.append(self._candidate(form)[0])
-            except (GateError, RunError, UsageError) as error:
-                self.diagnostics += coded(
-                    "form-left-out", f"The form {form.name} is left out. {' '.join(str(error).split())}"
-                )
+            if forms.has_wide_layers(report):
+                made += self._try(forms.Form(default.name, {"mode": default.name}), report)
+            if forms.is_mixed(made[-1][1]):
+                made += self._try(forms.Form("integer", {"prefer": "integer"}), report)
+        for form in forms.other_forms(self._plain.model, target, default, has_data):
+            made += self._try(form, report)
         if 0 < self.samples["count"] < self._few:
             self.diagnostics += coded(
                 "few-samples",
                 f"The figures rest on {self.samples['count']} samples, so small differences are chance. "
                 "Give a hundred or more as --test DATA.",
             )
-        return candidates
+        return [candidate for candidate, _ in made]
+
+    def _try(self, form: forms.Form, default: QuantizeReport) -> list[_Made]:
+        """Nothing if the default came to just that form, or if it is left out with a warning."""
+        try:
+            if forms.repeats_default(request := self._request(form.options), default):
+                return []
+            if not forms.takes_too_long(request):
+                return [self._candidate(form)]
+            why = (
+                f": {self.settings.target.title} runs it many times slower than float, so it would take long to make. "
+                f"`qtool quantize {shlex.join(_flags(form.options))}` makes it."
+            )
+        except (GateError, RunError, UsageError) as error:
+            why = f". {' '.join(str(error).split())}"
+        self.diagnostics += coded("form-left-out", f"The form {form.name} is left out{why}")
+        return []
 
     def keep(self, candidate: Candidate, folder: Path) -> str:
         source = Path(candidate["path"] or "")
@@ -155,7 +161,7 @@ class _Explorer:
         given = {"calibration": self._calibration, "allow_broken": True}  # such a form is listed, as poor
         return make_request(self._model, None, self._quantizing | options | given)
 
-    def _candidate(self, form: forms.Form) -> tuple[Candidate, QuantizeReport]:
+    def _candidate(self, form: forms.Form) -> _Made:
         def progress(step: str, done: int, total: int) -> None:
             self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'} ({step.lower()})", done, total)
 
@@ -167,9 +173,13 @@ class _Explorer:
         if self._test is not None:
             measured = self._compare(path, progress=progress)
             self.samples = {"source": "test", "count": measured["samples"]}
-        elif report["sqnr_db"] is not None and not request.settings.is_static and self._shared.evaluator:
-            score = self._shared.evaluator.score(result.model, path)  # so that all are judged on the same samples
-            verdict = verdict_on(score, self._shared.evaluator, request.model, request.settings)
+        elif (
+            report["sqnr_db"] is not None
+            and not request.settings.is_static
+            and (common := self._shared.common_evaluator)
+        ):
+            score = common.score(result.model, path)  # so that all are judged on the same samples
+            verdict = verdict_on(score, common, request.model, request.settings)
             measured = report | {
                 "verdict": verdict,
                 "sqnr_db": round(score.sqnr, 2),

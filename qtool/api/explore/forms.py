@@ -7,20 +7,21 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from qtool.api.request import Request
-from qtool.model import Model
+from qtool.model import Model, Operator
 from qtool.operators import record_of
 from qtool.options.rules import match_rules
 from qtool.plan.precision import decide
 from qtool.plan.prepare import plain_float, prepare
 from qtool.reports.results.quantize import QuantizeReport
 from qtool.targets.capabilities import STATIC
+from qtool.targets.costs import Kernel
 from qtool.targets.target import Target
 from qtool.transforms.statistics import Statistics
 
 _BLOCK_SIZE = 32
-# Fitting runs a model hundreds of times, and LiteRT's int16 kernels take about 25 times as long as float. Past this
-# float time, that one form takes longer to make than any other, and float beats it in all but size.
-_MOST_NANOSECONDS_FOR_INT16 = 1e6
+# Fitting runs a model hundreds of times, and LiteRT's kernels for int16, and for convolutions in int4, are slow. From
+# this time for a sample on, such a form takes longer to make than all others, and float beats it in all but size.
+_MOST_NANOSECONDS, _MOST_TIMES_FLOAT = 2.5e7, 2
 
 
 class Form(NamedTuple):
@@ -33,11 +34,9 @@ def default_form(target: Target, has_data: bool) -> Form:
     return Form(target.mode_with_data if has_data else target.mode_without_data or "", {})
 
 
-def integer_forms(default: Form, report: QuantizeReport) -> Iterator[Form]:
-    """Those that differ from the default only in what it left float for speed. `report` is the default's."""
-    if is_mixed(report):
-        yield Form(default.name, {"mode": default.name})
-        yield Form("integer", {"prefer": "integer"})
+def has_wide_layers(report: QuantizeReport) -> bool:
+    """Whether speed gave float activations to a layer, and not only to operators between the layers."""
+    return any(op["for_speed"] and op["precision"] != "float32" for op in report["wide_operators"])
 
 
 def is_mixed(report: QuantizeReport) -> bool:
@@ -65,11 +64,21 @@ def repeats_default(request: Request, report: QuantizeReport) -> bool:
     return Counter(decision.precision for decision in decisions.values()) == counts
 
 
-def takes_too_long(form: Form, model: Model, target: Target) -> bool:
-    """Whether it is int16, for a large model, on a target that never chooses int16 itself because it is so slow."""
-    if form.options.get("mode") != "int16" or "int16" in target.wider_types or not target.costs:
+def takes_too_long(request: Request) -> bool:
+    """Whether the delegate leaves its layers to slow kernels, as they are or in float, and the model is large."""
+    settings, costs, graph = request.settings, request.settings.target.costs, request.model.graphs[0]
+    if not costs or request.package:
         return False
-    return target.costs.total(model.graphs[0]) > _MOST_NANOSECONDS_FOR_INT16
+
+    def kernel(op: Operator, precision: str) -> Kernel:
+        wanted = settings.weights, settings.granularity, settings.block_size
+        return Kernel(op, precision, settings.target.weight_scheme(op, precision, *wanted))
+
+    left = (
+        op for op in graph.operators if record_of(op).is_layer and not costs.is_delegated(kernel(op, settings.mode))
+    )
+    time = sum(max(costs.nanoseconds(kernel(op, each)) for each in (settings.mode, "weight-only")) for op in left)
+    return time > max(_MOST_NANOSECONDS, _MOST_TIMES_FLOAT * costs.total(graph))
 
 
 def _suits_blocks(model: Model, target: Target, mode: str) -> bool:

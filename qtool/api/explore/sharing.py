@@ -8,6 +8,7 @@ from qtool.evaluation.evaluator import Evaluator
 from qtool.model import Model, Tensor
 from qtool.progress import Progress
 from qtool.runtime.subsets import sample_ids
+from qtool.transforms.statistics import Statistics
 from qtool.workloads.samples import Observed
 
 
@@ -16,20 +17,36 @@ class SharedCalibration:
 
     def __init__(self) -> None:
         self._first: dict[tuple[object, ...], tuple[list[Tensor], Observed]] = {}
-        # That of the full-integer forms, whose samples include those on which a rare output fires.
-        self.evaluator: Evaluator | None = None
+        self._for_float_activations: Observed | None = None
+        # That of the full-integer forms, unless the others have it too.
+        self.common_evaluator: Evaluator | None = None
 
     def __call__(self, request: Request, model: Model, progress: Progress) -> Observed:
         is_static = request.settings.is_static
+        if self._for_float_activations and not is_static:
+            return self._for_float_activations
         tensors = [tensor for graph in model.graphs for tensor in (*graph.tensors, *graph.used_tensors())]
         kind = is_static, *(tensor.declared_shape for tensor in tensors)  # a mode can change the plain float copy
         if kind not in self._first:
             observed = observe(request, model, progress)
             if not is_static or observed.stats.samples == len(sample_ids(observed.samples.all)):  # or it stopped early
                 self._first[kind] = tensors, observed
-                self.evaluator = self.evaluator or (observed.evaluator if is_static else None)
+            if is_static and _serves_every_mode(observed) and not request.settings.target.needs_ranges:
+                self._for_float_activations = observed._replace(stats=Statistics().read_only())
+            elif is_static:
+                self.common_evaluator = self.common_evaluator or observed.evaluator
             return observed
         earlier, observed = self._first[kind]
         if is_static and observed.warnings:  # as of a corrupt sample, which one precision can bear and another cannot
             return observe(request, model, progress)
         return observed._replace(stats=observed.stats.remapped(dict(zip(earlier, tensors, strict=True))).read_only())
+
+
+def _serves_every_mode(observed: Observed) -> bool:
+    """Whether calibration changed nothing in how forms are judged, as it does by a classifier's further outputs.
+
+    It matters for a detector, which is judged on many photos.
+    """
+    _, fitting, validation = map(sample_ids, observed.samples)
+    is_detector = bool(observed.evaluator and observed.evaluator.has_rare_responses)
+    return is_detector and not observed.warnings and set(fitting).isdisjoint(validation)
