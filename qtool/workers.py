@@ -90,3 +90,19 @@ def side_by_side(streams: Sequence[Iterator[Item]], threads: int) -> Iterator[tu
         if not any(step):
             return
         yield from zip(*step, strict=True)
+
+
+def one_ahead(items: Iterator[Item], threads: int) -> Iterator[Item]:
+    """While items are slow to come, another thread makes the next as the caller works on the last."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def take() -> tuple[list[Item], float]:
+        start = time.perf_counter()
+        return list(itertools.islice(items, 1)), time.perf_counter() - start
+
+    with ThreadPoolExecutor(1) as background:
+        taken, seconds = take()
+        while taken:
+            upcoming = background.submit(take) if threads > 1 and seconds > _SECONDS_WORTH_A_THREAD else None
+            yield taken.pop()
+            taken, seconds = upcoming.result() if upcoming else take()

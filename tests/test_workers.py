@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from qtool import workers
-from qtool.workers import map_in_order, share_out, side_by_side
+from qtool.workers import map_in_order, one_ahead, share_out, side_by_side
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -28,6 +28,22 @@ def test_streams_stay_in_step(threads, monkeypatch):
     assert list(numbers) == [5, 6, 7, 8, 9]
     with pytest.raises(ValueError, match="shorter"):
         list(pairs)
+
+
+def test_the_next_item_is_made_while_the_caller_has_the_last(monkeypatch):
+    monkeypatch.setattr(workers, "_SECONDS_WORTH_A_THREAD", -1)
+    asked = threading.Event()
+
+    def items():
+        yield "first"
+        asked.set()
+        yield "second"
+        raise ValueError("third")
+
+    ahead = one_ahead(items(), threads=2)
+    assert (next(ahead), asked.wait(30), next(ahead)) == ("first", True, "second")
+    with pytest.raises(ValueError, match="third"):
+        next(ahead)
 
 
 def test_all_the_threads_work_at_once():

@@ -46,11 +46,11 @@ from qtool.runtime import RUNTIMES, RunError, runtimes
 from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import LITERT, Runtime
 from qtool.runtime.steps import Runner, run_samples, usable_threads
-from qtool.runtime.subsets import at_most, everything
+from qtool.runtime.subsets import at_most, everything, outputs_from, sample_ids
 from qtool.targets import target_for
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.transforms.cut import before_opaque_operators
-from qtool.workers import side_by_side
+from qtool.workers import one_ahead, side_by_side
 
 MetricFunction = Callable[[list[Array], list[Array]], float]
 
@@ -293,8 +293,9 @@ class _Comparison:
 
     def _recognize(self, options: TaskOptions, samples: SampleSet) -> TaskOptions:
         graph = self.whole.original.model.graphs[samples.graph_index]
-        indices = at_most(everything([samples]), RECOGNIZING_SAMPLES)[0].indices
-        outputs = list(run_samples(self.whole.original.session(samples.graph_index), samples, indices))
+        some = at_most(everything([samples]), RECOGNIZING_SAMPLES)
+        known = outputs_from(self.whole.original, some, kernels.thread_count())
+        outputs = [known[sample] for sample in sample_ids(some)]
         found = recognize_task(options.for_data(samples), graph, outputs)
         self.diagnostics += coded("task-flags", *suggest_flags(graph, found, outputs))
         return options._replace(name=found.name)
@@ -330,7 +331,8 @@ class _Comparison:
                     Reordered(self._open(programs.run, each.quantized_index), each),
                 )
             ]
-            for index, results in enumerate(side_by_side(streams, kernels.thread_count())):
+            threads = kernels.thread_count()
+            for index, results in enumerate(one_ahead(side_by_side(streams, threads), threads)):
                 self._progress("Running both models", index, len(samples))
                 errors.update(results[0], shaped_like(results[0], results[1]))
                 yield samples, index, results[-2], self._alike(results[-2], results[-1])

@@ -128,8 +128,12 @@ OutputsBySample = Mapping[SampleId, list[Array]]
 
 
 def outputs_of(model: Model, subsets: Sequence[Subset], threads: int, path: Path | None = None) -> OutputsBySample:
-    outputs: dict[SampleId, list[Array]] = {}
     runnable = before_opaque_operators(model)
     with Program(runnable, path if runnable is model else None) as program:
-        run_subsets(subsets, program.session, lambda _, sample, values: outputs.__setitem__(sample, values), threads)
+        return outputs_from(program, subsets, threads)
+
+
+def outputs_from(program: Program, subsets: Sequence[Subset], threads: int) -> OutputsBySample:
+    outputs: dict[SampleId, list[Array]] = {}
+    run_subsets(subsets, program.session, lambda _, sample, values: outputs.__setitem__(sample, values), threads)
     return outputs

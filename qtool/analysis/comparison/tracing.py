@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -94,6 +94,7 @@ class Trace:
         self._original, self._stack = original.model, ExitStack()
         self._stages: list[list[Tensor]] = []
         self._latest: _Probes | None = None
+        self._spilled: dict[tuple[int, ...], list[tuple[list[Array], Values]]] = {}  # by an episode's indices
         self._float_sessions = Sessions(original, pair.original_index)
         self._quantized_sessions = Sessions(quantized, pair.quantized_index, kernels)
         running = dict(zip(pair.quantized.tensors, quantized.model.graphs[pair.quantized_index].tensors, strict=False))
@@ -225,9 +226,14 @@ class Trace:
         figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]
         return np.asarray(np.sum(figures, axis=0))
 
-    def _float_steps(self, episode: Episode) -> Iterator[tuple[list[Array], Values]]:
-        for outputs in run_samples(self._float_sessions.fresh(), episode.samples, episode.indices):
-            yield outputs, self._values(self._float_sessions, list(self._meters))
+    def _float_steps(self, episode: Episode) -> Iterable[tuple[list[Array], Values]]:
+        """A large model's values lie in scratch files anyway, so those of a few episodes are kept."""
+        if kept := self._spilled.get(key := tuple(episode.indices)):
+            return kept
+        runs = run_samples(self._float_sessions.fresh(), episode.samples, episode.indices)
+        steps = ((outputs, self._values(self._float_sessions, list(self._meters))) for outputs in runs)
+        is_kept = len(self._stages) > 1 and len(self._episodes) <= _SAMPLES[0]
+        return self._spilled.setdefault(key, list(steps)) if is_kept else steps
 
     def _quantized_steps(self, episode: Episode) -> Iterator[tuple[list[Array], Values]]:
         runner = Reordered(self._quantized_sessions.fresh(), self._pair)
