@@ -12,7 +12,7 @@ from tests.fuzz.graph_maker import make_case
 from tests.fuzz.graphs import outputs_of
 from tests.support import litert
 
-SEEDS = (1, 3)  # `python -m tests.fuzz.graphs` tries efforts on many more
+SEEDS = (1, 6, 9, 16)  # where `fast` misses the margin; `python -m tests.fuzz.graphs` tries efforts on many more
 NOISE_DB = 3
 
 
