@@ -33,10 +33,11 @@ def pages_with(language):
 
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
-    """The samples, and the `model.tflite` and folders of photos that stand for a user's own."""
+    """The samples, and the `model.tflite`, arrays and folders of photos that stand for a user's own."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(SAMPLES, "samples")
-    shutil.copy("samples/digits.tflite", "model.tflite")
+    for name, source in (("model.tflite", ".tflite"), ("data.npy", "_calibration.npy"), ("test.npy", "_test.npy")):
+        shutil.copy(f"samples/digits{source}", name)
     for folder, source in (("photos", "calibration"), ("other_photos", "test")):
         Path(folder).mkdir()
         for index, image in enumerate(np.load(f"samples/digits_{source}.npy")[:16]):
