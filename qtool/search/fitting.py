@@ -97,9 +97,9 @@ class Fitter:
         builder = self._builder
         if not (technique.edit and technique.edit(builder.prepared.variant({}), builder.context)):
             return None
-        few = builder.evaluator and builder.evaluator.thinned(_SAMPLES_FOR_A_CLEAR_GAIN) if self._is_slow else None
         tried, plain = (builder.build(overrides, {*technique.needs, *own}) for own in ([technique.name], []))
-        tried.evaluator = plain.evaluator = few or builder.evaluator
+        if self._is_slow and builder.evaluator:
+            tried.evaluator = plain.evaluator = builder.evaluator.thinned(_SAMPLES_FOR_A_CLEAR_GAIN)
         return self._judge(technique, tried, plain)
 
     def _helps_weights(self, technique: Technique, plain: Candidate) -> bool:

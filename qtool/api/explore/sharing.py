@@ -43,9 +43,9 @@ class SharedCalibration:
 
 
 def _serves_every_mode(observed: Observed) -> bool:
-    """Whether calibration changed nothing in how forms are judged, as it does by a classifier's further outputs.
+    """Whether a form with float activations would be judged alike if it were made alone.
 
-    It matters for a detector, which is judged on many photos.
+    Not where calibration set samples aside or added some, nor for a classifier, whose loss it tells more exactly.
     """
     _, fitting, validation = map(sample_ids, observed.samples)
     is_detector = bool(observed.evaluator and observed.evaluator.has_rare_responses)

@@ -61,9 +61,9 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
         return Patches([x.reshape(-1, patches.pixel_width(op)) for x in values], tables, groups, inputs.params)
 
     first = [next(index for index, count in enumerate(counts) if count)]
-    start, start_results = patches_of(first), _results(inputs, first)
+    first_patches, first_results = patches_of(first), _results(inputs, first)
     crossed = inputs.params is not None or columns <= max(rows, _WIDE_COLUMNS)
-    width = groups * columns + start_results.shape[1]
+    width = groups * columns + first_results.shape[1]
     step = max(max(_CHUNK_ELEMENTS // width, _MIN_CHUNK_ROWS) * len(counts) // rows, 1)
     chunks = [
         (half, samples)
@@ -80,7 +80,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
         return sums_of(patches_of(chunk[1]), origin, results, full, crossed)
 
     with np.errstate(all="ignore"):
-        origin, results_origin = start.origin(), start_results.mean(axis=0)
+        origin, results_origin = first_patches.origin(), first_results.mean(axis=0)
         for at in range(0, len(chunks), threads):
             batch = chunks[at : at + threads]
             for (half, _), more in zip(batch, map_in_order(sums, batch, threads), strict=True):
@@ -88,7 +88,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     if not all(np.isfinite(total).all() for half in totals.values() for total in half):
         return None
     halves = list(totals.values())
-    mean = np.sum([half.x for half in halves], axis=0, dtype=np.float64) / rows + start.real(origin)
+    mean = np.sum([half.x for half in halves], axis=0, dtype=np.float64) / rows + first_patches.real(origin)
     results = np.sum([half.y for half in halves], axis=0, dtype=np.float64) / rows + results_origin.reshape(groups, -1)
     share = partial(_share, op, weights, mean, rows)
     shares = map_in_order(share, halves, threads_for(weights.size * columns, threads)) if full else []
