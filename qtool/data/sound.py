@@ -58,11 +58,9 @@ class SoundReader:
 
     def read(self, path: str) -> Array:
         """One channel in -1..1, or in the whole range of an integer input. It is cut or padded with silence to fit."""
-        with _opened(path) as clip:
-            frames, rate = clip.frames, clip.samplerate
-            if self._length > 0:  # twice what is needed, so that the resampler's filter does not meet the cut
-                frames = min(frames, math.ceil(2 * self._length / self._rate * rate))
-            wave = clip.read(frames, always_2d=True).mean(1)
+        # Twice what is needed, so that the resampler's filter does not meet the cut.
+        channels, rate = _decode(path, 2 * self._length / self._rate if self._length > 0 else None)
+        wave = channels.mean(1)
         if rate != self._rate:
             from scipy.signal import resample_poly
 
@@ -79,6 +77,13 @@ def _measure(path: str) -> tuple[int, int]:
     """The number of frames, and the rate."""
     with _opened(path) as clip:
         return clip.frames, clip.samplerate
+
+
+def _decode(path: str, seconds: float | None = None) -> tuple[Array, int]:
+    """Frames by channels, and the rate."""
+    with _opened(path) as clip:
+        frames = clip.frames if seconds is None else min(clip.frames, math.ceil(seconds * clip.samplerate))
+        return clip.read(frames, always_2d=True), clip.samplerate
 
 
 @contextmanager
