@@ -13,15 +13,21 @@ from benchmarks.processes import megabytes, seconds, usage
 from qtool.kernels import active, usable_cores
 
 EFFORTS = ("fast", "normal")
-VISION = ("face_mesh", "mobilenet_v3", "timm_mobilenet_v3", "timm_efficientnet", "yolov5n", "yolo11n")
+TIMM, OTHER_VISION = ("timm_mobilenet_v3", "timm_efficientnet"), ("face_mesh", "mobilenet_v3", "yolov5n", "yolo11n")
+VISION = TIMM + OTHER_VISION
 
 
 def static(corpus):
-    return side_by_side(corpus, corpus.cases("resnet8", "resnet_large", "mobilenet_v1", "minilm"))
+    small = corpus.cases("kws", "resnet8", "resnet_large", "mobilenet_v1")
+    return side_by_side(corpus, [*small, *_as_arrays(corpus, TIMM)])
 
 
-def vision(corpus):
-    return side_by_side(corpus, map(corpus.as_arrays, filter(None, map(corpus.vision_case, VISION))))
+def others(corpus):
+    return side_by_side(corpus, [*corpus.cases("minilm"), *_as_arrays(corpus, OTHER_VISION)])
+
+
+def _as_arrays(corpus, names):
+    return map(corpus.as_arrays, filter(None, map(corpus.vision_case, names)))
 
 
 def each_command(corpus):
@@ -90,8 +96,8 @@ def start_up(corpus):
 
 
 PARTS = {
-    "static": ("Static int8, in seconds", static),
-    "vision": ("Static int8 of vision models, in seconds", vision),
+    "static": ("Convolutional classifiers with data, in seconds", static),
+    "others": ("Other models with data, in seconds", others),
     "commands": ("Each command, with its peak memory", each_command),
     "dynamic": ("Dynamic range, without data", dynamic),
     "start-up": ("Start-up", start_up),
