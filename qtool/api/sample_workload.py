@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from qtool.api.broken import is_broken
 from qtool.api.interface import update_metadata
 from qtool.api.pixels import pixel_ranges
 from qtool.api.report import build_report
@@ -13,6 +15,7 @@ from qtool.api.request import Request
 from qtool.api.unmeasured import require_measurable_goals, without_partial_score
 from qtool.api.verify import Verification, verify
 from qtool.api.workload import Quantized
+from qtool.evaluation.evaluator import Score
 from qtool.evaluation.latency import Latency, Timed, measure_latency
 from qtool.formats.files import write_scratch
 from qtool.model import Model
@@ -23,6 +26,7 @@ from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.rewrite import rewrite
 from qtool.progress import Progress
 from qtool.reports.results.quantize import QuantizeReport
+from qtool.runtime import RunError
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed
 
@@ -46,7 +50,9 @@ class SampleWorkload:
         settings, prepared, planner = self._settings, self._prepared, Planner(self._observed.feedback)
         if not (settings.max_bytes or settings.goals or (self.evaluator and settings.effort.refines)):
             model = rewrite(prepared.model, plan := planner.plan(prepared), settings.target, settings.format).model
-            return Quantized(model, [self._finished(plan, model)])
+            plain = Quantized(model, [self._finished(plan, model)], self._score_if_replaceable(model))
+            if not (plain.score and is_broken(plain.score, self.evaluator)):
+                return plain
 
         from qtool.search.search import search_samples
 
@@ -64,6 +70,12 @@ class SampleWorkload:
         return build_report(
             self._request, self._reported, quantized, verification, self._latency(quantized.model, path)
         )
+
+    def _score_if_replaceable(self, model: Model) -> Score | None:
+        """Even the quickest effort gives up integers that would break the model, where it may."""
+        with suppress(RunError):  # verifying the file tells the user more
+            return self.evaluator.score(model) if self.evaluator and self._settings.may_widen_layers else None
+        return None
 
     def _finished(self, plan: Plan, model: Model) -> Plan:
         update_metadata(self._request.model, model)

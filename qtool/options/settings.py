@@ -68,6 +68,11 @@ class Settings(NamedTuple):
         """The target's, if precisions are to be chosen for speed."""
         return self.target.costs if self.prefer == "speed" else None
 
+    @property
+    def may_widen_layers(self) -> bool:
+        """Whether layers may get float activations, though the mode is full integer."""
+        return self.is_static and self.costs is not None and not self.keeps_layers
+
 
 _DERIVED = {"format", "goals", "keeps_layers", "input_type_given", "output_type_given", "chooses_arithmetic"}
 # By other fields.

@@ -80,9 +80,11 @@ class _Search:
 
     def run(self) -> Fitted:
         settings = self._settings
+        if not (settings.effort.refines or settings.goals or settings.max_bytes):  # its plain form is broken
+            return self._fit(self._float_activations(f"{settings.mode} would break the model at --effort fast"))
         # A saved recipe holds what this search found.
         is_open = self._builder.evaluator and settings.effort.refines and not any(rule.found for rule in settings.rules)
-        may_trade = bool(is_open and settings.is_static and settings.costs and not settings.keeps_layers)
+        may_trade = bool(is_open and settings.may_widen_layers)
         found = self._within_size_in_float() if may_trade and settings.max_bytes else None
         if (start := found) is None:
             start = self._rescued(self._with_float_loops(), may_trade) if is_open and settings.is_static else {}
@@ -146,12 +148,15 @@ class _Search:
 
     def _within_size_in_float(self) -> Overrides | None:
         """Float activations are the more accurate. None if they do not fit, as integers may take a few bytes less."""
-        ladder = Ladders(self._builder, {}).for_speed("it is more accurate in the same size")
         try:
-            floats = overrides_of(ladder, [1] * len(ladder))
-            return within_size(self._space, floats)
+            return within_size(self._space, self._float_activations("it is more accurate in the same size"))
         except GateError:
             return None
+
+    def _float_activations(self, reason: str) -> Overrides:
+        """Throughout, and in their fastest form."""
+        ladder = Ladders(self._builder, {}).for_speed(reason)
+        return overrides_of(ladder, [1] * len(ladder))
 
     def _within_margin(self, start: Overrides) -> Fitted:
         """The fastest form within the margin or, if there is none, the fastest that is as good as the best."""

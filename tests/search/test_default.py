@@ -43,6 +43,14 @@ def test_a_fit_that_goes_wrong_gives_way_to_float_activations(b, trial, monkeypa
     assert case.quantize().sqnr > 29
 
 
+def test_the_fast_effort_leaves_integers_only_where_they_break_the_model(b, trial):
+    x, loud = b.conv(b.input((1, 8, 8, 4)), 4), 1e3 * b.random.normal(size=(1, 8, 8, 4))
+    case = trial(b.conv(b.op("SUB", [b.op("ADD", [x, loud]), loud]), 4))
+    assert case.quantize(effort="fast").sqnr > 30
+    with pytest.raises(qtool.GateError, match="is broken"):
+        case.quantize(effort="fast", prefer="integer")
+
+
 def test_a_saved_recipe_repeats_the_default(b, trial):
     case = trial(convolutions(b, weak_spot=True), calibration=b.samples(24), fresh=b.samples(4))
     first = qtool.quantize(case.model, case.calibration)
