@@ -81,11 +81,11 @@ FAULTS = (
     Fault("litert-1.1", "FULLY_CONNECTED", "int8", "4c"),
     Fault("litert-1.1", "FULLY_CONNECTED", "int16", "8c 4c", _keeps_axes),
     Fault("litert-1.3", "BATCH_MATMUL", "dynamic", "8c"),
-    Fault("litert-1.3", "FULLY_CONNECTED", "dynamic", "4b"),
     Fault("litert-1.3", "GELU NEG SUM", "int16"),
     Fault("litert-1.4", "DEQUANTIZE", "weight-only", "float16t", _holds_spatial_filters, since="litert-1.1"),
     Fault("litert-2.0", "DIV PRELU", "int16"),
     Fault("litert-2.0", "EMBEDDING_LOOKUP", "dynamic", "4b"),  # right on 1.4, but no file tells that from 1.3
+    Fault("litert-2.1", "FULLY_CONNECTED", "dynamic", "4b"),  # right from 1.3 on with AVX2, but not with AVX-512
     Fault("litert-2.2", "FULLY_CONNECTED", "dynamic", "4t"),
     Fault("litert-2.2", "BATCH_MATMUL", "int16", "8t"),
     Fault("litert-2.2", "BATCH_MATMUL", "int8", holds=lambda op: not op.operand(1).is_constant, since="litert-2.0"),
