@@ -91,7 +91,7 @@ def test_a_release_that_cannot_run_the_model_is_an_error(tmp_path):
 def test_int4_raises_the_default_but_not_a_release_that_is_given():
     assert quantized(dense, weights="int4").report["oldest_runtime"] == "litert-1.0"
     assert quantized(dense, weights="int4", block_size=32).report["oldest_runtime"] == "litert-2.1"
-    with pytest.raises(UsageError, match=r"cannot run --block-size .* --oldest-runtime litert-1\.3"):
+    with pytest.raises(UsageError, match=r"cannot run --block-size .* --oldest-runtime litert-2\.1"):
         quantized(dense, weights="int4", block_size=32, oldest_runtime="litert-1.2")
     report = quantized(dense, "int8", weights="int4", oldest_runtime="tflite-2.14").report
     assert report["int4_operators"] == []  # rather than int4 with one scale, which that release has
