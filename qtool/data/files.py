@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
 MAX_FILES = 1_000_000
 _CLUTTER = ("thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r")
 _LINES_TO_TELL_A_LIST = 20
+
+
+class ListLine(NamedTuple):
+    number: int
+    text: str
+    cells: list[str]
+    files: list[str]  # none unless all that it names exist
 
 
 def open_folder(entry: Entry, folder: str, options: DataOptions) -> Source:
@@ -97,25 +104,31 @@ def _names_samples(fields: list[str]) -> bool:
 def read_list(path: str) -> list[list[str]]:
     """Each line names a sample's file, or one file for each input. A label beside them is ignored."""
     groups: list[list[str]] = []
-    for row in split_rows(lines := list(read_lines(path, any_bytes=True)), path):
-        if row.is_comment:
-            continue
-        line = lines[row.line - 1].strip()
-        if group := _listed_files(line, row.cells, os.path.dirname(path)):
-            groups.append(group)
-        elif groups or any(map(kind_by_name, row.cells)):
-            cause = f"line {row.line}: {excerpt(line)} names no .npy, .npz, .bin, .wav or image file that exists"
+    for line in list_lines(path):
+        if line.files:
+            groups.append(line.files)
+        elif groups or any(map(kind_by_name, line.cells)):
+            cause = (
+                f"line {line.number}: {excerpt(line.text)} names no .npy, .npz, .bin, .wav or image file that exists"
+            )
             raise FileError(path, cause, "Give paths that are absolute, or relative to the list's folder.")
     return groups
 
 
-def _listed_files(line: str, cells: list[str], folder: str) -> list[str] | None:
+def list_lines(path: str) -> Iterator[ListLine]:
+    for row in split_rows(lines := list(read_lines(path, any_bytes=True)), path):
+        if not row.is_comment:
+            text = lines[row.line - 1].strip()
+            yield ListLine(row.line, text, row.cells, _listed_files(text, row.cells, os.path.dirname(path)))
+
+
+def _listed_files(line: str, cells: list[str], folder: str) -> list[str]:
     """A path may hold a separator without quotes, so the first way of cutting the line that finds its files wins."""
     for fields in ([line], cells, line.rsplit(maxsplit=1), line.split()):
         found = [_locate(field, folder) for field in fields if kind_by_name(field)]
         if found and all(found):
             return found
-    return None
+    return []
 
 
 def _locate(name: str, folder: str) -> str:

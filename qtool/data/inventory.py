@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,7 +23,7 @@ def paths_in(sources: object) -> Iterator[str]:
 
 def files_of(sources: object) -> Iterator[str]:
     """Those paths, with all that the folders hold and the lists name, whether or not it is read."""
-    from qtool.data.files import files_under, is_list, read_list
+    from qtool.data.files import files_under, is_list, list_lines
 
     for path in paths_in(sources):
         yield path
@@ -32,7 +31,8 @@ def files_of(sources: object) -> Iterator[str]:
             yield from files_under(path)
         elif os.path.isfile(path):
             with suppress(FileError):  # it is no list, or is refused where it is read
-                yield from itertools.chain.from_iterable(read_list(path) if is_list(path) else ())
+                for line in list_lines(path) if is_list(path) else ():
+                    yield from line.files
 
 
 def without_paths(warnings: Iterable[str], *sources: object) -> list[str]:

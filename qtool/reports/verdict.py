@@ -58,7 +58,7 @@ def _by_task(task: Task) -> Verdict:
     """A count over a few samples moves by chance, so the smooth loss has a say in both directions."""
     loss, figure = task.loss(), task.figures[task.headline]
     poor_loss = 1 - figure.poor / figure.whole if figure.poor and figure.whole else None
-    if task.is_headline_poor() and not (poor_loss and loss < poor_loss / 2 and _may_be_chance(task)):
+    if task.is_headline_poor() and not (poor_loss and loss < poor_loss / 2 and _may_reach(task, figure.poor)):
         return Verdict(grade="poor", reason=finding(task, ()))
     estimate = f"the estimated loss is {100 * loss:.1f} points"
     if poor_loss and loss > poor_loss:
@@ -70,12 +70,21 @@ def _by_task(task: Task) -> Verdict:
     unread = [error for error in task.other_errors if any(error.signals)]
     if any(error.sqnr < MARGIN_DB for error in unread):
         return Verdict(grade="fair", reason=f"outside the task, {finding(None, unread)}; the margin is {MARGIN_DB:g}")
-    return Verdict(grade="good", reason=f"{estimate}, within the margin of {100 * task.margin:g}")
+    reason = f"{estimate}, within the margin of {100 * task.margin:g}"
+    least = (1 - task.margin) * figure.whole if figure.whole and not task.is_against_labels else None
+    if least is None or task.result().get(task.headline, least) >= least:
+        return Verdict(grade="good", reason=reason)
+    if _may_reach(task, least):
+        return Verdict(grade="good", reason=f"{reason}; {finding(task, ())}, which may be chance")
+    return Verdict(
+        grade="fair", reason=f"{finding(task, ())}, which loses more than the margin of {100 * task.margin:g}"
+    )
 
 
-def _may_be_chance(task: Task) -> bool:
+def _may_reach(task: Task, value: float | None) -> bool:
+    """Whether the headline could be so high on more data."""
     interval = None if task.is_against_labels else task_interval(task)
-    return interval is not None and interval[1] >= (task.figures[task.headline].poor or 0)
+    return interval is not None and interval[1] >= (value or 0)
 
 
 def _by_sqnr(evidence: Evidence) -> Verdict:

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import qtool
-from qtool.data.inventory import without_paths
+from qtool.data.inventory import files_of, without_paths
 from tests.language import decoders
 from tests.support.builder import Builder
 
@@ -76,6 +76,14 @@ def test_a_listed_sample_is_spared_even_if_it_is_not_read(cli, folder):
     line = ["run-op", "layer", "q.tflite", "--op", "1", "--data", "arrays.txt", "--samples", "1", "-o"]
     assert "this is an input" in cli(*line, "5.npy").err
     assert [cli(*line, "codes.npy").code for _ in range(2)] == [0, 0]
+
+
+def test_a_list_with_a_faulty_line_still_spares_the_files_of_the_others(tmp_path):
+    for name in ("0.npy", "2.npy"):
+        np.save(tmp_path / name, np.zeros(1))
+    (listing := tmp_path / "arrays.txt").write_text("0.npy\n1.npy\n2.npy\n")
+
+    assert set(files_of(listing)) == {str(listing), str(tmp_path / "0.npy"), str(tmp_path / "2.npy")}
 
 
 @pytest.mark.parametrize("data", ["ward", "list.txt"])

@@ -7,6 +7,9 @@ import pytest
 
 import qtool
 from qtool.data.class_names import class_names
+from qtool.evaluation.tasks import start_task
+from qtool.evaluation.tasks.task import TaskOptions
+from qtool.reports.verdict import Evidence, judge
 from tests.support.builder import Builder
 from tests.support.paths import SAMPLES
 
@@ -67,6 +70,23 @@ def test_the_smooth_loss_catches_what_a_lucky_count_misses():
     assert lucky["task"]["figures"]["agreement"] == 100
     assert report["verdict"]["grade"] == "poor"
     assert lucky["verdict"]["grade"] in ("fair", "poor")
+
+
+@pytest.mark.parametrize(("count", "grade", "words"), [(20, "good", "may be chance"), (1000, "fair", "more than")])
+def test_a_count_outside_the_margin_is_named_and_decides_once_chance_cannot_explain_it(count, grade, words):
+    b = Builder()
+    graph = b.model(b.dense(b.input((1, 4)), 2)).graphs[0]
+    task = start_task(TaskOptions("classify"), graph)
+    for at in range(count):  # one call in twenty is so close that the faintest error turns it
+        before, after = ([1e-3, 0], [0, 1e-3]) if at % 20 == 0 else ([5, -5], [5, -5])
+        task.update([np.float32([before])], [np.float32([after])])
+
+    verdict = judge(Evidence(task, []))
+
+    assert task.loss() < task.margin
+    assert verdict["grade"] == grade
+    assert "agreement is 95%" in verdict["reason"]
+    assert words in verdict["reason"]
 
 
 @pytest.mark.parametrize(
