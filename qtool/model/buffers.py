@@ -89,17 +89,26 @@ class MappedBuffer(Buffer):
 
 
 class LazyBuffer(Buffer):
-    """Bytes that `produce` yields as arrays of any type and length, anew on each call."""
+    """Bytes that `produce` yields as arrays of any type and length, anew on each call.
 
-    def __init__(self, nbytes: int, produce: Callable[[], Iterator[NDArray[Any]]]) -> None:
-        self.nbytes, self._produce = nbytes, produce
+    If it `may_keep` them, it does so from the second call on. A search writes the same codes into each of its drafts.
+    """
+
+    def __init__(self, nbytes: int, produce: Callable[[], Iterator[NDArray[Any]]], may_keep: bool = False) -> None:
+        self.nbytes, self._produce, self._may_keep, self._was_read = nbytes, produce, may_keep, False
+
+    def _parts(self) -> Iterator[Bytes]:
+        if self._may_keep and self._was_read:
+            self._produce, self._may_keep = list(self._produce()).__iter__, False
+        self._was_read = True
+        return map(as_bytes, self._produce())
 
     def read(self) -> Bytes:
-        return np.concatenate([np.empty(0, np.uint8), *map(as_bytes, self._produce())])
+        return np.concatenate([np.empty(0, np.uint8), *self._parts()])
 
     def pieces(self, size: int = PIECE_BYTES) -> Iterator[Bytes]:
         rest: Bytes = np.empty(0, np.uint8)
-        for part in map(as_bytes, self._produce()):
+        for part in self._parts():
             rest = np.concatenate([rest, part]) if rest.size else part
             while rest.size >= size:
                 yield rest[:size]

@@ -58,14 +58,16 @@ class Operator:
 
     @property
     def operands(self) -> list[Tensor]:
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return list(filter(None, self.inputs))
 
     def replace(self, **changes: Any) -> Operator:
         """A new operator that differs in the given fields, and shares no list or options with this one."""
-        twin = copy.copy(self)
-        twin.inputs, twin.outputs, twin.options = list(self.inputs), list(self.outputs), dict(self.options)
-        vars(twin).update(changes)
-        return twin
+        own: dict[str, Any] = {
+            "inputs": list(self.inputs),
+            "outputs": list(self.outputs),
+            "options": dict(self.options),
+        }
+        return Operator(**vars(self) | own | changes)
 
 
 @dataclass(eq=False, repr=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -117,9 +116,7 @@ class Tensor:
 
     def replace(self, **changes: Any) -> Tensor:
         """A new tensor that differs in the given fields."""
-        twin = copy.copy(self)
-        vars(twin).update(changes)
-        return twin
+        return Tensor(**vars(self) | changes)
 
     def array(self) -> Array:
         """A dense constant's stored values, not to be written to."""

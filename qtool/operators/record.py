@@ -94,5 +94,5 @@ class OperatorRecord(NamedTuple):
 
     def data_inputs(self, op: Operator) -> list[int]:
         """The positions that are quantized like activations, whether constant or not."""
-        positions = range(len(op.inputs)) if self.data is None else self.data
-        return [position for position in positions if op.input(position) is not None]
+        data = self.data
+        return [at for at, tensor in enumerate(op.inputs) if tensor and (data is None or at in data)]

@@ -149,15 +149,14 @@ _OTHERS: dict[str, Record] = {
     ),
     "UNIQUE": Record(traits=Trait.VALUE_SHAPED),
 }
-_UNKNOWN = Record()
+_ALL, _UNKNOWN = _OTHERS | RECORDS, Record()
 
 
 def record_of(op: Operator | str) -> Record:
     """Of an operator, or of a kind or a fused activation by name. One that qtool does not know has no traits."""
-    kind = op if isinstance(op, str) else op.kind
-    return RECORDS.get(kind) or _OTHERS.get(kind, _UNKNOWN)
+    return _ALL.get(op if isinstance(op, str) else op.kind, _UNKNOWN)
 
 
 def has_trait(op: Operator | str, traits: Trait) -> bool:
     """Whether it has any of them."""
-    return bool(record_of(op).traits.value & traits.value)  # & on the flags themselves takes several times as long
+    return record_of(op).traits._value_ & traits._value_ != 0  # a Flag's own & and `value` take several times as long

@@ -38,7 +38,7 @@ def cheapest_split(gains: Mapping[Item, float], links: Links, moved: Set[Hashabl
 
 
 class _Network:
-    """A maximum flow by shortest augmenting paths. SciPy has one, but its import takes longer than a whole `fast` run."""
+    """A maximum flow by augmenting paths. SciPy has one, but its import takes as long as a small model's whole run."""
 
     def __init__(self, supply: Mapping[Item, float]) -> None:
         self.supply: dict[Hashable, float] = dict(supply.items())  # negative where a node takes flow

@@ -54,11 +54,11 @@ def faster_precisions(
     """For those of the integer operators that the fastest split leaves out; nothing if that gains little."""
     settings, costs = prepared.settings, prepared.settings.costs
     assert costs is not None
-    now = {op: kernel_for(prepared, op, decision.precision) for op, decision in decisions.items()}
-    times = {op: costs.nanoseconds(kernel) for op, kernel in now.items()}
-    free = [op for op in now if now[op].precision in STATIC and may_leave_integers(prepared, op)]
+    free = [op for op in decisions if decisions[op].precision in STATIC and may_leave_integers(prepared, op)]
     if not free:
         return {}
+    now = {op: kernel_for(prepared, op, decision.precision) for op, decision in decisions.items()}
+    times = {op: costs.nanoseconds(kernel) for op, kernel in now.items()}
     wide = {op: kernel_for(prepared, op, with_float_activations(prepared, op)) for op in free}
     gains = {op: times[op] - costs.nanoseconds(wide[op]) for op in free}
     # Only slow kernels, and the conversions around operators that are wide already, are worth leaving integers for.

@@ -118,7 +118,8 @@ def quantized_constant(tensor: Tensor, dtype: str, params: Quantization, is_weig
             codes = quantize(values, QuantParams(scale.reshape(-1), zero_point.reshape(-1), dtype, axis), bounds=bounds)
             yield pack_int4(codes) if dtype == "int4" else codes
 
-    return _stored(tensor, dtype, params, LazyBuffer(stored_bytes(dtype, tensor.size), slabs), bounds)
+    size = stored_bytes(dtype, tensor.size)
+    return _stored(tensor, dtype, params, LazyBuffer(size, slabs, may_keep=size <= PIECE_BYTES), bounds)
 
 
 def with_codes(tensor: Tensor, codes: Array, dtype: str, params: Quantization) -> Tensor:

@@ -5,6 +5,8 @@ It imports nothing heavy, since the command line needs the names for its help.
 
 from __future__ import annotations
 
+from functools import cache
+
 # The lowest version of each operator that the release before refuses. Found by loading every version on its wheel.
 _ADDED = {
     "tflite-2.7": "",
@@ -56,5 +58,6 @@ def _additions() -> dict[str, dict[int, int]]:
 ADDITIONS = _additions()  # by kind, then by version
 
 
+@cache
 def first_to_load(kind: str, version: int) -> int:
     return max((release for added, release in ADDITIONS.get(kind, {}).items() if added <= version), default=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from typing import NamedTuple, TypedDict
 
 from qtool.formats.builtins import builtin_of
@@ -30,9 +31,8 @@ class Fault(NamedTuple):
     kernels: str = "default"  # that have it, as `Program.session` names them; "default" is what applications run
     since: str | None = None  # where earlier releases were right
 
-    def concerns(self, op: Operator, precision: str, weights: str) -> bool:
-        has_weights = not self.weights or weights in self.weights.split()
-        return precision in self.precisions.split() and has_weights and self.holds(op)
+    def concerns(self, precision: str, weights: str) -> bool:
+        return precision in self.precisions.split() and (not self.weights or weights in self.weights.split())
 
 
 def _keeps_axes(op: Operator) -> bool:
@@ -108,8 +108,13 @@ _BY_KIND = {
 
 def first_without_faults(op: Operator, precision: str, weights: str = "") -> int:
     """Of an operator, float or finished, were it at this precision and its weights of this form."""
-    faults = (fault for fault in _BY_KIND.get(op.kind, ()) if fault.concerns(op, precision, weights))
-    return max((release_named(fault.fixed_in) for fault in faults if not fault.since), default=0)
+    faults = _possible_faults(op.kind, precision, weights)
+    return max((release_named(f.fixed_in) for f in faults if not f.since and f.holds(op)), default=0) if faults else 0
+
+
+@cache
+def _possible_faults(kind: str, precision: str, weights: str) -> list[Fault]:
+    return [fault for fault in _BY_KIND.get(kind, ()) if fault.concerns(precision, weights)]
 
 
 def has_int4(precision: str, in_blocks: bool, release: int) -> bool:
@@ -185,7 +190,7 @@ def findings(model: Model) -> Iterator[Finding]:
 
 
 def _faults(op: Operator) -> list[Fault]:
-    return [fault for fault in _BY_KIND.get(op.kind, ()) if fault.concerns(op, *_form(op))]
+    return [fault for fault in _possible_faults(op.kind, *_form(op)) if fault.holds(op)]
 
 
 def weights_code(op: Operator) -> str:

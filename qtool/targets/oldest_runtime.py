@@ -78,7 +78,8 @@ class OldestRuntime(NamedTuple):
         ):
             return False
         reader = Operator("DEQUANTIZE", [], []) if precision == "weight-only" else op
-        return first_without_faults(reader, precision, form.code) > max(self.release, first_to_compute(op))
+        needed = first_without_faults(reader, precision, form.code)
+        return needed > self.release and needed > first_to_compute(op)
 
     def finish(self, model: Model) -> None:
         """Legalizes no more than it must: if one operator needs a later release, so may the others."""
@@ -90,8 +91,10 @@ class OldestRuntime(NamedTuple):
                 f"{RELEASES[self.release]} cannot run the {latest.kind} {latest.name} of {model.path}, so nothing was "
                 f"written. Use --oldest-runtime {RELEASES[release]}, or end the model before it with --cut-at."
             )
+        if release > self.release:
+            spellings = {op: self._spelling(op, release) for op in model.operators()}
         for graph in model.graphs:
-            operators = [step for op in graph.operators for step in self._spelling(op, release)]
+            operators = [step for op in graph.operators for step in spellings[op]]
             if operators != graph.operators:
                 graph.operators = operators
                 guard_shared_buffers(graph)

@@ -22,6 +22,9 @@ Values = Sequence[Array] | Array  # of one tensor, for each sample
 Picker = Callable[[int, Array], Any]
 _Pick = tuple[Picker, list[Any]]
 
+# Samples are kept in arrays of this size. Small ones get no huge pages, and the C library reuses no larger one.
+_BLOCK_BYTES = 1 << 24
+
 
 def seed_tensors(graph: Graph) -> list[Tensor]:
     """What an executor must be given: the inputs, and whatever comes out of state that outlives a run."""
@@ -161,16 +164,18 @@ class LayerwiseExecutor:
         return np.empty(shape, tensor.dtype)
 
     def _copier(self, tensor: Tensor, calls: Calls) -> Picker:
-        """The system provides one large array several times as fast as many small ones."""
         if calls.steps:
             return lambda _, values: values
-        room = np.empty((self._count, *tensor.shape), tensor.dtype)
+        each = max(_BLOCK_BYTES // (np.dtype(tensor.dtype).itemsize * tensor.size or 1), 1)
+        counts = (min(each, self._count - start) for start in range(0, self._count, each))
+        blocks = [np.empty((count, *tensor.shape), tensor.dtype) for count in counts]
 
         def copy(index: int, values: Array) -> Array:
             if values.shape != tensor.shape:
                 return values.copy()
-            room[index] = values
-            return room[index, ...]
+            kept = blocks[index // each][index % each, ...]
+            kept[...] = values
+            return kept
 
         return copy
 
