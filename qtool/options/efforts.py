@@ -10,6 +10,7 @@ class FitBudget(NamedTuple):
     rows: int  # of a layer's input that its statistics use
     rows_per_column: int
     columns: int  # a wider layer only has its bias corrected
+    pooled_columns: int  # the same for an int8 layer behind a global pooling
     scales: int  # that are tried for each channel
 
 
@@ -27,7 +28,7 @@ FAST = Effort(
     "fast",
     level=0,
     refines=False,
-    fit=FitBudget(samples=16, rows=3000, rows_per_column=4, columns=1536, scales=1),
+    fit=FitBudget(samples=16, rows=3000, rows_per_column=4, columns=1536, pooled_columns=256, scales=1),
     trials=36,
     fits=3,
 )
@@ -35,7 +36,7 @@ NORMAL = Effort(
     "normal",
     level=1,
     refines=True,
-    fit=FitBudget(samples=84, rows=12_000, rows_per_column=12, columns=3072, scales=12),
+    fit=FitBudget(samples=84, rows=12_000, rows_per_column=12, columns=3072, pooled_columns=256, scales=12),
     trials=36,
     fits=3,
 )
@@ -43,7 +44,7 @@ BEST = Effort(
     "best",
     level=2,
     refines=True,
-    fit=FitBudget(samples=512, rows=60_000, rows_per_column=100, columns=6144, scales=64),
+    fit=FitBudget(samples=512, rows=60_000, rows_per_column=100, columns=6144, pooled_columns=6144, scales=64),
     trials=96,
     fits=4,
 )

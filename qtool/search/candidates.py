@@ -53,7 +53,7 @@ class CandidateBuilder:
         self.settings, self.operators = prepared.settings, list(prepared.model.operators())
         self.decisions = decide(prepared)
         self.adopted: set[str] = set()  # techniques on trial that have shown their gain, and so are part of each draft
-        self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {}
+        self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {(): (prepared, set())}
 
     @cached_property
     def seconds(self) -> float:
@@ -117,10 +117,7 @@ class CandidateBuilder:
 
     def _assemble(self, overrides: Overrides, techniques: Sequence[Technique]) -> tuple[Plan, Model, set[str]]:
         early = tuple(technique for technique in techniques if technique.ignores_precisions)
-        if early not in self._edited:
-            edited = self.prepared.variant({})
-            self._edited[early] = edited, self._edit(edited, early)
-        edited, used = self._edited[early]
+        edited, used = self._with_edits(early)
         prepared = edited.variant(overrides)
         used = used | self._edit(prepared, [technique for technique in techniques if technique not in early])
         plan = self.context.planner.plan(prepared)
@@ -129,6 +126,14 @@ class CandidateBuilder:
                 plan = replace(plan, constants={**plan.constants, **technique.fit(prepared, plan, self.context)})
                 used.add(technique.name)
         return plan, rewrite(prepared.model, plan, self.settings.target, self.settings.format).model, used
+
+    def _with_edits(self, techniques: tuple[Technique, ...]) -> tuple[Prepared, set[str]]:
+        """Each step is kept, since forms differ in their later ones."""
+        if techniques not in self._edited:
+            earlier, used = self._with_edits(techniques[:-1])
+            edited = earlier.variant({})
+            self._edited[techniques] = edited, used | self._edit(edited, techniques[-1:])
+        return self._edited[techniques]
 
     def _edit(self, prepared: Prepared, techniques: Sequence[Technique]) -> set[str]:
         """Returns the names of those that changed something."""

@@ -35,6 +35,7 @@ class Fitter:
         self._fitted: dict[frozenset[object], Candidate] = {}
         self._steps: dict[Candidate, list[Step]] = {}
         self._dropped: dict[bool, frozenset[str]] = {}  # with and without integer activations
+        self._for_weights: dict[Technique, bool] = {}
         # An edit that comes first may make integers good enough, so it is judged before any operator is widened.
         self._early = {each: self._judge_on_drafts(each, {}) for each in builder.techniques_for({}) if _is_early(each)}
         builder.adopted = {step["name"] for step in self._early.values() if step and step["kept"]}
@@ -51,8 +52,8 @@ class Fitter:
         builder = self._builder
         techniques, has_integers = builder.techniques_for(overrides), builder.has_integer_activations(overrides)
         plain = cache(lambda: builder.build(overrides, set()))
-        usual = (each for each in techniques if each.judged and not each.on_trial)
-        names = {each.name for each in usual if has_integers or not each.may_clip or self._helps_weights(each, plain())}
+        usual = [each for each in techniques if each.judged and not each.on_trial]
+        names = {each.name for each in usual if has_integers or not each.may_clip}
         early = [step for each in filter(_is_early, techniques) if (step := self._early_step(each, overrides))]
         dropped = self._dropped.get(has_integers) if self._is_slow else None
         wanted = names | {step["name"] for step in early if step["kept"]}
@@ -61,6 +62,11 @@ class Fitter:
         if dropped is None:
             used, best = best.techniques, self._without_what_harms(best, plain)
             self._dropped[has_integers] = used - best.techniques
+        for technique in (each for each in usual if each.name not in names):
+            if margin_loss(best.score) > 1 and self._helps_weights(technique, plain):
+                helped = builder.build(overrides, best.techniques | {technique.name})
+                steps.append(Step(name=technique.name, kept=_is_worse(best, helped)))
+                best = helped if steps[-1]["kept"] else best
         for technique in techniques:
             if technique.on_trial and not _is_early(technique) and (tried := self._with(technique, best)):
                 steps.append(self._judge(technique, tried, best))
@@ -102,10 +108,12 @@ class Fitter:
             tried.evaluator = plain.evaluator = builder.evaluator.thinned(_SAMPLES_FOR_A_CLEAR_GAIN)
         return self._judge(technique, tried, plain)
 
-    def _helps_weights(self, technique: Technique, plain: Candidate) -> bool:
-        """Without integer activations, it costs the weights of one model what it gains those of another."""
-        loss = margin_loss(plain.score)
-        return loss > 1 and margin_loss(self._builder.build(plain.overrides, {technique.name}).score) < loss
+    def _helps_weights(self, technique: Technique, plain: Callable[[], Candidate]) -> bool:
+        """Without integer activations, a fit mostly gains as much without it. So it must clearly help ahead of one."""
+        if technique not in self._for_weights:
+            alone = self._builder.build(plain().overrides, {technique.name})
+            self._for_weights[technique] = _CLEARLY * margin_loss(alone.score) < margin_loss(plain().score)
+        return self._for_weights[technique]
 
     def _with(self, technique: Technique, best: Candidate) -> Candidate | None:
         """None if the technique has nothing to do."""

@@ -41,7 +41,7 @@ def search_samples(
 ) -> tuple[Candidate, list[Step]]:
     """Returns the result, and the techniques that were tried on it."""
     samples, evaluator, settings = observed.samples, observed.evaluator, prepared.settings
-    context = Context(samples.all, samples.fitting, {}, planner, settings.effort.fit, progress)
+    context = Context(samples.all, samples.fitting, {}, planner, settings.effort.fit, progress, {})
     if evaluator:
         context = context._replace(
             saliencies=evaluator.saliencies,

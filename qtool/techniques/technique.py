@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from qtool.evaluation.saliency import OutputSaliency, Rows
@@ -21,6 +21,8 @@ class Context(NamedTuple):
     planner: Planner
     budget: FitBudget
     progress: Progress
+    # Forms without integer activations share a fit. It is kept by their weights, and then by each operator's number.
+    float_fits: dict[Hashable, dict[tuple[int, int], Tensor]]
     row_weights: Callable[[Sequence[Subset]], list[Rows]] | None = None  # of each sample, by those saliencies
     # Then no layer makes up for earlier ones, since that serves the many rows of background. A regression shrinks the
     # strong responses, and the mean error of values far below the threshold shifts them.

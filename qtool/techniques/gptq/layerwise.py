@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
-from qtool.model import Operator, Tensor
+from qtool.model import Buffer, Model, Operator, Tensor
 from qtool.options.choices import STATIC
 from qtool.options.efforts import FitBudget
 from qtool.plan.planner import Plan, Slot
@@ -36,7 +36,19 @@ def _add_biases(prepared: Prepared, _: Context) -> bool:
 
 def fit_layers(prepared: Prepared, plan: Plan, context: Context) -> dict[Slot, Tensor]:
     """New weights and biases. Layers in loops and branches keep theirs, unless they share them with others."""
-    return _Pass(prepared, plan, context).run()
+    if any(decision.precision in STATIC for decision in plan.decisions.values()):
+        return _Pass(prepared, plan, context).run()
+    ops, in_float = list(prepared.model.operators()), _run_in_float(prepared.model, plan)
+    key = tuple((op.kind, op in in_float, _planned_data(plan, op)) for op in ops)
+    if key not in context.float_fits:
+        fitted = _Pass(prepared, plan, context).run()
+        numbers = {op: number for number, op in enumerate(ops)}
+        context.float_fits[key] = {(numbers[op], position): tensor for (op, position), tensor in fitted.items()}
+    return {(ops[number], position): tensor for (number, position), tensor in context.float_fits[key].items()}
+
+
+def _planned_data(plan: Plan, op: Operator) -> Buffer | None:
+    return plan.constants[op, 1].data if (op, 1) in plan.constants else None
 
 
 class _Pass:
@@ -44,6 +56,7 @@ class _Pass:
         self._plan, self._context, self._threads = plan, context, prepared.settings.threads
         self._fitted: dict[Slot, Tensor] = {}
         self._users = plan.weight_users()
+        self._behind_pooling, self._in_float = _behind_pooling(prepared.model), _run_in_float(prepared.model, plan)
 
         target, model = prepared.settings.target, before_opaque_operators(prepared.model)
         rewritten = rewrite(prepared.model, plan, target, "tflite")
@@ -60,6 +73,8 @@ class _Pass:
                 subsets = choose_samples(graph, subsets, budget, MEMORY_CAP // len(indices))
                 simulate = target.needs_simulation(quantized)
                 pairs = {op: self._counterparts[op] for op in todo}
+                for op in todo:
+                    self._run_with((op, 1), plan.constants[op, 1])
                 inputs = GraphInputs((model, quantized), index, pairs, subsets, context, simulate, self._threads)
                 self._queues[inputs] = todo
 
@@ -71,7 +86,7 @@ class _Pass:
         ahead = self._preview({op for op in weights if op not in first_rounds[weights[op]]})
         for done, ops in enumerate(rounds, 1):
             planned, is_first = weights[ops[0]], ops is first_rounds[weights[ops[0]]]
-            refits = is_first and fit.can_refit(self._plan, self._users[planned], self._context.budget)
+            refits = is_first and self._refits(planned)
             measured: dict[Operator, Moments] = {}
             for op in ops:
                 if moments := measure(op, inputs[op].of_next(op), refits, self._threads):
@@ -84,12 +99,18 @@ class _Pass:
             self._context.progress("Refining weights", done, len(rounds))
         return self._fitted
 
+    def _refits(self, planned: Tensor) -> bool:
+        """One row a sample tells little about many columns, and their 8-bit rounding is small beside the rest."""
+        users, budget = self._users[planned], self._context.budget
+        if planned.dtype == "int8" and all(op in self._behind_pooling for op, _ in users):
+            budget = budget._replace(columns=budget.pooled_columns)
+        return fit.can_refit(self._plan, users, budget)
+
     def _preview(self, late: set[Operator]) -> dict[Tensor, list[Hessian]]:
         """A later user's input depends on the very weights that are to be fitted, so the float model's stands in."""
         ahead: dict[Tensor, list[Hessian]] = {}
         for graph, todo in self._queues.items():
-            users = {op: self._users[self._plan.constants[op, 1]] for op in todo if op in late}
-            ops = [op for op in users if fit.can_refit(self._plan, users[op], self._context.budget)]
+            ops = [op for op in todo if op in late and self._refits(self._plan.constants[op, 1])]
             for op, found in zip(ops, graph.float_preview(ops), strict=True):
                 if moments := measure(op, found, True, self._threads):
                     planned = self._plan.constants[op, 1]
@@ -110,16 +131,39 @@ class _Pass:
         self._set((op, position), fit.corrected_bias(op, self._plan, stored, moments))
 
     def _set(self, slot: Slot, tensor: Tensor) -> None:
-        op, position = slot
         self._fitted[slot] = tensor
-        is_unpacked = self._plan.precision_of(op) == "weight-only"
-        self._counterparts[op].inputs[position] = dequantized(tensor) if is_unpacked else tensor.replace()
+        self._run_with(slot, tensor)
+
+    def _run_with(self, slot: Slot, tensor: Tensor) -> None:
+        op, position = slot
+        self._counterparts[op].inputs[position] = dequantized(tensor) if op in self._in_float else tensor.replace()
 
 
 def _budget_for(ops: Sequence[Operator], plan: Plan, budget: FitBudget) -> FitBudget:
     """With float activations and 8-bit weights there is little to correct, and half the samples find it."""
     is_mild = all(plan.precision_of(op) not in STATIC and plan.weight_schemes[op, 1].dtype == "int8" for op in ops)
     return budget._replace(samples=budget.samples // 2) if is_mild else budget
+
+
+def _behind_pooling(model: Model) -> set[Operator]:
+    """The layers of a convolutional model that get one row a sample, such as a classifier or a squeeze-excitation."""
+    ops = list(filter(layers.is_layer, model.operators()))
+    single = {op for op in ops if op.outputs[0].size == layers.output_channels(op)}
+    return single if any(op.kind != "FULLY_CONNECTED" and op not in single for op in ops) else set()
+
+
+def _run_in_float(model: Model, plan: Plan) -> set[Operator]:
+    """A fit shrinks the weights that read the noise of dynamic range. That serves a dense model, by up to 8 dB.
+
+    In a convolutional one, pooling averages that noise away and the shrinking stays, so there the fit does not see it.
+    """
+    single = _behind_pooling(model)
+    return {
+        op
+        for op, (precision, *_) in plan.decisions.items()
+        if precision == "weight-only"
+        or (precision == "dynamic" and layers.is_layer(op) and (op.kind != "FULLY_CONNECTED" or op in single))
+    }
 
 
 def _in_rounds(graphs: Sequence[Sequence[Operator]], weights: Mapping[Operator, Tensor]) -> list[list[Operator]]:
