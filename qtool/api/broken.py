@@ -14,7 +14,7 @@ _BROKEN_DB = 3.0  # half as much noise as signal
 
 def require_unbroken(model: Model, settings: Settings, score: Score | None, evaluator: Evaluator | None) -> None:
     """A goal of the user's takes the place of this one."""
-    if score and not (settings.allow_broken or settings.goals) and is_broken(score, evaluator):
+    if score and not (settings.allow_broken or settings.goals) and _is_broken(score, evaluator):
         remedies = remedies_for(model, settings, score, evaluator.reference if evaluator else model)
         raise GateError(
             f"The result of {model.path} is broken, so nothing was written: {finding(score.task, score.errors)}. "
@@ -22,7 +22,7 @@ def require_unbroken(model: Model, settings: Settings, score: Score | None, eval
         )
 
 
-def is_broken(score: Score, evaluator: Evaluator | None) -> bool:
+def _is_broken(score: Score, evaluator: Evaluator | None) -> bool:
     if score.task:
         return score.task.is_broken()
     assert evaluator, "text always has a task"

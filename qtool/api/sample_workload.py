@@ -7,26 +7,28 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from qtool.api.broken import is_broken
 from qtool.api.interface import update_metadata
 from qtool.api.pixels import pixel_ranges
-from qtool.api.report import build_report
+from qtool.api.report import build_report, verdict_on
 from qtool.api.request import Request
 from qtool.api.unmeasured import require_measurable_goals, without_partial_score
 from qtool.api.verify import Verification, verify
 from qtool.api.workload import Quantized
-from qtool.evaluation.evaluator import Score
 from qtool.evaluation.latency import Latency, Timed, measure_latency
 from qtool.formats.files import write_scratch
 from qtool.model import Model
+from qtool.model.origins import store_origins
 from qtool.options.rules import Matches, match_rules
+from qtool.plan.float_activations import float_throughout
 from qtool.plan.planner import Plan, Planner
 from qtool.plan.precision import decide, require_all_quantized
 from qtool.plan.prepare import plain_float, prepare
+from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
 from qtool.progress import Progress
 from qtool.reports.results.quantize import QuantizeReport
 from qtool.runtime import RunError
+from qtool.search.constraints import CLEARLY, margin_loss
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed
 
@@ -49,10 +51,7 @@ class SampleWorkload:
     def quantize(self) -> Quantized:
         settings, prepared, planner = self._settings, self._prepared, Planner(self._observed.feedback)
         if not (settings.max_bytes or settings.goals or (self.evaluator and settings.effort.refines)):
-            model = rewrite(prepared.model, plan := planner.plan(prepared), settings.target, settings.format).model
-            plain = Quantized(model, [self._finished(plan, model)], self._score_if_replaceable(model))
-            if not (plain.score and is_broken(plain.score, self.evaluator)):
-                return plain
+            return self._without_search(planner)
 
         from qtool.search.search import search_samples
 
@@ -71,15 +70,31 @@ class SampleWorkload:
             self._request, self._reported, quantized, verification, self._latency(quantized.model, path)
         )
 
-    def _score_if_replaceable(self, model: Model) -> Score | None:
-        """Even the quickest effort gives up integers that would break the model, where it may."""
-        with suppress(RunError):  # verifying the file tells the user more
-            return self.evaluator.score(model) if self.evaluator and self._settings.may_widen_layers else None
-        return None
+    def _without_search(self, planner: Planner) -> Quantized:
+        """Even the quickest effort gives up integers that make the model poor, where it may and where that helps."""
+        settings, prepared = self._settings, self._prepared
+        plain = self._plain(prepared, planner)
+        if not plain.score or verdict_on(plain.score, self.evaluator, self._request.model, settings)["grade"] != "poor":
+            return plain
+        reason = f"{settings.mode} would lose too much at --effort fast"
+        wide = self._plain(prepared.variant(float_throughout(prepared, plain.plans[0].decisions, reason)), planner)
+        return wide if wide.score and CLEARLY * margin_loss(wide.score) < margin_loss(plain.score) else plain
+
+    def _plain(self, prepared: Prepared, planner: Planner) -> Quantized:
+        """It is scored only where another form could take its place."""
+        settings, plan = self._settings, planner.plan(prepared)
+        model = rewrite(prepared.model, plan, settings.target, settings.format).model
+        plain = Quantized(model, [self._finished(plan, model)])
+        if self.evaluator and settings.may_widen_layers:
+            with suppress(RunError):  # verifying the file tells the user more
+                return plain._replace(score=self.evaluator.score(model))
+        return plain
 
     def _finished(self, plan: Plan, model: Model) -> Plan:
         update_metadata(self._request.model, model)
-        return replace(plan, notes=[*plan.notes, *self._settings.target.finish(model)])
+        notes = self._settings.target.finish(model)
+        store_origins(model)
+        return replace(plan, notes=[*plan.notes, *notes])
 
     def _latency(self, quantized: Model, path: Path) -> Latency:
         """Against the user's own file, unless the result ends earlier than that, or LiteRT cannot run it."""

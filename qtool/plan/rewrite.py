@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from qtool.model import Graph, Model, Operator, Tensor
-from qtool.model.origins import store_origins
 from qtool.model.split_outputs import part_name
 from qtool.operators import Trait, has_trait, required_version
 from qtool.options.choices import STATIC
@@ -43,7 +42,6 @@ def rewrite(model: Model, plan: Plan, target: Target, file_format: str) -> Rewri
                 signature.outputs = {alias: replaced.get(port, port) for alias, port in signature.outputs.items()}
     for tensor in plan.split:
         _split_output(result, tensor_map[tensor])
-    store_origins(result)
     return Rewritten(result, operators)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from qtool.formats.files import size_of
 from qtool.model import LazyBuffer, Model, Tensor
 from qtool.model.dtypes import stored_bytes
 from qtool.model.names import short_names
+from qtool.model.origins import store_origins
 from qtool.options.efforts import FAST
 from qtool.options.rules import Rule, match_rules
 from qtool.options.settings import Settings
@@ -23,7 +24,9 @@ from qtool.plan.rewrite import rewrite
 from qtool.plan.weights import as_params, quantized_constant, trained_grid, weight_params
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.statistics import Statistics
-from qtool.workloads.language.language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from qtool.workloads.language.language_model import LanguageModel
 
 
 class SectionPlan(NamedTuple):
@@ -126,6 +129,7 @@ class ModelPlans:
         }
         for model in models.values():
             self.settings.target.finish(model)
+            store_origins(model)
             if self.settings.max_bytes:
                 _shorten_names(model)
         return models

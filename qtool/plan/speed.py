@@ -45,7 +45,11 @@ def may_leave_integers(prepared: Prepared, op: Operator) -> bool:
         return False
     if _has_weights(op):
         return not prepared.settings.keeps_layers
-    return not (has_trait(op, Trait.CUTS) and is_float_constant(op.input(0)))
+    return not reads_table(op)
+
+
+def reads_table(op: Operator) -> bool:
+    return has_trait(op, Trait.CUTS) and is_float_constant(op.input(0))
 
 
 def faster_precisions(

@@ -9,7 +9,7 @@ from typing import NotRequired, TypedDict
 from qtool.evaluation.latency import Timed, time_in_turns
 from qtool.plan.prepared import Overrides
 from qtool.search.candidates import Candidate, CandidateBuilder
-from qtool.search.constraints import margin_loss
+from qtool.search.constraints import CLEARLY, margin_loss
 from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Technique
 
@@ -22,7 +22,6 @@ class Step(TypedDict):
     latency_ratio: NotRequired[float]
 
 
-_CLEARLY = 2.0  # in mean squares; a task's loss on a few dozen samples is known to about a third
 _SAMPLES_FOR_A_CLEAR_GAIN = 16
 _SLOW_SECONDS = 2e-3  # for a sample, where a fit takes several seconds
 
@@ -112,7 +111,7 @@ class Fitter:
         """Without integer activations, a fit mostly gains as much without it. So it must clearly help ahead of one."""
         if technique not in self._for_weights:
             alone = self._builder.build(plain().overrides, {technique.name})
-            self._for_weights[technique] = _CLEARLY * margin_loss(alone.score) < margin_loss(plain().score)
+            self._for_weights[technique] = CLEARLY * margin_loss(alone.score) < margin_loss(plain().score)
         return self._for_weights[technique]
 
     def _with(self, technique: Technique, best: Candidate) -> Candidate | None:
@@ -138,6 +137,6 @@ def _is_early(technique: Technique) -> bool:
 def _is_worse(first: Candidate, second: Candidate) -> bool:
     """A clear difference in the task outweighs the SQNR, which a fit can raise while it spoils the task."""
     ours, theirs = margin_loss(first.score), margin_loss(second.score)
-    if first.score.task and max(ours, theirs) > max(1, _CLEARLY * min(ours, theirs)):
+    if first.score.task and max(ours, theirs) > max(1, CLEARLY * min(ours, theirs)):
         return ours > theirs
     return first.score.is_worse_than(second.score)

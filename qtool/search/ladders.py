@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from qtool.evaluation.postprocessing import tail
 from qtool.model import Operator, Tensor
 from qtool.model.dtypes import stored_bytes
-from qtool.operators import EVERYTHING, Trait, has_trait, record_of
-from qtool.options.choices import STATIC
+from qtool.operators import record_of
 from qtool.options.rules import Choice
 from qtool.options.settings import Settings
 from qtool.plan import speed
-from qtool.plan.decision import Decision
+from qtool.plan.float_activations import fastest_and_most_accurate, pinned, runs_in
 from qtool.plan.planner import Plan, Slot
 from qtool.plan.precision import decide, weight_positions
 from qtool.plan.prepared import Overrides
@@ -23,7 +23,7 @@ from qtool.search.candidates import CandidateBuilder
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.cut import needed_for
 from qtool.transforms.joins import head_of
-from qtool.transforms.layers import is_float_constant, macs
+from qtool.transforms.layers import macs
 
 _BLOCK_SIZE = 32  # the smallest that XNNPACK takes, and so the most accurate
 # Even where a wider operator costs no time, an NPU may refuse it. So all of them together count as this much time.
@@ -52,7 +52,7 @@ class Ladders:
         self._operators = list(self._prepared.model.operators())
         decisions = decide(self._prepared)
         self._now = {
-            position: _as_choice(decisions[op])
+            position: pinned(decisions[op])
             for position, op in enumerate(self._operators)
             if op in decisions and op.outputs and not decisions[op].forced
             if builder.prepared.choice_for(builder.operators[position]).precision is None
@@ -72,7 +72,11 @@ class Ladders:
         builder, head = self._builder, {op for graph in self._prepared.model.entry_graphs() for op in head_of(graph)}
         free = (at for at in self._integer() if speed.may_leave_integers(builder.prepared, builder.operators[at]))
         choice = Choice("float32", "it decodes the boxes, which takes next to no time", measured=True, for_speed=True)
-        return {at: choice for at in free if self._operators[at] in head and self._runs(self._operators[at], "float32")}
+        return {
+            at: choice
+            for at in free
+            if self._operators[at] in head and runs_in(self._prepared, self._operators[at], "float32")
+        }
 
     def of_hazards(self) -> Ladder:
         hazards = (position for position in self._integer() if record_of(self._operators[position]).hazard)
@@ -107,20 +111,24 @@ class Ladders:
         while exposed := enclosed & set().union(*(ops for ops in users.values() if ops - enclosed - widened.keys())):
             enclosed -= exposed
         wide = next(iter(widened.values()), Choice())
-        return {**widened, **{at: wide for at in enclosed if self._runs(self._operators[at], wide.precision or "")}}
+        return {
+            **widened,
+            **{at: wide for at in enclosed if runs_in(self._prepared, self._operators[at], wide.precision or "")},
+        }
 
     def for_speed(self, reason: str) -> Ladder:
         """Float activations in their fastest form, and then in their most accurate. Weights stay small."""
         builder = self._builder
         positions = (at for at in self._now if speed.may_leave_integers(builder.prepared, builder.operators[at]))
-        return self._ladder(positions, self._float_activations, Choice(None, reason, measured=True, for_speed=True))
+        forms = partial(fastest_and_most_accurate, self._prepared)
+        return self._ladder(positions, forms, Choice(None, reason, measured=True, for_speed=True))
 
     def for_goal(self, reason: str, large_weights: bool) -> Ladder:
         """Any operator may be widened. Only with `large_weights` does a wider form store more."""
         narrow_types = [dtype for dtype in self._wider_types if dtype != "float32"] if self._settings.is_static else []
 
         def forms(op: Operator) -> list[str | None]:
-            small = self._float_activations(op) if self._may_float else []
+            small = fastest_and_most_accurate(self._prepared, op) if self._may_float else []
             return [*narrow_types, *small, *(["float32"] if large_weights and self._may_float else [])]
 
         positions = [at for at, choice in self._now.items() if choice.precision != "float32" or choice.for_speed]
@@ -162,18 +170,6 @@ class Ladders:
     def _small_and_float(self, op: Operator) -> str:
         return "dynamic" if weight_positions(op) and "dynamic" in self._settings.target.modes else "float32"
 
-    def _float_activations(self, op: Operator) -> list[str | None]:
-        """The fastest such form and the most accurate, if the target has them with small weights."""
-        target = self._settings.target
-        if self._settings.mode == "float16" or _reads_table(op):
-            return [None, None]
-        if not weight_positions(op):
-            return ["float32", "float32"]
-        if op.kind == "EMBEDDING_LOOKUP":  # as weight-only, the whole table would be unpacked
-            return ["dynamic", "dynamic"]
-        exact = "weight-only" if "weight-only" in target.modes else None
-        return [speed.with_float_activations(self._prepared, op) if target.costs else exact, exact]
-
     def _ladder(
         self, positions: Iterable[int], forms: Callable[[Operator], Sequence[str | None]], why: Choice
     ) -> Ladder:
@@ -182,16 +178,10 @@ class Ladders:
             op, choices = self._operators[position], [self._now[position]]
             for precision in forms(op):
                 is_wider = precision and _WIDTHS[precision] > _WIDTHS[choices[-1].precision or ""]
-                takes = precision and is_wider and self._runs(op, precision)
+                takes = precision and is_wider and runs_in(self._prepared, op, precision)
                 choices.append(why._replace(precision=precision) if takes else choices[-1])
             ladder.append([rung(position, choice) for choice in choices])
         return ladder if any(rungs[0] != rungs[-1] for rungs in ladder) else []
-
-    def _runs(self, op: Operator, precision: str) -> bool:
-        if has_trait(op, Trait.CONTROL_FLOW):
-            return precision == "float32"
-        computes_in, stats = "float32" if precision == "weight-only" else precision, self._prepared.stats
-        return not self._settings.target.refusal(op, computes_in, lambda tensor: stats.range_of(tensor) or EVERYTHING)
 
     def _rung_maker(self) -> Callable[[int, Choice], Rung]:
         """A rung's cost is what it adds, as a share of the float model's time plus a share of the weights' bytes."""
@@ -244,24 +234,14 @@ class Ladders:
 _WIDTHS = {"int8": 0, "uint8": 0, "int16": 1, "dynamic": 2, "weight-only": 3, "float16": 3, "float32": 4}
 
 
-def _as_choice(decision: Decision) -> Choice:
-    """It pins what the planner decided, which might otherwise change with its neighbours."""
-    is_wide = decision.precision not in STATIC
-    return Choice(decision.precision, decision.reason, measured=is_wide, for_speed=decision.for_speed)
-
-
 def _multiplies_matrices(op: Operator) -> bool:
     """Or reads a table, which would be stored in float."""
-    return bool(weight_positions(op) or op.subgraphs) or op.kind == "BATCH_MATMUL" or _reads_table(op)
-
-
-def _reads_table(op: Operator) -> bool:
-    return has_trait(op, Trait.CUTS) and is_float_constant(op.input(0))
+    return bool(weight_positions(op) or op.subgraphs) or op.kind == "BATCH_MATMUL" or speed.reads_table(op)
 
 
 def _weight_count(op: Operator) -> int:
     """Of its matrices, or of the table that it reads."""
-    positions = [0] if _reads_table(op) else weight_positions(op)
+    positions = [0] if speed.reads_table(op) else weight_positions(op)
     return sum(op.operand(position).size for position in positions)
 
 

@@ -13,6 +13,7 @@ from qtool.errors import RunError
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.formats.files import size_of
 from qtool.model import Model
+from qtool.model.origins import store_origins
 from qtool.plan.prepared import Overrides, merged
 from qtool.runtime.subsets import at_most
 from qtool.search.candidates import CandidateBuilder
@@ -82,7 +83,8 @@ class SampleSpace:
         return _finite(loss(score) if score else math.inf)
 
     def draft_size(self, overrides: Overrides) -> int:
-        return size_of(self._builder.draft(overrides))
+        store_origins(draft := self._builder.draft(overrides))
+        return size_of(draft)
 
     def time(self, overrides: Overrides) -> float:
         """With the conversions."""

@@ -11,6 +11,7 @@ from qtool.evaluation.evaluator import Score
 from qtool.formats.bundle import Section
 from qtool.model import Array, Model
 from qtool.operators import record_of
+from qtool.plan.float_activations import float_throughout
 from qtool.plan.planner import Planner
 from qtool.plan.prepared import Overrides, Prepared, merged
 from qtool.plan.sections import ModelPlans
@@ -80,8 +81,6 @@ class _Search:
 
     def run(self) -> Fitted:
         settings = self._settings
-        if not (settings.effort.refines or settings.goals or settings.max_bytes):  # its plain form is broken
-            return self._fit(self._float_activations(f"{settings.mode} would break the model at --effort fast"))
         # A saved recipe holds what this search found.
         is_open = self._builder.evaluator and settings.effort.refines and not any(rule.found for rule in settings.rules)
         may_trade = bool(is_open and settings.may_widen_layers)
@@ -141,22 +140,21 @@ class _Search:
 
     def _with_free_accuracy(self, start: Overrides) -> Overrides:
         """Float activations throughout, where they are as fast. A transformer's are, and lose far less."""
+        if not self._builder.is_worth_timing:
+            return start
         ladder = Ladders(self._builder, start).for_speed("float activations are as fast, and more accurate")
-        floats = overrides_of(ladder, [1] * len(ladder))
-        is_free = self._builder.is_worth_timing and sum(rungs[1].cost for rungs in ladder) <= NO_COST
+        floats, is_free = overrides_of(ladder, [1] * len(ladder)), sum(rungs[1].cost for rungs in ladder) <= NO_COST
         return merged(start, floats) if is_free and self._builder.differs(floats, start) else start
 
     def _within_size_in_float(self) -> Overrides | None:
         """Float activations are the more accurate. None if they do not fit, as integers may take a few bytes less."""
+        floats = float_throughout(
+            self._builder.prepared, self._builder.decisions, "it is more accurate in the same size"
+        )
         try:
-            return within_size(self._space, self._float_activations("it is more accurate in the same size"))
+            return within_size(self._space, floats)
         except GateError:
             return None
-
-    def _float_activations(self, reason: str) -> Overrides:
-        """Throughout, and in their fastest form."""
-        ladder = Ladders(self._builder, {}).for_speed(reason)
-        return overrides_of(ladder, [1] * len(ladder))
 
     def _within_margin(self, start: Overrides) -> Fitted:
         """The fastest form within the margin or, if there is none, the fastest that is as good as the best."""

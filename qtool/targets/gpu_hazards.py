@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from qtool.model import Graph, Model, Operator
-from qtool.model.origins import store_origins
 from qtool.operators import required_version
 from qtool.targets.finding import Finding, Severity
 from qtool.targets.quirks import is_grouped
@@ -110,8 +109,8 @@ _HAZARDS = (
 
 
 def avoid_hazards(model: Model) -> None:
-    if [graph for graph in model.graphs if _rewrite_hazards(graph, model)]:
-        store_origins(model)
+    for graph in model.graphs:
+        _rewrite_hazards(graph, model)
 
 
 def findings(model: Model, severity: Severity, target: str) -> Iterator[Finding]:
@@ -141,13 +140,13 @@ def _hazards(graph: Graph, producers: Producers, model: Model) -> Iterator[tuple
         yield from ((op, hazard) for op in graph.operators if op.kind in kinds and hazard.holds(op, producers))
 
 
-def _rewrite_hazards(graph: Graph, model: Model) -> bool:
-    """Whether anything changed. One mend may need another, as a convolution with a stride and groups does."""
+def _rewrite_hazards(graph: Graph, model: Model) -> None:
+    """One mend may need another, as a convolution with a stride and groups does."""
     producers = _producers_of_what_is_read(graph)
     hazards = _hazards(graph, producers, model)
     mended = {op: steps for op, hazard in hazards if (steps := hazard.rewrite_pattern(op, producers))}
     if not mended:
-        return False
+        return
     for step in (step for steps in mended.values() for step in steps):
         step.version = required_version(step)
     graph.operators = [step for op in graph.operators for step in mended.get(op, [op])]
@@ -156,4 +155,3 @@ def _rewrite_hazards(graph: Graph, model: Model) -> bool:
     guard_shared_buffers(graph)
     graph.tidy()
     _rewrite_hazards(graph, model)
-    return True

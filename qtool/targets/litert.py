@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
-import tempfile
 from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import ClassVar
 
 from qtool import formats
 from qtool.errors import UsageError
+from qtool.formats.files import scratch_folder
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import RECORDS
 from qtool.runtime import runtimes
@@ -154,7 +154,7 @@ class LiteRT(TFLiteKernels):
 
     def load(self, model: Model, path: str | None) -> Iterator[str]:
         """Not through `Program`, which would first replace the operators that LiteRT lacks."""
-        with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as scratch:
+        with scratch_folder() as scratch:
             file = Path(path) if path else Path(scratch, "model.tflite")
             if not path:
                 formats.save(model, file)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from qtool.errors import GateError, UsageError
 from qtool.formats.requirements import Code, declare_requirements
 from qtool.model import Model, Operator
-from qtool.model.origins import store_origins
 from qtool.operators import record_of, required_version
 from qtool.targets.litert_releases import ADDITIONS, NEWEST, RELEASES, first_to_load, release_named
 from qtool.targets.litert_versions import (
@@ -99,7 +98,6 @@ class OldestRuntime(NamedTuple):
                 graph.operators = operators
                 guard_shared_buffers(graph)
                 graph.tidy()
-        store_origins(model)
         _declare(model, release)
 
     def _spelling(self, op: Operator, release: int) -> list[Operator]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.model import ArrayBuffer, Graph, Model, Operator, Tensor, constant
-from qtool.model.origins import store_origins
 
 
 def unreachable_signatures(model: Model) -> list[Graph]:
@@ -27,7 +26,6 @@ def reach_signatures(model: Model) -> None:
     model.graphs += [graph for graph in model.graphs[0].with_callees() if graph not in model.graphs]
     for graph in model.graphs:
         graph.list_new_tensors()
-    store_origins(model)
 
 
 def _call(graph: Graph) -> Operator:

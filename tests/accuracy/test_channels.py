@@ -14,7 +14,7 @@ def test_uneven_channels_are_equalized(b, trial, activation):
     expanded = b.conv(b.input((1, 6, 6, 6)), 12, 1, activation, weights, bias=GAINS / 10)
     filtered = b.depthwise(expanded, activation, bias=GAINS / 10)
     case = trial(b.conv(filtered, 6, 1, weights=b.weights(6, 1, 1, 12) / GAINS))
-    assert case.quantize(effort="fast").sqnr < 15
+    assert case.quantize(effort="fast", mode="int8").sqnr < 15
     verdict = case.quantize()
     assert verdict.sqnr > 30
     assert not verdict.wide

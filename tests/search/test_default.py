@@ -51,6 +51,13 @@ def test_the_fast_effort_leaves_integers_only_where_they_break_the_model(b, tria
         case.quantize(effort="fast", prefer="integer")
 
 
+def test_the_fast_effort_also_leaves_integers_that_are_poor_but_not_broken(b, trial):
+    x, loud = b.conv(b.input((1, 8, 8, 4)), 4), 20 * b.random.normal(size=(1, 8, 8, 4))
+    case = trial(b.conv(b.op("SUB", [b.op("ADD", [x, loud]), loud]), 4))
+    assert 3 < case.quantize(effort="fast", prefer="integer").sqnr < 20
+    assert case.quantize(effort="fast").sqnr > 30
+
+
 def test_a_saved_recipe_repeats_the_default(b, trial):
     case = trial(convolutions(b, weak_spot=True), calibration=b.samples(24), fresh=b.samples(4))
     first = qtool.quantize(case.model, case.calibration)

@@ -66,7 +66,8 @@ def test_no_gate_is_added_where_it_gains_nothing():
 
 
 def test_the_flat_region_of_a_swish_is_left_out_of_its_range():
-    first = next(op for op in qtool.quantize(*uneven(swish), effort="fast").model.operators() if op.kind == "CONV_2D")
+    model = qtool.quantize(*uneven(swish), effort="fast", mode="int8").model
+    first = next(op for op in model.operators() if op.kind == "CONV_2D")
     params = first.outputs[0].quantization
     assert -10 < (-128 - params.zero_point[0]) * params.scale[0] < -7
 
