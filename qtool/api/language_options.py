@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qtool import formats
 from qtool.data.sources import is_array
@@ -14,8 +14,9 @@ from qtool.formats.bundle import FORMAT
 from qtool.model import Model
 from qtool.options.choices import STATIC
 from qtool.targets import target_for
-from qtool.workloads.language.language_model import LanguageModel
-from qtool.workloads.language.text import is_text
+
+if TYPE_CHECKING:
+    from qtool.workloads.language.language_model import LanguageModel
 
 LANGUAGE_OPTIONS = ("tokenizer", "self_calibrate")
 
@@ -42,6 +43,12 @@ def for_language(
     A bare decoder with arrays for its ports is calibrated as any other model is, but not to full integer by default.
     """
     data, asked = options.get("calibration"), bundled or any(map(options.get, LANGUAGE_OPTIONS))
+    if not asked and all(len(signature.outputs) < 2 for signature in model.signatures):  # logits and a cache
+        return None, dict(options)
+
+    from qtool.workloads.language.language_model import LanguageModel
+    from qtool.workloads.language.text import is_text
+
     lm = bundled or LanguageModel.of_model(model, options.get("tokenizer"))
     is_encoder = not bundled and not options.get("self_calibrate") and takes_sentences(model)
     if lm.fault and (is_encoder or not asked):

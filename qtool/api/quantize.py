@@ -13,7 +13,6 @@ from qtool.api.observe import observe
 from qtool.api.recipe import checked_options, recipe_of, recipe_of_options
 from qtool.api.request import Request, make_request
 from qtool.api.sample_workload import Observer, SampleWorkload
-from qtool.api.task_bundle.quantize import quantize_bundle
 from qtool.api.workload import Workload
 from qtool.formats.files import scratch_folder
 from qtool.formats.output import PathLike, atomic_output
@@ -49,6 +48,8 @@ def run_pipeline(request: Request, progress: Progress, observer: Observer = obse
     if request.output:
         request.require_writable(request.output)
     if request.task_bundle:
+        from qtool.api.task_bundle.quantize import quantize_bundle
+
         with _destination(request.output) as path:
             model, report = quantize_bundle(request, request.task_bundle, path, lambda m: run_pipeline(m, progress)[:2])
         return Result(model, report, recipe_of_options(request.options))

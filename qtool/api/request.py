@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qtool import formats
 from qtool.api.language_options import LANGUAGE_OPTIONS, for_language
 from qtool.api.onnx import converted
 from qtool.api.recipe import read_recipe
-from qtool.api.task_bundle.members import member_options
 from qtool.data.options import DataOptions, split_data_options
 from qtool.errors import UsageError
 from qtool.formats.bundle import is_bundle
@@ -22,7 +21,9 @@ from qtool.options.settings import OPTION_NAMES, Settings, resolve
 from qtool.plan.prepare import require_something_to_quantize
 from qtool.plan.weights import trained_block_size
 from qtool.workloads.calibration.collect import has_recorded_ranges
-from qtool.workloads.language.language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from qtool.workloads.language.language_model import LanguageModel
 
 _FILE_OPTIONS = ("calibration", "ranges", "output", "labels")
 
@@ -82,7 +83,7 @@ def make_request(
     model, remaining = converted(model, options)
     data_options, rest = split_data_options(remaining, allowed={*OPTION_NAMES, *_FILE_OPTIONS, *LANGUAGE_OPTIONS})
     rest |= {"tokenizer": data_options.tokenizer} if data_options.tokenizer else {}
-    bundled = LanguageModel.of_bundle(model, rest.get("tokenizer")) if is_bundle(model) else None
+    bundled = _bundled(model, rest.get("tokenizer")) if is_bundle(model) else None
     given_model, model = model, bundled.model if bundled else as_model(model)
     package, rest = for_language(bundled, model, rest)
     file = None if model is given_model else Path(model.path)
@@ -110,8 +111,16 @@ def make_request(
     )
 
 
+def _bundled(path: PathLike, tokenizer: PathLike | None) -> LanguageModel:
+    from qtool.workloads.language.language_model import LanguageModel
+
+    return LanguageModel.of_bundle(path, tokenizer)
+
+
 def _for_task_bundle(bundle: TaskBundle, options: dict[str, Any]) -> Request:
     """Its settings are those of the first model that has data, or else of the first."""
+    from qtool.api.task_bundle.members import member_options
+
     members = {
         name: own if isinstance(own, str) else make_request(bundle.models[name], None, own)
         for name, own in member_options(bundle, options).items()

@@ -136,10 +136,8 @@ class Evaluator:
         """All the known outputs show how close a classifier's decisions are, and not only the judged ones."""
         first, known = self._subsets[0].samples, self._expected
         task = None if options.float_records else start_task(options.for_data(first), self._graphs[first.graph_index])
-        if not (task and task.has_classes):
-            return options
         outputs = (known[first, at] for at in range(len(first)) if (first, at) in known)
-        return options._replace(float_records=[task.measure(each, each, None) for each in outputs])
+        return options._replace(float_records=task.records_for_loss(outputs)) if task else options
 
     @cached_property
     def saliencies(self) -> dict[int, OutputSaliency]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from random import Random
 
 import numpy as np
 
@@ -39,11 +40,11 @@ def _interval_of(error: PartError) -> tuple[float, float]:
 
 def task_interval(task: Task) -> tuple[float, float] | None:
     """Of the headline figure, by the bootstrap. None where the samples say nothing about it."""
-    count, random = len(task.records), np.random.default_rng(0)
-    resampled = (task.result(random.integers(0, count, count)).get(task.headline) for _ in range(_RESAMPLES))
-    if not (values := [value for value in resampled if value is not None]):
+    count, random = len(task.records), Random(0)
+    resampled = (task.result(random.choices(range(count), k=count)).get(task.headline) for _ in range(_RESAMPLES))
+    if not (values := sorted(value for value in resampled if value is not None)):
         return None
-    low, high = np.quantile(values, [0.025, 0.975]).tolist()
+    low, high = values[len(values) // 40], values[-1 - len(values) // 40]
     if task.figures[task.headline].unit == "%" and high == 100:  # resampling cannot show errors that were never seen
         low = min(low, 100 * count / (count + _Z**2))  # Wilson's bound
     return float(f"{low:.4g}"), float(f"{high:.4g}")

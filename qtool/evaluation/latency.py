@@ -24,7 +24,7 @@ from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 
 # The best of so many rounds is within a few percent of the best of thousands. A model that takes seconds gets two.
-_ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.01, 1.0
+_ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.005, 1.0
 # Timing varies by less than this ratio, and no application notices this many milliseconds.
 _SLOWER, _NOTICEABLE_MS = 1.1, 0.02
 _LIKELY_SLOWER = 1.3  # the generic costs can be off by a third

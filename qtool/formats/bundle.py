@@ -6,7 +6,6 @@ every file with the time.
 
 from __future__ import annotations
 
-import hashlib
 import mmap
 import os
 import shutil
@@ -158,6 +157,8 @@ def write_bundle(bundle: Bundle, models: Mapping[Section, Path], file: BinaryIO)
 
 def _with_new_identity(bundle: Bundle, models: Mapping[Section, Path]) -> bytes:
     """Other weights are another bundle, so it gets another UUID. That follows from them, so that bytes repeat."""
+    import hashlib
+
     digest = hashlib.sha256(bundle.identity)
     for path in models.values():
         with path.open("rb") as source:

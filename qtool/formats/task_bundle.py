@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple, TypeGuard
 from qtool import formats
 from qtool.errors import FileError, QtoolError
 from qtool.formats.faults import EXPORT_AGAIN
+from qtool.formats.files import scratch_folder
 from qtool.formats.foreign import head_of
 from qtool.formats.output import PathLike
 
@@ -129,7 +129,7 @@ def _append(packed: ZipFile, file: IO[bytes], name: str, content: Path) -> None:
 @contextmanager
 def _extracted(archive: ZipFile, entry: ZipInfo) -> Iterator[tuple[Path, bytes]]:
     """A scratch copy and its first bytes. Its name is not the member's, which could lead anywhere."""
-    with tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         copy = Path(folder, "member")
         with archive.open(entry) as member, copy.open("wb") as stream:
             shutil.copyfileobj(member, stream)

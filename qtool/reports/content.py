@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from qtool.evaluation.latency import Latency
 from qtool.evaluation.output_error import OutputReport, PartReport
@@ -11,9 +11,11 @@ from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.classify import Accuracy
 from qtool.evaluation.tasks.task import TaskReport
-from qtool.reports.results.compare import ChangedSample, CompareReport, Suspect, TensorError
 from qtool.reports.verdict import in_words
 from qtool.text import printable
+
+if TYPE_CHECKING:
+    from qtool.reports.results.compare import ChangedSample, CompareReport, Suspect, TensorError
 
 
 class Cell(NamedTuple):

@@ -16,6 +16,7 @@ import numpy as np
 
 from qtool import formats
 from qtool.errors import RunError
+from qtool.formats.files import write_scratch
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.model.dtypes import code_range
 from qtool.operators import Trait, has_trait
@@ -113,10 +114,7 @@ class Program:
             formats.write(bare, content := io.BytesIO(), "tflite")
             return content.getvalue()
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="qtool-", ignore_cleanup_errors=True)
-        path = Path(self._scratch.name, f"{len(self._files)}.tflite")
-        with path.open("wb") as file:
-            formats.write(bare, file, "tflite")
-        return path
+        return write_scratch(bare, Path(self._scratch.name, f"{len(self._files)}.tflite"), "tflite")
 
 
 class Session:

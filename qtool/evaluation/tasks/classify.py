@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypedDict
 
 import numpy as np
@@ -14,6 +15,7 @@ from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.postprocessing import APPLIED, last_step, sigmoid
 from qtool.evaluation.tasks.task import Answer, Check, Figure, Task, kappa
 from qtool.model import Array, Model, Tensor
+from qtool.numerics.statistics import median
 
 if TYPE_CHECKING:
     from qtool.data import SampleSet
@@ -123,12 +125,17 @@ class Classify(Task):
             margins, (squares, weights) = known.margins[:, 0], head.noise.sum(axis=0)
             noise = math.sqrt(squares / weights) if weights else 0.0
             # A soft step in place of each margin's sign. Scaling all logits changes nothing.
-            width = _CLOSE_SHARE * float(np.median(margins)) + 1e-12
+            width = _CLOSE_SHARE * median(margins) + 1e-12
             expected = sigmoid((margins + noise / 2) / width) - sigmoid((margins - noise / 2) / width)
             # Errors that strike only a few samples are not noise. What they did change counts, at half for its luck.
             before, after = sigmoid(head.margins.T / width)
             losses += [float(expected.mean()), float(np.abs(before - after).mean()) / 2]
         return max(losses)
+
+    def records_for_loss(self, float_outputs: Iterable[Outputs]) -> list[Any]:
+        alike = itertools.groupby(float_outputs, lambda outputs: [values.shape for values in outputs])
+        stacks = ([np.stack(values) for values in zip(*samples, strict=True)] for _, samples in alike)
+        return [self.measure(each, each, None) for each in stacks]
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
         chosen = int(self._decide(self._position, reference, outputs).after[0])
@@ -227,18 +234,21 @@ class Classify(Task):
         logits = scores.clip(-1e30, 1e30) if are_logits else np.log(scores.clip(0, 2) + _LEAST_PROBABILITY)
         is_chosen = np.arange(logits.shape[2]) == before[:, None]
         margins = logits[:, is_chosen] - np.where(is_chosen, -np.inf, logits).max(2)
-        return Decisions(before, after, np.nan_to_num(margins.T), _noise(logits, are_logits))
+        return Decisions(before, after, _finite(margins.T), _noise(logits, are_logits))
 
 
 def _noise(logits: Array, are_exact: bool) -> Array:
     """`logits` is [the two models, rows, classes]. See `Decisions`."""
-    count = min(_RIVALS, logits.shape[2])
-    best = np.argpartition(-logits[0], count - 1, axis=1)[:, :count]
-    best = np.take_along_axis(best, np.argsort(-np.take_along_axis(logits[0], best, 1), axis=1), 1)
-    wanted, got = (np.take_along_axis(each, best, 1) for each in logits)
-    changes = np.nan_to_num(np.diff(got - wanted, axis=1))
+    count, rows = min(_RIVALS, logits.shape[2]), np.arange(logits.shape[1])[:, None]
+    best = (-logits[0]).argpartition(count - 1)[:, :count]
+    wanted, got = logits[:, rows, best[rows, (-logits[0, rows, best]).argsort()]]
+    changes = _finite(np.diff(got - wanted))
     weights = np.ones(changes.shape) if are_exact else np.minimum(np.exp(wanted[:, 1:]) / _SHOWN_PROBABILITY, 1) ** 2
-    return np.asarray(np.nan_to_num(np.stack([(weights * changes**2).sum(1), weights.sum(1)], 1)))
+    return _finite(np.array([weights * changes**2, weights]).sum(2).T)
+
+
+def _finite(values: Array) -> Array:
+    return values if np.isfinite(values).all() else np.nan_to_num(values)
 
 
 def _heads(records: Sequence[Record]) -> list[Decisions]:

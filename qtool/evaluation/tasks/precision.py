@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from qtool.data.boxes import TrueBoxes
 from qtool.model import Array
+
+if TYPE_CHECKING:
+    from qtool.data.boxes import TrueBoxes
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)

@@ -177,6 +177,10 @@ class Task(ABC):
             return 1 - value / figure.whole
         return 10 ** (-value / 20) if figure.unit == "dB" else value
 
+    def records_for_loss(self, float_outputs: Iterable[Outputs]) -> list[Any]:
+        """What `estimate_loss` can learn from the float model alone, on more samples than are judged."""
+        return []
+
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
         raise UsageError(f"--task {self.options.name} is measured against the float model, and takes no --labels.")
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from random import Random
 
 import numpy as np
 
@@ -14,10 +16,10 @@ class RowChoice:
 
     def __init__(self, rows: int, samples: int, weights: Sequence[Array] | None) -> None:
         """`weights` says, for each sample, how much each position matters. Booleans only rule some out."""
-        random, share = np.random.default_rng(0), -(-rows // samples)
+        share = -(-rows // samples)
         self.rows, self._weights = rows, weights
-        self._drawn = _by_weight(weights, rows, random) if weights and weights[0].dtype != bool else None
-        self._fractions = _strata(random, samples, share) / share
+        self._drawn = _by_weight(weights, rows) if weights and weights[0].dtype != bool else None
+        self._fractions = _strata(samples, share) / share
 
     def positions(self, sample: int, count: int) -> Array:
         """Of a sample that has `count` of them."""
@@ -35,16 +37,17 @@ class RowChoice:
         )
 
 
-def _strata(random: np.random.Generator, *shape: int) -> Array:
+def _strata(*shape: int) -> Array:
     """Along the last axis, one number from each of 0..1, 1..2 and so on."""
-    return np.arange(shape[-1]) + random.random(shape)
+    draws = np.frombuffer(Random(0).randbytes(2 * math.prod(shape)), "<u2").reshape(shape)
+    return np.asarray(np.arange(shape[-1]) + draws / (1 << 16))
 
 
-def _by_weight(weights: Sequence[Array], rows: int, random: np.random.Generator) -> list[Array]:
+def _by_weight(weights: Sequence[Array], rows: int) -> list[Array]:
     """Each row is drawn as often as its weight asks, which weights every sum that is taken over them."""
     totals = np.cumsum(np.concatenate(weights), dtype=np.float64)
     count = min(rows, len(totals))
-    drawn = np.searchsorted(totals[:-1], _strata(random, count) * (totals[-1] / count))
+    drawn = np.searchsorted(totals[:-1], _strata(count) * (totals[-1] / count))
     starts = np.cumsum([0, *map(len, weights)])
     shares = np.split(drawn, np.searchsorted(drawn, starts[1:-1]))
     return [positions - start for positions, start in zip(shares, starts, strict=False)]
