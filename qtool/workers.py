@@ -14,7 +14,7 @@ Outcome = TypeVar("Outcome")
 _SECONDS_WORTH_A_THREAD = 0.002
 # A quicker item is mostly Python. Two threads then only pass the GIL to and fro, and take longer than one.
 _SECONDS_WORTH_SHARING = 0.00025
-_PRODUCTS_WORTH_A_THREAD = 3e7
+_PRODUCTS_WORTH_A_THREAD = 2e8  # about 3 ms; below that, two threads were timed slower than one
 _FEW_ITEMS = 16  # of so few, none can be spared for timing
 
 

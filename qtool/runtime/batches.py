@@ -6,18 +6,17 @@ from qtool.model import Model, Operator, Tensor
 from qtool.operators import Trait, has_trait
 
 _MOST_VALUES = 1 << 20  # in a tensor; a larger one would leave the cache
-_FEWEST_BATCHES = 8  # so that several threads have some
 # As long as the first axis of every activation is 1, these do not mix what lies along it.
 _TRAITS = Trait.PER_CHANNEL | Trait.ARITHMETIC | Trait.ACTIVATION
 _KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "PAD", "QUANTIZE", "DEQUANTIZE")
 
 
-def batch_size(model: Model, samples: int) -> int:
+def batch_size(model: Model, samples: int, fewest_batches: int) -> int:
     """How many samples to stack. It is 1 unless each would get the result that it gets alone."""
     graph = model.graphs[0]
     if not (graph.inputs and all(map(_keeps_images_apart, graph.operators))):
         return 1
-    most = min(_MOST_VALUES // max(1, *(tensor.size for tensor in _activations(model))), samples // _FEWEST_BATCHES)
+    most = min(_MOST_VALUES // max(1, *(tensor.size for tensor in _activations(model))), samples // fewest_batches)
     batches = -(-samples // max(most, 1))
     return -(-samples // batches)
 

@@ -27,10 +27,10 @@ _SLOW_SECONDS = 2e-3  # for a sample, where a fit takes several seconds
 
 
 class Fitter:
-    """Finishes candidates. One error can drown a technique's gain, so each judges them anew unless that takes long."""
+    """Finishes candidates. One error can drown a technique's gain, so on a tiny model each judges them anew."""
 
     def __init__(self, builder: CandidateBuilder) -> None:
-        self._builder, self._is_slow = builder, builder.seconds > _SLOW_SECONDS
+        self._builder = builder
         self._fitted: dict[frozenset[object], Candidate] = {}
         self._steps: dict[Candidate, list[Step]] = {}
         self._dropped: dict[bool, frozenset[str]] = {}  # with and without integer activations
@@ -54,7 +54,7 @@ class Fitter:
         usual = [each for each in techniques if each.judged and not each.on_trial]
         names = {each.name for each in usual if has_integers or not each.may_clip}
         early = [step for each in filter(_is_early, techniques) if (step := self._early_step(each, overrides))]
-        dropped = self._dropped.get(has_integers) if self._is_slow else None
+        dropped = self._dropped.get(has_integers) if builder.is_worth_timing else None
         wanted = names | {step["name"] for step in early if step["kept"]}
         best = builder.build(overrides, wanted - (dropped or set()))
         steps = [*(Step(name=name, kept=True) for name in sorted(best.techniques.union(dropped or ()) & names)), *early]
@@ -81,7 +81,7 @@ class Fitter:
 
     def _without_what_harms(self, best: Candidate, build_plain: Callable[[], Candidate]) -> Candidate:
         """The techniques depend on each other, so each is judged by leaving it out of the whole."""
-        if not best.techniques or (self._is_slow and margin_loss(best.score) <= 1):
+        if not best.techniques or (self._builder.is_worth_timing and margin_loss(best.score) <= 1):
             return best
         plain = build_plain()
         risky = {technique.name for technique in TECHNIQUES if technique.may_clip} & best.techniques
@@ -103,7 +103,7 @@ class Fitter:
         if not (technique.edit and technique.edit(builder.prepared.variant({}), builder.context)):
             return None
         tried, plain = (builder.build(overrides, {*technique.needs, *own}) for own in ([technique.name], []))
-        if self._is_slow and builder.evaluator:
+        if builder.seconds > _SLOW_SECONDS and builder.evaluator:
             tried.evaluator = plain.evaluator = builder.evaluator.thinned(_SAMPLES_FOR_A_CLEAR_GAIN)
         return self._judge(technique, tried, plain)
 

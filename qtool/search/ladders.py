@@ -48,9 +48,9 @@ class Ladders:
 
     def __init__(self, builder: CandidateBuilder, start: Overrides) -> None:
         self._builder, self._settings = builder, builder.settings
-        self._prepared = builder.prepared.variant(start)
+        self._prepared = builder.prepared.variant(start) if start else builder.prepared
         self._operators = list(self._prepared.model.operators())
-        decisions = decide(self._prepared)
+        decisions = decide(self._prepared) if start else builder.decisions
         self._now = {
             position: pinned(decisions[op])
             for position, op in enumerate(self._operators)

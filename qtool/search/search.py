@@ -21,7 +21,7 @@ from qtool.search.candidates import Candidate, CandidateBuilder, Finish
 from qtool.search.climb import NO_COST, SAME, Climb, for_goals
 from qtool.search.constraints import Margin, margin_loss, total_loss
 from qtool.search.fitting import Fitter, Step
-from qtool.search.ladders import Ladders
+from qtool.search.ladders import Ladder, Ladders
 from qtool.search.sample_space import SampleSpace
 from qtool.search.sensitivity import overrides_of
 from qtool.search.size import within_size
@@ -78,6 +78,7 @@ class _Search:
     def __init__(self, builder: CandidateBuilder, fitter: Fitter) -> None:
         self._builder, self._settings, self._fit = builder, builder.settings, fitter.fit
         self._space = SampleSpace(builder, fitter)
+        self._speed_ladders: dict[frozenset[object], Ladder] = {}
 
     def run(self) -> Fitted:
         settings = self._settings
@@ -142,9 +143,17 @@ class _Search:
         """Float activations throughout, where they are as fast. A transformer's are, and lose far less."""
         if not self._builder.is_worth_timing:
             return start
+        if sum(rungs[1].cost for rungs in self._speed_ladder(start)) > NO_COST:
+            return start
         ladder = Ladders(self._builder, start).for_speed("float activations are as fast, and more accurate")
-        floats, is_free = overrides_of(ladder, [1] * len(ladder)), sum(rungs[1].cost for rungs in ladder) <= NO_COST
-        return merged(start, floats) if is_free and self._builder.differs(floats, start) else start
+        floats = overrides_of(ladder, [1] * len(ladder))
+        return merged(start, floats) if self._builder.differs(floats, start) else start
+
+    def _speed_ladder(self, start: Overrides) -> Ladder:
+        if (key := frozenset(start.items())) not in self._speed_ladders:
+            reason = "a faster form would lose too much accuracy"
+            self._speed_ladders[key] = Ladders(self._builder, start).for_speed(reason)
+        return self._speed_ladders[key]
 
     def _within_size_in_float(self) -> Overrides | None:
         """Float activations are the more accurate. None if they do not fit, as integers may take a few bytes less."""
@@ -158,7 +167,7 @@ class _Search:
 
     def _within_margin(self, start: Overrides) -> Fitted:
         """The fastest form within the margin or, if there is none, the fastest that is as good as the best."""
-        if not (ladder := Ladders(self._builder, start).for_speed("a faster form would lose too much accuracy")):
+        if not (ladder := self._speed_ladder(start)):
             return self._fit(start)
         climb = Climb(self._space, start, ladder, Margin())
         is_likely = self._space.loss(start, margin_loss) <= _MENDABLE

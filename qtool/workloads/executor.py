@@ -14,6 +14,7 @@ from qtool.runtime.batches import batch_size, batched
 from qtool.runtime.litert import Program, Session, to_real, to_stored
 from qtool.runtime.simulate import simulated
 from qtool.runtime.subgraph import extract_subgraph
+from qtool.targets.xnnpack import XNNPACK
 from qtool.workers import share_out
 from qtool.workloads.calibration.collect import holds_state
 
@@ -24,6 +25,7 @@ _Pick = tuple[Picker, list[Any]]
 
 # Samples are kept in arrays of this size. Small ones get no huge pages, and the C library reuses no larger one.
 _BLOCK_BYTES = 1 << 24
+_NANOSECONDS_WORTH_A_SESSION, _BATCHES_TO_SHARE = 2.5e6, 8
 
 
 def seed_tensors(graph: Graph) -> list[Tensor]:
@@ -186,7 +188,9 @@ class LayerwiseExecutor:
         inputs = stretch.graphs[0].inputs
         known = {t: self.values[source] for t in inputs if (source := self._flow.source(t)) in self.values}
         is_plain = not (calls.steps or self._simulate) and all(x.shape == t.shape for t in known for x in known[t])
-        size = batch_size(stretch, self._count) if is_plain else 1
+        # Each thread needs a session of its own, which a short stretch does not pay for.
+        is_short = is_plain and self._count * XNNPACK.total(stretch.graphs[0]) < _NANOSECONDS_WORTH_A_SESSION
+        size = batch_size(stretch, self._count, 1 if is_short else _BATCHES_TO_SHARE) if is_plain else 1
         if size > 1:
             stretch = batched(stretch, size)
         own_inputs = dict(zip(inputs, stretch.graphs[0].inputs, strict=True))
@@ -221,7 +225,7 @@ class LayerwiseExecutor:
                 (run_batch if size > 1 else run_one)(session, start)
 
         with Program(simulated(stretch) if self._simulate else stretch) as program:
-            share_out(work, range(0, self._count, size), self._threads)
+            share_out(work, range(0, self._count, size), 1 if is_short else self._threads)
 
 
 def _run_steps(

@@ -11,7 +11,7 @@ def test_stacked_images_get_the_results_that_they_get_alone():
     x = b.input((1, 6, 6, 4))
     y = b.op("MUL", [b.op("PRELU", [b.depthwise(x), b.weights(1, 1, 4)]), b.op("LOGISTIC", [b.conv(x, 4)])])
     model = b.model(b.op("PAD", [y, [[0, 0], [1, 0], [0, 1], [0, 2]]], (1, 7, 7, 6)))
-    size = batch_size(model, 80)
+    size = batch_size(model, 80, 8)
     (images,) = b.samples(size)
 
     (together,) = Program(batched(model, size)).session().run([images])
@@ -33,4 +33,4 @@ def test_stacked_images_get_the_results_that_they_get_alone():
 )
 def test_operators_that_could_mix_samples_get_one_at_a_time(mixing):
     b = Builder()
-    assert batch_size(b.model(mixing(b, b.conv(b.input((1, 6, 6, 4)), 4))), 80) == 1
+    assert batch_size(b.model(mixing(b, b.conv(b.input((1, 6, 6, 4)), 4))), 80, 8) == 1

@@ -98,7 +98,10 @@ class Tracer:
 
     def roots(self) -> Array:
         """For each number, the lowest of those that it is united with. That is 0 if it may not be scaled."""
-        return np.array([self._root(number) for number in range(len(self._parent))])
+        roots = np.array(self._parent)
+        while ((higher := roots[roots]) != roots).any():
+            roots = higher
+        return roots
 
     def is_measured(self, tensor: Tensor) -> bool:
         """Whether calibration saw the extremes of each channel, which it takes along the last axis."""
@@ -240,7 +243,11 @@ class Tracer:
 
     def _unite(self, some: Array, others: Array) -> None:
         some, others = np.broadcast_arrays(some, others)
-        differ = some != others
+        differ, parent = some != others, self._parent
         for one, other in set(zip(some[differ].tolist(), others[differ].tolist(), strict=True)):
-            low, high = sorted((self._root(one), self._root(other)))
-            self._parent[high] = low
+            first = one if parent[one] == one else self._root(one)
+            second = other if parent[other] == other else self._root(other)
+            if first < second:
+                parent[second] = first
+            else:
+                parent[first] = second

@@ -23,6 +23,7 @@ _MIN_CHUNK_ROWS = 3500  # each chunk also costs a few passes over its sums
 # With float activations, earlier layers leave little error, and a regression on fewer rows than columns finds none of
 # it. From this width on, it would also take most of the time.
 _WIDE_COLUMNS = 1024
+_PRODUCTS_FOR_A_VALUE = 32  # take as long as gathering it
 
 
 class Moments(NamedTuple):
@@ -72,6 +73,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
         if (samples := [index for index in range(len(counts))[at + half : at + 2 * step : 2] if counts[index]])
     ]
     totals: dict[int, Sums] = {}
+    workers = threads_for(rows * width * (columns + _PRODUCTS_FOR_A_VALUE), threads)
 
     @np.errstate(all="ignore")
     def sums(chunk: tuple[int, list[int]]) -> Sums:
@@ -83,7 +85,7 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
         origin, results_origin = first_patches.origin(), first_results.mean(axis=0)
         for at in range(0, len(chunks), threads):
             batch = chunks[at : at + threads]
-            for (half, _), more in zip(batch, map_in_order(sums, batch, threads), strict=True):
+            for (half, _), more in zip(batch, map_in_order(sums, batch, workers), strict=True):
                 totals[half] = totals[half].add(more) if half in totals else more
     if not all(np.isfinite(total).all() for half in totals.values() for total in half):
         return None
