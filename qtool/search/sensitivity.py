@@ -64,14 +64,14 @@ class Sensitivity:
         while len(self._regions) < min(count, len(self._whole)):
             self._split(max((region for region in self._regions if len(region) > 1), key=self._stake))
 
-    def cheapest_within(self, error: float, trials: int | None = None) -> Form:
+    def cheapest_within(self, error: float, splits: bool = True) -> Form:
         """Or the highest rungs, if no other form is measured to stay within it.
 
-        Regions are split until `trials` drafts have run in all, by default as many as the effort allows.
+        If it `splits` regions, it goes on until as many drafts have run in all as the effort allows.
         """
         if (lowest := self.plain(0)).error <= error:
             return lowest
-        self._split_what_matters(error, self._trials if trials is None else trials)
+        self._split_what_matters(error, self._trials if splits else 0)
         allocator = self._allocator()
         # Neighbours both count the tensor between them. Large errors compound, which says nothing of small ones.
         limit = error * max(sum(map(self._error_alone, self._regions)) / lowest.error, 1)
