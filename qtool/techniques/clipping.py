@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.evaluation.importance import by_position, importance
 from qtool.evaluation.saliency import OutputSaliency
-from qtool.model import Array, Graph, Operator, Tensor
+from qtool.model import Array, Graph, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.numerics.statistics import add_histograms, median
 from qtool.operators import RECORDS, Range, Trait, has_trait
@@ -20,6 +20,7 @@ from qtool.runtime.litert import Program, Session
 from qtool.runtime.subsets import at_most, run_subsets, sample_ids
 from qtool.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.last_stage import ahead_of_a_global_average
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, passed_on, useful_ranges
 
@@ -122,7 +123,7 @@ def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
         decides_output = has_trait(op, Trait.ACTIVATION) or keeps_values(op)
         if protected.intersection(op.outputs) if decides_output else not has_trait(op, Trait.LINEAR):
             protected.update(op.operands)
-    protected |= _ahead_of_a_global_average(graph)
+    protected |= ahead_of_a_global_average(graph)
     wide = {
         tensor for op, decision in decide(prepared).items() if decision.precision not in STATIC for tensor in op.outputs
     }
@@ -133,26 +134,6 @@ def _clippable(graph: Graph, prepared: Prepared) -> list[Tensor]:
         if op.kind in RECORDS and RECORDS[op.kind].scale_rule == "free" and op.outputs[0] not in protected
         if not wide.issuperset(t for user in (op, *readers[op.outputs[0]]) for t in user.outputs)
     ]
-
-
-def _ahead_of_a_global_average(graph: Graph) -> set[Tensor]:
-    """A classifier's last stage: the feature maps that keep their size until they are averaged.
-
-    The average cancels their rounding errors, while their peaks are the evidence for a class.
-    """
-    readers, found = graph.consumers(), set[Tensor]()
-
-    def leads_there(tensor: Tensor, op: Operator) -> bool:
-        if not op.outputs or len(tensor.shape) != 4:
-            return False
-        result, (batch, *sides) = op.outputs[0], tensor.shape
-        if op.kind in ("MEAN", "AVERAGE_POOL_2D") and tensor.size > result.size:
-            return result.size in (batch * sides[0], batch * sides[-1])  # the channels come first or last
-        return result in found and (result.shape[1:3] == tensor.shape[1:3] or has_trait(op, Trait.REORDERS))
-
-    for op in reversed(graph.operators):
-        found.update(t for t in op.outputs if readers[t] and all(leads_there(t, each) for each in readers[t]))
-    return found
 
 
 def least_error_range(counts: Array, span: Range, weight: float = _CLIPPING_WEIGHT) -> Range:

@@ -14,12 +14,12 @@ from qtool.techniques.technique import (
 from qtool.transforms.channels.equalize import equalize
 from qtool.transforms.layers import input_of, is_layer
 from qtool.workloads.calibration.collect import calibrate
-from qtool.workloads.calibration.margins import find_tails
+from qtool.workloads.calibration.margins import keep_channel_peaks
 
 
 def _applies(prepared: Prepared) -> bool:
     """With float activations it can still help the weights, if calibration has measured the channels."""
-    return prepared.has_integer_activations or bool(prepared.stats.tails)
+    return prepared.has_integer_activations or bool(prepared.stats.top_k_peaks)
 
 
 def equalize_channels(prepared: Prepared, context: Context) -> bool:
@@ -60,7 +60,7 @@ def _measure_again(prepared: Prepared, tensors: Sequence[Tensor], subsets: Seque
     if not tensors:
         return
     calibration = calibrate(prepared.model, subsets, prepared.settings.threads, detailed=True)
-    find_tails(calibration)
+    keep_channel_peaks(calibration)
     for tensor in filter(calibration.stats.ranges.__contains__, tensors):
         prepared.stats.adopt(tensor, calibration.stats)
 

@@ -21,7 +21,7 @@ class Statistics:
     channels: dict[Tensor, tuple[Array, Array]] = field(default_factory=dict)  # extremes along the last axis
     floors: dict[Tensor, float] = field(default_factory=dict)  # for a softmax's output: its input's lowest row maximum
     margins: dict[Tensor, Range] = field(default_factory=dict)  # never to be clipped: factors to grow each end by
-    tails: dict[Tensor, Array] = field(default_factory=dict)  # [2, channels]: see tails.py
+    top_k_peaks: dict[Tensor, Array] = field(default_factory=dict)  # [k, 2, channels]: see tails.py
     flat_below: dict[Tensor, Array] = field(default_factory=dict)  # for each channel: lower values change no result
     saturating: dict[Tensor, Range] = field(default_factory=dict)  # outputs whose reader ignores values beyond
     samples: int = 0
@@ -37,7 +37,7 @@ class Statistics:
 
     def set_range(self, tensor: Tensor, extremes: Range | None) -> None:
         self.channels.pop(tensor, None)
-        self.tails.pop(tensor, None)
+        self.top_k_peaks.pop(tensor, None)
         self.flat_below.pop(tensor, None)
         if extremes:
             self.ranges[tensor] = extremes
@@ -45,8 +45,8 @@ class Statistics:
     def set_like(self, source: Tensor, target: Tensor, same_channels: bool) -> None:
         """Notes that `target` now holds the values of `source`, in another shape."""
         self.set_range(target, self.range_of(source))
-        facts: list[dict[Tensor, Any]] = [self.margins, self.channels, self.tails] if same_channels else [self.margins]
-        for fact in facts:
+        facts: list[dict[Tensor, Any]] = [self.margins, self.channels, self.top_k_peaks]
+        for fact in facts if same_channels else facts[:1]:
             fact.pop(target, None)
             if source in fact:
                 fact[target] = fact[source]
@@ -56,8 +56,8 @@ class Statistics:
         self.set_range(tensor, other.ranges[tensor])
         if tensor in other.channels:
             self.channels[tensor] = other.channels[tensor]
-        if tensor in other.tails:
-            self.tails[tensor] = other.tails[tensor]
+        if tensor in other.top_k_peaks:
+            self.top_k_peaks[tensor] = other.top_k_peaks[tensor]
 
     def set_channels(self, tensor: Tensor, lows: Array, highs: Array) -> None:
         self.channels[tensor] = lows, highs
@@ -78,5 +78,5 @@ class Statistics:
         return replace(self._with_each(renamed), _constants=renamed(self._constants))
 
     def _with_each(self, convert: Callable[[Mapping[Tensor, Any]], Any]) -> Statistics:
-        names = ("ranges", "channels", "floors", "margins", "tails", "flat_below", "saturating")
+        names = ("ranges", "channels", "floors", "margins", "top_k_peaks", "flat_below", "saturating")
         return replace(self, **{name: convert(getattr(self, name)) for name in names})

@@ -35,6 +35,19 @@ def test_uneven_channels_are_equalized_where_they_come_first(b, trial, activatio
     assert not verdict.wide
 
 
+@pytest.mark.parametrize("smallest_gain", [1, 0.01])
+def test_channels_keep_room_for_classes_that_calibration_did_not_see(b, trial, smallest_gain):
+    def photos(count):
+        (x,) = b.samples(count)
+        x[np.arange(count), :, :, b.random.integers(192, size=count)] += 20  # each class has a channel
+        return [x]
+
+    gains = np.geomspace(smallest_gain, 1, 192)
+    features = b.conv(b.input((1, 3, 3, 192)), 192, 1, "RELU", np.diag(gains)[:, None, None], bias=np.zeros(192))
+    y = b.dense(b.op("MEAN", [features, [1, 2]], (1, 192)), 16, weights=b.weights(16, 192) / gains)
+    assert trial(y, calibration=photos(100), fresh=photos(200)).quantize(mode="int8").sqnr > 27
+
+
 def test_large_channels_shrink_beside_an_input_that_cannot_grow(b, trial):
     x = b.input((1, 6))
     large = b.dense(x, 6, "RELU", weights=200 * b.weights(6, 6))

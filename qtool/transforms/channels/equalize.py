@@ -10,8 +10,9 @@ from qtool.model import Array, Model, Operator, Tensor
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import ChannelGroups, apply_factors, channel_groups, storable
 from qtool.transforms.channels.tracer import ceiling, is_excitation
+from qtool.transforms.last_stage import ahead_of_a_global_average
 from qtool.transforms.statistics import Statistics
-from qtool.transforms.tails import channel_reach
+from qtool.transforms.tails import cautious_reach, channel_reach
 
 MAX_FACTOR = 1024.0
 # Growing a channel shrinks the weights that read it. An exponent of 0.5 would make the sum of both errors least, but
@@ -54,7 +55,8 @@ def _open_gates(model: Model, stats: Statistics, keep: Set[Tensor], ceilings: di
             if gates and written.intersection(family) <= set(gates):  # else a residual sum would become uneven
                 room = np.full(channels.total, np.inf)
                 for gate in gates:
-                    np.minimum.at(room, channels.numbers[gate], _tensor_room(gate, stats, ceilings.get(gate, np.inf)))
+                    own_room = _tensor_room(gate, channel_reach(gate, stats), stats, ceilings.get(gate, np.inf))
+                    np.minimum.at(room, channels.numbers[gate], own_room)
                 factors = np.where(np.isfinite(room), room, factors)
     factors[0] = 1
     return apply_factors(model, stats, channels, _with_doubt(factors, stats))
@@ -82,9 +84,14 @@ def _growths(
     model: Model, stats: Statistics, channels: ChannelGroups, ceilings: dict[Tensor, float], per_tensor: bool
 ) -> Array:
     groups, room = channels.numbers, np.full(channels.total, MAX_FACTOR)
-    for tensor, numbers in groups.items():
-        np.minimum.at(room, numbers, _tensor_room(tensor, stats, ceilings.get(tensor, np.inf)))
     all_layers = list(filter(layers.is_layer, model.operators()))
+    last_stage = {tensor for graph in model.graphs for tensor in ahead_of_a_global_average(graph)}
+    first = next((at for at, op in enumerate(all_layers) if op.outputs[0] in last_stage), len(all_layers))
+    importance = _importance(all_layers[first:], channels)
+    for tensor, numbers in groups.items():
+        is_rectified = tensor in last_stage and tensor in stats.top_k_peaks and stats.ranges[tensor][0] >= 0
+        reach = cautious_reach(tensor, stats, importance[numbers]) if is_rectified else channel_reach(tensor, stats)
+        np.minimum.at(room, numbers, _tensor_room(tensor, reach, stats, ceilings.get(tensor, np.inf)))
     for op in all_layers if per_tensor else ():
         if op.outputs[0] in groups:
             peaks = np.abs(layers.by_output_channel(op)).max(axis=1)
@@ -97,14 +104,28 @@ def _growths(
     return _with_doubt(factors, stats)
 
 
+def _importance(last_layers: list[Operator], channels: ChannelGroups) -> Array:
+    """What a squared error in each group costs, by the weights on the way to the outputs. Only proportions count."""
+    importance = np.zeros(channels.total)
+    for op in reversed(last_layers):
+        if (read := channels.read_by(op)) is not None:
+            weights, axis = layers.weights_of(op).real(), layers.role_of(op).axis(op)
+            later = importance[channels.numbers[op.outputs[0]]] if op.outputs[0] in channels.numbers else np.zeros(1)
+            later = (later if later.any() else later + 1).astype(np.float32)
+            costs = np.square(weights) * later.reshape([-1 if at == axis else 1 for at in range(weights.ndim)])
+            own = layers.by_input_channel(op, costs).sum(axis=(1, 3)).reshape(-1)
+            np.add.at(importance, read, own / max(own.max(), 1e-30))
+            importance[0] = 0
+    return importance
+
+
 def _with_doubt(factors: Array, stats: Statistics) -> Array:
     """In a few samples a channel may look small by chance, and would be clipped on other data."""
     doubt = np.clip(_ENOUGH_SAMPLES / stats.samples, 1, 4) ** 0.25
     return storable(np.maximum(factors / doubt, 1))
 
 
-def _tensor_room(tensor: Tensor, stats: Statistics, ceiling: float) -> Array:
-    reach = channel_reach(tensor, stats)
+def _tensor_room(tensor: Tensor, reach: Array, stats: Statistics, ceiling: float) -> Array:
     if tensor in stats.flat_below:
         reach[0] = np.minimum(reach[0], -stats.flat_below[tensor])
     # After a swish all channels reach the same low end, so none could grow unless that end of the range moves out.

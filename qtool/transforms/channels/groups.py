@@ -96,8 +96,8 @@ def rescale(tensor: Tensor, factors: Array, stats: Statistics) -> None:
     if tensor in stats.channels:
         lows, highs = stats.channels[tensor]
         stats.set_channels(tensor, lows * factors, highs * factors)
-    if tensor in stats.tails:
-        stats.tails[tensor] = stats.tails[tensor] * factors
+    if tensor in stats.top_k_peaks:
+        stats.top_k_peaks[tensor] = stats.top_k_peaks[tensor] * factors
     if tensor in stats.flat_below:
         stats.flat_below[tensor] = stats.flat_below[tensor] * factors
     if origin := tensor.origin:

@@ -9,7 +9,7 @@ import numpy as np
 from qtool.model import Array, Model
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import SampleId, Subset, sample_ids
-from qtool.transforms.tails import best_margins, fit_channel_tails, fit_tails
+from qtool.transforms.tails import best_margins, fit_tails
 from qtool.workloads.calibration.collect import TOP_K, Calibration, watched_tensors
 
 _EVENT_GAP = 2.0  # between a tensor's peak and what nine samples in ten stay under
@@ -21,7 +21,7 @@ _SEQUENCE_GROWTH = 1.3  # at least, since steps resemble their neighbours and so
 def find_margins(model: Model, subsets: Sequence[Subset], calibration: Calibration) -> list[SampleId]:
     """Notes which tensors must not be clipped, and how far they should grow. Returns the outputs' rare events."""
     events = []
-    find_tails(calibration)
+    keep_channel_peaks(calibration)
     for index in dict.fromkeys(subset.samples.graph_index for subset in subsets):
         graph = model.graphs[index]
         samples = [sample for sample in sample_ids(subsets) if sample[0].graph_index == index]
@@ -42,11 +42,11 @@ def find_margins(model: Model, subsets: Sequence[Subset], calibration: Calibrati
     return events
 
 
-def find_tails(calibration: Calibration) -> None:
+def keep_channel_peaks(calibration: Calibration) -> None:
     stats = calibration.stats
     if stats.samples >= TOP_K:
         finite = (tensor for tensor in stats.channels if np.isfinite(stats.ranges[tensor]).all())
-        stats.tails |= {tensor: fit_channel_tails(np.fmax(calibration.top_k_peaks[tensor], 0)) for tensor in finite}
+        stats.top_k_peaks |= {tensor: np.fmax(calibration.top_k_peaks[tensor], 0) for tensor in finite}
 
 
 def _growth(peaks: Array, sizes: Array) -> Array:
