@@ -131,7 +131,8 @@ def _calibrate(
     def run(chosen: Samples) -> Calibration:
         more = at_most(chosen.all, min(CONFIRMING_SAMPLES, _KEPT_VALUES // _output_values(model) + 1))
         keep = sample_ids([*chosen.validation, *more])
-        return calibrate(model, chosen.all, settings.threads, settings.effort.refines, keep, progress, file)
+        held_back = set(sample_ids(chosen.all)) - set(sample_ids(chosen.fitting))
+        return calibrate(model, chosen.all, settings.threads, settings.effort.refines, keep, progress, file, held_back)
 
     if few := _enough_for_float_activations(model, file, samples, settings):
         return samples, few

@@ -53,16 +53,22 @@ def calibrate(
     keep_outputs: Collection[SampleId] = (),
     progress: Progress = no_progress,
     path: Path | None = None,
+    held_back: Collection[SampleId] = (),
 ) -> Calibration:
-    """`detailed` adds the extremes of each channel, and each sample's peaks. `path` is a file that holds `model`."""
+    """`detailed` adds the extremes of each channel, and each sample's peaks. `path` is a file that holds `model`.
+
+    The samples that are `held_back` count for all but `top_k_peaks`, if enough others are left.
+    """
     result = Calibration(Statistics(samples=sum(len(subset.indices) for subset in subsets)), {}, {}, {})
-    wanted = set(keep_outputs)
+    wanted, unranked = set(keep_outputs), held_back if result.stats.samples - len(held_back) >= TOP_K else ()
 
     def visit(observer: _Observer, sample: SampleId, outputs: list[Array]) -> None:
         if sample in wanted:
             result.outputs[sample] = outputs
         if detailed:
             result.peaks[sample] = observer.peaks
+            if sample not in unranked:
+                observer.rank_peaks()
 
     runnable, indices = before_opaque_operators(model), dict.fromkeys(each.samples.graph_index for each in subsets)
     derived = {index: derivations(runnable.graphs[index], detailed) for index in indices}
@@ -152,6 +158,7 @@ class _Observer:
         self._top_k_peaks = np.full((TOP_K, 2, self._starts[-1] if detailed else 0), -np.inf, np.float32)
         self._callees: dict[Graph, _Observer] = {}
         self.peaks: Array = np.empty((2, 0), np.float32)
+        self._channel_peaks = self.peaks
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         self._session.invoke(sample, reset)
@@ -195,10 +202,13 @@ class _Observer:
         update_extremes(views, self._lows, self._highs)
         np.minimum(self._total[0], lows, out=self._total[0])
         np.maximum(self._total[1], highs, out=self._total[1])
-        peaks = np.stack([-lows, highs])
+        self._channel_peaks = np.stack([-lows, highs])
         if views:
-            self.peaks = np.maximum.reduceat(peaks, self._starts[:-1], axis=1)
-        # Inserts into each channel's sorted list.
+            self.peaks = np.maximum.reduceat(self._channel_peaks, self._starts[:-1], axis=1)
+
+    def rank_peaks(self) -> None:
+        """Inserts those of the latest run into each channel's sorted list."""
+        peaks = self._channel_peaks
         capped = np.minimum(self._top_k_peaks[:-1], peaks)
         np.maximum(self._top_k_peaks[1:], capped, out=self._top_k_peaks[1:])
         np.maximum(self._top_k_peaks[0], peaks, out=self._top_k_peaks[0])
@@ -221,7 +231,10 @@ class _Observer:
     def _call(self, graph: Graph, values: list[Array]) -> list[Array]:
         if graph not in self._callees:
             self._callees[graph] = _Observer(self._program, self._program.model.graphs.index(graph), self._detailed)
-        return self._callees[graph].run(values)
+        results = self._callees[graph].run(values)
+        if self._detailed:
+            self._callees[graph].rank_peaks()
+        return results
 
 
 def _channel_count(tensor: Tensor) -> int:

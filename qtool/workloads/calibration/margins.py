@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qtool.model import Array, Model
+from qtool.model import Array, Model, Tensor
 from qtool.runtime.steps import is_ordered
 from qtool.runtime.subsets import SampleId, Subset, sample_ids
 from qtool.transforms.tails import best_margins, fit_tails
@@ -20,7 +20,7 @@ _SEQUENCE_GROWTH = 1.3  # at least, since steps resemble their neighbours and so
 
 def find_margins(model: Model, subsets: Sequence[Subset], calibration: Calibration) -> list[SampleId]:
     """Notes which tensors must not be clipped, and how far they should grow. Returns the outputs' rare events."""
-    events = []
+    events, eventful_tensors = [], set()
     keep_channel_peaks(calibration)
     for index in dict.fromkeys(subset.samples.graph_index for subset in subsets):
         graph = model.graphs[index]
@@ -37,9 +37,25 @@ def find_margins(model: Model, subsets: Sequence[Subset], calibration: Calibrati
             low, high = growth[:, position].tolist()
             if eventful[position] or max(low, high) > 1:
                 calibration.stats.margins[tensor] = low, high
+            if eventful[position]:
+                eventful_tensors.add(tensor)
             if eventful[position] and tensor in graph.outputs:
                 events.append(samples[peaks[:, :, position].max(axis=1).argmax()])
+    _hold_back_channels(calibration, eventful_tensors)
     return events
+
+
+def _hold_back_channels(calibration: Calibration, eventful: set[Tensor]) -> None:
+    """Equalization grows each channel to its peak, and only samples that set no such peak show how much then clips.
+
+    So the held-back ones count only in the channels that set the whole tensor's range.
+    """
+    stats = calibration.stats
+    for tensor in stats.top_k_peaks.keys() - eventful:
+        (lows, highs), ranked = stats.channels[tensor], calibration.top_k_peaks[tensor][0]
+        peaks = np.stack([-lows, highs])
+        below, above = np.where((peaks < peaks.max(axis=1, keepdims=True)) & np.isfinite(ranked), ranked, peaks)
+        stats.channels[tensor] = -below, above
 
 
 def keep_channel_peaks(calibration: Calibration) -> None:
