@@ -19,7 +19,7 @@ SAME = 0.1  # any change to the scales moves an error by this share, which is 0.
 NO_COST = 0.03  # of the float model's time
 _AS_FAST = 1.07  # the target's costs tell no finer
 _AIM = 0.75  # a result at the very limit would miss it on other data about as often as not
-_ROOMY = 0.3  # a result this far within the limit may have been widened more than it needs
+_ROOMY = 0.5  # a result this far within the limit may have been widened more than it needs
 # What a fit leaves of a draft's error until that has been measured, and at least. They only suggest a form to fit.
 _LEFT_BY_A_FIT, _LEAST_LEFT = 0.3, 0.05
 _FLOAT_ACTIVATIONS = ("dynamic", "weight-only", "float32")
@@ -107,12 +107,10 @@ class Climb:
         for _ in range(self._settings.effort.fits):
             error = self._draft_error(latest) if latest else 0
             slope = max((latest.error - floor) / error, _LEAST_LEFT) if latest and error else _LEFT_BY_A_FIT
-            form = self._cheapest_mix((_AIM - floor) / slope, plain)
-            passing = [each.form.cost for each in self._attempts if each.error <= 1]
-            to_beat = min([*passing, plain.cost if plain else math.inf])
-            form = form if form.cost else _LOWEST
-            is_tried = any(form.overrides == each.form.overrides for each in self._attempts)
-            if is_tried or form.cost > to_beat - NO_COST or (plain and self._is_as_fast(plain, self._time(form))):
+            # Where a mix with room to spare would gain too little, one that may just pass is worth a fit.
+            aims = (_AIM,) if latest and latest.error <= 1 else (_AIM, 1)
+            mixes = (self._cheapest_mix((aim - floor) / slope, plain) for aim in aims)
+            if not (form := next((mix for mix in mixes if self._is_worth_fitting(mix, plain)), None)):
                 return
             latest = self._attempt(form)
             if _ROOMY <= latest.error <= 1 or latest.error == math.inf:
@@ -121,7 +119,15 @@ class Climb:
     def _cheapest_mix(self, error: float, plain: Form | None) -> Form:
         """Where only speed is at stake, splitting the regions further was seen to gain no more than 1% of the time."""
         is_for_speed = plain and self._time(plain) and not self._settings.goals
-        return self._sensitivity.cheapest_within(error, splits=not is_for_speed)
+        form = self._sensitivity.cheapest_within(error, splits=not is_for_speed)
+        return form if form.cost else _LOWEST
+
+    def _is_worth_fitting(self, mix: Form, plain: Form | None) -> bool:
+        if any(mix.overrides == each.form.overrides for each in self._attempts):
+            return False
+        passing = [each.form.cost for each in self._attempts if each.error <= 1]
+        is_cheaper = mix.cost <= min([*passing, plain.cost if plain else math.inf]) - NO_COST
+        return is_cheaper and not (plain and self._is_as_fast(plain, self._time(mix)))
 
     def _draft_error(self, attempt: _Attempt) -> float:
         return self._sensitivity.plain(0).error if attempt.form is _LOWEST else attempt.form.error
