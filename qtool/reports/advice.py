@@ -17,7 +17,7 @@ from qtool.plan.raw_inputs import normalizes_an_input
 from qtool.reports.diagnostics import Diagnostic, coded
 from qtool.reports.verdict import Verdict
 from qtool.runtime.runtimes import Runtime
-from qtool.search.constraints import MARGIN_DB
+from qtool.search.constraints import MARGIN_DB, margin_loss
 from qtool.targets import TARGETS, target_for
 from qtool.targets.capabilities import STATIC
 from qtool.targets.rules import findings
@@ -125,6 +125,8 @@ def remedies_for(model: Model, settings: Settings, score: Score, original: Model
     if not settings.effort.refines:
         remedies.insert(0, "--effort normal")
     elif settings.costs and settings.is_static and not (settings.keeps_layers or settings.goals or remedies):
+        if score.task and margin_loss(score) <= 1 and not score.task.failed_check():
+            return "The search went by the estimated loss. Run `qtool compare` on more samples, or give a --goal."
         # The search was free to give every layer float activations, so no goal and no more effort would gain much.
         larger = "Try --mode float16, at half the float size." * ("float16" in settings.target.modes)
         return f"The search found no form with 8-bit weights that does clearly better. {larger}".strip()

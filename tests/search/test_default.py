@@ -7,6 +7,7 @@ import qtool
 from qtool.model import Operator, Tensor
 from qtool.search import fitting
 from qtool.techniques import clipping
+from qtool.techniques.gptq import layerwise
 from tests.accuracy.trials import wide_operators
 from tests.support.quantizing import weight_types
 
@@ -56,6 +57,21 @@ def test_the_fast_effort_also_leaves_integers_that_are_poor_but_not_broken(b, tr
     case = trial(b.conv(b.op("SUB", [b.op("ADD", [x, loud]), loud]), 4))
     assert 3 < case.quantize(effort="fast", prefer="integer").sqnr < 20
     assert case.quantize(effort="fast").sqnr > 30
+
+
+def test_forms_with_float_activations_share_one_fit(b, trial, monkeypatch):
+    passes = []
+    monkeypatch.setattr(layerwise._Pass, "run", lambda self, run=layerwise._Pass.run: passes.append(1) or run(self))
+    case = trial(b.conv(b.conv(b.input((1, 32, 32, 32)), 32), 32), calibration=b.samples(24), fresh=b.samples(4))
+    dynamic = case.quantize(mode="dynamic")
+    assert dynamic.report["form"] == "dynamic"
+    passes.clear()
+
+    exact = case.quantize(mode="dynamic", min_sqnr=dynamic.report["sqnr_db"] + 3)
+
+    assert "weight-only" in exact.report["operators"]
+    assert exact.sqnr > dynamic.sqnr + 2
+    assert len(passes) == 1
 
 
 def test_a_saved_recipe_repeats_the_default(b, trial):

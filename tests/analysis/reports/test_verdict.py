@@ -7,8 +7,11 @@ import pytest
 
 import qtool
 from qtool.data.class_names import class_names
+from qtool.evaluation.evaluator import Score
 from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.task import TaskOptions
+from qtool.options.settings import resolve
+from qtool.reports.advice import remedies_for
 from qtool.reports.verdict import Evidence, judge
 from tests.support.builder import Builder
 from tests.support.paths import SAMPLES
@@ -72,14 +75,26 @@ def test_the_smooth_loss_catches_what_a_lucky_count_misses():
     assert lucky["verdict"]["grade"] in ("fair", "poor")
 
 
-@pytest.mark.parametrize(("count", "grade", "words"), [(20, "good", "may be chance"), (1000, "fair", "more than")])
-def test_a_count_outside_the_margin_is_named_and_decides_once_chance_cannot_explain_it(count, grade, words):
+def with_close_calls(count):
     b = Builder()
-    graph = b.model(b.dense(b.input((1, 4)), 2)).graphs[0]
-    task = start_task(TaskOptions("classify"), graph)
+    model = b.model(b.dense(b.input((1, 4)), 2))
+    task = start_task(TaskOptions("classify"), model.graphs[0])
     for at in range(count):  # one call in twenty is so close that the faintest error turns it
         before, after = ([1e-3, 0], [0, 1e-3]) if at % 20 == 0 else ([5, -5], [5, -5])
         task.update([np.float32([before])], [np.float32([after])])
+    return model, task
+
+
+def test_advice_does_not_claim_that_nothing_is_better_where_the_search_stopped_at_the_margin():
+    model, task = with_close_calls(1000)
+    advice = remedies_for(model, resolve({}, model, None, True, False), Score([], [], np.zeros(0), task), model)
+    assert "qtool compare" in advice
+    assert "no form" not in advice
+
+
+@pytest.mark.parametrize(("count", "grade", "words"), [(20, "good", "may be chance"), (1000, "fair", "more than")])
+def test_a_count_outside_the_margin_is_named_and_decides_once_chance_cannot_explain_it(count, grade, words):
+    _, task = with_close_calls(count)
 
     verdict = judge(Evidence(task, []))
 
