@@ -191,9 +191,8 @@ def with_room_for_biases(plan: Plan, users: Sequence[Slot], params: Quantization
     for slot in users:
         if bias_slot := _integer_bias(plan, slot):
             op, position = bias_slot
-            params = weights.with_room_for_bias(
-                params, op.operand(position).real(), plan.input_scale(op), plan.precision_of(op)
-            )
+            bias, dtype = op.operand(position).real(), plan.weight_schemes[slot].dtype
+            params = weights.with_room_for_bias(params, bias, plan.input_scale(op), plan.precision_of(op), dtype)
     return params
 
 

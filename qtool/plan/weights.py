@@ -145,9 +145,12 @@ def bias_type(activations: str) -> str:
     return "int64" if activations == "int16" else "int32"
 
 
-def with_room_for_bias(params: Quantization, bias: Array, input_scale: float, activations: str) -> Quantization:
+def with_room_for_bias(
+    params: Quantization, bias: Array, input_scale: float, activations: str, weights: str
+) -> Quantization:
     """Tiny weights give a tiny bias scale. Coarsen them until the bias leaves half of the accumulator free."""
-    limit = 2.0**38 if activations == "int16" else 2.0**30  # Ethos-U's wide bias has 40 bits
+    # Ethos-U's wide bias has 40 bits. XNNPACK sums 16 times the products of int4 weights, and so the bias too.
+    limit = 2.0**38 if activations == "int16" else 2.0**26 if weights == "int4" else 2.0**30
     needed = np.abs(bias).astype(np.float64) / (input_scale * limit)
     needed = needed if params.per_channel else needed.max(initial=0)
     return params._replace(scale=np.maximum(params.scale, needed).astype(np.float32))

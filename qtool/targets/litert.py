@@ -84,7 +84,12 @@ class LiteRT(TFLiteKernels):
     miscomputed: ClassVar = {"EMBEDDING_LOOKUP": ("int16",), "NEG": ("int8",), "WHERE": ("int8", "uint8")}
     float_only = TFLiteKernels.float_only | {"CUMSUM", "ZEROS_LIKE"}
     operator_rules = (litert_rules.version, litert_rules.scatter)
-    integer_rules = (*TFLiteKernels.integer_rules, litert_rules.xnnpack_sums, litert_rules.xnnpack_output_stage)
+    integer_rules = (
+        *TFLiteKernels.integer_rules,
+        litert_rules.xnnpack_sums,
+        litert_rules.xnnpack_output_stage,
+        litert_rules.xnnpack_int4_bias,
+    )
 
     def for_runtime(self, name: str | None, model: Model, insists: bool) -> LiteRT:
         target = copy.copy(self)

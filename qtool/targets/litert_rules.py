@@ -16,6 +16,7 @@ from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.legalize.guard_shared_buffers import overwrites
 
 _XNNPACK_RATIO = 256
+_INT4_BIAS = 1 << 27
 
 
 def version(view: OperatorView) -> Iterator[Finding]:
@@ -45,6 +46,13 @@ def xnnpack_output_stage(view: OperatorView) -> Iterator[Finding]:
     if has_stage and product_scale(view).max() >= _XNNPACK_RATIO * scale(view.outputs[0]):
         message = f"XNNPACK refuses {view.op.kind} once input scale times weight scale is 256 times the output's"
         yield view.finding("error", "scale-ratio", message, WIDEN_OUTPUT)
+
+
+def xnnpack_int4_bias(view: OperatorView) -> Iterator[Finding]:
+    is_int4 = view.op.kind == "FULLY_CONNECTED" and view.precision == "int8" and view.op.operand(1).dtype == "int4"
+    if is_int4 and view.bias and view.bias.is_constant and (abs(view.bias.array() / _INT4_BIAS) >= 1).any():
+        message = "XNNPACK adds 16 times the bias of a layer with int4 weights, and this one then overflows"
+        yield view.finding("error", "kernel", message, view.requantize, view.bias)
 
 
 def overwritten_tensors(model: Model) -> Iterator[Finding]:

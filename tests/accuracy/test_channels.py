@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import qtool
+from qtool.model import ArrayBuffer
 from tests.accuracy.blocks import concatenate, reshape, transpose
 
 GAINS = np.geomspace(0.005, 1, 12)
@@ -82,6 +84,20 @@ def test_dead_channel_keeps_its_bias(b, trial, remnant):
     assert np.abs(verdict.actual[0][..., :2] - bias[:2]).max() < 0.05
     assert verdict.sqnr > 36
     assert not verdict.wide
+
+
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+def test_dead_unit_keeps_its_bias_beside_int4_weights(b, trial, effort):
+    weights, bias = b.weights(8, 16), np.linspace(-2, 2, 8)
+    weights[:2] *= 1e-9
+    case = trial(b.dense(b.input((1, 16)), 8, weights=weights, bias=bias))
+    verdict = case.quantize(weights="int4", mode="int8", effort=effort, allow_broken=True)
+    assert np.abs(verdict.actual[0][..., :2] - bias[:2]).max() < 0.05
+
+    model = qtool.load(verdict.path)
+    layer = next(op for op in model.operators() if op.kind == "FULLY_CONNECTED")
+    layer.operand(2).data = ArrayBuffer(4 * layer.operand(2).array())
+    assert any("overflows" in finding["message"] for finding in qtool.check(model)["findings"])
 
 
 def test_branch_that_never_fires_has_a_usable_range(b, trial):
