@@ -123,7 +123,7 @@ class _Explorer:
                 made += self._try(forms.Form(default.name, {"mode": default.name}), report)
             if forms.is_mixed(made[-1][1]):
                 made += self._try(forms.Form("integer", {"prefer": "integer"}), report)
-        for form in forms.other_forms(self._plain.model, target, default, has_data):
+        for form in forms.other_forms(self._plain.model, target, default, report, has_data):
             made += self._try(form, report)
         if 0 < self.samples["count"] < self._few:
             self.diagnostics += coded(

@@ -43,13 +43,17 @@ def is_mixed(report: QuantizeReport) -> bool:
     return report["settings"]["mode"] in STATIC and any(op["for_speed"] for op in report["wide_operators"])
 
 
-def other_forms(model: Model, target: Target, default: Form, has_data: bool) -> Iterator[Form]:
+def other_forms(model: Model, target: Target, default: Form, report: QuantizeReport, has_data: bool) -> Iterator[Form]:
+    """`report` is the default's."""
     modes = [mode for mode in target.modes if has_data or mode not in STATIC]
     # Weight-only is dynamic range's size without its speed, and uint8 is int8 with coarser weights.
     needless = {default.name, "uint8", *(["weight-only"] if "dynamic" in modes else [])}
     yield from (Form(mode, {"mode": mode}) for mode in modes if mode not in needless)
     if narrow := [mode for mode in target.int4_modes if mode in modes]:
-        yield Form("int4", {"weights": "int4", **({} if default.name in narrow else {"mode": narrow[0]})})
+        # Where the search left no activation an integer, it would not with fewer bits either.
+        has_left = is_mixed(report) and not report["operators"].keys() & STATIC and "dynamic" in narrow
+        mode = "dynamic" if has_left else None if default.name in narrow else narrow[0]
+        yield Form("int4", {"weights": "int4", **({"mode": mode} if mode else {})})
     if (blocks := [mode for mode in target.block_modes if mode in modes]) and _suits_blocks(model, target, blocks[0]):
         yield Form("int4-blocks", {"mode": blocks[0], "weights": "int4", "block_size": _BLOCK_SIZE})
 
