@@ -27,10 +27,13 @@ _SLOW_SECONDS = 2e-3  # for a sample, where a fit takes several seconds
 
 
 class Fitter:
-    """Finishes candidates. One error can drown a technique's gain, so on a tiny model each judges them anew."""
+    """Finishes candidates. One error can drown a technique's gain, so each judges them anew where that pays."""
 
     def __init__(self, builder: CandidateBuilder) -> None:
-        self._builder = builder
+        self._builder, settings = builder, builder.settings
+        # Where the margin is all that is asked for, or a fit is slow, a result within the margin is taken as it is.
+        trades = builder.is_worth_timing and settings.may_widen_layers and not (settings.goals or settings.max_bytes)
+        self._judges_once = trades or builder.seconds > _SLOW_SECONDS
         self._fitted: dict[frozenset[object], Candidate] = {}
         self._steps: dict[Candidate, list[Step]] = {}
         self._dropped: dict[bool, frozenset[str]] = {}  # with and without integer activations
@@ -54,7 +57,7 @@ class Fitter:
         usual = [each for each in techniques if each.judged and not each.on_trial]
         names = {each.name for each in usual if has_integers or not each.may_clip}
         early = [step for each in filter(_is_early, techniques) if (step := self._early_step(each, overrides))]
-        dropped = self._dropped.get(has_integers) if builder.is_worth_timing else None
+        dropped = self._dropped.get(has_integers) if self._judges_once else None
         wanted = names | {step["name"] for step in early if step["kept"]}
         best = builder.build(overrides, wanted - (dropped or set()))
         steps = [*(Step(name=name, kept=True) for name in sorted(best.techniques.union(dropped or ()) & names)), *early]
@@ -81,7 +84,7 @@ class Fitter:
 
     def _without_what_harms(self, best: Candidate, build_plain: Callable[[], Candidate]) -> Candidate:
         """The techniques depend on each other, so each is judged by leaving it out of the whole."""
-        if not best.techniques or (self._builder.is_worth_timing and margin_loss(best.score) <= 1):
+        if not best.techniques or (self._judges_once and margin_loss(best.score) <= 1):
             return best
         plain = build_plain()
         risky = {technique.name for technique in TECHNIQUES if technique.may_clip} & best.techniques

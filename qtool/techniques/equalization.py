@@ -7,10 +7,7 @@ from collections.abc import Sequence
 from qtool.model import Tensor
 from qtool.plan.prepared import Prepared
 from qtool.runtime.subsets import Subset
-from qtool.techniques.technique import (
-    Context,
-    Technique,
-)
+from qtool.techniques.technique import Context, Technique
 from qtool.transforms.channels.equalize import equalize
 from qtool.transforms.layers import input_of, is_layer
 from qtool.workloads.calibration.collect import calibrate
