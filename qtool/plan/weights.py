@@ -21,6 +21,7 @@ from qtool.transforms.canonicalize.fold_constants import real_slabs
 from qtool.transforms.canonicalize.trained_weights import trained_scales
 
 _TRAINED_BLOCK_SIZES = (0, 256, 128, 64, 32)  # 0 is a whole channel
+_KEPT_BYTES = 1 << 20  # of codes; a large language model has many matrices from this size on
 _grids: WeakKeyDictionary[Buffer, dict[Hashable, Array | None]] = WeakKeyDictionary()
 
 
@@ -119,7 +120,7 @@ def quantized_constant(tensor: Tensor, dtype: str, params: Quantization, is_weig
             yield pack_int4(codes) if dtype == "int4" else codes
 
     size = stored_bytes(dtype, tensor.size)
-    return _stored(tensor, dtype, params, LazyBuffer(size, slabs, may_keep=size <= PIECE_BYTES), bounds)
+    return _stored(tensor, dtype, params, LazyBuffer(size, slabs, may_keep=size < _KEPT_BYTES), bounds)
 
 
 def with_codes(tensor: Tensor, codes: Array, dtype: str, params: Quantization) -> Tensor:
