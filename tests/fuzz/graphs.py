@@ -15,7 +15,6 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import qtool
-from qtool.search.constraints import MARGIN_DB
 from tests.fuzz.graph_maker import make_case
 from tests.support import litert
 
@@ -74,8 +73,7 @@ def faults_in(figures, options):
             yield f"{effort} is destroyed"
         elif worst < min(best - allowed, _EXACT_DB):
             yield f"the kernel sets disagree at {effort}"
-        enough = _EXACT_DB if options else MARGIN_DB - _MAX_LOSS_DB  # the default trades the rest for speed
-        if worst < min(min(figures["fast"].values()) - _MAX_LOSS_DB, enough):
+        if worst < min(min(figures["fast"].values()) - _MAX_LOSS_DB, _EXACT_DB):
             yield f"{effort} is worse than fast"
 
 
