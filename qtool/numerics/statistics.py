@@ -19,12 +19,6 @@ from qtool.numerics.arrays import Array, reals
 _NO_LOW, _NO_HIGH = np.array([[np.inf], [-np.inf]], np.float32)
 
 
-def median(values: ArrayLike) -> float:
-    """Of all the values, none of which is NaN. It is several times as quick as NumPy's on a few."""
-    ordered = np.sort(values, axis=None)
-    return float(ordered[(ordered.size - 1) // 2] + ordered[ordered.size // 2]) / 2
-
-
 def no_extremes(channels: int) -> tuple[Array, Array]:
     """The lows and highs of no values at all, for update_extremes to start from."""
     return _NO_LOW.repeat(channels), _NO_HIGH.repeat(channels)

@@ -109,7 +109,7 @@ _BY_KIND = {
 def first_without_faults(op: Operator, precision: str, weights: str = "") -> int:
     """Of an operator, float or finished, were it at this precision and its weights of this form."""
     faults = _possible_faults(op.kind, precision, weights)
-    return max((release_named(f.fixed_in) for f in faults if not f.since and f.holds(op)), default=0) if faults else 0
+    return max((release_named(f.fixed_in) for f in faults if not f.since and f.holds(op)), default=0)
 
 
 @cache

@@ -11,7 +11,7 @@ from qtool.evaluation.importance import by_position, importance
 from qtool.evaluation.saliency import OutputSaliency
 from qtool.model import Array, Graph, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
-from qtool.numerics.statistics import add_histograms, median
+from qtool.numerics.statistics import add_histograms
 from qtool.operators import RECORDS, Range, Trait, has_trait
 from qtool.options.choices import STATIC
 from qtool.plan.precision import decide
@@ -72,7 +72,7 @@ def clip_ranges(prepared: Prepared, context: Context) -> bool:
 
 def _typical_size(spans: dict[int, dict[Tensor, Range]]) -> int:
     """It sets how many samples the histograms take. The ranges that they narrow come from all samples."""
-    return max(int(median([tensor.size for tensors in spans.values() for tensor in tensors])), 1)
+    return max(int(np.median([tensor.size for tensors in spans.values() for tensor in tensors])), 1)
 
 
 class _Counter:

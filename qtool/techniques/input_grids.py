@@ -32,8 +32,7 @@ def snap_to_input_grids(prepared: Prepared, context: Context) -> bool:
 
 
 def _grid_range(arrays: list[Array], extremes: Range) -> Range | None:
-    values = np.sort(np.concatenate([array.reshape(-1)[:: array.size // 4096 | 1] for array in arrays]))
-    levels = values[np.diff(values, prepend=-np.inf) > 0]
+    levels = np.unique(np.concatenate([array.reshape(-1)[:: array.size // 4096 | 1] for array in arrays]))
     if not 16 <= len(levels) <= STEPS_OF_8_BITS + 1:
         return None
     levels = levels.astype(np.float64)

@@ -13,7 +13,6 @@ import numpy as np
 
 from qtool.model import Array, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
-from qtool.numerics.statistics import median
 from qtool.transforms.statistics import Statistics
 
 _ROUNDING = 1 / (12 * STEPS_OF_8_BITS**2)
@@ -35,7 +34,7 @@ def fit_channel_tails(top_k_peaks: Array) -> Array:
         if (busy := share == 0).any():
             # A few peaks give a rough estimate, so each channel moves halfway to the typical shape. One that hardly
             # ever fired says nothing about itself, and borrows the typical size.
-            typical_shape, typical_size = median(side[busy] / peaks[busy]), median(side[busy])
+            typical_shape, typical_size = np.median(side[busy] / peaks[busy]), np.median(side[busy])
             side[:] = np.where(
                 busy, (side + typical_shape * peaks) / 2, np.maximum(side, np.sqrt(share) * typical_size)
             )

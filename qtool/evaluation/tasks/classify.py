@@ -15,7 +15,6 @@ from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.postprocessing import APPLIED, last_step, sigmoid
 from qtool.evaluation.tasks.task import Answer, Check, Figure, Task, kappa
 from qtool.model import Array, Model, Tensor
-from qtool.numerics.statistics import median
 
 if TYPE_CHECKING:
     from qtool.data import SampleSet
@@ -125,7 +124,7 @@ class Classify(Task):
             margins, (squares, weights) = known.margins[:, 0], head.noise.sum(axis=0)
             noise = math.sqrt(squares / weights) if weights else 0.0
             # A soft step in place of each margin's sign. Scaling all logits changes nothing.
-            width = _CLOSE_SHARE * median(margins) + 1e-12
+            width = _CLOSE_SHARE * float(np.median(margins)) + 1e-12
             expected = sigmoid((margins + noise / 2) / width) - sigmoid((margins - noise / 2) / width)
             # Errors that strike only a few samples are not noise. What they did change counts, at half for its luck.
             before, after = sigmoid(head.margins.T / width)

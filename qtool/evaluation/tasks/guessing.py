@@ -13,7 +13,6 @@ from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.detectors import Detector, find_detector, post_processor
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model, Tensor
-from qtool.numerics.statistics import median
 from qtool.operators import record_of
 
 RECOGNIZING_SAMPLES = 16
@@ -143,5 +142,7 @@ def _kind_of_linear_head(rows: Array) -> str | None:
     moves = rows - means
     peaks = (moves.max(1) - moves.mean(1)) / np.maximum(moves.std(1), 1e-30)
     troughs = (moves.mean(1) - moves.min(1)) / np.maximum(moves.std(1), 1e-30)
-    is_peaked = width > _MOST_QUANTITIES and median(peaks) > 1.25 * max(np.sqrt(2 * np.log(width)), median(troughs))
+    is_peaked = width > _MOST_QUANTITIES and np.median(peaks) > 1.25 * max(
+        np.sqrt(2 * np.log(width)), np.median(troughs)
+    )
     return "classify" if is_peaked or (is_balanced and spreads.max() < _OFFSET * spreads.min()) else None

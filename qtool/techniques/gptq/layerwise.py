@@ -36,12 +36,14 @@ def _add_biases(prepared: Prepared, _: Context) -> bool:
 
 def fit_layers(prepared: Prepared, plan: Plan, context: Context) -> dict[Slot, Tensor]:
     """New weights and biases. Layers in loops and branches keep theirs, unless they share them with others."""
+    behind_pooling = _behind_pooling(prepared.model)
+    in_float = _run_in_float(plan, behind_pooling)
     if any(decision.precision in STATIC for decision in plan.decisions.values()):
-        return _Pass(prepared, plan, context).run()
-    ops, in_float = list(prepared.model.operators()), _run_in_float(prepared.model, plan)
+        return _Pass(prepared, plan, context, behind_pooling, in_float).run()
+    ops = list(prepared.model.operators())
     key = tuple((op.kind, op in in_float, _planned_data(plan, op)) for op in ops)
     if key not in context.float_fits:
-        fitted = _Pass(prepared, plan, context).run()
+        fitted = _Pass(prepared, plan, context, behind_pooling, in_float).run()
         numbers = {op: number for number, op in enumerate(ops)}
         context.float_fits[key] = {(numbers[op], position): tensor for (op, position), tensor in fitted.items()}
     return {(ops[number], position): tensor for (number, position), tensor in context.float_fits[key].items()}
@@ -52,11 +54,13 @@ def _planned_data(plan: Plan, op: Operator) -> Buffer | None:
 
 
 class _Pass:
-    def __init__(self, prepared: Prepared, plan: Plan, context: Context) -> None:
+    def __init__(
+        self, prepared: Prepared, plan: Plan, context: Context, behind_pooling: set[Operator], in_float: set[Operator]
+    ) -> None:
         self._plan, self._context, self._threads = plan, context, prepared.settings.threads
         self._fitted: dict[Slot, Tensor] = {}
         self._users = plan.weight_users()
-        self._behind_pooling, self._in_float = _behind_pooling(prepared.model), _run_in_float(prepared.model, plan)
+        self._behind_pooling, self._in_float = behind_pooling, in_float
 
         target, model = prepared.settings.target, before_opaque_operators(prepared.model)
         rewritten = rewrite(prepared.model, plan, target, "tflite")
@@ -152,17 +156,16 @@ def _behind_pooling(model: Model) -> set[Operator]:
     return single if any(op.kind != "FULLY_CONNECTED" and op not in single for op in ops) else set()
 
 
-def _run_in_float(model: Model, plan: Plan) -> set[Operator]:
+def _run_in_float(plan: Plan, behind_pooling: set[Operator]) -> set[Operator]:
     """A fit shrinks the weights that read the noise of dynamic range. That serves a dense model, by up to 8 dB.
 
     In a convolutional one, pooling averages that noise away and the shrinking stays, so there the fit does not see it.
     """
-    single = _behind_pooling(model)
     return {
         op
         for op, (precision, *_) in plan.decisions.items()
         if precision == "weight-only"
-        or (precision == "dynamic" and layers.is_layer(op) and (op.kind != "FULLY_CONNECTED" or op in single))
+        or (precision == "dynamic" and layers.is_layer(op) and (op.kind != "FULLY_CONNECTED" or op in behind_pooling))
     }
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Container, Sequence
 import numpy as np
 
 from qtool.model import Array, Model, Operator, Tensor, constant
-from qtool.numerics.statistics import median
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import rescale, storable
 from qtool.transforms.statistics import Statistics
@@ -80,7 +79,7 @@ def _uneven_peaks(tensors: Collection[Tensor], stats: Statistics) -> Array | Non
     if stats.samples * sum(tensor.size // tensor.shape[-1] for tensor in tensors) < _MIN_ROWS:
         return None
     peaks = np.abs([stats.channels[tensor] for tensor in tensors]).max(axis=(0, 1))
-    typical = median(peaks)
+    typical = np.median(peaks)
     return np.minimum(peaks / typical, _MAX_FACTOR) if peaks.max() > _UNEVEN * typical > 0 else None
 
 
