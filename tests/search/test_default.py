@@ -44,7 +44,7 @@ def test_a_fit_that_goes_wrong_gives_way_to_float_activations(b, trial, monkeypa
     assert case.quantize().sqnr > 29
 
 
-def test_the_fast_effort_leaves_integers_only_where_they_break_the_model(b, trial):
+def test_the_fast_effort_leaves_integers_where_they_break_the_model(b, trial):
     x, loud = b.conv(b.input((1, 8, 8, 4)), 4), 1e3 * b.random.normal(size=(1, 8, 8, 4))
     case = trial(b.conv(b.op("SUB", [b.op("ADD", [x, loud]), loud]), 4))
     assert case.quantize(effort="fast").sqnr > 30
