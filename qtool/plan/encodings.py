@@ -25,6 +25,7 @@ Reader = tuple[Operator | Graph, int]  # an operator's input, or a graph's outpu
 _SILENT_RANGE = (0.0, 1 / 16)  # for a tensor that was always zero
 _MIN_SCALE = 1e-12
 _CHEAP_GROWTH = 1.4  # joining a wider group costs about as much as being rounded twice
+_FEWEST_ALIGNED_CODES = 20  # so that a scale grows by 5% at most
 _MAX_RATIO = 127  # kernels and XNNPACK refuse an output scale 128 times finer than their inputs'
 _MAX_SUM_RATIOS = (2**19 - 1, 2**14 - 1)  # beyond these, sums of 8 and of 16 bits abort
 
@@ -125,6 +126,8 @@ class EncodingChooser:
                 self._group(op.operand(position), dtypes[op]).symmetric = True
         for op, dtype in dtypes.items():
             self._bound_scale_ratio(op, dtype, weight_scales.get(op, 0.0))
+            if op.kind == "MEAN" and is_float(op.outputs[0]):
+                self._align_mean(op, dtype)
 
     def encoding(self, tensor: Tensor, dtype: str) -> Encoding:
         return self._group(tensor, dtype).encoding
@@ -248,6 +251,16 @@ class EncodingChooser:
             if given and group.encoding.scale < step / limit:
                 raise UsageError(f"The range set for {given.name} is too narrow for its integer {op.kind}. Widen it.")
             group.min_scale = max(group.min_scale, step / _MAX_RATIO)
+
+    def _align_mean(self, op: Operator, dtype: str) -> None:
+        """LiteRT's own kernel takes off the input's zero point in whole output codes, which shifts every result.
+
+        So the scale grows a little, until that is a whole number.
+        """
+        read, group = self.encoding_read_by(op, 0), self._group(op.outputs[0], dtype)
+        offset = abs(read.zero_point) * read.scale
+        if (codes := math.floor(offset / group.encoding.scale)) >= _FEWEST_ALIGNED_CODES:
+            group.min_scale = max(group.min_scale, offset / (codes + 0.01))  # the kernel may round down
 
 
 def _call_constraints(op: Operator, dtype: str) -> Iterator[_SharedScaleConstraint]:

@@ -5,6 +5,7 @@ import pytest
 
 import qtool
 from qtool.errors import GateError
+from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.quantizing import trial
 
@@ -78,3 +79,16 @@ def test_a_poor_result_names_the_part_and_a_remedy(tmp_path, output_type):
     (warning,) = trial(tmp_path, model, b.samples(), **options).report["warnings"]
     assert "scores has an SQNR" in warning
     assert ("--output-type" in warning) == (output_type == "int8")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mean_is_not_shifted_on_litert_without_its_delegate(tmp_path, seed):
+    b = Builder(seed)
+    x = b.op("RELU", [b.input((1, 7, 7, 64))])
+    model, path = b.model(b.op("MEAN", [x, [1, 2]], (1, 1, 1, 64), keep_dims=True)), tmp_path / "out.tflite"
+    samples = b.samples(16)
+    qtool.quantize(model, samples, mode="int8", effort="fast", output=path)
+
+    (step,) = next(op for op in qtool.load(path).operators() if op.kind == "MEAN").outputs[0].quantization.scale
+    (own,), (delegated,) = (litert.run(path, samples, kernels) for kernels in ("builtin", "xnnpack"))
+    assert abs((own - delegated).mean()) < 0.15 * step
