@@ -57,8 +57,7 @@ _OUTLIER_TEST_SAMPLES, _TRIAL_SAMPLES = 32, 4
 
 def observe(request: Request, model: Model, progress: Progress) -> Observed:
     """`model` is the plain float copy of the request's."""
-    settings, has_data = request.settings, request.calibration is not None
-    sets, warnings = open_samples(model, request.calibration, request.data_options) if has_data else ([], [])
+    settings, (sets, warnings) = request.settings, request.opened or _open(request, model)
     file = request.file if sets and is_unchanged(model, request.model) else None
     split = partial(_split, settings, _samples_to_judge(model, sets, settings))
     samples, calibration = split(everything(sets)), Calibration(Statistics(), {}, {}, {})
@@ -80,7 +79,12 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
         criteria = Criteria(settings.target, settings.task, settings.threads, _labels(request, model, sets, warnings))
         evaluator = Evaluator(model.copy(), samples.validation, criteria, calibration.outputs, file)
         evaluator.require_evidence(settings.goals, samples.all)
+    warnings = list(dict.fromkeys(warnings))
     return Observed(calibration.stats.read_only(), sorted(set(feedback)), samples, evaluator, warnings)
+
+
+def _open(request: Request, model: Model) -> tuple[list[SampleSet], list[str]]:
+    return ([], []) if request.calibration is None else open_samples(model, request.calibration, request.data_options)
 
 
 def _labels(request: Request, model: Model, sets: list[SampleSet], warnings: list[str]) -> Labels | None:

@@ -62,6 +62,8 @@ def run_pipeline(request: Request, progress: Progress, observer: Observer = obse
             require_unbroken(quantized.model, settings, verification.score, workload.evaluator)
             report = workload.report(quantized, verification, path)
     recipe = recipe_of(request.options, settings, quantized.plans[0], quantized.widened)
+    if "effort" in recipe:
+        recipe["effort"] = report["settings"]["effort"]
     if settings.chooses_arithmetic:
         recipe["arithmetic"] = report["settings"]["arithmetic"]
     return Result(quantized.model, report, recipe)

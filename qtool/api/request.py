@@ -23,6 +23,7 @@ from qtool.plan.weights import trained_block_size
 from qtool.workloads.calibration.collect import has_recorded_ranges
 
 if TYPE_CHECKING:
+    from qtool.data import SampleSet
     from qtool.workloads.language.language_model import LanguageModel
 
 _FILE_OPTIONS = ("calibration", "ranges", "output", "labels")
@@ -41,6 +42,8 @@ class Request(NamedTuple):
     package: LanguageModel | None = None  # of a language model
     task_bundle: TaskBundle | None = None
     members: Mapping[str, Request | str] = {}  # for each model of that, its own request or why it stays as it is
+    # The calibration data and its warnings, if it has been read, since an iterator gives it only once.
+    opened: tuple[list[SampleSet], list[str]] | None = None
 
     @property
     def extension(self) -> str:

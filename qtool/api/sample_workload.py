@@ -18,6 +18,7 @@ from qtool.evaluation.latency import Latency, Timed, measure_latency
 from qtool.formats.files import write_scratch
 from qtool.model import Model
 from qtool.model.origins import store_origins
+from qtool.options.efforts import NORMAL
 from qtool.options.rules import Matches, match_rules
 from qtool.plan.float_activations import float_throughout
 from qtool.plan.planner import Plan, Planner
@@ -25,6 +26,7 @@ from qtool.plan.precision import decide, require_all_quantized
 from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
+from qtool.plan.speed import is_worth_timing
 from qtool.progress import Progress
 from qtool.reports.results.quantize import QuantizeReport
 from qtool.runtime import RunError
@@ -37,11 +39,15 @@ Observer = Callable[[Request, Model, Progress], Observed]
 
 class SampleWorkload:
     def __init__(self, request: Request, progress: Progress, observer: Observer) -> None:
-        self._request, self._settings, self._progress = request, request.settings, progress
+        self._progress, self._observer = progress, observer
+        self._observe_and_prepare(request)
+
+    def _observe_and_prepare(self, request: Request) -> None:
+        self._request, self._settings = request, request.settings
         model = plain_float(request.model, request.settings, request.data_options.input_shapes)
         require_measurable_goals(model, request.settings)
         matches = _matches(request, model)
-        self._observed = observer(request, model, progress)
+        self._observed = self._observer(request, model, self._progress)
         self._reported = self._observed.for_goals(request.settings.goals)
         self.evaluator = self._reported.evaluator
         self._prepared = prepare(model, request.settings, self._observed.stats, matches)
@@ -71,11 +77,16 @@ class SampleWorkload:
         )
 
     def _without_search(self, planner: Planner) -> Quantized:
-        """Even the quickest effort gives up integers that make the model poor, where it may and where that helps."""
+        """Even the quickest effort does not return a poor model, where it may take another form and that helps."""
         settings, prepared = self._settings, self._prepared
         plain = self._plain(prepared, planner)
         if not plain.score or verdict_on(plain.score, self.evaluator, self._request.model, settings)["grade"] != "poor":
             return plain
+        if not is_worth_timing(prepared, plain.plans[0].decisions):
+            # So small a model is searched in no time, and may well keep its integers.
+            opened = [subset.samples for subset in self._observed.samples.all], self._observed.warnings
+            self._observe_and_prepare(self._request._replace(settings=settings._replace(effort=NORMAL), opened=opened))
+            return self.quantize()
         reason = f"{settings.mode} would lose too much at --effort fast"
         wide = self._plain(prepared.variant(float_throughout(prepared, plain.plans[0].decisions, reason)), planner)
         return wide if wide.score and CLEARLY * margin_loss(wide.score) < margin_loss(plain.score) else plain

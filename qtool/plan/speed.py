@@ -16,6 +16,7 @@ from qtool.plan.min_cut import cheapest_split, saving
 from qtool.plan.prepared import Prepared
 from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.cpus import GENERIC
+from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.layers import is_float_constant
 
 
@@ -23,6 +24,15 @@ def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
     return Kernel(
         op, precision, prepared.weight_scheme(op, precision) if precision != "float32" and _has_weights(op) else None
     )
+
+
+def seconds_on_litert(decisions: Mapping[Operator, Decision]) -> float:
+    """About what one sample takes, for bounding a search. It is counted, so every machine stops alike."""
+    return 1e-9 * sum(XNNPACK.nanoseconds(Kernel(op, decision.precision)) for op, decision in decisions.items())
+
+
+def is_worth_timing(prepared: Prepared, decisions: Mapping[Operator, Decision]) -> bool:
+    return is_noticeable(1e9 * seconds_on_litert(decisions), 0, prepared.model.graphs[0])
 
 
 def with_float_activations(prepared: Prepared, op: Operator) -> str:

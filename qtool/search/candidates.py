@@ -12,12 +12,11 @@ from qtool.model import Model
 from qtool.operators import record_of
 from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
+from qtool.plan import speed
 from qtool.plan.planner import Plan
 from qtool.plan.precision import decide
 from qtool.plan.prepared import Overrides, Prepared
 from qtool.plan.rewrite import rewrite
-from qtool.targets.costs import Kernel, is_noticeable
-from qtool.targets.xnnpack import XNNPACK
 from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Context, Technique
 
@@ -52,24 +51,15 @@ class CandidateBuilder:
         self.prepared, self.context, self.evaluator, self._finish = prepared, context, evaluator, finish
         self.settings, self.operators = prepared.settings, list(prepared.model.operators())
         self.decisions = decide(prepared)
+        self.seconds = speed.seconds_on_litert(self.decisions)
+        self.is_worth_timing = speed.is_worth_timing(prepared, self.decisions)
         self.adopted: set[str] = set()  # techniques on trial that have shown their gain, and so are part of each draft
         self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {(): (prepared, set())}
-
-    @cached_property
-    def seconds(self) -> float:
-        """About what one sample takes on LiteRT, for bounding a search. It is counted, so every machine stops alike."""
-        return 1e-9 * sum(
-            XNNPACK.nanoseconds(Kernel(op, decision.precision)) for op, decision in self.decisions.items()
-        )
 
     @property
     def has_hazards(self) -> bool:
         """Whether it has an operator that 8 bits are known to fail, such as a logarithm."""
         return any(record_of(op).hazard for op in self.operators)
-
-    @property
-    def is_worth_timing(self) -> bool:
-        return is_noticeable(1e9 * self.seconds, 0, self.prepared.model.graphs[0])
 
     def differs(self, overrides: Overrides, start: Overrides | None = None) -> bool:
         """Whether they do more than pin what the planner decides anyway, or what `start` holds."""

@@ -44,19 +44,37 @@ def test_a_fit_that_goes_wrong_gives_way_to_float_activations(b, trial, monkeypa
     assert case.quantize().sqnr > 29
 
 
+def drowned(b, channels, loudness):
+    x, loud = b.conv(b.input((1, 16, 16, channels)), channels), loudness * b.random.normal(size=(1, 16, 16, channels))
+    return b.conv(b.op("SUB", [b.op("ADD", [x, loud]), loud]), channels)
+
+
 def test_the_fast_effort_leaves_integers_where_they_break_the_model(b, trial):
-    x, loud = b.conv(b.input((1, 8, 8, 4)), 4), 1e3 * b.random.normal(size=(1, 8, 8, 4))
-    case = trial(b.conv(b.op("SUB", [b.op("ADD", [x, loud]), loud]), 4))
+    case = trial(drowned(b, 32, loudness=1e3))
     assert case.quantize(effort="fast").sqnr > 30
     with pytest.raises(qtool.GateError, match="is broken"):
         case.quantize(effort="fast", prefer="integer")
 
 
 def test_the_fast_effort_also_leaves_integers_that_are_poor_but_not_broken(b, trial):
-    x, loud = b.conv(b.input((1, 8, 8, 4)), 4), 20 * b.random.normal(size=(1, 8, 8, 4))
-    case = trial(b.conv(b.op("SUB", [b.op("ADD", [x, loud]), loud]), 4))
+    case = trial(drowned(b, 32, loudness=20))
     assert 3 < case.quantize(effort="fast", prefer="integer").sqnr < 20
-    assert case.quantize(effort="fast").sqnr > 30
+    fast = case.quantize(effort="fast")
+    assert fast.sqnr > 30
+    assert fast.report["settings"]["effort"] == "fast"
+
+
+def test_a_tiny_model_that_the_fast_effort_makes_poor_gets_the_normal_one(b, tmp_path):
+    model, (samples,) = b.model(drowned(b, 4, loudness=20)), b.samples()
+    fast, normal, again = (tmp_path / f"{name}.tflite" for name in ("fast", "normal", "again"))
+
+    result = qtool.quantize(model, iter(samples[:, None]), effort="fast", output=fast)
+    qtool.quantize(model, samples, output=normal)
+    qtool.quantize(model, samples, recipe=result.recipe, output=again)
+
+    assert result.report["settings"]["effort"] == "normal"
+    assert result.report["verdict"]["grade"] == "good"
+    assert fast.read_bytes() == normal.read_bytes() == again.read_bytes()
 
 
 def test_forms_with_float_activations_share_one_fit(b, trial, monkeypatch):
