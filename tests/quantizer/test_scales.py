@@ -87,7 +87,7 @@ def test_a_mean_is_not_shifted_on_litert_without_its_delegate(tmp_path, seed):
     x = b.op("RELU", [b.input((1, 7, 7, 64))])
     model, path = b.model(b.op("MEAN", [x, [1, 2]], (1, 1, 1, 64), keep_dims=True)), tmp_path / "out.tflite"
     samples = b.samples(16)
-    qtool.quantize(model, samples, mode="int8", effort="fast", output=path)
+    qtool.quantize(model, samples, output_type="int8", strict=True, effort="fast", output=path)
 
     (step,) = next(op for op in qtool.load(path).operators() if op.kind == "MEAN").outputs[0].quantization.scale
     (own,), (delegated,) = (litert.run(path, samples, kernels) for kernels in ("builtin", "xnnpack"))
