@@ -42,9 +42,9 @@ def task_interval(task: Task) -> tuple[float, float] | None:
     """Of the headline figure, by the bootstrap. None where the samples say nothing about it."""
     count, random = len(task.records), Random(0)
     resampled = (task.result(random.choices(range(count), k=count)).get(task.headline) for _ in range(_RESAMPLES))
-    if not (values := sorted(value for value in resampled if value is not None)):
+    if not (values := [value for value in resampled if value is not None]):
         return None
-    low, high = values[len(values) // 40], values[-1 - len(values) // 40]
+    low, high = np.quantile(values, [0.025, 0.975], method="nearest")
     if task.figures[task.headline].unit == "%" and high == 100:  # resampling cannot show errors that were never seen
         low = min(low, 100 * count / (count + _Z**2))  # Wilson's bound
     return float(f"{low:.4g}"), float(f"{high:.4g}")

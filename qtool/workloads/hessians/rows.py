@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from random import Random
 
 import numpy as np
 
@@ -39,8 +37,7 @@ class RowChoice:
 
 def _strata(*shape: int) -> Array:
     """Along the last axis, one number from each of 0..1, 1..2 and so on."""
-    draws = np.frombuffer(Random(0).randbytes(2 * math.prod(shape)), "<u2").reshape(shape)
-    return np.asarray(np.arange(shape[-1]) + draws / (1 << 16))
+    return np.asarray(np.arange(shape[-1]) + np.random.default_rng(0).random(shape))
 
 
 def _by_weight(weights: Sequence[Array], rows: int) -> list[Array]:
