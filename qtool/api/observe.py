@@ -14,7 +14,6 @@ from qtool.evaluation.evaluator import Criteria, Evaluator
 from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.guessing import may_detect, recognize_task
 from qtool.model import Model
-from qtool.options.choices import STATIC
 from qtool.options.rules import match_rules
 from qtool.options.settings import Settings
 from qtool.plan.planner import Planner
@@ -35,6 +34,7 @@ from qtool.runtime.subsets import (
     outputs_of,
     sample_ids,
 )
+from qtool.targets import STATIC
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 from qtool.transforms.statistics import Statistics
 from qtool.workloads.calibration.collect import Calibration, calibrate, merge_recorded_ranges

@@ -20,7 +20,6 @@ from qtool.evaluation.tasks.task import Task, TaskReport
 from qtool.model import Model
 from qtool.model.names import ShortNames
 from qtool.operators import record_of
-from qtool.options.choices import STATIC
 from qtool.options.settings import Settings
 from qtool.plan.planner import Plan
 from qtool.plan.precision import UNSEEN
@@ -29,6 +28,7 @@ from qtool.reports.diagnostics import coded, diagnosed
 from qtool.reports.results.quantize import Approximation, QuantizeReport, SampleCounts, WideOperator
 from qtool.reports.verdict import Evidence, Verdict, judge, picks_rows
 from qtool.runtime.subsets import sample_ids
+from qtool.targets import STATIC
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples

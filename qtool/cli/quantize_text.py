@@ -10,10 +10,9 @@ import click
 from qtool.cli.language_text import show_quantized
 from qtool.cli.output import printable, runtimes_in_words, size_in_words
 from qtool.evaluation.tasks import TASKS
-from qtool.options.choices import STATIC
 from qtool.reports.content import latency_facts
 from qtool.reports.verdict import in_words
-from qtool.targets import TARGETS
+from qtool.targets import STATIC, TARGETS
 
 if TYPE_CHECKING:
     from qtool.evaluation.tasks.task import TaskReport

@@ -2,11 +2,9 @@
 
 from qtool.evaluation.tasks import TASKS
 from qtool.options.efforts import EFFORTS
-from qtool.targets import TARGETS
+from qtool.targets import STATIC, TARGETS
 from qtool.targets.cpus import CPU_NAMES
 from qtool.targets.litert_releases import RELEASES
-
-STATIC = ("int8", "int16", "uint8")
 
 CHOICES = {
     "target": tuple(TARGETS),

@@ -15,12 +15,11 @@ from qtool.evaluation.tasks.task import TaskOptions
 from qtool.formats.files import format_for, require_model_name
 from qtool.model import Model
 from qtool.model.origins import mark_origins
-from qtool.options.choices import STATIC
 from qtool.options.efforts import EFFORTS, Effort
 from qtool.options.rules import Rule, rules_from
 from qtool.runtime.runtimes import Runtime, runner
 from qtool.runtime.steps import usable_threads
-from qtool.targets import TARGETS, target_for
+from qtool.targets import STATIC, TARGETS, target_for
 from qtool.targets.costs import Costs
 from qtool.targets.cpus import GENERIC, WITH_FLOAT16
 from qtool.targets.float16_arithmetic import arithmetic_of

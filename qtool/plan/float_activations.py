@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from qtool.model import Operator
 from qtool.operators import EVERYTHING, Trait, has_trait
-from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
 from qtool.plan import speed
 from qtool.plan.decision import Decision
 from qtool.plan.precision import weight_positions
 from qtool.plan.prepared import Overrides, Prepared
+from qtool.targets import STATIC
 
 
 def fastest_and_most_accurate(prepared: Prepared, op: Operator) -> list[str | None]:

@@ -12,7 +12,6 @@ from qtool.errors import FileError
 from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.model.split_outputs import part_name
 from qtool.operators import RECORDS, Range, Trait, has_trait, record_of
-from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
 from qtool.plan import lstm, weights
 from qtool.plan.decision import Decision, forced_float
@@ -28,6 +27,7 @@ from qtool.plan.precision import (
 )
 from qtool.plan.prepared import Prepared
 from qtool.plan.raw_inputs import default_input_type
+from qtool.targets import STATIC
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.useful_ranges import useful_ranges

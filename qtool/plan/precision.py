@@ -11,11 +11,11 @@ import numpy as np
 from qtool.errors import GateError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import EVERYTHING, RECORDS, Range, Trait, has_trait, record_of
-from qtool.options.choices import STATIC
 from qtool.options.rules import anchor
 from qtool.plan import lstm, speed
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.prepared import Prepared
+from qtool.targets import STATIC
 from qtool.transforms.layers import is_float_constant
 from qtool.transforms.useful_ranges import keeps_values, useful_ranges
 

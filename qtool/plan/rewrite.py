@@ -10,10 +10,10 @@ import numpy as np
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.model.split_outputs import part_name
 from qtool.operators import Trait, has_trait, required_version
-from qtool.options.choices import STATIC
 from qtool.plan import lstm, weights
 from qtool.plan.encodings import FLOAT, Encoding
 from qtool.plan.planner import Plan
+from qtool.targets import STATIC
 from qtool.targets.target import Target
 from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
 

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
-from qtool.options.choices import STATIC
 from qtool.plan.decision import Decision
 from qtool.plan.min_cut import cheapest_split, saving
 from qtool.plan.prepared import Prepared
+from qtool.targets import STATIC
 from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.cpus import GENERIC
 from qtool.targets.xnnpack import XNNPACK

@@ -18,8 +18,7 @@ from qtool.reports.diagnostics import Diagnostic, coded
 from qtool.reports.verdict import Verdict
 from qtool.runtime.runtimes import Runtime
 from qtool.search.constraints import MARGIN_DB, margin_loss
-from qtool.targets import TARGETS, target_for
-from qtool.targets.capabilities import STATIC
+from qtool.targets import STATIC, TARGETS, target_for
 from qtool.targets.rules import findings
 from qtool.targets.target import Target
 

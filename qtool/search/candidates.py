@@ -10,13 +10,13 @@ from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.formats.files import size_of
 from qtool.model import Model
 from qtool.operators import record_of
-from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
 from qtool.plan import speed
 from qtool.plan.planner import Plan
 from qtool.plan.precision import decide
 from qtool.plan.prepared import Overrides, Prepared
 from qtool.plan.rewrite import rewrite
+from qtool.targets import STATIC
 from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Context, Technique
 

@@ -7,14 +7,13 @@ from typing import ClassVar
 
 from qtool.model import Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
+from qtool.targets import STATIC
 from qtool.targets.kernels import KernelTable
 from qtool.targets.quirks import Quirk
 from qtool.targets.weight_schemes import FormTable, WeightScheme
 
 # The lowest and highest real value that a tensor takes.
 Bounds = Callable[[Tensor], tuple[float, float]]
-
-STATIC = ("int8", "int16", "uint8")
 
 
 class Capabilities:

@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
-from qtool.targets.capabilities import STATIC, Bounds
+from qtool.targets import STATIC
+from qtool.targets.capabilities import Bounds
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.micro import TFLITE_MICRO

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from qtool.model import Model, Operator
 from qtool.operators import RECORDS, record_of
-from qtool.targets.capabilities import STATIC
+from qtool.targets import STATIC
 from qtool.targets.kernels import kernel_table
 
 KERNELS = kernel_table(

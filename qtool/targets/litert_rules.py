@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from qtool.model import Model, Tensor
 from qtool.operators import Trait, has_trait, record_of, required_version
+from qtool.targets import STATIC
 from qtool.targets.activation_rules import WIDEN_OUTPUT
-from qtool.targets.capabilities import STATIC
 from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.finding import Finding
 from qtool.targets.view import OperatorView, scale

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, TypedDict
 
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
-from qtool.targets.capabilities import STATIC, Capabilities
+from qtool.targets import STATIC
+from qtool.targets.capabilities import Capabilities
 from qtool.targets.cpus import GENERIC, WITH_FLOAT16, resolve_cpu
 from qtool.targets.equivalents import EQUIVALENTS
 from qtool.targets.finding import Finding

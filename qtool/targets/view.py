@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 from qtool.model import Operator, Quantization, Tensor
 from qtool.operators import RECORDS
-from qtool.targets.capabilities import STATIC, Capabilities
+from qtool.targets import STATIC
+from qtool.targets.capabilities import Capabilities
 from qtool.targets.finding import Finding, Severity
 
 

@@ -13,11 +13,11 @@ from qtool.model import Array, Graph, Tensor
 from qtool.model.dtypes import STEPS_OF_8_BITS
 from qtool.numerics.statistics import add_histograms
 from qtool.operators import RECORDS, Range, Trait, has_trait
-from qtool.options.choices import STATIC
 from qtool.plan.precision import decide
 from qtool.plan.prepared import Prepared
 from qtool.runtime.litert import Program, Session
 from qtool.runtime.subsets import at_most, run_subsets, sample_ids
+from qtool.targets import STATIC
 from qtool.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.last_stage import ahead_of_a_global_average

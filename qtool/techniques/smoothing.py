@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qtool.options.choices import STATIC
 from qtool.options.rules import Choice
 from qtool.plan.precision import decide
 from qtool.plan.prepared import Prepared
+from qtool.targets import STATIC
 from qtool.techniques.technique import (
     Context,
     Technique,

@@ -9,12 +9,12 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 from qtool.model import Buffer, Model, Operator, Tensor
-from qtool.options.choices import STATIC
 from qtool.options.efforts import FitBudget
 from qtool.plan.planner import Plan, Slot
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
 from qtool.solvers.hessian import Hessian
+from qtool.targets import STATIC
 from qtool.techniques.gptq import fit
 from qtool.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_samples
 from qtool.techniques.technique import Context, Technique
