@@ -8,6 +8,7 @@ from qtool.options.settings import Settings
 from qtool.targets.costs import Kernel
 from qtool.transforms.legalize.gates import gate_hard_swishes, note_flat_swishes
 from qtool.transforms.legalize.input_scaling import fold_input_scaling
+from qtool.transforms.legalize.normalizations import normalizations_as_layers
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import depth_at
 
@@ -21,6 +22,15 @@ def use_integer_forms(model: Model, settings: Settings, stats: Statistics, match
             return False
         return bool(target.refusal(op, mode) or (target.costs and not target.costs.is_delegated(Kernel(op, mode))))
 
+    def is_exact(layer: Operator) -> bool:
+        """One weight for each channel is, if it has a scale of its own."""
+        if layer.outputs[0] in matches.choices or not target.accelerates(layer, mode):
+            return False
+        form = target.weight_scheme(layer, mode, settings.weights, settings.granularity, 0)
+        return bool(form and form.per_channel)
+
+    for graph in model.graphs:
+        normalizations_as_layers(graph, is_exact, matches.keep)
     fold_input_scaling(model, stats, matches.keep)
     for graph in model.entry_graphs():
         for position, function in settings.task.postprocessing(graph).functions.items():

@@ -5,6 +5,7 @@ import qtool
 from qtool.transforms.channels.equalize import equalize
 from qtool.transforms.legalize.gates import gate_hard_swishes, gate_swishes, note_flat_swishes
 from qtool.transforms.legalize.input_scaling import fold_input_scaling
+from qtool.transforms.legalize.normalizations import normalizations_as_layers
 from tests.support.builder import Builder
 from tests.support.devices import left_on_cpu
 from tests.support.quantizing import kinds, trial
@@ -95,3 +96,31 @@ def test_unlike_features_are_not_folded_into_one_scale():
     model = b.model(b.dense(b.op("MUL", [b.input((1, 3)), [1.0, 0.01, 100.0]]), 4))
     result, _ = transformed(model, lambda each, stats: fold_input_scaling(each, stats, set()), whole=True)
     assert kinds(result) == ["MUL", "FULLY_CONNECTED"]
+
+
+def pre_activation(b, x, activation="RELU"):
+    """As PyTorch exports a batch normalization, here with uneven channels."""
+    mean, gain, offset = b.random.normal(size=(3, 1, 1, 1, 12))
+    steps = b.op("MUL", [b.op("MUL", [b.op("SUB", [x, mean]), UNEVEN[::-1]], name="scaled"), gain / UNEVEN[::-1]])
+    return b.op("ADD", [steps, offset], fused_activation_function=activation)
+
+
+@pytest.mark.parametrize(("activation", "folds"), [("RELU", True), ("RELU6", True), ("NONE", False)])
+def test_a_normalization_ahead_of_a_relu_becomes_one_layer(activation, folds):
+    b = Builder()
+    model = b.model(pre_activation(b, b.input((1, 4, 4, 12)), activation))
+    result, _ = transformed(model, lambda graph, _: normalizations_as_layers(graph, lambda _: True, set()))
+    assert kinds(result) == (["DEPTHWISE_CONV_2D"] if folds else kinds(model))
+
+
+@pytest.mark.parametrize("target", ["npu", "tflite-micro"])
+def test_a_normalization_that_follows_no_layer_survives_int8(tmp_path, target):
+    b = Builder()
+    model = b.model(b.conv(pre_activation(b, b.input((1, 8, 8, 12))), 4))
+    assert trial(tmp_path, model, b.samples(), target=target).sqnr > 28
+
+
+def test_a_normalization_keeps_a_step_that_the_user_names(tmp_path):
+    b = Builder()
+    model = b.model(b.conv(pre_activation(b, b.input((1, 8, 8, 12))), 4))
+    assert "scaled" in trial(tmp_path, model, b.samples(), mode="int8", keep_float=["scaled"]).wide
