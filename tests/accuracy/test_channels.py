@@ -50,6 +50,20 @@ def test_channels_keep_room_for_classes_that_calibration_did_not_see(b, trial, s
     assert trial(y, calibration=photos(100), fresh=photos(200)).quantize(mode="int8").sqnr > 27
 
 
+def test_averages_keep_room_for_classes_that_calibration_did_not_see(b, trial):
+    def photos(count):
+        x = np.zeros((count, 8, 8, 192), np.float32)
+        x[:, 0, 0] = b.random.uniform(3, 4, (count, 192))  # so every channel of the map shows its peak
+        x[:, 0, 0, -1] *= 4  # and has room to grow
+        x[np.arange(count), :, :, b.random.integers(192, size=count)] = 4
+        return [x]
+
+    gains = np.geomspace(0.01, 1, 192)
+    features = b.conv(b.input((1, 8, 8, 192)), 192, 1, "RELU", np.diag(gains)[:, None, None], bias=np.zeros(192))
+    y = b.dense(b.op("MEAN", [features, [1, 2]], (1, 192)), 16, weights=b.weights(16, 192) / gains)
+    assert trial(y, calibration=photos(100), fresh=photos(200)).quantize(mode="int8").sqnr > 22
+
+
 def test_large_channels_shrink_beside_an_input_that_cannot_grow(b, trial):
     x = b.input((1, 6))
     large = b.dense(x, 6, "RELU", weights=200 * b.weights(6, 6))

@@ -87,10 +87,13 @@ def _growths(
     all_layers = list(filter(layers.is_layer, model.operators()))
     last_stage = {tensor for graph in model.graphs for tensor in ahead_of_a_global_average(graph)}
     first = next((at for at, op in enumerate(all_layers) if op.outputs[0] in last_stage), len(all_layers))
-    importance = _importance(all_layers[first:], channels)
+    # The averages too, and what follows them.
+    late = (tensor for tensor in groups if tensor in last_stage or (last_stage and tensor.size == tensor.shape[-1]))
+    rectified = {tensor for tensor in late if tensor in stats.top_k_peaks and stats.ranges[tensor][0] >= 0}
+    importance = _importance(all_layers[first:] if rectified else [], channels)
     for tensor, numbers in groups.items():
-        is_rectified = tensor in last_stage and tensor in stats.top_k_peaks and stats.ranges[tensor][0] >= 0
-        reach = cautious_reach(tensor, stats, importance[numbers]) if is_rectified else channel_reach(tensor, stats)
+        is_cautious = tensor in rectified and importance[numbers].any()
+        reach = cautious_reach(tensor, stats, importance[numbers]) if is_cautious else channel_reach(tensor, stats)
         np.minimum.at(room, numbers, _tensor_room(tensor, reach, stats, ceilings.get(tensor, np.inf)))
     for op in all_layers if per_tensor else ():
         if op.outputs[0] in groups:

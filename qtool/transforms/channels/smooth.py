@@ -12,6 +12,7 @@ import numpy as np
 from qtool.model import Array, Model, Operator, Tensor, constant
 from qtool.transforms import layers
 from qtool.transforms.channels.groups import rescale, storable
+from qtool.transforms.last_stage import ahead_of_a_global_average
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.weight_groups import WeightGroup, weight_groups
 
@@ -30,6 +31,8 @@ def smooth(
     producers = {tensor: op for op in model.operators() for tensor in op.outputs}
     readers = {tensor: ops for graph in model.graphs for tensor, ops in graph.consumers().items()}
     outputs = {tensor for graph in model.graphs for tensor in graph.outputs}
+    # An average cancels their rounding errors, and a channel that looks small would clip for a class that was not seen.
+    averaged = {tensor for graph in model.graphs for tensor in ahead_of_a_global_average(graph)}
     groups = [group for group in weight_groups(model) if group.is_editable and not any(map(is_wide, group.layers))]
 
     def has_wide_input(op: Operator) -> bool:
@@ -41,7 +44,7 @@ def smooth(
 
     def has_wide_output(op: Operator) -> bool:
         users = readers.get(op.outputs[0], [])
-        commutes = op.activation in ("NONE", "RELU") and op.outputs[0] not in outputs
+        commutes = op.activation in ("NONE", "RELU") and op.outputs[0] not in outputs | averaged
         return commutes and bool(users) and all(map(is_wide, users))
 
     neighbours: dict[Operator, Operator] = {}
