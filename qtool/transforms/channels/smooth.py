@@ -37,14 +37,14 @@ def smooth(
 
     def has_wide_input(op: Operator) -> bool:
         producer = producers.get(layers.input_of(op))
-        if op in on_grid:
+        if op in on_grid or layers.input_of(op) in averaged:
             return False
         # After a softmax, any entry of a row can be its peak.
         return producer is not None and is_wide(producer) and producer.kind != "SOFTMAX" and layers.reads_channels(op)
 
     def has_wide_output(op: Operator) -> bool:
         users = readers.get(op.outputs[0], [])
-        commutes = op.activation in ("NONE", "RELU") and op.outputs[0] not in outputs | averaged
+        commutes = op.activation in ("NONE", "RELU") and op.outputs[0] not in outputs and op.outputs[0] not in averaged
         return commutes and bool(users) and all(map(is_wide, users))
 
     neighbours: dict[Operator, Operator] = {}
