@@ -22,6 +22,7 @@ _AIM = 0.75  # a result at the very limit would miss it on other data about as o
 _ROOMY = 0.5  # a result this far within the limit may have been widened more than it needs
 # What a fit leaves of a draft's error until that has been measured, and at least. They only suggest a form to fit.
 _LEFT_BY_A_FIT, _LEAST_LEFT = 0.3, 0.05
+_DOUBT = 2.0  # until then it may leave so many times less: from a ninth to the whole was measured
 _FLOAT_ACTIVATIONS = ("dynamic", "weight-only", "float32")
 _LOWEST = Form({}, 0, math.nan)  # whose draft need not run if it passes
 
@@ -108,7 +109,7 @@ class Climb:
             error = self._draft_error(latest) if latest else 0
             slope = max((latest.error - floor) / error, _LEAST_LEFT) if latest and error else _LEFT_BY_A_FIT
             # Where a mix with room to spare would gain too little, one that may just pass is worth a fit.
-            aims = (_AIM,) if latest and latest.error <= 1 else (_AIM, 1)
+            aims = (_AIM,) if latest and latest.error <= 1 else (_AIM, 1 if latest else _DOUBT)
             mixes = (self._cheapest_mix((aim - floor) / slope, plain) for aim in aims)
             if not (form := next((mix for mix in mixes if self._is_worth_fitting(mix, plain)), None)):
                 return
