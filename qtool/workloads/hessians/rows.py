@@ -8,6 +8,8 @@ import numpy as np
 
 from qtool.model import Array
 
+_IRRATIONALS = (5**0.5 - 1) / 2, 2**0.5
+
 
 class RowChoice:
     """All is drawn ahead, so the samples may be asked about in any order."""
@@ -36,8 +38,12 @@ class RowChoice:
 
 
 def _strata(*shape: int) -> Array:
-    """Along the last axis, one number from each of 0..1, 1..2 and so on."""
-    return np.asarray(np.arange(shape[-1]) + np.random.default_rng(0).random(shape))
+    """Along the last axis, one number from each of 0..1, 1..2 and so on.
+
+    Multiples of irrational numbers spread more evenly than random ones, along each axis.
+    """
+    offsets = sum(index * step for index, step in zip(np.indices(shape, sparse=True), _IRRATIONALS, strict=False))
+    return np.asarray(np.arange(shape[-1]) + offsets % 1)
 
 
 def _by_weight(weights: Sequence[Array], rows: int) -> list[Array]:
