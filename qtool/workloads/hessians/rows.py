@@ -43,7 +43,7 @@ def _strata(*shape: int) -> Array:
     Multiples of irrational numbers spread more evenly than random ones, along each axis.
     """
     offsets = sum(index * step for index, step in zip(np.indices(shape, sparse=True), _IRRATIONALS, strict=False))
-    return np.asarray(np.arange(shape[-1]) + offsets % 1)
+    return np.asarray(np.arange(shape[-1]) + (0.5 + offsets) % 1)
 
 
 def _by_weight(weights: Sequence[Array], rows: int) -> list[Array]:
