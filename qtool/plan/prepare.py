@@ -22,10 +22,10 @@ from qtool.transforms.canonicalize.dilate import dilate_convolutions
 from qtool.transforms.canonicalize.drop_identities import drop_identities
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
-from qtool.transforms.canonicalize.fold_indices import fold_indices
 from qtool.transforms.canonicalize.fuse import fuse
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.narrow_ids import narrow_ids
+from qtool.transforms.canonicalize.precompute import fold_indices, fold_tables
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.canonicalize.sink_weights import sink_weights
 from qtool.transforms.canonicalize.size_detections import size_detections
@@ -144,6 +144,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         stats, precision, wants_integers, wants_integers or target.needs_ranges, takes, takes_float, run_part
     )
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
+    fold_tables(model, probe, matches.keep)
     for graph in model.graphs:
         fold_indices(graph, probe, runs)
         drop_identities(graph, matches.keep)

@@ -7,15 +7,17 @@ import pytest
 
 import qtool
 from qtool.model import Quantization
+from qtool.runtime.probe import probe
 from qtool.transforms.canonicalize.fold_constants import fold_constants
 from qtool.transforms.canonicalize.inline_composites import inline_composites
+from qtool.transforms.canonicalize.precompute import fold_tables
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.cut import before_opaque_operators, cut_at
 from tests.support import devices
 from tests.support.builder import Builder
 from tests.support.flow_models import composite_called_twice, perceptron, two_signatures
 from tests.support.quantizing import kinds, weight_types
-from tests.support.transforming import assert_same_outputs
+from tests.support.transforming import assert_same_outputs, transformed
 
 
 def folded(model):
@@ -81,3 +83,21 @@ def test_what_a_custom_operator_reads_becomes_an_output():
     beside = b.op("TANH", [x])
     clear = before_opaque_operators(b.model(b.op("RELU", [b.op("CUSTOM", [x])]), beside))
     assert (kinds(clear), clear.graphs[0].outputs) == (["FULLY_CONNECTED", "TANH"], [beside, x])
+
+
+def resized_table(b, rows):
+    """As a vision transformer fits its position embeddings to the image."""
+    table = b.constant(b.random.normal(size=(64, 16)))
+    picked = (b.op("GATHER", [table, b.random.integers(64, size=rows)], (rows, 16)) for _ in range(2))
+    return table, b.op("ADD", [b.op("MUL", [next(picked), 0.5]), next(picked)])
+
+
+@pytest.mark.parametrize(("rows", "is_shared", "folds"), [(8, False, True), (256, False, False), (8, True, False)])
+def test_arithmetic_on_a_table_is_done_once_if_the_file_does_not_grow(rows, is_shared, folds):
+    b = Builder()
+    table, positions = resized_table(b, rows)
+    outputs = [b.op("ADD", [b.input((1, rows, 16)), positions])]
+    outputs += [b.op("ADD", [b.input((1, 64, 16)), table])] if is_shared else []
+    model = b.model(*outputs)
+    result, _ = transformed(model, lambda each, _: fold_tables(each, probe, set()), whole=True)
+    assert kinds(result) == (["ADD"] if folds else kinds(model))
