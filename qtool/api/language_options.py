@@ -12,7 +12,8 @@ from qtool.data.token_inputs import takes_sentences
 from qtool.errors import UsageError
 from qtool.formats.bundle import FORMAT
 from qtool.model import Model
-from qtool.targets import STATIC, target_for
+from qtool.targets import target_for
+from qtool.targets.modes import STATIC
 
 if TYPE_CHECKING:
     from qtool.workloads.language.language_model import LanguageModel

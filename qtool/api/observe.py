@@ -34,7 +34,7 @@ from qtool.runtime.subsets import (
     outputs_of,
     sample_ids,
 )
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 from qtool.transforms.statistics import Statistics
 from qtool.workloads.calibration.collect import Calibration, calibrate, merge_recorded_ranges

@@ -28,8 +28,8 @@ from qtool.reports.diagnostics import coded, diagnosed
 from qtool.reports.results.quantize import Approximation, QuantizeReport, SampleCounts, WideOperator
 from qtool.reports.verdict import Evidence, Verdict, judge, picks_rows
 from qtool.runtime.subsets import sample_ids
-from qtool.targets import STATIC
 from qtool.targets.float16_arithmetic import arithmetic_of
+from qtool.targets.modes import STATIC
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples
 

@@ -12,7 +12,8 @@ from qtool.cli.output import printable, runtimes_in_words, size_in_words
 from qtool.evaluation.tasks import TASKS
 from qtool.reports.content import latency_facts
 from qtool.reports.verdict import in_words
-from qtool.targets import STATIC, TARGETS
+from qtool.targets import TARGETS
+from qtool.targets.modes import STATIC
 
 if TYPE_CHECKING:
     from qtool.evaluation.tasks.task import TaskReport

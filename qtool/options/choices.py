@@ -2,9 +2,10 @@
 
 from qtool.evaluation.tasks import TASKS
 from qtool.options.efforts import EFFORTS
-from qtool.targets import STATIC, TARGETS
+from qtool.targets import TARGETS
 from qtool.targets.cpus import CPU_NAMES
 from qtool.targets.litert_releases import RELEASES
+from qtool.targets.modes import STATIC
 
 CHOICES = {
     "target": tuple(TARGETS),

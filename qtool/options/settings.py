@@ -19,10 +19,11 @@ from qtool.options.efforts import EFFORTS, Effort
 from qtool.options.rules import Rule, rules_from
 from qtool.runtime.runtimes import Runtime, runner
 from qtool.runtime.steps import usable_threads
-from qtool.targets import STATIC, TARGETS, target_for
+from qtool.targets import TARGETS, target_for
 from qtool.targets.costs import Costs
 from qtool.targets.cpus import GENERIC, WITH_FLOAT16
 from qtool.targets.float16_arithmetic import arithmetic_of
+from qtool.targets.modes import STATIC
 from qtool.targets.target import Target
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.trained_ranges import simulations

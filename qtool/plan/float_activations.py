@@ -11,7 +11,7 @@ from qtool.plan import speed
 from qtool.plan.decision import Decision
 from qtool.plan.precision import weight_positions
 from qtool.plan.prepared import Overrides, Prepared
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 
 
 def fastest_and_most_accurate(prepared: Prepared, op: Operator) -> list[str | None]:

@@ -27,7 +27,7 @@ from qtool.plan.precision import (
 )
 from qtool.plan.prepared import Prepared
 from qtool.plan.raw_inputs import default_input_type
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.useful_ranges import useful_ranges

@@ -15,7 +15,7 @@ from qtool.options.rules import anchor
 from qtool.plan import lstm, speed
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.prepared import Prepared
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.transforms.layers import is_float_constant
 from qtool.transforms.useful_ranges import keeps_values, useful_ranges
 

@@ -13,7 +13,7 @@ from qtool.operators import Trait, has_trait, required_version
 from qtool.plan import lstm, weights
 from qtool.plan.encodings import FLOAT, Encoding
 from qtool.plan.planner import Plan
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.targets.target import Target
 from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
 

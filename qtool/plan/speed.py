@@ -13,9 +13,9 @@ from qtool.operators import Trait, has_trait, record_of
 from qtool.plan.decision import Decision
 from qtool.plan.min_cut import cheapest_split, saving
 from qtool.plan.prepared import Prepared
-from qtool.targets import STATIC
 from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.cpus import GENERIC
+from qtool.targets.modes import STATIC
 from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.layers import is_float_constant
 

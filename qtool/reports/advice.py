@@ -18,7 +18,8 @@ from qtool.reports.diagnostics import Diagnostic, coded
 from qtool.reports.verdict import Verdict
 from qtool.runtime.runtimes import Runtime
 from qtool.search.constraints import MARGIN_DB, margin_loss
-from qtool.targets import STATIC, TARGETS, target_for
+from qtool.targets import TARGETS, target_for
+from qtool.targets.modes import STATIC
 from qtool.targets.rules import findings
 from qtool.targets.target import Target
 

@@ -16,7 +16,7 @@ from qtool.plan.planner import Plan
 from qtool.plan.precision import decide
 from qtool.plan.prepared import Overrides, Prepared
 from qtool.plan.rewrite import rewrite
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.techniques import TECHNIQUES
 from qtool.techniques.technique import Context, Technique
 

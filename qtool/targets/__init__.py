@@ -12,8 +12,6 @@ from qtool.lazy import Registry
 if TYPE_CHECKING:
     from qtool.targets.target import Target
 
-STATIC = ("int8", "int16", "uint8")  # the precisions whose activations are integers
-
 TARGETS: Registry[Target] = Registry(
     "--target",
     {

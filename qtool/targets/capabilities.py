@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from qtool.model import Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
-from qtool.targets import STATIC
 from qtool.targets.kernels import KernelTable
+from qtool.targets.modes import STATIC
 from qtool.targets.quirks import Quirk
 from qtool.targets.weight_schemes import FormTable, WeightScheme
 

@@ -8,11 +8,11 @@ from typing import ClassVar
 
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import RECORDS, ScaleRule
-from qtool.targets import STATIC
 from qtool.targets.capabilities import Bounds
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.micro import TFLITE_MICRO
+from qtool.targets.modes import STATIC
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from qtool.model import Model, Operator
 from qtool.operators import RECORDS, record_of
-from qtool.targets import STATIC
 from qtool.targets.kernels import kernel_table
+from qtool.targets.modes import STATIC
 
 KERNELS = kernel_table(
     {

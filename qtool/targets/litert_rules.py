@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from qtool.model import Model, Tensor
 from qtool.operators import Trait, has_trait, record_of, required_version
-from qtool.targets import STATIC
 from qtool.targets.activation_rules import WIDEN_OUTPUT
 from qtool.targets.costs import Kernel, is_noticeable
 from qtool.targets.finding import Finding
+from qtool.targets.modes import STATIC
 from qtool.targets.view import OperatorView, scale
 from qtool.targets.weight_rules import product_scale
 from qtool.targets.xnnpack import XNNPACK

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from qtool.model import Model, Operator, Tensor
 from qtool.model.dtypes import code_range
 from qtool.operators import Trait, has_trait
-from qtool.targets import STATIC, activation_rules, weight_rules
+from qtool.targets import activation_rules, weight_rules
 from qtool.targets.finding import Finding
+from qtool.targets.modes import STATIC
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView, same_parameters, scale, zero_point
 from qtool.transforms.useful_ranges import keeps_values

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, TypedDict
 
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
-from qtool.targets import STATIC
 from qtool.targets.capabilities import Capabilities
 from qtool.targets.cpus import GENERIC, WITH_FLOAT16, resolve_cpu
 from qtool.targets.equivalents import EQUIVALENTS
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import is_foreign_to_litert
 from qtool.targets.litert_versions import RuntimesReport, runtimes_report
+from qtool.targets.modes import STATIC
 from qtool.targets.view import Rule
 from qtool.text import either
 from qtool.transforms.legalize.lowering import Lowering

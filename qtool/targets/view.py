@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 from qtool.model import Operator, Quantization, Tensor
 from qtool.operators import RECORDS
-from qtool.targets import STATIC
 from qtool.targets.capabilities import Capabilities
 from qtool.targets.finding import Finding, Severity
+from qtool.targets.modes import STATIC
 
 
 class Operands:

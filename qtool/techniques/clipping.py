@@ -17,7 +17,7 @@ from qtool.plan.precision import decide
 from qtool.plan.prepared import Prepared
 from qtool.runtime.litert import Program, Session
 from qtool.runtime.subsets import at_most, run_subsets, sample_ids
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.techniques.technique import Context, Technique, has_8_bit_activations
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.last_stage import ahead_of_a_global_average

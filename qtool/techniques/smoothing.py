@@ -5,7 +5,7 @@ from __future__ import annotations
 from qtool.options.rules import Choice
 from qtool.plan.precision import decide
 from qtool.plan.prepared import Prepared
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.techniques.technique import (
     Context,
     Technique,

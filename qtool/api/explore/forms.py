@@ -13,8 +13,8 @@ from qtool.options.rules import match_rules
 from qtool.plan.precision import decide
 from qtool.plan.prepare import plain_float, prepare
 from qtool.reports.results.quantize import QuantizeReport
-from qtool.targets import STATIC
 from qtool.targets.costs import Kernel
+from qtool.targets.modes import STATIC
 from qtool.targets.target import Target
 from qtool.transforms.statistics import Statistics
 

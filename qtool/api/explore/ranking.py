@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from qtool.evaluation.tasks import TASKS
 from qtool.reports.results.explore import Candidate
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 
 # From here on, more accuracy rarely shows in any task, so it is not worth size or time.
 _AMPLE_DB = 30.0

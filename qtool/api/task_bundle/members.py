@@ -17,7 +17,7 @@ from qtool.errors import FileError, QtoolError, UsageError
 from qtool.formats.task_bundle import FORMAT, TaskBundle
 from qtool.plan.prepare import require_something_to_quantize
 from qtool.reports.diagnostics import Diagnostic
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.text import Redacted
 
 # They describe one model's tensors or file, and MediaPipe needs each model's inputs and outputs as they are.

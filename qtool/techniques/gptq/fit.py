@@ -17,7 +17,7 @@ from qtool.plan.encodings import FLOAT
 from qtool.plan.planner import Plan, Slot, with_room_for_biases
 from qtool.solvers.hessian import Hessian, refit
 from qtool.solvers.solve import Scheme, solve
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.transforms import layers
 from qtool.workers import map_in_order, threads_for
 from qtool.workloads.hessians import patches

@@ -14,7 +14,7 @@ from qtool.plan.planner import Plan, Slot
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
 from qtool.solvers.hessian import Hessian
-from qtool.targets import STATIC
+from qtool.targets.modes import STATIC
 from qtool.techniques.gptq import fit
 from qtool.techniques.gptq.inputs import MEMORY_CAP, GraphInputs, choose_samples
 from qtool.techniques.technique import Context, Technique
