@@ -10,7 +10,7 @@ class FitBudget(NamedTuple):
     rows: int  # of a layer's input that its statistics use
     rows_per_column: int
     columns: int  # a wider layer only has its bias corrected
-    pooled_columns: int  # the same for an int8 layer behind a global pooling
+    pooled_columns: int  # the same for an int8 layer behind a global pooling, unless its rounding does real harm
     scales: int  # that are tried for each channel
 
 

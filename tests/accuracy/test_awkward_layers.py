@@ -34,6 +34,18 @@ def test_shared_depthwise_weights_may_be_read_in_different_groups(b, trial):
     assert trial(y).quantize(prefer="integer").sqnr > 25
 
 
+def test_a_pooled_head_whose_large_weights_read_quiet_channels_is_fitted(b, trial):
+    """As a landmark model's are. They set the step, which is then coarse for the weights that matter."""
+    channels = 320
+    is_quiet = np.arange(channels) % 16 == 0
+    filters = b.weights(channels, 1, 1, 4) * np.where(is_quiet, 0.001, 1)[:, None, None, None]
+    features = b.conv(b.input((1, 4, 4, 4)), channels, weights=filters, bias=np.zeros(channels))
+    pooled = b.op("MEAN", [features, [1, 2]], (1, channels))
+    case = trial(b.dense(pooled, 8, weights=b.weights(8, channels) * np.where(is_quiet, 30, 1), bias=np.zeros(8)))
+    fitted, plain = (case.quantize(mode="weight-only", effort=effort).sqnr for effort in ("normal", "fast"))
+    assert fitted > plain + 6
+
+
 def test_the_results_of_a_vocabulary_are_never_held(b):
     tokens, words, samples = 32, 8000, 48
     model, data = b.model(b.dense(b.dense(b.input((1, tokens, 32)), 32, "RELU"), words)), b.samples(samples)

@@ -21,9 +21,11 @@ from qtool.targets.modes import STATIC
 from qtool.transforms import layers
 from qtool.workers import map_in_order, threads_for
 from qtool.workloads.hessians import patches
-from qtool.workloads.hessians.moments import Moments
+from qtool.workloads.hessians.moments import LayerInputs, Moments
 
 _MIN_SPREAD = 4  # codes, as a standard deviation
+_COARSE = 10**-3.6  # a quarter of the default's margin; where rounding cost less, a fit mostly gained under a decibel
+_GLIMPSED_OUTPUTS = 64
 _MAX_MULTIPLIER = 200  # XNNPACK refuses 256, and a scale may yet be stretched
 
 
@@ -39,6 +41,18 @@ def can_refit(plan: Plan, users: Sequence[Slot], budget: FitBudget) -> bool:
         weights.trained_grid(op.operand(position), plan.weight_schemes[op, position], layers.role_of(op).axis(op))
         is None
     )
+
+
+def rounds_coarsely(op: Operator, planned: Tensor, inputs: LayerInputs) -> bool:
+    """For a layer with one row a sample. Its bias will take the mean error, so only what varies counts."""
+    exact = layers.by_output_channel(op)
+    if any(values.size != exact.shape[1] for values in inputs.actual):
+        return False
+    rows, some = np.reshape(inputs.actual, (-1, exact.shape[1])), slice(None, None, -(-len(exact) // _GLIMPSED_OUTPUTS))
+    missed = layers.by_output_channel(op, planned.real())[some] - exact[some]
+    with np.errstate(all="ignore"):
+        signal, noise = ((rows @ weights.T).var(axis=0).sum() for weights in (exact[some], missed))
+    return bool(noise > _COARSE * signal)
 
 
 def corrected_bias(op: Operator, plan: Plan, stored: Tensor, moments: Moments | None) -> Tensor:

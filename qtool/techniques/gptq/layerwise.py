@@ -22,7 +22,8 @@ from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.legalize.gates import is_gate
-from qtool.workloads.hessians.moments import Moments, measure, pooled
+from qtool.workloads.hessians import patches
+from qtool.workloads.hessians.moments import LayerInputs, Moments, measure, pooled
 
 
 def _applies(prepared: Prepared) -> bool:
@@ -89,12 +90,9 @@ class _Pass:
         first_rounds = {weights[ops[0]]: ops for ops in reversed(rounds)}
         ahead = self._preview({op for op in weights if op not in first_rounds[weights[op]]})
         for done, ops in enumerate(rounds, 1):
-            planned, is_first = weights[ops[0]], ops is first_rounds[weights[ops[0]]]
-            refits = is_first and self._refits(planned)
-            measured: dict[Operator, Moments] = {}
-            for op in ops:
-                if moments := measure(op, inputs[op].of_next(op), refits, self._threads):
-                    measured[op] = moments
+            planned, found = weights[ops[0]], {op: inputs[op].of_next(op) for op in ops}
+            refits = ops is first_rounds[planned] and self._refits(planned, found)
+            measured = {op: moments for op in ops if (moments := measure(op, found.pop(op), refits, self._threads))}
             if refits and measured:
                 hessians = [*(each.hessian for each in measured.values()), *ahead.pop(planned, [])]
                 self._fit_weights(self._users[planned], pooled(hessians))
@@ -103,18 +101,26 @@ class _Pass:
             self._context.progress("Refining weights", done, len(rounds))
         return self._fitted
 
-    def _refits(self, planned: Tensor) -> bool:
-        """One row a sample tells little about many columns, and their 8-bit rounding is small beside the rest."""
+    def _may_refit(self, planned: Tensor) -> bool:
+        return fit.can_refit(self._plan, self._users[planned], self._context.budget)
+
+    def _refits(self, planned: Tensor, found: Mapping[Operator, LayerInputs]) -> bool:
+        """One row a sample tells little about many columns, so it serves only where their rounding does real harm."""
         users, budget = self._users[planned], self._context.budget
-        if planned.dtype == "int8" and all(op in self._behind_pooling for op, _ in users):
-            budget = budget._replace(columns=budget.pooled_columns)
-        return fit.can_refit(self._plan, users, budget)
+        if not self._may_refit(planned):
+            return False
+        if planned.dtype != "int8" or not all(op in self._behind_pooling for op, _ in users):
+            return True
+        return any(
+            patches.grouped_shape(op)[2] <= budget.pooled_columns or fit.rounds_coarsely(op, planned, inputs)
+            for op, inputs in found.items()
+        )
 
     def _preview(self, late: set[Operator]) -> dict[Tensor, list[Hessian]]:
         """A later user's input depends on the very weights that are to be fitted, so the float model's stands in."""
         ahead: dict[Tensor, list[Hessian]] = {}
         for graph, todo in self._queues.items():
-            ops = [op for op in todo if op in late and self._refits(self._plan.constants[op, 1])]
+            ops = [op for op in todo if op in late and self._may_refit(self._plan.constants[op, 1])]
             for op, found in zip(ops, graph.float_preview(ops), strict=True):
                 if moments := measure(op, found, True, self._threads):
                     planned = self._plan.constants[op, 1]
