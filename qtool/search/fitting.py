@@ -38,9 +38,13 @@ class Fitter:
         self._steps: dict[Candidate, list[Step]] = {}
         self._dropped: dict[bool, frozenset[str]] = {}  # with and without integer activations
         self._for_weights: dict[Technique, bool] = {}
-        # An edit that comes first may make integers good enough, so it is judged before any operator is widened.
-        self._early = {each: self._judge_on_drafts(each, {}) for each in builder.techniques_for({}) if _is_early(each)}
-        builder.adopted = {step["name"] for step in self._early.values() if step and step["kept"]}
+        self._early: dict[Technique, Step | None] = {}
+
+    def judge_early_edits(self) -> set[str]:
+        """The names of those that help. They may make integers good enough, so call it before widening any operator."""
+        early = filter(_is_early, self._builder.techniques_for({}))
+        self._early = {each: self._judge_on_drafts(each, {}) for each in early}
+        return {step["name"] for step in self._early.values() if step and step["kept"]}
 
     def fit(self, overrides: Overrides) -> Candidate:
         if (key := frozenset(overrides.items())) not in self._fitted:

@@ -53,6 +53,7 @@ def search_samples(
     def best_of(model: Prepared) -> Found:
         builder = CandidateBuilder(model, context, evaluator, finish)
         fitter = Fitter(builder)
+        builder.adopted = fitter.judge_early_edits()
         candidate = fitter.fit(_Search(builder, fitter).run().overrides)
         return candidate, fitter.steps_of(candidate)
 

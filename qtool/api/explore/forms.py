@@ -51,9 +51,10 @@ def other_forms(model: Model, target: Target, default: Form, report: QuantizeRep
     yield from (Form(mode, {"mode": mode}) for mode in modes if mode not in needless)
     if narrow := [mode for mode in target.int4_modes if mode in modes]:
         # Where the search left no activation an integer, it would not with fewer bits either.
-        has_left = is_mixed(report) and not report["operators"].keys() & STATIC and "dynamic" in narrow
-        mode = "dynamic" if has_left else None if default.name in narrow else narrow[0]
-        yield Form("int4", {"weights": "int4", **({"mode": mode} if mode else {})})
+        if is_mixed(report) and not report["operators"].keys() & STATIC and "dynamic" in narrow:
+            yield Form("int4", {"weights": "int4", "mode": "dynamic"})
+        else:
+            yield Form("int4", {"weights": "int4"} | ({} if default.name in narrow else {"mode": narrow[0]}))
     if (blocks := [mode for mode in target.block_modes if mode in modes]) and _suits_blocks(model, target, blocks[0]):
         yield Form("int4-blocks", {"mode": blocks[0], "weights": "int4", "block_size": _BLOCK_SIZE})
 
