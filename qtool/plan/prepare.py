@@ -34,6 +34,7 @@ from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
 from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
 from qtool.transforms.cut import cut_at
+from qtool.transforms.editing import prune
 from qtool.transforms.joins import delay_joins, unlike_joins
 from qtool.transforms.legalize.float16_limits import fit_float16
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
@@ -172,6 +173,8 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
                 choices[key] = asked.updated(choice)
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
         choices[key] = choices.get(key, Choice()).updated(found)
+    for graph in model.graphs:  # XNNPACK skips what no output needs, so that has no range; a rule may still name it
+        prune(graph)
     _free_averages(model, matches.ranges, trained)
     prepared = Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations, split=split)
     use_arithmetic(prepared)

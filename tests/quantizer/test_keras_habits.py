@@ -146,6 +146,14 @@ def test_a_split_with_an_unread_part_is_quantized(tmp_path):
     assert (result.wide, result.sqnr > 30) == ({}, True)
 
 
+def test_a_branch_that_no_output_needs_is_dropped(tmp_path):
+    b = Builder()
+    hidden = b.dense(b.input((1, 8)), 16)
+    b.op("TANH", [b.dense(hidden, 16)])
+    result = trial(tmp_path, b.model(b.dense(hidden, 4)), b.samples(), strict=True)
+    assert (result.wide, result.sqnr > 30, result.report["operators"]) == ({}, True, {"int8": 2})
+
+
 @pytest.mark.parametrize("extremes", [(0, 1e300), (-1e30, 0), (0, 1e-40)])
 def test_a_range_that_no_kernel_can_take_is_refused(extremes):
     model = keras_models.flattening()
