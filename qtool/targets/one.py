@@ -104,9 +104,10 @@ class One(OneScheme):
         return _CHANNEL_CONSTANTS.get(op.kind, ()) if per_channel else ()
 
     def model_findings(self, model: Model) -> Iterator[Finding]:
-        """Its verifier takes one granularity for the whole model, which only the layers' weights give away."""
+        """Only the layers' weights give away the model's granularity. One that is widened to int16 has its own."""
         views = [OperatorView(op, self) for op in model.operators()]
-        weights = (tensor for view in views if record_of(view.op).is_layer for tensor in view.weights)
+        narrow = (view for view in views if record_of(view.op).is_layer and view.precision != "int16")
+        weights = (tensor for view in narrow for tensor in view.weights)
         per_channel = any(tensor.quantization and tensor.quantization.per_channel for tensor in weights)
         for view in (view for view in views if view.precision in ("uint8", "int16")):
             positions = self.channel_constants(view.op, view.precision, "per-channel" if per_channel else "per-tensor")

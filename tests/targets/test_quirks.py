@@ -79,6 +79,14 @@ def test_one_gets_constants_per_channel_where_its_verifier_needs_them(kind):
     assert [finding.rule for finding in errors(result, "one")] == ["weight-form"]
 
 
+def test_one_takes_a_layer_in_int16_beside_a_prelu_with_one_scale():
+    model, arrays = build(lambda b: b.op("PRELU", [b.conv(b.x((1, 4, 4, 4)), 4), np.linspace(0.1, 0.4, 4)]))
+    recipe = {"version": 1, "rules": [{"operator": "CONV_2D", "precision": "int16"}]}
+    result = qtool.quantize(model, arrays, target="one", effort="fast", recipe=recipe)
+    assert result.report["operators"] == {"int16": 1, "uint8": 1}
+    assert result.report["sqnr_db"] > 30
+
+
 @pytest.mark.parametrize("target", TARGET_OF.values())
 def test_a_kernel_that_plain_integers_lack_is_found(target):
     model, _ = build(lambda b: b.op("TRANSPOSE", [b.x((2, 3), dtype="int32"), [1, 0]], (3, 2), "int32"))
