@@ -32,7 +32,10 @@ def _int16_margins(prepared: Prepared) -> dict[Tensor, Range]:
     if prepared.settings.mode != "int16":
         return {}
     delicate = {t for op in prepared.model.operators() if record_of(op).hazard for t in (*op.operands, *op.outputs)}
-    return {tensor: (_INT16_GROWTH, _INT16_GROWTH) for tensor in prepared.stats.ranges if tensor not in delicate}
+    # A tail that is worth room in 8 bits is worth more in 16. The square takes at most another 1.2 bits.
+    stats = prepared.stats
+    growths = {tensor: _INT16_GROWTH * max(stats.margins.get(tensor, (1, 1))) ** 2 for tensor in stats.ranges}
+    return {tensor: (growth, growth) for tensor, growth in growths.items() if tensor not in delicate}
 
 
 HEADROOM = Technique("headroom", has_integer_activations, edit=add_headroom, judged=False)

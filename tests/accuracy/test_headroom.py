@@ -22,6 +22,13 @@ def test_int16_has_room_for_data_that_is_wider_than_calibration(tmp_path):
     assert wide > usual - 1
 
 
+def test_int16_has_more_room_where_calibration_shows_a_heavy_tail(tmp_path):
+    b = Builder()
+    model = b.model(b.dense(b.dense(b.input((1, 16)), 16, "RELU"), 8))
+    calibration = b.samples()[0] * np.float32(b.random.lognormal(size=(64, 1)))
+    assert int16_sqnr(tmp_path, model, [calibration], [3.5 * calibration]) > 35
+
+
 def test_int16_spends_no_bit_on_the_table_of_a_root_or_beyond_a_clamp():
     b = Builder()
     x = b.input((1, 16))
