@@ -132,7 +132,8 @@ class Detect(Task):
         if any(len(photo.true_classes) for record in self._float_truth_records for photo in record.photos):
             return None
         return (
-            "The float model detects nothing in these samples. Check --mean and --std, and use photos of its objects."
+            "The float model detects nothing in these samples. Check --mean and --std, and use photos of its objects. "
+            "If it is no detector, name its --task."
         )
 
     def doubt(self) -> str | None:
