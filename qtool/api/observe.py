@@ -57,7 +57,8 @@ _OUTLIER_TEST_SAMPLES, _TRIAL_SAMPLES = 32, 4
 
 def observe(request: Request, model: Model, progress: Progress) -> Observed:
     """`model` is the plain float copy of the request's."""
-    settings, (sets, warnings) = request.settings, request.opened or _open(request, model)
+    settings, (sets, warnings) = request.settings, request.opened or open_calibration(request, model)
+    warnings = list(warnings)
     file = request.file if sets and is_unchanged(model, request.model) else None
     split = partial(_split, settings, _samples_to_judge(model, sets, settings))
     samples, calibration = split(everything(sets)), Calibration(Statistics(), {}, {}, {})
@@ -83,7 +84,7 @@ def observe(request: Request, model: Model, progress: Progress) -> Observed:
     return Observed(calibration.stats.read_only(), sorted(set(feedback)), samples, evaluator, warnings)
 
 
-def _open(request: Request, model: Model) -> tuple[list[SampleSet], list[str]]:
+def open_calibration(request: Request, model: Model) -> tuple[list[SampleSet], list[str]]:
     return ([], []) if request.calibration is None else open_samples(model, request.calibration, request.data_options)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from qtool.api.observe import observe
+from qtool.api.observe import observe, open_calibration
 from qtool.api.request import Request
+from qtool.data import SampleSet
 from qtool.evaluation.evaluator import Evaluator
 from qtool.model import Model, Tensor
 from qtool.progress import Progress
@@ -17,6 +18,7 @@ class SharedCalibration:
 
     def __init__(self) -> None:
         self._first: dict[tuple[object, ...], tuple[list[Tensor], Observed]] = {}
+        self._opened: dict[tuple[object, ...], tuple[list[SampleSet], list[str]]] = {}  # so photos are decoded once
         self._for_float_activations: Observed | None = None
         # That of the full-integer forms, unless the others have it too.
         self.common_evaluator: Evaluator | None = None
@@ -25,6 +27,10 @@ class SharedCalibration:
         is_static = request.settings.is_static
         if self._for_float_activations and not is_static:
             return self._for_float_activations
+        ports = tuple((tensor.declared_shape, tensor.dtype) for graph in model.graphs for tensor in graph.inputs)
+        if ports not in self._opened:
+            self._opened[ports] = open_calibration(request, model)
+        request = request._replace(opened=self._opened[ports])
         tensors = [tensor for graph in model.graphs for tensor in (*graph.tensors, *graph.used_tensors())]
         kind = is_static, *(tensor.declared_shape for tensor in tensors)  # a mode can change the plain float copy
         if kind not in self._first:
