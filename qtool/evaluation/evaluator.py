@@ -37,6 +37,7 @@ from qtool.runtime.subsets import (
 from qtool.targets.float16_arithmetic import arithmetic_of, simulated_in_float16
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators
+from qtool.workers import map_in_order
 
 if TYPE_CHECKING:
     from qtool.evaluation.tasks.truth import Labels
@@ -47,6 +48,7 @@ _SMALL_GAIN_DB = 1.0  # one value that clips on other data can cost more
 # A sound technique is dropped by chance about once in 15 times that it seems to lose.
 _STANDARD_ERRORS = 1.5
 _CONFIRMING_SAMPLES = 4  # of each signature
+_VALUES_WORTH_A_THREAD = 1 << 18  # in a sample's outputs; with fewer, a metric's time is mostly Python
 
 
 class Score(NamedTuple):
@@ -241,7 +243,7 @@ class Evaluator:
 
     def score_outputs(self, actual: OutputsBySample) -> Score:
         """The task is measured on the first signature that has samples."""
-        options, labels, first = self._criteria.task, self._criteria.labels, self.samples[0][0]
+        options, first = self._criteria.task, self.samples[0][0]
         task = start_task(options.for_data(first), self._graphs[first.graph_index])
         score = Score([], [], np.zeros(len(self.samples)), task, actual)
         for index, rows in self._rows.items():
@@ -251,9 +253,7 @@ class Evaluator:
                 SalientError(graph, saliency) if saliency else None,
             )
             metrics: list[Metric | None] = [plain, salient, score.task if index == first.graph_index else None]
-            for sample in (self.samples[row] for row in rows):
-                for metric in filter(None, metrics):
-                    metric.update(self._expected[sample], actual[sample], labels and labels.of(*sample))
+            self._update(list(filter(None, metrics)), [self.samples[row] for row in rows], actual)
             errors = [error for error in plain.errors if any(error.signals) or error.part.is_whole]
             weighted = [error for error in salient.errors if any(error.signals)] if salient else []
             score.errors.extend(errors)
@@ -264,6 +264,16 @@ class Evaluator:
                 with np.errstate(all="ignore"):
                     score.noise[rows] += np.nan_to_num(np.divide(error.noises, sum(error.signals)), nan=0)
         return score
+
+    def _update(self, metrics: Sequence[Metric], samples: Sequence[SampleId], actual: OutputsBySample) -> None:
+        """Where the outputs are as large as a detector's, the metrics work side by side."""
+        labels, values = self._criteria.labels, sum(output.size for output in actual[samples[0]])
+
+        def update(metric: Metric) -> None:
+            for sample in samples:
+                metric.update(self._expected[sample], actual[sample], labels and labels.of(*sample))
+
+        map_in_order(update, metrics, self._criteria.threads if values > _VALUES_WORTH_A_THREAD else 1)
 
     def _outputs_of(self, graph_index: int) -> list[Outputs]:
         return [self._expected[self.samples[row]] for row in self._rows[graph_index]]

@@ -23,8 +23,8 @@ from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.target import Target
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 
-# The best of so many rounds is within a few percent of the best of thousands. A model that takes seconds gets two.
-_ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.005, 1.0
+# The best of so many rounds is within a few percent of the best of thousands. A long run varies less, and may get two.
+_ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.005, 0.25
 # Timing varies by less than this ratio, and no application notices this many milliseconds.
 _SLOWER, _NOTICEABLE_MS = 1.1, 0.02
 _LIKELY_SLOWER = 1.3  # the generic costs can be off by a third
