@@ -34,6 +34,9 @@ from qtool.transforms.useful_ranges import useful_ranges
 
 Slot = tuple[Operator, int]
 
+# Kernels take a multiplier under half of this for zero, and a pruned filter would then lose its bias.
+_LEAST_MULTIPLIER = 2.0**-31
+
 
 @dataclass(eq=False, repr=False)
 class Plan:
@@ -193,6 +196,9 @@ def with_room_for_biases(plan: Plan, users: Sequence[Slot], params: Quantization
             op, position = bias_slot
             bias, dtype = op.operand(position).real(), plan.weight_schemes[slot].dtype
             params = weights.with_room_for_bias(params, bias, plan.input_scale(op), plan.precision_of(op), dtype)
+            if plan.precision_of(op) == "int16":  # a bias of 32 bits leaves no multiplier so small
+                lowest = _LEAST_MULTIPLIER * plan.encodings[op.outputs[0]].scale / plan.input_scale(op)
+                params = params._replace(scale=np.maximum(params.scale, np.float32(lowest)))
     return params
 
 

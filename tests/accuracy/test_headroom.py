@@ -29,6 +29,15 @@ def test_int16_has_more_room_where_calibration_shows_a_heavy_tail(tmp_path):
     assert int16_sqnr(tmp_path, model, [calibration], [3.5 * calibration]) > 35
 
 
+def test_int16_keeps_the_small_bias_of_a_pruned_filter(tmp_path):
+    b = Builder()
+    filters = b.weights(2, 3, 3, 4) * np.array([1, 0])[:, None, None, None]
+    model = b.model(b.conv(b.input((1, 8, 8, 4)), 2, weights=filters, bias=np.array([0, 0.01])))
+    qtool.quantize(model, b.samples(), mode="int16", output=tmp_path / "out.tflite")
+    (result,) = litert.run(tmp_path / "out.tflite", b.samples(4))
+    assert np.allclose(np.array(result)[..., 1], 0.01, atol=0.001)
+
+
 def test_int16_spends_no_bit_on_the_table_of_a_root_or_beyond_a_clamp():
     b = Builder()
     x = b.input((1, 16))
