@@ -57,8 +57,8 @@ _OUTLIER_TEST_SAMPLES, _TRIAL_SAMPLES = 32, 4
 
 def observe(request: Request, model: Model, progress: Progress) -> Observed:
     """`model` is the plain float copy of the request's."""
-    settings, (sets, warnings) = request.settings, request.opened or open_calibration(request, model)
-    warnings = list(warnings)
+    sets, notes = request.opened or open_calibration(request, model)
+    settings, warnings = request.settings, list(notes)  # other requests may share the notes
     file = request.file if sets and is_unchanged(model, request.model) else None
     split = partial(_split, settings, _samples_to_judge(model, sets, settings))
     samples, calibration = split(everything(sets)), Calibration(Statistics(), {}, {}, {})

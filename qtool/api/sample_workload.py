@@ -26,7 +26,7 @@ from qtool.plan.precision import decide, require_all_quantized
 from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
-from qtool.plan.speed import is_worth_timing
+from qtool.plan.speed import is_worth_timing, seconds_on_litert
 from qtool.progress import Progress
 from qtool.reports.results.quantize import QuantizeReport
 from qtool.runtime import RunError
@@ -82,7 +82,7 @@ class SampleWorkload:
         plain = self._plain(prepared, planner)
         if not plain.score or verdict_on(plain.score, self.evaluator, self._request.model, settings)["grade"] != "poor":
             return plain
-        if not is_worth_timing(prepared, plain.plans[0].decisions):
+        if not is_worth_timing(prepared, seconds_on_litert(plain.plans[0].decisions)):
             # So small a model is searched in no time, and may well keep its integers.
             opened = [subset.samples for subset in self._observed.samples.all], self._observed.warnings
             self._observe_and_prepare(self._request._replace(settings=settings._replace(effort=NORMAL), opened=opened))

@@ -31,8 +31,8 @@ def seconds_on_litert(decisions: Mapping[Operator, Decision]) -> float:
     return 1e-9 * sum(XNNPACK.nanoseconds(Kernel(op, decision.precision)) for op, decision in decisions.items())
 
 
-def is_worth_timing(prepared: Prepared, decisions: Mapping[Operator, Decision]) -> bool:
-    return is_noticeable(1e9 * seconds_on_litert(decisions), 0, prepared.model.graphs[0])
+def is_worth_timing(prepared: Prepared, seconds: float) -> bool:
+    return is_noticeable(1e9 * seconds, 0, prepared.model.graphs[0])
 
 
 def with_float_activations(prepared: Prepared, op: Operator) -> str:

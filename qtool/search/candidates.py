@@ -52,7 +52,7 @@ class CandidateBuilder:
         self.settings, self.operators = prepared.settings, list(prepared.model.operators())
         self.decisions = decide(prepared)
         self.seconds = speed.seconds_on_litert(self.decisions)
-        self.is_worth_timing = speed.is_worth_timing(prepared, self.decisions)
+        self.is_worth_timing = speed.is_worth_timing(prepared, self.seconds)
         self.adopted: set[str] = set()  # techniques on trial that have shown their gain, and so are part of each draft
         self._edited: dict[tuple[Technique, ...], tuple[Prepared, set[str]]] = {(): (prepared, set())}
 

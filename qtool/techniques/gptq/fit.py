@@ -48,7 +48,8 @@ def rounds_coarsely(op: Operator, planned: Tensor, inputs: LayerInputs) -> bool:
     exact = layers.by_output_channel(op)
     if any(values.size != exact.shape[1] for values in inputs.actual):
         return False
-    rows, some = np.reshape(inputs.actual, (-1, exact.shape[1])), slice(None, None, -(-len(exact) // _GLIMPSED_OUTPUTS))
+    rows = np.reshape(inputs.actual, (-1, exact.shape[1]))
+    some = slice(None, None, -(-len(exact) // _GLIMPSED_OUTPUTS))
     missed = layers.by_output_channel(op, planned.real())[some] - exact[some]
     with np.errstate(all="ignore"):
         signal, noise = ((rows @ weights.T).var(axis=0).sum() for weights in (exact[some], missed))

@@ -36,6 +36,9 @@ def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool]) -
 def fold_tables(model: Model, probe: Probe, keep: Set[Tensor]) -> None:
     """Each result that is no larger than the constants that only it needs, such as resized position embeddings."""
     users: defaultdict[Buffer | None, set[Operator]] = defaultdict(set)
+    for op in model.operators():
+        for tensor in op.operands:
+            users[tensor.data].add(op)
     for graph in model.graphs:
         computed: dict[Tensor, Operator] = {}
         for op in graph.operators:
@@ -43,9 +46,6 @@ def fold_tables(model: Model, probe: Probe, keep: Set[Tensor]) -> None:
                 computed |= dict.fromkeys(op.outputs, op)
         if not computed:
             continue
-        for op in () if users else model.operators():
-            for tensor in op.operands:
-                users[tensor.data].add(op)
         others = (op for op in graph.operators if computed.keys().isdisjoint(op.outputs))
         folded = {}
         for result in dict.fromkeys(tensor for op in others for tensor in op.operands if tensor in computed):
