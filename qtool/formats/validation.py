@@ -28,8 +28,10 @@ def validate(model: Model) -> None:
         _validate_order(graph)
     _validate_calls(model)
     for signature in model.signatures:
-        # ai-edge-quantizer can leave a signature's output ahead of the last DEQUANTIZE, and LiteRT accepts that.
-        if not {*signature.inputs.values()} <= {*signature.graph.inputs}:
+        # Converters have left signatures on the inner side of a port's conversion, and LiteRT loads those files.
+        graph = signature.graph
+        converted = (t for op in graph.operators if op.kind == "QUANTIZE" for t in op.outputs)
+        if not {*signature.inputs.values()} <= {*graph.inputs, *converted}:
             raise Damaged(f"signature {signature.key!r} names a tensor that is no input of its graph")
 
 

@@ -17,6 +17,7 @@ def findings(model: Model, target: Target, is_file: bool) -> Iterator[Finding]:
     """Unless `is_file`, the model is in memory, and could yet be saved in any format."""
     if is_file:
         yield from _container(model, target)
+    yield from _signature_inputs(model)
     if target.static_memory:
         yield from _static_memory(model, target)
     if not target.reads_sparse_weights:
@@ -33,6 +34,15 @@ def _container(model: Model, target: Target) -> Iterator[Finding]:
     if model.extras.get("offset_buffers") and not target.reads_offset_buffers:
         message = f"{target.title} crashes or computes garbage on weights that are stored after the flatbuffer."
         yield Finding("error", None, "offset-buffers", message, convert, target.evidence)
+
+
+def _signature_inputs(model: Model) -> Iterator[Finding]:
+    """Teachable Machine's quantized exports have this."""
+    for signature in model.signatures:
+        for tensor in (tensor for tensor in signature.inputs.values() if tensor not in signature.graph.inputs):
+            message = f"The signature {signature.key!r} names this inner tensor, so a call by it ignores the input."
+            remedy = "Set the input by its index, or quantize the float model with qtool."
+            yield Finding("warning", tensor.name, "signature-input", message, remedy, "run")
 
 
 def _static_memory(model: Model, target: Target) -> Iterator[Finding]:

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 import qtool
-from qtool.model import ArrayBuffer, Quantization, constant
+from qtool.model import ArrayBuffer, Quantization, Signature, constant
 from qtool.runtime import RunError
 from qtool.targets import TARGETS
 from qtool.targets.arena import estimate_arena
@@ -307,3 +308,17 @@ def test_a_loop_must_hand_its_body_the_same_parameters(shared):
     loop = next(op for op in result.operators() if op.kind == "WHILE")
     rescale(next(t for t in loop.subgraphs["body_subgraph_index"].inputs if t.quantization), 2)
     assert "subgraph-scale" in reported(result, "litert")
+
+
+def test_signature_behind_the_input_conversion_is_read_and_warned_of(tmp_path):
+    model, arrays = build("CONV_2D")
+    model = qtool.quantize(model, arrays, mode="int8", effort="fast", input_type="uint8").model
+    graph, path = model.graphs[0], tmp_path / "stale.tflite"
+    model.signatures = [Signature("serve", graph, {"x": graph.operators[0].outputs[0]}, {"y": graph.outputs[0]})]
+    qtool.save(model, path)
+    call = Interpreter(str(path)).get_signature_runner()
+    low, high = (call(x=np.full(graph.inputs[0].shape, code, np.int8))["y"] for code in (-100, 100))
+    assert np.array_equal(low, high)
+    report = qtool.check(path)
+    assert report["ok"]
+    assert [finding["rule"] for finding in report["findings"]] == ["signature-input"]
