@@ -76,9 +76,8 @@ def measure_latency(original: Timed, quantized: Timed, target: Target, sample: S
 
 
 def estimate(model: Model, costs: Costs, graph_index: int = 0) -> float:
-    """In nanoseconds, and in the model's own arithmetic. A loop's body counts once."""
-    own = replace(costs, arithmetic=arithmetic_of(model))
-    return sum(map(own.total, model.graphs[graph_index].with_callees()))
+    """In nanoseconds, and in the model's own arithmetic."""
+    return replace(costs, arithmetic=arithmetic_of(model)).with_callees(model.graphs[graph_index])
 
 
 def slowness(latency: Latency, graph: Graph, costs: Costs, remedy: str) -> str | None:

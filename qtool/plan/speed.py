@@ -48,8 +48,8 @@ def with_float_activations(prepared: Prepared, op: Operator) -> str:
 
 
 def may_leave_integers(prepared: Prepared, op: Operator) -> bool:
-    """Not what the user chose, what shares codes with another graph, or what would then store a table in float."""
-    if prepared.choice_for(op).precision or has_trait(op, Trait.CONTROL_FLOW | Trait.STATEFUL | Trait.CONVERTS):
+    """Not what the user chose, what shares codes with a variable, or what would then store a table in float."""
+    if prepared.choice_for(op).precision or has_trait(op, Trait.STATEFUL | Trait.CONVERTS):
         return False
     if any(tensor in prepared.given_ranges for tensor in op.outputs + op.operands):
         return False
@@ -69,6 +69,7 @@ def faster_precisions(
     settings, costs = prepared.settings, prepared.settings.costs
     assert costs is not None
     free = [op for op in decisions if decisions[op].precision in STATIC and may_leave_integers(prepared, op)]
+    free = [op for op in free if not op.subgraphs]  # what its ports cost lies in other graphs
     if not free:
         return {}
     now = {op: kernel_for(prepared, op, decision.precision) for op, decision in decisions.items()}

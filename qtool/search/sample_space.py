@@ -128,7 +128,7 @@ class SampleSpace:
         key, costs = self._key(overrides), self.settings.costs
         draft = self._latest.get(key) or self._builder.draft(overrides if key else {})
         self._latest = {key: draft}
-        self._times[key] = sum(map(costs.total, draft.graphs)) if costs else 0.0
+        self._times[key] = sum(map(costs.with_callees, draft.entry_graphs())) if costs else 0.0
         return draft
 
     def _score(self, overrides: Overrides, threads: int | None = None) -> Score | None:

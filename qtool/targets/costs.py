@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 from qtool.model import Graph, Operator, Tensor
@@ -15,6 +16,7 @@ from qtool.targets.weight_schemes import WeightScheme
 # A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and
 # no application notices 10 microseconds.
 _MIN_SHARE, _MIN_NANOSECONDS = 0.03, 10_000.0
+_CALL_NANOSECONDS = 80.0  # of one operator, as timed in Keras LSTMs of 32 to 128 units
 
 
 class Kernel(NamedTuple):
@@ -57,6 +59,19 @@ class Costs(ABC):
                 in_float32.update(tensor for tensor in op.outputs if tensor.dtype == "float32")
         return total
 
+    def with_callees(self, graph: Graph) -> float:
+        """Both branches of an IF count. In a loop, calling a small operator takes longer than its arithmetic."""
+
+        @cache  # many operators may call one graph
+        def called(callee: Graph) -> float:
+            return whole(callee) + _CALL_NANOSECONDS * len(list(kernels_of(callee)))
+
+        def whole(own: Graph) -> float:
+            calls = (_iterations(op) * called(callee) for op in own.operators for callee in op.subgraphs.values())
+            return self.total(own) + sum(calls)
+
+        return whole(graph)
+
     def undelegated(self, graph: Graph) -> list[Kernel]:
         return [kernel for kernel in kernels_of(graph) if not self.is_delegated(kernel)]
 
@@ -69,6 +84,13 @@ def is_noticeable(gain: float, total: float, graph: Graph) -> bool:
     """Where only the data tells how large a graph's tensors are, nanoseconds are not known."""
     has_sizes = all(-1 not in tensor.declared_shape[1:] for tensor in graph.inputs)
     return gain > max(_MIN_SHARE * total, _MIN_NANOSECONDS if has_sizes else 0)
+
+
+def _iterations(op: Operator) -> int:
+    """Recurrent layers count up to a constant. Any other loop is taken to run once."""
+    tests = op.subgraphs["cond_subgraph_index"].operators if op.kind == "WHILE" else []
+    limits = [test.operand(1) for test in tests if test.kind == "LESS" and test.operand(1).dtype == "int32"]
+    return max(min((int(t.array().item()) for t in limits if t.is_constant and t.size == 1), default=1), 1)
 
 
 def kernels_of(graph: Graph) -> Iterator[Kernel]:

@@ -4,10 +4,13 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import qtool
+from qtool.evaluation.latency import estimate
 from qtool.model import Operator
+from qtool.targets.xnnpack import XNNPACK
 from tests.accuracy.blocks import concatenate
 from tests.accuracy.trials import Trial
 from tests.support.builder import Builder
+from tests.support.flow_models import repeat
 
 STATE = (1, 12)
 
@@ -30,6 +33,29 @@ def test_loop_has_ranges_from_every_iteration(b, trial):
     verdict = trial(results[1], callees=callees.values()).quantize(prefer="integer")
     assert verdict.sqnr > 25
     assert verdict.wide <= {"WHILE"}
+
+
+def counted_loop(b, count):
+    """It loses half of its values' size in each iteration."""
+    rotation = 0.5 * np.linalg.qr(b.weights(12, 12))[0]
+    y = repeat(b, b.input(STATE), lambda body, x: body.dense(x, 12, weights=rotation, bias=np.zeros(12)), "loop", count)
+    return y, b.finish(y).with_callees()[1:]
+
+
+def test_default_gives_a_loop_float_state_where_integers_lose_it(b, trial):
+    y, callees = counted_loop(b, 10)
+    case = trial(y, callees=callees)
+    assert case.quantize(prefer="integer", allow_broken=True).sqnr < 10
+    assert case.quantize().sqnr > 30
+
+
+def test_estimate_counts_each_iteration():
+    def nanoseconds(count):
+        b = Builder()
+        y, callees = counted_loop(b, count)
+        return estimate(b.model(y, callees=callees), XNNPACK)
+
+    assert 9 < nanoseconds(100) / nanoseconds(10) <= 10.001
 
 
 def leaky_sum(b, x, state):
