@@ -55,7 +55,8 @@ class SampleWorkload:
             require_all_quantized(self._prepared, decide(self._prepared))
 
     def quantize(self) -> Quantized:
-        settings, prepared, planner = self._settings, self._prepared, Planner(self._observed.feedback)
+        settings, prepared = self._settings, self._prepared
+        planner = Planner(self._observed.feedback, {each.samples.graph_index for each in self._observed.samples.all})
         if not (settings.max_bytes or settings.goals or (self.evaluator and settings.effort.refines)):
             return self._without_search(planner)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -29,6 +29,7 @@ from qtool.plan.prepared import Prepared
 from qtool.plan.raw_inputs import default_input_type
 from qtool.targets.modes import STATIC
 from qtool.targets.weight_schemes import WeightScheme
+from qtool.transforms.layers import is_layer, output_channels, role_of
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.useful_ranges import useful_ranges
 
@@ -70,8 +71,9 @@ class Plan:
 class Planner:
     """Remembers the weights that it has quantized, so that shared ones stay shared and a second plan is cheap."""
 
-    def __init__(self, feedback: Sequence[tuple[int, int, int]] = ()) -> None:
+    def __init__(self, feedback: Sequence[tuple[int, int, int]] = (), fitted_graphs: Collection[int] = ()) -> None:
         self._feedback = feedback  # (graph, output, input), as indices
+        self._fitted_graphs = fitted_graphs  # GPTQ will round their layers anew
         self._params: dict[object, Quantization] = {}
         self._constants: dict[object, Tensor] = {}
 
@@ -98,10 +100,13 @@ class Planner:
         users: defaultdict[int, list[Slot]] = defaultdict(list)  # shared weights have one object for their parameters
         for slot, chosen in params.items():
             users[id(chosen)].append(slot)
+        fitted = {op for index in self._fitted_graphs for op in prepared.model.graphs[index].operators}
         for slots in users.values():
             shared = with_room_for_biases(plan, slots, params[slots[0]])
+            cancels = prepared.settings.effort.refines and not shared.block_size
+            cancels = cancels and all(op not in fitted and _gains_by_squant(op) for op, _ in slots)
             for slot in slots:
-                self._plan_weights(plan, slot, shared)
+                self._plan_weights(plan, slot, shared, cancels)
         return plan
 
     def _weight_params(self, prepared: Prepared, slot: Slot, form: WeightScheme) -> Quantization:
@@ -119,7 +124,7 @@ class Planner:
             self._params.setdefault(key, params)  # another thread's may have come first
         return self._params[key]
 
-    def _plan_weights(self, plan: Plan, slot: Slot, params: Quantization) -> None:
+    def _plan_weights(self, plan: Plan, slot: Slot, params: Quantization, cancels_errors: bool) -> None:
         op, position = slot
         tensor, precision = op.operand(position), plan.precision_of(op)
         if precision in STATIC and op.kind == "EMBEDDING_LOOKUP":
@@ -131,7 +136,9 @@ class Planner:
             )
         dtype = plan.weight_schemes[slot].dtype
         key = (tensor.data, tensor.shape, dtype, params.axis, params.block_size, hash(params.scale.tobytes()))
-        if key not in self._constants:
+        if key not in self._constants and cancels_errors:
+            self._constants.setdefault(key, weights.squant_constant(tensor, dtype, params, role_of(op).axis(op)))
+        elif key not in self._constants:
             self._constants.setdefault(key, weights.quantized_constant(tensor, dtype, params))
         plan.constants[slot] = self._constants[key]
 
@@ -174,6 +181,13 @@ def _weight_schemes(prepared: Prepared, plan: Plan) -> dict[Slot, WeightScheme]:
                 decision = decision._replace(reason=f"{settings.target.title} cannot read its weights as int4")
         plan.decisions[op] = decision
     return plan.weight_schemes
+
+
+def _gains_by_squant(op: Operator) -> bool:
+    """A transformer's dense layers read centred tokens, and would gain half a decibel for several times the work."""
+    if op.kind == "FULLY_CONNECTED":
+        return is_layer(op) and op.outputs[0].size == output_channels(op)
+    return op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and is_layer(op)
 
 
 def _unfit_for_their_scales(prepared: Prepared, plan: Plan) -> dict[Operator, str]:

@@ -15,6 +15,7 @@ from qtool.options.rules import anchor
 from qtool.plan import lstm, speed
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.prepared import Prepared
+from qtool.plan.small_layers import small_layers
 from qtool.targets.modes import STATIC
 from qtool.transforms.layers import is_float_constant
 from qtool.transforms.useful_ranges import keeps_values, useful_ranges
@@ -65,6 +66,7 @@ def decide(prepared: Prepared) -> dict[Operator, Decision]:
         else:
             own = {op: _decide_weights(prepared, op) for op in operators}
             decisions |= own | (speed.unpacked_layers(prepared, graph, own) if prepared.settings.costs else {})
+    decisions |= small_layers(prepared)
     _keep_loop_conditions(prepared.model, decisions)
     _align_variables(prepared.model, decisions)
     return decisions

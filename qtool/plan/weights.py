@@ -15,6 +15,7 @@ from qtool.numerics import QuantParams, quantize
 from qtool.numerics.statistics import row_min_max
 from qtool.solvers.grids import grid_scales, may_lie_on_grid
 from qtool.solvers.scales import best_shrinks, block_scales, scales_for, weight_bounds
+from qtool.solvers.squant import squant
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import real_slabs
@@ -121,6 +122,22 @@ def quantized_constant(tensor: Tensor, dtype: str, params: Quantization, is_weig
 
     size = stored_bytes(dtype, tensor.size)
     return _stored(tensor, dtype, params, LazyBuffer(size, slabs, may_keep=size < _KEPT_BYTES), bounds)
+
+
+def squant_constant(tensor: Tensor, dtype: str, params: Quantization, axis: int) -> Tensor:
+    """A filter or matrix whose errors cancel in each output channel. Those lie along its first or its last `axis`."""
+    bounds = weight_bounds(dtype)
+
+    def slabs() -> Iterator[Array]:
+        for start, slab in real_slabs(tensor):
+            rows, (scale, zero_point, *_) = np.moveaxis(slab, axis, 0), params.of_slab(start, slab.shape, tensor.shape)
+            steps = rows.reshape(len(rows), -1, rows.shape[-1]) / scale.reshape(-1, 1, 1)
+            steps += zero_point.reshape(-1, 1, 1).astype(np.float32)
+            codes = np.moveaxis(squant(steps, bounds).reshape(rows.shape), 0, axis)
+            yield pack_int4(codes.astype(np.int8, "C")) if dtype == "int4" else codes.astype(dtype, "C")
+
+    size = stored_bytes(dtype, tensor.size)
+    return _stored(tensor, dtype, params, LazyBuffer(size, slabs, may_keep=size < _KEPT_BYTES), ("squant", axis))
 
 
 def with_codes(tensor: Tensor, codes: Array, dtype: str, params: Quantization) -> Tensor:
