@@ -19,6 +19,13 @@ def pooled():
     return b.model(b.op("MEAN", [features, [1, 2]], (1, 64))), b.samples(16)
 
 
+def flat_mask():
+    b = Builder()
+    scores = b.op("SOFTMAX", [b.conv(b.input((1, 12, 12, 3)), 2)], beta=1.0)
+    foreground = b.op("SLICE", [scores, [0, 0, 0, 1], [1, 12, 12, 1]], (1, 12, 12, 1))
+    return b.model(b.op("RESHAPE", [foreground, [1, 144]], (1, 144))), b.samples(16)
+
+
 def constant(values):
     return answering(values), np.float32(RANDOM.random((4, 32, 32, 3)))
 
@@ -27,6 +34,7 @@ MODELS = {
     "many classes": ("classify", lambda: linear(np.eye(50), 8 * np.eye(50) + RANDOM.normal(size=(50, 50)))),
     "two classes": ("classify", lambda: linear(np.outer([1, -0.9], np.ones(4)), RANDOM.normal(size=(32, 4)))),
     "features": ("embed", pooled),
+    "a flattened mask": (None, flat_mask),
     "boxes": ("detect", lambda: constant(yolo_rows([(0.5, 0.5, 0.2, 0.2, 0.9, 0)]))),
     "a few quantities": (None, lambda: linear(np.eye(3), RANDOM.normal(size=(32, 3)))),
     "many quantities": (None, lambda: linear(np.eye(50), RANDOM.normal(size=(32, 50)))),

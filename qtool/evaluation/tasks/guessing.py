@@ -123,8 +123,10 @@ def _is_pooled(graph: Graph, tensor: Tensor) -> bool:
     """Whether the last layers' features, of many pixels or tokens, are averaged or one token is picked."""
     operators = tail(graph, tensor)
     others = [op for op in operators if not record_of(op).is_layer]
-    pools = (source for op in others for source in op.operands[:1] if source.size > op.outputs[0].size)
-    return len(others) < len(operators) and any(len(source.shape) > 2 for source in pools)
+    shrunk = ((source, op.outputs[0]) for op in others for source in op.operands[:1] if len(source.shape) > 2)
+    # One channel of a mask is smaller than its source too, but keeps its pixels.
+    pools = (source.size > result.size and sum(side > 1 for side in result.shape[1:]) <= 1 for source, result in shrunk)
+    return len(others) < len(operators) and any(pools)
 
 
 def _kind_of_linear_head(rows: Array) -> str | None:
