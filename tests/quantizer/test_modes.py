@@ -150,3 +150,14 @@ def test_an_operator_that_the_target_lacks_writes_nothing(tmp_path):
         qtool.quantize(model, b.samples(), **options)
     assert not list(tmp_path.iterdir())
     assert qtool.quantize(model, b.samples(), cut_at="hidden", **options).report["sqnr_db"] > 30
+
+
+def test_long_names_are_not_repeated_for_each_group(tmp_path):
+    b = Builder()
+    y = b.conv(b.input((1, 4, 4, 256)), 256, weights=b.weights(256, 3, 3, 8))
+    for tensor in [*b.graph.operators[0].operands, y]:
+        tensor.name += "/module" * 150
+    qtool.save(model := b.model(y), original := tmp_path / "float.tflite")
+    result = qtool.quantize(model, b.samples(16), mode="weight-only", output=tmp_path / "small.tflite").report
+    assert result["sqnr_db"] > 40
+    assert result["output"]["bytes"] < 0.75 * original.stat().st_size

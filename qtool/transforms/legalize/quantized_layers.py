@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,6 +63,10 @@ def convolution_for_each_group(op: Operator, producers: Producers) -> list[Opera
         parts.append(_like(result, f"group_{group}", count))
         inputs = [channels, share(weights, group), share(op.input(2), group)]
         steps.append(op.replace(inputs=inputs, outputs=parts[-1:]))
+    # An exporter's names run to a kilobyte, and in hundreds of groups they would outweigh the weights.
+    added = dict.fromkeys(tensor for step in steps for tensor in step.operands + step.outputs if tensor is not x)
+    for number, tensor in enumerate(added):
+        tensor.name = f"groups_{zlib.crc32(result.name.encode(errors='replace')):08x}/{number}"
     return [*steps, Operator("CONCATENATION", list(parts), [result], {"axis": 3})]
 
 
