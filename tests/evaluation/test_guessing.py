@@ -38,6 +38,7 @@ MODELS = {
     "boxes": ("detect", lambda: constant(yolo_rows([(0.5, 0.5, 0.2, 0.2, 0.9, 0)]))),
     "a few quantities": (None, lambda: linear(np.eye(3), RANDOM.normal(size=(32, 3)))),
     "many quantities": (None, lambda: linear(np.eye(50), RANDOM.normal(size=(32, 50)))),
+    "characters": (None, lambda: constant(RANDOM.dirichlet(np.full(20, 0.05), (1, 50)))),
     "tokens": (None, lambda: constant(RANDOM.normal(size=(1, 197, 64)))),
 }
 

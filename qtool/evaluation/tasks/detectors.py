@@ -191,6 +191,8 @@ class Yolo(Detector):
             return False
         if self._is_ranked(exact):
             return True
+        if np.allclose(reference[self._position].sum(axis=-1), 1, atol=0.01):
+            return False  # the probabilities of each step, as a text recognizer has them
         # A box has a size, whereas features and the logits of tokens are of either sign.
         return bool((exact[..., 2:4] >= 0).mean() > 0.9) and _is_mostly_background(exact[..., 4])
 
