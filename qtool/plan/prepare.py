@@ -19,7 +19,7 @@ from qtool.plan.prepared import Prepared
 from qtool.runtime.probe import probe, run_part
 from qtool.targets.float16_arithmetic import set_arithmetic
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
-from qtool.transforms.canonicalize.drop_identities import drop_identities
+from qtool.transforms.canonicalize.drop_identities import drop_identities, drop_loop_casts
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fuse import fuse
@@ -144,6 +144,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     context = Context(
         stats, precision, wants_integers, wants_integers or target.needs_ranges, takes, takes_float, run_part
     )
+    drop_loop_casts(model, matches.keep)
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     fold_tables(model, probe, matches.keep)
     for graph in model.graphs:

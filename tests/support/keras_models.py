@@ -60,7 +60,7 @@ def flex(b, action, inputs, shape=(), dtype="variant"):
     return result
 
 
-def recurrent(collects_in_list, steps=6, units=8):
+def recurrent(collects_in_list, steps=6, units=8, casts=False):
     """A SimpleRNN that returns its sequence, gathered in a TensorList or by slicing and joining."""
     b, condition, body = Builder(), Builder(1, "condition"), Builder(2, "body")
     x = b.input((1, steps, 4))
@@ -91,6 +91,7 @@ def recurrent(collects_in_list, steps=6, units=8):
         before.shape_signature = after.shape_signature = (-1, 1, units)
         step = body.op("RESHAPE", [state, [1, 1, units]], (1, 1, units))
         rows = body.op("CONCATENATION", [before, step, after], rows.shape)
+        rows = body.op("CAST", [rows]) if casts else rows
     body.finish(following, rows, state, inputs)
     rows = call(b, "WHILE", start, start, cond=condition.graph, body=body.graph)[1]
     rows = flex(b, "Stack", [rows, [-1, units]], (steps, 1, units), "float32") if collects_in_list else rows

@@ -137,6 +137,13 @@ def test_no_figure_is_claimed_past_a_list_operator_that_stays():
         qtool.quantize(model, noise_for(model), min_sqnr=10)
 
 
+def test_the_cast_that_older_converters_leave_in_a_loop_does_not_keep_it_from_an_npu():
+    model = keras_models.recurrent(False, casts=True)
+    result = qtool.quantize(model, arrays := noise_for(model), target="npu", effort="fast")
+    assert {"CAST", "DYNAMIC_UPDATE_SLICE"}.isdisjoint(kinds(result.model))
+    assert sqnr_on("litert", model, result.model, arrays) > 28
+
+
 def test_a_loop_is_written_out_for_a_target_that_cannot_run_it():
     model = keras_models.recurrent(False)
     result, stats = fixed(model), Statistics()

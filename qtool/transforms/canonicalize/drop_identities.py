@@ -1,4 +1,4 @@
-"""Removes factors that cancel, such as the pairs of -1 that onnx2tf leaves within a swish.
+"""Removes casts to the same type, and factors that cancel, such as the pairs of -1 that onnx2tf leaves in a swish.
 
 In integers each would round again, and they hide the activation from the passes that know it.
 """
@@ -7,9 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from qtool.model import Array, Graph, Tensor
+from qtool.model import Array, Graph, Model, Tensor
 from qtool.transforms.canonicalize.fuse import affine_step
 from qtool.transforms.editing import prune, redirect_readers
+
+
+def drop_loop_casts(model: Model, keep: Set[Tensor]) -> None:
+    """TensorFlow 2.3 to 2.5 return a recurrent layer's buffer of steps through such a cast, in every iteration."""
+    for body in (op.subgraphs["body_subgraph_index"] for op in list(model.operators()) if op.kind == "WHILE"):
+        producers = body.producers()
+        for position, result in enumerate(body.outputs):
+            if (op := producers.get(result)) and op.kind == "CAST" and result not in keep:
+                source = op.operand(0)
+                if source.dtype == result.dtype == "float32" and source in producers and source not in body.outputs:
+                    body.outputs[position] = source
+        prune(body)
 
 
 def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
