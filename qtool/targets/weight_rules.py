@@ -52,6 +52,9 @@ def bias_rules(view: OperatorView) -> Iterator[Finding]:
     elif bias.quantization and not _has_product_scale(view, bias):
         message = "the kernel takes the bias's scale to be input scale times weight scale, and it is not"
         yield view.finding("error", "bias-scale", message, view.requantize, bias)
+    elif _loses_bias(view, bias):
+        message = "a filter's weights are so small that the kernel rounds its multiplier to zero, and loses its bias"
+        yield view.finding("error", "scale-ratio", message, view.requantize, bias)
 
 
 def _bias_type(view: OperatorView, bias: Tensor) -> Iterator[Finding]:
@@ -71,7 +74,18 @@ def _has_product_scale(view: OperatorView, bias: Tensor) -> bool:
     stored, expected = params(bias).scale.ravel(), product_scale(view)
     if stored.size not in (1, expected.size) and expected.size != 1:
         return False
-    return bool((np.abs(stored - expected) <= 0.02 * expected + np.finfo(np.float32).tiny).all())
+    # TensorFlow's converter gives many layers one bias of zeros. Kernels then ask only that it be close to a step.
+    is_zero = bias.is_constant and not bias.array().any()
+    unit = np.maximum(expected, scale(view.outputs[0])) if is_zero else expected
+    return bool((np.abs(stored - expected) <= 0.02 * unit + np.finfo(np.float32).tiny).all())
+
+
+def _loses_bias(view: OperatorView, bias: Tensor) -> bool:
+    """A multiplier this small counts as zero. Only a bias of more than 32 bits is still worth a step then."""
+    if bias.dtype != "int64" or not bias.is_constant or not scale(view.outputs[0]):
+        return False
+    multipliers = np.resize(product_scale(view) / scale(view.outputs[0]), bias.size)
+    return bool(((multipliers < 2.0**-32) & (np.abs(bias.array().ravel() * multipliers) >= 1)).any())
 
 
 def product_scale(view: OperatorView) -> np.typing.NDArray[np.float64]:

@@ -42,6 +42,12 @@ def rescale(tensor, factor=1.0, zero_point=None):
     tensor.quantization = old._replace(scale=old.scale * np.float32(factor), zero_point=zero_points)
 
 
+def pruned_filters(op):
+    """Nothing is left of the result but the bias, which the kernel then drops."""
+    rescale(op.operand(1), 1e-9)
+    restore(op.operand(2), "int64", op.operand(2).quantization.scale * np.float32(1e-9))
+
+
 def restore(tensor, dtype, scale, axis=0):
     """Stores a constant's real values in another form."""
     real = tensor.real()
@@ -122,6 +128,7 @@ FAULTS = [
         lambda op: restore(op.operand(2), "int32", op.operand(2).quantization.scale / 30),
     ),
     ("scale-ratio", "litert", "CONV_2D", "int8", lambda op: rescale(op.outputs[0], 1e-7)),
+    ("scale-ratio", "litert", "CONV_2D", "int16", pruned_filters),
     ("power-of-two-scales", "litert", "ADD", "int16", shifting_sum),
     ("prelu-slope", "litert", "PRELU", "int8", float_slope),
     ("value-range", "litert", "LESS", "int8", small_values),
@@ -322,3 +329,13 @@ def test_signature_behind_the_input_conversion_is_read_and_warned_of(tmp_path):
     report = qtool.check(path)
     assert report["ok"]
     assert [finding["rule"] for finding in report["findings"]] == ["signature-input"]
+
+
+def test_a_bias_of_zeros_may_have_the_scale_of_another_layer():
+    model, arrays, _ = quantized("CONV_2D")
+    bias = next(op for op in model.operators() if op.kind == "CONV_2D").operand(2)
+    bias.data = ArrayBuffer(np.zeros(bias.shape, np.int32))
+    expected = outputs(model, arrays, "builtin")
+    rescale(bias, 3)
+    assert not reported(model, "litert")
+    assert not goes_wrong(model, arrays, expected, "xnnpack")
