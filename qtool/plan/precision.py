@@ -86,7 +86,7 @@ def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
     if settings.mode == "float16" and "float16t" not in settings.target.accepted_forms(op, "weight-only"):
         precision = "weight-only" if settings.target.refusal(op, "dynamic") else "dynamic"
         return Decision(precision, f"{settings.target.title} cannot read its weights as float16")
-    if settings.mode == "dynamic" and (reason := settings.target.refusal(op, "dynamic")):
+    if settings.mode == "dynamic" and (reason := settings.target.why_unpacked(op)):
         return Decision("weight-only", reason)
     return Decision(settings.mode)
 

@@ -142,6 +142,12 @@ class Gpu(TFLiteKernels):
             return None
         return super().weight_scheme(op, precision, weights, granularity, block_size)
 
+    def why_unpacked(self, op: Operator) -> str | None:
+        """The GPU computes both forms alike."""
+        if op.kind == "DEPTHWISE_CONV_2D":
+            return "a CPU that stands in for the GPU would round its uneven channels to one scale"
+        return super().why_unpacked(op)
+
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         gather_as_lookup(graph, keep)
         matmuls_as_dense(graph, stats, keep)

@@ -149,6 +149,10 @@ class Target(Capabilities):
         """Its rules that concern more than one operator."""
         yield from ()
 
+    def why_unpacked(self, op: Operator) -> str | None:
+        """Why a layer is weight-only in the mode `dynamic`, if it is."""
+        return self.refusal(op, "dynamic")
+
     def weight_findings(self, model: Model) -> Iterator[Finding]:
         """Its rules that must read the weights, which only `check` takes the time for."""
         yield from ()

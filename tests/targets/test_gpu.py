@@ -8,6 +8,7 @@ from qtool.errors import GateError, UsageError
 from qtool.runtime import gpu
 from qtool.targets import gpu_hazards
 from tests.support import litert
+from tests.support.builder import Builder
 from tests.support.devices import outputs
 from tests.support.gpu_cases import DECLINED, HAZARDS, OVERFLOWS, layer_norm, masked, share_of_sum, side_by_side
 from tests.support.operator_cases import build
@@ -48,6 +49,13 @@ def test_an_equivalent_form_takes_any_batch(name):
     for tensor in (*model.graphs[0].inputs, *model.graphs[0].outputs):
         tensor.shape_signature = (-1, *tensor.shape[1:])
     assert agreement(model, qtool.quantize(model, **options).model, [array[None, :3, 0]]) > 15
+
+
+def test_a_cpu_that_stands_in_keeps_the_small_channels_of_a_depthwise_layer():
+    b, sizes = Builder(), np.geomspace(1, 1000, 16)
+    model = b.model(b.depthwise(b.input((1, 8, 8, 16)), weights=b.weights(1, 3, 3, 16) / sizes))
+    arrays = [np.float32(b.samples(16)[0] * sizes)]
+    assert agreement(model, qtool.quantize(model, arrays, target="gpu").model, [arrays[0][:, None]]) > 35
 
 
 def test_int16_activations_are_warned_of():
