@@ -37,7 +37,8 @@ def is_worth_timing(prepared: Prepared, seconds: float) -> bool:
 
 def with_float_activations(prepared: Prepared, op: Operator) -> str:
     """The fastest such precision that keeps its weights small."""
-    costs, target = prepared.settings.costs, prepared.settings.target
+    target = prepared.settings.target
+    costs = target.costs  # a goal asks this even where integers are preferred
     assert costs is not None
     if not _has_weights(op):
         return "float32"

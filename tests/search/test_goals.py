@@ -31,6 +31,12 @@ def test_only_the_weak_spot_is_widened(case):
     assert all("--min-sqnr 25" in op["reason"] for op in verdict.report["wide_operators"])
 
 
+def test_a_goal_widens_where_integers_are_preferred_too(case):
+    verdict = case.quantize(min_sqnr=25, prefer="integer")
+    assert verdict.sqnr > 25
+    assert set(wide_operators(verdict.path)) == WEAK_SPOT
+
+
 def test_weights_become_float_only_where_small_ones_cannot_reach_the_goal(case):
     best_with_small_weights = case.quantize(mode="weight-only").sqnr
     modest = case.quantize(min_sqnr=best_with_small_weights - 3)
