@@ -108,11 +108,13 @@ def recipe_of(options: Mapping[str, Any], settings: Settings, plan: Plan, widene
     if "cpu" in options:
         recipe["cpu"] = resolve_cpu(options["cpu"])
     with_int8 = {op for (op, _), form in plan.weight_schemes.items() if form.dtype == "int8"}
+    measured = [op for op, decision in plan.decisions.items() if decision.measured]
+    if settings.goals and settings.may_widen_layers and not measured:  # without a rule, the margin would apply
+        measured = [op for op, decision in plan.decisions.items() if op.outputs and not decision.forced][:1]
     found = [
-        {"tensor": glob.escape(op.name), "precision": decision.precision, "found": True}
+        {"tensor": glob.escape(op.name), "precision": plan.precision_of(op), "found": True}
         | ({"weights": "int8"} if settings.weights == "int4" and op in with_int8 else {})
-        for op, decision in plan.decisions.items()
-        if decision.measured
+        for op in measured
     ]
     # Each signature has a name of its own for the same weights.
     types = {op.operand(position).name: each.form.dtype for each in widened for op, position in each.users}

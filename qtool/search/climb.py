@@ -105,7 +105,8 @@ class Climb:
             return
         sensitivity.divide(self._settings.effort.trials // 3)
         latest = next((each for each in reversed(self._attempts) if 1 < each.error < math.inf), None)
-        for _ in range(self._settings.effort.fits):
+        # Without a plain form to fall back on, giving up costs the most bytes.
+        for _ in range(self._settings.effort.fits * (1 if plain else 2)):
             error = self._draft_error(latest) if latest else 0
             slope = max((latest.error - floor) / error, _LEAST_LEFT) if latest and error else _LEFT_BY_A_FIT
             # Where a mix with room to spare would gain too little, one that may just pass is worth a fit.
@@ -158,8 +159,8 @@ def for_goals(space: Space, start: Overrides) -> Fitted:
     if goals.error(first) <= 1:
         return first
     goals.require_float_to_pass()
-    for ladder in filter(None, space.goal_ladders(start, f"needed for {goals}")):
-        climb = Climb(space, start, ladder, goals)
+    for lowest, ladder in space.goal_ladders(start, f"needed for {goals}"):
+        climb = Climb(space, lowest, ladder, goals)
         climb.approach(from_lowest=True)
         if found := climb.cheapest(1) or climb.highest():
             return found

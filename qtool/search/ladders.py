@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -132,8 +133,25 @@ class Ladders:
             return [*narrow_types, *small, *(["float32"] if large_weights and self._may_float else [])]
 
         positions = [at for at, choice in self._now.items() if choice.precision != "float32" or choice.for_speed]
-        ladder = self._ladder(positions, forms, Choice(None, reason, measured=True))
-        return self._with_int8_weights(ladder) if large_weights and self._settings.weights == "int4" else ladder
+        return self._ladder(positions, forms, Choice(None, reason, measured=True))
+
+    def to_float_weights(self, reason: str) -> Ladder:
+        """For the layers that have float activations already."""
+        layers = (at for at, choice in self._now.items() if choice.precision in ("dynamic", "weight-only"))
+        return self._ladder(layers, lambda _: ["float32"], Choice(None, reason, measured=True))
+
+    def to_int8_weights(self, reason: str) -> Ladder:
+        """From int4. The cost is a share of the weights. With float activations, the faster kernel may change too."""
+        in_int8 = replace(self._prepared, settings=self._settings._replace(weights="int8"))
+        counts = {at: _weight_count(op) for at in self._now if weight_positions(op := self._operators[at])}
+
+        def rungs(at: int) -> list[Rung]:
+            op, now = self._operators[at], self._now[at]
+            fastest = now.precision in ("dynamic", "weight-only") and fastest_and_most_accurate(in_int8, op)[0]
+            wide = now._replace(precision=fastest or now.precision, reason=reason, weights="int8", measured=True)
+            return [Rung({at: now}, 0), Rung({at: wide}, counts[at] / sum(counts.values()), op.operand(0).size, True)]
+
+        return [rungs(at) for at in counts if counts[at]]
 
     def of_weights(self) -> Ladder:
         """Int4, int4 in blocks and int8, for each buffer whose users can all read them. The cost is in bytes."""
@@ -203,15 +221,6 @@ class Ladders:
             return Rung({position: choice}, slower + larger, op.operand(0).size if macs(op) else 0, larger > 0)
 
         return rung
-
-    def _with_int8_weights(self, ladder: Ladder) -> Ladder:
-        """Puts the lowest rung with int8 weights below the float one. They add a seventh of what float adds."""
-        for rungs in ladder:
-            ((position, choice),) = rungs[0].overrides.items()
-            overrides = {position: choice._replace(weights="int8", measured=True)}
-            int8 = rungs[-1]._replace(overrides=overrides, cost=rungs[-1].cost / 7)
-            rungs.insert(-1, int8 if weight_positions(self._operators[position]) else rungs[-2])
-        return ladder
 
     def _unlike_heads(self) -> Iterator[Operator]:
         """The last layers ahead of a float output whose columns are in unlike units."""

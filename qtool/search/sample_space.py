@@ -45,9 +45,25 @@ class SampleSpace:
     def weight_ladder(self, start: Overrides) -> Ladder:
         return Ladders(self._builder, start).of_weights()
 
-    def goal_ladders(self, start: Overrides, reason: str) -> Iterator[Ladder]:
-        """Float weights come last, after small weights with float activations."""
-        return (Ladders(self._builder, start).for_goal(reason, large_weights) for large_weights in (False, True))
+    def goal_ladders(self, start: Overrides, reason: str) -> Iterator[tuple[Overrides, Ladder]]:
+        """Float weights come last, after small weights with float activations. Each ladder widens one thing."""
+
+        def on_rung(ladder: Ladder, rung: int = -1) -> Overrides:
+            return self.widened(start, overrides_of(ladder, [rung] * len(ladder)))
+
+        if self.settings.weights == "int4":
+            if small := Ladders(self._builder, start).for_goal(reason, large_weights=False):
+                yield start, small
+                start = on_rung(small, -2) if self.settings.costs else start
+            if eight_bits := Ladders(self._builder, start).to_int8_weights(reason):
+                yield start, eight_bits
+                start = on_rung(eight_bits)
+        if small := Ladders(self._builder, start).for_goal(reason, large_weights=False):
+            yield start, small
+            # Only the weights are left to blame then. Beside integer activations, drafts would not show which.
+            start = on_rung(small) if self.settings.costs else start
+        if large := Ladders(self._builder, start).for_goal(reason, large_weights=True):
+            yield start, large
 
     def weight_sensitivity(self, start: Overrides, ladder: Ladder) -> Sensitivity:
         if self._builder.evaluator:

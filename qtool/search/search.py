@@ -19,7 +19,7 @@ from qtool.progress import Progress
 from qtool.search.arithmetic import Found, with_best_arithmetic
 from qtool.search.candidates import Candidate, CandidateBuilder, Finish
 from qtool.search.climb import NO_COST, SAME, Climb, for_goals
-from qtool.search.constraints import Margin, margin_loss, total_loss
+from qtool.search.constraints import CLEARLY, Margin, margin_loss, total_loss
 from qtool.search.fitting import Fitter, Step
 from qtool.search.ladders import Ladder, Ladders
 from qtool.search.sample_space import SampleSpace
@@ -34,6 +34,7 @@ from qtool.workloads.samples import Observed
 _RESCUE = 2.5
 _MOST_MENDED = 20.0  # 13 dB, the most that the techniques were seen to gain
 _DESTROYED = 4.0  # a mean square, so twice the margin
+_GROWTH, _MOST_GROWTH = 1.15, 3  # of a file with int8 weights by float layers: by default, and short of the float model
 _MENDABLE = 6.0  # a fit leaves a tenth to a third of a draft's error, since it also mends the rounding of weights
 
 
@@ -173,4 +174,28 @@ class _Search:
         climb = Climb(self._space, start, ladder, Margin())
         is_likely = self._space.loss(start, margin_loss) <= _MENDABLE
         climb.approach(from_lowest=is_likely or self._settings.max_bytes is not None)
-        return climb.cheapest(1) or climb.as_good_as_any()
+        return climb.cheapest(1) or self._with_few_float_weights(climb.as_good_as_any())
+
+    def _with_few_float_weights(self, best: Fitted) -> Fitted:
+        """Where int8 weights alone miss the margin, one small layer may be to blame, such as a regression head.
+
+        A size's spare bytes go to such layers. Without one, the file grows only if that mends a great loss.
+        """
+        given, loss = self._settings.max_bytes, margin_loss(best.score)
+        has_int4 = self._settings.weights == "int4" or any(each.weights == "int4" for each in best.overrides.values())
+        if has_int4 or loss <= (1 if given else _DESTROYED):
+            return best
+        reason = "int8 weights would lose too much accuracy"
+        if not (ladder := Ladders(self._builder, best.overrides).to_float_weights(reason)):
+            return best
+        sensitivity = self._space.sensitivity(best.overrides, ladder, margin_loss)
+        limit = min(given, _MOST_GROWTH * best.size) if given else _GROWTH * best.size
+        share = limit / best.size - 1
+        while True:  # a cost is a share of the weights' bytes, but counts shared ones for each user
+            chosen, cost = sensitivity.most_accurate_within(share)
+            if not cost or self._space.draft_size(overrides := self._space.widened(best.overrides, chosen)) <= limit:
+                break
+            share = 0.8 * cost
+        wider = self._fit(overrides) if cost else best
+        is_better = (1 + SAME if given else CLEARLY) * margin_loss(wider.score) < loss
+        return wider if is_better and wider.size <= limit else best

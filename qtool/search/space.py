@@ -40,8 +40,8 @@ class Space(Protocol):
     def weight_ladder(self, start: Overrides) -> Ladder:
         """The forms of each matrix. The cost is in bytes."""
 
-    def goal_ladders(self, start: Overrides, reason: str) -> Iterator[Ladder]:
-        """What a goal may widen, one ladder after another. The cost is a share of the model."""
+    def goal_ladders(self, start: Overrides, reason: str) -> Iterator[tuple[Overrides, Ladder]]:
+        """What a goal may widen, one ladder after another, each with its start. The cost is a share of the model."""
 
     def weight_sensitivity(self, start: Overrides, ladder: Ladder) -> Sensitivity:
         """In any unit of error."""

@@ -56,14 +56,16 @@ class TextSpace:
             for at, weights in enumerate(self._forms)
         ]
 
-    def goal_ladders(self, start: Overrides, reason: str) -> Iterator[Ladder]:
+    def goal_ladders(self, start: Overrides, reason: str) -> Iterator[tuple[Overrides, Ladder]]:
         """None within a size, where the start is already the most accurate."""
         ladder = [] if self.settings.max_bytes else self.weight_ladder(start)
         total = sum(rungs[0].cost for rungs in ladder)
-        yield [
+        shares = [
             [rung._replace(cost=(rung.cost - rungs[0].cost) / total, stores_more=rung != rungs[0]) for rung in rungs]
             for rungs in ladder
         ]
+        if shares:
+            yield start, shares
 
     def weight_sensitivity(self, start: Overrides, ladder: Ladder) -> Sensitivity:
         return KnownSensitivity(ladder, self._divergences)
