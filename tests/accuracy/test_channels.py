@@ -50,6 +50,18 @@ def test_channels_keep_room_for_classes_that_calibration_did_not_see(b, trial, s
     assert trial(y, calibration=photos(100), fresh=photos(200)).quantize(mode="int8").sqnr > 27
 
 
+def test_dense_units_keep_room_for_classes_that_calibration_did_not_see(b, trial):
+    def rows(count):
+        (x,) = b.samples(count)
+        x[np.arange(count), b.random.integers(192, size=count)] += 20
+        return [x]
+
+    gains = np.geomspace(0.01, 1, 192)
+    units = b.dense(b.input((1, 192)), 192, "RELU", np.diag(gains), bias=np.zeros(192))
+    y = b.dense(units, 16, weights=b.weights(16, 192) / gains)
+    assert trial(y, calibration=rows(100), fresh=rows(200)).quantize(mode="int8").sqnr > 27
+
+
 def test_averages_keep_room_for_classes_that_calibration_did_not_see(b, trial):
     def photos(count):
         x = np.zeros((count, 8, 8, 192), np.float32)

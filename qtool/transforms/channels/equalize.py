@@ -86,9 +86,9 @@ def _growths(
     groups, room = channels.numbers, np.full(channels.total, MAX_FACTOR)
     all_layers = list(filter(layers.is_layer, model.operators()))
     last_stage = {tensor for graph in model.graphs for tensor in ahead_of_a_global_average(graph)}
-    first = next((at for at, op in enumerate(all_layers) if op.outputs[0] in last_stage), len(all_layers))
-    # The averages too, and what follows them.
-    late = (tensor for tensor in groups if tensor in last_stage or (last_stage and tensor.size == tensor.shape[-1]))
+    first = next((at for at, op in enumerate(all_layers) if op.outputs[0] in last_stage), 0)
+    # The averages too, and the units of dense layers, of which each answers to few samples.
+    late = (tensor for tensor in groups if tensor in last_stage or tensor.size == tensor.shape[-1])
     rectified = {tensor for tensor in late if tensor in stats.top_k_peaks and stats.ranges[tensor][0] >= 0}
     importance = _importance(all_layers[first:] if rectified else [], channels)
     for tensor, numbers in groups.items():
