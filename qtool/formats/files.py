@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import stat
@@ -9,6 +10,7 @@ import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -93,9 +95,10 @@ def scratch_file(model: Model) -> Iterator[Path]:
 
 
 def size_of(model: Model) -> int:
-    """Of its file."""
+    """Of its file. A ZIP's size comes from the file's position, which the null device does not keep."""
+    appended = append_attachments(io.BytesIO(), model.attachments) if model.attachments else 0
     with open(os.devnull, "wb") as nowhere:
-        return write(model, nowhere, model.format)
+        return write(replace(model, attachments={}), nowhere, model.format) + appended
 
 
 def format_for(path: PathLike, default: str) -> str:

@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+import qtool
 from tests.accuracy.trials import wide_operators
 
 WEAK_SPOT = {"loud", "difference"}
@@ -83,3 +84,11 @@ def test_strict_fails_rather_than_widen(case, cli):
     assert outcome.code == 1
     assert "--strict" in outcome.err
     assert not case.output.exists()
+
+
+def test_a_size_counts_the_appended_labels(b, tmp_path):
+    model, path = b.model(b.dense(b.dense(b.input((1, 128)), 128), 128)), tmp_path / "out.tflite"
+    model.attachments["labels.txt"] = b"a label\n" * 1000
+    limit = qtool.quantize(model, output=path).report["output"]["bytes"] - 4000
+    qtool.quantize(model, max_bytes=limit, output=path)
+    assert path.stat().st_size <= limit
