@@ -1,7 +1,9 @@
-"""More data, more effort or more bytes never give a worse model, on generated graphs and on samples it has not seen.
+"""More data, more effort or more bytes never give a worse model, on samples that it has not seen.
 
 All results within the default's margin count as equal, and so do those within the noise of a few dozen samples.
 """
+
+import runpy
 
 import pytest
 
@@ -12,28 +14,38 @@ from tests.fuzz.graph_maker import make_case
 from tests.fuzz.graphs import outputs_of
 from tests.support import litert
 
-SEEDS = (1, 6, 9, 16)  # where `fast` misses the margin; `python -m tests.fuzz.graphs` tries efforts on many more
+# The first ten, and one more where `fast` misses the margin. About one graph in thirty fails on a fresh sample that
+# lies far beyond the calibrated ranges.
+SEEDS = (*range(10), 16)
+CORPUS = ("kws", "mnist_lstm", "mobilenet_v1")  # the quickest to judge
 NOISE_DB = 3
 
 
 class Results:
-    def __init__(self, seed, folder):
-        self.case, self.original, self.path = make_case(seed), folder / "float.tflite", folder / "result.tflite"
-        qtool.save(self.case.model, self.original)
-        self.expected = outputs_of(self.original, self.case.fresh, "xnnpack")
+    def __init__(self, folder, calibration, judge):
+        self.original, self.path = folder / "model.tflite", folder / "result.tflite"
+        self.calibration, self._judge = calibration, judge
 
     def sqnr(self, calibrated=True, **options):
-        data = self.case.calibration if calibrated else None
+        data = self.calibration if calibrated else None
         qtool.quantize(self.original, data, output=self.path, threads=1, allow_broken=True, **options)
         return self.sqnr_of(self.path)
 
     def sqnr_of(self, path):
-        return min(litert.sqnr(self.expected, outputs_of(path, self.case.fresh, "xnnpack")), MARGIN_DB)
+        return min(self._judge(path), MARGIN_DB)
 
 
-@pytest.fixture(params=SEEDS)
+@pytest.fixture(params=[*SEEDS, *CORPUS])
 def results(request, tmp_path):
-    return Results(request.param, tmp_path)
+    if request.param in CORPUS:
+        shared = request.getfixturevalue("shared")
+        judge, folder = runpy.run_path(str(shared / "judge.py")), shared / "corpus" / request.param
+        judge["unpack"](folder, tmp_path)
+        return Results(tmp_path, tmp_path / "calib.npz", lambda path: judge["score"](folder, path)["sqnr_db"])
+    case = make_case(request.param)
+    qtool.save(case.model, tmp_path / "model.tflite")
+    expected = outputs_of(tmp_path / "model.tflite", case.fresh, "xnnpack")
+    return Results(tmp_path, case.calibration, lambda p: litert.sqnr(expected, outputs_of(p, case.fresh, "xnnpack")))
 
 
 def test_data_and_effort(results):
@@ -55,9 +67,9 @@ def test_bytes(results):
 def test_no_form_beats_the_default_in_size_time_and_error_at_once(results, tmp_path):
     def merits(path):
         time = sum(map(XNNPACK.total, qtool.load(path).graphs))
-        return results.sqnr_of(path), tmp_path.joinpath(path).stat().st_size, time
+        return results.sqnr_of(path), path.stat().st_size, time
 
-    report = qtool.explore(results.original, results.case.calibration, output=tmp_path / "forms", threads=1)
-    (sqnr, size, time), *others = (merits(candidate["path"]) for candidate in report["candidates"])
+    report = qtool.explore(results.original, results.calibration, output=tmp_path / "forms", threads=1)
+    (sqnr, size, time), *others = (merits(tmp_path / candidate["path"]) for candidate in report["candidates"])
     assert others
     assert not [each for each in others if each[0] > sqnr + NOISE_DB and each[1] <= size and each[2] <= time]
