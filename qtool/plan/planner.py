@@ -136,10 +136,12 @@ class Planner:
             )
         dtype = plan.weight_schemes[slot].dtype
         key = (tensor.data, tensor.shape, dtype, params.axis, params.block_size, hash(params.scale.tobytes()))
-        if key not in self._constants and cancels_errors:
-            self._constants.setdefault(key, weights.squant_constant(tensor, dtype, params, role_of(op).axis(op)))
-        elif key not in self._constants:
-            self._constants.setdefault(key, weights.quantized_constant(tensor, dtype, params))
+        if key not in self._constants:
+            if cancels_errors:
+                stored = weights.squant_constant(tensor, dtype, params, role_of(op).axis(op))
+            else:
+                stored = weights.quantized_constant(tensor, dtype, params)
+            self._constants.setdefault(key, stored)
         plan.constants[slot] = self._constants[key]
 
     def _plan_activations(self, prepared: Prepared, plan: Plan, params: dict[Slot, Quantization]) -> None:

@@ -190,12 +190,12 @@ class _Search:
             return best
         sensitivity = self._space.sensitivity(best.overrides, ladder, margin_loss)
         limit = min(given, _MOST_GROWTH * best.size) if given else _GROWTH * best.size
-        share = limit / best.size - 1
-        while True:  # a cost is a share of the weights' bytes, but counts shared ones for each user
-            chosen, cost = sensitivity.most_accurate_within(share)
-            if not cost or self._space.draft_size(overrides := self._space.widened(best.overrides, chosen)) <= limit:
-                break
-            share = 0.8 * cost
-        wider = self._fit(overrides) if cost else best
+        chosen, cost = sensitivity.most_accurate_within(limit / best.size - 1)
+        # A cost is a share of the weights' bytes, but counts shared ones for each user. So the size has the last word.
+        while cost and self._space.draft_size(self._space.widened(best.overrides, chosen)) > limit:
+            chosen, cost = sensitivity.most_accurate_within(0.8 * cost)
+        if not cost:
+            return best
+        wider = self._fit(self._space.widened(best.overrides, chosen))
         is_better = (1 + SAME if given else CLEARLY) * margin_loss(wider.score) < loss
         return wider if is_better and wider.size <= limit else best

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import ClassVar, NamedTuple
 
 from qtool.model import Graph, Operator, Tensor
@@ -16,7 +15,8 @@ from qtool.targets.weight_schemes import WeightScheme
 # A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and
 # no application notices 10 microseconds.
 _MIN_SHARE, _MIN_NANOSECONDS = 0.03, 10_000.0
-_CALL_NANOSECONDS = 80.0  # of one operator, as timed in Keras LSTMs of 32 to 128 units
+# Calling a small operator in a loop takes longer than its arithmetic. This is a rough figure, from one Keras LSTM.
+_CALL_NANOSECONDS = 80.0
 
 
 class Kernel(NamedTuple):
@@ -59,18 +59,15 @@ class Costs(ABC):
                 in_float32.update(tensor for tensor in op.outputs if tensor.dtype == "float32")
         return total
 
-    def with_callees(self, graph: Graph) -> float:
-        """Both branches of an IF count. In a loop, calling a small operator takes longer than its arithmetic."""
-
-        @cache  # many operators may call one graph
-        def called(callee: Graph) -> float:
-            return whole(callee) + _CALL_NANOSECONDS * len(list(kernels_of(callee)))
-
-        def whole(own: Graph) -> float:
-            calls = (_iterations(op) * called(callee) for op in own.operators for callee in op.subgraphs.values())
-            return self.total(own) + sum(calls)
-
-        return whole(graph)
+    def with_callees(self, graph: Graph, known: dict[Graph, float] | None = None) -> float:
+        """Both branches of an IF count. `known` holds the time of one call, since many operators may call one graph."""
+        known, calls = {} if known is None else known, 0.0
+        for op in graph.operators:
+            for callee in op.subgraphs.values():
+                if callee not in known:
+                    known[callee] = self.with_callees(callee, known) + _CALL_NANOSECONDS * len(list(kernels_of(callee)))
+                calls += _iterations(op) * known[callee]
+        return self.total(graph) + calls
 
     def undelegated(self, graph: Graph) -> list[Kernel]:
         return [kernel for kernel in kernels_of(graph) if not self.is_delegated(kernel)]

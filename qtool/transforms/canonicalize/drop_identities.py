@@ -13,7 +13,7 @@ from qtool.transforms.editing import prune, redirect_readers
 
 
 def drop_loop_casts(model: Model, keep: Set[Tensor]) -> None:
-    """TensorFlow 2.3 to 2.5 return a recurrent layer's buffer of steps through such a cast, in every iteration."""
+    """Some of TensorFlow's exports return a recurrent layer's buffer through such a cast, in every iteration."""
     for body in (op.subgraphs["body_subgraph_index"] for op in list(model.operators()) if op.kind == "WHILE"):
         producers = body.producers()
         for position, result in enumerate(body.outputs):
