@@ -17,14 +17,16 @@ from qtool.runtime import runtimes
 from qtool.runtime.litert import Session
 from qtool.targets import gpu_hazards, litert_rules, litert_versions
 from qtool.targets.capabilities import Bounds
+from qtool.targets.costs import is_noticeable, kernels_of
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
 from qtool.targets.oldest_runtime import OldestRuntime
 from qtool.targets.quirks import is_grouped
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_schemes import FormTable, WeightScheme
-from qtool.targets.xnnpack import XNNPACK
+from qtool.targets.xnnpack import DELEGATED, MOST_CONCATENATED, XNNPACK
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
+from qtool.transforms.legalize.mirror_pads import mirror_with_slices
 from qtool.transforms.legalize.spellings import matmuls_as_dense
 from qtool.transforms.statistics import Statistics
 
@@ -145,6 +147,8 @@ class LiteRT(TFLiteKernels):
             matmuls_as_dense(graph, stats, keep)
 
     def finish(self, model: Model) -> list[str]:
+        for graph in model.graphs:
+            _speed_up_mirror_pads(graph)
         gpu_hazards.avoid_hazards(model)
         if not model.is_bundled:
             self.oldest.finish(model)
@@ -172,6 +176,13 @@ class LiteRT(TFLiteKernels):
         yield from litert_rules.lowest_weight_codes(model)
         yield from litert_versions.findings(model)
         yield from litert_rules.slow_kernels(model)
+
+
+def _speed_up_mirror_pads(graph: Graph) -> None:
+    """Where they take a noticeable time: in a style transfer, it is most of it."""
+    pads = [k for k in kernels_of(graph) if k.op.kind == "MIRROR_PAD" and k.precision in DELEGATED["CONCATENATION"]]
+    if pads and is_noticeable(sum(map(XNNPACK.nanoseconds, pads)), XNNPACK.total(graph), graph):
+        mirror_with_slices(graph, (pad.op for pad in pads), MOST_CONCATENATED)
 
 
 LITERT = LiteRT()

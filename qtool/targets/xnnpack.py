@@ -27,7 +27,7 @@ DELEGATED = kernel_table(
         """,
     }
 )
-_MOST_CONCATENATED = 5
+MOST_CONCATENATED = 5
 _BLOCK = 32  # int4 blocks are multiples of this
 
 
@@ -80,7 +80,7 @@ def _takes_operands(op: Operator, precision: str) -> bool:
             right = op.operand(1)
             return not right.quantization.zero_point.any() if right.quantization else right.is_constant
         case "CONCATENATION":
-            return 2 <= len(op.inputs) <= _MOST_CONCATENATED
+            return 2 <= len(op.inputs) <= MOST_CONCATENATED
         case "SPLIT":
             return 2 <= len(op.outputs) <= 4
         case "STRIDED_SLICE":

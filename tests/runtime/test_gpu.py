@@ -13,6 +13,7 @@ from tests.language.decoders import Layout, write_bundle
 from tests.support import keras_models, litert
 from tests.support.devices import outputs
 from tests.support.gpu_cases import DECLINED, HAZARDS, OVERFLOWS, convolution, share_of_sum, side_by_side
+from tests.support.layer_cases import mirrored
 from tests.support.operator_cases import CASES, IMAGE, build
 
 pytestmark = pytest.mark.runtimes
@@ -114,6 +115,12 @@ def test_a_hazard_is_still_real(name, monkeypatch):
             figures(result, result, arrays)
     else:
         assert below(10, result, result, arrays)
+
+
+@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+def test_the_slices_for_a_mirrored_padding_run_on_it(mode):
+    model, arrays = build(mirrored)
+    assert below(30, model, qtool.quantize(model, arrays, mode=mode, effort="fast").model, arrays) == {}
 
 
 def test_a_larger_window_is_no_hazard():

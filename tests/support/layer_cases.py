@@ -40,6 +40,12 @@ def sequence_of_filters(b):
     return b.conv(b.conv(b.x((1, 8, 8, 4)), 16), 16)
 
 
+def mirrored(b):
+    """Large enough to be spelled with slices."""
+    padded = b.op("MIRROR_PAD", [b.x((1, 24, 24, 8)), [[0, 0], [4, 1], [0, 2], [0, 0]]], (1, 29, 26, 8), mode=0)
+    return b.conv(padded, 8)
+
+
 LAYERS = [
     *((case, "dynamic") for case in (dense, dense_without_bias, dense_with_a_dead_channel, pointwise, lookup)),
     ("BATCH_MATMUL", "dynamic"),

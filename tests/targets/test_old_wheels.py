@@ -15,7 +15,7 @@ from qtool.targets.litert_releases import ADDITIONS, RELEASES, release_named
 from qtool.targets.litert_versions import DEFAULT_RELEASE
 from tests.support import old_runtimes
 from tests.support.devices import outputs
-from tests.support.layer_cases import LAYERS, dense, pointwise, sequence_of_filters, wide_product
+from tests.support.layer_cases import LAYERS, dense, mirrored, pointwise, sequence_of_filters, wide_product
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
 
@@ -25,6 +25,7 @@ MODES = ("int8", "int16", "uint8", "dynamic")
 CASES = [
     *LAYERS,
     *((kind, mode) for kind, precisions in KERNELS.items() for mode in MODES if mode in precisions),
+    *((mirrored, mode) for mode in MODES),
     (wide_product, "int8"),
     (sequence_of_filters, "float16"),
 ]
