@@ -325,7 +325,8 @@ class _Comparison:
 
     def _latency(self, pair: Pair, samples: SampleSet) -> Latency:
         """LiteRT's own target is asked even of a Circle model, since LiteRT is what ran it."""
-        original, quantized = Timed(self.whole.original.model, pair.original_index, self._files[0]), self.whole.model
+        original = Timed(self.whole.original.model, pair.original_index, self._files[0], has_run=True)
+        quantized = self.whole.model
         if "inputs" not in pair.reordered:
             timed = Timed(quantized, pair.quantized_index, self._files[1])
         else:  # both must take the same sample

@@ -45,6 +45,7 @@ class Timed(NamedTuple):
     model: Model
     graph_index: int = 0
     file: Path | None = None  # that holds exactly this model
+    has_run: bool = False  # with its custom operators, which are otherwise left out
 
 
 def measure_latency(original: Timed, quantized: Timed, target: Target, sample: Sequence[Array] | None) -> Latency:
@@ -120,10 +121,10 @@ def time_in_turns(models: Sequence[Timed], sample: Sequence[Array]) -> list[floa
     """Each model's best time in seconds, on one thread. They take turns, so that a busy moment slows them all."""
     runs: list[list[tuple[float, float]]] = [[] for _ in models]  # wall and CPU time
     # Where quantizing replaced a custom operator, the other model must not be timed on a part of its work.
-    end_early = all(has_opaque_operators(each.model) for each in models)
+    end_early = all(has_opaque_operators(each.model) and not each.has_run for each in models)
     with ExitStack() as stack:
         sessions = []
-        for model, index, file in models:
+        for model, index, file, _ in models:
             runnable = before_opaque_operators(model) if end_early else model
             sessions.append(stack.enter_context(Program(runnable, file if runnable is model else None)).session(index))
             sessions[-1].invoke(sample)

@@ -13,6 +13,7 @@ from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.guessing import recognize_task
 from qtool.evaluation.tasks.precision import Detections, average_precisions, match
 from qtool.evaluation.tasks.task import TaskOptions
+from qtool.runtime.litert import Program
 from tests.support.builder import Builder
 from tests.support.vision_models import answering, measured, save_photos, ssd, yolo_rows
 
@@ -234,6 +235,16 @@ def test_an_ssd_is_judged_by_its_boxes_and_traced_up_to_its_post_processor():
     assert (report["task"]["name"], report["task"]["poor"]) == ("detect", False)
     assert 90 < report["task"]["figures"]["ap50"] <= 100
     assert {"boxes", "scores"} <= {tensor["name"] for tensor in report["tensors"]}
+
+
+def test_compare_times_an_ssd_with_its_post_processor(monkeypatch):
+    model, data = ssd()
+    quantized, timed = qtool.quantize(model, data, effort="fast").model, []
+    monkeypatch.setattr("qtool.evaluation.latency.Program", lambda *given: timed.append(given[0]) or Program(*given))
+
+    qtool.compare(model, quantized, data, tensor_samples=0)
+
+    assert [each.graphs[0].operators[-1].label for each in timed] == ["TFLite_Detection_PostProcess"] * 2
 
 
 def write_labels(tmp_path, kind, box):
