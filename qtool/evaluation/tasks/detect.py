@@ -146,6 +146,11 @@ class Detect(Task):
 
     def doubt(self) -> str | None:
         labelled = self.float_result()
+        if labelled is not None and self.detector.estimates_sizes:
+            return (
+                "The model does not hold the sizes of its anchors, so its boxes cannot be held against labels. "
+                "Leave out --labels, or export it with its decoding."
+            )
         if labelled is None or labelled.get("ap50", 0) >= _CHANCE_AP50:
             return None
         if not labelled:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +10,19 @@ import numpy as np
 from qtool.errors import UsageError
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.postprocessing import OutputPostprocessing, last_step, softmax, tail
-from qtool.evaluation.tasks.precision import Detections, nms
+from qtool.evaluation.tasks.detector import (
+    Detector,
+    best_first,
+    grid_cells,
+    is_mostly_background,
+    size_corrections,
+    suppressed,
+)
+from qtool.evaluation.tasks.levels import find_levels
+from qtool.evaluation.tasks.precision import Detections
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import POST_PROCESSOR, Trait, has_trait
 
-# YOLOv5's defaults for suppression, which most applications copy.
-_MOST_OVERLAP = 0.45
-_VALIDATION_OVERLAP = 0.7  # Ultralytics' against labels, where a box may also have several classes
 _FEWEST_ANCHORS = 16
 _DISTANCES = 8  # that NanoDet scores for each side of a box
 _COCO_WITH_BACKGROUND = 91
@@ -30,35 +35,13 @@ def post_processor(graph: Graph) -> Operator | None:
     return next((op for op in found if len(op.outputs) == 4 and set(op.outputs[:3]) <= set(graph.outputs)), None)
 
 
-class Detector(ABC):
-    confident = 0.5  # the score from which this family's own examples show a box
-    classes: int | None = None  # how many, if the graph says
-    is_sorted = False  # whether a row is a rank and not an anchor, so that the two models' rows do not correspond
-    positions: Sequence[int]  # of the outputs that it reads
-
-    @abstractmethod
-    def detect(
-        self, outputs: Outputs, reference: Outputs, least: float, *, validating: bool = False
-    ) -> list[Detections]:
-        """For each photo of the batch. What the shapes leave open is decided by `reference`, the float outputs.
-
-        `validating` suppresses as the family does for its published AP, and not as for showing boxes.
-        """
-
-    def extras(self, outputs: Outputs, reference: Outputs) -> Array:
-        """The key points or mask coefficients in the first of `positions`, where the float model finds an object."""
-        return np.zeros(0)
-
-    def is_plausible(self, reference: Outputs) -> bool:
-        """Whether the values are a detector's too, as a table of features for each token has the same shape."""
-        return True
-
-
 def find_detector(
     graph: Graph, answers: Sequence[int], postprocessing: OutputPostprocessing, size: tuple[int, int]
 ) -> Detector | None:
     if op := post_processor(graph):
         return Finished([graph.outputs.index(tensor) for tensor in op.outputs if tensor in graph.outputs], op)
+    if levels := find_levels(graph, answers, postprocessing, size):
+        return levels
     shapes = {position: graph.outputs[position].shape for position in sorted(answers)}
     lists = {position: shape for position, shape in shapes.items() if len(shape) == 3}
     for boxes, shape in lists.items():
@@ -110,7 +93,7 @@ class Finished(Detector):
         for count in self.positions[3:]:  # an application reads no further
             chances = np.where(np.arange(chances.shape[1]) < outputs[count].reshape(-1, 1), chances, 0)
         photos = zip(outputs[boxes], chances, outputs[classes], strict=True)
-        return [_best(corners[:, [1, 0, 3, 2]], score, kind.round(), least) for corners, score, kind in photos]
+        return [best_first(corners[:, [1, 0, 3, 2]], score, kind.round(), least) for corners, score, kind in photos]
 
 
 class Listed(Detector):
@@ -131,7 +114,7 @@ class Listed(Detector):
         if not tables.size:
             tables = np.zeros((len(tables), 0, 6))
         unit = self._size if (exact if exact.any() else tables)[..., :4].max(initial=0) > 4 else 1
-        return [_best(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
+        return [best_first(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
 
     def is_plausible(self, reference: Outputs) -> bool:
         rows = reference[self.positions[0]]
@@ -154,7 +137,7 @@ class Yolo(Detector):
         tensor, self.positions = graph.outputs[position], [position]
         self._is_transposed = tensor.shape[1] < tensor.shape[2] != 6  # a few finished boxes are rows too
         width, anchors = tensor.shape[1:] if self._is_transposed else tensor.shape[:0:-1]
-        cells = _cells(size)
+        cells = grid_cells(size)
         self._cells = cells if anchors == len(cells) and _has_raw_boxes(graph, tensor) else None
         # One anchor for each cell marks YOLOv8 and later, unless the width is that of objectness and COCO's classes.
         is_like_v5 = anchors != len(cells) or width == 85 or self._cells is not None
@@ -178,14 +161,14 @@ class Yolo(Detector):
         unit = self._size if is_in_pixels else 1
         if self._is_ranked(exact):
             self.is_sorted = True
-            return [_best(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
+            return [best_first(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
         found = []
         for table in tables:
             # No score exceeds the objectness, which rules out nearly all rows.
             kept = self._probabilities(table[:, 4], exact) > least if self._has_objectness else slice(None)
             rows = table[kept]
             boxes = rows[:, :4] if self._cells is None else _from_cells(rows[:, :4], self._cells[kept])
-            found.append(_suppressed(boxes / unit, self._chances(rows, exact), least, validating=validating))
+            found.append(suppressed(boxes / unit, self._chances(rows, exact), least, validating=validating))
         return found
 
     def extras(self, outputs: Outputs, reference: Outputs) -> Array:
@@ -206,7 +189,7 @@ class Yolo(Detector):
             return False  # the probabilities of each step, as a text recognizer has them
         # A box has a size, whereas features and the logits of tokens are of either sign.
         has_sizes = self._cells is not None or bool((exact[..., 2:4] >= 0).mean() > 0.9)
-        return has_sizes and _is_mostly_background(exact[..., 4])
+        return has_sizes and is_mostly_background(exact[..., 4])
 
     def _rows(self, outputs: Outputs) -> Array:
         return outputs[self._position].swapaxes(1, 2) if self._is_transposed else outputs[self._position]
@@ -241,7 +224,7 @@ class NanoDet(Detector):
         if not any(last_step(graph, each) == "LOGISTIC" for each in scores):
             return None
         # NanoDet-Plus has a fourth grid, and measures from a cell's corner instead of its centre.
-        grids = _cells(size) + np.array([0.5, 0.5, 0]), _cells(size, (8, 16, 32, 64))
+        grids = grid_cells(size) + np.array([0.5, 0.5, 0]), grid_cells(size, (8, 16, 32, 64))
         return next((cls(position, classes, cells, size) for cells in grids if len(cells) == anchors), None)
 
     def detect(
@@ -253,20 +236,11 @@ class NanoDet(Detector):
             kept = chances.max(1) > least
             sides = softmax(logits[kept].reshape(-1, 2, 2, _DISTANCES)) @ np.arange(_DISTANCES)
             boxes = np.hstack([self._cells[kept, :2] + (sides[:, 1] - sides[:, 0]) / 2, sides.sum(1)])
-            found.append(_suppressed(boxes * self._cells[kept, 2:] / self._size, chances[kept], least))
+            found.append(suppressed(boxes * self._cells[kept, 2:] / self._size, chances[kept], least))
         return found
 
     def is_plausible(self, reference: Outputs) -> bool:
-        return _is_mostly_background(reference[self.positions[0]][..., : self.classes])
-
-
-def _cells(size: tuple[int, int], strides: Sequence[int] = (8, 16, 32)) -> Array:
-    """The column, row and stride of each cell of these grids."""
-    grids = []
-    for stride in strides:
-        rows, columns = np.indices((math.ceil(size[1] / stride), math.ceil(size[0] / stride))).reshape(2, -1)
-        grids.append(np.stack([columns, rows, np.full_like(rows, stride)], 1))
-    return np.concatenate(grids)
+        return is_mostly_background(reference[self.positions[0]][..., : self.classes])
 
 
 def _has_raw_boxes(graph: Graph, table: Tensor) -> bool:
@@ -293,7 +267,8 @@ class Anchored(Detector):
         self, graph: Graph, boxes: int, scores: int, postprocessing: OutputPostprocessing, size: tuple[int, int]
     ) -> None:
         self._graph, self._boxes, self._scores, self._postprocessing = graph, boxes, scores, postprocessing
-        self._size, self._anchors = np.array(size * 2), _anchors(graph, graph.outputs[boxes])
+        self._size, self._stored = np.array(size * 2), _stored_anchors(graph, graph.outputs[boxes])
+        self._anchors = _estimated_anchors(graph, graph.outputs[boxes]) if self._stored is None else self._stored
         width, producer = math.prod(graph.outputs[scores].shape[2:]), graph.producers().get(graph.outputs[scores])
         is_softmax = postprocessing.functions.get(scores) == "softmax" or (producer and producer.kind == "SOFTMAX")
         self._is_sigmoid = postprocessing.functions.get(scores) == "sigmoid" or (
@@ -305,14 +280,19 @@ class Anchored(Detector):
     def detect(
         self, outputs: Outputs, reference: Outputs, least: float, *, validating: bool = False
     ) -> list[Detections]:
-        boxes = self._decoded(outputs[self._boxes][..., :4], reference[self._boxes][..., :4])
-        return [_suppressed(*photo, least) for photo in zip(boxes, self._chances(outputs, reference), strict=True)]
+        exact = reference[self._boxes][..., :4]
+        boxes, chances = self._decoded(outputs[self._boxes][..., :4], exact), self._chances(outputs, reference)
+        if self.estimates_sizes:
+            exact_boxes, exact_chances = self._decoded(exact, exact), self._chances(reference, reference)
+            for photo, kept in enumerate(chances.max(2) > least):
+                boxes[photo, kept, 2:] *= size_corrections(exact_boxes[photo, kept], exact_chances[photo, kept])
+        return [suppressed(*photo, least) for photo in zip(boxes, chances, strict=True)]
 
     def extras(self, outputs: Outputs, reference: Outputs) -> Array:
         return np.asarray(outputs[self._boxes][self._chances(reference, reference).max(-1) > self.confident][:, 4:])
 
     def is_plausible(self, reference: Outputs) -> bool:
-        return _is_mostly_background(self._chances(reference, reference))
+        return is_mostly_background(self._chances(reference, reference))
 
     def _chances(self, outputs: Outputs, reference: Outputs) -> Array:
         scores, exact = (np.atleast_3d(each[self._scores]) for each in (outputs, reference))
@@ -335,20 +315,21 @@ class Anchored(Detector):
         centres, extents = self._anchors[:, :2], self._anchors[:, 2:]
         if np.median(sizes) > 3:  # MediaPipe's: pixels from the anchor's centre
             return np.asarray(boxes / self._size + np.pad(centres, ((0, 0), (0, 2))))
+        self.estimates_sizes = self._stored is None
         shifts = (boxes / _SSD_SCALES)[..., [1, 0, 3, 2]]
         return np.concatenate([centres + shifts[..., :2] * extents, np.exp(shifts[..., 2:].clip(max=9)) * extents], -1)
 
 
-def _anchors(graph: Graph, boxes: Tensor) -> Array:
-    """Centre and size of each: those that the model stores, or else the cells of the maps that the boxes come from.
+def _stored_anchors(graph: Graph, boxes: Tensor) -> Array | None:
+    """Centre and size of each. Nothing reads them once the post-processor is cut off."""
+    unread = set(graph.tensors) - set(graph.used_tensors())
+    stored = (t for t in graph.tensors if t in unread and t.is_constant and t.shape == (boxes.shape[1], 4))
+    return next((tensor.real()[:, [1, 0, 3, 2]] for tensor in stored), None)
 
-    A size that is only estimated changes which neighbours suppress each other, but not the overlap of one anchor's
-    float and quantized box.
-    """
+
+def _estimated_anchors(graph: Graph, boxes: Tensor) -> Array:
+    """From the cells of the maps that the boxes come from."""
     count, producers = boxes.shape[1], graph.producers()
-    unread = set(graph.tensors) - set(graph.used_tensors())  # as they are once the post-processor is cut off
-    if stored := [t for t in graph.tensors if t in unread and t.is_constant and t.shape == (count, 4)]:
-        return stored[0].real()[:, [1, 0, 3, 2]]
 
     def maps(tensor: Tensor) -> list[Tensor]:
         op = producers.get(tensor)
@@ -364,27 +345,6 @@ def _anchors(graph: Graph, boxes: Tensor) -> Array:
         levels.append(cells.repeat(math.prod(tensor.shape[1:]) // boxes.shape[2] // len(cells), 0))
     anchors = np.concatenate(levels)
     return anchors if len(anchors) == count else np.tile([0.5, 0.5, 1, 1], (count, 1))
-
-
-def _suppressed(boxes: Array, chances: Array, least: float, *, validating: bool = False) -> Detections:
-    """From each anchor's centre and size, and its chance for each class."""
-    anchors = np.flatnonzero(chances.max(1) > least)
-    classes = chances[anchors].argmax(1)
-    if validating:
-        anchors, classes = np.nonzero(chances > least)
-    centres, sizes = boxes[anchors, :2], boxes[anchors, 2:]
-    found = _best(np.hstack([centres - sizes / 2, centres + sizes / 2]), chances[anchors, classes], classes, least)
-    return nms(found, _VALIDATION_OVERLAP if validating else _MOST_OVERLAP)
-
-
-def _best(corners: Array, scores: Array, classes: Array, least: float) -> Detections:
-    usable = np.flatnonzero((scores > least) & np.isfinite(corners).all(1) & np.isfinite(classes))
-    order = usable[np.argsort(-scores[usable], kind="stable")]
-    return Detections(corners[order].astype(np.float64), scores[order], classes[order].astype(np.int64))
-
-
-def _is_mostly_background(chances: Array) -> bool:
-    return bool((chances < 0.2).mean() > 0.8)
 
 
 def _is_whole(values: Array) -> bool:

@@ -11,7 +11,8 @@ from qtool.evaluation.metric import Outputs
 from qtool.evaluation.parts import ends_in_linear_layer
 from qtool.evaluation.postprocessing import is_mostly_no, last_step, resolve_outputs, tail
 from qtool.evaluation.tasks import TASKS
-from qtool.evaluation.tasks.detectors import Detector, find_detector, post_processor
+from qtool.evaluation.tasks.detector import Detector
+from qtool.evaluation.tasks.detectors import find_detector, post_processor
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.operators import record_of

@@ -29,7 +29,7 @@ def _spelled(op: Operator, limits: Callable[[Shape], Tensor]) -> list[Operator]:
         shape, signature = resized(like.shape, axis, length), resized(like.declared_shape, axis, declared)
         result = Tensor(f"{op.name}/{len(steps)}", shape, like.dtype, quantization=like.quantization)
         result.shape_signature = signature if -1 in signature else None
-        steps.append(step := Operator(kind, inputs, [result], options))
+        steps.append(step := Operator(kind, [*inputs], [result], options))
         step.version = required_version(step)
         return result
 
