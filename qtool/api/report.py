@@ -9,6 +9,7 @@ from pathlib import Path
 
 from qtool.api.interface import interface_warnings
 from qtool.api.onnx import conversion_diagnostics
+from qtool.api.output_limits import output_ranges, tied_scores
 from qtool.api.request import Request
 from qtool.api.verify import Verification
 from qtool.api.workload import Quantized
@@ -115,6 +116,7 @@ def common_report(
         "sqnr_interval": None,
         "task": _task(score.task) if score and score.task else None,
         "outputs": [{"name": e.part.name, "sqnr_db": round(e.sqnr, 2)} for e in score.errors] if score else [],
+        "output_ranges": [],
         "latency": latency,
         "steps": list(quantized.steps),
         "samples": samples,
@@ -138,6 +140,8 @@ def build_report(
         report["sqnr_interval"] = list(sqnr_interval(score.errors))
     if score and score.task and report["task"] and (interval := task_interval(score.task)):
         report["task"]["interval"] = list(interval)
+    if not (score and score.task and score.task.has_classes):
+        report["output_ranges"] = list(output_ranges(model))
     diagnostics = [
         *coded("misleading-name", *_misleading_name(request.output, model)),
         *coded("data", *(warning for samples in sets for warning in samples.warnings), *observed.warnings),
@@ -148,7 +152,9 @@ def build_report(
         *conversion_diagnostics(original),
         *coded("interface", *interface_warnings(request, model)),
         *coded("weak-evidence", score.task.doubt() if score and score.task and score.task.float_records else None),
+        *coded("weak-evidence", *_finer_than_the_samples(settings, score)),
         *coded("not-measured", *(unmeasured_outputs(score.errors, score.task) if score else ())),
+        *coded("tied-scores", *tied_scores(model, score, settings), severity="note"),
         *coded("hardly-smaller", *_lost_sparsity(original, verification.size, report["input"]["bytes"])),
         *coded("not-measured", None if is_whole or latency["ratio"] is None else _PARTLY_TIMED),
         *coded("slower", slow_result(model.graphs[timed], settings, latency)),
@@ -181,6 +187,20 @@ def _form(plans: Sequence[Plan], mode: str) -> str:
     if 3 * count >= 2 * counts.total():
         return f"mostly {precision}"
     return " and ".join(name for name, _ in counts.most_common()) if len(counts) == 2 else "mixed"
+
+
+def _finer_than_the_samples(settings: Settings, score: Score | None) -> list[str]:
+    """The search takes a loss of under half a sample for none."""
+    if not (score and (task := score.task)) or task.is_against_labels:
+        return []
+    shares = (goal for goal in settings.goals if goal.name == task.headline and goal.figure.unit == "%")
+    expected = 100 * (1 - task.loss())
+    return [
+        f"{goal} holds on these samples, but they are too few to show it: on more, expect about {expected:.4g}. "
+        "Confirm it with `qtool compare`."
+        for goal in shares
+        if round(expected, 2) < goal.value
+    ]
 
 
 def _size(model: Model) -> int | None:

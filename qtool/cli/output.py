@@ -62,7 +62,7 @@ def finish(report: AnyReport, as_json: bool, show: Callable[[AnyReport], None]) 
     for warning in report["warnings"]:
         click.echo(f"Warning: {printable(Redacted.whole(warning))}", err=True)
     for each in report["diagnostics"]:
-        if each["code"] == "column-order":
+        if each["code"] in ("column-order", "tied-scores"):
             click.echo(f"Note: {printable(Redacted.whole(each['message']))}", err=True)
     (print_json if as_json else show)(report)
     if not report["ok"]:

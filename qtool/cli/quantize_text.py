@@ -17,9 +17,9 @@ from qtool.targets.modes import STATIC
 
 if TYPE_CHECKING:
     from qtool.evaluation.tasks.task import TaskReport
-    from qtool.reports.results.quantize import QuantizeReport, WideOperator
+    from qtool.reports.results.quantize import OutputRange, QuantizeReport, WideOperator
 
-_SHOWN_REASONS = 2
+_SHOWN_REASONS, _SHOWN_RANGES = 2, 3
 _PROOFS = {
     "simulated": "simulated in float",
     "loaded": "loaded on LiteRT, but not run: accuracy is not measured",
@@ -47,6 +47,7 @@ def show_summary(report: QuantizeReport, *, verbose: bool) -> None:
         *verdict,
         *_task(report["task"]),
         f"  {_accuracy(report)}",
+        *_ranges(report["output_ranges"]),
         *_unproved_target(report),
         f"  Size       {size_in_words(report)}",
         *(f"  {label:10} {fact}" for label, fact in latency_facts(report["latency"]).items()),
@@ -111,6 +112,14 @@ def _accuracy(report: QuantizeReport) -> str:
         worst = min(output["sqnr_db"] for output in report["outputs"])
         return f"SQNR       not of the outputs; {worst:.1f} dB ahead of the custom operator, {measured}"
     return f"Proof      {proof}"
+
+
+def _ranges(ranges: list[OutputRange]) -> list[str]:
+    if not ranges:
+        return []
+    spans = [f"{each['low']:g} to {each['high']:g}" for each in ranges[:_SHOWN_RANGES]]
+    more = " and more" * (len(ranges) > _SHOWN_RANGES)
+    return [f"  Range      {', '.join(spans)}{more}, by calibration; an output beyond that is clipped"]
 
 
 def _prefers_integers(report: QuantizeReport) -> bool:

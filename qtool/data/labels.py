@@ -87,7 +87,8 @@ def _indices(
 def _by_position(every: list[str], entries: _Entries, source: str) -> list[str]:
     if len(every) < entries.total or (len(every) > entries.total and not entries.is_open_ended):
         first = f", the first being {excerpt(every[0])}" if every else ""
-        raise FileError(source, f"holds {len(every)} labels for {entries.total} samples{first}", _ONE_EACH)
+        heading = "If that is a heading, change it to 'label'. " * (len(every) == entries.total + 1)
+        raise FileError(source, f"holds {len(every)} labels for {entries.total} samples{first}", heading + _ONE_EACH)
     return [every[entry] for entry in entries.used]
 
 
@@ -134,6 +135,8 @@ def _from_table(lines: list[str], entries: _Entries, path: str) -> tuple[list[st
         rows = rows[next(at for at, row in enumerate(rows) if any(map(kind_by_name, row.cells))) :]
     every = [_label(row, header, key, path) for row in rows]
     if key is None:
+        if not header and len(every) == entries.total + 1 and not entries.is_open_ended and _is_title(every):
+            every = every[1:]
         return _by_position(every, entries, path), every
     ids = ["".join(row.cells[key : key + 1]) for row in rows]
     positions = match_files(entries.files, ids, path)
@@ -144,6 +147,11 @@ def _from_table(lines: list[str], entries: _Entries, path: str) -> tuple[list[st
         cause = "its ids number the samples, but in another order than its lines"
         raise FileError(path, cause, "Sort it by id or, if the lines are in the samples' order, remove the ids.")
     return _by_position(every, entries, path), every
+
+
+def _is_title(labels: list[str]) -> bool:
+    """A first word that never recurs, while the others do."""
+    return labels[0] not in labels[1:] and 2 * len(set(labels[1:])) < len(labels)
 
 
 def _is_heading(key: str) -> bool:

@@ -14,7 +14,7 @@ class _MovedPort(Port):
     """An input as the original had it."""
 
     def __init__(self, converted: Port, shape: Shape, axes: tuple[int, ...]) -> None:
-        super().__init__(converted.tensor, converted.names, shape, converted.is_state)
+        super().__init__(converted.tensor, converted.names, shape, converted.is_state, converted.takes_nan)
         self._converted, self._axes = converted, axes
 
     def takes(self, shape: Shape) -> bool:

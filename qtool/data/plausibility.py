@@ -27,7 +27,8 @@ class Survey:
         if self._seen[index]:
             return
         for position, array in enumerate(sample):
-            low, high = _extremes(array) if array.size else (0, 0)
+            present = array[~np.isnan(array)] if self._entry.ports[position].takes_nan else array
+            low, high = _extremes(present) if present.size else (0, 0)
             if not (math.isfinite(low) and math.isfinite(high)):
                 cause = f"holds {'NaN' if math.isnan(low) else 'infinity'} for {self._entry.ports[position]}"
                 raise FileError(name, cause, "Remove that sample, or mend the code that made it.")

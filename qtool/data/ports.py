@@ -15,6 +15,7 @@ from qtool.data.arrays import require_numeric
 from qtool.data.options import DataOptions
 from qtool.errors import FileError, UsageError
 from qtool.model import Array, Graph, Model, Tensor
+from qtool.transforms.missing_values import takes_nan
 
 Shape = tuple[int, ...]
 
@@ -23,9 +24,10 @@ _FED_TYPES = ("float16", "float32", "float64", "int", "uint", "bool", "complex")
 
 
 class Port:
-    def __init__(self, tensor: Tensor, names: tuple[str, ...], shape: Shape, is_state: bool) -> None:
+    def __init__(self, tensor: Tensor, names: tuple[str, ...], shape: Shape, is_state: bool, takes_nan: bool) -> None:
         """`names` has those of the signatures first. In `shape`, -1 takes any length."""
         self.tensor, self.names, self.shape, self.is_state = tensor, names, shape, is_state
+        self.takes_nan = takes_nan  # for a missing value
         self.is_quantized = tensor.quantization is not None and "int" in tensor.dtype
         self.batch = max(shape[0], 1) if len(shape) > 1 else 1
         self.single = (self.batch, *shape[1:]) if len(shape) > 1 else shape  # with a free batch axis set to 1
@@ -202,7 +204,7 @@ def _entry(model: Model, graph: Graph, options: DataOptions) -> Entry:
             _require_alike(model, graph.outputs[output], graph.inputs[position], f"--state {output_name}={input_name}")
             sources[position] = output
     ports = tuple(
-        Port(tensor, names, _shape(tensor, names, options), position in sources)
+        Port(tensor, names, _shape(tensor, names, options), position in sources, takes_nan(graph, tensor))
         for position, (tensor, names) in enumerate(zip(graph.inputs, inputs, strict=True))
     )
     keys = tuple(signature.key for signature in model.signatures if signature.graph is graph)

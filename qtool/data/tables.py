@@ -156,6 +156,8 @@ def _split(entry: Entry, values: Array, line: int, path: str) -> Row:
 
 
 def _values(entry: Entry, row: delimited.Row, columns: list[int], header: list[str], path: str) -> Array:
+    if any(port.takes_nan for port in entry.needed):  # pandas leaves such a cell empty
+        row = row._replace(cells=[cell or "nan" for cell in row.cells])
     cells = [row.cells[column] for column in columns]
     if all(port.dtype.kind == "f" for port in entry.ports) and "_" not in "".join(cells):
         with contextlib.suppress(ValueError):

@@ -42,6 +42,7 @@ class PartError:
         self.noises: list[float] = []
         self._actual_energy = self._largest = 0.0
         self.has_nan = False  # in either model's values
+        self.is_sigmoid = False
         self.awaits_firing = False  # it is a sigmoid, and the float model's has stayed next to 0 so far
 
     def add(self, expected: Array, actual: Array) -> None:
@@ -91,7 +92,7 @@ class OutputError:
         for error in self._errors:
             at = error.part.output
             function = self._postprocessing.functions.get(at) or APPLIED.get(last_step(graph, graph.outputs[at]) or "")
-            error.awaits_firing = function == "sigmoid"
+            error.is_sigmoid = error.awaits_firing = function == "sigmoid"
         wholes = (
             e.part.output
             for e in self._errors

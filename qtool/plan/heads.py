@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Set
 
 from qtool.model import Graph, Operator, Tensor
-from qtool.operators import Trait, has_trait, record_of
+from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.options.rules import Choice
 from qtool.options.settings import Settings
 from qtool.transforms.joins import head_of, unlike_joins
 from qtool.transforms.statistics import Statistics
-from qtool.transforms.useful_ranges import keeps_values
+from qtool.transforms.useful_ranges import hull, keeps_values
 
 UNLIKE = "it holds quantities in unlike units, which one scale would not suit"
 INDICES = "it holds classes or positions, which must stay whole numbers"
 TIES = "it finds the peaks of a map, where rounded neighbours would tie"
+_CLEAR_LOGIT = 2.2  # a probability of 0.9
 
 
 def head_choices(graph: Graph, settings: Settings, stats: Statistics) -> dict[Tensor, Choice]:
@@ -36,6 +37,16 @@ def head_choices(graph: Graph, settings: Settings, stats: Statistics) -> dict[Te
         for op, reason in reasons.items()
         if not target.refusal(op, "float32")
     }
+
+
+def across_thresholds(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tensor, Range]:
+    """For the logits of each last sigmoid. Calibration may see a rare class never, and it must still be able to win.
+
+    The shorter side grows to the longer one at most, which costs no more than a bit.
+    """
+    logits = (op.operand(0) for op in head_of(graph) if op.kind == "LOGISTIC" and op.operand(0) in ranges)
+    reaches = {tensor: min(max(map(abs, ranges[tensor])), _CLEAR_LOGIT) for tensor in logits}
+    return {tensor: hull(ranges[tensor], (-reach, reach)) for tensor, reach in reaches.items()}
 
 
 def splittable(graph: Graph, joined: Set[Tensor]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from qtool.options.rules import Choice
 from qtool.plan import lstm, weights
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.encodings import FLOAT, Encoding, EncodingChooser, Reader
-from qtool.plan.heads import INDICES, UNLIKE
+from qtool.plan.heads import INDICES, UNLIKE, across_thresholds
 from qtool.plan.precision import (
     WHOLE_NUMBERS,
     data_positions,
@@ -30,6 +30,7 @@ from qtool.plan.raw_inputs import default_input_type
 from qtool.targets.modes import STATIC
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.layers import is_layer, output_channels, role_of
+from qtool.transforms.missing_values import takes_nan
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.useful_ranges import useful_ranges
 
@@ -152,6 +153,8 @@ class Planner:
         for graph in model.graphs:
             ranges |= useful_ranges(graph, stats, plan.precision_of)
         ranges = {tensor: extremes for tensor, extremes in ranges.items() if np.isfinite(extremes).all()}
+        for graph in model.entry_graphs():
+            ranges |= across_thresholds(graph, ranges)
         scales = {op: float(chosen.scale.max()) for (op, _), chosen in params.items() if RECORDS[op.kind].weights}
         feedback = [(model.graphs[graph], output, position) for graph, output, position in self._feedback]
         chooser = EncodingChooser(prepared, dtypes, ranges, scales, feedback)
@@ -279,7 +282,10 @@ def _plan_ports(
         if exact and settings.input_type != "float32":
             plan.notes.append(f"The input {tensor.name} stays float32, because it holds whole numbers.")
         dtype = settings.input_type
-        if not settings.input_type_given:
+        if dtype != "float32" and takes_nan(graph, tensor):
+            plan.notes.append(f"The input {tensor.name} stays float32, because NaN marks its missing values.")
+            dtype = "float32"
+        elif not settings.input_type_given:
             dtype = default_input_type(tensor, dtype, readers[tensor], plan.precision_of, plan.notes)
         plan.encodings[tensor] = FLOAT if exact else port_encoding(tensor, dtype, plan.encodings.get(tensor))
     producers = graph.producers()

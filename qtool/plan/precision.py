@@ -18,6 +18,7 @@ from qtool.plan.prepared import Prepared
 from qtool.plan.small_layers import small_layers
 from qtool.targets.modes import STATIC
 from qtool.transforms.layers import is_float_constant
+from qtool.transforms.missing_values import MISSING_VALUES, nan_carriers
 from qtool.transforms.useful_ranges import keeps_values, useful_ranges
 
 WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
@@ -94,7 +95,7 @@ def _decide_weights(prepared: Prepared, op: Operator) -> Decision:
 def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) -> dict[Operator, Decision]:
     mode, target = prepared.settings.mode, prepared.settings.target
     ranges = useful_ranges(graph, prepared.as_chosen(), lambda _: mode) | prepared.given_ranges
-    exact = _whole_numbers(graph)
+    exact, with_nan = _whole_numbers(graph), nan_carriers(graph)
     decisions = {}
     for op in operators:
         choice = prepared.choice_for(op)
@@ -102,7 +103,9 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
         decision = Decision(
             precision, choice.reason if precision != mode else "", measured=choice.measured, for_speed=choice.for_speed
         )
-        if precision in STATIC and (obstacle := _obstacle(prepared, op, precision, ranges, exact)):
+        if precision in STATIC and op in with_nan:
+            decision = forced_float(MISSING_VALUES)
+        elif precision in STATIC and (obstacle := _obstacle(prepared, op, precision, ranges, exact)):
             decision = forced_float(obstacle)
             if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and not target.refusal(op, "dynamic"):
                 decision = decision._replace(precision="dynamic")  # at least the table shrinks

@@ -44,6 +44,13 @@ def _faster_flags(settings: Settings) -> str:
     return "" if settings.mode == "weight-only" else "--mode weight-only runs as fast as float, and is as small."
 
 
+def for_ranking(settings: Settings) -> str:
+    if "float32" not in settings.target.wider_types or settings.strict:
+        return ""
+    port = " --output-type float32" * (settings.output_type != "float32")
+    return f"To rank such scores, as for an AUC, add --keep-float LOGISTIC{port}."
+
+
 def possible_targets(model: Model, runtime: Runtime) -> list[Target]:
     """A file does not name its target, but the runtime that the user chose does. The likeliest comes first.
 
@@ -124,11 +131,8 @@ def on_verdict(
 
 def remedies_for(model: Model, settings: Settings, score: Score, evaluator: Evaluator | None) -> str:
     """Whole sentences."""
-    remedies = [
-        *_for_inputs(model, settings, score, evaluator),
-        *_for_outputs(model, settings, score),
-        *_for_weights(settings),
-    ]
+    for_ports = [*_for_inputs(model, settings, score, evaluator), *_for_outputs(model, settings, score)]
+    remedies = [*for_ports, *_for_weights(settings)]
     if not settings.effort.refines:
         remedies.insert(0, "--effort normal")
     elif settings.costs and settings.is_static and not (settings.keeps_layers or settings.goals or remedies):
@@ -137,7 +141,7 @@ def remedies_for(model: Model, settings: Settings, score: Score, evaluator: Eval
         # The search was free to give every layer float activations, so no goal and no more effort would gain much.
         larger = "Try --mode float16, at half the float size." * settings.could_be_float16
         return f"The search found no form with 8-bit weights that does clearly better. {larger}".strip()
-    remedies += _for_activations(settings, score)
+    remedies += _for_activations(settings, score, may_set_goal=not for_ports)
     return f"Try {', or '.join(remedies or ['quantization-aware training'])}."
 
 
@@ -146,9 +150,12 @@ def _for_inputs(model: Model, settings: Settings, score: Score, evaluator: Evalu
     if not (evaluator and any(port.dtype in ("int8", "uint8") for port in ports)):
         return
     if margin_loss(evaluator.score_inputs(model)) > _MUCH * margin_loss(score):
-        if "float32" in settings.target.wider_types:
+        is_raw, graph = normalizes_an_input(evaluator.reference), model.graphs[0]
+        # An 8-bit layer would round a float input all the same, unless the search for speed may widen it.
+        is_unpacked = any(op.kind == "DEQUANTIZE" and op.operand(0) in graph.inputs for op in graph.operators)
+        if "float32" in settings.target.wider_types and (is_raw or is_unpacked or settings.target.costs):
             yield "--input-type float32 (rounding the input loses much)"
-        elif normalizes_an_input(evaluator.reference):
+        elif is_raw:
             yield "an export that takes its input already normalized"
         if not settings.input_type_given and (flags := _form_of(settings).wider_activations()):
             yield " ".join(flags)
@@ -160,7 +167,10 @@ def _for_outputs(model: Model, settings: Settings, score: Score) -> Iterator[str
         return
     ports = (port for graph in model.entry_graphs() for port in graph.outputs[worst.output : worst.output + 1])
     if any(port.dtype in ("int8", "uint8") for port in ports) and not settings.split_outputs:
-        yield "--split-outputs"
+        if worst.column is None:
+            yield "--split-outputs"
+        elif not wider:
+            yield "an export whose output columns have like sizes"
         if "float32" in wider:
             yield "--output-type float32"
         elif "int16" in wider:
@@ -180,16 +190,17 @@ def _for_weights(settings: Settings) -> Iterator[str]:
         yield "a larger --max-bytes"
 
 
-def _for_activations(settings: Settings, score: Score) -> Iterator[str]:
+def _for_activations(settings: Settings, score: Score, may_set_goal: bool) -> Iterator[str]:
+    """A goal widens no port, so it is out of reach where those are to blame."""
     if settings.target.integer_only or not settings.target.wider_types:
         return
     if settings.strict:
         yield "leaving out --strict"
     elif settings.costs and settings.is_static and settings.keeps_layers:
         yield "leaving out --mode, so that each layer's precision is chosen"
-    elif settings.goals:
+    elif may_set_goal and settings.goals:
         yield "a stricter goal"
-    elif not (settings.max_bytes or (settings.costs and settings.is_static)):
+    elif may_set_goal and not (settings.max_bytes or (settings.costs and settings.is_static)):
         yield _modest_goal(score)
 
 

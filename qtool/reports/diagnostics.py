@@ -29,6 +29,7 @@ Code = Literal[
     "simulated",
     "slower",
     "task-flags",  # the outputs call for --task, --logits or --ignore-output
+    "tied-scores",  # an 8-bit sigmoid returns 0 for most samples
     "weak-evidence",
 ]
 

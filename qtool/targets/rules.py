@@ -20,8 +20,12 @@ def findings(model: Model, target: Target) -> list[Finding]:
     found = [finding for tensor in model.tensors() for finding in _parameters(tensor)]
     if not found:  # the other rules compute with the parameters
         on_cpu = _float_endings(model) if target.integer_only else set()
+        with_lookups = _index_arithmetic(model, target) if target.integer_only else set()
         for op in model.operators():
-            found += [] if op in on_cpu else _operator(op, target)
+            if op in with_lookups:
+                found.append(_fallback(OperatorView(op, target), "it prepares the indices of a GATHER"))
+            elif op not in on_cpu:
+                found += _operator(op, target)
         found += _variables(model, target)
         found += target.model_findings(model)
     return sorted(dict.fromkeys(found), key=lambda finding: finding.severity != "error")
@@ -39,6 +43,30 @@ def _float_endings(model: Model) -> set[Operator]:
                 unpacked.update(op.outputs)
                 found.add(op)
     return found if any(has_trait(op, Trait.JOINS) for op in found) else set()
+
+
+def _index_arithmetic(model: Model, target: Target) -> set[Operator]:
+    """Whatever runs a GATHER that the accelerator lacks can also work out its indices, as Keras's Embedding does."""
+    found: set[Operator] = set()
+    for graph in model.entry_graphs():
+        indices: set[Tensor] = set()
+        for op in reversed(graph.operators):
+            if op.kind == "GATHER" and target.fallback(op, "int8"):
+                indices.add(op.operand(1))
+            elif indices.intersection(op.outputs) and all(map(_is_plain_integer, op.operands)):
+                indices.update(op.operands)
+                found.add(op)
+    return found
+
+
+def _is_plain_integer(tensor: Tensor) -> bool:
+    return tensor.dtype in ("bool", "int32", "int64") and not tensor.quantization
+
+
+def _fallback(view: OperatorView, obstacle: str) -> Finding:
+    runs = "runs" if view.target.evidence == "run" else "may run"
+    remedy = "Accept the cost, or quantize fully and export the model without this operator."
+    return view.finding("warning", "cpu-fallback", f"{view.op.label} {runs} on the CPU, because {obstacle}", remedy)
 
 
 def _parameters(tensor: Tensor) -> Iterator[Finding]:
@@ -68,9 +96,7 @@ def _operator(op: Operator, target: Target) -> Iterator[Finding]:
         runs_in_float = not target.operand_fault(op, "float32")
         yield view.finding("error", "operands", fault, view.requantize if runs_in_float else "Export it differently.")
     if obstacle := target.fallback(op, precision):
-        runs = "runs" if target.evidence == "run" else "may run"
-        remedy = "Accept the cost, or quantize fully and export the model without this operator."
-        yield view.finding("warning", "cpu-fallback", f"{op.label} {runs} on the CPU, because {obstacle}", remedy)
+        yield _fallback(view, obstacle)
     for rule in target.operator_rules:
         yield from rule(view)
     yield from _recorded(view, target) if view.record else _unrecorded(view)

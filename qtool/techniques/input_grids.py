@@ -33,7 +33,7 @@ def snap_to_input_grids(prepared: Prepared, context: Context) -> bool:
 
 def _grid_range(arrays: list[Array], extremes: Range) -> Range | None:
     levels = np.unique(np.concatenate([array.reshape(-1)[:: array.size // 4096 | 1] for array in arrays]))
-    if not 16 <= len(levels) <= STEPS_OF_8_BITS + 1:
+    if not 16 <= len(levels) <= STEPS_OF_8_BITS + 1 or not np.isfinite(extremes).all():
         return None
     levels = levels.astype(np.float64)
     span = levels[-1] - levels[0]

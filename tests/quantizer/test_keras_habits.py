@@ -22,6 +22,19 @@ def test_an_embedding_with_negative_ids_and_a_mask(dtype):
     assert any("is int32, not int64" in warning for warning in result.report["warnings"]) == (dtype == "int64")
 
 
+def test_an_npu_leaves_an_embedding_s_work_on_its_ids_to_the_cpu():
+    b = Builder()
+    ids, zero, length = b.input((1, 8), "int32"), b.constant(0, "int32"), b.constant(16, "int32")
+    wrapped = [b.op("LESS", [ids, zero], dtype="bool"), b.op("ADD", [ids, length], dtype="int32"), ids]
+    rows = b.op("GATHER", [b.random.normal(size=(16, 8)), b.op("SELECT_V2", wrapped, dtype="int32")], (1, 8, 8))
+    model, data = b.model(b.dense(rows, 4)), b.random.integers(-16, 16, (64, 8), np.int32)
+
+    result = qtool.quantize(model, data, target="npu", effort="fast")
+
+    assert sqnr_on("litert", model, result.model, [data]) > 30
+    assert any("LESS may run on the CPU" in warning for warning in result.report["warnings"])
+
+
 def test_an_embedding_runs_on_onert_once_its_shapes_are_fixed():
     model, ids = keras_models.masked_embedding(), Builder().random.integers(-16, 16, (64, 8), np.int32)
     with pytest.raises(qtool.GateError, match=r"(?s)no int32 kernel for SELECT_V2.*--input-shape"):

@@ -69,6 +69,13 @@ def test_microcontroller_gets_int16_before_float(case):
     assert {op["precision"] for op in verdict.report["wide_operators"]} == {"int16"}
 
 
+def test_a_goal_that_the_samples_are_too_few_for_says_what_to_expect(b):
+    model, data = b.model(b.op("SOFTMAX", [b.dense(b.input((1, 16)), 8)], beta=1.0)), b.samples(40)
+    modest, fine = (qtool.quantize(model, data, goal={"agreement": goal}).report for goal in (90, 99.99))
+    assert not modest["warnings"]
+    assert f"expect about {100 * (1 - fine['task']['loss']):.4g}" in fine["warnings"][0]
+
+
 def test_figure_out_of_reach_exits_1_with_the_best_and_writes_nothing(case, cli, tmp_path):
     before = set(tmp_path.iterdir())
     outcome = cli(*case.command("--min-sqnr", 90, "--save-recipe", tmp_path / "recipe.json"))

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _Z_95 = 1.959964
 _POOR_AGREEMENT = 90
+_FEWEST_RARE, _KEPT_RARE = 5, 50  # fewer answers could all be close calls
+_RARE_SHARE = 0.2  # losing half of more answers is a poor agreement anyway
 # An int8 softmax hides what is below this, so all models are read with it as their lowest probability.
 _LEAST_PROBABILITY = 1 / 256
 # Decisions count as close within this share of the median margin. Narrower is less biased, and noisier.
@@ -164,12 +166,29 @@ class Classify(Task):
         }
 
     def checks(self) -> list[Check]:
+        return [*super().checks(), *self._rare_classes(), *self._other_heads()]
+
+    def _rare_classes(self) -> list[Check]:
+        """Where one class has nearly all samples, a model that has lost the others still agrees."""
+        found = []
+        for head in _heads(self.records):
+            classes, counts = np.unique(head.before, return_counts=True)
+            is_rare = head.before != classes[counts.argmax()]
+            if _FEWEST_RARE <= is_rare.sum() < _RARE_SHARE * is_rare.size:
+                kept = _share((head.before == head.after)[is_rare])
+                message = (
+                    f"Of the {is_rare.sum()} answers other than class {classes[counts.argmax()]}, {kept:.0f}% stay"
+                )
+                found.append(Check("rare-classes", kept, _KEPT_RARE, f"{message}; the minimum is {_KEPT_RARE}%."))
+        return sorted(found, key=lambda check: check.value)[:1]
+
+    def _other_heads(self) -> list[Check]:
         """Labels are for the first head alone, so a goal on them would not see the others."""
         if not self.float_records or len(self._heads) == 1:
-            return super().checks()
+            return []
         worst, limit = min(_share(head.before == head.after) for head in _heads(self.records)[1:]), _POOR_AGREEMENT
         message = f"A head without labels has an agreement of {worst:g}; the minimum is {limit:g}."
-        return [*super().checks(), Check("other-heads", worst, limit, message)]
+        return [Check("other-heads", worst, limit, message)]
 
     def silence(self) -> str | None:
         return self._one_class([at for at in self._heads if self._width(self.graph.outputs[at]) == 1])
@@ -206,7 +225,7 @@ class Classify(Task):
         holds_scores = self._output.dtype.startswith("float") or self._width(self._output) > 1
         if holds_scores and truth.max() >= classes:
             cause = f"holds the label {truth.max()}, but the output {self._output.name!r} has {classes} classes"
-            raise FileError(source, cause, "Give this model's labels, counted from 0.")
+            raise FileError(source, cause, "Give this model's classes, counted from 0. A regressor takes no labels.")
         rows = truth.reshape(-1, self._batch)
         return Labels(sets, rows.__getitem__, [rows.astype("<i8")])
 

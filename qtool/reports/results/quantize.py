@@ -61,6 +61,13 @@ class OutputSqnr(TypedDict):
     sqnr_db: float
 
 
+class OutputRange(TypedDict):
+    name: str
+    low: float
+    high: float
+    step: float
+
+
 class SampleCounts(TypedDict):
     used: int
     judged: int
@@ -99,6 +106,7 @@ class QuantizeReport(Report, RuntimesReport):
     sqnr_interval: list[float] | None
     task: TaskReport | None
     outputs: list[OutputSqnr]
+    output_ranges: list[OutputRange]
     latency: Latency
     steps: list[Step]
     samples: SampleCounts

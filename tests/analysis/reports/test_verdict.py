@@ -197,6 +197,16 @@ def test_a_mask_of_decisions_that_flips_is_not_called_broken():
         qtool.quantize(b.model(mask, differences), data, mode="int8", effort="fast")
 
 
+def test_no_advice_for_a_microcontroller_leaves_the_narrow_ports_to_blame():
+    b = Builder()
+    columns = b.model(b.dense(b.input((1, 8)), 2, weights=b.weights(2, 8) * [[1000], [1]]))
+    warnings = qtool.quantize(columns, b.samples(), target="tflite-micro").report["warnings"]
+    assert warnings[-1].endswith("Try --output-type float32.")
+
+    better = qtool.quantize(columns, b.samples(), target="tflite-micro", output_type="float32")
+    assert better.report["verdict"]["grade"] == "good"
+
+
 @pytest.mark.parametrize("is_input_to_blame", [True, False])
 def test_a_float_input_is_advised_only_where_rounding_it_does_the_harm(is_input_to_blame):
     b = Builder()
