@@ -34,6 +34,7 @@ from qtool.transforms.canonicalize.tame_masks import tame_masks
 from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
 from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
+from qtool.transforms.canonicalize.zero_padding import pad_pools_with_zeros
 from qtool.transforms.cut import cut_at
 from qtool.transforms.editing import prune
 from qtool.transforms.joins import delay_joins, unlike_joins
@@ -153,6 +154,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         fold_indices(graph, probe, runs)
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
+        pad_pools_with_zeros(graph)
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:
             legalize_masks_and_ids(graph, stats, runs)
