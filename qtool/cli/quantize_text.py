@@ -77,7 +77,9 @@ def show_summary(report: QuantizeReport, *, verbose: bool) -> None:
         which = "Some" if report["operators"].keys() & STATIC or settings["mode"] not in STATIC else "All"
         lines.append(f"{which} operators have float activations, which is faster or more accurate on a CPU. {remedy}.")
     if not report["samples"]["used"] and settings["mode"] in ("dynamic", "weight-only") and _prefers_integers(report):
-        lines.append("Activations are still float. For full integer, add --calibration DATA.")
+        lines.append(
+            "Activations are still float. To measure and limit the loss, or for integers, add --calibration DATA."
+        )
     click.echo("\n".join(map(printable, lines)))
 
 

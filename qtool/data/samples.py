@@ -6,6 +6,7 @@ import bisect
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from qtool.data.options import DataOptions
 from qtool.data.plausibility import Survey
 from qtool.data.ports import MAX_SAMPLE_ELEMENTS, Entry, Port
 from qtool.data.sources import Source, scattered
+from qtool.data.token_inputs import IDS, MASK, real_tokens, role_of, takes_sentences
 from qtool.errors import FileError
 from qtool.model import Array
 
@@ -54,6 +56,25 @@ class SampleSet:
         sample = rows[0] if self._batch == 1 else tuple(map(self._join, self._ports, zip(*rows, strict=True)))
         self._survey.record(index, sample, self.name(index))
         return sample
+
+    def without_padding(self, index: int, outputs: list[Array]) -> list[Array]:
+        """A text model's outputs for this sample. Nobody reads those of the padding, and they often err most."""
+        if not self._token_ports:
+            return outputs
+        sample = self[index]
+        real = real_tokens(*(sample[position] for position in self._token_ports))
+        if real is None:
+            return outputs
+        return [each[real][None] if each.ndim == 3 and each.shape[:2] == real.shape else each for each in outputs]
+
+    @cached_property
+    def _token_ports(self) -> list[int]:
+        """Those of the ids and of their mask, if some output has a row for each token."""
+        graph = self._entry.model.graphs[self.graph_index]
+        if not (takes_sentences(self._entry.model) and any(len(tensor.shape) == 3 for tensor in graph.outputs)):
+            return []
+        roles = [role_of(graph, port.tensor, port.names) for port in self._ports]
+        return [roles.index(IDS), roles.index(MASK)] if IDS in roles and roles.count(MASK) == 1 else []
 
     def holding(self, indices: Iterable[int]) -> SampleSet:
         """A copy that keeps these samples in memory."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from qtool.model import Graph, Model, Tensor
+import numpy as np
+
+from qtool.model import Array, Graph, Model, Tensor
 
 IDS, MASK, TYPES, POSITIONS = "ids", "mask", "types", "positions"
 
@@ -40,6 +42,14 @@ def role_of(graph: Graph, tensor: Tensor, names: Sequence[str]) -> str | None:
     if rows == max(table_rows(graph, other) for other in graph.inputs):
         return IDS
     return TYPES if rows <= _MOST_TYPES else POSITIONS
+
+
+def real_tokens(ids: Array, mask: Array) -> Array | None:
+    """Which positions hold a text, if the rest is padding: one run of one id, where the mask is 0."""
+    if ids.shape != mask.shape or ids.ndim != 2 or not np.isin(mask, (0, 1)).all() or not mask.any():
+        return None
+    is_padding = len(np.unique(ids[mask == 0])) == 1 and (np.count_nonzero(np.diff(mask), axis=1) <= 1).all()
+    return mask == 1 if is_padding else None
 
 
 def table_rows(graph: Graph, tensor: Tensor) -> int:

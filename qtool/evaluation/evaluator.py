@@ -149,7 +149,8 @@ class Evaluator:
             if missing := lacking_from(known, own):
                 known |= outputs_of(self.reference, missing, self._criteria.threads, file)
             sets = dict.fromkeys([first, *(subset.samples for subset in own)])
-            yield from (known[each, at] for each in sets for at in range(len(each)) if (each, at) in known)
+            found = ((each, at) for each in sets for at in range(len(each)) if (each, at) in known)
+            yield from (each.without_padding(at, known[each, at]) for each, at in found)
 
         return options._replace(float_records=task.records_for_loss(outputs())) if task else options
 
@@ -289,7 +290,10 @@ class Evaluator:
 
         def update(metric: Metric) -> None:
             for sample in samples:
-                metric.update(self._expected[sample], actual[sample], labels and labels.of(*sample))
+                reference, got = self._expected[sample], actual[sample]
+                if not isinstance(metric, SalientError):  # whose weights go by the whole outputs
+                    reference, got = (sample[0].without_padding(sample[1], each) for each in (reference, got))
+                metric.update(reference, got, labels and labels.of(*sample))
 
         map_in_order(update, metrics, self._criteria.threads if values > _VALUES_WORTH_A_THREAD else 1)
 

@@ -24,7 +24,12 @@ def fastest_and_most_accurate(prepared: Prepared, op: Operator) -> list[str | No
     if op.kind == "EMBEDDING_LOOKUP":  # as weight-only, the whole table would be unpacked
         return ["dynamic", "dynamic"]
     exact = "weight-only" if "weight-only" in target.modes else None
-    return [speed.with_float_activations(prepared, op) if target.costs else exact, exact]
+    if not target.costs:
+        return [exact, exact]
+    # Unpacked int4 weights take a dense layer from the delegate. A little accuracy is not worth so much time.
+    unpacked, plain = (target.costs.nanoseconds(speed.kernel_for(prepared, op, p)) for p in ("weight-only", "float32"))
+    fastest = speed.with_float_activations(prepared, op)
+    return [fastest, fastest if unpacked > plain else exact]
 
 
 def runs_in(prepared: Prepared, op: Operator, precision: str) -> bool:

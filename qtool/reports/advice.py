@@ -183,7 +183,7 @@ def _for_weights(settings: Settings) -> Iterator[str]:
     if settings.weights == "int4" and has_room_for_blocks and not settings.block_size:
         yield "--block-size 32"
     if flags := form.wider_weights():
-        yield " ".join(flags)
+        yield " ".join(flags) + " without --block-size" * bool(settings.block_size)
     if settings.granularity == "per-tensor" and settings.mode != "float16" and (flags := form.per_channel()):
         yield " ".join(flags)
     if settings.max_bytes:
@@ -214,6 +214,8 @@ def _modest_goal(score: Score) -> str:
         figure = task.figures[task.headline]
         if figure.poor and task.is_headline_poor():
             return f"--goal {task.headline}={figure.poor:g}"
+        if task.options.name == "language" and task.loss() > task.margin:  # the margin would take float weights
+            return f"--goal kl={task.result()['kl'] / 2:.2g}"
         if figure.whole and task.loss() > task.margin:
             return f"--goal {task.headline}={figure.whole * (1 - task.margin):g}"
     sqnr = score.figures[SQNR]  # a regressor's is against its variation

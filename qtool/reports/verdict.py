@@ -11,7 +11,8 @@ from qtool.evaluation.output_error import PartError
 from qtool.evaluation.postprocessing import tail
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks.task import POOR_DB, Task
-from qtool.model import Model, Operator
+from qtool.model import Graph, Model, Operator
+from qtool.operators import record_of
 from qtool.search.constraints import MARGIN_DB
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
 
@@ -138,7 +139,7 @@ def picks_rows(model: Model, errors: Sequence[PartError]) -> bool:
 
     So does a comparison, as for a tree's mask of leaves, if only the outputs that it decides are poor.
     """
-    if any(map(_finds_indices_by_values, before_opaque_operators(model).operators())):
+    if any(map(_finds_indices_by_values, before_opaque_operators(model).graphs)):
         return True
     graph, *others = model.entry_graphs()
     if others or has_opaque_operators(model):  # the errors are then not all of this graph's outputs
@@ -152,7 +153,14 @@ def _compares_values(op: Operator) -> bool:
     return reads_values and any(tensor.dtype == "bool" for tensor in op.outputs)
 
 
-def _finds_indices_by_values(op: Operator) -> bool:
-    reads_values = any(tensor.dtype in ("float32", "bool") and not tensor.is_constant for tensor in op.operands)
-    finds_indices = any(tensor.dtype in ("int32", "int64") for tensor in op.outputs)
-    return reads_values and finds_indices and not op.subgraphs and op.kind not in ("CAST", "SHAPE")
+def _finds_indices_by_values(graph: Graph) -> bool:
+    """By values that quantizing changes. A text model also selects among its ids and positions, and those are exact."""
+    inexact = {tensor for tensor in graph.inputs if tensor.dtype == "float32" or tensor.quantization}
+    for op in graph.operators:
+        is_reached = op.kind != "SHAPE" and not inexact.isdisjoint(op.operands)
+        finds_indices = any(tensor.dtype in ("int32", "int64") for tensor in op.outputs)
+        if is_reached and finds_indices and not op.subgraphs and op.kind != "CAST":
+            return True
+        if is_reached or record_of(op).weight_positions:
+            inexact.update(tensor for tensor in op.outputs if tensor.dtype not in ("int32", "int64"))
+    return False

@@ -147,7 +147,8 @@ def _of_layer(op: Operator, names: Names) -> Work:
         assert role is not None
         depth = 1 if op.kind == "DEPTHWISE_CONV_2D" else weights.shape[-1]
         taps = weights.size / weights.shape[role.axis(op)] / depth
-    if op.kind in ("CONV_2D", "FULLY_CONNECTED") and taps == 1:
+    is_dense = op.kind == "FULLY_CONNECTED" or (op.kind == "BATCH_MATMUL" and weights.is_constant)
+    if (op.kind == "CONV_2D" or is_dense) and taps == 1:
         names = (MATRIX, *names)
     if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and (groups := math.prod(data.shape[-1:]) // depth) > 1:
         each = max(channels // groups, 1)

@@ -199,3 +199,11 @@ def test_a_padding_between_a_float_input_and_a_float_layer_is_not_rounded():
     result = qtool.quantize(b.model(b.conv(first, 8)), b.samples(8), keep_float=[first.name])
 
     assert [op.kind for op in result.model.operators()][:3] == ["PAD", "CONV_2D", "QUANTIZE"]
+
+
+def test_int4_weights_do_not_cost_the_delegate_for_a_little_accuracy():
+    b = Builder()
+    sizes = np.where(np.arange(256) == 0, 100, 1)  # one large feature, which dynamic range rounds the others by
+    model = b.model(b.dense(b.op("GELU", [b.input((1, 48, 256))]), 256, weights=b.weights(256, 256) * (sizes == 1)))
+    result = qtool.quantize(model, np.float32(b.samples(24)[0] * sizes), weights="int4", allow_broken=True)
+    assert undelegated(result.model) == []

@@ -189,6 +189,7 @@ class Diagnoser:
             explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
             return Diagnosis("weights", explanation, self._form.per_channel() or self._keep_float(meter))
         is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization
+        is_dynamic &= record_of(op).is_layer  # a lookup's ids are exact
         explanation = f"Its error comes from rounding its {weights.dtype} weights{' and its inputs' * is_dynamic}."
         return Diagnosis(
             "weights", explanation, self._or_requantize(self._form.wider_weights() or self._keep_float(meter))

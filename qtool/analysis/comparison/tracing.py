@@ -149,14 +149,14 @@ class Trace:
         episode = episode._replace(samples=episode.samples.holding(episode.indices))  # each run would read them again
         expected, exact = map(list, zip(*self._float_steps(episode), strict=True))
         result, stored = map(list, zip(*self._quantized_steps(episode), strict=True))
-        unharmed = self._energies(expected, expected)
+        unharmed = self._energies(episode, expected, expected)
         for stage in self._stages:
             probes = self._probes_of(stage)
             alone, disturbed = self._own_errors(episode, probes, exact, stored)
             figures = dict.fromkeys(stage, unharmed)
             for tensor, probed in self._probe(episode, probes, alone, disturbed, expected).items():
                 # Where float kernels fail or overflow on the error, integer ones saturate: the real result stands in.
-                figures[tensor] = probed if np.isfinite(probed).all() else self._energies(expected, result)
+                figures[tensor] = probed if np.isfinite(probed).all() else self._energies(episode, expected, result)
             yield figures
 
     def _own_errors(
@@ -197,7 +197,7 @@ class Trace:
                 runner = probes.onward.runner(sessions.fresh(), values, [tensor])
                 with suppress(RunError):
                     outputs = list(run_samples(runner, episode.samples, episode.indices))
-                    figures[tensor] = self._energies(expected, outputs)
+                    figures[tensor] = self._energies(episode, expected, outputs)
 
         # The overhead is Python's, and threads would only take turns at it.
         share_out(work, tensors, min(thread_count(), _MOST_THREADS) if self._arithmetic > self._overhead else 1)
@@ -220,9 +220,12 @@ class Trace:
             self._latest = _Probes(stage, own, own.sessions(keep_tensors=True), onward, sessions)
         return self._latest
 
-    def _energies(self, expected: Steps, actual: Steps) -> Array:
-        read = self._postprocessing.comparable
-        steps = [read(wanted, shaped_like(wanted, got)) for wanted, got in zip(expected, actual, strict=True)]
+    def _energies(self, episode: Episode, expected: Steps, actual: Steps) -> Array:
+        read, unpadded = self._postprocessing.comparable, episode.samples.without_padding
+        steps = [
+            read(unpadded(index, wanted), unpadded(index, shaped_like(wanted, got)))
+            for index, wanted, got in zip(episode.indices, expected, actual, strict=True)
+        ]
         figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]
         return np.asarray(np.sum(figures, axis=0))
 

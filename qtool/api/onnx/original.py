@@ -48,6 +48,7 @@ def open_original(path: str, input_shapes: Mapping[str, Sequence[int]]) -> Origi
         if not re.fullmatch(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)", port.type):
             cause = f"{port.name!r} has the type {port.type}, which qtool cannot feed or compare"
             raise FileError(path, cause, "Export the model with inputs and outputs of plain numbers.")
+    _require_lengths({each.name: each.shape for each in inputs if each.name not in input_shapes})
     shapes = {each.name: _fixed_shape(each.name, each.shape, input_shapes.get(each.name)) for each in inputs}
     is_dynamic = any(tuple(each.shape) != shapes[each.name] for each in inputs)
     return Original(path, shapes, is_dynamic, _trials(session, shapes, path), _weight_files(path))
@@ -66,15 +67,26 @@ def _session(path: str) -> Any:
         raise FileError(path, f"ONNX Runtime cannot load this ONNX model: {_words(error)}", remedy) from None
 
 
+def _lengths(declared: Sequence[int | str | None]) -> list[int]:
+    return [length if isinstance(length, int) and length >= 0 else -1 for length in declared]
+
+
+def _require_lengths(shapes: Mapping[str, Sequence[int | str | None]]) -> None:
+    """Names every input that needs one, so that one more run will do."""
+    examples = {
+        name: ",".join(str(n) if n >= 0 else "N" if axis else "1" for axis, n in enumerate(lengths))
+        for name, declared in shapes.items()
+        if -1 in (lengths := _lengths(declared))[1:] or lengths == [-1]
+    }
+    if first := next(iter(examples), None):
+        flags = " ".join(f"--input-shape {name}={example}" for name, example in examples.items())
+        raise UsageError(f"Input {first!r} has the dynamic shape {list(shapes[first])}. Fix it with {flags}.")
+
+
 def _fixed_shape(name: str, declared: Sequence[int | str | None], given: Sequence[int] | None) -> tuple[int, ...]:
     """An open batch is 1 unless it is given."""
-    lengths = [length if isinstance(length, int) and length >= 0 else -1 for length in declared]
+    lengths = _lengths(declared)
     if given is None:
-        if -1 in lengths[1:] or lengths == [-1]:
-            example = ",".join(str(n) if n >= 0 else "N" if axis else "1" for axis, n in enumerate(lengths))
-            raise UsageError(
-                f"Input {name!r} has the dynamic shape {list(declared)}. Fix it with --input-shape {name}={example}."
-            )
         given = list(map(abs, lengths))
     elif len(given) != len(lengths) or any(n < 1 or w not in (n, -1) for n, w in zip(given, lengths, strict=True)):
         raise UsageError(

@@ -13,6 +13,7 @@ from qtool.evaluation.tasks.task import Figure, Task
 from qtool.model import Array
 
 _NEIGHBOURS = 5
+FEWEST_FEATURES = 64
 # Neighbours take time by the square of the samples, and memory by the vectors' length, so both are thinned out.
 _MOST_VECTORS, _MOST_VALUES = 2000, 4096
 # Neighbours change with the error over the distance between samples. So it counts more where all vectors point much the
@@ -38,6 +39,8 @@ class Embed(Task):
         cosines = np.where((pairs[0] == pairs[1]).all(1), 1, _unit(pairs).prod(0).sum(1))
         if len(self.records) * batch >= _MOST_VECTORS:
             return Vectors(cosines, None)
+        if wanted.ndim == 3 and wanted.shape[2] >= FEWEST_FEATURES:  # texts are compared by the mean of their tokens
+            pairs = pairs.reshape(2, *wanted.shape).mean(axis=2)
         return Vectors(cosines, _unit(pairs[..., :: math.ceil(pairs.shape[2] / _MOST_VALUES)]).astype(np.float32))
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:

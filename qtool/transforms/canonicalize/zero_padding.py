@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from qtool.model import Graph, Operator
 from qtool.transforms.editing import has_constant_parameters, splice
-
-_NEVER_NEGATIVE = {"RELU", "RELU6"}
+from qtool.transforms.useful_ranges import possible_outputs
 
 
 def pad_pools_with_zeros(graph: Graph) -> None:
@@ -17,7 +16,7 @@ def pad_pools_with_zeros(graph: Graph) -> None:
         if op.kind != "PADV2" or not has_constant_parameters(op) or op.outputs[0] in graph.outputs:
             return None
         source = producers.get(op.operand(0))
-        is_after_relu = source and _NEVER_NEGATIVE & {source.kind, source.activation}
+        is_after_relu = source and possible_outputs(source)[0] >= 0
         if is_after_relu and op.operand(2).real().max() <= 0 and all(_outweighs(r, op) for r in readers[op.outputs[0]]):
             return [Operator("PAD", op.inputs[:2], op.outputs)]
         return None
