@@ -43,7 +43,10 @@ class Candidate:
 
     @property
     def is_float(self) -> bool:
-        return bool(self.overrides) and all(each.precision == "float32" for each in self.plan.decisions.values())
+        """In all its layers, if it has any. A few integer operators between them save nothing."""
+        decisions = self.plan.decisions
+        judged = [op for op in decisions if record_of(op).weight_positions or speed.reads_table(op)] or decisions
+        return bool(self.overrides) and all(decisions[op].precision == "float32" for op in judged)
 
 
 class CandidateBuilder:

@@ -69,6 +69,12 @@ def test_microcontroller_gets_int16_before_float(case):
     assert {op["precision"] for op in verdict.report["wide_operators"]} == {"int16"}
 
 
+def test_a_goal_is_not_met_by_leaving_every_layer_float(b):
+    model = b.model(b.dense(b.dense(b.op("MUL", [b.input((1, 16)), b.input((1, 16))]), 16), 4))
+    with pytest.raises(qtool.GateError, match="out of reach"):
+        qtool.quantize(model, b.samples(), min_sqnr=60, target="tflite-micro", mode="int16")
+
+
 def test_a_goal_that_the_samples_are_too_few_for_says_what_to_expect(b):
     model, data = b.model(b.op("SOFTMAX", [b.dense(b.input((1, 16)), 8)], beta=1.0)), b.samples(40)
     modest, fine = (qtool.quantize(model, data, goal={"agreement": goal}).report for goal in (90, 99.99))
