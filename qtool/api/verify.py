@@ -188,6 +188,8 @@ def _require_runnable(model: Model, settings: Settings) -> list[str]:
     found = findings(model, settings.target)
     if errors := [finding for finding in found if finding.severity == "error" and finding.tensor not in custom]:
         hint = f"{_FIX_SHAPES}, which need fewer kinds of operator. " if _has_open_inputs(model) else ""
+        if settings.target.integer_only and any(rule.precision == "float32" for rule in settings.rules):
+            hint += f"--target {settings.target.name} runs no float operator, so leave out --keep-float. "
         raise GateError(
             f"{settings.target.title} would not run {model.path} correctly, so nothing was written.",
             *(f"  {line}" for line in _grouped(errors)),

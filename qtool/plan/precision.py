@@ -298,7 +298,10 @@ def _align_variables(model: Model, decisions: dict[Operator, Decision]) -> None:
     for users in variable_users(model):
         floating = [op for op in users if op in decisions]
         if len({decisions[op].precision for op in floating}) > 1:
-            decisions |= dict.fromkeys(floating, forced_float("another use of its variable is not quantized"))
+            narrow = [
+                op for op in floating if decisions[op].precision != "float32"
+            ]  # a recipe needs the others' reason
+            decisions |= dict.fromkeys(narrow, forced_float("another use of its variable is not quantized"))
 
 
 def require_all_quantized(prepared: Prepared, decisions: Mapping[Operator, Decision]) -> None:

@@ -103,6 +103,13 @@ def test_resource_variables_are_integer(tmp_path, effort):
     assert result.sqnr > 22
 
 
+def test_a_recipe_repeats_a_float_variable():
+    model, data = models.with_variable(), noise_for(models.with_variable(), 64)
+    found = qtool.quantize(model, data, min_sqnr=49)
+    assert "READ_VARIABLE" in {op["type"] for op in found.report["wide_operators"]}
+    assert qtool.quantize(model, data, recipe=found.recipe).report["operators"] == found.report["operators"]
+
+
 def test_resource_variables_imply_a_sequence(tmp_path):
     model, data = models.with_variable(), noise_for(models.with_variable(), 64)
     assert written(tmp_path, model, data, threads=3) == written(tmp_path, model, data, sequence=True, threads=1)
