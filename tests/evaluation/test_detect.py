@@ -173,6 +173,17 @@ def labelled(tmp_path, truth, original, other=None, **options):
     return qtool.compare(*models, tmp_path / "a.png", labels=tmp_path, mean=0, std=255, tensor_samples=0, **options)
 
 
+def test_key_points_of_sorted_rows_are_judged_by_box_and_not_by_rank():
+    (rows,) = laid_out("without suppression", BOXES)
+    before = np.concatenate([rows, rows[..., :2] * 64], axis=2)
+    reordered, lost, moved = before[:, [1, 0, *range(2, 40)]], before.copy(), before * np.float32([1] * 6 + [1.5] * 2)
+    reordered[..., 4], lost[0, 1] = before[..., 4], 0
+
+    checks = [measured("detect", [[before]], [[after]]).failed_check() for after in (reordered, lost, moved)]
+
+    assert [check and check.name for check in checks] == [None, None, "other-outputs"]
+
+
 def test_a_crowd_that_is_found_whole_scores_100(tmp_path):
     crowd = yolo_rows(grid(150) * 6, anchors=1000)
 

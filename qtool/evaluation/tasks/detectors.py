@@ -19,7 +19,7 @@ from qtool.evaluation.tasks.detector import (
     suppressed,
 )
 from qtool.evaluation.tasks.levels import find_levels
-from qtool.evaluation.tasks.precision import Detections
+from qtool.evaluation.tasks.precision import OVERLAPS, Detections, iou
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import POST_PROCESSOR, Trait, has_trait
 
@@ -116,6 +116,10 @@ class Listed(Detector):
         unit = self._size if (exact if exact.any() else tables)[..., :4].max(initial=0) > 4 else 1
         return [best_first(rows[:, :4] / unit, rows[:, 4], rows[:, 5].round(), least) for rows in tables]
 
+    def extras(self, outputs: Outputs, reference: Outputs) -> Array:
+        tables, exact = (np.array(each[self.positions[0]], ndmin=3) for each in (outputs, reference))
+        return _extras_of_ranked(tables, exact, self.confident)
+
     def is_plausible(self, reference: Outputs) -> bool:
         rows = reference[self.positions[0]]
         return not rows.size or (rows.shape[-1] >= 6 and _is_whole(rows[..., 5]) and _is_falling(rows[..., 4]))
@@ -173,7 +177,9 @@ class Yolo(Detector):
 
     def extras(self, outputs: Outputs, reference: Outputs) -> Array:
         exact, end = self._rows(reference), self._first + (self.classes or 0)
-        if end == exact.shape[2] or self._is_ranked(exact):
+        if self._is_ranked(exact):
+            return _extras_of_ranked(self._rows(outputs), exact, self.confident)
+        if end == exact.shape[2]:
             return super().extras(outputs, reference)
         return np.asarray(self._rows(outputs)[self._chances(exact, exact).max(-1) > self.confident][:, end:])
 
@@ -241,6 +247,18 @@ class NanoDet(Detector):
 
     def is_plausible(self, reference: Outputs) -> bool:
         return is_mostly_background(reference[self.positions[0]][..., : self.classes])
+
+
+def _extras_of_ranked(tables: Array, exact: Array, confident: float) -> Array:
+    """What follows the corners, score and class, from the row with the same box. A lost box counts in AP alone."""
+    found = [np.zeros(0)]
+    for rows, wanted in zip(tables, exact, strict=True) if exact.shape[2] > 6 else ():
+        shown = wanted[wanted[:, 4] > confident]
+        for row in shown:
+            rivals = rows[rows[:, 5].round() == row[5]] if rows.size else shown[:0]
+            overlaps = iou(row[None, :4], rivals[:, :4])[0]
+            found.append((rivals[overlaps.argmax()] if overlaps.max(initial=0) >= OVERLAPS[0] else row)[6:])
+    return np.concatenate(found)
 
 
 def _has_raw_boxes(graph: Graph, table: Tensor) -> bool:
