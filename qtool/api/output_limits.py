@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 
 from qtool.evaluation.evaluator import Score
-from qtool.evaluation.postprocessing import APPLIED, last_step
+from qtool.evaluation.postprocessing import last_step
 from qtool.model import Model
-from qtool.operators import Trait, has_trait
+from qtool.operators import RECORDS, Trait, has_trait
 from qtool.options.settings import Settings
 from qtool.plan.encodings import Encoding
 from qtool.reports.advice import for_ranking
@@ -28,10 +28,11 @@ def output_ranges(model: Model) -> Iterator[OutputRange]:
             codes = output
             while not codes.quantization and (op := producers.get(codes)) and has_trait(op, _PASSES_ON):
                 codes = op.operand(0)
-            is_few = math.prod(output.shape[1:]) <= _FEW_QUANTITIES and last_step(graph, output) not in APPLIED
-            if is_few and (encoding := Encoding.of(codes)).scale:
-                low, high, step = (float(f"{value:.4g}") for value in (*encoding.range, encoding.scale))
-                yield {"name": output.name or str(position), "low": low, "high": high, "step": step}
+            is_few = 0 < math.prod(output.shape[1:]) <= _FEW_QUANTITIES and -1 not in output.declared_shape[1:]
+            is_bounded = (step := last_step(graph, output)) in RECORDS and RECORDS[step].scale_rule == "fixed"
+            if is_few and not is_bounded and (encoding := Encoding.of(codes)).scale:
+                low, high, scale = (float(f"{value:.4g}") for value in (*encoding.range, encoding.scale))
+                yield {"name": output.name or str(position), "low": low, "high": high, "step": scale}
 
 
 def tied_scores(model: Model, score: Score | None, settings: Settings) -> Iterator[str]:

@@ -151,7 +151,7 @@ def _from_table(lines: list[str], entries: _Entries, path: str) -> tuple[list[st
 
 def _is_title(labels: list[str]) -> bool:
     """A first word that never recurs, while the others do."""
-    return labels[0] not in labels[1:] and 2 * len(set(labels[1:])) < len(labels)
+    return to_number(labels[0]) is None and labels[0] not in labels[1:] and 2 * len(set(labels[1:])) < len(labels)
 
 
 def _is_heading(key: str) -> bool:

@@ -18,6 +18,8 @@ from qtool.data.sources import Source, scattered
 from qtool.data.token_inputs import IDS, MASK, real_tokens, role_of, takes_sentences
 from qtool.errors import FileError
 from qtool.model import Array
+from qtool.operators import Trait, has_trait
+from qtool.transforms.joins import head_of
 
 Sample = tuple[Array, ...]
 
@@ -69,9 +71,14 @@ class SampleSet:
 
     @cached_property
     def _token_ports(self) -> list[int]:
-        """Those of the ids and of their mask, if some output has a row for each token."""
+        """Those of the ids and of their mask, if some output may have a row for each token.
+
+        None where outputs are joined, since their parts are told apart only at the whole length.
+        """
         graph = self._entry.model.graphs[self.graph_index]
         if not (takes_sentences(self._entry.model) and any(len(tensor.shape) == 3 for tensor in graph.outputs)):
+            return []
+        if any(has_trait(op, Trait.JOINS) and op.outputs[0].dtype == "float32" for op in head_of(graph)):
             return []
         roles = [role_of(graph, port.tensor, port.names) for port in self._ports]
         return [roles.index(IDS), roles.index(MASK)] if IDS in roles and roles.count(MASK) == 1 else []

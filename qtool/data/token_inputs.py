@@ -44,6 +44,11 @@ def role_of(graph: Graph, tensor: Tensor, names: Sequence[str]) -> str | None:
     return TYPES if rows <= _MOST_TYPES else POSITIONS
 
 
+def is_for_each_token(graph: Graph, tensor: Tensor) -> bool:
+    texts = (port for port in graph.inputs if port.declared_shape[-1:] != (1,) and table_rows(graph, port))
+    return len(tensor.shape) == 3 and any(port.shape == tensor.shape[:2] for port in texts)
+
+
 def real_tokens(ids: Array, mask: Array) -> Array | None:
     """Which positions hold a text, if the rest is padding: one run of one id, where the mask is 0."""
     if ids.shape != mask.shape or ids.ndim != 2 or not np.isin(mask, (0, 1)).all() or not mask.any():

@@ -101,6 +101,8 @@ def resolve(
     target = target.for_cpu(options.get("cpu"), options.get("arithmetic"))
     if target.costs and not options.keys() & {"cpu", "arithmetic"}:
         target = target.for_cpu(GENERIC, arithmetic_of(model))  # the float model may ask for float16 itself
+    if options.get("max_bytes"):
+        target = target.for_size()
     port_type = mode if target.integer_io and mode in STATIC else "float32"
     task = _task(options, model)
     refines = (has_data or mode not in STATIC) and not simulations(model)  # trained codes are best left alone

@@ -147,7 +147,7 @@ class LiteRT(TFLiteKernels):
             matmuls_as_dense(graph, stats, keep)
 
     def finish(self, model: Model) -> list[str]:
-        for graph in model.graphs:
+        for graph in model.graphs if self.spends_bytes_on_speed else ():
             _speed_up_mirror_pads(graph)
         gpu_hazards.avoid_hazards(model)
         if not model.is_bundled:

@@ -46,6 +46,7 @@ class Target(Capabilities):
     reads_sparse_weights = False
     static_memory = False  # it runs at the stored shapes
     calls_any_signature = False  # even so
+    spends_bytes_on_speed = True
     needs_ranges = False  # for `lower`, even where activations stay float
 
     mode_with_data = "int8"
@@ -84,6 +85,12 @@ class Target(Capabilities):
             raise UsageError(f"--cpu {resolved} has no float16 arithmetic. Leave out --arithmetic float16.")
         target = copy.copy(self)
         target.costs = replace(self.costs, cpu=resolved, arithmetic=arithmetic or "float32")
+        return target
+
+    def for_size(self) -> Target:
+        """The target as it plans for --max-bytes, where accuracy has a better use for them."""
+        target = copy.copy(self)
+        target.spends_bytes_on_speed = False
         return target
 
     def runtimes_report(self, model: Model) -> RuntimesReport:

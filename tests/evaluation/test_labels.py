@@ -58,7 +58,7 @@ def test_every_form_of_table_gives_each_photo_its_own_label(tmp_path, photos, ta
 def test_a_title_above_labels_that_recur_is_no_label(tmp_path):
     pixels = np.broadcast_to(np.eye(3, dtype=np.float32)[[2, 1, 0] * 3, None, None], (9, 4, 4, 3))
     (names := tmp_path / "names.csv").write_text("Colour\n" + "blue\ngreen\nred\n" * 3)
-    (numbers := tmp_path / "numbers.csv").write_text("0\n" + "0\n1\n2\n" * 3)
+    (numbers := tmp_path / "numbers.csv").write_text("3\n" + "0\n1\n2\n" * 3)
 
     assert qtool.compare(colours(), colours(), pixels, labels=names)["accuracy"]["top1"] == 100
     with pytest.raises(qtool.FileError, match="If that is a heading"):

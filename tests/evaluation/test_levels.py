@@ -6,10 +6,10 @@ import pytest
 import qtool
 from qtool.data.boxes import TrueBoxes
 from qtool.errors import UsageError
-from qtool.evaluation.tasks.guessing import recognize_task
+from qtool.evaluation.tasks.guessing import may_detect, recognize_task
 from qtool.evaluation.tasks.task import TaskOptions
 from tests.support.builder import Builder
-from tests.support.vision_models import measured
+from tests.support.vision_models import measured, yolo_rows
 
 GRIDS, NO, YES = (8, 4, 2), -8.0, 3.0  # for 64 pixels
 
@@ -127,6 +127,23 @@ def test_scores_and_sides_may_be_joined():
     assert task["figures"]["ap50"] > 90
 
 
+def test_a_decoded_table_or_a_row_of_classes_comes_before_any_maps():
+    maps = list(map(ANCHOR_LAYOUTS["channels last"], with_anchors((1, 1, 1, 0, YES))))
+    decoded, classified = [yolo_rows([(0.5, 0.5, 0.2, 0.2, 0.9, 0)]), *maps], [np.float32([[0.2, 0.8]]), maps[1]]
+
+    assert measured("detect", [decoded], [decoded]).read == [0]
+    assert not may_detect(TaskOptions(), measured("regress", [classified], [classified]).graph)
+
+
+def test_maps_of_an_open_size_show_no_stride():
+    maps = list(map(ANCHOR_LAYOUTS["channels last"], with_anchors()))
+    graph = measured("detect", [maps], [maps]).graph
+    for output in graph.outputs:
+        output.shape_signature = (1, -1, -1, output.shape[3])
+
+    assert not may_detect(TaskOptions(), graph)
+
+
 def test_other_maps_are_no_detector_s():
     random = np.random.default_rng(0)
 
@@ -136,6 +153,8 @@ def test_other_maps_are_no_detector_s():
     segmentation, pose = [noise(8, 21)], [noise(8, 17, NO), noise(8, 34), noise(8, 32), noise(8, 32)]
     offsets = [each for side in GRIDS for each in (noise(side, 4), noise(side, 1, NO))]
 
-    assert list(map(guessed, (segmentation, pose, offsets))) == [None] * 3
+    four_classes = [np.full((1, 16, 16, 4), 0.25, np.float32), noise(16, 1, NO)]
+
+    assert list(map(guessed, (segmentation, pose, offsets, four_classes))) == [None] * 4
     with pytest.raises(UsageError, match="finds no objectness"):
         measured("detect", [segmentation], [segmentation])

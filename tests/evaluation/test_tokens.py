@@ -63,6 +63,17 @@ def test_zeros_that_are_no_padding_hide_nothing():
     assert qtool.compare(encoder(tags), encoder(tags, padding=-5), data, tensor_samples=0)["sqnr_db"] < 10
 
 
+def test_a_small_part_of_a_joined_output_is_still_judged():
+    def joined(factor):
+        def head(b, x):
+            parts = [b.op("MUL", [b.dense(x, width), scale]) for width, scale in ((20, 1000.0), (2, factor))]
+            return b.op("CONCATENATION", parts, (1, TOKENS, 22), axis=2)
+
+        return encoder(head)
+
+    assert qtool.compare(joined(1.0), joined(0.0), texts(), tensor_samples=0)["sqnr_db"] == 0
+
+
 def test_selecting_among_ids_is_not_picking_rows():
     verdict = qtool.compare(encoder(tags), encoder(tags, spoilt=True), texts(), tensor_samples=0)["verdict"]
     assert verdict["grade"] == "poor"

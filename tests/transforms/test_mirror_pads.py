@@ -51,3 +51,7 @@ def test_it_pads_the_same_values_at_any_size(tmp_path, mode, name, size, kernels
 @pytest.mark.parametrize("case", [padded([6, 6], [0, 0]), padded([1, 1], [1, 1], shape=(1, 4, 4, 8))])
 def test_a_wide_or_a_tiny_padding_stays(tmp_path, case):
     assert "MIRROR_PAD" in kinds(trial(tmp_path, *case).model)
+
+
+def test_within_a_size_no_bytes_go_to_the_slices(tmp_path):
+    assert "MIRROR_PAD" in kinds(trial(tmp_path, *padded([4, 4], [1, 1]), max_bytes=4000).model)

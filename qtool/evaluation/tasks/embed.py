@@ -8,12 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from qtool.data.token_inputs import is_for_each_token
 from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.tasks.task import Figure, Task
 from qtool.model import Array
 
 _NEIGHBOURS = 5
-FEWEST_FEATURES = 64
 # Neighbours take time by the square of the samples, and memory by the vectors' length, so both are thinned out.
 _MOST_VECTORS, _MOST_VALUES = 2000, 4096
 # Neighbours change with the error over the distance between samples. So it counts more where all vectors point much the
@@ -30,6 +30,7 @@ class Embed(Task):
     figures: ClassVar = {"cosine": Figure(poor=0.95, whole=1), "neighbours": Figure("%", whole=100)}
 
     def choose_outputs(self) -> Sequence[int]:
+        self._is_for_each_token = is_for_each_token(self.graph, self.graph.outputs[self.answers[0]])
         return self.answers[:1]
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Vectors:
@@ -39,7 +40,7 @@ class Embed(Task):
         cosines = np.where((pairs[0] == pairs[1]).all(1), 1, _unit(pairs).prod(0).sum(1))
         if len(self.records) * batch >= _MOST_VECTORS:
             return Vectors(cosines, None)
-        if wanted.ndim == 3 and wanted.shape[2] >= FEWEST_FEATURES:  # texts are compared by the mean of their tokens
+        if wanted.ndim == 3 and self._is_for_each_token:  # texts differ in length, so their means are compared
             pairs = pairs.reshape(2, *wanted.shape).mean(axis=2)
         return Vectors(cosines, _unit(pairs[..., :: math.ceil(pairs.shape[2] / _MOST_VALUES)]).astype(np.float32))
 

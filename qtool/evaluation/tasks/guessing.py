@@ -7,21 +7,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from qtool.data.token_inputs import table_rows
+from qtool.data.token_inputs import is_for_each_token
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.parts import ends_in_linear_layer
 from qtool.evaluation.postprocessing import is_mostly_no, last_step, resolve_outputs, tail
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.detector import Detector
 from qtool.evaluation.tasks.detectors import find_detector, post_processor
-from qtool.evaluation.tasks.embed import FEWEST_FEATURES
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.operators import record_of
 
 RECOGNIZING_SAMPLES = 16
 _FEWEST_SAMPLES = 4
-_FEWEST_LOGITS, _MOST_QUANTITIES = 256, 16
+_FEWEST_LOGITS, _FEWEST_FEATURES, _MOST_QUANTITIES = 256, 64, 16
 # A value this many times its own variation is no logit, and a step of 8 bits would hide much of that variation.
 _OFFSET = 10
 
@@ -71,7 +70,7 @@ def suggest_flags(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]
     logits = [at for at, values in maps.items() if values[0].size >= _FEWEST_LOGITS and is_mostly_no(values)]
     if not logits:
         return []
-    function = "softmax" if all(_is_for_each_token(graph, graph.outputs[at]) for at in logits) else "sigmoid"
+    function = "softmax" if all(is_for_each_token(graph, graph.outputs[at]) for at in logits) else "sigmoid"
     flags = " ".join(f"--logits {at}{'=softmax' * (function == 'softmax')}" for at in logits)
     subject = f"Output {logits[0]} looks" if len(logits) == 1 else f"Outputs {', '.join(map(str, logits))} look"
     return [f"{subject} like logits, mostly far below 0. If you read them through a {function}, add {flags}."]
@@ -102,9 +101,9 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     tensor, first = graph.outputs[position], samples[0]
     if first.dtype.kind != "f" or not first.size:
         return None
-    if _is_for_each_token(graph, tensor):  # a last normalization marks an encoder's features
+    if is_for_each_token(graph, tensor):  # a last normalization marks an encoder's features
         is_normalized = any(op.kind in ("RSQRT", "SQRT") for op in tail(graph, tensor))
-        return "embed" if is_normalized and tensor.shape[2] >= FEWEST_FEATURES else None
+        return "embed" if is_normalized and tensor.shape[2] >= _FEWEST_FEATURES else None
     if any(each.shape != first.shape for each in samples):
         return None
     width = first.size // len(first) if first.ndim > 1 else first.size
@@ -119,7 +118,7 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
         )
         return _kind_of_linear_head(rows) if is_open else None
     if (
-        width >= FEWEST_FEATURES
+        width >= _FEWEST_FEATURES
         and _is_pooled(graph, tensor)
         and not np.allclose(rows.sum(1), 1)
         and step != "LOGISTIC"
@@ -127,11 +126,6 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
         return "embed"
     is_unit = np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-3) and np.abs(rows).max() < 0.99
     return "embed" if width > _MOST_QUANTITIES and is_unit else None
-
-
-def _is_for_each_token(graph: Graph, tensor: Tensor) -> bool:
-    texts = (port for port in graph.inputs if port.declared_shape[-1:] != (1,) and table_rows(graph, port))
-    return len(tensor.shape) == 3 and any(port.shape == tensor.shape[:2] for port in texts)
 
 
 def _is_pooled(graph: Graph, tensor: Tensor) -> bool:
@@ -142,7 +136,7 @@ def _is_pooled(graph: Graph, tensor: Tensor) -> bool:
     channels = sum(math.prod(op.outputs[0].shape[-1:]) for op in operators if record_of(op).is_layer)
     shrunk = ((source, op.outputs[0]) for op in others for source in op.operands[:1] if len(source.shape) > 2)
     pools = (source.size > result.size and sum(side > 1 for side in result.shape[1:]) <= 1 for source, result in shrunk)
-    return channels >= FEWEST_FEATURES and any(pools)
+    return channels >= _FEWEST_FEATURES and any(pools)
 
 
 def _kind_of_linear_head(rows: Array) -> str | None:

@@ -45,6 +45,18 @@ class Map(NamedTuple):
 def find_levels(
     graph: Graph, answers: Sequence[int], postprocessing: OutputPostprocessing, size: tuple[int, int]
 ) -> Detector | None:
+    """None if the model also returns a table or a row, which is then its answer. Other maps may be masks."""
+    outputs = {position: graph.outputs[position] for position in answers}
+    if any(-1 in tensor.declared_shape[1:] for tensor in outputs.values()):  # their stored shapes show no stride
+        return None
+    found = _detector(graph, answers, postprocessing, size)
+    is_whole = found and all(at in found.positions or len(tensor.shape) > 3 for at, tensor in outputs.items())
+    return found if is_whole else None
+
+
+def _detector(
+    graph: Graph, answers: Sequence[int], postprocessing: OutputPostprocessing, size: tuple[int, int]
+) -> Detector | None:
     parts = [part for part in output_parts(graph) if part.output in answers and len(part.steps) < 3]
     wholes = _maps(graph, [part for part in parts if part.is_whole], size)
     pieces = _maps(graph, [part for part in parts if not part.is_whole], size)
@@ -187,11 +199,11 @@ class DistanceLevels(Detector):
         return np.concatenate(found)
 
     def is_plausible(self, reference: Outputs) -> bool:
-        """An anchor's offsets have the same shape as distances, but either sign."""
+        """An anchor's offsets have the same shape as distances, but either sign. Four classes' chances end at 1."""
         heads = self._read(reference)
         distances = np.hstack([each.distances.of(reference) for each in heads])
         chances = (self._chances(each.scores, each.scores.of(reference), reference) for each in heads)
-        has_distances = distances.shape[2] > _SIDES or (distances >= 0).mean() > 0.9
+        has_distances = distances.shape[2] > _SIDES or ((distances >= 0).mean() > 0.9 and distances.max() > 1)
         return bool(has_distances) and all(map(is_mostly_background, chances))
 
     def _read(self, reference: Outputs) -> list[_Head]:

@@ -13,7 +13,7 @@ def pad_pools_with_zeros(graph: Graph) -> None:
     producers, readers = graph.producers(), graph.consumers()
 
     def with_zeros(op: Operator) -> list[Operator] | None:
-        if op.kind != "PADV2" or not has_constant_parameters(op) or op.outputs[0] in graph.outputs:
+        if op.kind != "PADV2" or not op.input(2) or not has_constant_parameters(op) or op.outputs[0] in graph.outputs:
             return None
         source = producers.get(op.operand(0))
         is_after_relu = source and possible_outputs(source)[0] >= 0
