@@ -16,6 +16,7 @@ from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.model.names import short_names
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms.cut import before_opaque_operators
+from qtool.transforms.masked_outputs import SHALLOWEST_MASK, are_masks
 
 
 def sigmoid(values: Array) -> Array:
@@ -76,10 +77,21 @@ class OutputPostprocessing(NamedTuple):
     def comparable(self, reference: Outputs, actual: Outputs) -> tuple[Outputs, Outputs]:
         """Both models' outputs as they are read, and with sorted rows paired up. Ignored outputs keep their places."""
         wanted, got = ([self.read(at, values) for at, values in enumerate(side)] for side in (reference, actual))
-        return as_sets(wanted, got, self.ranked)
+        pairs = list(map(_unmasked, wanted, got))
+        return as_sets([first for first, _ in pairs], [second for _, second in pairs], self.ranked)
 
     def read(self, position: int, values: Array) -> Array:
         return FUNCTIONS[self.functions[position]](values) if position in self.functions else values
+
+
+def _unmasked(wanted: Array, got: Array) -> tuple[Array, Array]:
+    """A mask is no signal: one of -1e9 would hide any error in the logits beside it. It only has to stay below them."""
+    if wanted.dtype.kind != "f" or wanted.shape != got.shape or not wanted.min(initial=0) < SHALLOWEST_MASK:
+        return wanted, got
+    if not are_masks(wanted[is_low := wanted < SHALLOWEST_MASK]).all():
+        return wanted, got
+    floor = wanted.min(where=~is_low, initial=0) + _BACKGROUND_LOGIT
+    return np.where(is_low, 0, wanted), np.where(is_low, np.maximum(got, floor) - floor, got)
 
 
 def is_mostly_no(samples: Sequence[Array]) -> bool:

@@ -9,12 +9,14 @@ from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.options.rules import Choice
 from qtool.options.settings import Settings
 from qtool.transforms.joins import head_of, unlike_joins
+from qtool.transforms.masked_outputs import masked_outputs
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import hull, keeps_values
 
 UNLIKE = "it holds quantities in unlike units, which one scale would not suit"
 INDICES = "it holds classes or positions, which must stay whole numbers"
 TIES = "it finds the peaks of a map, where rounded neighbours would tie"
+MASK = "it masks logits with a huge number, whose scale would round all the others to zero"
 _CLEAR_LOGIT = 2.2  # a probability of 0.9
 
 
@@ -31,12 +33,21 @@ def head_choices(graph: Graph, settings: Settings, stats: Statistics) -> dict[Te
         return {}
     reasons = dict.fromkeys(_carriers(graph, _cast_indices(graph), settings), INDICES) | reasons
     reasons |= dict.fromkeys(_peak_finders(graph), TIES)
+    if keeps_masks(settings):
+        reasons |= dict.fromkeys(
+            _carriers(graph, (each.masking for each in masked_outputs(graph, stats)), settings), MASK
+        )
     small = "weight-only" if "weight-only" in target.modes else "float32"
     return {
         op.outputs[0]: Choice(small if record_of(op).is_layer else "float32", reason)
         for op, reason in reasons.items()
         if not target.refusal(op, "float32")
     }
+
+
+def keeps_masks(settings: Settings) -> bool:
+    """Whether a masked logit can keep its huge value. Otherwise it becomes the lowest code, well below the others."""
+    return settings.output_type == "float32" and not settings.strict and "float32" in settings.target.wider_types
 
 
 def across_thresholds(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tensor, Range]:

@@ -145,12 +145,14 @@ def picks_rows(model: Model, errors: Sequence[PartError]) -> bool:
     if others or has_opaque_operators(model):  # the errors are then not all of this graph's outputs
         return False
     poor = {graph.outputs[error.part.output] for error in errors if error.sqnr < POOR_DB}
-    return bool(poor) and all(any(map(_compares_values, tail(graph, output))) for output in poor)
+    return bool(poor) and all(any(_compares_values(graph, op) for op in tail(graph, output)) for output in poor)
 
 
-def _compares_values(op: Operator) -> bool:
-    reads_values = any(tensor.dtype == "float32" and not tensor.is_constant for tensor in op.operands)
-    return reads_values and any(tensor.dtype == "bool" for tensor in op.outputs)
+def _compares_values(graph: Graph, op: Operator) -> bool:
+    """Those of a layer, and not a mask that is an input."""
+    if not any(tensor.dtype == "bool" for tensor in op.outputs):
+        return False
+    return any(record_of(source).is_layer for source in tail(graph, op.outputs[0]))
 
 
 def _finds_indices_by_values(graph: Graph) -> bool:

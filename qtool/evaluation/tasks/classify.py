@@ -15,6 +15,7 @@ from qtool.evaluation.metric import Outputs, percent
 from qtool.evaluation.postprocessing import APPLIED, last_step, sigmoid
 from qtool.evaluation.tasks.task import Answer, Check, Figure, Task, kappa
 from qtool.model import Array, Model, Tensor
+from qtool.transforms.masked_outputs import SHALLOWEST_MASK
 
 if TYPE_CHECKING:
     from qtool.data import SampleSet
@@ -263,6 +264,7 @@ def _noise(logits: Array, are_exact: bool) -> Array:
     wanted, got = logits[:, rows, best[rows, (-logits[0, rows, best]).argsort()]]
     changes = _finite(np.diff(got - wanted))
     weights = np.ones(changes.shape) if are_exact else np.minimum(np.exp(wanted[:, 1:]) / _SHOWN_PROBABILITY, 1) ** 2
+    weights *= wanted[:, 1:] > SHALLOWEST_MASK  # a class that is ruled out is no rival
     return _finite(np.array([weights * changes**2, weights]).sum(2).T)
 
 
