@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,12 +30,17 @@ from qtool.plan.speed import is_worth_timing, seconds_on_litert
 from qtool.progress import Progress
 from qtool.reports.results.quantize import QuantizeReport
 from qtool.runtime import RunError
-from qtool.runtime.probe import with_true_shapes
+from qtool.runtime.probe import probe, with_true_shapes
+from qtool.runtime.subsets import Subset, at_most, sample_ids
 from qtool.search.constraints import CLEARLY, margin_loss
+from qtool.transforms.canonicalize.stored_shapes import note_sample_shapes
 from qtool.transforms.cut import has_opaque_operators
+from qtool.transforms.editing import has_open_length
 from qtool.workloads.samples import Observed
 
 Observer = Callable[[Request, Model, Progress], Observed]
+
+_SAMPLES_FOR_A_SIZE = 9
 
 
 class SampleWorkload:
@@ -51,6 +56,7 @@ class SampleWorkload:
         self._observed = self._observer(request, model, self._progress)
         self._reported = self._observed.for_report(request.settings.goals)
         self.evaluator = self._reported.evaluator
+        _note_usual_shapes(model, self._observed.samples.all)
         self._prepared = prepare(model, request.settings, self._observed.stats, matches)
         if request.settings.strict:  # ahead of the long work
             require_all_quantized(self._prepared, decide(self._prepared))
@@ -120,6 +126,15 @@ class SampleWorkload:
         original, file = (evaluator.reference, None) if differs else (with_true_shapes(request.model), request.file)
         models = Timed(original, graph, file), Timed(quantized, graph, path)
         return measure_latency(*models, settings.target, samples[index])
+
+
+def _note_usual_shapes(model: Model, subsets: Sequence[Subset]) -> None:
+    """Those of the sample of median size, among a few."""
+    for index, subset in {each.samples.graph_index: each for each in subsets}.items():
+        if has_open_length(graph := model.graphs[index]):
+            some = (samples[at] for samples, at in sample_ids(at_most([subset], _SAMPLES_FOR_A_SIZE)))
+            by_size = sorted(some, key=lambda sample: sum(array.size for array in sample))
+            note_sample_shapes(graph, [array.shape for array in by_size[len(by_size) // 2]], probe)
 
 
 def _matches(request: Request, model: Model) -> Matches:

@@ -17,11 +17,14 @@ from typing import NamedTuple, TypedDict
 
 from qtool.model import Array, Graph, Model
 from qtool.runtime.litert import Program
+from qtool.runtime.probe import probe
 from qtool.targets.costs import Costs, Kernel
 from qtool.targets.cpus import GENERIC
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.target import Target
+from qtool.transforms.canonicalize.stored_shapes import note_sample_shapes
 from qtool.transforms.cut import before_opaque_operators, has_opaque_operators
+from qtool.transforms.editing import Shape, has_open_length
 
 # The best of so many rounds is within a few percent of the best of thousands. A long run varies less, and may get two.
 _ROUNDS, _SECONDS, _LONG_SECONDS = 5, 0.005, 0.25
@@ -64,8 +67,11 @@ def measure_latency(original: Timed, quantized: Timed, target: Target, sample: S
         quantized_ms=None,
         undelegated=dict(_by_label(left).most_common()),
     )
-    if costs and original is not quantized and (before := estimate(original.model, costs, original.graph_index)):
-        after = estimate(quantized.model, costs, quantized.graph_index)
+    shapes = None if sample is None else [array.shape for array in sample]
+    if sample is None and not has_open_length(graph):  # --input-shape may have fixed what the float model leaves open
+        shapes = [tensor.shape for tensor in graph.inputs]
+    if costs and original is not quantized and (before := _estimate_for(original, costs, shapes)):
+        after = _estimate_for(quantized, costs, shapes)
         limit = _LIKELY_SLOWER if costs.cpu == GENERIC else _SLOWER
         latency["estimated_ratio"] = round(after / before, 2)
         latency["slower"] = after > limit * before and after - before > 1e6 * _NOTICEABLE_MS
@@ -74,6 +80,18 @@ def measure_latency(original: Timed, quantized: Timed, target: Target, sample: S
         latency["ratio"] = round(after / before, 2)
         latency["float_ms"], latency["quantized_ms"] = round(1e3 * before, 4), round(1e3 * after, 4)
     return latency
+
+
+def _estimate_for(timed: Timed, costs: Costs, shapes: Sequence[Shape] | None) -> float:
+    model = timed.model
+    ports = model.graphs[timed.graph_index].inputs
+    if has_open_length(model.graphs[timed.graph_index]) or (shapes and [port.shape for port in ports] != list(shapes)):
+        model = model.copy()
+        for tensor in model.tensors():  # only one of the two models may have been planned for some data
+            tensor.sample_shape = None
+        if shapes:
+            note_sample_shapes(model.graphs[timed.graph_index], shapes, probe)
+    return estimate(model, costs, timed.graph_index)
 
 
 def estimate(model: Model, costs: Costs, graph_index: int = 0) -> float:

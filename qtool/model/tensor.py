@@ -97,6 +97,7 @@ class Tensor:
     sparsity: dict[str, Any] | None = None  # if set, `data` holds the packed values only
     extras: dict[str, Any] = field(default_factory=dict)  # what only `formats` understands
     origin: Origin | None = None
+    sample_shape: tuple[int, ...] | None = None  # with the open axes as some data has them; it is never saved
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.dtype}{list(self.shape)})"
@@ -117,6 +118,13 @@ class Tensor:
     def replace(self, **changes: Any) -> Tensor:
         """A new tensor that differs in the given fields."""
         return Tensor(**vars(self) | changes)
+
+    def as_sampled(self) -> Tensor:
+        """With its `sample_shape`, unless that was noted for a tensor of another form that this one replaced."""
+        sampled, declared = self.sample_shape, self.declared_shape
+        if sampled is None or len(sampled) != len(declared):
+            return self
+        return self.replace(shape=tuple(known if known >= 0 else n for known, n in zip(declared, sampled, strict=True)))
 
     def array(self) -> Array:
         """A dense constant's stored values, not to be written to."""

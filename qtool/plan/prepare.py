@@ -15,7 +15,9 @@ from qtool.plan import front_end
 from qtool.plan.heads import head_choices, splittable
 from qtool.plan.input_shapes import GivenShapes, shapes_to_fix
 from qtool.plan.integer_forms import use_integer_forms
+from qtool.plan.open_lengths import length_choices
 from qtool.plan.prepared import Prepared
+from qtool.plan.trained_variables import forget_stale_ranges
 from qtool.runtime.probe import probe, run_part
 from qtool.targets.float16_arithmetic import set_arithmetic
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
@@ -130,6 +132,8 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     wide = _front_end_choices(model, settings)
     matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
     _cover_unread_results(model, stats)
+    if settings.is_static:
+        forget_stale_ranges(model, stats)
 
     lowering = target.lowering(settings.mode, stats)
 
@@ -173,7 +177,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
             if choice := next((choices[tensor] for tensor in op.outputs if tensor in choices), None):
                 choices |= {tensor: choice for tensor in op.operands if not (tensor in known or tensor.is_constant)}
     for graph in model.entry_graphs():
-        for key, choice in head_choices(graph, settings, stats).items():
+        for key, choice in (length_choices(graph, settings) | head_choices(graph, settings, stats)).items():
             if not (asked := choices.get(key, Choice())).precision:
                 choices[key] = asked.updated(choice)
     for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():

@@ -11,6 +11,7 @@ from qtool.model import Graph, Operator, Tensor
 from qtool.operators import record_of
 from qtool.targets.cpus import GENERIC
 from qtool.targets.weight_schemes import WeightScheme
+from qtool.transforms.editing import has_open_length
 
 # A smaller gain is not worth an operator that an NPU would refuse: 3% is within the noise of timing a phone, and
 # no application notices 10 microseconds.
@@ -79,8 +80,7 @@ class Costs(ABC):
 
 def is_noticeable(gain: float, total: float, graph: Graph) -> bool:
     """Where only the data tells how large a graph's tensors are, nanoseconds are not known."""
-    has_sizes = all(-1 not in tensor.declared_shape[1:] for tensor in graph.inputs)
-    return gain > max(_MIN_SHARE * total, _MIN_NANOSECONDS if has_sizes else 0)
+    return gain > max(_MIN_SHARE * total, 0 if has_open_length(graph) else _MIN_NANOSECONDS)
 
 
 def _iterations(op: Operator) -> int:

@@ -112,6 +112,8 @@ def forms_of(kernel: Kernel, work: Work, is_delegated: bool, arithmetic: str) ->
 def work_of(op: Operator) -> Work | None:
     """None if it only renames memory."""
     record = record_of(op)
+    if any(tensor and tensor.sample_shape for tensor in op.inputs):
+        op = op.replace(inputs=[t and t.as_sampled() for t in op.inputs], outputs=[t.as_sampled() for t in op.outputs])
     if has_trait(op, Trait.RESHAPES) or op.kind == "SHAPE" or not op.outputs:
         return None
     if has_trait(op, Trait.CONVERTS):

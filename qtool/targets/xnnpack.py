@@ -60,7 +60,7 @@ class Xnnpack(Costs):
         return work is not None and MATRIX in work.names
 
     def conversion(self, tensor: Tensor, dtype: str) -> float:
-        work = Work(("conversion",), tensor.size)
+        work = Work(("conversion",), tensor.as_sampled().size)
         rate, factor = rate_for(self.cpu, ("undelegated int8" if dtype == "int16" else "int8",), work.names)
         return factor * rate.nanoseconds(work)
 

@@ -15,6 +15,11 @@ def has_fixed_shape(tensor: Tensor) -> bool:
     return -1 not in tensor.declared_shape
 
 
+def has_open_length(graph: Graph) -> bool:
+    """Whether an input has an open axis beside its batch, so that only the data tells how large the tensors are."""
+    return any(-1 in tensor.declared_shape[1:] for tensor in graph.inputs)
+
+
 def has_constant_parameters(op: Operator) -> bool:
     return all(tensor.is_constant for tensor in op.operands[1:])
 

@@ -3,6 +3,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import qtool
+from qtool.model import Model, Operator, Signature
 from tests.support import devices, litert
 from tests.support import flow_models as models
 from tests.support.builder import Builder
@@ -108,6 +109,28 @@ def test_a_recipe_repeats_a_float_variable():
     found = qtool.quantize(model, data, min_sqnr=49)
     assert "READ_VARIABLE" in {op["type"] for op in found.report["wide_operators"]}
     assert qtool.quantize(model, data, recipe=found.recipe).report["operators"] == found.report["operators"]
+
+
+def test_what_a_signature_without_data_may_train_gets_no_fixed_range():
+    def handle(b):
+        return b.op("VAR_HANDLE", [], (), "resource", shared_name="gain")
+
+    start, infer, train = Builder(1, "initializer"), Builder(0, "infer"), Builder(2, "train")
+    start.graph.operators.append(
+        Operator("ASSIGN_VARIABLE", [handle(start), start.constant(np.full((1, 8), 0.01))], [])
+    )
+    for b in (infer, train):
+        models.call(b, "CALL_ONCE", [], [], init=start.finish())
+    hidden = infer.dense(infer.input((1, 8)), 8, name="hidden")
+    infer.finish(infer.op("MUL", [hidden, infer.op("READ_VARIABLE", [handle(infer)], (1, 8))], name="scaled"))
+    learned = train.op("ABS", [train.input((1, 8))])
+    train.graph.operators.append(Operator("ASSIGN_VARIABLE", [handle(train), learned], []))
+    graphs = infer.graph, train.finish(learned)
+    signatures = [Signature(g.name, g, {"x": g.inputs[0]}, {"y": g.outputs[0]}) for g in graphs]
+
+    result = qtool.quantize(Model([*graphs, start.graph], signatures=signatures), {"infer": infer.samples()[0]})
+
+    assert [tensor_named(result.model, name).dtype for name in ("hidden", "scaled")] == ["int8", "float32"]
 
 
 def test_resource_variables_imply_a_sequence(tmp_path):

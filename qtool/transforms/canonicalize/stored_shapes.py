@@ -6,10 +6,12 @@ But costs, tasks and the layerwise executor all go by those shapes.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from qtool.model import Graph, Model, Operator
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms.canonicalize.infer_shapes import Fact, Inference, Probe
-from qtool.transforms.editing import has_fixed_shape
+from qtool.transforms.editing import Shape, has_fixed_shape, has_open_length
 
 
 def has_misleading_shapes(model: Model) -> bool:
@@ -28,9 +30,16 @@ def correct_stored_shapes(model: Model, probe: Probe) -> None:
                 tensor.shape = shape
 
 
+def note_sample_shapes(graph: Graph, inputs: Sequence[Shape], probe: Probe) -> None:
+    """Where lengths are open, costs go by one sample's shapes. At the stored length of 1, attention would be free."""
+    inference = Inference(probe)
+    inference.run(graph, list(map(Fact, inputs)))
+    for tensor, fact in inference.facts.items():
+        tensor.sample_shape = None if has_fixed_shape(tensor) else fact.shape
+
+
 def _is_misleading(graph: Graph) -> bool:
-    """Never where an input has an open axis beside its batch, since only the data tells that."""
-    return all(-1 not in t.declared_shape[1:] for t in graph.inputs) and any(map(_is_impossible, graph.operators))
+    return not has_open_length(graph) and any(map(_is_impossible, graph.operators))
 
 
 def _is_impossible(op: Operator) -> bool:
