@@ -152,6 +152,8 @@ def compare(
         settings |= {"logits": list(task_options.logits), "ignore_output": list(task_options.ignore_output)}
         diagnostics = without_data_paths(comparison.diagnostics, data, labels)
         files = original.identity(), quantized.identity()
+        if conversion := original.model.conversion:  # the report names the ONNX file
+            files[0]["bytes"] = conversion.size
         if files[0]["sha256"] == files[1]["sha256"] and device is LITERT and not isinstance(float_model, Model):
             diagnostics += coded("weak-evidence", "Both models are the same file. Give the float model first.")
         measured = gates.Measurement(

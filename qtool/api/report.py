@@ -176,7 +176,7 @@ def verdict_on(score: Score | None, evaluator: Evaluator | None, original: Model
 def _form(plans: Sequence[Plan], mode: str) -> str:
     """What the layers got, which may be far from the mode that was asked for."""
     decisions = {op: decision.precision for plan in plans for op, decision in plan.decisions.items()}
-    layers = Counter(precision for op, precision in decisions.items() if record_of(op).is_layer)
+    layers = Counter(decisions[op] for op in decisions if record_of(op).is_layer or record_of(op).matrices)
     if not (counts := layers or Counter(decisions.values())):
         return mode
     precision, count = counts.most_common(1)[0]

@@ -21,6 +21,7 @@ class Survey:
         self._entry = entry
         # Each sample writes only its own entries, so threads need no lock and their order does not matter.
         self._extremes = np.zeros((count, len(entry.ports), 2))
+        self._has_many_values = np.zeros(len(entry.ports), bool)  # only ever set, by whichever thread
         self._seen = np.zeros(count, bool)
 
     def record(self, index: int, sample: tuple[Array, ...], name: str) -> None:
@@ -33,6 +34,8 @@ class Survey:
                 cause = f"holds {'NaN' if math.isnan(low) else 'infinity'} for {self._entry.ports[position]}"
                 raise FileError(name, cause, "Remove that sample, or mend the code that made it.")
             self._extremes[index, position] = low, high
+            if array.size > 3:
+                self._has_many_values[position] = True
         self._seen[index] = True
 
     def doubts(self, label: str, name: Callable[[int], str], read: Callable[[int], tuple[Array, ...]]) -> list[str]:
@@ -51,7 +54,7 @@ class Survey:
     def _constant(self, seen: list[int]) -> list[int]:
         """Samples with one value throughout each input. That says nothing of a state, or of an input of few values."""
         ports = enumerate(self._entry.ports)
-        telling = [position for position, p in ports if not p.is_state and (p.tensor.size > 3 or -1 in p.single)]
+        telling = [position for position, p in ports if not p.is_state and self._has_many_values[position]]
         low, high = self._extremes[seen][:, telling].T
         return np.array(seen)[(low == high).all(axis=0)].tolist() if telling else []
 

@@ -103,6 +103,9 @@ class _Reader:
             graph.extras["debug_metadata_index"] = fields["debug_metadata_index"]
         attach_block_scales(graph)
         _mark_empty_constants(graph)
+        for op in graph.operators:  # onnx2tf also stores some shapes that it computes, and LiteRT goes by the operator
+            for tensor in op.outputs if op.kind == "GATHER" else ():
+                tensor.data = None if tensor.dtype in ("int32", "int64") else tensor.data
 
     def _tensor(self, fields: Fields) -> Tensor:
         tensor = Tensor(

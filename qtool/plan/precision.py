@@ -109,6 +109,8 @@ def _decide_static(prepared: Prepared, graph: Graph, operators: list[Operator]) 
             decision = forced_float(obstacle)
             if op.kind == "EMBEDDING_LOOKUP" and weight_positions(op) and not target.refusal(op, "dynamic"):
                 decision = decision._replace(precision="dynamic")  # at least the table shrinks
+            elif record_of(op).matrices and weight_positions(op) and not target.refusal(op, "dynamic"):
+                decision = Decision("dynamic", obstacle, forced=prepared.settings.strict)  # a goal may widen it further
             elif obstacle == UNSEEN:
                 decision = decision._replace(precision=_without_ranges(prepared, op))
         elif precision == "dynamic" and (not weight_positions(op) or target.refusal(op, precision)):

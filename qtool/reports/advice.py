@@ -149,11 +149,12 @@ def _for_inputs(model: Model, settings: Settings, score: Score, evaluator: Evalu
     ports = (port for graph in model.entry_graphs() for port in graph.inputs)
     if not (evaluator and any(port.dtype in ("int8", "uint8") for port in ports)):
         return
-    if margin_loss(evaluator.score_inputs(model)) > _MUCH * margin_loss(score):
+    if margin_loss(rounded := evaluator.score_inputs(model)) > _MUCH * margin_loss(score):
         is_raw, graph = normalizes_an_input(evaluator.reference), model.graphs[0]
-        # An 8-bit layer would round a float input all the same, unless the search for speed may widen it.
+        # An 8-bit reader would round a float input all the same. It is widened for speed, or if it ruins the result.
         is_unpacked = any(op.kind == "DEQUANTIZE" and op.operand(0) in graph.inputs for op in graph.operators)
-        if "float32" in settings.target.wider_types and (is_raw or is_unpacked or settings.target.costs):
+        may_help = is_raw or is_unpacked or settings.target.costs or rounded.figures[SQNR] < POOR_DB
+        if "float32" in settings.target.wider_types and may_help:
             yield "--input-type float32 (rounding the input loses much)"
         elif is_raw:
             yield "an export that takes its input already normalized"

@@ -3,7 +3,7 @@ import pytest
 
 import qtool
 from qtool.model import Signature
-from tests.support import devices, litert
+from tests.support import devices, litert, operator_cases
 from tests.support.builder import Builder
 from tests.support.flow_models import perceptron
 from tests.support.format_models import attention, convolutional
@@ -161,3 +161,11 @@ def test_long_names_are_not_repeated_for_each_group(tmp_path):
     result = qtool.quantize(model, b.samples(16), mode="weight-only", output=tmp_path / "small.tflite").report
     assert result["sqnr_db"] > 40
     assert result["output"]["bytes"] < 0.75 * original.stat().st_size
+
+
+def test_a_recurrent_layer_without_an_integer_kernel_still_gets_small_weights(tmp_path):
+    model, data = operator_cases.build("UNIDIRECTIONAL_SEQUENCE_RNN")
+    result = trial(tmp_path, model, data, mode="int8")
+    assert (result.report["form"], result.sqnr > 30) == ("dynamic", True)
+    with pytest.raises(qtool.GateError, match="no int8 kernel"):
+        qtool.quantize(model, data, strict=True)

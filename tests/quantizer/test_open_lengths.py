@@ -7,6 +7,7 @@ from ai_edge_litert.interpreter import Interpreter
 import qtool
 from tests.support import litert
 from tests.support.builder import Builder
+from tests.support.quantizing import trial
 
 
 def opened(model, mark):
@@ -40,6 +41,14 @@ def test_a_mean_that_is_spelled_as_a_sum_holds_at_any_length(tmp_path):
 
     assert report["operators"]["int8"] >= 2
     assert litert.sqnr(*(run(path, steps(1, 500)) for path in (original, tmp_path / "result.tflite"))) > 25
+
+
+def test_a_shape_that_is_both_stored_and_computed_is_computed(tmp_path):
+    b = Builder()
+    x = b.input((1, 1, 4, 8))
+    shape = b.op("GATHER", [b.op("SHAPE", [x], (4,), "int32", out_type="int32"), [0, 2, 3]], (3,), "int32")
+    shape.data = b.constant([1, 4, 8], "int32").data  # as onnx2tf writes a Squeeze
+    assert trial(tmp_path, b.model(b.dense(b.op("RESHAPE", [x, shape], (1, 4, 8)), 4)), b.samples()).sqnr > 30
 
 
 def test_attention_is_priced_at_the_data_s_length(tmp_path):

@@ -70,10 +70,15 @@ def suggest_flags(graph: Graph, options: TaskOptions, samples: Sequence[Outputs]
     logits = [at for at, values in maps.items() if values[0].size >= _FEWEST_LOGITS and is_mostly_no(values)]
     if not logits:
         return []
-    function = "softmax" if all(is_for_each_token(graph, graph.outputs[at]) for at in logits) else "sigmoid"
+    are_rivals = (is_for_each_token(graph, graph.outputs[at]) or _are_log_probabilities(maps[at][0]) for at in logits)
+    function = "softmax" if all(are_rivals) else "sigmoid"
     flags = " ".join(f"--logits {at}{'=softmax' * (function == 'softmax')}" for at in logits)
     subject = f"Output {logits[0]} looks" if len(logits) == 1 else f"Outputs {', '.join(map(str, logits))} look"
     return [f"{subject} like logits, mostly far below 0. If you read them through a {function}, add {flags}."]
+
+
+def _are_log_probabilities(values: Array) -> bool:
+    return values.shape[-1] > 1 and np.allclose(np.exp(values.clip(max=1)).sum(-1), 1, atol=0.01)
 
 
 def _by_graph(model: Model, options: TaskOptions) -> str | None:
