@@ -33,6 +33,7 @@ from qtool.data import DataOptions, SampleSet, open_data
 from qtool.data.class_names import class_names
 from qtool.data.options import split_data_options
 from qtool.errors import UsageError
+from qtool.evaluation.corrections import correction_shares
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.goals import goals_from
 from qtool.evaluation.latency import Latency, Timed, measure_latency, slowness
@@ -257,6 +258,9 @@ class _Comparison:
         if not (sets := [s for s in sets if not options.ignores(model.graphs[s.graph_index])]):
             raise UsageError("--ignore-output leaves no output to measure on this data. Name fewer.")
         first = sets[0].graph_index
+        if options.name in (None, "regress"):
+            shares = correction_shares(model, at_most(everything(sets[:1]), RECOGNIZING_SAMPLES))
+            options = options._replace(corrections=shares)
         options = options if options.name else self._recognize(options, sets[0])
         groups = {s.graph_index: [t for t in sets if t.graph_index == s.graph_index] for s in sets}
         pairs = [pair_up(self._bodies.original.model, self._bodies.model, index) for index in groups]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from qtool.errors import GateError
+from qtool.evaluation.corrections import correction_shares
 from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.goals import SQNR, Goal, goal_figures
 from qtool.evaluation.metric import Metric, Outputs
@@ -19,6 +20,7 @@ from qtool.evaluation.saliency import OutputSaliency, Rows, SalientError
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, needs_many_samples, recognize_task, suggest_flags
+from qtool.evaluation.tasks.regress import MOST_QUANTITIES
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.model.split_outputs import wholes
@@ -131,10 +133,13 @@ class Evaluator:
         """Where it matters, from the same samples as `compare` takes."""
         first, outputs = self._subsets[0].samples, self._expected
         graph, some = self._graphs[first.graph_index], at_most(self._subsets[:1], RECOGNIZING_SAMPLES)
+        spread = at_most(everything([first]), RECOGNIZING_SAMPLES)
         if needs_many_samples(options, graph):
-            some = at_most(everything([first]), RECOGNIZING_SAMPLES)
+            some = spread
             if not all(sample in outputs for sample in sample_ids(some)):
                 outputs = outputs_of(self.reference, some, self._criteria.threads, file)
+        if not options.is_settled and options.name in (None, "regress"):
+            options = options._replace(corrections=correction_shares(self.reference, spread))
         found = recognize_task(options.for_data(first), graph, [outputs[sample] for sample in sample_ids(some)])
         return options._replace(name=found.name, is_settled=True)
 
@@ -188,6 +193,9 @@ class Evaluator:
             for outputs in self._outputs_of(index) if metric.has_columns else ():
                 metric.update(outputs, outputs)
             found += [(index, error.part.output) for error in metric.errors if error.part.column is not None]
+            if self._criteria.task.name == "regress":  # among so many, only that task tells them apart
+                ports = enumerate(self._graphs[index].outputs)
+                found += [(index, at) for at, tensor in ports if tensor.size > MOST_QUANTITIES]
         return list(dict.fromkeys(found))
 
     def suggestions(self) -> list[str]:

@@ -106,11 +106,11 @@ def _parts_of_picked_rows(tensor: Tensor, whole: Part, producers: Mapping[Tensor
     return [Part(t.name, whole.output, span=s) for t, s in zip(op.operands, spans, strict=True) if not t.is_constant]
 
 
-def ends_in_linear_layer(graph: Graph, tensor: Tensor) -> bool:
+def ends_in_linear_layer(graph: Graph, tensor: Tensor, moves: Trait = Trait.RESHAPES) -> bool:
     """Whether the values come from a layer with no activation, at most scaled and shifted since."""
     producers = graph.producers()
     op = producers.get(tensor)
-    while op and op.activation == "NONE" and has_trait(op, Trait.RESHAPES | Trait.CONVERTS | Trait.ARITHMETIC):
+    while op and op.activation == "NONE" and has_trait(op, moves | Trait.CONVERTS | Trait.ARITHMETIC):
         op = next(filter(None, (producers.get(source) for source in op.operands if source.size == tensor.size)), None)
     return op is not None and record_of(op).is_layer and op.activation == "NONE"
 

@@ -51,7 +51,7 @@ def stored_positions(op: Operator, mode: str) -> list[int]:
         # A DEQUANTIZE costs more bytes than it saves on a few values.
         large = [p for p, tensor in enumerate(op.inputs) if tensor and is_float_constant(tensor) and tensor.size >= 128]
         return sorted({*weight_positions(op), *large})
-    if op.kind == "GATHER":
+    if op.kind in ("GATHER", "GATHER_ND"):
         return [0] if is_float_constant(op.input(0)) and len(op.operand(0).shape) > 1 else []
     return [position for position in weight_positions(op) if op.operand(position).size]
 

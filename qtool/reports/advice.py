@@ -25,6 +25,8 @@ from qtool.targets.rules import findings
 from qtool.targets.target import Target
 
 _MUCH = 0.25  # of a result's error, as a mean square
+_HIDDEN_DB = 20.0
+_FLOAT_INPUT, _FLOAT_OUTPUT = "--input-type float32 (rounding the input loses much)", "--output-type float32"
 
 
 def slow_result(quantized: Graph, settings: Settings, latency: Latency) -> str | None:
@@ -131,7 +133,7 @@ def on_verdict(
 
 def remedies_for(model: Model, settings: Settings, score: Score, evaluator: Evaluator | None) -> str:
     """Whole sentences."""
-    for_ports = [*_for_inputs(model, settings, score, evaluator), *_for_outputs(model, settings, score)]
+    for_ports = _for_ports(model, settings, score, evaluator)
     remedies = [*for_ports, *_for_weights(settings)]
     if not settings.effort.refines:
         remedies.insert(0, "--effort normal")
@@ -145,6 +147,15 @@ def remedies_for(model: Model, settings: Settings, score: Score, evaluator: Eval
     return f"Try {', or '.join(remedies or ['quantization-aware training'])}."
 
 
+def _for_ports(model: Model, settings: Settings, score: Score, evaluator: Evaluator | None) -> list[str]:
+    """Where both sides are to blame, a float port on one alone does nothing."""
+    inputs, outputs = list(_for_inputs(model, settings, score, evaluator)), list(_for_outputs(model, settings, score))
+    if inputs and _FLOAT_OUTPUT in outputs:
+        outputs.remove(_FLOAT_OUTPUT)
+        inputs = [f"--input-type float32 with {_FLOAT_OUTPUT}" if each == _FLOAT_INPUT else each for each in inputs]
+    return inputs + outputs
+
+
 def _for_inputs(model: Model, settings: Settings, score: Score, evaluator: Evaluator | None) -> Iterator[str]:
     ports = (port for graph in model.entry_graphs() for port in graph.inputs)
     if not (evaluator and any(port.dtype in ("int8", "uint8") for port in ports)):
@@ -155,7 +166,7 @@ def _for_inputs(model: Model, settings: Settings, score: Score, evaluator: Evalu
         is_unpacked = any(op.kind == "DEQUANTIZE" and op.operand(0) in graph.inputs for op in graph.operators)
         may_help = is_raw or is_unpacked or settings.target.costs or rounded.figures[SQNR] < POOR_DB
         if "float32" in settings.target.wider_types and may_help:
-            yield "--input-type float32 (rounding the input loses much)"
+            yield _FLOAT_INPUT
         elif is_raw:
             yield "an export that takes its input already normalized"
         if not settings.input_type_given and (flags := _form_of(settings).wider_activations()):
@@ -164,16 +175,20 @@ def _for_inputs(model: Model, settings: Settings, score: Score, evaluator: Evalu
 
 def _for_outputs(model: Model, settings: Settings, score: Score) -> Iterator[str]:
     wider = settings.target.wider_types
-    if not score.errors or (worst := min(score.errors, key=lambda error: error.sqnr).part).is_whole:
+    if not score.errors:
+        return
+    worst = min(score.errors, key=lambda error: error.sqnr).part
+    # A regressor far below its plain SQNR has an offset or a large quantity, which takes all the codes of its output.
+    if worst.is_whole and score.figures[SQNR] > score.sqnr - _HIDDEN_DB:
         return
     ports = (port for graph in model.entry_graphs() for port in graph.outputs[worst.output : worst.output + 1])
     if any(port.dtype in ("int8", "uint8") for port in ports) and not settings.split_outputs:
-        if worst.column is None:
+        if worst.column is None and not worst.is_whole:
             yield "--split-outputs"
         elif not wider:
             yield "an export whose output columns have like sizes"
         if "float32" in wider:
-            yield "--output-type float32"
+            yield _FLOAT_OUTPUT
         elif "int16" in wider:
             yield f"--output-type int16 with {_modest_goal(score)}"
 
@@ -202,6 +217,8 @@ def _for_activations(settings: Settings, score: Score, may_set_goal: bool) -> It
     elif may_set_goal and settings.goals:
         yield "a stricter goal"
     elif may_set_goal and not (settings.max_bytes or (settings.costs and settings.is_static)):
+        if settings.input_type == settings.mode and (flags := _form_of(settings).wider_activations()):
+            yield " ".join(flags)  # which widens the ports too
         yield _modest_goal(score)
 
 

@@ -14,15 +14,18 @@ from qtool.evaluation.postprocessing import is_mostly_no, last_step, resolve_out
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.detector import Detector
 from qtool.evaluation.tasks.detectors import find_detector, post_processor
+from qtool.evaluation.tasks.regress import MOST_QUANTITIES, has_channels_first
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model, Tensor
-from qtool.operators import record_of
+from qtool.operators import Trait, record_of
 
 RECOGNIZING_SAMPLES = 16
 _FEWEST_SAMPLES = 4
-_FEWEST_LOGITS, _FEWEST_FEATURES, _MOST_QUANTITIES = 256, 64, 16
+_FEWEST_LOGITS, _FEWEST_FEATURES = 256, 64
 # A value this many times its own variation is no logit, and a step of 8 bits would hide much of that variation.
 _OFFSET = 10
+_UNLIKE = 10  # between the variations of two quantities, which leaves the smaller about 25 dB on one 8-bit scale
+_SMOOTH = 0.6  # a correlation of 0.7 between neighbours
 
 
 def resolve_task(
@@ -48,6 +51,8 @@ def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs
     if (detector := _detector(graph, options)) and all(map(detector.is_plausible, samples)):
         return options._replace(name="detect")
     names = {_kind_of(graph, at, options, [outputs[at] for outputs in samples]) for at in answers}
+    if options.corrections.keys() & set(answers) and names <= {"regress", None}:
+        return options._replace(name="regress")
     return options._replace(name=names.pop() if len(names) == 1 else None)
 
 
@@ -106,15 +111,20 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     tensor, first = graph.outputs[position], samples[0]
     if first.dtype.kind != "f" or not first.size:
         return None
+    if position in options.corrections:
+        return "regress"
     if is_for_each_token(graph, tensor):  # a last normalization marks an encoder's features
         is_normalized = any(op.kind in ("RSQRT", "SQRT") for op in tail(graph, tensor))
         return "embed" if is_normalized and tensor.shape[2] >= _FEWEST_FEATURES else None
     if any(each.shape != first.shape for each in samples):
         return None
     width = first.size // len(first) if first.ndim > 1 else first.size
-    if width not in (1, *first.shape) or not np.isfinite(rows := np.reshape(samples, (-1, width)).astype(float)).all():
-        return None
     step, postprocessing = last_step(graph, tensor), options.postprocessing(graph)
+    if width not in (1, *first.shape):
+        is_open = position not in postprocessing.functions and ends_in_linear_layer(graph, tensor, Trait.REORDERS)
+        return "regress" if is_open and _is_map_of_quantities(tensor, samples) else None
+    if not np.isfinite(rows := np.reshape(samples, (-1, width)).astype(float)).all():
+        return None
     if width > 1 and (step in ("SOFTMAX", "LOG_SOFTMAX") or postprocessing.functions.get(position) == "softmax"):
         return "classify"
     if ends_in_linear_layer(graph, tensor):
@@ -130,7 +140,7 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     ):
         return "embed"
     is_unit = np.allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-3) and np.abs(rows).max() < 0.99
-    return "embed" if width > _MOST_QUANTITIES and is_unit else None
+    return "embed" if width > MOST_QUANTITIES and is_unit else None
 
 
 def _is_pooled(graph: Graph, tensor: Tensor) -> bool:
@@ -144,12 +154,23 @@ def _is_pooled(graph: Graph, tensor: Tensor) -> bool:
     return channels >= _FEWEST_FEATURES and any(pools)
 
 
+def _is_map_of_quantities(tensor: Tensor, samples: Sequence[Array]) -> bool:
+    """Where an offset, or one large channel ahead of the last axis, would hide errors from the SQNR."""
+    with np.errstate(all="ignore"):
+        if all(abs(values.mean()) > _OFFSET * max(values.std(), 1) for values in samples):
+            return True
+        if not (has_channels_first(tensor) and samples[0].shape[1:2] == tensor.shape[1:2]):
+            return False
+        spreads = np.moveaxis(np.concatenate(samples), 1, 0).reshape(tensor.shape[1], -1).std(1)
+    return _are_in_unlike_units(spreads)
+
+
 def _kind_of_linear_head(rows: Array) -> str | None:
     """Logits, quantities and projected embeddings all come from such a layer. Training leaves its marks on logits."""
     count, width = rows.shape
     means, spreads = rows.mean(0), rows.std(0)
     has_offset = (spreads > 0) & (np.abs(means) > _OFFSET * np.maximum(spreads, width > 1))
-    if width <= _MOST_QUANTITIES and has_offset.any():
+    if has_offset.any() if width <= MOST_QUANTITIES else has_offset.all() or _are_in_unlike_units(spreads):
         return "regress"
     if width == 1 or len(set(rows.argmax(1))) < 2:
         return None
@@ -159,7 +180,16 @@ def _kind_of_linear_head(rows: Array) -> str | None:
     moves = rows - means
     peaks = (moves.max(1) - moves.mean(1)) / np.maximum(moves.std(1), 1e-30)
     troughs = (moves.mean(1) - moves.min(1)) / np.maximum(moves.std(1), 1e-30)
-    is_peaked = width > _MOST_QUANTITIES and np.median(peaks) > 1.25 * max(
+    is_peaked = width > MOST_QUANTITIES and np.median(peaks) > 1.25 * max(
         np.sqrt(2 * np.log(width)), np.median(troughs)
     )
+    # A waveform has peaks and a steady sum too, but each of its values is much like the next.
+    if width >= _FEWEST_LOGITS and np.square(np.diff(moves)).sum() < _SMOOTH * np.square(moves).sum():
+        return None
     return "classify" if is_peaked or (is_balanced and spreads.max() < _OFFSET * spreads.min()) else None
+
+
+def _are_in_unlike_units(spreads: Array) -> bool:
+    """Units leave a gap, unlike a slow decay. A few small ones may be classes that were never trained."""
+    rising = np.sort(spreads[spreads > 0])[len(spreads) // 4 :]
+    return bool((rising[1:] > _UNLIKE * rising[:-1]).any())

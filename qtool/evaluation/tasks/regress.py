@@ -10,15 +10,17 @@ import numpy as np
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.sqnr import rounded_decibels
 from qtool.evaluation.tasks.task import Figure, Task
-from qtool.model import Array
+from qtool.model import Array, Tensor
 
 # Values that vary by less than a millionth of their size differ only by float32's rounding.
 _CONSTANT = 1e-12
+MOST_QUANTITIES = 16
 
 
 class Regress(Task):
-    """The error of the worst column against its variation. A column is a position along an output's last axis.
+    """The error of the worst column against its variation.
 
+    A column is a position along an output's last axis, or along a short first one, where PyTorch has its channels.
     Against the values themselves, a model that always predicts 1013 hPa would score 50 dB.
     """
 
@@ -29,13 +31,12 @@ class Regress(Task):
         columns = []
         for position in self.answers:
             wanted, got = (self.postprocessing.read(position, outputs[position]) for outputs in (reference, actual))
-            is_fixed = wanted.ndim and self.graph.outputs[position].declared_shape[-1:] == wanted.shape[-1:]
-            wanted, got = (
-                each.reshape(-1, wanted.shape[-1] if is_fixed else 1).astype(float) for each in (wanted, got)
-            )
-            with np.errstate(invalid="ignore"):
-                terms = [np.ones_like(wanted), wanted, wanted**2, (wanted - got) ** 2]
-            columns.append(np.where(np.isfinite(wanted), terms, 0).sum(1))
+            tensor, share = self.graph.outputs[position], self.options.corrections.get(position, 1)
+            width = wanted.shape[-1] if wanted.ndim and tensor.declared_shape[-1:] == wanted.shape[-1:] else 1
+            columns.append(_sums(wanted.reshape(-1, width), got.reshape(-1, width), share))
+            if has_channels_first(tensor) and wanted.shape == got.shape and wanted.shape[1:2] == tensor.shape[1:2]:
+                wanted, got = (np.moveaxis(each, 1, -1).reshape(-1, each.shape[1]) for each in (wanted, got))
+                columns.append(_sums(wanted, got, share))
         return np.concatenate(columns, 1)
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
@@ -48,3 +49,16 @@ class Regress(Task):
         signals[signals == 0] = signals[signals > 0].min()
         worst = (noises / signals).argmax()
         return {"sqnr": rounded_decibels(float(signals[worst]), float(noises[worst]))}
+
+
+def has_channels_first(tensor: Tensor) -> bool:
+    """Whether it may have."""
+    return len(tensor.shape) > 2 and 1 < tensor.declared_shape[1] <= MOST_QUANTITIES
+
+
+def _sums(wanted: Array, got: Array, share: float) -> Array:
+    """Only that `share` of the variation is the model's own work."""
+    wanted = wanted.astype(float)
+    with np.errstate(invalid="ignore"):
+        terms = [np.ones_like(wanted), wanted, wanted**2, ((wanted - got) / share) ** 2]
+    return np.asarray(np.where(np.isfinite(wanted), terms, 0).sum(1))

@@ -1,0 +1,70 @@
+"""Outputs whose plain SQNR is high although what the model knows is lost."""
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.support import litert
+from tests.support.builder import Builder
+from tests.support.quantizing import trial, weight_types
+
+
+def hidden(b, x, width):
+    return b.dense(b.dense(x, 32, "RELU"), width)
+
+
+def step(b, x):
+    return b.op("ADD", [x, b.op("MUL", [hidden(b, x, 24), 0.005])]), lambda x, y: y - x
+
+
+def pressures(b, x):
+    return b.op("ADD", [hidden(b, x, 24), 1013.0]), lambda _, y: y - 1013
+
+
+def field(b, x):
+    return b.op("RESHAPE", [pressures(b, x)[0], [1, 4, 6]], (1, 4, 6)), lambda _, y: y - 1013
+
+
+def wide(b, x):
+    return b.op("MUL", [hidden(b, x, 24), np.where(np.arange(24) < 4, 300.0, 1.0)]), lambda _, y: y[..., 4:]
+
+
+def channels_first(b, x):
+    scaled = b.op("MUL", [hidden(b, x, 24), np.where(np.arange(24) < 8, 300.0, 1.0)])
+    return b.op("RESHAPE", [scaled, [1, 3, 8]], (1, 3, 8)), lambda _, y: y[..., 1:, :]
+
+
+@pytest.mark.parametrize("head", [step, pressures, field, wide, channels_first])
+def test_the_default_keeps_it_and_compare_sees_it_lost(tmp_path, head):
+    b = Builder()
+    output, knowledge = head(b, b.input((1, 24)))
+    model, (data,) = b.model(output), b.samples(200)
+
+    result = trial(tmp_path, model, [data], effort="normal")
+    outputs = (litert.run(tmp_path / name, [data])[0] for name in ("float.tflite", "quantized.tflite"))
+    integer = qtool.quantize(model, data, strict=True, allow_broken=True).model
+    report = qtool.compare(model, integer, data, tensor_samples=0)
+
+    assert litert.sqnr(*([knowledge(data[:, None], each)] for each in outputs)) > 30
+    assert result.report["task"]["name"] == "regress"
+    assert (report["sqnr_db"] > 30, report["verdict"]["grade"]) == (True, "poor")
+
+
+def test_a_correction_as_large_as_its_input_changes_nothing():
+    b = Builder()
+    x = b.input((1, 24))
+    assert qtool.quantize(b.model(b.op("ADD", [x, hidden(b, x, 24)])), b.samples()).report["task"] is None
+
+
+def test_a_waveform_is_not_a_row_of_logits():
+    b = Builder()
+    tones = np.sin(np.arange(1, 9) * np.linspace(0, 2 * np.pi, 512, endpoint=False)[:, None])
+    model = b.model(b.dense(b.input((1, 8)), 512, weights=tones + 0.01 * b.weights(512, 8)))
+    assert qtool.quantize(model, b.samples()).report["task"] is None
+
+
+def test_experts_that_an_index_picks_get_small_weights_without_data(tmp_path):
+    b = Builder()
+    model = b.model(b.op("GATHER_ND", [b.weights(4, 32, 32), b.input((1, 1), "int32")], (1, 32, 32)))
+    result = trial(tmp_path, model, [np.int32([[0], [3]])], calibration=None)
+    assert (weight_types(result.model), result.sqnr > 35) == ({"int8"}, True)
