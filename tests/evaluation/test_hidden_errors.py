@@ -63,6 +63,12 @@ def test_a_waveform_is_not_a_row_of_logits():
     assert qtool.quantize(model, b.samples()).report["task"] is None
 
 
+def test_logits_that_all_rise_and_fall_together_are_no_waveform():
+    b = Builder()
+    model = b.model(b.dense(b.input((1, 32)), 512, weights=np.eye(512, 32) * 12 + b.weights(512, 32) + np.arange(32)))
+    assert qtool.quantize(model, np.eye(32, dtype=np.float32)).report["task"]["name"] == "classify"
+
+
 def test_experts_that_an_index_picks_get_small_weights_without_data(tmp_path):
     b = Builder()
     model = b.model(b.op("GATHER_ND", [b.weights(4, 32, 32), b.input((1, 1), "int32")], (1, 32, 32)))

@@ -184,7 +184,7 @@ def _kind_of_linear_head(rows: Array) -> str | None:
         np.sqrt(2 * np.log(width)), np.median(troughs)
     )
     # A waveform has peaks and a steady sum too, but each of its values is much like the next.
-    if width >= _FEWEST_LOGITS and np.square(np.diff(moves)).sum() < _SMOOTH * np.square(moves).sum():
+    if width >= _FEWEST_LOGITS and np.square(np.diff(moves)).mean() < _SMOOTH * moves.var(axis=1).mean():
         return None
     return "classify" if is_peaked or (is_balanced and spreads.max() < _OFFSET * spreads.min()) else None
 
