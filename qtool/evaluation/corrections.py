@@ -5,8 +5,8 @@ The input is no part of what the model knows. Counted as signal, it gives 40 dB 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,39 +15,47 @@ from qtool.operators import Trait, has_trait, record_of
 from qtool.runtime.litert import Program, Session
 from qtool.runtime.subsets import SampleId, Subset, run_subsets, sample_ids
 from qtool.transforms.cut import has_opaque_operators
-from qtool.transforms.masked_outputs import are_masks
 
 _DWARFED = 10  # the rms of the sum over that of the correction
 
 
-def correction_shares(model: Model, subsets: Sequence[Subset]) -> dict[int, float]:
-    """For each such output of these samples' graph, the correction's rms as a share of the output's variation."""
-    sums = _residual_sums(model.graphs[subsets[0].samples.graph_index])
-    if not sums or has_opaque_operators(model):
+class _Sum(NamedTuple):
+    total: Tensor
+    given: Tensor
+    correction: Tensor
+
+
+def correction_shares(model: Model, subsets: Sequence[Subset]) -> dict[int, Array]:
+    """For each such output of these samples' graph: in each column, the correction's rms over the output's spread."""
+    graph = model.graphs[subsets[0].samples.graph_index]
+    if not (sums := _residual_sums(graph)) or has_opaque_operators(model):
         return {}
-    found: dict[SampleId, dict[Tensor, Array]] = {}
+    found: dict[SampleId, dict[int, Sequence[Array]]] = {}
 
     def record(session: Session, sample: SampleId, _: object) -> None:
-        found[sample] = {tensor: session.read(tensor) for pair in sums.values() for tensor in pair}
+        found[sample] = {at: np.broadcast_arrays(*map(session.read, tensors)) for at, tensors in sums.items()}
 
     with Program(model) as program:
         run_subsets(subsets, program.observing_session, record, threads=1)
     shares = {}
-    for position, tensors in sums.items():
-        total, correction = (np.hstack([found[at][t].ravel() for at in sample_ids(subsets)]) for t in tensors)
-        total = total[~are_masks(total)]  # a mask is added to logits too
-        if 0 < _DWARFED * _rms(correction) < _rms(total):
-            variation = _rms(total - total.mean())
-            shares[position] = min(_rms(correction) / variation, 1) if variation else 1
+    for position in sums:
+        width = max([1, *graph.outputs[position].declared_shape[-1:]])
+        rows = [np.reshape(found[at][position], (len(_Sum._fields), -1, width)) for at in sample_ids(subsets)]
+        total, given, correction = np.concatenate(rows, axis=1, dtype=np.float64)
+        is_dwarfed = 0 < _DWARFED**2 * np.square(correction).sum() < np.square(total).sum() < np.inf
+        if is_dwarfed and not _is_mask(given):
+            sizes, spreads = np.sqrt(np.square(correction).mean(axis=0)), total.std(axis=0)
+            shares[position] = np.divide(sizes, spreads, out=np.ones(width), where=(sizes > 0) & (sizes < spreads))
     return shares
 
 
-def _rms(values: Array) -> float:
-    return math.sqrt(np.square(values, dtype=np.float64).mean()) if values.size else 0.0
+def _is_mask(values: Array) -> bool:
+    """One is added to logits too, and is zero or one other number."""
+    return len(np.unique(values[values != 0])) <= 1
 
 
-def _residual_sums(graph: Graph) -> dict[int, tuple[Tensor, Tensor]]:
-    """The sum and the correction. A picture is left out, since it is shown in 8 bits whatever its correction."""
+def _residual_sums(graph: Graph) -> dict[int, _Sum]:
+    """A picture is left out, since it is shown in 8 bits whatever its correction."""
     if not any(op.kind in ("ADD", "SUB") for op in graph.operators):
         return {}
     given, learned = set(graph.inputs), set[Tensor]()
@@ -62,15 +70,15 @@ def _residual_sums(graph: Graph) -> dict[int, tuple[Tensor, Tensor]]:
         while last and (source := _only_source(last)):
             last = producers.get(source)
         if last and last.kind in ("ADD", "SUB") and output.dtype == "float32" and len(output.shape) < 4:
-            corrections = learned.intersection(last.operands)
-            if corrections and given.intersection(last.operands):
-                sums[position] = last.outputs[0], corrections.pop()
+            inputs, corrections = given.intersection(last.operands), learned.intersection(last.operands)
+            if inputs and corrections:
+                sums[position] = _Sum(last.outputs[0], inputs.pop(), corrections.pop())
     return sums
 
 
 def _only_source(op: Operator) -> Tensor | None:
-    """Of an operator that at most moves, scales and shifts its values."""
-    if has_trait(op, Trait.REORDERS):
+    """Of an operator that at most reshapes, scales and shifts its values."""
+    if has_trait(op, Trait.RESHAPES):
         return op.operand(0)
     varying = [tensor for tensor in op.operands if not tensor.is_constant]
     return varying[0] if has_trait(op, Trait.ARITHMETIC) and len(varying) == 1 else None

@@ -16,7 +16,7 @@ from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.model.names import short_names
 from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms.cut import before_opaque_operators
-from qtool.transforms.masked_outputs import SHALLOWEST_MASK, are_masks
+from qtool.transforms.masked_outputs import SHALLOWEST_MASK, has_masks
 
 
 def sigmoid(values: Array) -> Array:
@@ -86,10 +86,9 @@ class OutputPostprocessing(NamedTuple):
 
 def _unmasked(wanted: Array, got: Array) -> tuple[Array, Array]:
     """A mask is no signal: one of -1e9 would hide any error in the logits beside it. It only has to stay below them."""
-    if wanted.dtype.kind != "f" or wanted.shape != got.shape or not wanted.min(initial=0) < SHALLOWEST_MASK:
+    if wanted.shape != got.shape or not has_masks(wanted):
         return wanted, got
-    if not are_masks(wanted[is_low := wanted < SHALLOWEST_MASK]).all():
-        return wanted, got
+    is_low = wanted < SHALLOWEST_MASK
     floor = wanted.min(where=~is_low, initial=0) + _BACKGROUND_LOGIT
     return np.where(is_low, 0, wanted), np.where(is_low, np.maximum(got, floor) - floor, got)
 

@@ -132,7 +132,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     wide = _front_end_choices(model, settings)
     matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
     _cover_unread_results(model, stats)
-    if settings.is_static:
+    if settings.is_static and (target.calls_any_signature or not target.static_memory):
         forget_stale_ranges(model, stats)
 
     lowering = target.lowering(settings.mode, stats)

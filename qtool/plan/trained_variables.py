@@ -13,8 +13,11 @@ def forget_stale_ranges(model: Model, stats: Statistics) -> None:
     """A signature without data may write any values, so ranges that follow from a variable's first ones are void."""
     if len(model.entry_graphs()) < 2:
         return
-    unknown = {t for graph in model.entry_graphs() for t in _following(graph, graph.inputs) if t not in stats.ranges}
-    changed = (users for users in variable_users(model) if any(op.input(1) in unknown for op in users))
+    fed = {tensor for graph in model.entry_graphs() for tensor in _following(graph, graph.inputs)}
+    seen, unknown = fed & stats.ranges.keys(), fed - stats.ranges.keys()
+    # A state that calibration has itself written has shown its range, whatever else may set it.
+    written = ((users, {op.input(1) for op in users}) for users in variable_users(model))
+    changed = (users for users, values in written if values & unknown and not values & seen)
     read = [tensor for users in changed for op in users for tensor in op.outputs if tensor.dtype == "float32"]
     for tensor in (tensor for graph in model.graphs if read for tensor in _following(graph, read)):
         stats.set_range(tensor, None)

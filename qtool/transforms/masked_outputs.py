@@ -12,7 +12,8 @@ from qtool.operators import Trait, has_trait
 from qtool.transforms.statistics import Statistics
 
 SHALLOWEST_MASK = -9900.0
-_FLOAT16_LOWEST, _NEARLY_INFINITE = -65504, -1e30
+_LOWEST_OF_TYPES, _NEARLY_INFINITE = (-65504, -(2**31), -(2**32)), -1e30
+_SURELY_A_MASK = -5e8
 _NEAR = 0.01  # of a mask, which a logit may have been added to
 
 
@@ -20,8 +21,17 @@ def are_masks(values: Array) -> Array:
     """Models mask with a power of ten from -10,000 on, or with the lowest number of a type."""
     with np.errstate(all="ignore"):
         sizes = np.log10(-values.astype(np.float64))
-        is_round = (np.abs(sizes - sizes.round()) < _NEAR / np.log(10)) | (np.abs(values / _FLOAT16_LOWEST - 1) < _NEAR)
+        is_round = np.abs(sizes - sizes.round()) < _NEAR / np.log(10)
+        is_round |= (np.abs(values[..., None] / _LOWEST_OF_TYPES - 1) < _NEAR).any(axis=-1)
     return np.asarray((values < SHALLOWEST_MASK) & (is_round | (values < _NEARLY_INFINITE)))
+
+
+def has_masks(values: Array) -> bool:
+    """Whether all its very low values are masks. Without a logit beside them, only far deeper ones are sure to be."""
+    if values.dtype.kind != "f" or not values.min(initial=0) < SHALLOWEST_MASK:
+        return False
+    is_low = values < SHALLOWEST_MASK
+    return bool(are_masks(values[is_low]).all() and (not is_low.all() or values.max() < _SURELY_A_MASK))
 
 
 class MaskedOutput(NamedTuple):

@@ -20,7 +20,7 @@ def policy(selects, mask, factor=1.0):
 
 
 @pytest.mark.parametrize("options", [{}, {"effort": "fast"}, {"target": "tflite-micro"}, {"strict": True}])
-@pytest.mark.parametrize(("selects", "mask"), [(False, -1e9), (False, -1e4), (True, -3.4e38)])
+@pytest.mark.parametrize(("selects", "mask"), [(False, -1e9), (False, -1e4), (False, 1 - 2.0**32), (True, -3.4e38)])
 def test_the_best_legal_choice_stays(tmp_path, selects, mask, options):
     model, data = policy(selects, mask)
     qtool.save(model, original := tmp_path / "model.tflite")
@@ -42,9 +42,24 @@ def test_a_mask_vouches_for_nothing_and_must_itself_stay(selects):
         assert (report["sqnr_db"] < 3, report["verdict"]["grade"]) == (True, "poor")
 
 
-def test_a_large_negative_quantity_is_no_mask():
+@pytest.mark.parametrize("mask", [-100.0, -1e9])
+@pytest.mark.parametrize("shape", [(1, 32), (1, 4, 8)])
+def test_a_mask_is_no_quantity(mask, shape):
+    b = Builder()
+    logits, legal = b.op("RESHAPE", [b.dense(b.input((1, 16)), 32), list(shape)], shape), b.input(shape)
+    model = b.model(b.op("ADD", [logits, b.op("MUL", [b.op("SUB", [1.0, legal]), mask])]))
+    states, chances = b.samples(64)
+    always = np.arange(32).reshape(shape[1:]) < (16 if mask < -100 else 0)
+
+    report = qtool.quantize(model, [states, np.float32((chances > 0) | always)], strict=True).report
+
+    assert (report["task"], report["verdict"]["grade"] == "poor") == (None, False)
+
+
+@pytest.mark.parametrize(("mean", "weight"), [(-3e4, 500.0), (-1e4, 5.0)])
+def test_a_large_negative_quantity_is_no_mask(mean, weight):
     def scaled(factor):
         b = Builder()
-        return b.model(b.dense(b.input((1, 4)), 1, weights=np.full((1, 4), 500.0), bias=[factor * -3e4])), b.samples()
+        return b.model(b.dense(b.input((1, 4)), 1, weights=np.full((1, 4), weight), bias=[factor * mean])), b.samples()
 
     assert qtool.compare(scaled(1)[0], *scaled(2), tensor_samples=0)["sqnr_db"] < 1

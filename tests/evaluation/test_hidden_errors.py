@@ -50,6 +50,21 @@ def test_the_default_keeps_it_and_compare_sees_it_lost(tmp_path, head):
     assert (report["sqnr_db"] > 30, report["verdict"]["grade"]) == (True, "poor")
 
 
+def test_each_column_of_a_state_has_its_own_correction():
+    b = Builder()
+    x, means = b.input((1, 3)), np.float32([1013, 15, 60])
+    model = b.model(b.op("ADD", [x, b.op("MUL", [hidden(b, b.op("SUB", [x, means]), 3), 0.05])]))
+    task = qtool.quantize(model, b.samples(100)[0] + means, mode="weight-only").report["task"]
+    assert (task["name"], 35 < task["figures"]["sqnr"] < 60) == ("regress", True)
+
+
+@pytest.mark.parametrize(("offset", "shape"), [(-12.0, (1, 8, 8, 4)), (180.0, (1, 8, 8, 3))])
+def test_a_heat_map_or_a_picture_is_no_map_of_quantities(offset, shape):
+    b = Builder()
+    model = b.model(b.conv(b.input((1, 8, 8, 3)), shape[3], bias=np.full(shape[3], offset)))
+    assert qtool.quantize(model, b.samples(24)).report["task"] is None
+
+
 def test_a_correction_as_large_as_its_input_changes_nothing():
     b = Builder()
     x = b.input((1, 24))

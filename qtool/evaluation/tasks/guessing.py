@@ -18,6 +18,7 @@ from qtool.evaluation.tasks.regress import MOST_QUANTITIES, has_channels_first
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.operators import Trait, record_of
+from qtool.transforms.masked_outputs import has_masks
 
 RECOGNIZING_SAMPLES = 16
 _FEWEST_SAMPLES = 4
@@ -25,6 +26,7 @@ _FEWEST_LOGITS, _FEWEST_FEATURES = 256, 64
 # A value this many times its own variation is no logit, and a step of 8 bits would hide much of that variation.
 _OFFSET = 10
 _UNLIKE = 10  # between the variations of two quantities, which leaves the smaller about 25 dB on one 8-bit scale
+_BRIGHTEST = 255
 _SMOOTH = 0.6  # a correlation of 0.7 between neighbours
 
 
@@ -120,9 +122,10 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
         return None
     width = first.size // len(first) if first.ndim > 1 else first.size
     step, postprocessing = last_step(graph, tensor), options.postprocessing(graph)
+    is_masked = any(map(has_masks, samples))  # that would pass for an offset, or for another unit
     if width not in (1, *first.shape):
         is_open = position not in postprocessing.functions and ends_in_linear_layer(graph, tensor, Trait.REORDERS)
-        return "regress" if is_open and _is_map_of_quantities(tensor, samples) else None
+        return "regress" if is_open and not is_masked and _is_map_of_quantities(tensor, samples) else None
     if not np.isfinite(rows := np.reshape(samples, (-1, width)).astype(float)).all():
         return None
     if width > 1 and (step in ("SOFTMAX", "LOG_SOFTMAX") or postprocessing.functions.get(position) == "softmax"):
@@ -131,7 +134,7 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
         is_open = (
             position not in postprocessing.functions and len(rows) >= _FEWEST_SAMPLES and np.ptp(rows, axis=0).any()
         )
-        return _kind_of_linear_head(rows) if is_open else None
+        return _kind_of_linear_head(rows) if is_open and not is_masked else None
     if (
         width >= _FEWEST_FEATURES
         and _is_pooled(graph, tensor)
@@ -157,7 +160,9 @@ def _is_pooled(graph: Graph, tensor: Tensor) -> bool:
 def _is_map_of_quantities(tensor: Tensor, samples: Sequence[Array]) -> bool:
     """Where an offset, or one large channel ahead of the last axis, would hide errors from the SQNR."""
     with np.errstate(all="ignore"):
-        if all(abs(values.mean()) > _OFFSET * max(values.std(), 1) for values in samples):
+        # The logits of a rare event have a negative offset, and a dull picture has one under 255.
+        least = _BRIGHTEST if len(tensor.shape) == 4 else 0
+        if all(values.mean() > max(_OFFSET * max(values.std(), 1), least) for values in samples):
             return True
         if not (has_channels_first(tensor) and samples[0].shape[1:2] == tensor.shape[1:2]):
             return False

@@ -29,14 +29,15 @@ class Regress(Task):
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Array:
         """For each column: the count, the sum and the sum of squares of the float values, and the noise."""
         columns = []
+        reference, actual = self.postprocessing.comparable(reference, actual)
         for position in self.answers:
-            wanted, got = (self.postprocessing.read(position, outputs[position]) for outputs in (reference, actual))
+            wanted, got = reference[position], actual[position]
             tensor, share = self.graph.outputs[position], self.options.corrections.get(position, 1)
             width = wanted.shape[-1] if wanted.ndim and tensor.declared_shape[-1:] == wanted.shape[-1:] else 1
             columns.append(_sums(wanted.reshape(-1, width), got.reshape(-1, width), share))
             if has_channels_first(tensor) and wanted.shape == got.shape and wanted.shape[1:2] == tensor.shape[1:2]:
                 wanted, got = (np.moveaxis(each, 1, -1).reshape(-1, each.shape[1]) for each in (wanted, got))
-                columns.append(_sums(wanted, got, share))
+                columns.append(_sums(wanted, got))
         return np.concatenate(columns, 1)
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
@@ -56,8 +57,8 @@ def has_channels_first(tensor: Tensor) -> bool:
     return len(tensor.shape) > 2 and 1 < tensor.declared_shape[1] <= MOST_QUANTITIES
 
 
-def _sums(wanted: Array, got: Array, share: float) -> Array:
-    """Only that `share` of the variation is the model's own work."""
+def _sums(wanted: Array, got: Array, share: Array | float = 1) -> Array:
+    """Only that `share` of each column's variation is the model's own work."""
     wanted = wanted.astype(float)
     with np.errstate(invalid="ignore"):
         terms = [np.ones_like(wanted), wanted, wanted**2, ((wanted - got) / share) ** 2]

@@ -77,7 +77,7 @@ class TaskOptions(NamedTuple):
     input_shapes: tuple[tuple[int, ...], ...] = ()  # as the data has them, where the graph leaves them open
     is_settled: bool = False  # samples have been asked for the task, so other samples are not
     float_records: Sequence[Any] = ()  # of a classifier against itself, on more samples than are judged
-    corrections: Mapping[int, float] = {}  # see `correction_shares`
+    corrections: Mapping[int, Array] = {}  # see `correction_shares`
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> TaskOptions:
