@@ -1,11 +1,11 @@
-"""Finds outputs that are an input plus a small correction, as a forecaster's or a simulator's are.
+"""Finds outputs that take their level or their size from an input, as a forecaster's or a simulator's do.
 
 The input is no part of what the model knows. Counted as signal, it gives 40 dB to a model that has lost it all.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from qtool.runtime.subsets import SampleId, Subset, run_subsets, sample_ids
 from qtool.transforms.cut import has_opaque_operators
 
 _DWARFED = 10  # the rms of the sum over that of the correction
+_STATISTICS = ("MEAN", "SUM", "REDUCE_MAX")
 
 
 class _Sum(NamedTuple):
@@ -25,8 +26,28 @@ class _Sum(NamedTuple):
     correction: Tensor
 
 
+def rescaled_outputs(graph: Graph) -> set[int]:
+    """Those that are multiplied by a statistic of their input, so that a few large samples hide all the others."""
+    if not any(op.kind in _STATISTICS for op in graph.operators):
+        return set()
+    given, learned = _given_and_learned(graph, {tensor for tensor in graph.inputs if tensor.dtype == "float32"})
+    statistics = set[Tensor]()
+    for op in graph.operators:
+        if not given.isdisjoint(op.outputs) and (op.kind in _STATISTICS or not statistics.isdisjoint(op.operands)):
+            statistics.update(op.outputs)
+    producers, found = graph.producers(), set()
+    for position, output in enumerate(graph.outputs):
+        # One value does not show its sample's size, since it may be near zero by chance.
+        last = _last_join(output, producers) if output.size > 1 else None
+        if last and last.kind == "ADD" and len(scaled := learned.intersection(last.operands)) == 1:
+            last = _last_join(scaled.pop(), producers)
+        if last and last.kind == "MUL" and all(not side.isdisjoint(last.operands) for side in (statistics, learned)):
+            found.add(position)
+    return found
+
+
 def correction_shares(model: Model, subsets: Sequence[Subset]) -> dict[int, Array]:
-    """For each such output of these samples' graph: in each column, the correction's rms over the output's spread."""
+    """For each output that is an input plus a small correction: by column, the correction's rms over its spread."""
     graph = model.graphs[subsets[0].samples.graph_index]
     if not (sums := _residual_sums(graph)) or has_opaque_operators(model):
         return {}
@@ -55,25 +76,35 @@ def _is_mask(values: Array) -> bool:
 
 
 def _residual_sums(graph: Graph) -> dict[int, _Sum]:
-    """A picture is left out, since it is shown in 8 bits whatever its correction."""
     if not any(op.kind in ("ADD", "SUB") for op in graph.operators):
         return {}
-    given, learned = set(graph.inputs), set[Tensor]()
+    given, learned = _given_and_learned(graph, set(graph.inputs))
+    producers, sums = graph.producers(), {}
+    for position, output in enumerate(graph.outputs):
+        if (last := _last_join(output, producers)) and last.kind in ("ADD", "SUB"):
+            inputs, corrections = given.intersection(last.operands), learned.intersection(last.operands)
+            if inputs and corrections:
+                sums[position] = _Sum(last.outputs[0], inputs.pop(), corrections.pop())
+    return sums
+
+
+def _given_and_learned(graph: Graph, inputs: set[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
+    """The tensors that follow from these inputs without any weights, and those that weights have a part in."""
+    given, learned = set(inputs), set[Tensor]()
     for op in graph.operators:
         if record_of(op).weight_positions or op.subgraphs or not learned.isdisjoint(op.operands):
             learned.update(op.outputs)
         elif not given.isdisjoint(op.operands):
             given.update(op.outputs)
-    producers, sums = graph.producers(), {}
-    for position, output in enumerate(graph.outputs):
-        last = producers.get(output)
-        while last and (source := _only_source(last)):
-            last = producers.get(source)
-        if last and last.kind in ("ADD", "SUB") and output.dtype == "float32" and len(output.shape) < 4:
-            inputs, corrections = given.intersection(last.operands), learned.intersection(last.operands)
-            if inputs and corrections:
-                sums[position] = _Sum(last.outputs[0], inputs.pop(), corrections.pop())
-    return sums
+    return given, learned
+
+
+def _last_join(tensor: Tensor, producers: Mapping[Tensor, Operator]) -> Operator | None:
+    """A picture is left out, since it is shown in 8 bits however it was made."""
+    last = producers.get(tensor) if tensor.dtype == "float32" and len(tensor.shape) < 4 else None
+    while last and (source := _only_source(last)):
+        last = producers.get(source)
+    return last
 
 
 def _only_source(op: Operator) -> Tensor | None:

@@ -50,6 +50,23 @@ def test_the_default_keeps_it_and_compare_sees_it_lost(tmp_path, head):
     assert (report["sqnr_db"] > 30, report["verdict"]["grade"]) == (True, "poor")
 
 
+def test_a_small_series_counts_as_much_as_a_large_one(tmp_path):
+    b = Builder()
+    x = b.input((1, 24))
+    level = b.op("MEAN", [x, [1]], (1, 1), keep_dims=True)
+    shape = hidden(b, b.op("DIV", [x, level]), 8)
+    model = b.model(b.op("ADD", [b.op("MUL", [shape, level]), level]))
+    data = (1 + 0.1 * b.samples(200)[0]) * np.geomspace(1, 300, 200, dtype=np.float32)[np.arange(200) * 77 % 200, None]
+
+    trial(tmp_path, model, [data], effort="normal")
+    wanted, got = (litert.run(tmp_path / name, [data])[0] for name in ("float.tflite", "quantized.tflite"))
+    integer = qtool.quantize(model, data, input_type="int8", output_type="int8", allow_broken=True).model
+    report = qtool.compare(model, integer, data, tensor_samples=0)
+
+    assert litert.sqnr(*([each / data.mean(1)[:, None, None]] for each in (wanted, got))) > 35
+    assert (report["sqnr_db"] > 25, report["verdict"]["grade"]) == (True, "poor")
+
+
 def test_each_column_of_a_state_has_its_own_correction():
     b = Builder()
     x, means = b.input((1, 3)), np.float32([1013, 15, 60])

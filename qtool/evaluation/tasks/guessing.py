@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from qtool.data.token_inputs import is_for_each_token
+from qtool.evaluation.corrections import rescaled_outputs
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.parts import ends_in_linear_layer
 from qtool.evaluation.postprocessing import is_mostly_no, last_step, resolve_outputs, tail
@@ -52,8 +53,12 @@ def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs
     answers = options.answers(graph)
     if (detector := _detector(graph, options)) and all(map(detector.is_plausible, samples)):
         return options._replace(name="detect")
-    names = {_kind_of(graph, at, options, [outputs[at] for outputs in samples]) for at in answers}
-    if options.corrections.keys() & set(answers) and names <= {"regress", None}:
+    from_inputs = {*options.corrections, *rescaled_outputs(graph)}.intersection(answers)
+    others = [at for at in answers if at not in from_inputs]
+    names = {_kind_of(graph, at, options, [outputs[at] for outputs in samples]) for at in others}
+    if from_inputs:
+        names.add("regress")
+    if from_inputs and names <= {"regress", None}:
         return options._replace(name="regress")
     return options._replace(name=names.pop() if len(names) == 1 else None)
 
@@ -113,8 +118,6 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     tensor, first = graph.outputs[position], samples[0]
     if first.dtype.kind != "f" or not first.size:
         return None
-    if position in options.corrections:
-        return "regress"
     if is_for_each_token(graph, tensor):  # a last normalization marks an encoder's features
         is_normalized = any(op.kind in ("RSQRT", "SQRT") for op in tail(graph, tensor))
         return "embed" if is_normalized and tensor.shape[2] >= _FEWEST_FEATURES else None

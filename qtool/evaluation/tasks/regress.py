@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from qtool.evaluation.corrections import rescaled_outputs
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.sqnr import rounded_decibels
 from qtool.evaluation.tasks.task import Figure, Task
@@ -26,6 +28,10 @@ class Regress(Task):
 
     figures: ClassVar = {"sqnr": Figure("dB", poor=20)}
 
+    @cached_property
+    def _rescaled(self) -> set[int]:
+        return rescaled_outputs(self.graph)
+
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> Array:
         """For each column: the count, the sum and the sum of squares of the float values, and the noise."""
         columns = []
@@ -35,6 +41,8 @@ class Regress(Task):
             tensor, share = self.graph.outputs[position], self.options.corrections.get(position, 1)
             width = wanted.shape[-1] if wanted.ndim and tensor.declared_shape[-1:] == wanted.shape[-1:] else 1
             columns.append(_sums(wanted.reshape(-1, width), got.reshape(-1, width), share))
+            if position in self._rescaled:
+                columns.append(_sums_at_unit_size(wanted, got))
             if has_channels_first(tensor) and wanted.shape == got.shape and wanted.shape[1:2] == tensor.shape[1:2]:
                 wanted, got = (np.moveaxis(each, 1, -1).reshape(-1, each.shape[1]) for each in (wanted, got))
                 columns.append(_sums(wanted, got))
@@ -55,6 +63,14 @@ class Regress(Task):
 def has_channels_first(tensor: Tensor) -> bool:
     """Whether it may have."""
     return len(tensor.shape) > 2 and 1 < tensor.declared_shape[1] <= MOST_QUANTITIES
+
+
+def _sums_at_unit_size(wanted: Array, got: Array) -> Array:
+    """One column, in which a small sample counts as much as a large one. A sample of zeros counts for nothing."""
+    wanted, got = (each.reshape(len(wanted) if wanted.ndim > 1 else 1, -1).astype(float) for each in (wanted, got))
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(np.square(wanted).mean(axis=1, keepdims=True))
+        return _sums((wanted / sizes).reshape(-1, 1), (got / sizes).reshape(-1, 1))
 
 
 def _sums(wanted: Array, got: Array, share: Array | float = 1) -> Array:
