@@ -17,7 +17,6 @@ from qtool.runtime.subsets import SampleId, Subset, run_subsets, sample_ids
 from qtool.transforms.cut import has_opaque_operators
 
 _DWARFED = 10  # the rms of the sum over that of the correction
-_STATISTICS = ("MEAN", "SUM", "REDUCE_MAX")
 
 
 class _Sum(NamedTuple):
@@ -28,12 +27,13 @@ class _Sum(NamedTuple):
 
 def rescaled_outputs(graph: Graph) -> set[int]:
     """Those that are multiplied by a statistic of their input, so that a few large samples hide all the others."""
-    if not any(op.kind in _STATISTICS for op in graph.operators):
+    if not any(has_trait(op, Trait.SUMMARIZES) for op in graph.operators):
         return set()
     given, learned = _given_and_learned(graph, {tensor for tensor in graph.inputs if tensor.dtype == "float32"})
     statistics = set[Tensor]()
     for op in graph.operators:
-        if not given.isdisjoint(op.outputs) and (op.kind in _STATISTICS or not statistics.isdisjoint(op.operands)):
+        is_statistic = has_trait(op, Trait.SUMMARIZES) or not statistics.isdisjoint(op.operands)
+        if is_statistic and not given.isdisjoint(op.outputs):
             statistics.update(op.outputs)
     producers, found = graph.producers(), set()
     for position, output in enumerate(graph.outputs):

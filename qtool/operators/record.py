@@ -27,6 +27,7 @@ class Trait(Flag):
     SCALE_COMMUTES = auto()  # f(s * x) = s * f(x) for each value and any s > 0, within `flat_outside`
     PER_CHANNEL = auto()  # it works on each channel of an image alone, and commutes with a factor for each
     AVERAGES = auto()  # its scale rule is "same", but its outputs are not a plain selection of its inputs
+    SUMMARIZES = auto()  # the mean, sum or maximum over the axes that its second input names
     IGNORES_LOW_VALUES = auto()  # those far below the largest do not matter
     KEEPS_WHOLE_NUMBERS = auto()  # it can be part of computing an index in float
     COMPARES = auto()

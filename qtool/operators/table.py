@@ -66,10 +66,10 @@ RECORDS: dict[str, Record] = {
     "LOGISTIC": Record("fixed", (2, 3), Trait.ACTIVATION, fixed=(1 / 256, -128), decay=1, bounded=True),
     "TANH": Record("fixed", (2, 3), Trait.ACTIVATION, fixed=(1 / 128, 0), decay=2, bounded=True),
     # Reductions, pools and normalizations
-    "MEAN": Record("free", (2, 3), Trait.LINEAR | Trait.RESCALES),
-    "SUM": Record("free", (2, 1), Trait.LINEAR | Trait.RESCALES),
+    "MEAN": Record("free", (2, 3), Trait.SUMMARIZES | Trait.LINEAR | Trait.RESCALES),
+    "SUM": Record("free", (2, 1), Trait.SUMMARIZES | Trait.LINEAR | Trait.RESCALES),
     "REDUCE_PROD": Record("free", (2, 2)),
-    "REDUCE_MAX": Record("same", (2, 3), Trait.IGNORES_LOW_VALUES),
+    "REDUCE_MAX": Record("same", (2, 3), Trait.SUMMARIZES | Trait.IGNORES_LOW_VALUES),
     "REDUCE_MIN": Record("same", (2, 3)),
     "AVERAGE_POOL_2D": Record("same", (2, 3), Trait.PER_CHANNEL | Trait.AVERAGES),
     "MAX_POOL_2D": Record("same", (2, 3), Trait.PER_CHANNEL | Trait.IGNORES_LOW_VALUES),

@@ -181,7 +181,7 @@ class Tracer:
             return self._shared_along(self._layout(op.operand(1), rank), (-2,))
         if op.kind == "CONCATENATION" and all(len(part.shape) == rank for part in op.operands):
             return self._concatenated(op.operands, op.options.get("axis", 0) % rank)
-        if op.kind in ("MEAN", "SUM", "REDUCE_MAX") and op.operand(1).is_constant:
+        if has_trait(op, Trait.SUMMARIZES) and op.operand(1).is_constant:
             axes = tuple({int(axis) % len(source.shape) for axis in op.operand(1).array().flat})
             layout = self._shared_along(self._layout(source), axes)
             return layout if rank == layout.ndim else layout.squeeze(axes)
