@@ -169,10 +169,6 @@ def _as_in_baseline(sets: list[SampleSet], baseline: CompareReport) -> list[Samp
     return [s if s.digest() in digests or (first := s.leading()).digest() not in digests else first for s in sets]
 
 
-def _unpadded(samples: SampleSet, index: int, reference: Outputs, actual: Outputs) -> tuple[Outputs, Outputs]:
-    return samples.without_padding(index, reference), samples.without_padding(index, actual)
-
-
 def _plain(options: DataOptions) -> dict[str, object]:
     """As JSON would give them back, whatever sequences the caller used."""
     shapes = {name: np.asarray(shape).tolist() for name, shape in options.input_shapes.items()}
@@ -276,7 +272,7 @@ class _Comparison:
                 if mean:
                     mean.update(reference, actual)
                 if pair is pairs[0]:
-                    reference, actual = _unpadded(samples, index, reference, actual)
+                    reference, actual = samples.without_padding(index, reference, actual)
                     if task:
                         task.update(reference, actual, truths and truths.of(samples, index))
                     changes.add(samples, index, reference, actual, errors.last_noise())
@@ -375,7 +371,7 @@ class _Comparison:
             threads = kernels.thread_count()
             for index, results in enumerate(one_ahead(side_by_side(streams, threads), threads)):
                 self._progress("Running both models", index, len(samples))
-                errors.update(*_unpadded(samples, index, results[0], shaped_like(results[0], results[1])))
+                errors.update(*samples.without_padding(index, results[0], shaped_like(results[0], results[1])))
                 yield samples, index, results[-2], self._alike(results[-2], results[-1])
 
     def _open(self, program: Program, graph_index: int) -> Runner:

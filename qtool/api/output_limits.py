@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from qtool.evaluation.evaluator import Score
+from qtool.evaluation.parts import MOST_QUANTITIES
 from qtool.evaluation.postprocessing import last_step
 from qtool.model import Model
 from qtool.operators import RECORDS, Trait, has_trait
@@ -15,7 +16,6 @@ from qtool.reports.advice import for_ranking
 from qtool.reports.results.quantize import OutputRange
 from qtool.transforms.joins import head_of
 
-_FEW_QUANTITIES = 16
 _PASSES_ON = Trait.CONVERTS | Trait.REORDERS
 _SIGMOID_STEP = 1 / 256
 
@@ -28,7 +28,7 @@ def output_ranges(model: Model) -> Iterator[OutputRange]:
             codes = output
             while not codes.quantization and (op := producers.get(codes)) and has_trait(op, _PASSES_ON):
                 codes = op.operand(0)
-            is_few = 0 < math.prod(output.shape[1:]) <= _FEW_QUANTITIES and -1 not in output.declared_shape[1:]
+            is_few = 0 < math.prod(output.shape[1:]) <= MOST_QUANTITIES and -1 not in output.declared_shape[1:]
             is_bounded = (step := last_step(graph, output)) in RECORDS and RECORDS[step].scale_rule == "fixed"
             if is_few and not is_bounded and (encoding := Encoding.of(codes)).scale:
                 low, high, scale = (float(f"{value:.4g}") for value in (*encoding.range, encoding.scale))

@@ -59,15 +59,18 @@ class SampleSet:
         self._survey.record(index, sample, self.name(index))
         return sample
 
-    def without_padding(self, index: int, outputs: list[Array]) -> list[Array]:
-        """A text model's outputs for this sample. Nobody reads those of the padding, and they often err most."""
+    def without_padding(self, index: int, *results: list[Array]) -> Sequence[list[Array]]:
+        """Each text model's outputs for this sample. Nobody reads those of the padding, and they often err most."""
         if not self._token_ports:
-            return outputs
+            return results
         sample = self[index]
         real = real_tokens(*(sample[position] for position in self._token_ports))
         if real is None:
-            return outputs
-        return [each[real][None] if each.ndim == 3 and each.shape[:2] == real.shape else each for each in outputs]
+            return results
+        return [
+            [each[real][None] if each.ndim == 3 and each.shape[:2] == real.shape else each for each in outputs]
+            for outputs in results
+        ]
 
     @cached_property
     def _token_ports(self) -> list[int]:

@@ -16,11 +16,11 @@ from qtool.evaluation.evidence import unmeasured_outputs, unmeasured_signatures
 from qtool.evaluation.goals import SQNR, Goal, goal_figures
 from qtool.evaluation.metric import Metric, Outputs
 from qtool.evaluation.output_error import OutputError, PartError
+from qtool.evaluation.parts import MOST_QUANTITIES
 from qtool.evaluation.saliency import OutputSaliency, Rows, SalientError
 from qtool.evaluation.sqnr import BEST_DB
 from qtool.evaluation.tasks import start_task
 from qtool.evaluation.tasks.guessing import RECOGNIZING_SAMPLES, needs_many_samples, recognize_task, suggest_flags
-from qtool.evaluation.tasks.regress import MOST_QUANTITIES
 from qtool.evaluation.tasks.task import Task, TaskOptions
 from qtool.model import Array, Model
 from qtool.model.split_outputs import wholes
@@ -155,7 +155,7 @@ class Evaluator:
                 known |= outputs_of(self.reference, missing, self._criteria.threads, file)
             sets = dict.fromkeys([first, *(subset.samples for subset in own)])
             found = ((each, at) for each in sets for at in range(len(each)) if (each, at) in known)
-            yield from (each.without_padding(at, known[each, at]) for each, at in found)
+            yield from (each.without_padding(at, known[each, at])[0] for each, at in found)
 
         return options._replace(float_records=task.records_for_loss(outputs())) if task else options
 
@@ -300,7 +300,7 @@ class Evaluator:
             for sample in samples:
                 reference, got = self._expected[sample], actual[sample]
                 if not isinstance(metric, SalientError):  # whose weights go by the whole outputs
-                    reference, got = (sample[0].without_padding(sample[1], each) for each in (reference, got))
+                    reference, got = sample[0].without_padding(sample[1], reference, got)
                 metric.update(reference, got, labels and labels.of(*sample))
 
         map_in_order(update, metrics, self._criteria.threads if values > _VALUES_WORTH_A_THREAD else 1)

@@ -12,7 +12,7 @@ import numpy as np
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 
-_MOST_COLUMNS = 16  # more are features or classes, which are read together
+MOST_QUANTITIES = 16  # more are features or classes, which are read together
 
 
 class Step(NamedTuple):
@@ -120,7 +120,7 @@ def output_columns(graph: Graph, position: int) -> list[Part]:
     tensor = graph.outputs[position]
     width = tensor.declared_shape[-1] if tensor.shape and ends_in_linear_layer(graph, tensor) else 0
     return [
-        Part(f"{tensor.name}[{at}]", position, column=at) for at in range(width if 1 < width <= _MOST_COLUMNS else 0)
+        Part(f"{tensor.name}[{at}]", position, column=at) for at in range(width if 1 < width <= MOST_QUANTITIES else 0)
     ]
 
 

@@ -103,9 +103,7 @@ class _Reader:
             graph.extras["debug_metadata_index"] = fields["debug_metadata_index"]
         attach_block_scales(graph)
         _mark_empty_constants(graph)
-        for op in graph.operators:  # onnx2tf also stores some shapes that it computes, and LiteRT goes by the operator
-            for tensor in op.outputs if op.kind == "GATHER" else ():
-                tensor.data = None if tensor.dtype in ("int32", "int64") else tensor.data
+        _forget_stored_results(graph)
 
     def _tensor(self, fields: Fields) -> Tensor:
         tensor = Tensor(
@@ -211,6 +209,13 @@ class _Reader:
             return {entry["name"] or "": _pick(graph.tensors, entry["tensor_index"], "tensor") for entry in entries}
 
         return Signature(fields["signature_key"] or "", graph, ports(fields["inputs"]), ports(fields["outputs"]))
+
+
+def _forget_stored_results(graph: Graph) -> None:
+    """onnx2tf also stores some shapes that it computes, and LiteRT goes by the operator."""
+    for tensor in (tensor for op in graph.operators if op.kind == "GATHER" for tensor in op.outputs):
+        if tensor.dtype in ("int32", "int64"):
+            tensor.data = None
 
 
 def _mark_empty_constants(graph: Graph) -> None:

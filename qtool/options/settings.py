@@ -64,6 +64,11 @@ class Settings(NamedTuple):
         return "float16" in self.target.modes and self.input_type == self.output_type == "float32"
 
     @property
+    def allows_float(self) -> bool:
+        """Whether operators may stay float where that is only more accurate."""
+        return not self.strict and "float32" in self.target.wider_types
+
+    @property
     def is_static(self) -> bool:
         """Whether activations are quantized too."""
         return self.mode in STATIC

@@ -47,7 +47,7 @@ def head_choices(graph: Graph, settings: Settings, stats: Statistics) -> dict[Te
 
 def keeps_masks(settings: Settings) -> bool:
     """Whether a masked logit can keep its huge value. Otherwise it becomes the lowest code, well below the others."""
-    return settings.output_type == "float32" and not settings.strict and "float32" in settings.target.wider_types
+    return settings.output_type == "float32" and settings.allows_float
 
 
 def across_thresholds(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tensor, Range]:

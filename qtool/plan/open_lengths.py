@@ -13,8 +13,7 @@ REASON = "its values depend on the input's length, which may be unlike any in th
 
 def length_choices(graph: Graph, settings: Settings) -> dict[Tensor, Choice]:
     """Each sum or softmax along an open axis, and what follows it up to the next layer."""
-    may_float = settings.is_static and not settings.strict and "float32" in settings.target.wider_types
-    if not (may_float and has_open_length(graph)):
+    if not (settings.is_static and settings.allows_float and has_open_length(graph)):
         return {}
     choices, reached = {}, set[Tensor]()
     for op in graph.operators:

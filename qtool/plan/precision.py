@@ -300,9 +300,8 @@ def _align_variables(model: Model, decisions: dict[Operator, Decision]) -> None:
     for users in variable_users(model):
         floating = [op for op in users if op in decisions]
         if len({decisions[op].precision for op in floating}) > 1:
-            narrow = [
-                op for op in floating if decisions[op].precision != "float32"
-            ]  # a recipe needs the others' reason
+            # The float ones keep their own reason, which a recipe needs.
+            narrow = [op for op in floating if decisions[op].precision != "float32"]
             decisions |= dict.fromkeys(narrow, forced_float("another use of its variable is not quantized"))
 
 

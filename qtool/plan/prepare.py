@@ -251,7 +251,7 @@ def _follow_steps(matches: Matches, sources: Mapping[Tensor, Tensor]) -> None:
 
 
 def _front_end_choices(model: Model, settings: Settings) -> dict[Tensor, Choice]:
-    if not settings.is_static or settings.strict or "float32" not in settings.target.wider_types:
+    if not (settings.is_static and settings.allows_float):
         return {}
     operators = (op for graph in model.graphs for op in front_end.spectrogram_operators(graph))
     return {op.outputs[0]: Choice("float32", front_end.REASON) for op in operators}

@@ -47,7 +47,7 @@ def _faster_flags(settings: Settings) -> str:
 
 
 def for_ranking(settings: Settings) -> str:
-    if "float32" not in settings.target.wider_types or settings.strict:
+    if not settings.allows_float:
         return ""
     port = " --output-type float32" * (settings.output_type != "float32")
     return f"To rank such scores, as for an AUC, add --keep-float LOGISTIC{port}."

@@ -223,7 +223,7 @@ class Trace:
     def _energies(self, episode: Episode, expected: Steps, actual: Steps) -> Array:
         read, unpadded = self._postprocessing.comparable, episode.samples.without_padding
         steps = [
-            read(unpadded(index, wanted), unpadded(index, shaped_like(wanted, got)))
+            read(*unpadded(index, wanted, shaped_like(wanted, got)))
             for index, wanted, got in zip(episode.indices, expected, actual, strict=True)
         ]
         figures = [[energies(part.of(wanted), part.of(got)) for part in self._parts] for wanted, got in steps]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qtool.evaluation.metric import Outputs
+from qtool.evaluation.postprocessing import softmax
 from qtool.evaluation.tasks.precision import Detections, nms
 from qtool.model import Array
 
@@ -51,6 +52,13 @@ def grid_cells(size: tuple[int, int], strides: Sequence[int] = (8, 16, 32)) -> A
         rows, columns = np.indices((math.ceil(size[1] / stride), math.ceil(size[0] / stride))).reshape(2, -1)
         grids.append(np.stack([columns, rows, np.full_like(rows, stride)], 1))
     return np.concatenate(grids)
+
+
+def from_distances(rows: Array, centres: Array) -> Array:
+    """Centres and sizes, in strides. A row has the distances to the left, top, right and bottom, or logits for each."""
+    bins = rows.reshape(-1, 2, 2, rows.shape[1] // 4).swapaxes(0, 1)
+    near, far = bins[..., 0] if bins.shape[-1] == 1 else softmax(bins) @ np.arange(bins.shape[-1])
+    return np.hstack([centres + (far - near) / 2, far + near])
 
 
 def suppressed(boxes: Array, chances: Array, least: float, *, validating: bool = False) -> Detections:

@@ -13,6 +13,7 @@ from qtool.evaluation.postprocessing import OutputPostprocessing, last_step, sof
 from qtool.evaluation.tasks.detector import (
     Detector,
     best_first,
+    from_distances,
     grid_cells,
     is_mostly_background,
     size_corrections,
@@ -240,8 +241,7 @@ class NanoDet(Detector):
         for table in outputs[self.positions[0]]:
             chances, logits = np.split(table, [-4 * _DISTANCES], axis=1)
             kept = chances.max(1) > least
-            sides = softmax(logits[kept].reshape(-1, 2, 2, _DISTANCES)) @ np.arange(_DISTANCES)
-            boxes = np.hstack([self._cells[kept, :2] + (sides[:, 1] - sides[:, 0]) / 2, sides.sum(1)])
+            boxes = from_distances(logits[kept], self._cells[kept, :2])
             found.append(suppressed(boxes * self._cells[kept, 2:] / self._size, chances[kept], least))
         return found
 

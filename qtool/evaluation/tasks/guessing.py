@@ -10,12 +10,12 @@ import numpy as np
 from qtool.data.token_inputs import is_for_each_token
 from qtool.evaluation.corrections import rescaled_outputs
 from qtool.evaluation.metric import Outputs
-from qtool.evaluation.parts import ends_in_linear_layer
+from qtool.evaluation.parts import MOST_QUANTITIES, ends_in_linear_layer
 from qtool.evaluation.postprocessing import is_mostly_no, last_step, resolve_outputs, tail
 from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.detector import Detector
 from qtool.evaluation.tasks.detectors import find_detector, post_processor
-from qtool.evaluation.tasks.regress import MOST_QUANTITIES, has_channels_first
+from qtool.evaluation.tasks.regress import has_channels_first
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.operators import Trait, record_of
@@ -57,9 +57,7 @@ def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs
     others = [at for at in answers if at not in from_inputs]
     names = {_kind_of(graph, at, options, [outputs[at] for outputs in samples]) for at in others}
     if from_inputs:
-        names.add("regress")
-    if from_inputs and names <= {"regress", None}:
-        return options._replace(name="regress")
+        return options._replace(name="regress" if names <= {"regress", None} else None)
     return options._replace(name=names.pop() if len(names) == 1 else None)
 
 

@@ -12,8 +12,15 @@ import numpy as np
 from qtool.errors import UsageError
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.parts import Part, output_parts
-from qtool.evaluation.postprocessing import OutputPostprocessing, softmax
-from qtool.evaluation.tasks.detector import Detector, grid_cells, is_mostly_background, size_corrections, suppressed
+from qtool.evaluation.postprocessing import OutputPostprocessing
+from qtool.evaluation.tasks.detector import (
+    Detector,
+    from_distances,
+    grid_cells,
+    is_mostly_background,
+    size_corrections,
+    suppressed,
+)
 from qtool.evaluation.tasks.precision import Detections
 from qtool.model import Array, Graph
 
@@ -184,8 +191,7 @@ class DistanceLevels(Detector):
             cells = grid_cells(self._size, [scores.stride])[:, :2] + 0.5
             for photo, (logits, sides) in enumerate(zip(scores.of(outputs), distances.of(outputs), strict=True)):
                 kept = np.flatnonzero(self._chances(scores, logits.max(1), reference) > least)
-                near, far = _distances(sides[kept])
-                boxes = np.hstack([cells[kept * len(cells) // len(sides)] + (far - near) / 2, far + near])
+                boxes = from_distances(sides[kept], cells[kept * len(cells) // len(sides)])
                 chances = self._chances(scores, logits[kept], reference)
                 photos[photo].append((boxes * scores.stride / (self._size * 2), chances))
         joined = (map(np.vstack, zip(*levels, strict=True)) for levels in photos.values())
@@ -219,9 +225,3 @@ class DistanceLevels(Detector):
 
     def _chances(self, scores: Map, values: Array, reference: Outputs) -> Array:
         return self._postprocessing.probabilities(scores.part.output, values, scores.part.of(reference))
-
-
-def _distances(rows: Array) -> Array:
-    """To the left and the top, and to the right and the bottom."""
-    bins = rows.reshape(-1, 2, 2, rows.shape[1] // _SIDES).swapaxes(0, 1)
-    return bins[..., 0] if rows.shape[1] == _SIDES else softmax(bins) @ np.arange(bins.shape[-1])

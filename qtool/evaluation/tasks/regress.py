@@ -10,13 +10,13 @@ import numpy as np
 
 from qtool.evaluation.corrections import rescaled_outputs
 from qtool.evaluation.metric import Outputs
+from qtool.evaluation.parts import MOST_QUANTITIES
 from qtool.evaluation.sqnr import rounded_decibels
 from qtool.evaluation.tasks.task import Figure, Task
 from qtool.model import Array, Tensor
 
 # Values that vary by less than a millionth of their size differ only by float32's rounding.
 _CONSTANT = 1e-12
-MOST_QUANTITIES = 16
 
 
 class Regress(Task):
