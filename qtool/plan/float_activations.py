@@ -29,7 +29,7 @@ def fastest_and_most_accurate(prepared: Prepared, op: Operator) -> list[str | No
     # Unpacked int4 weights take a dense layer from the delegate. A little accuracy is not worth so much time.
     unpacked, plain = (target.costs.nanoseconds(speed.kernel_for(prepared, op, p)) for p in ("weight-only", "float32"))
     fastest = speed.with_float_activations(prepared, op)
-    return [fastest, fastest if unpacked > plain else exact]
+    return [fastest, fastest if unpacked > plain or op in prepared.layers_too_small_to_unpack else exact]
 
 
 def runs_in(prepared: Prepared, op: Operator, precision: str) -> bool:

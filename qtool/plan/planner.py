@@ -16,7 +16,7 @@ from qtool.options.rules import Choice
 from qtool.plan import lstm, weights
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.encodings import FLOAT, Encoding, EncodingChooser, Reader
-from qtool.plan.heads import INDICES, UNLIKE, across_thresholds
+from qtool.plan.heads import DISTANCE, INDICES, UNLIKE, across_thresholds, beyond_distances
 from qtool.plan.precision import (
     WHOLE_NUMBERS,
     data_positions,
@@ -154,7 +154,7 @@ class Planner:
             ranges |= useful_ranges(graph, stats, plan.precision_of)
         ranges = {tensor: extremes for tensor, extremes in ranges.items() if np.isfinite(extremes).all()}
         for graph in model.entry_graphs():
-            ranges |= across_thresholds(graph, ranges)
+            ranges |= across_thresholds(graph, ranges) | beyond_distances(graph, ranges)
         scales = {op: float(chosen.scale.max()) for (op, _), chosen in params.items() if RECORDS[op.kind].weights}
         feedback = [(model.graphs[graph], output, position) for graph, output, position in self._feedback]
         chooser = EncodingChooser(prepared, dtypes, ranges, scales, feedback)
@@ -292,7 +292,7 @@ def _plan_ports(
 
     def output_encoding(tensor: Tensor, name: str, inner: Encoding | None) -> Encoding:
         decision = plan.decisions.get(producers[tensor]) if tensor in producers else None
-        if settings.output_type_given or not decision or decision.reason not in (UNLIKE, INDICES):
+        if settings.output_type_given or not decision or decision.reason not in (UNLIKE, INDICES, DISTANCE):
             return port_encoding(tensor, settings.output_type, inner)
         if settings.output_type != "float32":
             can_split = decision.reason == UNLIKE and not settings.split_outputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from qtool.model import Model, Operator, Tensor
 from qtool.operators import Range
@@ -14,8 +15,11 @@ from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms import layers
 from qtool.transforms.patterns.matcher import Approximation
 from qtool.transforms.statistics import Statistics
+from qtool.transforms.weight_groups import weight_groups
 
 Overrides = Mapping[int, Choice]  # of the precisions and weights, by the operator's position among all of the model's
+
+_UNPACKING_BYTES = 550  # for each dense layer that is weight-only: a DEQUANTIZE, two RESHAPEs and their results
 
 
 def merged(earlier: Overrides, later: Overrides) -> Overrides:
@@ -63,6 +67,13 @@ class Prepared:
             for op, form in forms.items()
             if form and trained_grid(layers.weights_of(op), form, layers.role_of(op).axis(op)) is not None
         }
+
+    @cached_property
+    def layers_too_small_to_unpack(self) -> set[Operator]:
+        """The steps of an unrolled loop share few weights. As weight-only, they would take more bytes than in float."""
+        shared = (group.layers for group in weight_groups(self.model) if len(group.layers) > 1)
+        dense = (ops for ops in shared if ops[0].kind == "FULLY_CONNECTED")
+        return {op for ops in dense if 3 * layers.weights_of(ops[0]).size < _UNPACKING_BYTES * len(ops) for op in ops}
 
     def range_of(self, tensor: Tensor) -> Range | None:
         return self.chosen_ranges.get(tensor) or self.stats.range_of(tensor)

@@ -44,6 +44,8 @@ def with_float_activations(prepared: Prepared, op: Operator) -> str:
         return "float32"
     if target.refusal(op, "dynamic") or costs.ends_float16(Kernel(op, "dynamic")):
         return "weight-only"
+    if op in prepared.layers_too_small_to_unpack:
+        return "dynamic"
     dynamic, unpacked = (costs.nanoseconds(kernel_for(prepared, op, each)) for each in ("dynamic", "weight-only"))
     return "weight-only" if unpacked < dynamic else "dynamic"
 

@@ -141,7 +141,7 @@ def remedies_for(model: Model, settings: Settings, score: Score, evaluator: Eval
         if score.task and margin_loss(score) <= 1 and not score.task.failed_check():
             return "The search went by the estimated loss. Run `qtool compare` on more samples, or give a --goal."
         # The search was free to give every layer float activations, so no goal and no more effort would gain much.
-        larger = "Try --mode float16, at half the float size." * settings.could_be_float16
+        larger = "Try --mode float16, which halves the float weights." * settings.could_be_float16
         return f"The search found no form with 8-bit weights that does clearly better. {larger}".strip()
     remedies += _for_activations(settings, score, may_set_goal=not for_ports)
     return f"Try {', or '.join(remedies or ['quantization-aware training'])}."

@@ -5,11 +5,12 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import qtool
+from qtool.formats.files import size_of
 from qtool.model import Model, Signature
 from qtool.search import candidates
 from tests.support import litert
 from tests.support.builder import Builder
-from tests.support.quantizing import trial
+from tests.support.quantizing import kinds, trial
 
 WIDTH, ROWS = 64, (1, 4, 8)
 SOURCE = Builder(seed=3)
@@ -114,3 +115,17 @@ def test_a_tied_table_is_fitted_and_stored_once(tmp_path):
     fast, normal = (trial(tmp_path, model, ids, mode="dynamic", weights="int4", effort=e) for e in ("fast", "normal"))
     assert len(stored_matrices(normal.model)) == 2
     assert normal.sqnr > fast.sqnr + 1
+
+
+def test_the_steps_of_an_unrolled_loop_get_no_unpacking_and_no_bias_of_their_own():
+    b = Builder()
+    state = x = b.input((1, 24))
+    weights, bias = b.constant(3 * b.weights(24, 24)), b.constant(np.zeros(24))
+    for _ in range(24):
+        state = b.op("TANH", [b.op("ADD", [b.dense(state, 24, weights=weights, bias=bias), x])])
+    model = b.model(state)
+
+    fitted, plain = (qtool.quantize(model, data).model for data in (b.samples(), None))
+
+    assert "CONV_2D" not in kinds(fitted)
+    assert size_of(fitted) < 1.03 * size_of(plain)

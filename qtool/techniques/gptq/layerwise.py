@@ -72,6 +72,7 @@ class _Pass:
             graph = model.graphs[index]
             todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_schemes]
             todo = [op for op in todo if not is_gate(op, prepared.stats)]  # its one weight for each channel is exact
+            todo = [op for op in todo if not self._multiplies_biases(op)]
             if todo and graph.inputs:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
                 budget = _budget_for(todo, plan, context.budget)
@@ -100,6 +101,12 @@ class _Pass:
                 self._set_bias(op, moments)
             self._context.progress("Refining weights", done, len(rounds))
         return self._fitted
+
+    def _multiplies_biases(self, op: Operator) -> bool:
+        """Each step of an unrolled loop would get a float bias of its own, and together they outweigh the weights."""
+        planned = self._plan.constants[op, 1]
+        is_mild = planned.dtype == "int8" and self._plan.precision_of(op) not in STATIC
+        return is_mild and 4 * (len(self._users[planned]) - 1) > patches.grouped_shape(op)[2]
 
     def _may_refit(self, planned: Tensor) -> bool:
         return fit.can_refit(self._plan, self._users[planned], self._context.budget)

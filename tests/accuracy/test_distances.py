@@ -1,0 +1,55 @@
+"""An anomaly detector is calibrated on normal samples, and is there to find the others."""
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.support import litert
+from tests.support.builder import Builder
+
+
+def detector(spelling):
+    b = Builder()
+    x = b.op("MUL", [b.input((1, 32)), 0.5])
+    restored = b.dense(b.dense(x, 64, "RELU"), 32, weights=b.weights(32, 64) / 4)
+    if spelling == "SQUARED_DIFFERENCE":
+        errors = b.op(spelling, [x, restored])
+    else:
+        difference = b.op("SUB", [x, restored])
+        errors = b.op(spelling, [difference, *{"MUL": [difference], "POW": [2.0]}.get(spelling, [])])
+    return b.model(b.op("MEAN", [errors, [1]], (1, 1), keep_dims=True)), b.samples(128)
+
+
+def scores(folder, spelling, factor, **options):
+    model, data = detector(spelling)
+    qtool.save(model, original := folder / "model.tflite")
+    qtool.quantize(model, data, output=folder / "result.tflite", **options)
+    (expected,), (actual,) = (litert.run(path, [factor * data[0]]) for path in (original, folder / "result.tflite"))
+    return litert.run(original, data)[0].max(), expected, actual
+
+
+@pytest.mark.parametrize("options", [{"mode": "int8"}, {"effort": "fast"}])
+@pytest.mark.parametrize("spelling", ["SQUARED_DIFFERENCE", "MUL", "POW", "SQUARE", "ABS"])
+def test_a_score_far_above_the_calibrated_ones_is_kept(tmp_path, spelling, options):
+    highest, expected, actual = scores(tmp_path, spelling, 5, **options)
+
+    assert np.median(expected) > 3 * highest
+    assert actual == pytest.approx(expected, rel=0.3)
+
+
+@pytest.mark.parametrize("options", [{"target": "npu"}, {"strict": True}, {"output_type": "int8"}])
+def test_an_integer_score_has_room_for_a_threshold(tmp_path, options):
+    highest, expected, actual = scores(tmp_path, "SQUARED_DIFFERENCE", 2.5, **options)
+
+    assert (actual[expected > 2 * highest] > 1.2 * highest).mean() > 0.95
+
+
+def test_a_last_normalization_is_no_distance():
+    b = Builder()
+    features = b.dense(b.input((1, 32)), 32)
+    size = b.op("SUM", [b.op("MUL", [features, features]), [1]], (1, 1), keep_dims=True)
+    model = b.model(b.op("MUL", [features, b.op("RSQRT", [size])]))
+
+    report = qtool.quantize(model, b.samples(), mode="int8").report
+
+    assert not [op for op in report["wide_operators"] if "distance" in op["reason"]]
