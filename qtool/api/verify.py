@@ -12,6 +12,7 @@ from qtool.errors import GateError, MissingExtraError
 from qtool.evaluation.evaluator import Evaluator, Score
 from qtool.evaluation.goals import Goal
 from qtool.model import Array, Model
+from qtool.model.names import readable
 from qtool.operators import POST_PROCESSOR
 from qtool.options.settings import Settings
 from qtool.runtime import RunError
@@ -195,4 +196,4 @@ def _require_runnable(model: Model, settings: Settings) -> list[str]:
             *(f"  {line}" for line in _grouped(errors)),
             f"{hint}You can also end the model before such an operator with --cut-at, or choose another --target.",
         )
-    return _grouped(found)
+    return _grouped([finding._replace(tensor=finding.tensor and readable(finding.tensor)) for finding in found])

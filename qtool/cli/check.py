@@ -59,10 +59,12 @@ def _show(report: CheckReport) -> None:
 
 
 def _show_finding(names: list[str], severity: str, rule: str, evidence: str, message: str, remedy: str) -> None:
+    from qtool.model.names import readable
+
     label = click.style(severity, fg="red" if severity == "error" else "yellow", bold=True)
     click.echo(f"{label}: {rule} ({_EVIDENCE[evidence]})\n{_paragraph(message)}")
     for name in names[:_NAMED_AT_MOST]:
-        click.echo(f"  Tensor: {printable(name)}")
+        click.echo(f"  Tensor: {printable(name if severity == 'error' else readable(name))}")
     if len(names) > _NAMED_AT_MOST:
         click.echo(f"  and {len(names) - _NAMED_AT_MOST} more, which --json lists")
     click.echo(_paragraph(f"Remedy: {remedy}") + "\n")

@@ -116,6 +116,11 @@ def abbreviated(name: str, *, is_layer: bool = False) -> str:
     return re.sub(r"[^\w./:-]", "_", separator.join(levels)[-_LONGEST:]).lstrip("-")
 
 
+def readable(name: str) -> str:
+    """For a warning, which only has to show the place."""
+    return abbreviated(name) if len(name) > _LONGEST else name
+
+
 class ShortNames:
     """The short names of a user's model, by what is left of its tensors in a result: a name, and maybe an origin."""
 

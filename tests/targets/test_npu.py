@@ -1,6 +1,7 @@
 import pytest
 
 import qtool
+from tests.support.builder import Builder
 from tests.support.device_cases import convolution, join, reduction
 from tests.support.devices import left_on_cpu, outputs, refusal_by
 from tests.support.litert import sqnr
@@ -56,6 +57,14 @@ def test_an_operator_that_cannot_be_int8_is_named_and_nothing_is_written(tmp_pat
     with pytest.raises(qtool.GateError, match=r"(?s)--target npu is all int8.*SIN sin0"):
         qtool.quantize(*build("SIN"), target="npu", output=tmp_path / "out.tflite")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_warning_names_its_tensor_briefly():
+    b = Builder()
+    name = "models.swin.Swin/torch.nn.modules.container.Sequential_layers/models.swin.WindowAttention_attn;12"
+    model = b.model(b.op("BATCH_MATMUL", [b.input((1, 4, 4)), b.input((1, 4, 4))], name=name))
+    warnings = qtool.quantize(model, b.samples(), target="npu").report["warnings"]
+    assert [each for each in warnings if each.startswith("layers.attn: BATCH_MATMUL")]
 
 
 def test_float_ports_are_refused():
