@@ -8,7 +8,7 @@ from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.options.rules import Choice
 from qtool.options.settings import Settings
-from qtool.transforms.cut import needed_for
+from qtool.plan.distances import DISTANCE, distance_operators
 from qtool.transforms.joins import head_of, unlike_joins
 from qtool.transforms.masked_outputs import masked_outputs
 from qtool.transforms.statistics import Statistics
@@ -18,9 +18,7 @@ UNLIKE = "it holds quantities in unlike units, which one scale would not suit"
 INDICES = "it holds classes or positions, which must stay whole numbers"
 TIES = "it finds the peaks of a map, where rounded neighbours would tie"
 MASK = "it masks logits with a huge number, whose scale would round all the others to zero"
-DISTANCE = "it measures a distance, such as an anomaly score, which must be able to exceed all that calibration saw"
 _CLEAR_LOGIT = 2.2  # a probability of 0.9
-_ROOM_FOR_DISTANCES = 4  # two bits
 
 
 def head_choices(graph: Graph, settings: Settings, stats: Statistics) -> dict[Tensor, Choice]:
@@ -37,7 +35,7 @@ def head_choices(graph: Graph, settings: Settings, stats: Statistics) -> dict[Te
     reasons = dict.fromkeys(_carriers(graph, _cast_indices(graph), settings), INDICES) | reasons
     reasons |= dict.fromkeys(_peak_finders(graph), TIES)
     if not _has_narrow_outputs(settings):
-        reasons |= {op: DISTANCE for steps in _distances(graph) for op in [*_scalings(graph, steps[0]), *steps]}
+        reasons |= dict.fromkeys(distance_operators(graph), DISTANCE)
     if keeps_masks(settings):
         reasons |= dict.fromkeys(
             _carriers(graph, (each.masking for each in masked_outputs(graph, stats)), settings), MASK
@@ -63,16 +61,6 @@ def across_thresholds(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tens
     logits = (op.operand(0) for op in head_of(graph) if op.kind == "LOGISTIC" and op.operand(0) in ranges)
     reaches = {tensor: min(max(map(abs, ranges[tensor])), _CLEAR_LOGIT) for tensor in logits}
     return {tensor: hull(ranges[tensor], (-reach, reach)) for tensor, reach in reaches.items()}
-
-
-def beyond_distances(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tensor, Range]:
-    """For those that are integers. Calibration sees normal samples, and an alarm's threshold lies above them all."""
-    wider = {}
-    for steps in _distances(graph):
-        summed = next((at for at, op in enumerate(steps) if has_trait(op, Trait.SUMMARIZES)), 0)
-        for tensor in (op.outputs[0] for op in steps[summed:] if op.outputs[0] in ranges):
-            wider[tensor] = _ROOM_FOR_DISTANCES * ranges[tensor][0], _ROOM_FOR_DISTANCES * ranges[tensor][1]
-    return wider
 
 
 def splittable(graph: Graph, joined: Set[Tensor]) -> list[Tensor]:
@@ -109,42 +97,6 @@ def _carriers(graph: Graph, sources: Iterable[Operator], settings: Settings) -> 
 
 def _has_narrow_outputs(settings: Settings) -> bool:
     return settings.output_type_given and settings.output_type in ("int8", "uint8") and not settings.split_outputs
-
-
-def _distances(graph: Graph) -> Iterator[list[Operator]]:
-    """For each output that is only the size of a difference or of a vector, the steps since the last layers."""
-    producers, head = graph.producers(), set(head_of(graph))
-    for output in graph.outputs if len(head) < len(graph.operators) else ():
-        steps: list[Operator] = []
-        sources = {output}
-        while len(sources) == 1 and (op := producers.get(sources.pop())) in head and op and (sources := _varying(op)):
-            steps.insert(0, op)
-        first = next((at for at, op in enumerate(steps) if _takes_magnitude(op)), None)
-        if first is None or any(record_of(op).bounded or op.outputs[0].dtype != "float32" for op in steps):
-            continue
-        subtracts = any(op.kind in ("SUB", "SQUARED_DIFFERENCE") for op in steps[: first + 1])
-        if subtracts or any(has_trait(op, Trait.SUMMARIZES) for op in steps[first:]):
-            yield steps
-
-
-def _takes_magnitude(op: Operator) -> bool:
-    if op.kind == "POW":
-        return op.operand(1).is_constant and bool((op.operand(1).real() == 2).all())
-    return op.kind in ("SQUARE", "SQUARED_DIFFERENCE", "ABS") or (op.kind == "MUL" and op.inputs[0] is op.inputs[1])
-
-
-def _scalings(graph: Graph, difference: Operator) -> list[Operator]:
-    """What brings an input to this operator without a layer. It must not clip that input on the way."""
-    plain = set(graph.inputs)
-    for op in graph.operators:
-        if (keeps_values(op) or has_trait(op, Trait.ARITHMETIC)) and _varying(op) and _varying(op) <= plain:
-            plain.update(op.outputs)
-    sources = needed_for(graph, [tensor for tensor in difference.operands if tensor in plain])
-    return [op for op in sources if plain.intersection(op.outputs)]
-
-
-def _varying(op: Operator) -> set[Tensor]:
-    return {tensor for tensor in op.operands if tensor.dtype == "float32" and not tensor.is_constant}
 
 
 def _cast_indices(graph: Graph) -> Iterator[Operator]:

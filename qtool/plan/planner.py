@@ -15,8 +15,9 @@ from qtool.operators import RECORDS, Range, Trait, has_trait, record_of
 from qtool.options.rules import Choice
 from qtool.plan import lstm, weights
 from qtool.plan.decision import Decision, forced_float
+from qtool.plan.distances import CLIPS_ANOMALIES, DISTANCE, beyond_distances, scores_anomalies
 from qtool.plan.encodings import FLOAT, Encoding, EncodingChooser, Reader
-from qtool.plan.heads import DISTANCE, INDICES, UNLIKE, across_thresholds, beyond_distances
+from qtool.plan.heads import INDICES, UNLIKE, across_thresholds
 from qtool.plan.precision import (
     WHOLE_NUMBERS,
     data_positions,
@@ -166,6 +167,8 @@ class Planner:
             _plan_special_inputs(prepared, plan, op, dtype)
         for graph in model.entry_graphs():
             _plan_ports(prepared, plan, graph, chooser, ranges)
+            if any(op in dtypes for op in filter(is_layer, graph.operators)) and scores_anomalies(graph):
+                plan.notes.append(CLIPS_ANOMALIES)
 
 
 def _weight_schemes(prepared: Prepared, plan: Plan) -> dict[Slot, WeightScheme]:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.plan.decision import Decision
+from qtool.plan.distances import scores_anomalies
 from qtool.plan.min_cut import cheapest_split, saving
 from qtool.plan.prepared import Prepared
 from qtool.targets.costs import Kernel, is_noticeable
@@ -75,6 +76,9 @@ def faster_precisions(
     free = [op for op in free if not op.subgraphs]  # what its ports cost lies in other graphs
     if not free:
         return {}
+    if settings.may_widen_layers and scores_anomalies(graph):
+        unusual = "an anomaly takes values beyond those that calibration saw, which integers would clip"
+        return {op: Decision(with_float_activations(prepared, op), unusual, for_speed=True) for op in free}
     now = {op: kernel_for(prepared, op, decision.precision) for op, decision in decisions.items()}
     times = {op: costs.nanoseconds(kernel) for op, kernel in now.items()}
     wide = {op: kernel_for(prepared, op, with_float_activations(prepared, op)) for op in free}

@@ -44,6 +44,26 @@ def test_an_integer_score_has_room_for_a_threshold(tmp_path, options):
     assert (actual[expected > 2 * highest] > 1.2 * highest).mean() > 0.95
 
 
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_by_default_the_features_of_an_anomaly_are_not_clipped_either(tmp_path, is_weighted, effort):
+    b = Builder()
+    away = b.op("SUB", [b.dense(b.dense(b.input((1, 32)), 64, "RELU"), 16), np.full(16, 0.1)])
+    other = b.dense(away, 16, weights=np.eye(16) + b.weights(16, 16) / 9) if is_weighted else away
+    qtool.save(b.model(b.op("SUM", [b.op("MUL", [other, away]), [1]], (1, 1), keep_dims=True)), tmp_path / "model")
+    qtool.quantize(tmp_path / "model", data := b.samples(128), output=tmp_path / "result", effort=effort)
+
+    expected, actual = (litert.run(tmp_path / name, [6 * data[0]]) for name in ("model", "result"))
+
+    assert litert.sqnr(expected, actual) > 30
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "tflite-micro"}])
+def test_integer_layers_get_a_warning(options):
+    warnings = qtool.quantize(*detector("ABS"), **options).report["warnings"]
+    assert any("Calibrate on some anomalies" in each for each in warnings) == bool(options)
+
+
 def test_a_last_normalization_is_no_distance():
     b = Builder()
     features = b.dense(b.input((1, 32)), 32)

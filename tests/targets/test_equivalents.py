@@ -35,6 +35,7 @@ CASES = {
     "reverse": lambda b, x: b.op("REVERSE_V2", [x, [-2]], IMAGE),
     "gather": lambda b, x: b.op("GATHER", [x, [[1, 2, 3], [0, 0, 5]]], (1, 2, 3, 6, 4), axis=1),
     "gather_nd": lambda b, x: b.op("GATHER_ND", [x, [[[0, 4], [0, 5], [0, 1]]]], (1, 3, 6, 4)),
+    "upsample": lambda b, x: b.op("GATHER", [x, np.arange(6).repeat(3)], (1, 6, 18, 4), axis=2),
     "select": lambda b, x: b.op("SELECT", [MASK, x, b.op("TANH", [x])]),
     "fill": lambda b, x: b.op("SELECT_V2", [MASK, 0.5, x]),
     "divide": lambda b, x: b.op("DIV", [x, above_one(b, x)], fused_activation_function="RELU"),
@@ -92,6 +93,11 @@ def test_arg_max_over_pytorchs_channels_runs_on_an_ethos_u(tmp_path):
     result = qtool.quantize(model, arrays := noise_for(model), target="ethos-u", effort="fast").model
     assert left_on_cpu(result, tmp_path) == []
     assert np.mean(outputs(result, [arrays[0][:, None]], "builtin")[0][:, 0] == arrays[0].argmax(1)) > 0.95
+
+
+def test_an_upsampled_sequence_takes_no_slice_for_each_step():
+    model = model_of(lambda b, x: b.op("GATHER", [x, np.arange(300).repeat(4)], (1, 1200, 4), axis=1), (1, 300, 4))
+    assert len(kinds(qtool.quantize(model, noise_for(model), target="npu", effort="fast").model)) < 6
 
 
 def test_a_divisor_that_nears_zero_is_not_turned_into_a_product():

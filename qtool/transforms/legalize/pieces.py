@@ -110,6 +110,9 @@ def gather_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
     if x.is_constant or not indices.is_constant or op.options.get("batch_dims"):
         return None
     shape, rows = as_rows(op)
+    before, length, after = shape
+    if rows.size > length and np.array_equal(rows, np.arange(length).repeat(rows.size // length)):  # an upsampling
+        return steps.finish(steps.repeat(steps.reshape(x, (before * length, after)), 1, rows.size // length))
     return _taken(steps, steps.reshape(x, shape), {1: rows})
 
 

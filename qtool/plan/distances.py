@@ -1,0 +1,80 @@
+"""Outputs that measure how far a sample lies from something, as an anomaly detector's do.
+
+Calibration sees normal samples, and an alarm's threshold lies above them all. So no measurement shows what clips.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from qtool.model import Graph, Operator, Tensor
+from qtool.operators import Range, Trait, has_trait, record_of
+from qtool.transforms.cut import needed_for
+from qtool.transforms.joins import head_of
+from qtool.transforms.useful_ranges import keeps_values
+
+DISTANCE = "it measures a distance, such as an anomaly score, which must be able to exceed all that calibration saw"
+CLIPS_ANOMALIES = (
+    "This looks like an anomaly detector. Its integer layers clip what lies beyond the calibration data, so large "
+    "scores come out lower, which these figures do not show. Calibrate on some anomalies too, or set the threshold anew."
+)
+_ROOM = 4  # two bits
+
+
+def distance_operators(graph: Graph) -> list[Operator]:
+    """With those that bring an input to them without a layer, which must not clip it on the way."""
+    return [op for steps in _distances(graph) for op in [*_scalings(graph, steps[0]), *steps]]
+
+
+def scores_anomalies(graph: Graph) -> bool:
+    """One sample gets one distance. One between two inputs, or to each of several prototypes, is calibrated as usual."""
+    return len(graph.inputs) == 1 and any(steps[-1].outputs[0].size == 1 for steps in _distances(graph))
+
+
+def beyond_distances(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tensor, Range]:
+    """Wider ranges from each sum on, for where those must be integers."""
+    wider = {}
+    for steps in _distances(graph):
+        summed = next((at for at, op in enumerate(steps) if has_trait(op, Trait.SUMMARIZES)), 0)
+        for tensor in (op.outputs[0] for op in steps[summed:] if op.outputs[0] in ranges):
+            wider[tensor] = _ROOM * ranges[tensor][0], _ROOM * ranges[tensor][1]
+    return wider
+
+
+def _distances(graph: Graph) -> Iterator[list[Operator]]:
+    """For each output that is only the size of a difference or of a vector, the steps since the last layers."""
+    producers, head = graph.producers(), set(head_of(graph))
+    for output in graph.outputs if len(head) < len(graph.operators) else ():
+        steps: list[Operator] = []
+        sources = {output}
+        while len(sources) == 1 and (op := producers.get(sources.pop())) and op in head and (sources := _varying(op)):
+            steps.insert(0, op)
+        first = next((at for at, op in enumerate(steps) if _takes_magnitude(op, producers)), None)
+        if first is None or any(record_of(op).bounded or op.outputs[0].dtype != "float32" for op in steps):
+            continue
+        subtracts = any(op.kind in ("SUB", "SQUARED_DIFFERENCE") for op in steps[: first + 1])
+        if subtracts or any(has_trait(op, Trait.SUMMARIZES) for op in steps[first:]):
+            yield steps
+
+
+def _takes_magnitude(op: Operator, producers: Mapping[Tensor, Operator]) -> bool:
+    if op.kind == "POW":
+        return op.operand(1).is_constant and bool((op.operand(1).real() == 2).all())
+    if op.kind == "MUL":  # of a vector with itself, or with a linear map of itself, as in a Mahalanobis distance
+        maps = (each for each in map(producers.get, op.operands) if each and each.kind == "FULLY_CONNECTED")
+        is_quadratic = any(each.activation == "NONE" and each.operand(0) in op.operands for each in maps)
+        return is_quadratic or op.inputs[0] is op.inputs[1]
+    return op.kind in ("SQUARE", "SQUARED_DIFFERENCE", "ABS")
+
+
+def _scalings(graph: Graph, difference: Operator) -> list[Operator]:
+    plain = set(graph.inputs)
+    for op in graph.operators:
+        if (keeps_values(op) or has_trait(op, Trait.ARITHMETIC)) and _varying(op) and _varying(op) <= plain:
+            plain.update(op.outputs)
+    sources = needed_for(graph, [tensor for tensor in difference.operands if tensor in plain])
+    return [op for op in sources if plain.intersection(op.outputs)]
+
+
+def _varying(op: Operator) -> set[Tensor]:
+    return {tensor for tensor in op.operands if tensor.dtype == "float32" and not tensor.is_constant}
