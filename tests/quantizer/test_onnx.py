@@ -118,6 +118,20 @@ def test_wrong_scores_do_not_hide_behind_large_boxes():
     assert not _agrees(rows, rows * [1, 1, 1, 1, 2], 1e-3, ranks_rows=False)
 
 
+def test_a_sigmoid_that_sees_nothing_may_be_off_by_its_own_error_and_no_more():
+    faint = np.r_[2e-4, np.full(999, 1e-9)]
+    assert _agrees(faint, faint + 1e-7, 1e-3, ranks_rows=False)
+    assert not _agrees(faint, faint * 1.1, 1e-3, ranks_rows=False)
+    assert not _agrees(faint / 1e3, faint * 0, 1e-3, ranks_rows=False)
+
+
+def test_a_scalar_may_get_an_axis():
+    save_onnx("g (float[1,4] x, float gain) => (float[1,4] y) { y = Mul(x, gain) }", {})
+    flags, b = converter(), Builder()
+    qtool.save(b.model(b.op("MUL", [b.input((1, 4), name="x"), b.input((1,), name="gain")])), "made.tflite")
+    assert converted("model.onnx", {"converter": flags[1]})[0].conversion.inputs["gain"].shape == ()
+
+
 def test_only_ranked_rows_may_change_places():
     rows = RANDOM.uniform(size=(1, 100, 6))
     assert _agrees(rows, rows[:, ::-1], 1e-3, ranks_rows=True)

@@ -24,6 +24,7 @@ _SLICE_FACTOR, _SMALLEST_SLICE = 30, 16
 # Rounding decides near ties, so a few chosen classes or ranked rows may differ.
 _SAME_CLASSES, _SAME_ROWS = 0.99, 0.9
 _STEADINESS = 10  # right conversions were off by up to twice what the inputs' last bit does
+_SIGMOID_ERROR = 2.0**-22  # ONNX Runtime's is so far off however small it is, as where a sample shows nothing
 _MOST_LAYOUTS = 24
 
 
@@ -44,7 +45,7 @@ def matched_ports(original: Original, model: Model, file: Path) -> tuple[Ports, 
         for choice in itertools.islice(itertools.product(*layouts), _MOST_LAYOUTS):
             moves = dict(zip(inputs.values(), choice, strict=True))
             samples = ([trial.inputs[name].transpose(moves[name]) for name in moves] for trial in trials)
-            results = [session.run(sample) for sample in samples]
+            results = [session.run(list(map(_with_axis, inputs, sample))) for sample in samples]
             found: Ports = {}
             for position, (tensor, name) in enumerate(outputs.items()):
                 pairs = [(trial.outputs[name], got[position]) for trial, got in zip(trials, results, strict=True)]
@@ -59,6 +60,10 @@ def matched_ports(original: Original, model: Model, file: Path) -> tuple[Ports, 
     raise FileError(file, cause, "")
 
 
+def _with_axis(tensor: Tensor, values: Array) -> Array:
+    return values if values.ndim else values.reshape(tensor.shape)
+
+
 def _paired(tensors: list[Tensor], names: list[str], side: str, file: Path) -> dict[Tensor, str]:
     """Each tensor's name in ONNX. Those that were renamed go by their order."""
     if len(set(tensors)) != len(names):
@@ -70,6 +75,8 @@ def _paired(tensors: list[Tensor], names: list[str], side: str, file: Path) -> d
 
 def _layouts(shape: Sequence[int], converted: Sequence[int]) -> Iterator[Axes]:
     """The orders of axes that give the converted shape, in which -1 is any length. The likely ones come first."""
+    if not shape and tuple(converted) == (1,):  # onnx2tf gives a scalar an axis
+        yield ()
     same = tuple(range(len(shape)))
     orders = itertools.chain([same, (*same[:1], *same[2:], *same[1:2])], itertools.permutations(same[:6]))
     for axes in dict.fromkeys(orders):
@@ -85,6 +92,7 @@ def _agreeing_layout(pairs: list[tuple[Array, Array]], tolerance: float, ranks_r
 
 
 def _agrees(wanted: Array, got: Array, tolerance: float, ranks_rows: bool) -> bool:
+    wanted, got = np.atleast_1d(wanted, got)
     if wanted.shape != got.shape or not wanted.size:
         return wanted.size == got.size == 0
     if wanted.dtype.kind != "f":
@@ -100,6 +108,9 @@ def _is_close(wanted: Array, got: Array, tolerance: float) -> bool:
         return False
     signal, actual = (np.where(is_infinite, 0, values).astype(np.float64) for values in (wanted, got))
     power, noise = signal**2, (signal - actual) ** 2
+    is_faint_sigmoid = signal.min() >= 0 and _SIGMOID_ERROR / _FLOAT16_TOLERANCE < signal.max() <= 1
+    if is_faint_sigmoid and noise.max() <= _SIGMOID_ERROR**2:
+        return True
     allowed = power.mean() * tolerance**2
     for axis in (axis for axis, length in enumerate(wanted.shape) if wanted.size >= length * _SMALLEST_SLICE):
         others = tuple(other for other in range(wanted.ndim) if other != axis)
