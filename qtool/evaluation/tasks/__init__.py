@@ -17,6 +17,7 @@ TASKS: Registry[type[Task]] = Registry(
         "detect": "qtool.evaluation.tasks.detect:Detect",
         "segment": "qtool.evaluation.tasks.segment:Segment",
         "landmarks": "qtool.evaluation.tasks.landmarks:Landmarks",
+        "transcribe": "qtool.evaluation.tasks.transcribe:Transcribe",
         "embed": "qtool.evaluation.tasks.embed:Embed",
         "image": "qtool.evaluation.tasks.image:Picture",
         "regress": "qtool.evaluation.tasks.regress:Regress",

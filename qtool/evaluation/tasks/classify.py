@@ -125,14 +125,10 @@ class Classify(Task):
         """
         losses = []
         for head, known in zip(_heads(records), _heads(self.options.float_records or self.records), strict=True):
-            margins, (squares, weights) = known.margins[:, 0], head.noise.sum(axis=0)
-            noise = math.sqrt(squares / weights) if weights else 0.0
-            # A soft step in place of each margin's sign. Scaling all logits changes nothing.
-            width = _CLOSE_SHARE * float(np.median(margins)) + 1e-12
-            expected = sigmoid((margins + noise / 2) / width) - sigmoid((margins - noise / 2) / width)
+            margins = known.margins[:, 0]
             # Errors that strike only a few samples are not noise. What they did change counts, at half for its luck.
-            before, after = sigmoid(head.margins.T / width)
-            losses += [float(expected.mean()), float(np.abs(before - after).mean()) / 2]
+            before, after = sigmoid(head.margins.T / _close(margins))
+            losses += [expected_changes(margins, head), float(np.abs(before - after).mean()) / 2]
         return max(losses)
 
     def records_for_loss(self, float_outputs: Iterable[Outputs]) -> list[Any]:
@@ -246,15 +242,36 @@ class Classify(Task):
             margins = np.hstack([np.ones(wanted.shape), np.where(wanted == got, 1, -1)])
             after = np.nan_to_num(got[:, 0], nan=-1).astype(int)
             return Decisions(wanted[:, 0].astype(int), after, margins, np.zeros(margins.shape))
-        scores, are_logits = np.array([wanted, got], np.float64), self.postprocessing.holds_logits(position, wanted)
-        if wanted.shape[1] == 1:
-            scores = np.concatenate([np.zeros_like(scores) if are_logits else 1 - scores, scores], 2)
-        before, after = scores.argmax(2)
-        after[np.isnan(scores[1]).any(1)] = -1
-        logits = scores.clip(-1e30, 1e30) if are_logits else np.log(scores.clip(0, 2) + _LEAST_PROBABILITY)
-        is_chosen = np.arange(logits.shape[2]) == before[:, None]
-        margins = logits[:, is_chosen] - np.where(is_chosen, -np.inf, logits).max(2)
-        return Decisions(before, after, _finite(margins.T), _noise(logits, are_logits))
+        return decide(wanted, got, self.postprocessing.holds_logits(position, wanted))
+
+
+def decide(wanted: Array, got: Array, are_logits: bool) -> Decisions:
+    """From each model's [rows, classes]."""
+    scores = np.array([wanted, got], np.float64)
+    if wanted.shape[1] == 1:
+        scores = np.concatenate([np.zeros_like(scores) if are_logits else 1 - scores, scores], 2)
+    before, after = scores.argmax(2)
+    after[np.isnan(scores[1]).any(1)] = -1
+    logits = scores.clip(-1e30, 1e30) if are_logits else np.log(scores.clip(0, 2) + _LEAST_PROBABILITY)
+    is_chosen = np.arange(logits.shape[2]) == before[:, None]
+    margins = logits[:, is_chosen] - np.where(is_chosen, -np.inf, logits).max(2)
+    return Decisions(before, after, _finite(margins.T), _noise(logits, are_logits))
+
+
+def expected_changes(margins: Array, judged: Decisions, close_share: float = _CLOSE_SHARE) -> float:
+    """The share of these margins that lie within the noise of the judged rows."""
+    (squares, weights), width = judged.noise.sum(axis=0), _close(margins, close_share)
+    noise = math.sqrt(squares / weights) if weights else 0.0
+    return float((sigmoid((margins + noise / 2) / width) - sigmoid((margins - noise / 2) / width)).mean())
+
+
+def _close(margins: Array, share: float = _CLOSE_SHARE) -> float:
+    """The width of a soft step in place of each margin's sign. Scaling all logits changes nothing."""
+    return share * float(np.median(margins)) + 1e-12
+
+
+def joined(samples: Iterable[Decisions]) -> Decisions:
+    return Decisions(*map(np.concatenate, zip(*samples, strict=True)))
 
 
 def _noise(logits: Array, are_exact: bool) -> Array:
@@ -273,8 +290,7 @@ def _finite(values: Array) -> Array:
 
 
 def _heads(records: Sequence[Record]) -> list[Decisions]:
-    heads = zip(*(record.heads for record in records), strict=True)
-    return [Decisions(*map(np.concatenate, zip(*samples, strict=True))) for samples in heads]
+    return list(map(joined, zip(*(record.heads for record in records), strict=True)))
 
 
 def _truth(records: Sequence[Any]) -> Array:

@@ -17,6 +17,7 @@ from qtool.evaluation.tasks.detector import Detector
 from qtool.evaluation.tasks.detectors import find_detector, post_processor
 from qtool.evaluation.tasks.regress import has_channels_first
 from qtool.evaluation.tasks.task import TaskOptions
+from qtool.evaluation.tasks.transcribe import looks_like_ctc
 from qtool.model import Array, Graph, Model, Tensor
 from qtool.operators import Trait, record_of
 from qtool.transforms.masked_outputs import has_masks
@@ -119,6 +120,8 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     if is_for_each_token(graph, tensor):  # a last normalization marks an encoder's features
         is_normalized = any(op.kind in ("RSQRT", "SQRT") for op in tail(graph, tensor))
         return "embed" if is_normalized and tensor.shape[2] >= _FEWEST_FEATURES else None
+    if first.ndim == 3 and last_step(graph, tensor) != "LOGISTIC" and looks_like_ctc(samples):
+        return "transcribe"
     if any(each.shape != first.shape for each in samples):
         return None
     width = first.size // len(first) if first.ndim > 1 else first.size

@@ -1,0 +1,131 @@
+"""Text and speech recognizers that are trained with CTC: each step has a score for each character, and for a blank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.tasks.classify import Decisions, decide, expected_changes, joined
+from qtool.evaluation.tasks.task import Answer, Figure, Task
+from qtool.model import Array
+
+_FEWEST_STEPS, _FEWEST_CLASSES = 12, 10
+_BLANK_SHARES = 0.25, 0.97
+_LONGEST_RUN = 3  # on average. A character is a spike, whereas a sound or a mask lasts.
+_CLOSE_SHARE = 0.04  # narrower than a classifier's, as there are many more steps than samples
+_STEPS_FOR_AN_EDIT = 2  # neighbouring steps change together: 1.4 to 4 did in PP-OCRv4 and wav2vec2
+
+
+class Line(NamedTuple):
+    characters: int  # of the float model's
+    edits: int
+    steps: Decisions
+    matters: Array  # for each step, whether its second-best class would change the text
+
+
+def looks_like_ctc(samples: Sequence[Array]) -> bool:
+    """Of one output of the float model."""
+    if any(values.ndim != 3 or min(values.shape[:2]) != 1 or values.shape[2] < _FEWEST_CLASSES for values in samples):
+        return False
+    paths = [(values.argmax(2).ravel(), values.shape[2]) for values in samples]
+    blanks = [_blank(*each) for each in paths]
+    blank = max(set(blanks), key=blanks.count)
+    steps, spoken = sum(len(path) for path, _ in paths), sum(int((path != blank).sum()) for path, _ in paths)
+    texts = [_collapsed(path, blank) for path, _ in paths]
+    is_varied = len({character for text in texts for character in text}) > 2
+    has_blanks = _BLANK_SHARES[0] <= 1 - spoken / max(steps, 1) <= _BLANK_SHARES[1]
+    is_spiky = spoken <= _LONGEST_RUN * sum(map(len, texts))
+    return steps >= _FEWEST_STEPS * len(paths) and is_varied and has_blanks and is_spiky
+
+
+class Transcribe(Task):
+    """Reads the best class of each step, drops repeats and blanks, and compares the texts."""
+
+    figures: ClassVar = {"characters": Figure("%", poor=95, whole=100), "texts": Figure("%", whole=100)}
+    margin = 0.005  # which already changes one in ten texts of twenty characters
+    has_classes = True
+
+    def choose_outputs(self) -> Sequence[int]:
+        shapes = {at: self.graph.outputs[at].shape for at in self.answers}
+        if not (found := [at for at, shape in shapes.items() if len(shape) == 3 and shape[2] > 1]):
+            raise self.misfit("an output with a score for each step and character")
+        self._position = found[0]
+        return found[:1]
+
+    def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> list[Line]:
+        wanted, got = reference[self._position], actual[self._position]
+        if wanted.shape != got.shape:
+            got = np.full(wanted.shape, np.nan)
+        are_logits = self.postprocessing.holds_logits(self._position, wanted[0])
+        return [_line(*pair, are_logits) for pair in zip(_by_line(wanted), _by_line(got), strict=True)]
+
+    def summarize(self, records: Sequence[Any]) -> dict[str, float]:
+        lines = _all_lines(records)
+        count, edits = sum(line.characters for line in lines), sum(line.edits for line in lines)
+        figures = {"characters": percent(max(count - edits, 0), count)} if count else {}
+        return figures | {"texts": percent(sum(not line.edits for line in lines), len(lines))}
+
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        """As a classifier's, for the steps that matter. Most close calls only move a character by a step."""
+        lines, known = _all_lines(records), _all_lines(self.options.float_records or self.records)
+        margins = np.concatenate([line.steps.margins[line.matters, 0] for line in known])
+        if not margins.size:
+            return 0.0
+        changes = expected_changes(margins, joined([line.steps for line in lines]), _CLOSE_SHARE)
+        expected = changes * margins.size / _STEPS_FOR_AN_EDIT / max(sum(line.characters for line in known), 1)
+        # Errors that strike only a few lines are not noise. What they did change counts, at half for its luck.
+        return max(expected, super().estimate_loss(records) / 2)
+
+    def records_for_loss(self, float_outputs: Iterable[Outputs]) -> list[Any]:
+        return [self.measure(outputs, outputs, None) for outputs in float_outputs]
+
+    def change(self, reference: Outputs, actual: Outputs) -> float:
+        return sum(line.edits for line in self.measure(reference, actual, None))
+
+    def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
+        scores, exact = (_by_line(each[self._position])[0] for each in (outputs, reference))
+        text = _collapsed(scores.argmax(1), _blank(exact.argmax(1), exact.shape[1]))
+        return Answer(f"classes {' '.join(map(str, text))}" if text else "no text")
+
+    def silence(self) -> str | None:
+        if any(line.characters for line in _all_lines(self.records)):
+            return None
+        return "The float model reads no character in these samples. Check how they are prepared."
+
+
+def _all_lines(records: Sequence[list[Line]]) -> list[Line]:
+    return [line for record in records for line in record]
+
+
+def _by_line(values: Array) -> Array:
+    """[lines, steps, classes]. PyTorch's CTC puts the steps first."""
+    return values.swapaxes(0, 1) if values.shape[1] == 1 else values
+
+
+def _line(wanted: Array, got: Array, are_logits: bool) -> Line:
+    steps = decide(wanted, got, are_logits)
+    path, blank = steps.before, _blank(steps.before, wanted.shape[1])
+    text, other = _collapsed(path, blank), _collapsed(steps.after, blank)
+    blocks = SequenceMatcher(None, text, other, autojunk=False).get_opcodes() if text != other else []
+    edits = sum(max(end - start, stop - begin) for tag, start, end, begin, stop in blocks if tag != "equal")
+    rivals = np.where(np.arange(wanted.shape[1]) == path[:, None], -math.inf, wanted).argmax(1)
+    earlier, later = np.r_[blank, path[:-1]], np.r_[path[1:], blank]
+    # The border between two neighbours moves, or a character grows or shrinks by a step beside a blank.
+    is_border = ((earlier == path) & (later == rivals)) | ((earlier == rivals) & (later == path))
+    character = np.where(path == blank, rivals, path)
+    is_edge = ((path == blank) | (rivals == blank)) & ((earlier == character) != (later == character))
+    return Line(len(text), edits, steps, ~(is_border | is_edge))
+
+
+def _blank(path: Array, classes: int) -> int:
+    """PyTorch has it first, and TensorFlow last."""
+    return 0 if (path == 0).sum() >= (path == classes - 1).sum() else classes - 1
+
+
+def _collapsed(path: Array, blank: int) -> list[int]:
+    return list(path[(path != blank) & (np.diff(path, prepend=blank) != 0)].tolist())
