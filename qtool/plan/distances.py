@@ -16,7 +16,7 @@ from qtool.transforms.useful_ranges import keeps_values
 DISTANCE = "it measures a distance, such as an anomaly score, which must be able to exceed all that calibration saw"
 CLIPS_ANOMALIES = (
     "This looks like an anomaly detector. Its integer layers clip what lies beyond the calibration data, so large "
-    "scores come out lower, which these figures do not show. Calibrate on some anomalies too, or set the threshold anew."
+    "scores come out lower, which these figures do not show. Calibrate on some anomalies, or set the threshold anew."
 )
 _ROOM = 4  # two bits
 
@@ -27,7 +27,7 @@ def distance_operators(graph: Graph) -> list[Operator]:
 
 
 def scores_anomalies(graph: Graph) -> bool:
-    """One sample gets one distance. One between two inputs, or to each of several prototypes, is calibrated as usual."""
+    """One sample gets one distance. One between two inputs, or to several prototypes, is calibrated as usual."""
     return len(graph.inputs) == 1 and any(steps[-1].outputs[0].size == 1 for steps in _distances(graph))
 
 

@@ -79,7 +79,8 @@ class Planner:
         self._params: dict[object, Quantization] = {}
         self._constants: dict[object, Tensor] = {}
 
-    def plan(self, prepared: Prepared) -> Plan:
+    def plan(self, prepared: Prepared, *, is_final: bool = False) -> Plan:
+        """`is_final` says that no GPTQ follows after all."""
         plan = Plan(decide(prepared), approximations=prepared.approximations, split=prepared.split)
         if prepared.settings.split_outputs and not plan.split:
             plan.notes.append("--split-outputs found no output that joins unlike quantities and can be taken apart.")
@@ -90,7 +91,7 @@ class Planner:
             self._plan_activations(prepared, plan, params)
             if misfits := _unfit_for_their_scales(prepared, plan):
                 choices = {op.outputs[0]: Choice("float32", reason) for op, reason in misfits.items()}
-                plan = self.plan(replace(prepared, choices=prepared.choices | choices))
+                plan = self.plan(replace(prepared, choices=prepared.choices | choices), is_final=is_final)
                 plan.decisions |= {op: forced_float(reason) for op, reason in misfits.items()}
                 return plan
         for op, decision in plan.decisions.items():
@@ -102,7 +103,8 @@ class Planner:
         users: defaultdict[int, list[Slot]] = defaultdict(list)  # shared weights have one object for their parameters
         for slot, chosen in params.items():
             users[id(chosen)].append(slot)
-        fitted = {op for index in self._fitted_graphs for op in prepared.model.graphs[index].operators}
+        indices = () if is_final else self._fitted_graphs
+        fitted = {op for index in indices for op in prepared.model.graphs[index].operators}
         for slots in users.values():
             shared = with_room_for_biases(plan, slots, params[slots[0]])
             cancels = prepared.settings.effort.refines and not shared.block_size
@@ -137,7 +139,8 @@ class Planner:
                 bias, bias.real(), plan.input_scale(op), params, precision
             )
         dtype = plan.weight_schemes[slot].dtype
-        key = (tensor.data, tensor.shape, dtype, params.axis, params.block_size, hash(params.scale.tobytes()))
+        grid = dtype, params.axis, params.block_size, hash(params.scale.tobytes())
+        key = (tensor.data, tensor.shape, grid, cancels_errors)
         if key not in self._constants:
             if cancels_errors:
                 stored = weights.squant_constant(tensor, dtype, params, role_of(op).axis(op))

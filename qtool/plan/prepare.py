@@ -11,7 +11,7 @@ from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import Range, Trait, has_trait, record_of
 from qtool.options.rules import Choice, Matches, anchor, match_rules
 from qtool.options.settings import Settings
-from qtool.plan import front_end
+from qtool.plan.front_end import front_end_choices
 from qtool.plan.heads import head_choices, splittable
 from qtool.plan.input_shapes import GivenShapes, shapes_to_fix
 from qtool.plan.integer_forms import use_integer_forms
@@ -129,7 +129,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     target, stats = settings.target, stats.copy()
     precision = settings.mode if settings.is_static else "float32"
     trained = _trained_ranges(model, stats, matches, precision) if settings.is_static else {}
-    wide = _front_end_choices(model, settings)
+    wide = {key: choice for graph in model.graphs for key, choice in front_end_choices(graph, settings).items()}
     matches = Matches(wide | matches.choices, trained | matches.ranges, {*matches.keep, *trained, *wide})
     _cover_unread_results(model, stats)
     if settings.is_static and (target.calls_any_signature or not target.static_memory):
@@ -248,10 +248,3 @@ def _follow_steps(matches: Matches, sources: Mapping[Tensor, Tensor]) -> None:
             matches.ranges[step] = matches.ranges[source]
         if source in matches.keep:
             matches.keep.add(step)
-
-
-def _front_end_choices(model: Model, settings: Settings) -> dict[Tensor, Choice]:
-    if not (settings.is_static and settings.allows_float):
-        return {}
-    operators = (op for graph in model.graphs for op in front_end.spectrogram_operators(graph))
-    return {op.outputs[0]: Choice("float32", front_end.REASON) for op in operators}

@@ -98,7 +98,7 @@ class CandidateBuilder:
         """With the techniques that are named, and those that are never judged."""
         applying = self.techniques_for(overrides)
         chosen = [each for each in applying if (each.name in names or not each.judged) and names >= set(each.needs)]
-        plan, model, used = self._assemble(overrides, chosen)
+        plan, model, used = self._assemble(overrides, chosen, is_final=not any(each.fit for each in chosen))
         return Candidate(self._finish(plan, model), model, overrides, frozenset(used & names), self.evaluator)
 
     def draft(self, overrides: Overrides) -> Model:
@@ -108,12 +108,14 @@ class CandidateBuilder:
         self.settings.target.finish(model)
         return model
 
-    def _assemble(self, overrides: Overrides, techniques: Sequence[Technique]) -> tuple[Plan, Model, set[str]]:
+    def _assemble(
+        self, overrides: Overrides, techniques: Sequence[Technique], is_final: bool = False
+    ) -> tuple[Plan, Model, set[str]]:
         early = tuple(technique for technique in techniques if technique.ignores_precisions)
         edited, used = self._with_edits(early)
         prepared = edited.variant(overrides)
         used = used | self._edit(prepared, [technique for technique in techniques if technique not in early])
-        plan = self.context.planner.plan(prepared)
+        plan = self.context.planner.plan(prepared, is_final=is_final)
         for technique in techniques:
             if technique.fit:
                 plan = replace(plan, constants={**plan.constants, **technique.fit(prepared, plan, self.context)})

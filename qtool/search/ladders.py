@@ -14,7 +14,7 @@ from qtool.model.dtypes import stored_bytes
 from qtool.operators import record_of
 from qtool.options.rules import Choice
 from qtool.options.settings import Settings
-from qtool.plan import speed
+from qtool.plan import front_end, speed
 from qtool.plan.float_activations import fastest_and_most_accurate, pinned, runs_in
 from qtool.plan.planner import Plan, Slot
 from qtool.plan.precision import decide, weight_positions
@@ -78,6 +78,16 @@ class Ladders:
             for at in free
             if self._operators[at] in head and runs_in(self._prepared, self._operators[at], "float32")
         }
+
+    def unpacked_spectrogram(self) -> Overrides:
+        """Its filters can take as many bytes as the network behind it."""
+        decisions, choice = self._builder.decisions, Choice("weight-only", front_end.REASON, measured=True)
+        own = (at for at, op in enumerate(self._builder.operators) if op in decisions and weight_positions(op))
+        filters = (at for at in own if decisions[self._builder.operators[at]][:2] == ("float32", front_end.REASON))
+        return dict.fromkeys(filters, choice)
+
+    def all_float(self) -> Overrides:
+        return dict.fromkeys(self._now, Choice("float32"))
 
     def of_hazards(self) -> Ladder:
         hazards = (position for position in self._integer() if record_of(self._operators[position]).hazard)

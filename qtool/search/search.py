@@ -93,7 +93,7 @@ class _Search:
             if settings.max_bytes:
                 start = within_size(self._space, start)
             elif may_trade:
-                start = self._with_free_accuracy(self._with_float_head(start))
+                start = self._with_free_accuracy(self._with_float_head(self._with_small_spectrogram(start)))
         if settings.goals:
             return for_goals(self._space, start)
         return self._within_margin(start) if may_trade else self._fit(start)
@@ -132,6 +132,14 @@ class _Search:
         )
         widened = ladders.with_enclosed(widened, ladder)
         return merged(start, {position: choice._replace(reason=reason) for position, choice in widened.items()})
+
+    def _with_small_spectrogram(self, start: Overrides) -> Overrides:
+        """If rounding its filters, and nothing else, takes little of the margin."""
+        ladders = Ladders(self._builder, {})
+        if not (unpacked := ladders.unpacked_spectrogram()):
+            return start
+        is_harmless = self._space.loss(merged(ladders.all_float(), unpacked), margin_loss) < SAME
+        return merged(start, unpacked) if is_harmless else start
 
     def _with_float_head(self, start: Overrides) -> Overrides:
         evaluator, time = self._builder.evaluator, self._space.time

@@ -114,11 +114,12 @@ def avoid_hazards(model: Model) -> None:
 
 
 def findings(model: Model, severity: Severity, target: str) -> Iterator[Finding]:
-    remedy = f"Quantize the float model with `qtool quantize --target {target}`, which writes an equivalent form."
     for graph in model.graphs:
         for op, hazard in _hazards(graph, _producers_of_what_is_read(graph), model):
             message = f"LiteRT's GPU accelerator {hazard.fault.format(kind=op.kind)}."
-            yield Finding(severity, op.name, "gpu", message, remedy, "run")
+            fixed = " --input-shape ..." * (op.outputs[0].declared_shape.count(-1) > 1)  # a RESHAPE infers only one
+            remedy = f"`qtool quantize --target {target}{fixed}`, which writes an equivalent form"
+            yield Finding(severity, op.name, "gpu", message, f"Quantize the float model with {remedy}.", "run")
 
 
 def int16_findings(model: Model) -> Iterator[Finding]:

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+import qtool
+from qtool.search.fitting import Fitter
 from qtool.solvers.squant import squant
+from tests.support.builder import Builder
 
 BOUNDS = (-127, 127)
 
@@ -54,3 +57,14 @@ def test_the_smallest_layers_stay_float_unless_a_mode_is_given(b, trial):
     assert [op["type"] for op in default.report["wide_operators"] if op["precision"] == "float32"] == [
         "DEPTHWISE_CONV_2D"
     ]
+
+
+def test_weights_are_rounded_as_without_data_where_a_fit_is_dropped(monkeypatch):
+    b = Builder()
+    model = b.model(b.conv(b.input((1, 6, 6, 8)), 8))
+    monkeypatch.setattr(Fitter, "_without_what_harms", lambda _, __, build_plain: build_plain())
+
+    results = [qtool.quantize(model, data, mode="weight-only").model for data in (b.samples(), None)]
+
+    dropped, plain = ([t.array() for t in each.tensors() if t.dtype == "int8"] for each in results)
+    np.testing.assert_array_equal(dropped, plain)

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from qtool.model import Buffer, Model, Operator, Tensor
 from qtool.options.efforts import FitBudget
+from qtool.plan.front_end import spectrogram_operators
 from qtool.plan.planner import Plan, Slot
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
@@ -72,7 +73,9 @@ class _Pass:
             graph = model.graphs[index]
             todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_schemes]
             todo = [op for op in todo if not is_gate(op, prepared.stats)]  # its one weight for each channel is exact
-            todo = [op for op in todo if not self._multiplies_biases(op)]
+            # A fit would serve the loud sounds, and push quiet ones below zero ahead of the logarithm.
+            spectrogram = spectrogram_operators(graph)
+            todo = [op for op in todo if op not in spectrogram and not self._multiplies_biases(op)]
             if todo and graph.inputs:
                 subsets = [subset for subset in context.fitting if subset.samples.graph_index == index]
                 budget = _budget_for(todo, plan, context.budget)
