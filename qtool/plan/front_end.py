@@ -11,6 +11,7 @@ from qtool.options.rules import Choice
 from qtool.options.settings import Settings
 from qtool.plan.precision import weight_positions
 from qtool.transforms import layers
+from qtool.transforms.cut import needed_for
 
 REASON = "it is part of a spectrogram, where quiet sounds would round to zero"
 
@@ -42,7 +43,23 @@ def spectrogram_operators(graph: Graph) -> set[Operator]:
             has_frames = op.kind == "LOG" and (len(shape) > 2 or math.prod(shape[:-1]) > 1)  # a clip may have no batch
             if chain and (any(map(_is_complex, chain)) or (has_frames and _squares_layers(chain, producers))):
                 found.update(chain)
-    return found
+    return found | _normalization(graph, found) if found else found
+
+
+def _normalization(graph: Graph, spectrogram: set[Operator]) -> set[Operator]:
+    """What takes a clip's own loudness out of it. A range ahead of that would clip every louder one."""
+    plain = {tensor for op in spectrogram for tensor in op.outputs}
+    statistics, normalized = set[Tensor](), list[Tensor]()
+    for op in graph.operators:
+        sources = {tensor for tensor in op.operands if tensor.dtype == "float32" and not tensor.is_constant}
+        if op in spectrogram or not sources or not sources <= plain or record_of(op).weight_positions or op.subgraphs:
+            continue
+        plain.update(op.outputs)
+        if has_trait(op, Trait.SUMMARIZES) or op.kind == "REDUCE_MIN" or sources <= statistics:
+            statistics.update(op.outputs)
+        elif not statistics.isdisjoint(sources):
+            normalized += op.outputs
+    return {op for op in needed_for(graph, normalized) if plain.intersection(op.outputs)}
 
 
 def _is_complex(op: Operator) -> bool:

@@ -12,7 +12,7 @@ from tests.support.quantizing import trial
 WIDTH, BINS = 128, 65
 
 
-def listener(floor="MAXIMUM", has_network=True, smoothings=0, hum_level=30):
+def listener(floor="MAXIMUM", has_network=True, smoothings=0, hum_level=30, normalizes=False):
     b = Builder()
     x, angles = b.input((1, 1, 8 + WIDTH - 1, 1)), 2 * np.pi * np.outer(np.arange(BINS), np.arange(WIDTH)) / WIDTH
     for _ in range(smoothings):
@@ -25,6 +25,9 @@ def listener(floor="MAXIMUM", has_network=True, smoothings=0, hum_level=30):
     mel = b.dense(power, 16, "RELU" if floor == "fused" else "NONE", bands, np.zeros(16))
     mel = b.op("RELU", [mel]) if floor == "RELU" else mel
     loudness = b.op("LOG", [b.op("MAXIMUM", [mel, 1e-8])])
+    if normalizes:
+        peak = b.op("REDUCE_MAX", [loudness, [2, 3]], (1, 1, 1, 1), keep_dims=True)
+        loudness = b.op("SUB", [loudness, peak])
     hum = hum_level * np.sin(0.2 * np.arange(x.size) + b.random.uniform(0, 6, (96, 1))).reshape(96, *x.shape[1:])
     sound = (b.samples(96)[0] + hum) * np.logspace(-3, 0, 96).reshape(-1, 1, 1, 1)
     return b.model(b.dense(loudness, 32, name="network") if has_network else loudness), [np.float32(sound)]
@@ -34,6 +37,11 @@ def listener(floor="MAXIMUM", has_network=True, smoothings=0, hum_level=30):
 @pytest.mark.parametrize("floor", ["MAXIMUM", "RELU", "fused"])
 def test_quiet_bands_stay(tmp_path, floor, options):
     assert trial(tmp_path, *listener(floor), **options).sqnr > 30
+
+
+def test_a_model_that_normalizes_each_clip_still_takes_louder_ones(tmp_path):
+    model, (sound,) = listener(normalizes=True)
+    assert trial(tmp_path, model, [100 * sound], calibration=sound, prefer="integer").sqnr > 30
 
 
 def test_the_filters_of_each_octave_belong_to_it():
