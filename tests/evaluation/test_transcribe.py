@@ -22,10 +22,11 @@ def lines(count):
     return np.float32([logits(path)[0] + RANDOM.normal(size=(STEPS, CLASSES)) for path in paths])
 
 
-def reader(noise=0.0):
+def reader(noise=0.0, layout=None):
     b = Builder()
     weights = np.eye(CLASSES) + noise * b.weights(CLASSES, CLASSES)
-    return b.model(b.dense(b.input((1, STEPS, CLASSES)), CLASSES, weights=weights, bias=np.zeros(CLASSES)))
+    scores = b.dense(b.input((1, STEPS, CLASSES)), CLASSES, weights=weights, bias=np.zeros(CLASSES))
+    return b.model(b.op(layout[0], [scores, layout[1]], layout[2]) if layout else scores)
 
 
 @pytest.mark.parametrize("steps_first", [False, True])
@@ -41,9 +42,21 @@ def test_texts_are_compared_and_not_steps(path, characters, blank, steps_first):
 
 
 def test_only_brief_characters_among_blanks_look_like_it():
-    assert looks_like_ctc(list(lines(4)[:, None]))
-    for path in ("aaaaa.bbbbbb..cccccc", "abcdefghij" * 2 + "abcd", "a..a..a..a", ""):
-        assert not looks_like_ctc([logits(path)] * 4)
+    graph = reader().graphs[0]
+    assert looks_like_ctc(graph, graph.outputs[0], list(lines(4)[:, None]))
+    for path in ("aaaaa.bbbbbb..cccccc", "abcbcdc....efefgh", "abcdefghij" * 2 + "abcd", "a..a..a..a", ""):
+        assert not looks_like_ctc(graph, graph.outputs[0], [logits(path)] * 4)
+
+
+@pytest.mark.parametrize("layout", [("TRANSPOSE", [0, 2, 1], (1, CLASSES, STEPS)), ("RESHAPE", [-1, 12], (STEPS, 12))])
+def test_other_layouts_give_the_same_figures(layout):
+    data = lines(16)
+    reports = [
+        qtool.compare(reader(0, each), reader(0.8, each), data, task="transcribe", tensor_samples=0)
+        for each in (None, layout)
+    ]
+    assert reports[0]["task"] == reports[1]["task"]
+    assert reports[0]["task"]["figures"]["characters"] < 99
 
 
 def test_both_commands_recognize_it_and_see_a_loss():

@@ -120,7 +120,7 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     if is_for_each_token(graph, tensor):  # a last normalization marks an encoder's features
         is_normalized = any(op.kind in ("RSQRT", "SQRT") for op in tail(graph, tensor))
         return "embed" if is_normalized and tensor.shape[2] >= _FEWEST_FEATURES else None
-    if first.ndim == 3 and last_step(graph, tensor) != "LOGISTIC" and looks_like_ctc(samples):
+    if last_step(graph, tensor) != "LOGISTIC" and looks_like_ctc(graph, tensor, samples):
         return "transcribe"
     if any(each.shape != first.shape for each in samples):
         return None

@@ -10,13 +10,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.postprocessing import tail
 from qtool.evaluation.tasks.classify import Decisions, decide, expected_changes, joined
 from qtool.evaluation.tasks.task import Answer, Figure, Task
-from qtool.model import Array
+from qtool.model import Array, Graph, Tensor
+from qtool.operators import record_of
 
 _FEWEST_STEPS, _FEWEST_CLASSES = 12, 10
 _BLANK_SHARES = 0.25, 0.97
-_LONGEST_RUN = 3  # on average. A character is a spike, whereas a sound or a mask lasts.
+_LONGEST_BURST = 4  # between blanks, on average. A character is a spike, whereas a sound, a pitch or a mask lasts.
 _CLOSE_SHARE = 0.04  # narrower than a classifier's, as there are many more steps than samples
 _STEPS_FOR_AN_EDIT = 2  # neighbouring steps change together: 1.4 to 4 did in PP-OCRv4 and wav2vec2
 
@@ -28,19 +30,21 @@ class Line(NamedTuple):
     matters: Array  # for each step, whether its second-best class would change the text
 
 
-def looks_like_ctc(samples: Sequence[Array]) -> bool:
-    """Of one output of the float model."""
-    if any(values.ndim != 3 or min(values.shape[:2]) != 1 or values.shape[2] < _FEWEST_CLASSES for values in samples):
+def looks_like_ctc(graph: Graph, output: Tensor, samples: Sequence[Array]) -> bool:
+    """`samples` are the float model's."""
+    if any(values.ndim != 3 for values in samples):
         return False
-    paths = [(values.argmax(2).ravel(), values.shape[2]) for values in samples]
-    blanks = [_blank(*each) for each in paths]
-    blank = max(set(blanks), key=blanks.count)
-    steps, spoken = sum(len(path) for path, _ in paths), sum(int((path != blank).sum()) for path, _ in paths)
-    texts = [_collapsed(path, blank) for path, _ in paths]
-    is_varied = len({character for text in texts for character in text}) > 2
-    has_blanks = _BLANK_SHARES[0] <= 1 - spoken / max(steps, 1) <= _BLANK_SHARES[1]
-    is_spiky = spoken <= _LONGEST_RUN * sum(map(len, texts))
-    return steps >= _FEWEST_STEPS * len(paths) and is_varied and has_blanks and is_spiky
+    lines = [line for values in samples for line in _by_line(values, _has_classes_first(graph, output))]
+    if not lines or any(steps < _FEWEST_STEPS or classes < _FEWEST_CLASSES for steps, classes in map(np.shape, lines)):
+        return False
+    paths = [line.argmax(1) for line in lines]
+    blank = _blank(steps := np.concatenate(paths), lines[0].shape[1])
+    spoken, bursts = (
+        steps[steps != blank],
+        sum(np.diff(path == blank, prepend=True)[path != blank].sum() for path in paths),
+    )
+    has_blanks = _BLANK_SHARES[0] <= 1 - spoken.size / steps.size <= _BLANK_SHARES[1]
+    return has_blanks and len(set(spoken.tolist())) > 2 and bool(spoken.size <= _LONGEST_BURST * bursts)
 
 
 class Transcribe(Task):
@@ -52,17 +56,18 @@ class Transcribe(Task):
 
     def choose_outputs(self) -> Sequence[int]:
         shapes = {at: self.graph.outputs[at].shape for at in self.answers}
-        if not (found := [at for at, shape in shapes.items() if len(shape) == 3 and shape[2] > 1]):
+        if not (found := [at for at, shape in shapes.items() if len(shape) in (2, 3) and shape[-1] > 1]):
             raise self.misfit("an output with a score for each step and character")
         self._position = found[0]
+        self._classes_first = _has_classes_first(self.graph, self.graph.outputs[found[0]])
         return found[:1]
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> list[Line]:
-        wanted, got = reference[self._position], actual[self._position]
+        wanted, got = (_by_line(each[self._position], self._classes_first) for each in (reference, actual))
         if wanted.shape != got.shape:
             got = np.full(wanted.shape, np.nan)
         are_logits = self.postprocessing.holds_logits(self._position, wanted[0])
-        return [_line(*pair, are_logits) for pair in zip(_by_line(wanted), _by_line(got), strict=True)]
+        return [_line(*pair, are_logits) for pair in zip(wanted, got, strict=True)]
 
     def summarize(self, records: Sequence[Any]) -> dict[str, float]:
         lines = _all_lines(records)
@@ -88,7 +93,7 @@ class Transcribe(Task):
         return sum(line.edits for line in self.measure(reference, actual, None))
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
-        scores, exact = (_by_line(each[self._position])[0] for each in (outputs, reference))
+        scores, exact = (_by_line(each[self._position], self._classes_first)[0] for each in (outputs, reference))
         text = _collapsed(scores.argmax(1), _blank(exact.argmax(1), exact.shape[1]))
         return Answer(f"classes {' '.join(map(str, text))}" if text else "no text")
 
@@ -102,8 +107,15 @@ def _all_lines(records: Sequence[list[Line]]) -> list[Line]:
     return [line for record in records for line in record]
 
 
-def _by_line(values: Array) -> Array:
+def _has_classes_first(graph: Graph, output: Tensor) -> bool:
+    """Ahead of the steps, as in LPRNet. The last layer has a channel for each class."""
+    widths = {op.outputs[0].shape[-1:] for op in tail(graph, output) if record_of(op).is_layer}
+    return output.shape[-2:-1] in widths and output.shape[-1:] not in widths
+
+
+def _by_line(values: Array, classes_first: bool) -> Array:
     """[lines, steps, classes]. PyTorch's CTC puts the steps first."""
+    values = np.array(values.swapaxes(-1, -2) if classes_first else values, ndmin=3, copy=None)
     return values.swapaxes(0, 1) if values.shape[1] == 1 else values
 
 
