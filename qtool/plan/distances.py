@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from qtool.model import Graph, Operator, Tensor
-from qtool.operators import Range, Trait, has_trait, record_of
+from qtool.operators import Range, Trait, has_trait
 from qtool.transforms.cut import needed_for
 from qtool.transforms.joins import head_of
 from qtool.transforms.useful_ranges import keeps_values
@@ -23,7 +23,7 @@ _ROOM = 4  # two bits
 
 def distance_operators(graph: Graph) -> list[Operator]:
     """With those that bring an input to them without a layer, which must not clip it on the way."""
-    return [op for steps in _distances(graph) for op in [*_scalings(graph, steps[0]), *steps]]
+    return [op for steps in _distances(graph) for op in [*_scalings(graph, steps), *steps]]
 
 
 def scores_anomalies(graph: Graph) -> bool:
@@ -33,28 +33,43 @@ def scores_anomalies(graph: Graph) -> bool:
 
 def beyond_distances(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tensor, Range]:
     """Wider ranges from each sum on, for where those must be integers."""
-    wider = {}
+    wider: dict[Tensor, Range] = {}
     for steps in _distances(graph):
-        summed = next((at for at, op in enumerate(steps) if has_trait(op, Trait.SUMMARIZES)), 0)
-        for tensor in (op.outputs[0] for op in steps[summed:] if op.outputs[0] in ranges):
-            wider[tensor] = _ROOM * ranges[tensor][0], _ROOM * ranges[tensor][1]
+        has_sums = any(has_trait(op, Trait.SUMMARIZES) for op in steps)
+        for op in steps:
+            is_after_a_sum = has_trait(op, Trait.SUMMARIZES) or not wider.keys().isdisjoint(op.operands)
+            if (is_after_a_sum or not has_sums) and (extremes := ranges.get(op.outputs[0])):
+                wider[op.outputs[0]] = _ROOM * extremes[0], _ROOM * extremes[1]
     return wider
 
 
 def _distances(graph: Graph) -> Iterator[list[Operator]]:
-    """For each output that is only the size of a difference or of a vector, the steps since the last layers."""
-    producers, head = graph.producers(), set(head_of(graph))
+    """For each output that follows only from sizes of differences or of vectors, the steps since the last layers."""
+    producers, head = graph.producers(), head_of(graph)
+    in_head = {op.outputs[0]: op for op in head if _varying(op) and op.outputs and op.kind != "SOFTMAX"}
     for output in graph.outputs if len(head) < len(graph.operators) else ():
-        steps: list[Operator] = []
-        sources = {output}
-        while len(sources) == 1 and (op := producers.get(sources.pop())) and op in head and (sources := _varying(op)):
-            steps.insert(0, op)
-        first = next((at for at, op in enumerate(steps) if _takes_magnitude(op, producers)), None)
-        if first is None or any(record_of(op).bounded or op.outputs[0].dtype != "float32" for op in steps):
-            continue
-        subtracts = any(op.kind in ("SUB", "SQUARED_DIFFERENCE") for op in steps[: first + 1])
-        if subtracts or any(has_trait(op, Trait.SUMMARIZES) for op in steps[first:]):
-            yield steps
+        steps, reached = set[Operator](), [(output, False)]  # each with whether a sum comes after it
+        for tensor, is_summed in reached:
+            if not (op := in_head.get(tensor)) or tensor.dtype != "float32":
+                break
+            if _takes_magnitude(op, producers):
+                ahead = _since_last_join(op, in_head)
+                if not (is_summed or any(each.kind in ("SUB", "SQUARED_DIFFERENCE") for each in ahead)):
+                    break
+                steps.update(ahead)
+            else:
+                steps.add(op)
+                sources = ((source, is_summed or has_trait(op, Trait.SUMMARIZES)) for source in _varying(op))
+                reached += [each for each in sources if each not in reached]
+        else:
+            yield [op for op in head if op in steps]
+
+
+def _since_last_join(last: Operator, producers: Mapping[Tensor, Operator]) -> list[Operator]:
+    found = [last]
+    while len(sources := _varying(found[-1])) == 1 and (op := producers.get(sources.pop())):
+        found.append(op)
+    return found
 
 
 def _takes_magnitude(op: Operator, producers: Mapping[Tensor, Operator]) -> bool:
@@ -67,12 +82,12 @@ def _takes_magnitude(op: Operator, producers: Mapping[Tensor, Operator]) -> bool
     return op.kind in ("SQUARE", "SQUARED_DIFFERENCE", "ABS")
 
 
-def _scalings(graph: Graph, difference: Operator) -> list[Operator]:
+def _scalings(graph: Graph, steps: list[Operator]) -> list[Operator]:
     plain = set(graph.inputs)
     for op in graph.operators:
         if (keeps_values(op) or has_trait(op, Trait.ARITHMETIC)) and _varying(op) and _varying(op) <= plain:
             plain.update(op.outputs)
-    sources = needed_for(graph, [tensor for tensor in difference.operands if tensor in plain])
+    sources = needed_for(graph, [tensor for op in steps for tensor in op.operands if tensor in plain])
     return [op for op in sources if plain.intersection(op.outputs)]
 
 

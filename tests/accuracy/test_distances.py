@@ -8,7 +8,7 @@ from tests.support import litert
 from tests.support.builder import Builder
 
 
-def detector(spelling):
+def detector(spelling, ending=None):
     b = Builder()
     x = b.op("MUL", [b.input((1, 32)), 0.5])
     restored = b.dense(b.dense(x, 64, "RELU"), 32, weights=b.weights(32, 64) / 4)
@@ -17,11 +17,12 @@ def detector(spelling):
     else:
         difference = b.op("SUB", [x, restored])
         errors = b.op(spelling, [difference, *{"MUL": [difference], "POW": [2.0]}.get(spelling, [])])
-    return b.model(b.op("MEAN", [errors, [1]], (1, 1), keep_dims=True)), b.samples(128)
+    score = b.op("MEAN", [errors, [1]], (1, 1), keep_dims=True)
+    return b.model(ending(b, score, errors) if ending else score), b.samples(128)
 
 
-def scores(folder, spelling, factor, **options):
-    model, data = detector(spelling)
+def scores(folder, spelling, factor, ending=None, **options):
+    model, data = detector(spelling, ending)
     qtool.save(model, original := folder / "model.tflite")
     qtool.quantize(model, data, output=folder / "result.tflite", **options)
     (expected,), (actual,) = (litert.run(path, [factor * data[0]]) for path in (original, folder / "result.tflite"))
@@ -35,6 +36,22 @@ def test_a_score_far_above_the_calibrated_ones_is_kept(tmp_path, spelling, optio
 
     assert np.median(expected) > 3 * highest
     assert actual == pytest.approx(expected, rel=0.3)
+
+
+def as_chance(b, score, _):
+    return b.op("LOGISTIC", [b.op("SUB", [score, 4.0])])
+
+
+def with_peak(b, score, errors):
+    return b.op("ADD", [score, b.op("REDUCE_MAX", [errors, [1]], (1, 1), keep_dims=True)])
+
+
+@pytest.mark.parametrize("ending", [as_chance, with_peak])
+def test_what_follows_from_scores_alone_is_kept_too(tmp_path, ending):
+    highest, expected, actual = scores(tmp_path, "MUL", 5, ending)
+
+    assert np.median(expected) > 3 * highest
+    assert actual == pytest.approx(expected, abs=0.02 * float(expected.max()))
 
 
 @pytest.mark.parametrize("options", [{"target": "npu"}, {"strict": True}, {"output_type": "int8"}])
