@@ -36,12 +36,9 @@ def spectrogram_operators(graph: Graph) -> set[Operator]:
     """From the waveform up to the logarithm or root that compresses it or, without one, up to the transform."""
     producers, found = graph.producers(), set[Operator]()
     for op in graph.operators:
-        compresses = op.kind in ("LOG", "POW")
-        if compresses or _is_complex(op):
-            chain = _linear_ancestry(op, producers)
-            shape = op.outputs[0].shape
-            has_frames = op.kind == "LOG" and (len(shape) > 2 or math.prod(shape[:-1]) > 1)  # a clip may have no batch
-            if chain and (any(map(_is_complex, chain)) or (has_frames and _squares_layers(chain, producers))):
+        if (op.kind in ("LOG", "POW", "SQRT") or _is_complex(op)) and (chain := _linear_ancestry(op, producers)):
+            is_fourier = op.kind != "SQRT" and any(map(_is_complex, chain))
+            if is_fourier or (_compresses(op, producers) and _rectifies_filters(chain, producers)):
                 found.update(chain)
     return found | _normalization(graph, found) if found else found
 
@@ -66,36 +63,56 @@ def _is_complex(op: Operator) -> bool:
     return any(tensor.dtype.startswith("complex") for tensor in op.operands + op.outputs)
 
 
+def _compresses(op: Operator, producers: Mapping[Tensor, Operator]) -> bool:
+    """The loudness of several frames. A square root alone only turns power into size, as in a normalization."""
+    shape = op.outputs[0].shape
+    if len(shape) <= 2 and math.prod(shape[:-1]) == 1:  # a clip may have no batch
+        return False
+    exponent = {"LOG": 0.0, "SQRT": 0.5}.get(op.kind, 1.0)
+    if op.kind == "POW" and op.operand(1).is_constant and op.operand(1).real().min(initial=1) > 0:
+        exponent = float(op.operand(1).real().max(initial=0))
+    is_second = any(record_of(each).weights or each.kind == "SQRT" for each in _since_magnitudes(op, producers)[1:])
+    return exponent < 0.5 or (exponent < 1 and is_second)
+
+
+def _since_magnitudes(last: Operator, producers: Mapping[Tensor, Operator]) -> list[Operator]:
+    """It and what leads to it, back to the squares or the mel filters."""
+    found = [last]
+    for op in found:
+        if not (record_of(op).weights or _takes_magnitude(op) or _is_complex(op)):
+            found += [each for each in dict.fromkeys(map(producers.get, op.operands)) if each and each not in found]
+    return found
+
+
 def _linear_ancestry(last: Operator, producers: Mapping[Tensor, Operator]) -> list[Operator] | None:
     """It and all that leads to it, unless that holds part of a network.
 
     Converters write the floor under a logarithm as a ReLU, so one may come after the squares.
     """
-    chain, count, energies = [last], 0, {last} if last.kind == "LOG" else set()
+    chain, count = [last], 0
+    floors = _since_magnitudes(last, producers) if last.kind == "LOG" else []
     for op in chain:
         is_layer = record_of(op).weights is not None
-        count += is_layer and _has_bias(op)
+        count += is_layer and not _is_plain_filter(op)
         activation = op.kind if has_trait(op, Trait.ACTIVATION) else op.activation if is_layer else "NONE"
-        if count > _MAX_LAYERS or not (activation == "NONE" or (activation == "RELU" and op in energies)):
+        if count > _MAX_LAYERS or not (activation == "NONE" or (activation == "RELU" and op in floors)):
             return None
         sources = dict.fromkeys(producers[tensor] for tensor in op.operands if tensor in producers)
         chain += [source for source in sources if source not in chain]
-        if op in energies and not (is_layer or _is_square(op) or _is_complex(op)):
-            energies.update(sources)
     return chain
 
 
-def _has_bias(op: Operator) -> bool:
-    """So counts a layer whose weights are computed, as in attention."""
+def _is_plain_filter(op: Operator) -> bool:
+    """Constant weights, and no bias."""
     if not layers.is_layer(op):
-        return True
-    return (bias := layers.bias_of(op)) is not None and bool(bias.real().any())
+        return any(tensor.is_constant for tensor in op.operands[:2])
+    return (bias := layers.bias_of(op)) is None or not bias.real().any()
 
 
-def _is_square(op: Operator) -> bool:
-    return op.kind == "SQUARE" or (op.kind == "MUL" and op.inputs[0] is op.inputs[1])
+def _takes_magnitude(op: Operator) -> bool:
+    return op.kind in ("SQUARE", "ABS") or (op.kind == "MUL" and op.inputs[0] is op.inputs[1])
 
 
-def _squares_layers(chain: list[Operator], producers: Mapping[Tensor, Operator]) -> bool:
-    squares = filter(_is_square, chain)
-    return any(record_of(step).weights for op in squares for step in _linear_ancestry(op, producers) or ())
+def _rectifies_filters(chain: list[Operator], producers: Mapping[Tensor, Operator]) -> bool:
+    magnitudes = filter(_takes_magnitude, chain)
+    return any(record_of(step).weights for op in magnitudes for step in _linear_ancestry(op, producers) or ())

@@ -14,6 +14,7 @@ from qtool.evaluation.tasks.task import POOR_DB
 from qtool.model import Graph, Model, Tensor
 from qtool.model.names import ShortNames
 from qtool.options.settings import Settings
+from qtool.plan.front_end import spectrogram_operators
 from qtool.plan.raw_inputs import normalizes_an_input
 from qtool.reports.diagnostics import Diagnostic, coded
 from qtool.reports.verdict import Verdict
@@ -135,6 +136,8 @@ def remedies_for(model: Model, settings: Settings, score: Score, evaluator: Eval
     """Whole sentences."""
     for_ports = _for_ports(model, settings, score, evaluator)
     remedies = [*for_ports, *_for_weights(settings)]
+    if settings.target.integer_only and evaluator and any(map(spectrogram_operators, evaluator.reference.graphs)):
+        remedies.append("an export that takes the spectrogram as its input, since int8 loses quiet sounds in it")
     if not settings.effort.refines:
         remedies.insert(0, "--effort normal")
     elif settings.costs and settings.is_static and not (settings.keeps_layers or settings.goals or remedies):

@@ -134,12 +134,13 @@ class _Search:
         return merged(start, {position: choice._replace(reason=reason) for position, choice in widened.items()})
 
     def _with_small_spectrogram(self, start: Overrides) -> Overrides:
-        """If rounding its filters, and nothing else, takes little of the margin."""
+        """The more its float filters add to the file, the more of the margin their rounding may take."""
         ladders = Ladders(self._builder, {})
         if not (unpacked := ladders.unpacked_spectrogram()):
             return start
-        is_harmless = self._space.loss(merged(ladders.all_float(), unpacked), margin_loss) < SAME
-        return merged(start, unpacked) if is_harmless else start
+        small, size = merged(start, unpacked), self._space.draft_size
+        loss = self._space.loss(merged(ladders.all_float(), unpacked), margin_loss)
+        return small if loss < min(size(start) / size(small) - 1, _DESTROYED) else start
 
     def _with_float_head(self, start: Overrides) -> Overrides:
         evaluator, time = self._builder.evaluator, self._space.time

@@ -12,7 +12,7 @@ from tests.support.quantizing import trial
 WIDTH, BINS = 128, 65
 
 
-def listener(floor="MAXIMUM", has_network=True, smoothings=0, hum_level=30, normalizes=False):
+def listener(floor="MAXIMUM", has_network=True, smoothings=0, hum_level=30, normalizes=False, compression="LOG"):
     b = Builder()
     x, angles = b.input((1, 1, 8 + WIDTH - 1, 1)), 2 * np.pi * np.outer(np.arange(BINS), np.arange(WIDTH)) / WIDTH
     for _ in range(smoothings):
@@ -24,7 +24,7 @@ def listener(floor="MAXIMUM", has_network=True, smoothings=0, hum_level=30, norm
     bands = np.maximum(1 - np.abs(np.arange(BINS) - 4 * np.arange(16)[:, None]) / 4, 0)
     mel = b.dense(power, 16, "RELU" if floor == "fused" else "NONE", bands, np.zeros(16))
     mel = b.op("RELU", [mel]) if floor == "RELU" else mel
-    loudness = b.op("LOG", [b.op("MAXIMUM", [mel, 1e-8])])
+    loudness = b.op(compression, [b.op("MAXIMUM", [mel, 1e-8]), *[0.15] * (compression == "POW")])
     if normalizes:
         peak = b.op("REDUCE_MAX", [loudness, [2, 3]], (1, 1, 1, 1), keep_dims=True)
         loudness = b.op("SUB", [loudness, peak])
@@ -49,6 +49,31 @@ def test_the_filters_of_each_octave_belong_to_it():
     assert [op.name for op in set(graph.operators) - spectrogram_operators(graph)] == ["network"]
 
 
+@pytest.mark.parametrize("compression", ["POW", "SQRT"])
+def test_a_root_compresses_it_too(compression):
+    graph = listener(compression=compression)[0].graphs[0]
+    assert [op.name for op in set(graph.operators) - spectrogram_operators(graph)] == ["network"]
+
+
+@pytest.mark.parametrize("root", [("SQRT",), ("POW", 0.5), ("POW", -0.5)])
+def test_a_normalization_of_a_first_layer_is_no_spectrogram(root):
+    b = Builder()
+    tokens = b.dense(b.input((1, 4, 8)), 8)
+    power = b.op("MEAN", [b.op("MUL", [tokens, tokens]), [2]], (1, 4, 1), keep_dims=True)
+    assert not spectrogram_operators(b.finish(b.dense(b.op("DIV", [tokens, b.op(root[0], [power, *root[1:]])]), 4)))
+
+
+def test_a_microcontroller_takes_the_waveform_in_float_unless_it_is_told():
+    for given, dtype in ((None, "float32"), ("int8", "int8")):
+        result = qtool.quantize(*listener(), target="tflite-micro", input_type=given, allow_broken=True)
+        assert result.model.graphs[0].inputs[0].dtype == dtype
+
+
+def test_an_npu_is_advised_to_leave_it_out():
+    warnings = qtool.quantize(*listener(), target="npu", allow_broken=True).report["warnings"]
+    assert any("takes the spectrogram as its input" in each for each in warnings)
+
+
 def test_a_network_ahead_of_a_square_is_no_spectrogram():
     b = Builder()
     features = b.dense(b.dense(b.input((1, 4, 8)), 8, "RELU"), 8)
@@ -62,7 +87,7 @@ def test_a_fit_to_loud_sounds_does_not_spoil_quiet_ones(tmp_path):
     assert litert.sqnr(*(litert.run(tmp_path / name, [sound[:48]]) for name in ("model", "result"))) > 35
 
 
-@pytest.mark.parametrize(("hum_level", "limit", "is_small"), [(0, None, True), (30, None, False), (30, 40_000, True)])
+@pytest.mark.parametrize(("hum_level", "limit", "is_small"), [(0, None, True), (999, None, False), (999, 40_000, True)])
 def test_its_filters_are_small_where_that_does_no_harm_or_is_asked_for(hum_level, limit, is_small):
     report = qtool.quantize(*listener(hum_level=hum_level), max_bytes=limit).report
     assert (report["output"]["bytes"] < 40_000) == is_small
