@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Range, Trait, has_trait
+from qtool.transforms.canonicalize.fuse import scalar_step
 from qtool.transforms.cut import needed_for
 from qtool.transforms.joins import head_of
-from qtool.transforms.useful_ranges import keeps_values
+from qtool.transforms.useful_ranges import hull, keeps_values
 
 DISTANCE = "it measures a distance, such as an anomaly score, which must be able to exceed all that calibration saw"
 CLIPS_ANOMALIES = (
@@ -32,19 +33,23 @@ def scores_anomalies(graph: Graph) -> bool:
 
 
 def beyond_distances(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tensor, Range]:
-    """Wider ranges from each sum on, for where those must be integers."""
-    wider: dict[Tensor, Range] = {}
-    for steps in _distances(graph):
-        has_sums = any(has_trait(op, Trait.SUMMARIZES) for op in steps)
-        for op in steps:
-            is_after_a_sum = has_trait(op, Trait.SUMMARIZES) or not wider.keys().isdisjoint(op.operands)
-            if (is_after_a_sum or not has_sums) and (extremes := ranges.get(op.outputs[0])):
-                wider[op.outputs[0]] = _ROOM * extremes[0], _ROOM * extremes[1]
-    return wider
+    """Wider ranges from each sum on, for where those are integers. They reach past a subtracted threshold."""
+    grown: dict[Tensor, Range] = {}
+    lines: dict[Tensor, tuple[Tensor, float, float]] = {}  # each as a factor and an offset of one that has grown
+    for op in dict.fromkeys(op for steps in _distances(graph) for op in steps if op.outputs[0] in ranges):
+        result, step = op.outputs[0], scalar_step(op)
+        if step and step[0] in lines and step[1]:
+            source, factor, offset = lines[step[0]]
+            _, factor, offset = lines[result] = source, step[1] * factor, step[1] * offset + step[2]
+            grown[source] = hull(grown[source], (-2 * offset / factor,) * 2)
+        elif has_trait(op, Trait.SUMMARIZES) or not lines.keys().isdisjoint(op.operands):
+            grown[result], lines[result] = (_ROOM * ranges[result][0], _ROOM * ranges[result][1]), (result, 1, 0)
+    ends = {key: [factor * end + offset for end in grown[source]] for key, (source, factor, offset) in lines.items()}
+    return {tensor: (min(each), max(each)) for tensor, each in ends.items()}
 
 
 def _distances(graph: Graph) -> Iterator[list[Operator]]:
-    """For each output that follows only from sizes of differences or of vectors, the steps since the last layers."""
+    """For each output that follows only from summed squares or magnitudes, the steps since the last layers."""
     producers, head = graph.producers(), head_of(graph)
     in_head = {op.outputs[0]: op for op in head if _varying(op) and op.outputs and op.kind != "SOFTMAX"}
     for output in graph.outputs if len(head) < len(graph.operators) else ():
@@ -54,7 +59,8 @@ def _distances(graph: Graph) -> Iterator[list[Operator]]:
                 break
             if _takes_magnitude(op, producers):
                 ahead = _since_last_join(op, in_head)
-                if not (is_summed or any(each.kind in ("SUB", "SQUARED_DIFFERENCE") for each in ahead)):
+                subtracts = any(each.kind in ("SUB", "SQUARED_DIFFERENCE") for each in ahead)
+                if not (is_summed and (subtracts or len(graph.outputs) == 1)):  # or it is an embedding's length
                     break
                 steps.update(ahead)
             else:

@@ -24,12 +24,10 @@ def front_end_choices(graph: Graph, settings: Settings) -> dict[Tensor, Choice]:
     """In a model that is nothing else, measuring decides which operators can be integers."""
     found = spectrogram_operators(graph)
     weighted = [op for op in graph.operators if weight_positions(op)]
-    filters = [op.outputs[0] for op in weighted if op in found and "weight-only" in settings.target.modes]
-    unpacked = dict.fromkeys(filters, Choice("weight-only", REASON))
     if settings.is_static and settings.allows_float and not found.issuperset(weighted):
-        floats = {op.outputs[0]: Choice("float32", REASON) for op in graph.operators if op in found}
-        return floats | unpacked if settings.max_bytes else floats
-    return unpacked if settings.mode == "dynamic" else {}
+        return {op.outputs[0]: Choice("float32", REASON) for op in graph.operators if op in found}
+    is_dynamic = settings.mode == "dynamic" and "weight-only" in settings.target.modes
+    return {op.outputs[0]: Choice("weight-only", REASON) for op in weighted if op in found and is_dynamic}
 
 
 def spectrogram_operators(graph: Graph) -> set[Operator]:
@@ -38,7 +36,7 @@ def spectrogram_operators(graph: Graph) -> set[Operator]:
     for op in graph.operators:
         if (op.kind in ("LOG", "POW", "SQRT") or _is_complex(op)) and (chain := _linear_ancestry(op, producers)):
             is_fourier = op.kind != "SQRT" and any(map(_is_complex, chain))
-            if is_fourier or (_compresses(op, producers) and _rectifies_filters(chain, producers)):
+            if is_fourier or (_compresses(op, graph, producers) and _rectifies_filters(chain, producers)):
                 found.update(chain)
     return found | _normalization(graph, found) if found else found
 
@@ -63,11 +61,14 @@ def _is_complex(op: Operator) -> bool:
     return any(tensor.dtype.startswith("complex") for tensor in op.operands + op.outputs)
 
 
-def _compresses(op: Operator, producers: Mapping[Tensor, Operator]) -> bool:
+def _compresses(op: Operator, graph: Graph, producers: Mapping[Tensor, Operator]) -> bool:
     """The loudness of several frames. A square root alone only turns power into size, as in a normalization."""
     shape = op.outputs[0].shape
     if len(shape) <= 2 and math.prod(shape[:-1]) == 1:  # a clip may have no batch
         return False
+    scalers = (each for each in graph.operators if each.kind in ("MUL", "DIV") and op.outputs[0] in each.operands)
+    if op.kind != "LOG" and any(not any(tensor.is_constant for tensor in each.operands) for each in scalers):
+        return False  # an image codec divides by such a root
     exponent = {"LOG": 0.0, "SQRT": 0.5}.get(op.kind, 1.0)
     if op.kind == "POW" and op.operand(1).is_constant and op.operand(1).real().min(initial=1) > 0:
         exponent = float(op.operand(1).real().max(initial=0))

@@ -34,7 +34,7 @@ def head_choices(graph: Graph, settings: Settings, stats: Statistics) -> dict[Te
         return {}
     reasons = dict.fromkeys(_carriers(graph, _cast_indices(graph), settings), INDICES) | reasons
     reasons |= dict.fromkeys(_peak_finders(graph), TIES)
-    if not _has_narrow_outputs(settings):
+    if settings.allows_float and not _has_narrow_outputs(settings):
         reasons |= dict.fromkeys(distance_operators(graph), DISTANCE)
     if keeps_masks(settings):
         reasons |= dict.fromkeys(

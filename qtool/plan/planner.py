@@ -158,7 +158,8 @@ class Planner:
             ranges |= useful_ranges(graph, stats, plan.precision_of)
         ranges = {tensor: extremes for tensor, extremes in ranges.items() if np.isfinite(extremes).all()}
         for graph in model.entry_graphs():
-            ranges |= across_thresholds(graph, ranges) | beyond_distances(graph, ranges)
+            ranges |= beyond_distances(graph, ranges)
+            ranges |= across_thresholds(graph, ranges)
         scales = {op: float(chosen.scale.max()) for (op, _), chosen in params.items() if RECORDS[op.kind].weights}
         feedback = [(model.graphs[graph], output, position) for graph, output, position in self._feedback]
         chooser = EncodingChooser(prepared, dtypes, ranges, scales, feedback)

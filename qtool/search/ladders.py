@@ -57,6 +57,7 @@ class Ladders:
             for position, op in enumerate(self._operators)
             if op in decisions and op.outputs and not decisions[op].forced
             if builder.prepared.choice_for(builder.operators[position]).precision is None
+            or decisions[op][:2] == ("weight-only", front_end.REASON)  # a goal or spare bytes may still widen it
         }
 
     def float_loops(self) -> Overrides:
@@ -83,11 +84,11 @@ class Ladders:
         """Its filters can take as many bytes as the network behind it."""
         decisions, choice = (
             self._builder.decisions,
-            Choice("weight-only", front_end.REASON, measured=True, weights="int8"),
+            Choice("weight-only", front_end.REASON, measured=True),
         )
         own = (at for at, op in enumerate(self._builder.operators) if op in decisions and weight_positions(op))
         filters = (at for at in own if decisions[self._builder.operators[at]][:2] == ("float32", front_end.REASON))
-        return dict.fromkeys(filters, choice)
+        return dict.fromkeys(filters, choice) if "weight-only" in self._settings.target.modes else {}
 
     def all_float(self) -> Overrides:
         return dict.fromkeys(self._now, Choice("float32"))

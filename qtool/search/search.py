@@ -91,7 +91,7 @@ class _Search:
         else:
             start = self._rescued(self._with_float_loops(), may_trade) if is_open and settings.is_static else {}
             if settings.max_bytes:
-                start = within_size(self._space, start)
+                start = within_size(self._space, self._with_small_spectrogram(start))
             elif may_trade:
                 start = self._with_free_accuracy(self._with_float_head(self._with_small_spectrogram(start)))
         if settings.goals:
@@ -139,6 +139,8 @@ class _Search:
         if not (unpacked := ladders.unpacked_spectrogram()):
             return start
         small, size = merged(start, unpacked), self._space.draft_size
+        if limit := self._settings.max_bytes:
+            return small if size(start) > limit else start
         loss = self._space.loss(merged(ladders.all_float(), unpacked), margin_loss)
         return small if loss < min(size(start) / size(small) - 1, _DESTROYED) else start
 
@@ -172,11 +174,12 @@ class _Search:
             self._builder.prepared, self._builder.decisions, "it is more accurate in the same size"
         )
         try:
-            return within_size(self._space, floats)
+            return within_size(self._space, self._with_small_spectrogram(floats))
         except TooLargeError as error:
             least = error.size
         try:
-            return within_size(self._space, self._rescued(self._with_float_loops(), may_trade=True))
+            integers = self._rescued(self._with_float_loops(), may_trade=True)
+            return within_size(self._space, self._with_small_spectrogram(integers))
         except TooLargeError as error:
             raise TooLargeError(self._space, min(least, error.size)) from None
 

@@ -81,6 +81,26 @@ def test_integer_layers_get_a_warning(options):
     assert any("Calibrate on some anomalies" in each for each in warnings) == bool(options)
 
 
+@pytest.mark.parametrize("target", ["npu", "ethos-u"])
+def test_an_integer_score_can_pass_a_threshold_in_the_graph(tmp_path, target):
+    def margin(b, score, _):
+        return b.op("SUB", [score, 1.2])
+
+    highest, expected, actual = scores(tmp_path, "MUL", 9, margin, target=target)
+
+    assert highest < 0 < expected.min()
+    assert (actual > 0).mean() > 0.5
+    assert {t.dtype for t in qtool.load(tmp_path / "result.tflite").tensors()} == {"int8", "int32"}
+
+
+def test_the_length_beside_an_embedding_is_no_distance():
+    b = Builder()
+    features = b.dense(b.input((1, 32)), 32)
+    model = b.model(features, b.op("SUM", [b.op("MUL", [features, features]), [1]], (1, 1), keep_dims=True))
+    report = qtool.quantize(model, b.samples()).report
+    assert not [op for op in report["wide_operators"] if "anomaly" in op["reason"]]
+
+
 def test_a_last_normalization_is_no_distance():
     b = Builder()
     features = b.dense(b.input((1, 32)), 32)

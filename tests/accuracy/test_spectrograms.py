@@ -63,6 +63,18 @@ def test_a_normalization_of_a_first_layer_is_no_spectrogram(root):
     assert not spectrogram_operators(b.finish(b.dense(b.op("DIV", [tokens, b.op(root[0], [power, *root[1:]])]), 4)))
 
 
+def test_a_codec_that_divides_by_a_root_has_no_spectrogram():
+    b = Builder()
+    x = b.conv(b.input((1, 6, 6, 3)), 8)
+    root = b.op("SQRT", [b.conv(b.op("MUL", [x, x]), 8, 1, weights=np.ones((8, 1, 1, 8)), bias=np.ones(8))])
+    assert not spectrogram_operators(b.finish(b.conv(b.op("DIV", [x, root]), 4)))
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "dynamic"}])
+def test_a_goal_may_return_its_filters_to_float(options):
+    assert qtool.quantize(*listener(), min_sqnr=48, **options).report["sqnr_db"] >= 48
+
+
 def test_a_microcontroller_takes_the_waveform_in_float_unless_it_is_told():
     for given, dtype in ((None, "float32"), ("int8", "int8")):
         result = qtool.quantize(*listener(), target="tflite-micro", input_type=given, allow_broken=True)
@@ -87,7 +99,9 @@ def test_a_fit_to_loud_sounds_does_not_spoil_quiet_ones(tmp_path):
     assert litert.sqnr(*(litert.run(tmp_path / name, [sound[:48]]) for name in ("model", "result"))) > 35
 
 
-@pytest.mark.parametrize(("hum_level", "limit", "is_small"), [(0, None, True), (999, None, False), (999, 40_000, True)])
+@pytest.mark.parametrize(
+    ("hum_level", "limit", "is_small"), [(0, None, True), (999, None, False), (999, 40_000, True), (999, 99_000, False)]
+)
 def test_its_filters_are_small_where_that_does_no_harm_or_is_asked_for(hum_level, limit, is_small):
     report = qtool.quantize(*listener(hum_level=hum_level), max_bytes=limit).report
     assert (report["output"]["bytes"] < 40_000) == is_small

@@ -41,6 +41,19 @@ def test_texts_are_compared_and_not_steps(path, characters, blank, steps_first):
     assert task.result() == {"characters": characters, "texts": 100 * (characters == 100)}
 
 
+def test_an_edit_counts_once_in_a_text_that_repeats_itself():
+    task = start_task(TaskOptions("transcribe"), reader().graphs[0])
+    task.update([logits("a." * 8)], [logits("a.a.a.b.a.a.a.a")], None)
+    assert task.result()["characters"] == 87.5
+
+
+def test_chosen_classes_are_no_scores():
+    b = Builder()
+    model = b.model(b.op("ARG_MAX", [b.input((1, STEPS, CLASSES)), [2]], (1, STEPS), "int32", output_type="int32"))
+    with pytest.raises(qtool.UsageError, match="a score for each step"):
+        qtool.compare(model, model, lines(4), task="transcribe")
+
+
 def test_only_brief_characters_among_blanks_look_like_it():
     graph = reader().graphs[0]
     assert looks_like_ctc(graph, graph.outputs[0], list(lines(4)[:, None]))

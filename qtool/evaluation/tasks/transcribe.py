@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from difflib import SequenceMatcher
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from qtool.operators import record_of
 _FEWEST_STEPS, _FEWEST_CLASSES = 12, 10
 _BLANK_SHARES = 0.25, 0.97
 _LONGEST_BURST = 4  # between blanks, on average. A character is a spike, whereas a sound, a pitch or a mask lasts.
+_COORDINATES = range(2, 10)
 _CLOSE_SHARE = 0.04  # narrower than a classifier's, as there are many more steps than samples
 _STEPS_FOR_AN_EDIT = 2  # neighbouring steps change together: 1.4 to 4 did in PP-OCRv4 and wav2vec2
 
@@ -30,13 +30,32 @@ class Line(NamedTuple):
     matters: Array  # for each step, whether its second-best class would change the text
 
 
+class _Layout(NamedTuple):
+    classes_first: bool  # ahead of the steps, as in LPRNet
+    batch: int
+
+    @classmethod
+    def of(cls, graph: Graph, output: Tensor) -> _Layout:
+        """The last layer has a channel for each class."""
+        widths = {op.outputs[0].shape[-1:] for op in tail(graph, output) if record_of(op).is_layer}
+        batch = next((tensor.shape[0] for tensor in graph.inputs if tensor.shape), 1)
+        return cls(output.shape[-2:-1] in widths and output.shape[-1:] not in widths, batch)
+
+    def by_line(self, values: Array) -> Array:
+        """[lines, steps, classes]. PyTorch's CTC puts the steps first."""
+        values = np.array(values.swapaxes(-1, -2) if self.classes_first else values, ndmin=3, copy=None)
+        return values.swapaxes(0, 1) if values.shape[1] in (1, self.batch) else values
+
+
 def looks_like_ctc(graph: Graph, output: Tensor, samples: Sequence[Array]) -> bool:
     """`samples` are the float model's."""
     if any(values.ndim != 3 for values in samples):
         return False
-    lines = [line for values in samples for line in _by_line(values, _has_classes_first(graph, output))]
+    lines = [line for each in map(_Layout.of(graph, output).by_line, samples) for line in each]
     if not lines or any(steps < _FEWEST_STEPS or classes < _FEWEST_CLASSES for steps, classes in map(np.shape, lines)):
         return False
+    if any(len(t.shape) == 3 and len(lines[0]) in t.shape and min(t.shape[1:]) in _COORDINATES for t in graph.inputs):
+        return False  # a class for each point of a cloud
     paths = [line.argmax(1) for line in lines]
     blank = _blank(steps := np.concatenate(paths), lines[0].shape[1])
     spoken, bursts = (
@@ -55,15 +74,16 @@ class Transcribe(Task):
     has_classes = True
 
     def choose_outputs(self) -> Sequence[int]:
-        shapes = {at: self.graph.outputs[at].shape for at in self.answers}
+        outputs = self.graph.outputs
+        shapes = {at: outputs[at].shape for at in self.answers if outputs[at].dtype not in ("int32", "int64")}
         if not (found := [at for at, shape in shapes.items() if len(shape) in (2, 3) and shape[-1] > 1]):
             raise self.misfit("an output with a score for each step and character")
         self._position = found[0]
-        self._classes_first = _has_classes_first(self.graph, self.graph.outputs[found[0]])
+        self._layout = _Layout.of(self.graph, outputs[found[0]])
         return found[:1]
 
     def measure(self, reference: Outputs, actual: Outputs, truth: Any) -> list[Line]:
-        wanted, got = (_by_line(each[self._position], self._classes_first) for each in (reference, actual))
+        wanted, got = (self._layout.by_line(each[self._position]) for each in (reference, actual))
         if wanted.shape != got.shape:
             got = np.full(wanted.shape, np.nan)
         are_logits = self.postprocessing.holds_logits(self._position, wanted[0])
@@ -93,7 +113,7 @@ class Transcribe(Task):
         return sum(line.edits for line in self.measure(reference, actual, None))
 
     def answer(self, outputs: Outputs, reference: Outputs) -> Answer:
-        scores, exact = (_by_line(each[self._position], self._classes_first)[0] for each in (outputs, reference))
+        scores, exact = (self._layout.by_line(each[self._position])[0] for each in (outputs, reference))
         text = _collapsed(scores.argmax(1), _blank(exact.argmax(1), exact.shape[1]))
         return Answer(f"classes {' '.join(map(str, text))}" if text else "no text")
 
@@ -107,31 +127,26 @@ def _all_lines(records: Sequence[list[Line]]) -> list[Line]:
     return [line for record in records for line in record]
 
 
-def _has_classes_first(graph: Graph, output: Tensor) -> bool:
-    """Ahead of the steps, as in LPRNet. The last layer has a channel for each class."""
-    widths = {op.outputs[0].shape[-1:] for op in tail(graph, output) if record_of(op).is_layer}
-    return output.shape[-2:-1] in widths and output.shape[-1:] not in widths
-
-
-def _by_line(values: Array, classes_first: bool) -> Array:
-    """[lines, steps, classes]. PyTorch's CTC puts the steps first."""
-    values = np.array(values.swapaxes(-1, -2) if classes_first else values, ndmin=3, copy=None)
-    return values.swapaxes(0, 1) if values.shape[1] == 1 else values
-
-
 def _line(wanted: Array, got: Array, are_logits: bool) -> Line:
     steps = decide(wanted, got, are_logits)
     path, blank = steps.before, _blank(steps.before, wanted.shape[1])
     text, other = _collapsed(path, blank), _collapsed(steps.after, blank)
-    blocks = SequenceMatcher(None, text, other, autojunk=False).get_opcodes() if text != other else []
-    edits = sum(max(end - start, stop - begin) for tag, start, end, begin, stop in blocks if tag != "equal")
     rivals = np.where(np.arange(wanted.shape[1]) == path[:, None], -math.inf, wanted).argmax(1)
     earlier, later = np.r_[blank, path[:-1]], np.r_[path[1:], blank]
     # The border between two neighbours moves, or a character grows or shrinks by a step beside a blank.
     is_border = ((earlier == path) & (later == rivals)) | ((earlier == rivals) & (later == path))
     character = np.where(path == blank, rivals, path)
     is_edge = ((path == blank) | (rivals == blank)) & ((earlier == character) != (later == character))
-    return Line(len(text), edits, steps, ~(is_border | is_edge))
+    return Line(len(text), _edits(text, other), steps, ~(is_border | is_edge))
+
+
+def _edits(text: list[int], other: list[int]) -> int:
+    """The Levenshtein distance, a row at a time."""
+    row = places = np.arange(len(other) + 1)
+    for character in text if text != other else ():
+        row = np.r_[row[0] + 1, np.minimum(row[1:] + 1, row[:-1] + np.not_equal(other, character))]
+        row = np.minimum.accumulate(row - places) + places
+    return int(row[-1]) if text != other else 0
 
 
 def _blank(path: Array, classes: int) -> int:

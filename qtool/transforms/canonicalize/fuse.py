@@ -118,6 +118,12 @@ def affine_step(op: Operator) -> tuple[Tensor, Array, Array] | None:
     return (sources[0], *affine) if affine else None
 
 
+def scalar_step(op: Operator | None) -> tuple[Tensor, float, float] | None:
+    """(input, factor, offset), if the operator does arithmetic with one constant number."""
+    step = affine_step(op) if op else None
+    return (step[0], step[1].item(), step[2].item()) if step and step[1].size == step[2].size == 1 else None
+
+
 def as_affine(op: Operator, tensor: Tensor, axis: int = -1) -> tuple[Array, Array] | None:
     """(factor, offset), each of one value or one for each index of `axis`, if that is all `op` does to `tensor`."""
     if op.kind == "NEG":

@@ -15,7 +15,7 @@ import numpy as np
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.operators import Range
 from qtool.transforms import layers
-from qtool.transforms.canonicalize.fuse import affine_step
+from qtool.transforms.canonicalize.fuse import scalar_step
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import useful_ranges
 
@@ -55,7 +55,7 @@ def _tame_products(graph: Graph, stats: Statistics, useful: dict[Tensor, Range],
         if min(abs(low), abs(high)) > 1e-3 or high - low <= 2 * depth:
             continue  # a mask is zero wherever it lets values through
         chain, source, factor, offset = [], mask, 1.0, 0.0
-        while (step := _scalar_step(producers.get(source))) and (source is mask or len(readers[source]) == 1):
+        while (step := scalar_step(producers.get(source))) and (source is mask or len(readers[source]) == 1):
             if source in graph.outputs or source in keep:
                 break
             chain.append(producers[source])
@@ -65,12 +65,6 @@ def _tame_products(graph: Graph, stats: Statistics, useful: dict[Tensor, Range],
             replacements[op] = _scaled(source, -offset / factor, math.copysign(depth, factor), mask, stats)
     graph.operators = [new for op in graph.operators for new in replacements.get(op, [op])]
     graph.tidy()
-
-
-def _scalar_step(op: Operator | None) -> tuple[Tensor, float, float] | None:
-    """(input, factor, offset), if the operator does arithmetic with one constant number."""
-    step = affine_step(op) if op else None
-    return (step[0], step[1].item(), step[2].item()) if step and step[1].size == step[2].size == 1 else None
 
 
 def _scaled(source: Tensor, zero: float, factor: float, mask: Tensor, stats: Statistics) -> list[Operator]:
