@@ -11,6 +11,7 @@ from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Range, Trait, has_trait
 from qtool.transforms.canonicalize.fuse import scalar_step
 from qtool.transforms.cut import needed_for
+from qtool.transforms.editing import float_activations, takes_magnitude
 from qtool.transforms.joins import head_of
 from qtool.transforms.useful_ranges import hull, keeps_values
 
@@ -51,13 +52,13 @@ def beyond_distances(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tenso
 def _distances(graph: Graph) -> Iterator[list[Operator]]:
     """For each output that follows only from summed squares or magnitudes, the steps since the last layers."""
     producers, head = graph.producers(), head_of(graph)
-    in_head = {op.outputs[0]: op for op in head if _varying(op) and op.outputs and op.kind != "SOFTMAX"}
+    in_head = {op.outputs[0]: op for op in head if float_activations(op) and op.outputs and op.kind != "SOFTMAX"}
     for output in graph.outputs if len(head) < len(graph.operators) else ():
         steps, reached = set[Operator](), [(output, False)]  # each with whether a sum comes after it
         for tensor, is_summed in reached:
             if not (op := in_head.get(tensor)) or tensor.dtype != "float32":
                 break
-            if _takes_magnitude(op, producers):
+            if _measures(op, producers):
                 ahead = _since_last_join(op, in_head)
                 subtracts = any(each.kind in ("SUB", "SQUARED_DIFFERENCE") for each in ahead)
                 if not (is_summed and (subtracts or len(graph.outputs) == 1)):  # or it is an embedding's length
@@ -65,7 +66,8 @@ def _distances(graph: Graph) -> Iterator[list[Operator]]:
                 steps.update(ahead)
             else:
                 steps.add(op)
-                sources = ((source, is_summed or has_trait(op, Trait.SUMMARIZES)) for source in _varying(op))
+                sums = is_summed or has_trait(op, Trait.SUMMARIZES)
+                sources = ((source, sums) for source in float_activations(op))
                 reached += [each for each in sources if each not in reached]
         else:
             yield [op for op in head if op in steps]
@@ -73,29 +75,22 @@ def _distances(graph: Graph) -> Iterator[list[Operator]]:
 
 def _since_last_join(last: Operator, producers: Mapping[Tensor, Operator]) -> list[Operator]:
     found = [last]
-    while len(sources := _varying(found[-1])) == 1 and (op := producers.get(sources.pop())):
+    while len(sources := float_activations(found[-1])) == 1 and (op := producers.get(sources.pop())):
         found.append(op)
     return found
 
 
-def _takes_magnitude(op: Operator, producers: Mapping[Tensor, Operator]) -> bool:
-    if op.kind == "POW":
-        return op.operand(1).is_constant and bool((op.operand(1).real() == 2).all())
-    if op.kind == "MUL":  # of a vector with itself, or with a linear map of itself, as in a Mahalanobis distance
-        maps = (each for each in map(producers.get, op.operands) if each and each.kind == "FULLY_CONNECTED")
-        is_quadratic = any(each.activation == "NONE" and each.operand(0) in op.operands for each in maps)
-        return is_quadratic or op.inputs[0] is op.inputs[1]
-    return op.kind in ("SQUARE", "SQUARED_DIFFERENCE", "ABS")
+def _measures(op: Operator, producers: Mapping[Tensor, Operator]) -> bool:
+    """A Mahalanobis distance multiplies a vector with a linear map of itself."""
+    maps = (each for each in map(producers.get, op.operands) if each and each.kind == "FULLY_CONNECTED")
+    is_quadratic = op.kind == "MUL" and any(m.activation == "NONE" and m.operand(0) in op.operands for m in maps)
+    return is_quadratic or op.kind == "SQUARED_DIFFERENCE" or takes_magnitude(op)
 
 
 def _scalings(graph: Graph, steps: list[Operator]) -> list[Operator]:
     plain = set(graph.inputs)
     for op in graph.operators:
-        if (keeps_values(op) or has_trait(op, Trait.ARITHMETIC)) and _varying(op) and _varying(op) <= plain:
+        if (keeps_values(op) or has_trait(op, Trait.ARITHMETIC)) and (read := float_activations(op)) and read <= plain:
             plain.update(op.outputs)
     sources = needed_for(graph, [tensor for op in steps for tensor in op.operands if tensor in plain])
     return [op for op in sources if plain.intersection(op.outputs)]
-
-
-def _varying(op: Operator) -> set[Tensor]:
-    return {tensor for tensor in op.operands if tensor.dtype == "float32" and not tensor.is_constant}

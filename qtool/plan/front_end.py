@@ -12,6 +12,7 @@ from qtool.options.settings import Settings
 from qtool.plan.precision import weight_positions
 from qtool.transforms import layers
 from qtool.transforms.cut import needed_for
+from qtool.transforms.editing import float_activations, takes_magnitude
 
 REASON = "it is part of a spectrogram, where quiet sounds would round to zero"
 
@@ -46,7 +47,7 @@ def _normalization(graph: Graph, spectrogram: set[Operator]) -> set[Operator]:
     plain = {tensor for op in spectrogram for tensor in op.outputs}
     statistics, normalized = set[Tensor](), list[Tensor]()
     for op in graph.operators:
-        sources = {tensor for tensor in op.operands if tensor.dtype == "float32" and not tensor.is_constant}
+        sources = float_activations(op)
         if op in spectrogram or not sources or not sources <= plain or record_of(op).weight_positions or op.subgraphs:
             continue
         plain.update(op.outputs)
@@ -80,7 +81,7 @@ def _since_magnitudes(last: Operator, producers: Mapping[Tensor, Operator]) -> l
     """It and what leads to it, back to the squares or the mel filters."""
     found = [last]
     for op in found:
-        if not (record_of(op).weights or _takes_magnitude(op) or _is_complex(op)):
+        if not (record_of(op).weights or takes_magnitude(op) or _is_complex(op)):
             found += [each for each in dict.fromkeys(map(producers.get, op.operands)) if each and each not in found]
     return found
 
@@ -110,10 +111,6 @@ def _is_plain_filter(op: Operator) -> bool:
     return (bias := layers.bias_of(op)) is None or not bias.real().any()
 
 
-def _takes_magnitude(op: Operator) -> bool:
-    return op.kind in ("SQUARE", "ABS") or (op.kind == "MUL" and op.inputs[0] is op.inputs[1])
-
-
 def _rectifies_filters(chain: list[Operator], producers: Mapping[Tensor, Operator]) -> bool:
-    magnitudes = filter(_takes_magnitude, chain)
+    magnitudes = filter(takes_magnitude, chain)
     return any(record_of(step).weights for op in magnitudes for step in _linear_ancestry(op, producers) or ())

@@ -99,3 +99,15 @@ def separate_callees(model: Model) -> None:
                     op.subgraphs[option], *inner = Model(callee.with_callees()).copy().graphs
                     model.graphs += [op.subgraphs[option], *inner]
                 taken.add(op.subgraphs[option])
+
+
+def float_activations(op: Operator) -> set[Tensor]:
+    """Among its operands."""
+    return {tensor for tensor in op.operands if tensor.dtype == "float32" and not tensor.is_constant}
+
+
+def takes_magnitude(op: Operator) -> bool:
+    """As an absolute value and each spelling of a square do."""
+    if op.kind == "POW":
+        return op.operand(1).is_constant and bool((op.operand(1).real() == 2).all())
+    return op.kind in ("SQUARE", "ABS") or (op.kind == "MUL" and op.inputs[0] is op.inputs[1])

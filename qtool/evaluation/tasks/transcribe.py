@@ -18,7 +18,7 @@ from qtool.operators import record_of
 _FEWEST_STEPS, _FEWEST_CLASSES = 12, 10
 _BLANK_SHARES = 0.25, 0.97
 _LONGEST_BURST = 4  # between blanks, on average. A character is a spike, whereas a sound, a pitch or a mask lasts.
-_COORDINATES = range(2, 10)
+_COORDINATES = range(2, 10)  # of a point, with its normal and colour
 _CLOSE_SHARE = 0.04  # narrower than a classifier's, as there are many more steps than samples
 _STEPS_FOR_AN_EDIT = 2  # neighbouring steps change together: 1.4 to 4 did in PP-OCRv4 and wav2vec2
 
@@ -58,10 +58,8 @@ def looks_like_ctc(graph: Graph, output: Tensor, samples: Sequence[Array]) -> bo
         return False  # a class for each point of a cloud
     paths = [line.argmax(1) for line in lines]
     blank = _blank(steps := np.concatenate(paths), lines[0].shape[1])
-    spoken, bursts = (
-        steps[steps != blank],
-        sum(np.diff(path == blank, prepend=True)[path != blank].sum() for path in paths),
-    )
+    spoken = steps[steps != blank]
+    bursts = sum(np.diff(path == blank, prepend=True)[path != blank].sum() for path in paths)
     has_blanks = _BLANK_SHARES[0] <= 1 - spoken.size / steps.size <= _BLANK_SHARES[1]
     return has_blanks and len(set(spoken.tolist())) > 2 and bool(spoken.size <= _LONGEST_BURST * bursts)
 
@@ -142,11 +140,13 @@ def _line(wanted: Array, got: Array, are_logits: bool) -> Line:
 
 def _edits(text: list[int], other: list[int]) -> int:
     """The Levenshtein distance, a row at a time."""
+    if text == other:
+        return 0
     row = places = np.arange(len(other) + 1)
-    for character in text if text != other else ():
+    for character in text:
         row = np.r_[row[0] + 1, np.minimum(row[1:] + 1, row[:-1] + np.not_equal(other, character))]
         row = np.minimum.accumulate(row - places) + places
-    return int(row[-1]) if text != other else 0
+    return int(row[-1])
 
 
 def _blank(path: Array, classes: int) -> int:
