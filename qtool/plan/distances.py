@@ -51,9 +51,12 @@ def beyond_distances(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tenso
 
 def _distances(graph: Graph) -> Iterator[list[Operator]]:
     """For each output that follows only from summed squares or magnitudes, the steps since the last layers."""
-    producers, head = graph.producers(), head_of(graph)
+    head = head_of(graph)
+    if len(head) == len(graph.operators) or not any(has_trait(op, Trait.SUMMARIZES) for op in head):
+        return
+    producers = graph.producers()
     in_head = {op.outputs[0]: op for op in head if float_activations(op) and op.outputs and op.kind != "SOFTMAX"}
-    for output in graph.outputs if len(head) < len(graph.operators) else ():
+    for output in graph.outputs:
         steps, reached = set[Operator](), [(output, False)]  # each with whether a sum comes after it
         for tensor, is_summed in reached:
             if not (op := in_head.get(tensor)) or tensor.dtype != "float32":

@@ -9,7 +9,9 @@ from qtool.model import Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait, record_of
 from qtool.options.rules import Choice
 from qtool.options.settings import Settings
+from qtool.plan.decision import Decision
 from qtool.plan.precision import weight_positions
+from qtool.plan.prepared import Overrides, Prepared
 from qtool.transforms import layers
 from qtool.transforms.cut import needed_for
 from qtool.transforms.editing import float_activations, takes_magnitude
@@ -29,6 +31,17 @@ def front_end_choices(graph: Graph, settings: Settings) -> dict[Tensor, Choice]:
         return {op.outputs[0]: Choice("float32", REASON) for op in graph.operators if op in found}
     is_dynamic = settings.mode == "dynamic" and "weight-only" in settings.target.modes
     return {op.outputs[0]: Choice("weight-only", REASON) for op in weighted if op in found and is_dynamic}
+
+
+def unpacked_filters(prepared: Prepared, decisions: Mapping[Operator, Decision]) -> Overrides:
+    """Those that are float, as weight-only. They can take as many bytes as the network behind them."""
+    if "weight-only" not in prepared.settings.target.modes:
+        return {}
+    return {
+        position: Choice("weight-only", REASON, measured=True)
+        for position, op in enumerate(prepared.model.operators())
+        if op in decisions and decisions[op][:2] == ("float32", REASON) and weight_positions(op)
+    }
 
 
 def spectrogram_operators(graph: Graph) -> set[Operator]:

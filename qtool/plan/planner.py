@@ -13,7 +13,7 @@ from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.model.split_outputs import part_name
 from qtool.operators import RECORDS, Range, Trait, has_trait, record_of
 from qtool.options.rules import Choice
-from qtool.plan import front_end, lstm, weights
+from qtool.plan import lstm, weights
 from qtool.plan.decision import Decision, forced_float
 from qtool.plan.distances import CLIPS_ANOMALIES, DISTANCE, beyond_distances, scores_anomalies
 from qtool.plan.encodings import FLOAT, Encoding, EncodingChooser, Reader
@@ -268,10 +268,6 @@ def _plan_special_inputs(prepared: Prepared, plan: Plan, op: Operator, dtype: st
             plan.encodings[op.operand(position)] = plan.reads[op, position] = encoding
 
 
-def _feeds_spectrogram(readers: Sequence[Operator], plan: Plan) -> bool:
-    return any(op in plan.decisions and plan.decisions[op].reason == front_end.REASON for op in readers)
-
-
 def _plan_ports(
     prepared: Prepared, plan: Plan, graph: Graph, chooser: EncodingChooser, ranges: dict[Tensor, Range]
 ) -> None:
@@ -296,11 +292,8 @@ def _plan_ports(
         if dtype != "float32" and takes_nan(graph, tensor):
             plan.notes.append(f"The input {tensor.name} stays float32, because NaN marks its missing values.")
             dtype = "float32"
-        elif not settings.input_type_given and dtype in ("int8", "uint8") and _feeds_spectrogram(readers[tensor], plan):
-            plan.notes.append(f"The input {tensor.name} stays float32, because 8 bits would lose its quiet sounds.")
-            dtype = "float32"
         elif not settings.input_type_given:
-            dtype = default_input_type(tensor, dtype, readers[tensor], plan.precision_of, plan.notes)
+            dtype = default_input_type(tensor, dtype, readers[tensor], plan.decisions, plan.notes)
         plan.encodings[tensor] = FLOAT if exact else port_encoding(tensor, dtype, plan.encodings.get(tensor))
     producers = graph.producers()
 

@@ -1,10 +1,12 @@
-"""An input whose features come in their own units needs more bits than the rest until the model has normalized them."""
+"""Features in their own units, and a waveform, need more bits than the rest until the model has normalized them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from qtool.model import Model, Operator, Tensor
+from qtool.plan import front_end
+from qtool.plan.decision import Decision
 from qtool.transforms.canonicalize.fuse import as_affine
 
 _WIDER = {"int8": ("int16", "float32"), "uint8": ("int16", "float32"), "int16": ("float32",)}
@@ -17,10 +19,14 @@ def normalizes_an_input(model: Model) -> bool:
 
 
 def default_input_type(
-    tensor: Tensor, dtype: str, readers: Sequence[Operator], precision_of: Callable[[Operator], str], notes: list[str]
+    tensor: Tensor, dtype: str, readers: Sequence[Operator], decisions: Mapping[Operator, Decision], notes: list[str]
 ) -> str:
-    """`dtype`, unless the arithmetic that normalizes this input was widened. Then its type, and a note says so."""
-    scalers = (precision_of(op) for op in readers if _scales_each_feature(op, tensor))
+    """`dtype`, unless a spectrogram or a normalization reads this input in a wider type. A note then says so."""
+    decided = {op: decisions.get(op, Decision("float32")) for op in readers}
+    if dtype in ("int8", "uint8") and any(each.reason == front_end.REASON for each in decided.values()):
+        notes.append(f"The input {tensor.name} stays float32, because 8 bits would lose its quiet sounds.")
+        return "float32"
+    scalers = (each.precision for op, each in decided.items() if _scales_each_feature(op, tensor))
     if not (needed := next((precision for precision in scalers if precision in _WIDER.get(dtype, ())), None)):
         return dtype
     notes.append(

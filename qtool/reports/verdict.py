@@ -64,7 +64,8 @@ def _by_task(task: Task, errors: Sequence[PartError]) -> Verdict:
     poor_loss = 1 - figure.poor / figure.whole if figure.poor and figure.whole else None
     if task.is_headline_poor() and not (poor_loss and loss < poor_loss / 2 and _may_reach(task, figure.poor)):
         return Verdict(grade="poor", reason=finding(task, ()))
-    estimate = f"the estimated loss is {100 * loss:.{1 + (abs(loss - task.margin) < 0.001)}f} points"
+    digits = 2 if abs(loss - task.margin) < 0.001 else 1  # or it would read as the margin itself
+    estimate = f"the estimated loss is {100 * loss:.{digits}f} points"
     if poor_loss and loss > poor_loss:
         return Verdict(grade="poor", reason=f"{estimate} of {task.headline}")
     if loss > task.margin:

@@ -80,13 +80,6 @@ class Ladders:
             if self._operators[at] in head and runs_in(self._prepared, self._operators[at], "float32")
         }
 
-    def unpacked_spectrogram(self) -> Overrides:
-        """Its filters can take as many bytes as the network behind it."""
-        decisions, choice = self._builder.decisions, Choice("weight-only", front_end.REASON, measured=True)
-        own = (at for at, op in enumerate(self._builder.operators) if op in decisions and weight_positions(op))
-        filters = (at for at in own if decisions[self._builder.operators[at]][:2] == ("float32", front_end.REASON))
-        return dict.fromkeys(filters, choice) if "weight-only" in self._settings.target.modes else {}
-
     def all_float(self) -> Overrides:
         return dict.fromkeys(self._now, Choice("float32"))
 

@@ -11,6 +11,7 @@ from qtool.formats.bundle import Section
 from qtool.model import Array, Model
 from qtool.operators import record_of
 from qtool.plan.float_activations import float_throughout
+from qtool.plan.front_end import unpacked_filters
 from qtool.plan.planner import Planner
 from qtool.plan.prepared import Overrides, Prepared, merged
 from qtool.plan.sections import ModelPlans
@@ -91,7 +92,7 @@ class _Search:
         else:
             start = self._rescued(self._with_float_loops(), may_trade) if is_open and settings.is_static else {}
             if settings.max_bytes:
-                start = within_size(self._space, self._with_small_spectrogram(start))
+                start = self._within_size(start)
             elif may_trade:
                 start = self._with_free_accuracy(self._with_float_head(self._with_small_spectrogram(start)))
         if settings.goals:
@@ -135,13 +136,10 @@ class _Search:
 
     def _with_small_spectrogram(self, start: Overrides) -> Overrides:
         """The more its float filters add to the file, the more of the margin their rounding may take."""
-        ladders = Ladders(self._builder, {})
-        if not (unpacked := ladders.unpacked_spectrogram()):
+        if not (unpacked := unpacked_filters(self._builder.prepared, self._builder.decisions)):
             return start
         small, size = merged(start, unpacked), self._space.draft_size
-        if limit := self._settings.max_bytes:
-            return small if size(start) > limit else start
-        loss = self._space.loss(merged(ladders.all_float(), unpacked), margin_loss)
+        loss = self._space.loss(merged(Ladders(self._builder, {}).all_float(), unpacked), margin_loss)
         return small if loss < min(size(start) / size(small) - 1, _DESTROYED) else start
 
     def _with_float_head(self, start: Overrides) -> Overrides:
@@ -168,18 +166,23 @@ class _Search:
             self._speed_ladders[key] = Ladders(self._builder, start).for_speed(reason)
         return self._speed_ladders[key]
 
+    def _within_size(self, start: Overrides) -> Overrides:
+        """A spectrogram's float filters are the first bytes to go."""
+        unpacked, limit = unpacked_filters(self._builder.prepared, self._builder.decisions), self._settings.max_bytes
+        is_too_large = unpacked and limit and self._space.draft_size(start) > limit
+        return within_size(self._space, merged(start, unpacked) if is_too_large else start)
+
     def _within_size_in_any_form(self) -> Overrides:
         """Float activations are the more accurate, but integers may take a few bytes less."""
         floats = float_throughout(
             self._builder.prepared, self._builder.decisions, "it is more accurate in the same size"
         )
         try:
-            return within_size(self._space, self._with_small_spectrogram(floats))
+            return self._within_size(floats)
         except TooLargeError as error:
             least = error.size
         try:
-            integers = self._rescued(self._with_float_loops(), may_trade=True)
-            return within_size(self._space, self._with_small_spectrogram(integers))
+            return self._within_size(self._rescued(self._with_float_loops(), may_trade=True))
         except TooLargeError as error:
             raise TooLargeError(self._space, min(least, error.size)) from None
 

@@ -107,9 +107,8 @@ class _Pass:
 
     def _multiplies_biases(self, op: Operator) -> bool:
         """Each step of an unrolled loop would get a float bias of its own, and together they outweigh the weights."""
-        planned = self._plan.constants[op, 1]
-        is_mild = planned.dtype == "int8" and self._plan.precision_of(op) not in STATIC
-        return is_mild and 4 * (len(self._users[planned]) - 1) > patches.grouped_shape(op)[2]
+        copies = len(self._users[self._plan.constants[op, 1]]) - 1
+        return _is_mild(op, self._plan) and 4 * copies > patches.grouped_shape(op)[2]
 
     def _may_refit(self, planned: Tensor) -> bool:
         return fit.can_refit(self._plan, self._users[planned], self._context.budget)
@@ -159,10 +158,14 @@ class _Pass:
         self._counterparts[op].inputs[position] = dequantized(tensor) if op in self._in_float else tensor.replace()
 
 
+def _is_mild(op: Operator, plan: Plan) -> bool:
+    """With float activations and 8-bit weights there is little to correct."""
+    return plan.precision_of(op) not in STATIC and plan.weight_schemes[op, 1].dtype == "int8"
+
+
 def _budget_for(ops: Sequence[Operator], plan: Plan, budget: FitBudget) -> FitBudget:
-    """With float activations and 8-bit weights there is little to correct, and half the samples find it."""
-    is_mild = all(plan.precision_of(op) not in STATIC and plan.weight_schemes[op, 1].dtype == "int8" for op in ops)
-    return budget._replace(samples=budget.samples // 2) if is_mild else budget
+    """Half the samples are enough for mild layers."""
+    return budget._replace(samples=budget.samples // 2) if all(_is_mild(op, plan) for op in ops) else budget
 
 
 def _behind_pooling(model: Model) -> set[Operator]:
