@@ -44,7 +44,8 @@ def beyond_distances(graph: Graph, ranges: Mapping[Tensor, Range]) -> dict[Tenso
             _, factor, offset = lines[result] = source, step[1] * factor, step[1] * offset + step[2]
             grown[source] = hull(grown[source], (-2 * offset / factor,) * 2)
         elif has_trait(op, Trait.SUMMARIZES) or not lines.keys().isdisjoint(op.operands):
-            grown[result], lines[result] = (_ROOM * ranges[result][0], _ROOM * ranges[result][1]), (result, 1, 0)
+            low, high = seen = ranges[result]
+            grown[result], lines[result] = hull(seen, (_ROOM * low, _ROOM * high)), (result, 1, 0)
     ends = {key: [factor * end + offset for end in grown[source]] for key, (source, factor, offset) in lines.items()}
     return {tensor: (min(each), max(each)) for tensor, each in ends.items()}
 

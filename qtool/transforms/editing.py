@@ -107,7 +107,7 @@ def float_activations(op: Operator) -> set[Tensor]:
 
 
 def takes_magnitude(op: Operator) -> bool:
-    """As an absolute value and each spelling of a square do."""
-    if op.kind == "POW":
-        return op.operand(1).is_constant and bool((op.operand(1).real() == 2).all())
+    """As each spelling of an absolute value or a square does. For an NPU, ABS becomes a PRELU."""
+    if parameter := {"POW": 2, "PRELU": -1}.get(op.kind):
+        return op.operand(1).is_constant and bool((op.operand(1).real() == parameter).all())
     return op.kind in ("SQUARE", "ABS") or (op.kind == "MUL" and op.inputs[0] is op.inputs[1])

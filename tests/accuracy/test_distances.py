@@ -88,9 +88,19 @@ def test_an_integer_score_can_pass_a_threshold_in_the_graph(tmp_path, target):
 
     highest, expected, actual = scores(tmp_path, "MUL", 9, margin, target=target)
 
+    assert litert.sqnr(*([each] for each in scores(tmp_path, "MUL", 1, margin, target=target)[1:])) > 30
     assert highest < 0 < expected.min()
     assert (actual > 0).mean() > 0.5
     assert {t.dtype for t in qtool.load(tmp_path / "result.tflite").tensors()} == {"int8", "int32"}
+
+
+def test_an_npu_gives_room_to_an_absolute_error_too(tmp_path):
+    model, data = detector("ABS")
+    report = qtool.quantize(model, data, target="npu").report
+    highest = scores(tmp_path, "ABS", 1)[0]
+
+    assert report["output_ranges"][0]["high"] > 3 * highest
+    assert any("Calibrate on some anomalies" in each for each in report["warnings"])
 
 
 def test_the_length_beside_an_embedding_is_no_distance():
