@@ -57,7 +57,7 @@ from qtool.runtime.probe import with_true_shapes
 from qtool.runtime.runtimes import LITERT, Runtime
 from qtool.runtime.steps import Runner, run_samples, usable_threads
 from qtool.runtime.subsets import at_most, everything, outputs_from, sample_ids
-from qtool.targets import target_for
+from qtool.targets import file_rules, target_for
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.workers import one_ahead, side_by_side
 
@@ -181,6 +181,7 @@ class _Programs(NamedTuple):
     model: Model  # the quantized one
     traced: Program  # on LiteRT, where it may be a simulation
     run: Program  # for the runtime that was asked for
+    file: Path  # of the quantized one
 
 
 class _Comparison:
@@ -212,6 +213,9 @@ class _Comparison:
             self._bodies = self._programs(before_post_processor(cut), None, body)
         self.is_simulated = self.whole.run.model is not quantized.model
         self._targets = possible_targets(quantized.model, runtime)
+        if runtime.session:  # the trace runs on LiteRT, so it would show nothing of these
+            faults = file_rules.container_findings(quantized.model, self._targets[0])
+            self.diagnostics += coded("runtime", *(f"{f.message} {f.remedy}" for f in faults if f.rule != "format"))
         self._names = ShortNames(original.model)
         self._form = Form.of_file(quantized.model, self._targets)
         self._files = original.file if cut is original.model else None, quantized.file
@@ -238,7 +242,8 @@ class _Comparison:
     def _programs(self, original: Model, file: Path | None, quantized: ModelFile) -> _Programs:
         traced = quantized.program(self._stack)
         run = traced if self._runtime.is_litert else Program(quantized.model)
-        return _Programs(self._stack.enter_context(Program(original, file)), quantized.model, traced, run)
+        reference = self._stack.enter_context(Program(original, file))
+        return _Programs(reference, quantized.model, traced, run, quantized.file)
 
     def run(
         self,
@@ -365,7 +370,7 @@ class _Comparison:
                 for programs, each in runs
                 for runner in (
                     programs.original.session(each.original_index),
-                    Reordered(self._open(programs.run, each.quantized_index), each),
+                    Reordered(self._open(programs, each.quantized_index), each),
                 )
             ]
             threads = kernels.thread_count()
@@ -374,8 +379,8 @@ class _Comparison:
                 errors.update(*samples.without_padding(index, results[0], shaped_like(results[0], results[1])))
                 yield samples, index, results[-2], self._alike(results[-2], results[-1])
 
-    def _open(self, program: Program, graph_index: int) -> Runner:
-        session = self._runtime.open(program, graph_index)
+    def _open(self, programs: _Programs, graph_index: int) -> Runner:
+        session = self._runtime.open(programs.run, graph_index, programs.file)
         self.diagnostics += coded("runtime", *getattr(session, "warnings", ()))
         return session
 
@@ -392,7 +397,7 @@ class _Comparison:
     def _trace(
         self, pair: Pair, sets: list[SampleSet], outputs: OutputError, options: TaskOptions, count: int | None
     ) -> TraceReport | None:
-        original, model, traced, _ = self._bodies
+        original, model, traced, *_ = self._bodies
         trace = Trace(pair, original, traced, model, self._runtime.kernels, options.postprocessing(pair.original))
         self._stack.callback(trace.close)
         episodes = choose_episodes(sets, outputs.worst_samples(), count or trace.affordable_samples())

@@ -20,6 +20,7 @@ from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import run_samples
 from qtool.runtime.subsets import SampleId
+from qtool.search.constraints import CLEARLY, margin_loss
 from qtool.targets.finding import Finding
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.rules import findings
@@ -29,6 +30,7 @@ from qtool.transforms.cut import before_opaque_operators, has_opaque_operators, 
 # that makes the model useless; a smaller loss is worth a warning while the result is under the third.
 _FAULT_DB, _USELESS_DB = 10.0, 20.0
 _NOTABLE_DB, _AMPLE_DB = 3.0, 40.0
+_NOTABLE_LOSS = 4.0  # a mean square, so twice the margin
 _REMEDY = "Nothing was written. If `qtool check` passes the float model, name that operator with --keep-float."
 _FIX_SHAPES = "Use --input-shape to give the inputs fixed shapes"
 
@@ -108,7 +110,19 @@ def _on_litert(
     simulate |= bool(settings.target.costs) and arithmetic_of(model) == "float16"
     method = ("simulated" if simulate else "run") if score else "loaded" if loadable else "validated"
     warnings = _require_runnable(model, settings)
+    if evaluator and score and simulate and runs_on_cpu and not settings.target.costs:
+        warnings += _loss_on_fallback(evaluator.score_on_cpu(model, path), score)
     return Verification(method, score, path.stat().st_size, warnings, "litert" if method == "run" else None)
+
+
+def _loss_on_fallback(on_cpu: Score, simulated: Score) -> list[str]:
+    """A CPU rounds the input of each layer in dynamic range, which the GPU does not."""
+    if margin_loss(on_cpu) <= max(_NOTABLE_LOSS, CLEARLY * margin_loss(simulated)):
+        return []
+    return [
+        f"On a CPU the result is less accurate than on the GPU: its SQNR is {on_cpu.sqnr:.1f} dB, against "
+        f"{simulated.sqnr:.1f} dB. If your application may fall back on the CPU, add --mode float16."
+    ]
 
 
 def _measured_on(

@@ -247,6 +247,10 @@ class Evaluator:
                 return earlier if len(known) == len(self.samples) else self.score_outputs(known)
         return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, threads, path)))
 
+    def score_on_cpu(self, model: Model, path: Path) -> Score:
+        """As LiteRT computes the file, whatever the target."""
+        return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, self._criteria.threads, path)))
+
     def score_inputs(self, model: Model) -> Score:
         """Of the float model, on inputs that are rounded as those of this quantized one are."""
         from qtool.runtime.simulate import simulated

@@ -66,6 +66,11 @@ class PartError:
     def sqnr(self) -> float:
         return decibels(sum(self.signals), sum(self.noises))
 
+    @property
+    def is_silent_in_both(self) -> bool:
+        """Neither model's sigmoid has come near to firing, so the ratio of their tiny values means nothing."""
+        return self.awaits_firing and self.part.is_whole and self._largest < _FIRING and math.isfinite(sum(self.noises))
+
     def report(self) -> PartReport:
         """Cosine and largest error are None where the quantized output is not finite or has another shape."""
         signal, noise = sum(self.signals), sum(self.noises)

@@ -14,8 +14,8 @@ class Fault(Exception):
 class Damaged(Fault):
     """The file contradicts its format or itself."""
 
-    def __init__(self, detail: str) -> None:
-        super().__init__(f"the model is damaged: {detail}", EXPORT_AGAIN)
+    def __init__(self, detail: str, remedy: str = EXPORT_AGAIN) -> None:
+        super().__init__(f"the model is damaged: {detail}", remedy)
 
 
 class Unsupported(Fault):

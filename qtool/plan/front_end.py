@@ -29,7 +29,7 @@ def front_end_choices(graph: Graph, settings: Settings) -> dict[Tensor, Choice]:
     weighted = [op for op in graph.operators if weight_positions(op)]
     if settings.is_static and settings.allows_float and not found.issuperset(weighted):
         return {op.outputs[0]: Choice("float32", REASON) for op in graph.operators if op in found}
-    is_dynamic = settings.mode == "dynamic" and "weight-only" in settings.target.modes
+    is_dynamic = settings.mode == "dynamic"
     return {op.outputs[0]: Choice("weight-only", REASON) for op in weighted if op in found and is_dynamic}
 
 

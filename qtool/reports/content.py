@@ -153,7 +153,10 @@ def tensors_table(tensors: list[TensorError]) -> Table:
     return Table(["Tensor", "Operator", "Type", "So far", "Own", "Effect", "Clipped", "Codes"], rows, text_columns=3)
 
 
-EXPLORE = "Add the flags to your own command. To see what other forms cost in size and time, run qtool explore."
+EXPLORE = (
+    "Add the flags to your own command, but not --keep-float for an NPU, which has no float operators. "
+    "To see what other forms cost in size and time, run qtool explore."
+)
 TENSOR_LEGEND = (
     "SQNR in dB. So far: with all the error up to here. Own: with this operator's error alone. "
     "Effect: of the outputs, with this operator's error alone. Codes: the share in use."

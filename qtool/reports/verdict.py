@@ -95,7 +95,8 @@ def _may_reach(task: Task, value: float | None) -> bool:
 
 
 def _by_sqnr(evidence: Evidence) -> Verdict:
-    sqnr, found = min((error.sqnr for error in evidence.errors), default=BEST_DB), finding(None, evidence.errors)
+    errors = [error for error in evidence.errors if not error.is_silent_in_both]
+    sqnr, found = min((error.sqnr for error in errors), default=BEST_DB), finding(None, errors)
     is_sorted = evidence.task.sorts_rows if evidence.task else evidence.picks_rows
     if is_sorted and sqnr < MARGIN_DB:
         return Verdict(grade="unknown", reason=f"{found}, but qtool cannot read the rows that the model picks")

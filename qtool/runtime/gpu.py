@@ -116,7 +116,7 @@ class _Gpu(Runtime):
         if not has_driver():
             raise MissingExtraError("LiteRT finds no GPU. Install a Vulkan driver, such as Mesa's lavapipe.")
 
-    def isolated(self, model: Model) -> IsolatedSession:
+    def isolated(self, model: Model, path: Path | None = None) -> IsolatedSession:
         return GpuSession(model, self.needs_whole)
 
 

@@ -9,6 +9,7 @@ import atexit
 import faulthandler
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,11 +17,12 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from qtool import formats
 from qtool.errors import RunError
-from qtool.formats.files import scratch_file
+from qtool.formats.files import scratch_folder, write_scratch
 from qtool.model import Array, Model
 from qtool.runtime import limits
 from qtool.runtime.steps import Runner
@@ -84,20 +86,28 @@ def _stop_idle_hosts() -> None:
 
 
 class IsolatedSession:
-    """`session` is a class or function of a module, which the other process calls with the model."""
+    """`session` is a class or function of a module. The other process calls it with the model, fresh from its file.
+
+    That is a copy of `file`, if given, since writing a model anew mends some faults that a device would meet.
+    """
 
     # For loading a model, and for each sample. It trades the wait on a hang against the size of model that is proved.
     seconds = 30
     warnings: tuple[str, ...] = ()
 
-    def __init__(self, session: Callable[[Model], Runner], model: Model, title: str) -> None:
+    def __init__(self, session: Callable[[Model], Runner], model: Model, title: str, file: Path | None = None) -> None:
         self._title, self._shown_path, self._seconds = title, model.path, limits.time_limit(self.seconds)
         try:
             self._host = _idle[os.getpid()].pop()
         except IndexError:
             self._host = _Host()
         weakref.finalize(self, _release, self._host, os.getpid())
-        with scratch_file(Model(model.graphs, format=model.format, path=model.path)) as path:
+        with scratch_folder() as folder:
+            path = folder / f"model.{model.format}"
+            if file:
+                shutil.copyfile(file, path)
+            else:
+                write_scratch(Model(model.graphs, format=model.format, path=model.path), path)
             self._ask("load", session, path)
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:

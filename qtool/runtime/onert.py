@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from qtool.errors import RunError
@@ -12,15 +14,16 @@ from qtool.runtime.litert import to_real, to_stored
 
 
 class OnertSession:
-    """Runs the first graph."""
+    """Runs the first graph. `file` holds the model, under its format's extension."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, file: Path | None = None) -> None:
         # The package's own `infer` cannot take uint8, so this drives the session that it wraps.
         from onert.native import libnnfw_api_pybind as native
 
         self.graph, self._shown_path = model.graphs[0], model.path
         self._errors = (native.exception.OnertError, RuntimeError, ValueError, TypeError)
-        with scratch_file(Model(model.graphs, format=model.format, path=model.path)) as path:
+        bare = Model(model.graphs, format=model.format, path=model.path)
+        with nullcontext(file) if file else scratch_file(bare) as path:
             try:
                 self._session: Any = native.infer.nnfw_session(str(path), "cpu")
                 self._set_shapes([tensor.shape for tensor in self.graph.inputs])
@@ -28,6 +31,10 @@ class OnertSession:
                 self._session.prepare()
             except self._errors as error:
                 raise self._failure("load", error) from None
+
+    @classmethod
+    def of_file(cls, model: Model) -> OnertSession:
+        return cls(model, Path(model.path))
 
     def run(self, sample: Sequence[Array], reset: bool = True) -> list[Array]:
         """The outputs, as real values. onert runs no operator with state, so `reset` has nothing to clear."""

@@ -36,7 +36,7 @@ class Runtime(NamedTuple):
             raise MissingExtraError.of_package(self.name, f"Running on {self.title}")
 
     def open(self, program: Program, graph_index: int = 0, path: Path | None = None) -> Runner:
-        """`path` names a file that holds exactly the program's model, so that a runner gets those very bytes."""
+        """`path` names a file that holds exactly the program's model, so that a device gets those very bytes."""
         if self.is_litert:
             return program.session(graph_index, self.kernels)
         model = program.model
@@ -48,13 +48,13 @@ class Runtime(NamedTuple):
             return CommandSession(self.command, model, path)
 
         self.require_installed()
-        return self.isolated(model)
+        return self.isolated(model, path)
 
-    def isolated(self, model: Model) -> Runner:
+    def isolated(self, model: Model, path: Path | None = None) -> Runner:
         from qtool.runtime.isolated import IsolatedSession
 
         assert self.session is not None
-        return IsolatedSession(self.session, model, self.title)
+        return IsolatedSession(self.session, model, self.title, path)
 
 
 def runner(command: str) -> Runtime:
@@ -66,5 +66,5 @@ def runner(command: str) -> Runtime:
 
 LITERT = Runtime("litert", "LiteRT", "default")
 LITERT_REFERENCE = Runtime("litert-reference", "LiteRT", "reference")
-TFLITE_MICRO = Runtime("tflite-micro", "TFLite Micro", "reference", MicroSession, rsqrt="tflite-micro")
-ONERT = Runtime("onert", "onert", "builtin", OnertSession)
+TFLITE_MICRO = Runtime("tflite-micro", "TFLite Micro", "reference", MicroSession.of_file, rsqrt="tflite-micro")
+ONERT = Runtime("onert", "onert", "builtin", OnertSession.of_file)

@@ -73,7 +73,9 @@ class Ladders:
         """What follows the last layers. A detector decodes its boxes there, and each step in 8 bits moves them."""
         builder, head = self._builder, {op for graph in self._prepared.model.entry_graphs() for op in head_of(graph)}
         free = (at for at in self._integer() if speed.may_leave_integers(builder.prepared, builder.operators[at]))
-        choice = Choice("float32", "it decodes the boxes, which takes next to no time", measured=True, for_speed=True)
+        choice = Choice(
+            "float32", "it follows the last layers, and takes next to no time", measured=True, for_speed=True
+        )
         return {
             at: choice
             for at in free

@@ -19,7 +19,7 @@ _EXPORT_STATIC = "Fix it with `qtool quantize --input-shape`, or export the mode
 def findings(model: Model, target: Target, is_file: bool) -> Iterator[Finding]:
     """Unless `is_file`, the model is in memory, and could yet be saved in any format."""
     if is_file:
-        yield from _container(model, target)
+        yield from container_findings(model, target)
     yield from _signature_inputs(model)
     yield from _undefined_weights(model)
     if target.static_memory:
@@ -29,7 +29,7 @@ def findings(model: Model, target: Target, is_file: bool) -> Iterator[Finding]:
     yield from target.weight_findings(model)
 
 
-def _container(model: Model, target: Target) -> Iterator[Finding]:
+def container_findings(model: Model, target: Target) -> Iterator[Finding]:
     convert = f"Convert it, with `qtool convert -o MODEL.{target.format}`."
     if model.format not in (target.format, *target.also_reads):
         message = f"{target.title} runs .{target.format} files, and this is a .{model.format} file."

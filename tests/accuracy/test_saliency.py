@@ -81,7 +81,7 @@ def test_a_detector_decodes_its_boxes_in_float_unless_integers_are_asked_for(b, 
     case = trial(b.op("ADD", [offsets, anchors], name="decoded"), scores, draw=lambda count: scenes(b, count))
     default, integer = case.quantize(logits=[1]), case.quantize(logits=[1], prefer="integer")
     reasons = {op["name"]: op["reason"] for op in default.report["wide_operators"]}
-    assert "decodes the boxes" in reasons["decoded"]
+    assert "follows the last layers" in reasons["decoded"]
     errors = [
         np.median(np.abs(each.actual[0] - each.expected[0])[each.expected[1][..., 0] > -1])
         for each in (default, integer)

@@ -39,6 +39,11 @@ def test_quiet_bands_stay(tmp_path, floor, options):
     assert trial(tmp_path, *listener(floor), **options).sqnr > 30
 
 
+def test_they_stay_where_a_cpu_stands_in_for_the_gpu(tmp_path):
+    model, (sound,) = listener()
+    assert trial(tmp_path, model, [sound / 10], target="gpu").sqnr > 30  # louder sounds would overflow float16
+
+
 def test_a_model_that_normalizes_each_clip_still_takes_louder_ones(tmp_path):
     model, (sound,) = listener(normalizes=True)
     assert trial(tmp_path, model, [100 * sound], calibration=sound, prefer="integer").sqnr > 30

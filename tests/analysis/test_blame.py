@@ -159,6 +159,42 @@ def test_a_rare_sample_that_is_clipped_is_found_among_many(tmp_path):
     assert report["tensors"][blamed["tensor"]]["clipped_percent"] > 0
 
 
+def test_advice_against_clipping_mends_a_tensor_whose_channels_were_equalized(tmp_path, cli):
+    b = Builder()
+    gains = np.geomspace(0.05, 1, 16)[:, None]
+    hidden = b.dense(b.input((1, 32)), 16, "RELU", weights=b.weights(16, 32) * gains, name="hidden")
+    model, (x,) = b.model(b.dense(hidden, 8, weights=b.weights(8, 16) / gains.T)), b.samples(200)
+    case = quantized_case(tmp_path, model, [x])
+    weights = model.graphs[0].operators[0].operand(1).array()
+    aligned = np.sign(weights[8:]).astype(np.float32)  # small inputs, which drive single units far
+    quantize = ("quantize", case.original, "--data", case.data, "-o", case.quantized, "--prefer", "integer")
+    cli(*quantize)
+    blamed = next(each for each in qtool.compare(*case[:2], aligned)["blame"] if each["name"] == "hidden")
+
+    cli(*quantize, *blamed["flags"])
+
+    assert (blamed["cause"], blamed["flags"][0]) == ("clipping", "--set-range")
+    after = next(each for each in qtool.compare(*case[:2], aligned)["tensors"] if each["name"] == "hidden")
+    assert after["effect_db"] > blamed["effect_db"] + 6
+
+
+def test_logits_that_are_clipped_to_their_harm_are_not_taken_for_a_mask(tmp_path):
+    b = Builder()
+    logits = b.dense(b.input((1, 8)), 8, weights=np.eye(8), bias=np.zeros(8), name="logits")
+    model, (x,) = b.model(b.op("SOFTMAX", [logits], beta=1.0)), b.samples(32)
+    case = quantized_case(tmp_path, model, [x - 60], [x - 60])
+
+    def narrow(graph):
+        tensor = next(tensor for tensor in graph.tensors if tensor.name == "logits")
+        tensor.quantization = tensor.quantization._replace(scale=tensor.quantization.scale / 2)
+
+    blamed = qtool.compare(case.original, edited(case.quantized, tmp_path / "narrow.tflite", narrow), case.data)[
+        "blame"
+    ][0]
+
+    assert (blamed["name"], blamed["cause"]) == ("logits", "clipping")
+
+
 def test_advice_against_clipping_keeps_the_other_end_of_the_range(tmp_path):
     b = Builder()
     model, (x,) = b.model(b.op("MUL", [b.input((1, 16)), 2.0])), b.samples(8)
@@ -223,6 +259,15 @@ def test_one_scale_for_uneven_filters_asks_for_per_channel(tmp_path):
     blamed = qtool.compare(*quantized_case(tmp_path, model, [x], per_channel=False))["blame"][0]
 
     assert (blamed["cause"], blamed["flags"]) == ("weights", ["--granularity", "per-channel"])
+
+
+def test_a_layer_with_one_filter_is_not_told_to_take_a_scale_for_each():
+    b = Builder()
+    model, (x,) = b.model(b.conv(b.input((1, 6, 6, 8)), 1)), b.samples(16)
+
+    blamed = qtool.compare(model, qtool.quantize(model, mode="weight-only").model, x)["blame"][0]
+
+    assert (blamed["cause"], blamed["flags"][0]) == ("weights", "--keep-float")
 
 
 def test_a_wrong_bias_is_charged_to_its_own_layer_and_not_to_the_next(tmp_path):

@@ -109,6 +109,24 @@ def test_weights_after_the_flatbuffer_fail_on_micro_only(cli, write, monkeypatch
     assert cli("check", path, "--strict").code == 0
 
 
+def test_a_device_gets_the_file_as_it_is(tmp_path, monkeypatch):
+    pytest.importorskip("tflite_micro")
+    model, arrays = build("CONV_2D")
+    quantized = qtool.quantize(model, arrays, target="tflite-micro").model
+    qtool.save(quantized, sound := tmp_path / "sound.tflite")
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "MAX_FLATBUFFER_BYTES", sound.stat().st_size - 1)
+        qtool.save(quantized, faulty := tmp_path / "faulty.tflite")
+
+    def passes(path):
+        try:
+            return qtool.compare(model, path, arrays, runtime="tflite-micro", min_sqnr=20, tensor_samples=0)["ok"]
+        except qtool.FileError:  # what it reads in place of the weights may also crash it
+            return False
+
+    assert (passes(sound), passes(faulty)) == (True, False)
+
+
 def test_a_second_signature_is_a_warning_on_a_microcontroller():
     model, other = build("ABS")[0], build("RELU")[0].graphs[0]
     model.graphs.append(other)

@@ -82,9 +82,10 @@ def test_without_data_it_says_that_accuracy_is_unknown(cli, case):
     assert not any(each["dominated"] for each in qtool.explore(case[0])["candidates"])
 
 
-def candidate(name, size, ratio, sqnr):
+def candidate(name, size, ratio, sqnr, grade="good"):
     latency = {"estimated_ratio": ratio, "slower": ratio > 1.3, "ratio": 1 / ratio}  # this machine has no say
-    return {"name": name, "bytes": size, "latency": latency, "sqnr_db": sqnr, "task": None, "poor": False, "flags": []}
+    judged = {"sqnr_db": sqnr, "task": None, "poor": False, "verdict": {"grade": grade}}
+    return {"name": name, "bytes": size, "latency": latency, "flags": [], **judged}
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,13 @@ def candidate(name, size, ratio, sqnr):
 )
 def test_another_form_is_recommended_only_where_it_is_clearly_better(other, best):
     candidates = [candidate("default", 100, 0.5, 35), candidate("other", *other)]
+
+    assert recommend(candidates)[0]["name"] == best
+
+
+@pytest.mark.parametrize(("size", "best"), [(103, "other"), (200, "default")])
+def test_a_good_form_is_recommended_over_a_fair_one_that_costs_about_the_same(size, best):
+    candidates = [candidate("default", 100, 0.5, 24, "fair"), candidate("other", size, 0.5, 42)]
 
     assert recommend(candidates)[0]["name"] == best
 

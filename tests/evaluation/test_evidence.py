@@ -112,6 +112,14 @@ def test_samples_on_which_a_dead_model_would_pass_are_no_evidence(head, options,
         qtool.quantize(original, ROWS, effort="fast", **options)
 
 
+@pytest.mark.parametrize(("bias", "grade"), [(-13, "unknown"), (0, "poor")])
+def test_a_sigmoid_that_stays_silent_is_poor_only_if_the_quantized_one_fires(bias, grade):
+    report = qtool.compare(network((WEIGHTS, -15, "LOGISTIC")), network((WEIGHTS, bias, "LOGISTIC")), ROWS)
+
+    assert report["sqnr_db"] < 0
+    assert report["verdict"]["grade"] == grade
+
+
 def test_a_regressor_that_lost_its_variation_fails_without_a_task_flag():
     report = qtool.compare(network((WEIGHTS[:1], 1013)), network((0 * WEIGHTS[:1], 1013)), ROWS, min_sqnr=30)
 

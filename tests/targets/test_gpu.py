@@ -129,3 +129,16 @@ def test_without_a_driver_nothing_is_claimed(cli, tmp_path):
     assert cli("check", tmp_path / "gpu.tflite", "--target", "gpu", "--json").report["ran_on"] is None
     outcome = cli("compare", path, tmp_path / "gpu.tflite", "--data", data, "--runtime", "gpu")
     assert (outcome.code, "Install a Vulkan driver" in outcome.err) == (3, True)
+
+
+@pytest.mark.parametrize(("outlier", "warns"), [(1, False), (300, True)])
+def test_a_loss_that_only_a_cpu_would_have_is_told(outlier, warns):
+    b = Builder()
+    weights = b.weights(64, 256) * (np.arange(256) > 0)
+    model, (x,) = b.model(b.dense(b.input((1, 256)), 64, weights=weights)), b.samples(256)
+    x[:, 0] = outlier  # which no weight reads, but which sets the scale of a CPU's input
+
+    report = qtool.quantize(model, x, target="gpu").report
+
+    assert report["sqnr_db"] > 30
+    assert any("On a CPU" in warning for warning in report["warnings"]) == warns

@@ -105,13 +105,15 @@ class Diagnoser:
         low, high = meter.range
         if not meter.clip_range or low > -max(_MASK_DEPTH, _WASTEFUL * high):
             return None
-        if not (path := self._path(meter.match.original, lambda op, _: has_trait(op, Trait.IGNORES_LOW_VALUES))):
+        path = self._path(meter.match.original, lambda op, _: has_trait(op, Trait.IGNORES_LOW_VALUES))
+        overshoot = max(meter.clip_range[0] - low, high - meter.clip_range[1])  # less than a step is rounding
+        if not path or (overshoot > meter.step and self._suffers_from_clipping(meter)):
             return None
         if meter.clip_range[0] > -2 * (_MASK_DEPTH + max(high, 0)) and meter.clipped_percent:
             return self._rounding(meter)  # the mask is clipped, as it should be
         return Diagnosis(
             "mask",
-            f"A mask of {low:.3g} stretches its range, so the values that matter are rounded in steps of "
+            f"Values down to {low:.3g}, as of a mask, stretch its range, so those that matter are rounded in steps of "
             f"{meter.step:.3g}.",
             self._or_requantize(self._keep_float_through(meter, path)),
         )
@@ -185,7 +187,7 @@ class Diagnoser:
             explanation = "Its error comes from inside the operator, not from rounding its result."
             return Diagnosis("operator", explanation, self._keep_float(meter))
         has_one_scale = weights.quantization and weights.quantization.scale.size == 1 and not meter.is_rescaled
-        if has_one_scale and op.kind != "BATCH_MATMUL":
+        if has_one_scale and role and op.kind != "BATCH_MATMUL" and weights.shape[role.axis(op)] > 1:
             explanation = "Its weights have one scale for all channels, which is too coarse for the small ones."
             return Diagnosis("weights", explanation, self._form.per_channel() or self._keep_float(meter))
         is_dynamic = any(t.quantization for t in op.operands) and not op.outputs[0].quantization
@@ -247,9 +249,9 @@ class Diagnoser:
 
     def _set_range(self, meter: TensorMeter, *kept: float) -> list[str]:
         """`kept` stay within it: a few traced samples must not narrow what calibration saw."""
-        low, high = min(meter.range[0], 0, *kept), max(meter.range[1], 0, *kept)
-        if meter.match.factors is not None or not -np.inf < low < high < np.inf:
-            return self._keep_float(meter)  # with factors, its range is in other units than the flag's
+        ends = np.concatenate([np.ravel(meter.unscaled(np.asarray(end))) for end in (0, *meter.channel_ranges, *kept)])
+        if not -np.inf < (low := ends.min()) < (high := ends.max()) < np.inf:
+            return self._keep_float_through(meter, self._wiring.readers(meter.match.original))
         return advice.set_range(meter.match.original, self._names, low, high)
 
     def _more_bits(self, meter: TensorMeter) -> list[str]:

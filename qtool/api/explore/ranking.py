@@ -44,6 +44,13 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     quick = [each for each in sound if not each["latency"]["slower"]] or sound
     safe = [each for each in quick if (each["sqnr_db"] or 0) >= _AMPLE_DB or _is_as_accurate(each, default)] or quick
     best = min(safe, key=lambda each: _cost(each) * (_CLEAR_SAVING if each is default else 1))
+    good = [each for each in quick if each["verdict"]["grade"] == "good" and _CLEAR_SAVING * _cost(each) <= _cost(best)]
+    if good and best["verdict"]["grade"] == "fair":
+        is_timed = best["latency"]["estimated_ratio"] is not None
+        doubt = "" if is_timed else f" This target is not timed, and {best['name']} may be faster on it."
+        return min(
+            good, key=_cost
+        ), f"It stays within the margin, which {best['name']} does not, at little cost.{doubt}"
     if best is default:
         return best, "It is the default, and no form that is as accurate is clearly smaller or faster."
     return best, "Of the forms that keep their accuracy, it is the best in size and time together."
