@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qtool.evaluation.postprocessing import last_step
 from qtool.evaluation.sqnr import decibels
-from qtool.model import Array, Model, Tensor
+from qtool.model import Array, Graph, Model, Tensor
 from qtool.model.dtypes import code_range
 from qtool.operators import Trait, has_trait
 from qtool.runtime import RunError
@@ -26,6 +27,7 @@ _SAMPLES = 4
 # Sound runtimes round differently, and a model magnifies that as it would one step of noise on its input. A fault is
 # this many times larger in energy than that noise, and than one step of the output, and leaves under 20 dB.
 _MARGIN, _SHARE_OF_SIGNAL = 10, 0.01
+_LEAST_PROBABILITY = 2.0**-14  # float16 may make 0 of a smaller one, and noise often gives no other
 _FEWEST_INDICES = 16  # of fewer, a majority may change on ties alone
 _REMEDY = "Quantize the float model for this target, or find the operator by ending the model earlier with --cut-at."
 
@@ -63,7 +65,7 @@ def run_trial(model: Model, path: Path | None, target: Target, runtime: Runtime)
         return Trial(loaded, False, [finding], warnings)
     if expected is None or any(has_trait(op, Trait.RANDOM) for op in model.operators()):
         return Trial(True, True, [], warnings)
-    return Trial(True, True, list(_differences(model.graphs[0].outputs, actual, *expected, runtime.title)), warnings)
+    return Trial(True, True, list(_differences(model.graphs[0], actual, *expected, runtime.title)), warnings)
 
 
 def load_finding(error: RunError) -> Finding:
@@ -110,15 +112,24 @@ def _outputs(session: Runner, samples: Samples) -> list[Array]:
 
 
 def _differences(
-    outputs: Sequence[Tensor], actual: list[Array], expected: list[Array], nudged: list[Array], title: str
+    graph: Graph, actual: list[Array], expected: list[Array], nudged: list[Array], title: str
 ) -> Iterator[Finding]:
-    for tensor, got, wanted, near in zip(outputs, actual, expected, nudged, strict=True):
-        if difference := _difference(tensor, got, wanted, near if near.size == wanted.size else wanted):
+    for tensor, got, wanted, near in zip(graph.outputs, actual, expected, nudged, strict=True):
+        if difference := _difference(
+            _step_of(graph, tensor), got, wanted, near if near.size == wanted.size else wanted
+        ):
             message = sentence(f"{title} computes this output differently from LiteRT: {difference}")
             yield Finding("error", tensor.name, "mismatch", message, _REMEDY, "run")
 
 
-def _difference(tensor: Tensor, got: Array, wanted: Array, near: Array) -> str | None:
+def _step_of(graph: Graph, output: Tensor) -> float:
+    """The least difference in it that counts."""
+    if output.quantization:
+        return float(output.quantization.scale.max())
+    return _LEAST_PROBABILITY if last_step(graph, output) in ("LOGISTIC", "SOFTMAX") else 0.0
+
+
+def _difference(step: float, got: Array, wanted: Array, near: Array) -> str | None:
     if got.size != wanted.size:
         return f"{got.size} values instead of {wanted.size}"
     if wanted.dtype.kind != "f":
@@ -128,7 +139,6 @@ def _difference(tensor: Tensor, got: Array, wanted: Array, near: Array) -> str |
     got, wanted, near = (values[finite].astype(np.float64) for values in (got, wanted, near))
     if not np.isfinite(got).all():
         return "it gives NaN or infinity"
-    step = float(tensor.quantization.scale.max()) if tensor.quantization else 0.0
     signal, noise, tolerated = (np.square(values).sum() for values in (wanted, got - wanted, near - wanted))
     if noise > max(_MARGIN * tolerated, _MARGIN * step**2 * np.count_nonzero(got != wanted), _SHARE_OF_SIGNAL * signal):
         return f"they agree to {decibels(signal, noise):.0f} dB on made-up samples"

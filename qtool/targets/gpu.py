@@ -17,7 +17,8 @@ from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes,
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.transforms.canonicalize.fold_constants import real_slabs
-from qtool.transforms.legalize import arithmetic, fewer_axes, float16_limits, gathers, pieces
+from qtool.transforms.legalize import arithmetic, fewer_axes, float16_limits, gathers, pieces, poles
+from qtool.transforms.legalize import gpu_layout as layout
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
 from qtool.transforms.legalize.spellings import matmuls_as_dense
 from qtool.transforms.legalize.steps import MOST_AXES
@@ -50,6 +51,9 @@ _ACTIVATION_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 # Below this peak, an int8 scale keeps fewer than four bits in float16. Float weights then lose less.
 _SMALLEST_WEIGHTS = 127 * 2.0**-20
 _GPU = "the GPU"
+_ROWS = "the GPU needs four axes for this shape of"
+_SPARE_LANES = "the GPU miscomputes {kind} along channels whose number is no multiple of 4"
+_BINARY = "ADD SUB MUL DIV MAXIMUM MINIMUM POW SQUARED_DIFFERENCE"
 
 
 def _is_unknown_composite(op: Operator) -> bool:
@@ -80,12 +84,26 @@ _QUIRKS = (
     Quirk("STRIDED_SLICE", _steps_backwards, "the GPU takes no negative stride"),
     Quirk("MIRROR_PAD", lambda op: bool(op.options.get("mode")), "the GPU has MIRROR_PAD only in the mode REFLECT"),
     Quirk("DYNAMIC_UPDATE_SLICE", lambda op: op.operand(2).is_constant, "the GPU needs a computed start in {kind}"),
+    Quirk(
+        "BATCH_MATMUL",
+        lambda op: op.operand(0).is_constant,
+        "the GPU needs a computed first operand in {kind}",
+        layout.constant_on_the_right,
+    ),
+    Quirk("PAD PADV2 MIRROR_PAD", layout.misreads_paddings, f"{_ROWS} {{kind}}", layout.on_four_axes),
+    Quirk("PAD PADV2", layout.pads_batch, "the GPU can miscompute a {kind} of the batch", fewer_axes.padding),
+    Quirk("CUMSUM", layout.has_rows_as_batch, None, layout.on_four_axes),
+    Quirk("SOFTMAX", lambda op: len(op.outputs[0].shape) == 1, f"{_ROWS} {{kind}}", layout.on_four_axes),
+    Quirk(_BINARY, layout.has_constant_rows, f"{_ROWS} a constant of {{kind}}", layout.on_four_axes),
+    Quirk("ARG_MAX", layout.works_on_spare_lanes, _SPARE_LANES, layout.arg_max_of_full_lanes),
+    Quirk("REVERSE_V2", layout.reverses_spare_lanes, _SPARE_LANES, layout.reverse_as_gathers),
+    # It can fail where one operator reads nothing but such parts.
+    Quirk("SPLIT SPLIT_V UNPACK", always, None, pieces.split_as_slices),
     *four_axes_quirks(_GPU),
     Quirk("ABS DIV EXP GELU NEG POW SELECT_V2 SQRT SQUARE", has_many_axes, None, fewer_axes.elementwise),
     Quirk("SUM", has_many_axes, None, fewer_axes.reduction),
     Quirk("BATCH_MATMUL", has_many_axes, None, fewer_axes.matrix_product),
     Quirk("PACK", has_many_axes, None, pieces.pack_as_concatenation),
-    Quirk("SPLIT_V UNPACK", has_many_axes, None, pieces.split_as_slices),
     Quirk("TILE", has_many_axes, None, pieces.copies_as_concatenation),
 )
 
@@ -153,6 +171,7 @@ class Gpu(TFLiteKernels):
         matmuls_as_dense(graph, stats, keep)
         super().lower(graph, mode, stats, keep)
         float16_limits.fit_float16(graph, stats, keep)
+        poles.guard_poles(graph, stats)
         if peaks := float16_limits.overflowing(graph, stats):
             tensor, peak = next(iter(peaks.items()))
             raise GateError(
@@ -177,6 +196,9 @@ class Gpu(TFLiteKernels):
             for op in float16_limits.infinite_products(graph):
                 message = "It multiplies by a constant that is infinite in float16, which makes NaN of a zero."
                 yield Finding("error", op.name, "float16-range", message, remedy, "run")
+            for op in poles.spoiling_poles(graph):
+                message = f"The GPU fills its channels up with zeros. If {op.kind} meets one, a later sum becomes NaN."
+                yield Finding("warning", op.name, "gpu", message, remedy, "run")
 
 
 def _are_tiny(weights: Tensor) -> bool:

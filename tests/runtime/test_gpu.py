@@ -12,7 +12,7 @@ from qtool.targets import TARGETS, gpu_hazards
 from tests.language.decoders import Layout, write_bundle
 from tests.support import keras_models, litert
 from tests.support.devices import outputs
-from tests.support.gpu_cases import DECLINED, HAZARDS, OVERFLOWS, convolution, share_of_sum, side_by_side
+from tests.support.gpu_cases import DECLINED, HAZARDS, MISCOMPUTED, OVERFLOWS, convolution, share_of_sum, side_by_side
 from tests.support.layer_cases import mirrored
 from tests.support.operator_cases import CASES, IMAGE, build
 
@@ -132,6 +132,23 @@ def test_overflows_are_repaired_without_data():
     model, arrays = side_by_side(OVERFLOWS)
     assert len(below(10, model, model, arrays)) == len(OVERFLOWS)
     assert below(45, model, quantized(model), arrays) == {}
+
+
+def test_what_it_miscomputes_is_legalized():
+    model, arrays = side_by_side(MISCOMPUTED)
+    assert len(below(20, model, model, arrays)) == len(MISCOMPUTED)
+    assert below(35, model, quantized(model), arrays) == {}
+
+
+def test_a_logarithm_stays_finite_below_the_range_of_float16():
+    model, arrays = build(lambda b: b.dense(b.op("LOG", [b.op("ADD", [b.op("RELU", [b.x()]), 2e-8])]), 8))
+    assert below(15, model, model, arrays) != {}
+    assert below(15, model, quantized(model), arrays) == {}
+
+
+def test_a_sigmoid_that_is_silent_on_made_up_samples_is_no_mismatch():
+    model = build(lambda b: b.op("LOGISTIC", [b.op("SUB", [b.dense(b.x(), 300), 20.0])]))[0]
+    assert qtool.quantize(model, target="gpu").report["proved_on"] == "gpu"
 
 
 def test_what_it_declines_is_legalized():

@@ -98,6 +98,8 @@ OVERFLOWS = [layer_norm, length, masked, scaled_sum]
 DECLINED = [
     *["BROADCAST_TO", "EXPAND_DIMS", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "RELU_0_TO_1", "SQUEEZE"],
     lambda b: b.op("SOFTMAX", [b.x()], beta=0.3),
+    lambda b: b.op("MIRROR_PAD", [b.x((1, 9)), [[0, 0], [2, 2]]], (1, 13), mode=0),
+    lambda b: b.op("BATCH_MATMUL", [b.weights(7, 5), b.x((1, 5, 6))], (1, 7, 6)),
     lambda b: b.op("ADD", [b.x((1, 4)), b.dense(b.constant(np.ones((1, 8))), 4)]),
     lambda b: b.op("GATHER", [b.x(), 2], (1, 6, 4), axis=1),
     lambda b: b.op("GATHER", [b.weights(32, 64), b.x((1, 5), 0, 32, "int32")], (1, 5, 64)),
@@ -105,6 +107,34 @@ DECLINED = [
     lambda b: b.op("STRIDED_SLICE", [b.x(), [0, 2, 0, 0], [1, 3, 6, 4], [1] * 4], (1, 6, 4), shrink_axis_mask=2),
     lambda b: b.op("ADD", [b.x(), b.op("FILL", [IMAGE, 0.5], IMAGE)]),
     lambda b: b.op("SUM", [b.op("RESHAPE", [b.x(), [1, 6, 2, 3, 4]], (1, 6, 2, 3, 4)), [2]], (1, 6, 3, 4)),
+]
+
+
+def _summed(pole, shape=(1, 3, 3, 5)):
+    return lambda b: b.dense(pole(b, b.x(shape, 0.5, 2)), 8)
+
+
+def _swapped_halves(b):
+    x, parts = b.op("MUL", [b.x(), 1.5]), [Tensor(f"half{at}", (*IMAGE[:3], 2)) for at in range(2)]
+    b.graph.operators.append(Operator("SPLIT", [b.constant(3, "int32"), x], parts, {"num_splits": 2}))
+    return b.op("CONCATENATION", parts[::-1], IMAGE, axis=3)
+
+
+# It takes these, and returns other values.
+MISCOMPUTED = [
+    _summed(lambda b, x: b.op("LOG", [x])),
+    _summed(lambda b, x: b.op("RSQRT", [x]), (1, 10)),
+    _summed(lambda b, x: b.op("DIV", [x, np.arange(1.0, 6)])),
+    _summed(lambda b, x: b.op("DIV", [x, b.op("SQRT", [x])]), (1, 1)),
+    lambda b: b.op("SUB", [b.weights(5, 6), b.op("MUL", [b.x((5, 6)), 0.1])]),
+    lambda b: b.op("MUL", [b.x((3, 5, 6)), b.weights(3, 1, 1)]),
+    lambda b: b.op("PAD", [b.x((3, 5, 6)), [[0, 0], [1, 2], [0, 0]]], (3, 8, 6)),
+    lambda b: b.op("PAD", [b.x(), [[1, 2], [0, 0], [0, 0], [0, 0]]], (4, *IMAGE[1:])),
+    lambda b: b.op("CUMSUM", [b.x((5, 6)), 0], (5, 6)),
+    lambda b: b.op("SOFTMAX", [b.x((6,))], beta=1.0),
+    lambda b: b.op("REVERSE_V2", [b.x((1, 4, 4, 6)), [3]], (1, 4, 4, 6)),
+    lambda b: b.op("CAST", [b.op("ARG_MAX", [b.x((1, 4, 3), -9, -1), 2], (1, 4), "int32", output_type="int32")]),
+    _swapped_halves,
 ]
 
 

@@ -10,7 +10,16 @@ from qtool.targets import gpu_hazards
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.devices import outputs
-from tests.support.gpu_cases import DECLINED, HAZARDS, OVERFLOWS, layer_norm, masked, share_of_sum, side_by_side
+from tests.support.gpu_cases import (
+    DECLINED,
+    HAZARDS,
+    MISCOMPUTED,
+    OVERFLOWS,
+    layer_norm,
+    masked,
+    share_of_sum,
+    side_by_side,
+)
 from tests.support.operator_cases import build
 from tests.support.quantizing import kinds, weight_types
 
@@ -65,10 +74,18 @@ def test_int16_activations_are_warned_of():
 @pytest.mark.parametrize("has_data", [False, True])
 def test_what_is_legalized_computes_the_same(has_data):
     model, arrays = side_by_side([*OVERFLOWS, *DECLINED, *[share_of_sum] * has_data])
-    result = qtool.quantize(model, arrays if has_data else None, target="gpu", keep_float=["GATHER"])
+    result = qtool.quantize(model, arrays if has_data else None, target="gpu", keep_float=["GATHER", "BATCH_MATMUL"])
     assert qtool.check(result.model, "gpu")["ok"]
     assert not qtool.check(model, "gpu")["ok"]
     assert agreement(model, result.model, arrays) > 90
+
+
+def test_what_the_gpu_would_miscompute_is_written_in_a_form_that_computes_the_same():
+    model, arrays = side_by_side(MISCOMPUTED)
+    result = qtool.quantize(model, arrays, target="gpu", keep_float=["FULLY_CONNECTED"], effort="fast").model
+    assert len(qtool.check(model, "gpu")["findings"]) >= len(MISCOMPUTED) - 2  # two are mended as a precaution
+    assert qtool.check(result, "gpu")["findings"] == []
+    assert agreement(model, result, arrays) > 90
 
 
 def test_a_normalization_that_data_shows_to_be_safe_stays():

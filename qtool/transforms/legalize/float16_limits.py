@@ -16,7 +16,7 @@ from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import clamp, keeps_values, useful_ranges
 
-LARGEST, _SMALLEST_NORMAL = 65504.0, 2.0**-14
+LARGEST, SMALLEST_NORMAL = 65504.0, 2.0**-14
 _SAFE = 2.0**12  # a calibrated square or sum below this can grow sixteenfold on other data
 _MASK = 1e4  # far below any score, and several can be added up
 
@@ -89,7 +89,7 @@ def _repaired_norms(
     for op in filter(_squares, graph.operators):
         if (norm := _norm_from(op, only_reader)) and not _is_safe(norm, stats):
             yield norm.root, _relative_to_peak(norm, Steps(norm.root, stats))
-            if _power(norm.root) == -0.5 and norm.epsilon < _SMALLEST_NORMAL**2:
+            if _power(norm.root) == -0.5 and norm.epsilon < SMALLEST_NORMAL**2:
                 _forget_ranges(norm.root.outputs[0], graph, stats)
 
 
@@ -153,14 +153,14 @@ def _norm_from(square: Operator, only_reader: Mapping[Tensor, Operator]) -> _Nor
 def _is_safe(norm: _Norm, stats: Statistics) -> bool:
     ranges = [stats.ranges.get(t) for t in (norm.square.outputs[0], norm.reduction.outputs[0], norm.root.operand(0))]
     known = [extremes for extremes in ranges if extremes]
-    return known == ranges and all(high < _SAFE for _, high in known) and known[-1][0] > _SMALLEST_NORMAL
+    return known == ranges and all(high < _SAFE for _, high in known) and known[-1][0] > SMALLEST_NORMAL
 
 
 def _relative_to_peak(norm: _Norm, steps: Steps) -> list[Operator]:
     """Divides each row by its largest magnitude before squaring it, which suits any data."""
     each, axes = steps.each, reduced_axes(norm.reduction)
     x = each("SUB", *norm.square.operands) if norm.square.kind == "SQUARED_DIFFERENCE" else norm.square.operand(0)
-    floor = max(math.sqrt(norm.epsilon), _SMALLEST_NORMAL)  # with a smaller epsilon, a row of zeros would overflow
+    floor = max(math.sqrt(norm.epsilon), SMALLEST_NORMAL)  # with a smaller epsilon, a row of zeros would overflow
     # A GPU may divide by way of the reciprocal, which must be a normal number too.
     peak = each("MINIMUM", each("MAXIMUM", steps.reduce("REDUCE_MAX", each("ABS", x), axes), floor), _SAFE)
     mean = steps.reduce("MEAN", each("SQUARE", each("DIV", x, peak)), axes)

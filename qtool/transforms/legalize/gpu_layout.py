@@ -1,0 +1,112 @@
+"""Mends for the way that a GPU lays a tensor out: its first axis is a batch, and its last is stored in fours."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qtool.model import Operator, Tensor, constant
+from qtool.transforms import layers
+from qtool.transforms.editing import Shape
+from qtool.transforms.legalize.float16_limits import LARGEST
+from qtool.transforms.legalize.steps import MOST_AXES, Steps
+
+LANES = 4
+
+
+def has_rows_as_batch(op: Operator) -> bool:
+    """Whether a tensor of fewer than four axes has more than one entry along the first."""
+    return any(0 < len(tensor.shape) < MOST_AXES and tensor.shape[0] > 1 for tensor in op.outputs)
+
+
+def has_constant_rows(op: Operator) -> bool:
+    """Whether it has such rows, and a constant that differs along them."""
+    rank = len(op.outputs[0].shape)
+    return has_rows_as_batch(op) and any(t.is_constant and len(t.shape) == rank and t.shape[0] > 1 for t in op.operands)
+
+
+def misreads_paddings(op: Operator) -> bool:
+    """It takes those of three axes for an image's, and refuses fewer."""
+    return len(op.outputs[0].shape) < MOST_AXES - 1 or has_rows_as_batch(op)
+
+
+def pads_batch(op: Operator) -> bool:
+    return len(op.outputs[0].shape) == MOST_AXES and op.operand(0).shape[:1] != op.outputs[0].shape[:1]
+
+
+def works_on_spare_lanes(op: Operator) -> bool:
+    """Whether its second operand names the last axis, and that does not fill its fours."""
+    (x, axes), rank = op.operands, len(op.operand(0).shape)
+    return bool(rank and x.shape[-1] % LANES and axes.is_constant and rank - 1 in axes.array().ravel() % rank)
+
+
+def reverses_spare_lanes(op: Operator) -> bool:
+    """Within one four, as from RGB to BGR, it is right."""
+    return works_on_spare_lanes(op) and op.operand(0).shape[-1] > LANES
+
+
+def four_axes(shape: Shape) -> Shape:
+    return (1,) * (MOST_AXES - len(shape)) + shape
+
+
+def on_four_axes(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For an elementwise operator, a softmax, a pad or a cumulative sum."""
+    shape, (first, *others) = op.outputs[0].shape, op.operands
+    added = MOST_AXES - len(shape)
+    if op.kind in ("CUMSUM", "PAD", "PADV2", "MIRROR_PAD"):
+        if not others[0].is_constant:
+            return None
+        given = others[0].array()
+        moved = given % len(shape) + added if op.kind == "CUMSUM" else np.pad(given, [(added, 0), (0, 0)])
+        others[0] = steps.integers(moved)
+    else:
+        others = [_lifted(steps, tensor) for tensor in others]
+    return steps.finish(steps.again([_lifted(steps, first), *others], four_axes(shape)))
+
+
+def with_full_lanes(steps: Steps, x: Tensor, value: float) -> Tensor:
+    """On four axes, with `value` in the spare lanes."""
+    x, spare = steps.reshape(x, four_axes(x.shape)), -x.shape[-1] % LANES
+    paddings = [(0, 0), (0, 0), (0, 0), (0, spare)]
+    if x.is_constant:
+        return layers.with_values(x, np.pad(x.real(), paddings, constant_values=value))
+    inputs = [x, steps.integers(paddings), constant(f"{steps.op.name}/filler", value)]
+    return steps.add("PADV2", inputs, (*x.shape[:-1], x.shape[-1] + spare), None)
+
+
+def arg_max_of_full_lanes(steps: Steps, op: Operator) -> list[Operator] | None:
+    """The zeros of the spare lanes would beat negative values."""
+    if op.operand(0).dtype != "float32" or len(op.operand(0).shape) > MOST_AXES:
+        return None
+    x = with_full_lanes(steps, op.operand(0), -LARGEST)
+    return steps.finish(steps.again([x, steps.integers(MOST_AXES - 1)], x.shape[:-1]))
+
+
+def reverse_as_gathers(steps: Steps, op: Operator) -> list[Operator]:
+    x, axes = op.operands
+    for axis in (axes.array().ravel() % len(x.shape)).tolist():
+        x = steps.add("GATHER", [x, steps.integers(np.arange(x.shape[axis])[::-1])], x.shape, x, axis=axis)
+    return steps.finish(x)
+
+
+def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For a BATCH_MATMUL: A X is the transpose of X' A', which is a dense layer."""
+    (matrix, x), result = op.operands, op.outputs[0]
+    if matrix.size != np.prod(matrix.shape[-2:]) or len(x.shape) != len(result.shape):
+        return None
+    order = [*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2]
+    weights = steps.reshape(matrix, matrix.shape[-2:])
+    weights = steps.transpose(weights, (1, 0)) if op.options.get("adj_x") else weights
+    rows = x if op.options.get("adj_y") else steps.transpose(x, order)
+    shape = (*rows.shape[:-1], weights.shape[0])
+    return steps.finish(
+        steps.transpose(steps.add("FULLY_CONNECTED", [rows, weights, None], shape, result, keep_num_dims=True), order)
+    )
+
+
+def _lifted(steps: Steps, x: Tensor) -> Tensor:
+    return x if is_number(x) else steps.reshape(x, four_axes(x.shape))
+
+
+def is_number(tensor: Tensor) -> bool:
+    """It applies to every lane, the spare ones too."""
+    return tensor.is_constant and tensor.size == 1
