@@ -27,6 +27,7 @@ _SAMPLES = 4
 # Sound runtimes round differently, and a model magnifies that as it would one step of noise on its input. A fault is
 # this many times larger in energy than that noise, and than one step of the output, and leaves under 20 dB.
 _MARGIN, _SHARE_OF_SIGNAL = 10, 0.01
+_SHARE_IN_FLOAT16 = 0.1  # its rounding alone left three real models 16 to 19 dB on noise
 _LEAST_PROBABILITY = 2.0**-14  # float16 may make 0 of a smaller one, and noise often gives no other
 _FEWEST_INDICES = 16  # of fewer, a majority may change on ties alone
 _REMEDY = "Quantize the float model for this target, or find the operator by ending the model earlier with --cut-at."
@@ -65,7 +66,7 @@ def run_trial(model: Model, path: Path | None, target: Target, runtime: Runtime)
         return Trial(loaded, False, [finding], warnings)
     if expected is None or any(has_trait(op, Trait.RANDOM) for op in model.operators()):
         return Trial(True, True, [], warnings)
-    return Trial(True, True, list(_differences(model.graphs[0], actual, *expected, runtime.title)), warnings)
+    return Trial(True, True, list(_differences(model.graphs[0], actual, *expected, runtime)), warnings)
 
 
 def load_finding(error: RunError) -> Finding:
@@ -112,13 +113,13 @@ def _outputs(session: Runner, samples: Samples) -> list[Array]:
 
 
 def _differences(
-    graph: Graph, actual: list[Array], expected: list[Array], nudged: list[Array], title: str
+    graph: Graph, actual: list[Array], expected: list[Array], nudged: list[Array], runtime: Runtime
 ) -> Iterator[Finding]:
+    share = _SHARE_IN_FLOAT16 if runtime.is_gpu else _SHARE_OF_SIGNAL
     for tensor, got, wanted, near in zip(graph.outputs, actual, expected, nudged, strict=True):
-        if difference := _difference(
-            _step_of(graph, tensor), got, wanted, near if near.size == wanted.size else wanted
-        ):
-            message = sentence(f"{title} computes this output differently from LiteRT: {difference}")
+        near = near if near.size == wanted.size else wanted
+        if difference := _difference(got, wanted, near, _step_of(graph, tensor), share):
+            message = sentence(f"{runtime.title} computes this output differently from LiteRT: {difference}")
             yield Finding("error", tensor.name, "mismatch", message, _REMEDY, "run")
 
 
@@ -129,7 +130,7 @@ def _step_of(graph: Graph, output: Tensor) -> float:
     return _LEAST_PROBABILITY if last_step(graph, output) in ("LOGISTIC", "SOFTMAX") else 0.0
 
 
-def _difference(step: float, got: Array, wanted: Array, near: Array) -> str | None:
+def _difference(got: Array, wanted: Array, near: Array, step: float, share: float) -> str | None:
     if got.size != wanted.size:
         return f"{got.size} values instead of {wanted.size}"
     if wanted.dtype.kind != "f":
@@ -140,6 +141,6 @@ def _difference(step: float, got: Array, wanted: Array, near: Array) -> str | No
     if not np.isfinite(got).all():
         return "it gives NaN or infinity"
     signal, noise, tolerated = (np.square(values).sum() for values in (wanted, got - wanted, near - wanted))
-    if noise > max(_MARGIN * tolerated, _MARGIN * step**2 * np.count_nonzero(got != wanted), _SHARE_OF_SIGNAL * signal):
+    if noise > max(_MARGIN * tolerated, _MARGIN * step**2 * np.count_nonzero(got != wanted), share * signal):
         return f"they agree to {decibels(signal, noise):.0f} dB on made-up samples"
     return None

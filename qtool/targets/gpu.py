@@ -90,6 +90,16 @@ _QUIRKS = (
         "the GPU needs a computed first operand in {kind}",
         layout.constant_on_the_right,
     ),
+    Quirk(
+        "PADV2",
+        float16_limits.has_infinite_filler,
+        "the GPU cannot pad with a value beyond 65,504",
+        float16_limits.finite_filler,
+    ),
+    Quirk(
+        "SELECT_V2", layout.broadcasts_a_branch, "the GPU broadcasts no branch of {kind}", layout.with_whole_branches
+    ),
+    Quirk("EQUAL NOT_EQUAL", lambda op: op.inputs[0] is op.inputs[1], "the GPU cannot compare a tensor with itself"),
     Quirk("PAD PADV2 MIRROR_PAD", layout.misreads_paddings, f"{_ROWS} {{kind}}", layout.on_four_axes),
     Quirk("PAD PADV2", layout.pads_batch, "the GPU can miscompute a {kind} of the batch", fewer_axes.padding),
     Quirk("CUMSUM", layout.has_rows_as_batch, None, layout.on_four_axes),

@@ -98,6 +98,10 @@ OVERFLOWS = [layer_norm, length, masked, scaled_sum]
 DECLINED = [
     *["BROADCAST_TO", "EXPAND_DIMS", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "RELU_0_TO_1", "SQUEEZE"],
     lambda b: b.op("SOFTMAX", [b.x()], beta=0.3),
+    lambda b: b.op(
+        "REDUCE_MAX", [b.op("PADV2", [b.x(), [[0, 0], *[[1, 1]] * 3], -3e38], (1, 8, 8, 6)), [1, 2, 3]], (1,)
+    ),
+    lambda b: b.op("SELECT_V2", [b.mask(), b.weights(4), b.y((1, 6, 1, 4))], IMAGE),
     lambda b: b.op("MIRROR_PAD", [b.x((1, 9)), [[0, 0], [2, 2]]], (1, 13), mode=0),
     lambda b: b.op("BATCH_MATMUL", [b.weights(7, 5), b.x((1, 5, 6))], (1, 7, 6)),
     lambda b: b.op("ADD", [b.x((1, 4)), b.dense(b.constant(np.ones((1, 8))), 4)]),

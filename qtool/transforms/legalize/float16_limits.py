@@ -51,6 +51,16 @@ def infinite_products(graph: Graph) -> Iterator[Operator]:
     return (op for op in graph.operators if op.kind == "MUL" and any(map(_is_infinite, op.operands)))
 
 
+def has_infinite_filler(pad: Operator) -> bool:
+    """PyTorch's has, ahead of a max pool."""
+    return any(map(_is_infinite, pad.operands[2:]))
+
+
+def finite_filler(steps: Steps, pad: Operator) -> list[Operator]:
+    filler = layers.with_values(pad.operand(2), pad.operand(2).array().clip(-LARGEST, LARGEST))
+    return [pad.replace(inputs=[*pad.inputs[:2], filler])]
+
+
 def _is_infinite(tensor: Tensor) -> bool:
     """Whether it is a constant that float16 cannot hold."""
     return layers.is_float_constant(tensor) and bool(np.abs(tensor.real()).max(initial=0) > LARGEST)

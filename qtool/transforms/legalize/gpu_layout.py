@@ -7,6 +7,7 @@ import numpy as np
 from qtool.model import Operator, Tensor, constant
 from qtool.transforms import layers
 from qtool.transforms.editing import Shape
+from qtool.transforms.legalize.fewer_axes import tiled
 from qtool.transforms.legalize.float16_limits import LARGEST
 from qtool.transforms.legalize.steps import MOST_AXES, Steps
 
@@ -42,6 +43,10 @@ def works_on_spare_lanes(op: Operator) -> bool:
 def reverses_spare_lanes(op: Operator) -> bool:
     """Within one four, as from RGB to BGR, it is right."""
     return works_on_spare_lanes(op) and op.operand(0).shape[-1] > LANES
+
+
+def broadcasts_a_branch(select: Operator) -> bool:
+    return any(x.shape != select.outputs[0].shape and not is_number(x) for x in select.operands[1:])
 
 
 def four_axes(shape: Shape) -> Shape:
@@ -86,6 +91,19 @@ def reverse_as_gathers(steps: Steps, op: Operator) -> list[Operator]:
     for axis in (axes.array().ravel() % len(x.shape)).tolist():
         x = steps.add("GATHER", [x, steps.integers(np.arange(x.shape[axis])[::-1])], x.shape, x, axis=axis)
     return steps.finish(x)
+
+
+def with_whole_branches(steps: Steps, select: Operator) -> list[Operator]:
+    (condition, *branches), shape = select.operands, select.outputs[0].shape
+
+    def whole(x: Tensor) -> Tensor:
+        if x.shape == shape or is_number(x):
+            return x
+        if x.is_constant:
+            return layers.with_values(x, np.broadcast_to(x.array(), shape))
+        return steps.reshape(tiled(steps, x, (1,) * (len(shape) - len(x.shape)) + x.shape, shape), shape)
+
+    return steps.finish(steps.again([condition, *map(whole, branches)], shape))
 
 
 def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
