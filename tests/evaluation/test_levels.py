@@ -33,6 +33,7 @@ ANCHOR_LAYOUTS = {
     "channels last": lambda x: x.reshape(*x.shape[:3], -1),
     "channels first": lambda x: x.reshape(*x.shape[:3], -1).transpose(0, 3, 1, 2),
     "anchors first": lambda x: x.transpose(0, 3, 1, 2, 4),
+    "anchors ahead of rows": lambda x: x.reshape(1, -1, *x.shape[3:]).swapaxes(1, 2),
 }
 
 
@@ -89,6 +90,7 @@ DISTANCE_LAYOUTS = {
     "channels last": lambda x: x,
     "channels first": lambda x: x.transpose(0, 3, 1, 2),
     "rows": lambda x: x.reshape(1, -1, x.shape[3]),
+    "columns": lambda x: x.reshape(1, -1, x.shape[3]).swapaxes(1, 2),
     "rows without a batch": lambda x: x.reshape(-1, x.shape[3]),
 }
 
@@ -102,6 +104,13 @@ def test_distances_count_in_strides_from_the_centre_of_a_cell(layout, bins):
 
     assert guessed(outputs) == "detect"
     assert (corners, kind) == (pytest.approx(np.array([0.5, 2.5, 3.5, 3.5]) / 4), 2)
+
+
+def test_a_box_that_applications_show_at_a_low_score_counts():
+    outputs, lost = with_distances(8), with_distances(8)
+    outputs[3][0, 0, 3, 1] = -0.6  # a chance of 0.35
+
+    assert measured("detect", [outputs], [lost]).result()["ap50"] < 60
 
 
 def test_key_points_are_judged_where_there_is_an_object():
@@ -142,6 +151,11 @@ def test_maps_of_an_open_size_show_no_stride():
         output.shape_signature = (1, -1, -1, output.shape[3])
 
     assert not may_detect(TaskOptions(), graph)
+
+
+def test_a_mask_with_as_many_rows_as_a_grid_has_cells_is_no_detector():
+    b = Builder()
+    assert not may_detect(TaskOptions(), b.model(b.conv(b.input((1, 256, 256, 3)), 1)).graphs[0])
 
 
 def test_other_maps_are_no_detector_s():

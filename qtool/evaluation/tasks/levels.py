@@ -39,14 +39,14 @@ class Map(NamedTuple):
     part: Part
     stride: int
     width: int
-    axis: int  # the first of the grid's two; 0 where the cells are rows already, or each cell is two rows
+    axes: tuple[int, ...]  # of the grid, or one if it is flattened; none where each cell is a row already, or two rows
 
     def of(self, outputs: Outputs) -> Array:
         """[photos, rows, channels]"""
         values = self.part.of(outputs)
-        if not self.axis:
+        if not self.axes:
             return values.reshape(-1, *values.shape[-2:])
-        return np.moveaxis(values, (self.axis, self.axis + 1), (1, 2)).reshape(len(values), -1, self.width)
+        return np.moveaxis(values, self.axes, (1, 2)[: len(self.axes)]).reshape(len(values), -1, self.width)
 
 
 def find_levels(
@@ -74,11 +74,13 @@ def _detector(
     heads = [maps for maps in levels.values() if len(maps) > 1 and any(m.width in _DISTANCE_WIDTHS for m in maps)]
     is_alike = len({tuple(sorted(each.width for each in maps)) for maps in heads}) == 1
     # On one level, PoseNet's maps have the widths of logits too.
-    if is_alike and (len(heads) > 1 or any(each.width == _SIDES and each.axis for each in heads[0])):
+    if is_alike and (len(heads) > 1 or any(each.width == _SIDES and len(each.axes) == 2 for each in heads[0])):
         return DistanceLevels(heads, postprocessing, size)
-    maps = sorted((each for each in wholes if each.axis and each.stride > _STRIDES[0]), key=lambda each: each.stride)
+    maps = sorted((each for each in wholes if each.axes and each.stride > _STRIDES[0]), key=lambda each: each.stride)
     is_one_head = len({each.width for each in maps}) == 1 and len({each.stride for each in maps}) == len(maps)
-    return AnchorLevels(maps, postprocessing, size) if is_one_head and _anchor_counts(maps[0]) else None
+    # Alone, a flattened grid is more likely a mask that has as many rows as some grid has cells.
+    is_grid = is_one_head and (len(maps) > 1 or len(maps[0].axes) == 2)
+    return AnchorLevels(maps, postprocessing, size) if is_grid and _anchor_counts(maps[0]) else None
 
 
 def _maps(graph: Graph, parts: Sequence[Part], size: tuple[int, int]) -> list[Map]:
@@ -91,13 +93,14 @@ def _maps(graph: Graph, parts: Sequence[Part], size: tuple[int, int]) -> list[Ma
             if min(grid) < 2:
                 break
             if len(shape) in (2, 3) and shape[-2] in (math.prod(grid), 2 * math.prod(grid)):
-                found.append(Map(part, stride, shape[-1], 0))
-            axes = (axis for axis in range(1, len(shape) - 1) if len(shape) > 3 and shape[axis : axis + 2] == grid)
-            found += [Map(part, stride, math.prod(shape[1:]) // math.prod(grid), axis) for axis in axes]
+                found.append(Map(part, stride, shape[-1], ()))
+            places: list[tuple[int, ...]] = [(2,)] if len(shape) in (3, 4) and shape[2] == math.prod(grid) else []
+            places += [(at, at + 1) for at in range(1, len(shape) - 1) if len(shape) > 3 and shape[at : at + 2] == grid]
+            found += [Map(part, stride, math.prod(shape[1:]) // math.prod(grid), axes) for axes in places]
         readings += [found] if found and math.prod(shape) else []
     # 80 classes on a grid of 80 by 80 may come first or last, so the other maps decide.
-    usual = next((found[0].axis for found in readings if len(found) == 1), 1)
-    return [min(found, key=lambda each: each.axis != usual) for found in readings]
+    usual = next((found[0].axes for found in readings if len(found) == 1), (1, 2))
+    return [min(found, key=lambda each: (each.axes != usual, len(each.axes) == 1)) for found in readings]
 
 
 def _anchor_counts(level: Map) -> list[int]:
@@ -180,7 +183,9 @@ class DistanceLevels(Detector):
     ) -> None:
         self._levels, self._postprocessing, self._size = levels, postprocessing, size
         self.positions = sorted({each.part.output for maps in levels for each in maps})
-        self.confident = 0.25 if any(each.width == _DISTANCE_WIDTHS[0] for each in levels[0]) else 0.5
+        widths = {each.width for each in levels[0]}
+        is_for_faces = 1 in widths and _DISTANCE_WIDTHS[0] not in widths  # as SCRFD and YuNet are
+        self.confident = 0.5 if is_for_faces else 0.25
         self._heads: list[_Head] = []
 
     def detect(
