@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -123,6 +124,20 @@ def test_a_sigmoid_that_sees_nothing_may_be_off_by_its_own_error_and_no_more():
     assert _agrees(faint, faint + 1e-7, 1e-3, ranks_rows=False)
     assert not _agrees(faint, faint * 1.1, 1e-3, ranks_rows=False)
     assert not _agrees(faint / 1e3, faint * 0, 1e-3, ranks_rows=False)
+
+
+@pytest.mark.parametrize(("shift", "is_right"), [(-14.5, True), (-4.0, False)])
+def test_a_sigmoid_that_is_all_within_the_original_s_own_error_tells_nothing(shift, is_right):
+    save_onnx(
+        "g (float[1,64] x) => (float[1,64] y) { t = Tanh(x) s = Add(t, shift) y = Sigmoid(s) }",
+        {"shift": np.float32([-14.5])},
+    )
+    flags, b = converter(), Builder()
+    logits = b.op("ADD", [b.op("TANH", [b.input((1, 64), name="x")]), shift])
+    qtool.save(b.model(b.op("LOGISTIC", [logits], name="y")), "made.tflite")
+
+    with nullcontext() if is_right else pytest.raises(qtool.FileError, match="differs"):
+        assert converted("model.onnx", {"converter": flags[1]})[0].conversion
 
 
 def test_a_scalar_may_get_an_axis():

@@ -10,6 +10,7 @@ import numpy as np
 
 from qtool.api.onnx.original import Original
 from qtool.errors import FileError
+from qtool.evaluation.postprocessing import last_step
 from qtool.model import Array, Model, Tensor
 from qtool.model.conversion import OriginalPort
 from qtool.runtime.litert import Program
@@ -49,6 +50,8 @@ def matched_ports(original: Original, model: Model, file: Path) -> tuple[Ports, 
             found: Ports = {}
             for position, (tensor, name) in enumerate(outputs.items()):
                 pairs = [(trial.outputs[name], got[position]) for trial, got in zip(trials, results, strict=True)]
+                if last_step(graph, tensor) == "LOGISTIC":
+                    pairs = [(_above_noise(wanted), _above_noise(got)) for wanted, got in pairs]
                 if (axes := _agreeing_layout(pairs, tolerance, ranks_rows)) is None:
                     faults.append(f"its output {name!r} differs from ONNX Runtime's {_difference(pairs)}")
                     break
@@ -58,6 +61,11 @@ def matched_ports(original: Original, model: Model, file: Path) -> tuple[Ports, 
     shapes = [list(tensor.shape) for tensor in inputs], [list(original.shapes[name]) for name in inputs.values()]
     cause = faults[0] if faults else "its inputs have the shapes {}, not {}".format(*shapes)
     raise FileError(file, cause, "")
+
+
+def _above_noise(chances: Array) -> Array:
+    """A sigmoid that sees nothing is all within ONNX Runtime's own error."""
+    return np.maximum(chances, _SIGMOID_ERROR / _FLOAT16_TOLERANCE)
 
 
 def _with_axis(tensor: Tensor, values: Array) -> Array:
