@@ -25,6 +25,7 @@ from qtool.transforms.canonicalize.drop_identities import drop_identities, drop_
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fuse import fuse
+from qtool.transforms.canonicalize.infer_shapes import MAX_FOLDED
 from qtool.transforms.canonicalize.inline_composites import inline_composites
 from qtool.transforms.canonicalize.narrow_ids import narrow_ids
 from qtool.transforms.canonicalize.precompute import fold_indices, fold_tables
@@ -45,7 +46,7 @@ from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import legalize
 from qtool.transforms.legalize.tile_as_resize import tile_as_resize
 from qtool.transforms.legalize.unroll_loops import unroll_loops
-from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
+from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL, window_values
 from qtool.transforms.patterns.curves import ACTIVATIONS
 from qtool.transforms.patterns.matcher import Context, replace_patterns
 from qtool.transforms.patterns.unit_length import UNIT_LENGTH
@@ -155,7 +156,8 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     fold_tables(model, probe, matches.keep)
     for graph in model.graphs:
-        fold_indices(graph, probe, runs)
+        # An adaptive pool is recognized only once its indices and masks are constants, and then they go.
+        fold_indices(graph, probe, runs, max([MAX_FOLDED, *map(window_values, graph.operators)]))
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
         pad_pools_with_zeros(graph)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.plan import prepare
 from qtool.runtime.probe import run_part
 from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
 from qtool.transforms.patterns.curves import ACTIVATIONS
@@ -181,6 +182,24 @@ def test_only_the_windows_of_adaptive_pooling_become_means(overshoot):
     arrays = noise_for(model)
     result = qtool.quantize(model, arrays, prefer="integer", effort="fast").model
     assert ("GATHER_ND" in kinds(result), "BROADCAST_TO" in kinds(result)) == (bool(overshoot), False)
+    assert fidelity(model, result, arrays) > 30
+
+
+def test_a_pool_with_too_many_indices_to_fold_for_their_own_sake_is_recognized(monkeypatch):
+    monkeypatch.setattr(prepare, "MAX_FOLDED", 16)
+    model = model_of(adaptive_pool)
+    assert "GATHER_ND" not in kinds(qtool.quantize(model, noise_for(model), effort="fast").model)
+
+
+@pytest.mark.parametrize("taken", [slice(None), slice(12), slice(12, None)])
+def test_a_channel_shuffle_is_one_transposition_on_an_npu(taken):
+    b = Builder()
+    order = np.arange(24).reshape(2, 12).T.ravel()[taken]
+    model = b.model(b.conv(b.op("GATHER", [b.input((1, 4, 4, 24)), order], (1, 4, 4, order.size), axis=3), 8))
+    arrays = noise_for(model)
+    result = qtool.quantize(model, arrays, target="npu", effort="fast").model
+    assert (kinds(result).count("TRANSPOSE"), "GATHER" in kinds(result)) == (1, False)
+    assert len(kinds(result)) <= 6
     assert fidelity(model, result, arrays) > 30
 
 

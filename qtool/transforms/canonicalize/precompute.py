@@ -15,15 +15,15 @@ from qtool.transforms.editing import prune, redirect_readers
 _NOT_CONSTANT = Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE | Trait.CONVERTS
 
 
-def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool]) -> None:
-    """Also what follows from them, unless it is large, and any work on constants but what the target `runs`."""
+def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], most: int = MAX_FOLDED) -> None:
+    """Also what follows from them, up to `most` values, and any work on constants but what the target `runs`."""
     folded: dict[Tensor, Tensor] = {}
     kept = []
     for op in graph.operators:
         follows = not folded.keys().isdisjoint(op.operands)
         op.inputs = [tensor and folded.get(tensor, tensor) for tensor in op.inputs]
         is_index = follows or op.kind == "CAST" or any(map(_is_whole, op.outputs))
-        is_small = sum(tensor.size for tensor in op.outputs) <= MAX_FOLDED
+        is_small = sum(tensor.size for tensor in op.outputs) <= most
         facts = probe(op) if _is_constant(op, graph) and ((is_index and is_small) or not runs(op)) else ()
         if facts and len(facts) == len(op.outputs):
             folded |= {t: constant(t.name, fact.values, t.dtype) for t, fact in zip(op.outputs, facts, strict=True)}

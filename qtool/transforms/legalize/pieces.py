@@ -16,6 +16,7 @@ from qtool.transforms.legalize.fewer_axes import tiled
 from qtool.transforms.legalize.steps import Steps, around, runs_of
 
 MOST_JOINED = 6  # onert-micro's limit, which is the lowest
+_FEWEST_SHUFFLED = 8  # for fewer rows, slices cost no more than a TRANSPOSE
 _MOST_SLICES = 256  # for one operator: each is a pass of its own on an NPU, and a few hundred bytes of the file
 
 
@@ -113,7 +114,19 @@ def gather_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
     before, length, after = shape
     if rows.size > length and np.array_equal(rows, np.arange(length).repeat(rows.size // length)):  # an upsampling
         return steps.finish(steps.repeat(steps.reshape(x, (before * length, after)), 1, rows.size // length))
+    if shuffle := _as_shuffle(rows, length):
+        groups, rows = shuffle
+        x = steps.transpose(steps.reshape(x, (before, groups, length // groups, after)), (0, 2, 1, 3))
     return _taken(steps, steps.reshape(x, shape), {1: rows})
+
+
+def _as_shuffle(rows: Array, length: int) -> tuple[int, Array] | None:
+    """The groups of a channel shuffle, if that makes one run of these many scattered rows, and that run."""
+    for groups in (count for count in range(2, length) if length % count == 0 and rows.size >= _FEWEST_SHUFFLED):
+        places = rows % (length // groups) * groups + rows // (length // groups)
+        if (np.diff(places) == 1).all():
+            return groups, places
+    return None
 
 
 def as_rows(op: Operator) -> tuple[Shape, Array]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from qtool.model import Operator, Tensor, constant
+from qtool.model.names import readable
 from qtool.operators import Range
 from qtool.transforms.editing import Shape, reduced_shape, resized
 from qtool.transforms.layers import with_values
@@ -50,7 +51,8 @@ class Steps:
         return result
 
     def integers(self, values: Any) -> Tensor:
-        return constant(f"{self.op.name}/parameter_{len(self.operators)}", values, "int32")
+        """Under a short name, since a few hundred long ones can outweigh the weights."""
+        return constant(f"{readable(self.op.name)}/parameter_{len(self.operators)}", values, "int32")
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape == shape:

@@ -18,10 +18,14 @@ from qtool.transforms.legalize.steps import Steps, around
 from qtool.transforms.patterns.matcher import Context, Part, Pattern, Spelling
 
 
+def window_values(op: Operator) -> int:
+    """Those that it gathers, if its indices have two axes for each indexed one: which window, and where in it."""
+    shape = op.operand(1).shape if op.kind == "GATHER_ND" else ()
+    return max(op.outputs[0].size, math.prod(shape)) if shape and len(shape) == 2 * shape[-1] + 1 else 0
+
+
 def _gathers_windows(op: Operator) -> bool:
-    """Its indices have two axes for each one that they index: which window, and where in it."""
-    shape = op.operand(1).shape if op.kind == "GATHER_ND" and op.operand(1).is_constant else ()
-    return bool(shape) and len(shape) == 2 * shape[-1] + 1
+    return bool(window_values(op)) and op.operand(1).is_constant
 
 
 def _belongs(op: Operator) -> bool:
