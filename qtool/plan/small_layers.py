@@ -6,6 +6,8 @@ as the first depthwise filters of a MobileNet.
 
 from __future__ import annotations
 
+import numpy as np
+
 from qtool.model import Operator
 from qtool.options.rules import Choice
 from qtool.plan.decision import Decision
@@ -35,7 +37,8 @@ def small_layers(prepared: Prepared) -> dict[Operator, Decision]:
     for group in sorted((each for each in groups if each.is_editable and all(map(may_stay, each.layers))), key=_added):
         if (room := room - max(_added(group), 0)) < 0:
             break
-        kept += group.layers
+        if np.isfinite(layers.weights_of(group.layers[0]).real()).all():  # or quantizing them tells the user
+            kept += group.layers
     return dict.fromkeys(kept, Decision("float32", "its weights are so few that int8 would save next to nothing"))
 
 

@@ -14,11 +14,11 @@ from qtool.plan.decision import Decision
 from qtool.plan.distances import scores_anomalies
 from qtool.plan.min_cut import cheapest_split, saving
 from qtool.plan.prepared import Prepared
-from qtool.targets.costs import Kernel, is_noticeable
+from qtool.targets.costs import Costs, Kernel, is_noticeable
 from qtool.targets.cpus import GENERIC
 from qtool.targets.modes import STATIC
 from qtool.targets.xnnpack import XNNPACK
-from qtool.transforms.layers import is_float_constant
+from qtool.transforms.layers import conv_groups, is_float_constant
 
 
 def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
@@ -45,10 +45,23 @@ def with_float_activations(prepared: Prepared, op: Operator) -> str:
         return "float32"
     if target.refusal(op, "dynamic") or costs.ends_float16(Kernel(op, "dynamic")):
         return "weight-only"
+    if op.kind == "DEPTHWISE_CONV_2D" and op.outputs[0].shape[1:3] == (1, 1):
+        return "weight-only"  # it takes no time, and dynamic range would give its uneven channels one scale
     if op in prepared.layers_too_small_to_unpack:
         return "dynamic"
-    dynamic, unpacked = (costs.nanoseconds(kernel_for(prepared, op, each)) for each in ("dynamic", "weight-only"))
-    return "weight-only" if unpacked < dynamic else "dynamic"
+    return "weight-only" if _gain_of_unpacking(prepared, op, costs) > 0 else "dynamic"
+
+
+def _gain_of_unpacking(prepared: Prepared, op: Operator, costs: Costs) -> float:
+    """Over dynamic range, in nanoseconds. In both forms, a grouped 1x1 CONV_2D is written as one for each group."""
+    groups = conv_groups(op) if op.kind == "CONV_2D" and op.operand(1).shape[1:3] == (1, 1) else 1
+    kernels = [kernel_for(prepared, op, each) for each in ("dynamic", "weight-only")]
+    if groups > 1:
+        x, y = (t.replace(shape=(*t.shape[:-1], t.shape[-1] // groups)) for t in (op.operand(0), op.outputs[0]))
+        weights = op.operand(1).replace(shape=(y.shape[-1], 1, 1, x.shape[-1]))
+        kernels = [kernel._replace(op=op.replace(inputs=[x, weights], outputs=[y])) for kernel in kernels]
+    dynamic, unpacked = map(costs.nanoseconds, kernels)
+    return groups * (dynamic - unpacked)
 
 
 def may_leave_integers(prepared: Prepared, op: Operator) -> bool:
@@ -115,7 +128,10 @@ def faster_precisions(
 def unpacked_layers(
     prepared: Prepared, graph: Graph, decisions: Mapping[Operator, Decision]
 ) -> dict[Operator, Decision]:
-    """In dynamic range: the layers that are faster in float, with their small weights unpacked as the model loads."""
+    """In dynamic range: the layers that are faster in float, with their small weights unpacked as the model loads.
+
+    However little that gains, a DEPTHWISE_CONV_2D is among them, since it is also more accurate so.
+    """
     costs = prepared.settings.costs
     assert costs is not None
     times = {op: costs.nanoseconds(kernel_for(prepared, op, decision.precision)) for op, decision in decisions.items()}
@@ -124,9 +140,10 @@ def unpacked_layers(
         for op in decisions
         if decisions[op].precision == "dynamic" and with_float_activations(prepared, op) == "weight-only"
     ]
-    gain = sum(times[op] - costs.nanoseconds(kernel_for(prepared, op, "weight-only")) for op in slow)
+    gain = sum(_gain_of_unpacking(prepared, op, costs) for op in slow)
     decision = Decision("weight-only", "its dynamic range kernel is slower than the float one", for_speed=True)
-    return dict.fromkeys(slow, decision) if costs.is_worth_floats(gain, sum(times.values()), graph) else {}
+    is_worth_it = costs.is_worth_floats(gain, sum(times.values()), graph)
+    return {op: decision for op in slow if is_worth_it or op.kind == "DEPTHWISE_CONV_2D"}
 
 
 def _has_weights(op: Operator) -> bool:

@@ -106,8 +106,9 @@ class Climb:
         latest = next((each for each in reversed(self._attempts) if 1 < each.error < math.inf), None)
         # Without a plain form to fall back on, giving up costs the most bytes.
         for _ in range(self._settings.effort.fits * (1 if plain else 2)):
-            error = self._draft_error(latest) if latest else 0
-            slope = max((latest.error - floor) / error, _LEAST_LEFT) if latest and error else _LEFT_BY_A_FIT
+            slope = self._left_by_a_fit(latest, floor)
+            if latest and latest.error <= 1 and (lowest := self._attempts[0]).form is _LOWEST:
+                slope = max(slope, self._left_by_a_fit(lowest, floor))  # or its room would lead back to that miss
             # Where a mix with room to spare would gain too little, one that may just pass is worth a fit.
             aims = (_AIM,) if latest and latest.error <= 1 else (_AIM, 1 if latest else _DOUBT)
             mixes = (self._cheapest_mix((aim - floor) / slope, plain) for aim in aims)
@@ -116,6 +117,11 @@ class Climb:
             latest = self._attempt(form)
             if _ROOMY <= latest.error <= 1 or latest.error == math.inf:
                 return
+
+    def _left_by_a_fit(self, attempt: _Attempt | None, floor: float) -> float:
+        """Of its draft's error, as a share."""
+        error = self._draft_error(attempt) if attempt else 0
+        return max((attempt.error - floor) / error, _LEAST_LEFT) if attempt and error else _LEFT_BY_A_FIT
 
     def _is_worth_mixing(self, plain: Form) -> bool:
         """With the lowest rung. A mix tends to save a third of the gap, and that must be clearly faster."""

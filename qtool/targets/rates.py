@@ -55,11 +55,13 @@ class Rate(NamedTuple):
     weight: float = 0  # fetching it, which is all that matters for a single row
     tile_depth: int = 1
     tile_channels: int = 1
+    hidden: float = 0  # of the time for rows and inputs, behind each product: a wide layer makes up for them
 
     def nanoseconds(self, work: Work) -> float:
         values = work.values / work.channels * _padded(work.channels, self.tile_channels)
         each = self.value + self.product * work.taps * _padded(work.depth, self.tile_depth)
-        return values * each + work.inputs * self.input + work.rows * self.row + work.weights * self.weight
+        ahead = max(work.inputs * self.input + work.rows * self.row - self.hidden * values * work.depth, 0)
+        return values * each + ahead + work.weights * self.weight
 
 
 def _padded(count: int, tile: int) -> int:

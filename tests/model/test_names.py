@@ -64,7 +64,8 @@ def test_a_glob_reads_short_names_only_if_it_matches_no_full_one():
     model, *_ = network([LINEAR.format(1), LINEAR.format(2), "blocks.own"])
 
     def kept(glob):
-        return [op["short_name"] for op in qtool.quantize(model, keep_float=[glob]).report["wide_operators"]]
+        report = qtool.quantize(model, keep_float=[glob], mode="dynamic").report
+        return [op["short_name"] for op in report["wide_operators"]]
 
     assert kept("blocks.?.fc") == ["blocks.1.fc", "blocks.2.fc"]
     assert kept("blocks.*") == ["blocks.own"]

@@ -207,3 +207,24 @@ def test_int4_weights_do_not_cost_the_delegate_for_a_little_accuracy():
     model = b.model(b.dense(b.op("GELU", [b.input((1, 48, 256))]), 256, weights=b.weights(256, 256) * (sizes == 1)))
     result = qtool.quantize(model, np.float32(b.samples(24)[0] * sizes), weights="int4", allow_broken=True)
     assert undelegated(result.model) == []
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "form"), [(8, 1, "weight-only"), (256, 1, "dynamic"), (48, 2, "weight-only")]
+)
+def test_dynamic_range_is_not_used_where_scaling_each_pixel_costs_more_than_it_saves(channels, groups, form):
+    b = Builder()
+    y = b.input((1, 56, 56, channels))
+    model = b.model(b.conv(y, channels, size=1, weights=b.weights(channels, 1, 1, channels // groups)))
+
+    assert qtool.quantize(model, effort="fast").report["operators"] == {form: 1}
+
+
+def test_a_filter_as_large_as_the_image_keeps_its_small_channels_without_data(tmp_path):
+    b = Builder()
+    gains = np.float32([300, *[1] * 63])
+    x = b.conv(b.input((1, 7, 7, 64)), 64, size=1, weights=np.diag(gains)[:, None, None], bias=np.zeros(64))
+    options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "depth_multiplier": 1}
+    y = b.op("DEPTHWISE_CONV_2D", [x, b.weights(1, 7, 7, 64) / gains, np.zeros(64)], (1, 1, 1, 64), **options)
+
+    assert trial(tmp_path, b.model(y), b.samples(8), calibration=None).sqnr > 30
