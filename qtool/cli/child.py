@@ -31,7 +31,8 @@ _ABANDONED = 99
 _SECONDS_TO_LEAVE_NATIVE_CODE = 0.5
 # Imports and graphs are many objects and hardly any garbage. Collecting as often as usual takes up to a sixth of a run.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-_MALLOC_SETTINGS = {-1: 128 << 20, -2: 16 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
+# M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD and M_ARENA_MAX. In one arena, a thread reuses what another has freed.
+_MALLOC_SETTINGS = {-1: 128 << 20, -2: 16 << 20, -3: 32 << 20, -8: 1}
 
 
 class _Supervisor:

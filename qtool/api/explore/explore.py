@@ -115,7 +115,7 @@ class _Explorer:
     def run(self) -> list[Candidate]:
         target, has_data = self.settings.target, self._calibration is not None and not self._plain.package
         default = forms.default_form(target, has_data)
-        made = [self._candidate(default)]
+        made = [self._candidate(default, self._plain)]
         first, report = made[0]
         if forms.is_mixed(report):
             first["name"] = "mixed"
@@ -125,6 +125,10 @@ class _Explorer:
                 made += self._try(forms.Form("integer", {"prefer": "integer"}), report)
         for form in forms.other_forms(self._plain.model, target, default, report, has_data):
             made += self._try(form, report)
+        if self._test is not None and target.runtime and target.runtime.is_gpu and not target.runtime.is_installed():
+            self.diagnostics += coded(
+                "runtime", "LiteRT finds no GPU, so the test samples ran on the CPU, where dynamic range loses more."
+            )
         if 0 < self.samples["count"] < self._few:
             self.diagnostics += coded(
                 "few-samples",
@@ -139,7 +143,7 @@ class _Explorer:
             if forms.repeats_default(request := self._request(form.options), default):
                 return []
             if not forms.takes_too_long(request):
-                return [self._candidate(form)]
+                return [self._candidate(form, request)]
             why = (
                 f": {self.settings.target.title} runs it many times slower than float, so it would take long to make. "
                 f"`qtool quantize {shlex.join(_flags(form.options))}` makes it."
@@ -161,13 +165,12 @@ class _Explorer:
         given = {"calibration": self._calibration, "allow_broken": True}  # such a form is listed, as poor
         return make_request(self._model, None, self._quantizing | options | given)
 
-    def _candidate(self, form: forms.Form) -> _Made:
+    def _candidate(self, form: forms.Form, request: Request) -> _Made:
         def progress(step: str, done: int, total: int) -> None:
             self._progress(f"Trying {shlex.join(_flags(form.options)) or 'the default'} ({step.lower()})", done, total)
 
         path = self._scratch / f"{len(os.listdir(self._scratch))}.{self._plain.extension}"
-        request = self._request(form.options)._replace(output=path)
-        report = run_pipeline(request, progress, self._shared).report
+        report = run_pipeline(request._replace(output=path), progress, self._shared).report
         measured: QuantizeReport | CompareReport = report
         if self._test is not None:
             # Only LiteRT is sure to have a custom operator, such as an SSD's last.
