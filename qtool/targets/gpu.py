@@ -13,11 +13,11 @@ from qtool.targets import gpu_hazards
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.litert import LITERT
-from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes, shared_quirks
+from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes, pads_by_its_input, shared_quirks
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.transforms.canonicalize.fold_constants import real_slabs
-from qtool.transforms.legalize import arithmetic, fewer_axes, float16_limits, gathers, pieces, poles
+from qtool.transforms.legalize import arithmetic, fewer_axes, float16_limits, gathers, pieces, poles, windows
 from qtool.transforms.legalize import gpu_layout as layout
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
 from qtool.transforms.legalize.spellings import matmuls_as_dense
@@ -99,6 +99,14 @@ _QUIRKS = (
     Quirk(
         "SELECT_V2", layout.broadcasts_a_branch, "the GPU broadcasts no branch of {kind}", layout.with_whole_branches
     ),
+    Quirk(
+        "TRANSPOSE_CONV",
+        pads_by_its_input,
+        "the GPU pads this TRANSPOSE_CONV wrongly, by the size of its input",
+        windows.crop_afterwards,
+    ),
+    Quirk("PRELU", layout.has_other_slopes, "the GPU needs a slope for each channel in PRELU", layout.slopes_apart),
+    Quirk("BATCH_MATMUL", lambda op: op.inputs[0] is op.inputs[1], None, arithmetic.transposed_operands),
     Quirk("EQUAL NOT_EQUAL", lambda op: op.inputs[0] is op.inputs[1], "the GPU cannot compare a tensor with itself"),
     Quirk("PAD PADV2 MIRROR_PAD", layout.misreads_paddings, f"{_ROWS} {{kind}}", layout.on_four_axes),
     Quirk("PAD PADV2", layout.pads_batch, "the GPU can miscompute a {kind} of the batch", fewer_axes.padding),

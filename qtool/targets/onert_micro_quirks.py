@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from qtool.model import Graph, Operator
 from qtool.operators import Trait, has_trait
 from qtool.targets.finding import Finding
-from qtool.targets.quirks import Quirk, always, broadcasts_many_axes, is_grouped, lacks_type, shared_quirks
+from qtool.targets.quirks import (
+    Quirk,
+    always,
+    broadcasts_many_axes,
+    is_grouped,
+    lacks_type,
+    pads_by_its_input,
+    shared_quirks,
+)
 from qtool.targets.view import OperatorView, zero_point
 from qtool.transforms.legalize import arithmetic, fewer_axes, pieces, windows
 
@@ -35,15 +43,6 @@ def _has_unusual_axes(op: Operator) -> bool:
 def _splits_unusually(op: Operator) -> bool:
     uneven = len({part.shape for part in op.outputs}) > 1
     return uneven or len(op.outputs) > _MOST_OUTPUTS or (pieces.split_axis(op) or 0) < 0
-
-
-def _pads_by_its_input(op: Operator) -> bool:
-    source, result = op.operand(2), op.outputs[0]
-    if len(source.shape) != 4 or len(result.shape) != 4:
-        return False
-    return any(
-        windows.leading_padding(op, source, axis) != windows.leading_padding(op, result, axis) for axis in (1, 2)
-    )
 
 
 def _broadcasts_batches(op: Operator) -> bool:
@@ -81,7 +80,7 @@ QUIRKS = (
     Quirk(_CONVOLUTIONS, lambda op: op.activation in ("TANH", "SIGN_BIT"), "onert-micro fuses only clamps into {kind}"),
     Quirk(
         "TRANSPOSE_CONV",
-        _pads_by_its_input,
+        pads_by_its_input,
         "onert-micro pads this TRANSPOSE_CONV wrongly, by the size of its input",
         windows.crop_afterwards,
     ),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qtool.model import Operator
 from qtool.operators import Trait, has_trait
-from qtool.transforms.legalize import fewer_axes, pieces
+from qtool.transforms.legalize import fewer_axes, pieces, windows
 from qtool.transforms.legalize.steps import MOST_AXES, RewritePattern
 
 
@@ -47,6 +47,15 @@ def has_implied_axes(op: Operator) -> bool:
     """Of a STRIDED_SLICE."""
     masks = op.options.get("ellipsis_mask") or op.options.get("new_axis_mask")
     return bool(masks) or op.operand(1).size < len(op.operand(0).shape)
+
+
+def pads_by_its_input(op: Operator) -> bool:
+    source, result = op.operand(2), op.outputs[0]
+    if len(source.shape) != 4 or len(result.shape) != 4:
+        return False
+    return any(
+        windows.leading_padding(op, source, axis) != windows.leading_padding(op, result, axis) for axis in (1, 2)
+    )
 
 
 def lacks_type(title: str, dtype: str, kinds: str) -> Quirk:

@@ -98,6 +98,9 @@ OVERFLOWS = [layer_norm, length, masked, scaled_sum]
 DECLINED = [
     *["BROADCAST_TO", "EXPAND_DIMS", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "RELU_0_TO_1", "SQUEEZE"],
     lambda b: b.op("SOFTMAX", [b.x()], beta=0.3),
+    lambda b: b.op("PRELU", [b.x(), [0.25]]),
+    lambda b: b.op("PRELU", [b.x(), b.weights(6, 1, 1)]),
+    lambda b: b.op("BATCH_MATMUL", [b.x(ROWS)] * 2, (1, 4, 4), adj_y=True),
     lambda b: b.op(
         "REDUCE_MAX", [b.op("PADV2", [b.x(), [[0, 0], *[[1, 1]] * 3], -3e38], (1, 8, 8, 6)), [1, 2, 3]], (1,)
     ),
@@ -139,6 +142,14 @@ MISCOMPUTED = [
     lambda b: b.op("REVERSE_V2", [b.x((1, 4, 4, 6)), [3]], (1, 4, 4, 6)),
     lambda b: b.op("CAST", [b.op("ARG_MAX", [b.x((1, 4, 3), -9, -1), 2], (1, 4), "int32", output_type="int32")]),
     _swapped_halves,
+    lambda b: b.op(
+        "TRANSPOSE_CONV",
+        [[1, 14, 14, 4], np.sign(b.weights(4, 3, 3, 4)), b.x((1, 7, 7, 4))],
+        (1, 14, 14, 4),
+        padding="SAME",
+        stride_h=2,
+        stride_w=2,
+    ),
 ]
 
 

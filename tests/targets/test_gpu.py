@@ -82,7 +82,9 @@ def test_what_is_legalized_computes_the_same(has_data):
 
 def test_what_the_gpu_would_miscompute_is_written_in_a_form_that_computes_the_same():
     model, arrays = side_by_side(MISCOMPUTED)
-    result = qtool.quantize(model, arrays, target="gpu", keep_float=["FULLY_CONNECTED"], effort="fast").model
+    result = qtool.quantize(
+        model, arrays, target="gpu", keep_float=["FULLY_CONNECTED", "TRANSPOSE_CONV"], effort="fast"
+    ).model
     assert len(qtool.check(model, "gpu")["findings"]) >= len(MISCOMPUTED) - 2  # two are mended as a precaution
     assert qtool.check(result, "gpu")["findings"] == []
     assert agreement(model, result, arrays) > 90

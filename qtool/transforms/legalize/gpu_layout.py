@@ -49,6 +49,13 @@ def broadcasts_a_branch(select: Operator) -> bool:
     return any(x.shape != select.outputs[0].shape and not is_number(x) for x in select.operands[1:])
 
 
+def has_other_slopes(prelu: Operator) -> bool:
+    """Than one for each channel, or for each value of one image."""
+    x, slopes = prelu.operands
+    is_by_channel = len(x.shape) > 1 and slopes.shape[-1:] == x.shape[-1:] == (slopes.size,)
+    return bool(x.shape) and not (is_by_channel or (1, *slopes.shape) == x.shape == four_axes(x.shape))
+
+
 def four_axes(shape: Shape) -> Shape:
     return (1,) * (MOST_AXES - len(shape)) + shape
 
@@ -104,6 +111,14 @@ def with_whole_branches(steps: Steps, select: Operator) -> list[Operator]:
         return steps.reshape(tiled(steps, x, (1,) * (len(shape) - len(x.shape)) + x.shape, shape), shape)
 
     return steps.finish(steps.again([condition, *map(whole, branches)], shape))
+
+
+def slopes_apart(steps: Steps, prelu: Operator) -> list[Operator]:
+    """PyTorch's PReLU has one slope by default, and with its channels first they lie along another axis."""
+    (x, slopes), each = prelu.operands, steps.each
+    if is_number(slopes) and len(x.shape) > 1:
+        return [prelu.replace(inputs=[x, layers.with_values(slopes, np.full(x.shape[-1], slopes.real().item()))])]
+    return steps.finish(each("ADD", each("RELU", x), each("MUL", each("MINIMUM", x, 0.0), slopes)))
 
 
 def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
