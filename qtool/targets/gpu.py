@@ -101,7 +101,7 @@ _QUIRKS = (
     ),
     Quirk(
         "TRANSPOSE_CONV",
-        pads_by_its_input,
+        lambda op: op.options.get("padding", "SAME") == "SAME" and pads_by_its_input(op),
         "the GPU pads this TRANSPOSE_CONV wrongly, by the size of its input",
         windows.crop_afterwards,
     ),

@@ -121,6 +121,13 @@ def _summed(pole, shape=(1, 3, 3, 5)):
     return lambda b: b.dense(pole(b, b.x(shape, 0.5, 2)), 8)
 
 
+def _upsampling(side, size, stride):
+    shape, options = (1, side * stride, side * stride, 4), {"padding": "SAME", "stride_h": stride, "stride_w": stride}
+    return lambda b: b.op(
+        "TRANSPOSE_CONV", [shape, b.weights(4, size, size, 4), b.x((1, side, side, 4))], shape, **options
+    )
+
+
 def _swapped_halves(b):
     x, parts = b.op("MUL", [b.x(), 1.5]), [Tensor(f"half{at}", (*IMAGE[:3], 2)) for at in range(2)]
     b.graph.operators.append(Operator("SPLIT", [b.constant(3, "int32"), x], parts, {"num_splits": 2}))
@@ -142,14 +149,8 @@ MISCOMPUTED = [
     lambda b: b.op("REVERSE_V2", [b.x((1, 4, 4, 6)), [3]], (1, 4, 4, 6)),
     lambda b: b.op("CAST", [b.op("ARG_MAX", [b.x((1, 4, 3), -9, -1), 2], (1, 4), "int32", output_type="int32")]),
     _swapped_halves,
-    lambda b: b.op(
-        "TRANSPOSE_CONV",
-        [[1, 14, 14, 4], np.sign(b.weights(4, 3, 3, 4)), b.x((1, 7, 7, 4))],
-        (1, 14, 14, 4),
-        padding="SAME",
-        stride_h=2,
-        stride_w=2,
-    ),
+    _upsampling(7, 3, 2),
+    _upsampling(2, 8, 4),
 ]
 
 
