@@ -153,6 +153,11 @@ def test_maps_of_an_open_size_show_no_stride():
     assert not may_detect(TaskOptions(), graph)
 
 
+def test_a_mask_beside_the_maps_is_no_level():
+    outputs = [*map(ANCHOR_LAYOUTS["channels last"], with_anchors((0, 2, 3, 1, YES))), np.zeros((1, 64, 64, 2), "f")]
+    assert guessed(outputs) == "detect"
+
+
 def test_a_mask_with_as_many_rows_as_a_grid_has_cells_is_no_detector():
     b = Builder()
     assert not may_detect(TaskOptions(), b.model(b.conv(b.input((1, 256, 256, 3)), 1)).graphs[0])

@@ -56,17 +56,19 @@ def find_levels(
     outputs = {position: graph.outputs[position] for position in answers}
     if any(-1 in tensor.declared_shape[1:] for tensor in outputs.values()):  # their stored shapes show no stride
         return None
-    found = _detector(graph, answers, postprocessing, size)
+    # Flattened grids come second, since a mask may have as many rows as some grid has cells.
+    readings = (_detector(graph, answers, postprocessing, size, flattened) for flattened in (False, True))
+    found = next(filter(None, readings), None)
     is_whole = found and all(at in found.positions or len(tensor.shape) > 3 for at, tensor in outputs.items())
     return found if is_whole else None
 
 
 def _detector(
-    graph: Graph, answers: Sequence[int], postprocessing: OutputPostprocessing, size: tuple[int, int]
+    graph: Graph, answers: Sequence[int], postprocessing: OutputPostprocessing, size: tuple[int, int], flattened: bool
 ) -> Detector | None:
     parts = [part for part in output_parts(graph) if part.output in answers and len(part.steps) < 3]
-    wholes = _maps(graph, [part for part in parts if part.is_whole], size)
-    pieces = _maps(graph, [part for part in parts if not part.is_whole], size)
+    wholes = _maps(graph, [part for part in parts if part.is_whole], size, flattened)
+    pieces = _maps(graph, [part for part in parts if not part.is_whole], size, flattened)
     levels: dict[int, list[Map]] = defaultdict(list)
     for whole in wholes:
         own = [each for each in pieces if (each.part.output, each.stride) == (whole.part.output, whole.stride)]
@@ -78,12 +80,11 @@ def _detector(
         return DistanceLevels(heads, postprocessing, size)
     maps = sorted((each for each in wholes if each.axes and each.stride > _STRIDES[0]), key=lambda each: each.stride)
     is_one_head = len({each.width for each in maps}) == 1 and len({each.stride for each in maps}) == len(maps)
-    # Alone, a flattened grid is more likely a mask that has as many rows as some grid has cells.
-    is_grid = is_one_head and (len(maps) > 1 or len(maps[0].axes) == 2)
+    is_grid = is_one_head and (len(maps) > 1 or not flattened)
     return AnchorLevels(maps, postprocessing, size) if is_grid and _anchor_counts(maps[0]) else None
 
 
-def _maps(graph: Graph, parts: Sequence[Part], size: tuple[int, int]) -> list[Map]:
+def _maps(graph: Graph, parts: Sequence[Part], size: tuple[int, int], flattened: bool) -> list[Map]:
     blanks = [np.broadcast_to(np.int8(0), tensor.shape) for tensor in graph.outputs]
     readings = []
     for part in parts:
@@ -94,13 +95,14 @@ def _maps(graph: Graph, parts: Sequence[Part], size: tuple[int, int]) -> list[Ma
                 break
             if len(shape) in (2, 3) and shape[-2] in (math.prod(grid), 2 * math.prod(grid)):
                 found.append(Map(part, stride, shape[-1], ()))
-            places: list[tuple[int, ...]] = [(2,)] if len(shape) in (3, 4) and shape[2] == math.prod(grid) else []
+            is_flat = flattened and len(shape) in (3, 4) and shape[2] == math.prod(grid)
+            places: list[tuple[int, ...]] = [(2,)] if is_flat else []
             places += [(at, at + 1) for at in range(1, len(shape) - 1) if len(shape) > 3 and shape[at : at + 2] == grid]
             found += [Map(part, stride, math.prod(shape[1:]) // math.prod(grid), axes) for axes in places]
         readings += [found] if found and math.prod(shape) else []
     # 80 classes on a grid of 80 by 80 may come first or last, so the other maps decide.
     usual = next((found[0].axes for found in readings if len(found) == 1), (1, 2))
-    return [min(found, key=lambda each: (each.axes != usual, len(each.axes) == 1)) for found in readings]
+    return [min(found, key=lambda each: each.axes != usual) for found in readings]
 
 
 def _anchor_counts(level: Map) -> list[int]:
