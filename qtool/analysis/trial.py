@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -115,12 +116,16 @@ def _outputs(session: Runner, samples: Samples) -> list[Array]:
 def _differences(
     graph: Graph, actual: list[Array], expected: list[Array], nudged: list[Array], runtime: Runtime
 ) -> Iterator[Finding]:
-    share = _SHARE_IN_FLOAT16 if runtime.is_gpu else _SHARE_OF_SIGNAL
     for tensor, got, wanted, near in zip(graph.outputs, actual, expected, nudged, strict=True):
         near = near if near.size == wanted.size else wanted
-        if difference := _difference(got, wanted, near, _step_of(graph, tensor), share):
+        beyond = partial(_difference, got, wanted, near, _step_of(graph, tensor))
+        if difference := beyond(_SHARE_OF_SIGNAL):
             message = sentence(f"{runtime.title} computes this output differently from LiteRT: {difference}")
-            yield Finding("error", tensor.name, "mismatch", message, _REMEDY, "run")
+            if runtime.is_gpu and not beyond(_SHARE_IN_FLOAT16):
+                remedy = "Float16 alone may explain that. Measure it, with `qtool compare --runtime gpu`."
+                yield Finding("warning", tensor.name, "mismatch", message, remedy, "run")
+            else:
+                yield Finding("error", tensor.name, "mismatch", message, _REMEDY, "run")
 
 
 def _step_of(graph: Graph, output: Tensor) -> float:

@@ -117,6 +117,7 @@ class _Gpu(Runtime):
             raise MissingExtraError("LiteRT finds no GPU. Install a Vulkan driver, such as Mesa's lavapipe.")
 
     def isolated(self, model: Model, path: Path | None = None) -> IsolatedSession:
+        """The model is written anew, as its ports need distinct names."""
         return GpuSession(model, self.needs_whole)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Set
 from typing import ClassVar
 
@@ -11,14 +12,13 @@ from qtool.operators import record_of
 from qtool.runtime import gpu
 from qtool.targets import gpu_hazards
 from qtool.targets.finding import Finding
+from qtool.targets.gpu_quirks import DOUBTS, QUIRKS
 from qtool.targets.kernels import kernel_table
 from qtool.targets.litert import LITERT
-from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes, pads_by_its_input, shared_quirks
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.transforms.canonicalize.fold_constants import real_slabs
-from qtool.transforms.legalize import arithmetic, fewer_axes, float16_limits, gathers, pieces, poles, windows
-from qtool.transforms.legalize import gpu_layout as layout
+from qtool.transforms.legalize import float16_limits, poles
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
 from qtool.transforms.legalize.spellings import matmuls_as_dense
 from qtool.transforms.legalize.steps import MOST_AXES
@@ -42,88 +42,9 @@ _KERNELS = kernel_table(
         """,
     }
 )
-# Those that its library names. Only rms_norm was run.
-_COMPOSITES = """
-    cache_update fused_sdpa_cache_update group_norm qkv_norm_rope rms_norm rope runtime_bmm
-    scaled_dot_product_attention sdpa_transposed swiglu
-"""
 _ACTIVATION_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 # Below this peak, an int8 scale keeps fewer than four bits in float16. Float weights then lose less.
 _SMALLEST_WEIGHTS = 127 * 2.0**-20
-_GPU = "the GPU"
-_ROWS = "the GPU needs four axes for this shape of"
-_SPARE_LANES = "the GPU miscomputes {kind} along channels whose number is no multiple of 4"
-_BINARY = "ADD SUB MUL DIV MAXIMUM MINIMUM POW SQUARED_DIFFERENCE"
-
-
-def _is_unknown_composite(op: Operator) -> bool:
-    return op.options.get("name") not in {f"odml.{name}" for name in _COMPOSITES.split()}
-
-
-def _steps_backwards(op: Operator) -> bool:
-    return op.operand(3).is_constant and bool((op.operand(3).array() < 0).any())
-
-
-_QUIRKS = (
-    *shared_quirks(_GPU),
-    Quirk("EXPAND_DIMS SQUEEZE", always, None, pieces.as_reshape),
-    Quirk("GATHER_ND", always, None, gathers.constant_gather_nd),
-    Quirk("L2_NORMALIZATION", always, None, arithmetic.l2_normalization_in_steps),
-    Quirk("LOG_SOFTMAX", always, None, arithmetic.log_softmax_in_steps),
-    Quirk("RELU_0_TO_1", always, None, arithmetic.clamp_in_two_steps),
-    Quirk("GATHER", lambda op: len(op.operand(1).shape) != 1, "the GPU gathers only by a vector", gathers.by_a_vector),
-    Quirk(
-        "STRIDED_SLICE",
-        lambda op: bool(op.options.get("shrink_axis_mask")),
-        "the GPU drops no axis in a STRIDED_SLICE",
-        pieces.plain_slice,
-    ),
-    Quirk("SOFTMAX", lambda op: op.options.get("beta") != 1, "the GPU needs a beta of 1", arithmetic.beta_as_product),
-    Quirk("STABLEHLO_COMPOSITE", _is_unknown_composite, "the GPU does not know this composite"),
-    Quirk("FULLY_CONNECTED", lambda op: op.operand(0).is_constant, "the GPU needs a computed input in {kind}"),
-    Quirk("STRIDED_SLICE", _steps_backwards, "the GPU takes no negative stride"),
-    Quirk("MIRROR_PAD", lambda op: bool(op.options.get("mode")), "the GPU has MIRROR_PAD only in the mode REFLECT"),
-    Quirk("DYNAMIC_UPDATE_SLICE", lambda op: op.operand(2).is_constant, "the GPU needs a computed start in {kind}"),
-    Quirk(
-        "BATCH_MATMUL",
-        lambda op: op.operand(0).is_constant,
-        "the GPU needs a computed first operand in {kind}",
-        layout.constant_on_the_right,
-    ),
-    Quirk(
-        "PADV2",
-        float16_limits.has_infinite_filler,
-        "the GPU cannot pad with a value beyond 65,504",
-        float16_limits.finite_filler,
-    ),
-    Quirk(
-        "SELECT_V2", layout.broadcasts_a_branch, "the GPU broadcasts no branch of {kind}", layout.with_whole_branches
-    ),
-    Quirk(
-        "TRANSPOSE_CONV",
-        lambda op: op.options.get("padding", "SAME") == "SAME" and pads_by_its_input(op),
-        "the GPU pads this TRANSPOSE_CONV wrongly, by the size of its input",
-        windows.crop_afterwards,
-    ),
-    Quirk("PRELU", layout.has_other_slopes, "the GPU needs a slope for each channel in PRELU", layout.slopes_apart),
-    Quirk("BATCH_MATMUL", lambda op: op.inputs[0] is op.inputs[1], None, arithmetic.transposed_operands),
-    Quirk("EQUAL NOT_EQUAL", lambda op: op.inputs[0] is op.inputs[1], "the GPU cannot compare a tensor with itself"),
-    Quirk("PAD PADV2 MIRROR_PAD", layout.misreads_paddings, f"{_ROWS} {{kind}}", layout.on_four_axes),
-    Quirk("PAD PADV2", layout.pads_batch, "the GPU can miscompute a {kind} of the batch", fewer_axes.padding),
-    Quirk("CUMSUM", layout.has_rows_as_batch, None, layout.on_four_axes),
-    Quirk("SOFTMAX", lambda op: len(op.outputs[0].shape) == 1, f"{_ROWS} {{kind}}", layout.on_four_axes),
-    Quirk(_BINARY, layout.has_constant_rows, f"{_ROWS} a constant of {{kind}}", layout.on_four_axes),
-    Quirk("ARG_MAX", layout.works_on_spare_lanes, _SPARE_LANES, layout.arg_max_of_full_lanes),
-    Quirk("REVERSE_V2", layout.reverses_spare_lanes, _SPARE_LANES, layout.reverse_as_gathers),
-    # It can fail where one operator reads nothing but such parts.
-    Quirk("SPLIT SPLIT_V UNPACK", always, None, pieces.split_as_slices),
-    *four_axes_quirks(_GPU),
-    Quirk("ABS DIV EXP GELU NEG POW SELECT_V2 SQRT SQUARE", has_many_axes, None, fewer_axes.elementwise),
-    Quirk("SUM", has_many_axes, None, fewer_axes.reduction),
-    Quirk("BATCH_MATMUL", has_many_axes, None, fewer_axes.matrix_product),
-    Quirk("PACK", has_many_axes, None, pieces.pack_as_concatenation),
-    Quirk("TILE", has_many_axes, None, pieces.copies_as_concatenation),
-)
 
 
 class Gpu(TFLiteKernels):
@@ -140,7 +61,7 @@ class Gpu(TFLiteKernels):
     int4_modes = ("dynamic",)
     block_modes = ("dynamic",)
     kernels = _KERNELS
-    quirks = _QUIRKS
+    quirks = QUIRKS
     weight_schemes: ClassVar[FormTable] = {
         "int8": {"*": "8c 8t"},
         "dynamic": {
@@ -214,6 +135,11 @@ class Gpu(TFLiteKernels):
             for op in float16_limits.infinite_products(graph):
                 message = "It multiplies by a constant that is infinite in float16, which makes NaN of a zero."
                 yield Finding("error", op.name, "float16-range", message, remedy, "run")
+            for op, doubt in itertools.product(graph.operators, DOUBTS):
+                if doubt.fault and doubt.concerns(op, "float32"):
+                    yield Finding(
+                        "warning", op.name, "gpu", f"The GPU {doubt.fault.format(kind=op.kind)}.", remedy, "run"
+                    )
             for op in poles.spoiling_poles(graph):
                 message = f"The GPU fills its channels up with zeros. If {op.kind} meets one, a later sum becomes NaN."
                 yield Finding("warning", op.name, "gpu", message, remedy, "run")

@@ -95,7 +95,7 @@ _HAZARDS = (
     Hazard("UNPACK", _leaves_a_part, _UNREAD_PART, layers.slices_for_unpack),
     Hazard("FULLY_CONNECTED", _unpacks_weights, _UNPACKED, layers.dense_as_convolution),
     Hazard("EMBEDDING_LOOKUP", _unpacks_weights, _UNPACKED, layers.lookup_of_codes),
-    Hazard("BATCH_MATMUL GATHER", _unpacks_matrix, _UNPACKED, layers.unpack_on_four_axes),
+    Hazard("BATCH_MATMUL GATHER GATHER_ND", _unpacks_matrix, _UNPACKED, layers.unpack_on_four_axes),
     Hazard("EMBEDDING_LOOKUP", _has_table("8t"), _ONE_SCALE, layers.lookup_as_gather),
     Hazard("EMBEDDING_LOOKUP", _has_table("4t"), _ONE_SCALE, layers.scale_for_each_row),
     Hazard(

@@ -99,6 +99,7 @@ DECLINED = [
     *["BROADCAST_TO", "EXPAND_DIMS", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "RELU_0_TO_1", "SQUEEZE"],
     lambda b: b.op("SOFTMAX", [b.x()], beta=0.3),
     lambda b: b.op("PRELU", [b.x(), [0.25]]),
+    lambda b: b.op("LOG", [b.op("SOFTMAX", [b.x(ROWS, -20, 20)], beta=1.0)]),
     lambda b: b.op("PRELU", [b.x(), b.weights(6, 1, 1)]),
     lambda b: b.op("BATCH_MATMUL", [b.x(ROWS)] * 2, (1, 4, 4), adj_y=True),
     lambda b: b.op(

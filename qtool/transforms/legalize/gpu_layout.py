@@ -7,7 +7,6 @@ import numpy as np
 from qtool.model import Operator, Tensor, constant
 from qtool.transforms import layers
 from qtool.transforms.editing import Shape
-from qtool.transforms.legalize.fewer_axes import tiled
 from qtool.transforms.legalize.float16_limits import LARGEST
 from qtool.transforms.legalize.steps import MOST_AXES, Steps
 
@@ -20,9 +19,10 @@ def has_rows_as_batch(op: Operator) -> bool:
 
 
 def has_constant_rows(op: Operator) -> bool:
-    """Whether it has such rows, and a constant that differs along them."""
-    rank = len(op.outputs[0].shape)
-    return has_rows_as_batch(op) and any(t.is_constant and len(t.shape) == rank and t.shape[0] > 1 for t in op.operands)
+    """Whether it has such rows, and a constant that differs along them. Indices come out right."""
+    rank, is_real = len(op.outputs[0].shape), op.outputs[0].dtype == "float32" or op.outputs[0].quantization is not None
+    differs = any(t.is_constant and len(t.shape) == rank and t.shape[0] > 1 for t in op.operands)
+    return is_real and differs and has_rows_as_batch(op)
 
 
 def misreads_paddings(op: Operator) -> bool:
@@ -100,17 +100,15 @@ def reverse_as_gathers(steps: Steps, op: Operator) -> list[Operator]:
     return steps.finish(x)
 
 
-def with_whole_branches(steps: Steps, select: Operator) -> list[Operator]:
-    (condition, *branches), shape = select.operands, select.outputs[0].shape
-
-    def whole(x: Tensor) -> Tensor:
-        if x.shape == shape or is_number(x):
-            return x
-        if x.is_constant:
-            return layers.with_values(x, np.broadcast_to(x.array(), shape))
-        return steps.reshape(tiled(steps, x, (1,) * (len(shape) - len(x.shape)) + x.shape, shape), shape)
-
-    return steps.finish(steps.again([condition, *map(whole, branches)], shape))
+def with_whole_branches(steps: Steps, select: Operator) -> list[Operator] | None:
+    """Each is added to zeros, which are made of an operand that has the whole shape."""
+    (condition, *branches), result, each = select.operands, select.outputs[0], steps.each
+    whole = next((x for x in (*branches, condition) if x.shape == result.shape and not x.is_constant), None)
+    if whole is None or result.dtype != "float32":
+        return None
+    zeros = each("MAXIMUM", each("MINIMUM", each("CAST", whole) if whole is condition else whole, 0.0), 0.0)
+    branches = [x if x.shape == result.shape or is_number(x) else each("ADD", zeros, x) for x in branches]
+    return steps.finish(steps.again([condition, *branches], result.shape))
 
 
 def slopes_apart(steps: Steps, prelu: Operator) -> list[Operator]:

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.operators import record_of
 from qtool.transforms.editing import has_fixed_shape, reduced_axes, replace_operators
+from qtool.transforms.legalize.arithmetic import log_softmax_in_steps
 from qtool.transforms.legalize.float16_limits import SMALLEST_NORMAL
 from qtool.transforms.legalize.gpu_layout import LANES, four_axes, is_number, with_full_lanes
-from qtool.transforms.legalize.steps import Steps
+from qtool.transforms.legalize.steps import MOST_AXES, Steps
 from qtool.transforms.statistics import Statistics
 
 _SMALLEST = 2.0**-24  # of float16; with the smallest normal number, two keyword models lost one answer in eleven
@@ -23,7 +24,7 @@ def guard_poles(graph: Graph, stats: Statistics) -> None:
     logarithms = (op for op in graph.operators if op.kind == "LOG" and op.outputs[0].dtype == "float32")
     producers = graph.producers()
     bare = [op for op in logarithms if _epsilon(producers.get(op.operand(0))) < _SMALLEST]
-    replace_operators(graph, {op: _floored(Steps(op, stats), op) for op in bare})
+    replace_operators(graph, {op: _finite(Steps(op, stats), op, producers.get(op.operand(0))) for op in bare})
     replace_operators(graph, {op: _on_full_lanes(Steps(op, stats), op) for op in spoiling_poles(graph)})
 
 
@@ -36,7 +37,7 @@ def spoiling_poles(graph: Graph) -> Iterator[Operator]:
             continue
         channels, operand = result.shape[-1:], op.operand(pole)
         is_guarded = is_number(operand) or _epsilon(producers.get(operand)) >= SMALLEST_NORMAL
-        if channels[0] % LANES and operand.shape[-1:] == channels and not is_guarded:
+        if channels[0] % LANES and len(result.shape) <= MOST_AXES and operand.shape[-1:] == channels and not is_guarded:
             spoiled = {result}
             for reader in (each for each in graph.operators[position + 1 :] if spoiled.intersection(each.operands)):
                 if _sums_channels(reader):
@@ -57,7 +58,9 @@ def _sums_channels(op: Operator) -> bool:
     return record_of(op).weights is not None and op.kind != "DEPTHWISE_CONV_2D"
 
 
-def _floored(steps: Steps, op: Operator) -> list[Operator]:
+def _finite(steps: Steps, op: Operator, source: Operator | None) -> list[Operator]:
+    if source and source.kind == "SOFTMAX" and source.options.get("beta") == 1:  # which needs no floor
+        return log_softmax_in_steps(steps, op.replace(inputs=source.inputs))
     x = op.operand(0)
     floored = steps.add("MAXIMUM", [x, constant(f"{op.name}/floor", _SMALLEST)], x.shape, x)
     return steps.finish(steps.again([floored], op.outputs[0].shape))
