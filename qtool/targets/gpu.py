@@ -20,7 +20,7 @@ from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.transforms.canonicalize.fold_constants import real_slabs
 from qtool.transforms.legalize import float16_limits, poles
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
-from qtool.transforms.legalize.spellings import matmuls_as_dense
+from qtool.transforms.legalize.spellings import matmuls_as_dense, repeat_slopes
 from qtool.transforms.legalize.steps import MOST_AXES
 from qtool.transforms.statistics import Statistics
 
@@ -106,6 +106,7 @@ class Gpu(TFLiteKernels):
         return super().why_unpacked(op)
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        repeat_slopes(graph)
         gather_as_lookup(graph, keep)
         matmuls_as_dense(graph, stats, keep)
         super().lower(graph, mode, stats, keep)

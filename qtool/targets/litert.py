@@ -27,7 +27,7 @@ from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.targets.xnnpack import DELEGATED, MOST_CONCATENATED, XNNPACK
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
 from qtool.transforms.legalize.mirror_pads import mirror_with_slices
-from qtool.transforms.legalize.spellings import matmuls_as_dense
+from qtool.transforms.legalize.spellings import matmuls_as_dense, repeat_slopes
 from qtool.transforms.statistics import Statistics
 
 _FEWEST_UNITS_IN_BLOCKS, _SHORTEST_ROW_IN_BLOCKS = 4, 32  # of a FULLY_CONNECTED, without XNNPACK
@@ -142,6 +142,7 @@ class LiteRT(TFLiteKernels):
         return (op.kind == "TANH" and dtype != "int16") or super().tolerates(op, dtype)
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
+        repeat_slopes(graph)
         if mode in ("dynamic", "weight-only"):
             gather_as_lookup(graph, keep)
             matmuls_as_dense(graph, stats, keep)

@@ -45,6 +45,10 @@ def _activates_short_blocks(op: Operator) -> bool:
     return op.activation != "NONE" and params is not None and params.block_size % 32 != 0
 
 
+def _has_grid_of_matrices(op: Operator) -> bool:
+    return sum(side > 1 for side in op.operand(1).shape[:-2]) > 1
+
+
 def _holds_spatial_filters(op: Operator) -> bool:
     """Of a DEQUANTIZE."""
     shape = op.operand(0).shape
@@ -85,6 +89,7 @@ FAULTS = (
     Fault("litert-1.4", "DEQUANTIZE", "weight-only", "float16t", _holds_spatial_filters, since="litert-1.1"),
     Fault("litert-2.0", "DIV PRELU", "int16"),
     Fault("litert-2.0", "EMBEDDING_LOOKUP", "dynamic", "4b"),  # right on 1.4, but no file tells that from 1.3
+    Fault("litert-2.0", "BATCH_MATMUL", "dynamic", holds=_has_grid_of_matrices),  # the same; wrong on 2.14
     Fault("litert-2.1", "FULLY_CONNECTED", "dynamic", "4b"),  # right from 1.3 on with AVX2, but not with AVX-512
     Fault("litert-2.2", "FULLY_CONNECTED", "dynamic", "4t"),
     Fault("litert-2.2", "BATCH_MATMUL", "int16", "8t"),

@@ -17,7 +17,7 @@ from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
 from qtool.transforms.editing import reduced_axes
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
-from qtool.transforms.legalize.spellings import flatten_dense
+from qtool.transforms.legalize.spellings import flatten_dense, legalize
 from qtool.transforms.statistics import Statistics
 
 _KERNELS = kernel_table(
@@ -93,6 +93,10 @@ class Onert(OneScheme):
                 return "onert computes a grouped CONV_2D wrongly"
             case "MEAN" if len(shape) == 4 and not op.options.get("keep_dims") and not _over_image(op):
                 return "onert needs keep_dims for a MEAN of four axes, unless it is over height and width"
+            case "SUM" | "REDUCE_MAX" if len(shape) == 4 and len(op.outputs[0].shape) == 3 and reduced_axes(op) != [3]:
+                return f"onert needs keep_dims for a {op.kind} over any one of four axes but the last"
+            case "BATCH_MATMUL" if op.operand(0).is_constant:
+                return "onert needs a computed first operand in BATCH_MATMUL"
             case "RESIZE_BILINEAR" if precision == "int8" and op.options.get("half_pixel_centers"):
                 return "onert computes RESIZE_BILINEAR with half_pixel_centers wrongly in int8"
             case "RMS_NORM" if len(shape) not in (3, 4) or len(op.operand(1).shape) != 1:
@@ -112,7 +116,11 @@ class Onert(OneScheme):
         return None
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
-        legalize_masks_and_ids(graph, stats, lambda op: self.refusal(op, "float32") is None)
+        def runs(op: Operator) -> bool:
+            return self.refusal(op, "float32") is None
+
+        legalize_masks_and_ids(graph, stats, runs)
+        legalize(graph, stats, runs, improve=False)  # what it has only in float
         flatten_dense(graph, stats)
 
 

@@ -123,3 +123,17 @@ def test_it_loads_just_the_versions_that_the_table_says(wheel):
     loaded = {code for code, found in zip(codes, old_runtimes.outcomes(wheel, jobs), strict=True) if found != "refused"}
 
     assert loaded == {code for code, release in codes.items() if release <= release_of(wheel)}
+
+
+def one_slope(b):
+    return b.op("PRELU", [b.conv(b.x(), 16), [0.25]])
+
+
+def grid_of_matrices(b):
+    return b.op("BATCH_MATMUL", [b.x((2, 6, 8, 8)), b.weights(2, 6, 8, 9)], (2, 6, 8, 9))
+
+
+def test_the_default_oldest_release_computes_one_slope_and_a_grid_of_matrices():
+    old_runtimes.require(wheel := "tflite-2.14.0")
+    results = {case: result(case, "dynamic") for case in (one_slope, grid_of_matrices)}
+    assert set(verdicts(wheel, results).values()) == {"right"}

@@ -209,6 +209,15 @@ def test_onert_loses_negative_codes_when_it_quantizes_to_int8():
     assert goes_wrong(result, arrays, outputs(model, arrays, "builtin"), "onert")
 
 
+@pytest.mark.parametrize("kind", ["SUM", "REDUCE_MAX"])
+def test_a_reduction_that_onert_cannot_load_keeps_its_axes(kind):
+    model, arrays = build(lambda b: b.op(kind, [b.conv(b.x(), 8), [1]], (1, IMAGE[2], 8)))
+    result = qtool.quantize(model, calibration=arrays, target="onert", effort="fast").model
+
+    assert (bool(reported(model, "onert")), reported(result, "onert")) == (True, set())
+    assert sqnr(outputs(model, arrays, "builtin"), outputs(result, arrays, "onert")) > 25
+
+
 def test_a_kernel_that_rescales_makes_a_broken_rule_a_warning():
     model, arrays, expected = quantized("TANH")
     wider_output(model.graphs[0].operators[0])

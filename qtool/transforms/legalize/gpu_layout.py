@@ -112,10 +112,8 @@ def with_whole_branches(steps: Steps, select: Operator) -> list[Operator] | None
 
 
 def slopes_apart(steps: Steps, prelu: Operator) -> list[Operator]:
-    """PyTorch's PReLU has one slope by default, and with its channels first they lie along another axis."""
+    """With PyTorch's channels first, they lie along another axis."""
     (x, slopes), each = prelu.operands, steps.each
-    if is_number(slopes) and len(x.shape) > 1:
-        return [prelu.replace(inputs=[x, layers.with_values(slopes, np.full(x.shape[-1], slopes.real().item()))])]
     return steps.finish(each("ADD", each("RELU", x), each("MUL", each("MINIMUM", x, 0.0), slopes)))
 
 

@@ -17,7 +17,7 @@ from qtool.transforms.editing import (
     reshape,
     splice,
 )
-from qtool.transforms.layers import edited, is_float_constant, transposed
+from qtool.transforms.layers import edited, is_float_constant, transposed, with_values
 from qtool.transforms.statistics import Statistics
 
 Spelling = Callable[[Operator, Statistics], list[Operator] | None]
@@ -43,6 +43,15 @@ def matmuls_as_dense(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None
         return _constant_matmul(op, stats) if changes else None
 
     splice(graph, spelled)
+
+
+def repeat_slopes(graph: Graph) -> None:
+    """PyTorch's PReLU has one slope by default. The GPU declines that, and TensorFlow Lite 2.14 miscomputes it."""
+    for op in (op for op in graph.operators if op.kind == "PRELU" and is_float_constant(op.operand(1))):
+        (x, slope), channels = op.operands, op.operand(0).declared_shape[1:][-1:]
+        if slope.size == 1 and len(slope.shape) <= len(x.shape) and channels > (1,):
+            op.inputs[1] = with_values(slope, np.full((*slope.shape[:-1], *channels), slope.real().item()))
+    graph.tidy()
 
 
 def flatten_dense(graph: Graph, stats: Statistics) -> None:
@@ -80,8 +89,8 @@ def _whole_slice(op: Operator, _: Statistics) -> list[Operator] | None:
     return _reshape(source, result) if is_whole and has_constant_parameters(op) and (steps.array() > 0).all() else None
 
 
-def _mean_with_all_axes(op: Operator, stats: Statistics) -> list[Operator] | None:
-    if not op.operand(1).is_constant or not (shape := op.operand(0).shape):
+def _with_all_axes(op: Operator, stats: Statistics) -> list[Operator] | None:
+    if op.options.get("keep_dims") or not op.operand(1).is_constant or not (shape := op.operand(0).shape):
         return None
     return _then_reshaped(op, reduced_shape(shape, reduced_axes(op)), {"keep_dims": True}, stats)
 
@@ -172,12 +181,14 @@ _SPELLINGS: dict[str, tuple[Spelling, bool]] = {
     "DIV": (_constant_divisor, True),
     "EMBEDDING_LOOKUP": (_lookup_as_gather, False),
     "EXPAND_DIMS": (_as_reshape, False),
-    "MEAN": (_mean_with_all_axes, False),
+    "MEAN": (_with_all_axes, False),
     "NEG": (_negation, False),
     "POW": (_power, False),
+    "REDUCE_MAX": (_with_all_axes, False),
     "RESHAPE": (_as_reshape, False),
     "SQUARE": (_square, False),
     "SQUARED_DIFFERENCE": (_squared_difference, False),
     "STRIDED_SLICE": (_whole_slice, True),
     "SQUEEZE": (_as_reshape, False),
+    "SUM": (_with_all_axes, False),
 }
