@@ -20,7 +20,7 @@ from qtool.runtime.litert import Program
 from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import run_samples
 from qtool.runtime.subsets import SampleId
-from qtool.search.constraints import CLEARLY, margin_loss
+from qtool.search.constraints import CLEARLY, DESTROYED, margin_loss
 from qtool.targets.finding import Finding
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.rules import findings
@@ -30,7 +30,6 @@ from qtool.transforms.cut import before_opaque_operators, has_opaque_operators, 
 # that makes the model useless; a smaller loss is worth a warning while the result is under the third.
 _FAULT_DB, _USELESS_DB = 10.0, 20.0
 _NOTABLE_DB, _AMPLE_DB = 3.0, 40.0
-_NOTABLE_LOSS = 4.0  # a mean square, so twice the margin
 _REMEDY = "Nothing was written. If `qtool check` passes the float model, name that operator with --keep-float."
 _FIX_SHAPES = "Use --input-shape to give the inputs fixed shapes"
 
@@ -97,7 +96,8 @@ def _on_litert(
 ) -> Verification:
     opaque = [op for op in model.operators() if is_opaque(op)]
     simulate = settings.target.needs_simulation(model)
-    runs_on_cpu = not simulate or bool(settings.target.runtime and settings.target.runtime.is_gpu)
+    is_for_gpu = bool(settings.target.runtime and settings.target.runtime.is_gpu)
+    runs_on_cpu = not simulate or is_for_gpu
     loadable = runs_on_cpu and all(op.custom_code == POST_PROCESSOR for op in opaque)
     try:
         if not loadable or model.format != "tflite":
@@ -110,14 +110,14 @@ def _on_litert(
     simulate |= bool(settings.target.costs) and arithmetic_of(model) == "float16"
     method = ("simulated" if simulate else "run") if score else "loaded" if loadable else "validated"
     warnings = _require_runnable(model, settings)
-    if evaluator and score and simulate and runs_on_cpu and not settings.target.costs:
+    if evaluator and score and simulate and is_for_gpu:
         warnings += _loss_on_fallback(evaluator.score_on_cpu(model, path), score)
     return Verification(method, score, path.stat().st_size, warnings, "litert" if method == "run" else None)
 
 
 def _loss_on_fallback(on_cpu: Score, simulated: Score) -> list[str]:
     """A CPU rounds the input of each layer in dynamic range, which the GPU does not."""
-    if margin_loss(on_cpu) <= max(_NOTABLE_LOSS, CLEARLY * margin_loss(simulated)):
+    if margin_loss(on_cpu) <= max(DESTROYED, CLEARLY * margin_loss(simulated)):
         return []
     return [
         f"On a CPU the result is less accurate than on the GPU: its SQNR is {on_cpu.sqnr:.1f} dB, against "

@@ -86,9 +86,8 @@ def _validate_parameters(named: list[tuple[str, Quantization]]) -> None:
     if named and not are_sound(named):
         name = next(entry[0] for entry in named if not are_sound([entry]))
         detail = f"tensor {name!r} has a scale that is negative or not finite, or a zero point beyond int32"
-        raise Damaged(
-            detail, "Download it again or, if another quantizer wrote it, quantize the float model with qtool."
-        )
+        remedy = "Download it again or, if another quantizer wrote it, quantize the float model with qtool."
+        raise Damaged(detail, remedy)
 
 
 def _validate_sparse(tensors: list[Tensor]) -> None:

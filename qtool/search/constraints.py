@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # a report needs the margin, and none of the search
 # The margin that the default may trade for speed on an output that no task reads: an error of 3%. A task has its own.
 MARGIN_DB = 30.0
 CLEARLY = 2.0  # between two mean squares; a task's loss on a few dozen samples is known to about a third
+DESTROYED = 4.0  # a mean square, so twice the margin
 _MISSED_EXACTLY = 4.0  # the error of missing a goal that allows no loss at all
 
 

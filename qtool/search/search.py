@@ -19,7 +19,7 @@ from qtool.progress import Progress
 from qtool.search.arithmetic import Found, with_best_arithmetic
 from qtool.search.candidates import Candidate, CandidateBuilder, Finish
 from qtool.search.climb import NO_COST, SAME, Climb, for_goals
-from qtool.search.constraints import CLEARLY, Margin, margin_loss, total_loss
+from qtool.search.constraints import CLEARLY, DESTROYED, Margin, margin_loss, total_loss
 from qtool.search.fitting import Fitter, Step
 from qtool.search.ladders import Ladder, Ladders
 from qtool.search.sample_space import SampleSpace
@@ -33,7 +33,6 @@ from qtool.workloads.samples import Observed
 # Where integers are wanted, operators are widened only if that divides the error by this, which is 4 dB.
 _RESCUE = 2.5
 _MOST_MENDED = 20.0  # 13 dB, the most that the techniques were seen to gain
-_DESTROYED = 4.0  # a mean square, so twice the margin
 _GROWTH, _MOST_GROWTH = 1.15, 3  # of a file with int8 weights by float layers: by default, and short of the float model
 _MENDABLE = 6.0  # a fit leaves a tenth to a third of a draft's error, since it also mends the rounding of weights
 
@@ -111,12 +110,12 @@ class _Search:
         ladders = Ladders(self._builder, start)
         # On a large model the margin sees to the rest, unless an operator spoils the values and not the task.
         ladder = ladders.of_hazards() if may_trade and self._builder.is_worth_timing else ladders.without_layers()
-        bearable = 1 if self._builder.has_hazards else _DESTROYED
+        bearable = 1 if self._builder.has_hazards else DESTROYED
         if not ladder or (narrow := self._space.loss(start, total_loss)) <= bearable:
             return start
         wide = self._space.loss(merged(start, overrides_of(ladder, [-1] * len(ladder))), total_loss)
         # Where speed is no matter and this would not do, the margin gives float activations to all.
-        if narrow < _RESCUE * wide or (may_trade and not self._builder.is_worth_timing and wide > _DESTROYED):
+        if narrow < _RESCUE * wide or (may_trade and not self._builder.is_worth_timing and wide > DESTROYED):
             return start
         # A fit of many layers can gain as much by itself. If it does, it is the result, and so no time is lost.
         may_mend = not may_trade and self._builder.is_worth_timing and narrow < _MOST_MENDED * wide
@@ -125,7 +124,7 @@ class _Search:
         sensitivity = self._space.sensitivity(start, ladder, total_loss, rounds_at_top=True)
         widened = self._builder.without_pins(sensitivity.cheapest_within(SAME * wide).overrides)
         hazards = sorted({hazard for at in widened if (hazard := record_of(self._builder.operators[at]).hazard)})
-        if not hazards and narrow < _DESTROYED:
+        if not hazards and narrow < DESTROYED:
             return start  # the plain rounding of many operators, much of which a fit makes up for
         gain = 10 * math.log10(narrow / max(wide, 1e-9 * narrow))
         reason = (
@@ -140,7 +139,7 @@ class _Search:
             return start
         small, size = merged(start, unpacked), self._space.draft_size
         loss = self._space.loss(merged(Ladders(self._builder, {}).all_float(), unpacked), margin_loss)
-        return small if loss < min(size(start) / size(small) - 1, _DESTROYED) else start
+        return small if loss < min(size(start) / size(small) - 1, DESTROYED) else start
 
     def _with_float_head(self, start: Overrides) -> Overrides:
         evaluator, time = self._builder.evaluator, self._space.time
@@ -202,7 +201,7 @@ class _Search:
         """
         given, loss = self._settings.max_bytes, margin_loss(best.score)
         has_int4 = self._settings.weights == "int4" or any(each.weights == "int4" for each in best.overrides.values())
-        if has_int4 or loss <= (1 if given else _DESTROYED):
+        if has_int4 or loss <= (1 if given else DESTROYED):
             return best
         reason = "int8 weights would lose too much accuracy"
         if not (ladder := Ladders(self._builder, best.overrides).to_float_weights(reason)):

@@ -138,9 +138,8 @@ class Gpu(TFLiteKernels):
                 yield Finding("error", op.name, "float16-range", message, remedy, "run")
             for op, doubt in itertools.product(graph.operators, DOUBTS):
                 if doubt.fault and doubt.concerns(op, "float32"):
-                    yield Finding(
-                        "warning", op.name, "gpu", f"The GPU {doubt.fault.format(kind=op.kind)}.", remedy, "run"
-                    )
+                    message = f"The GPU {doubt.fault.format(kind=op.kind)}."
+                    yield Finding("warning", op.name, "gpu", message, remedy, "run")
             for op in poles.spoiling_poles(graph):
                 message = f"The GPU fills its channels up with zeros. If {op.kind} meets one, a later sum becomes NaN."
                 yield Finding("warning", op.name, "gpu", message, remedy, "run")

@@ -48,9 +48,8 @@ def recommend(candidates: Sequence[Candidate]) -> tuple[Candidate, str]:
     if good and best["verdict"]["grade"] == "fair":
         is_timed = best["latency"]["estimated_ratio"] is not None
         doubt = "" if is_timed else f" This target is not timed, and {best['name']} may be faster on it."
-        return min(
-            good, key=_cost
-        ), f"It stays within the margin, which {best['name']} does not, at little cost.{doubt}"
+        reason = f"It stays within the margin, which {best['name']} does not, at little cost.{doubt}"
+        return min(good, key=_cost), reason
     if best is default:
         return best, "It is the default, and no form that is as accurate is clearly smaller or faster."
     return best, "Of the forms that keep their accuracy, it is the best in size and time together."

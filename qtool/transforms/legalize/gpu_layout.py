@@ -13,6 +13,11 @@ from qtool.transforms.legalize.steps import MOST_AXES, Steps
 LANES = 4
 
 
+def is_number(tensor: Tensor) -> bool:
+    """It applies to every lane, the spare ones too."""
+    return tensor.is_constant and tensor.size == 1
+
+
 def has_rows_as_batch(op: Operator) -> bool:
     """Whether a tensor of fewer than four axes has more than one entry along the first."""
     return any(0 < len(tensor.shape) < MOST_AXES and tensor.shape[0] > 1 for tensor in op.outputs)
@@ -127,15 +132,9 @@ def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
     weights = steps.transpose(weights, (1, 0)) if op.options.get("adj_x") else weights
     rows = x if op.options.get("adj_y") else steps.transpose(x, order)
     shape = (*rows.shape[:-1], weights.shape[0])
-    return steps.finish(
-        steps.transpose(steps.add("FULLY_CONNECTED", [rows, weights, None], shape, result, keep_num_dims=True), order)
-    )
+    product = steps.add("FULLY_CONNECTED", [rows, weights, None], shape, result, keep_num_dims=True)
+    return steps.finish(steps.transpose(product, order))
 
 
 def _lifted(steps: Steps, x: Tensor) -> Tensor:
     return x if is_number(x) else steps.reshape(x, four_axes(x.shape))
-
-
-def is_number(tensor: Tensor) -> bool:
-    """It applies to every lane, the spare ones too."""
-    return tensor.is_constant and tensor.size == 1

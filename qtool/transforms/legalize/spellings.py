@@ -48,9 +48,10 @@ def matmuls_as_dense(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None
 def repeat_slopes(graph: Graph) -> None:
     """PyTorch's PReLU has one slope by default. The GPU declines that, and TensorFlow Lite 2.14 miscomputes it."""
     for op in (op for op in graph.operators if op.kind == "PRELU" and is_float_constant(op.operand(1))):
-        (x, slope), channels = op.operands, op.operand(0).declared_shape[1:][-1:]
-        if slope.size == 1 and len(slope.shape) <= len(x.shape) and channels > (1,):
-            op.inputs[1] = with_values(slope, np.full((*slope.shape[:-1], *channels), slope.real().item()))
+        x, slope = op.operands
+        channels = x.declared_shape[-1] if len(x.shape) > 1 else 1
+        if slope.size == 1 and len(slope.shape) <= len(x.shape) and channels > 1:
+            op.inputs[1] = with_values(slope, np.full((*slope.shape[:-1], channels), slope.real().item()))
     graph.tidy()
 
 
