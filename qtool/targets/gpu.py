@@ -129,6 +129,12 @@ class Gpu(TFLiteKernels):
 
     def model_findings(self, model: Model) -> Iterator[Finding]:
         yield from gpu_hazards.findings(model, "error", self.name)
+        # To the accelerator, what a DEQUANTIZE makes of a constant is still a constant.
+        unpacked = {op.outputs[0] for op in model.operators() if op.kind == "DEQUANTIZE" and op.operand(0).is_constant}
+        for op in (op for op in model.operators() if op.kind == "BATCH_MATMUL" and op.operand(0) in unpacked):
+            message = "The GPU needs a computed first operand in BATCH_MATMUL."
+            remedy = "`qtool quantize --target gpu` moves one matrix. Export a batch of them as the second operand."
+            yield Finding("error", op.name, "operands", message, remedy, "run")
 
     def weight_findings(self, model: Model) -> Iterator[Finding]:
         remedy = f"Quantize the float model with `qtool quantize --target {self.name}`."

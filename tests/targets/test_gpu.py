@@ -67,6 +67,13 @@ def test_a_cpu_that_stands_in_keeps_the_small_channels_of_a_depthwise_layer():
     assert agreement(model, qtool.quantize(model, arrays, target="gpu").model, [arrays[0][:, None]]) > 35
 
 
+@pytest.mark.parametrize("mode", ["dynamic", "float16"])
+def test_a_batch_of_constant_matrices_on_the_left_is_refused(mode):
+    model, _ = build(lambda b: b.op("BATCH_MATMUL", [b.weights(2, 70, 50), b.x((2, 50, 6))], (2, 70, 6)))
+    with pytest.raises(GateError, match="computed first operand"):
+        qtool.quantize(model, target="gpu", mode=mode)
+
+
 def test_int16_activations_are_warned_of():
     assert "GPU" in " ".join(qtool.quantize(*build("ADD"), mode="int16", effort="fast").report["warnings"])
 
