@@ -23,13 +23,13 @@ from qtool.runtime.steps import Runner, run_all
 from qtool.targets.finding import Finding
 from qtool.targets.target import Target
 from qtool.targets.view import sentence
+from qtool.transforms.legalize.float16_limits import SMALLEST_NORMAL
 
 _SAMPLES = 4
 # Sound runtimes round differently, and a model magnifies that as it would one step of noise on its input. A fault is
 # this many times larger in energy than that noise, and than one step of the output, and leaves under 20 dB.
 _MARGIN, _SHARE_OF_SIGNAL = 10, 0.01
 _SHARE_IN_FLOAT16 = 0.1  # its rounding alone left three real models 16 to 19 dB on noise
-_LEAST_PROBABILITY = 2.0**-14  # float16 may make 0 of a smaller one, and noise often gives no other
 _FEWEST_INDICES = 16  # of fewer, a majority may change on ties alone
 _REMEDY = "Quantize the float model for this target, or find the operator by ending the model earlier with --cut-at."
 
@@ -132,7 +132,8 @@ def _step_of(graph: Graph, output: Tensor) -> float:
     """The least difference in it that counts."""
     if output.quantization:
         return float(output.quantization.scale.max())
-    return _LEAST_PROBABILITY if last_step(graph, output) in ("LOGISTIC", "SOFTMAX") else 0.0
+    # Float16 may make 0 of a smaller probability, and noise often gives no other.
+    return SMALLEST_NORMAL if last_step(graph, output) in ("LOGISTIC", "SOFTMAX") else 0.0
 
 
 def _difference(got: Array, wanted: Array, near: Array, step: float, share: float) -> str | None:

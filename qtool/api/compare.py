@@ -207,7 +207,8 @@ class _Comparison:
                 "--cut-at. The figures are only of the tensors that it returns.",
             )
         # The task is measured on the whole models, and SQNR on as much of them as it makes sense for.
-        self.whole = self._bodies = self._programs(cut, original.file if cut is original.model else None, quantized)
+        self._original_file = original.file if cut is original.model else None
+        self.whole = self._bodies = self._programs(cut, self._original_file, quantized)
         if post_processor(cut.graphs[0]) and post_processor(quantized.model.graphs[0]):
             body = ModelFile.open(before_post_processor(quantized.model), stack)
             self._bodies = self._programs(before_post_processor(cut), None, body)
@@ -218,7 +219,6 @@ class _Comparison:
             self.diagnostics += coded("runtime", *(f"{f.message} {f.remedy}" for f in faults if f.rule != "format"))
         self._names = ShortNames(original.model)
         self._form = Form.of_file(quantized.model, self._targets)
-        self._files = original.file if cut is original.model else None, quantized.file
         in_float16 = arithmetic_of(quantized.model) == "float16"
         self.can_time = runtime is LITERT and (in_float16 or not self.is_simulated)
         self._timed_target = (target_for(None, "tflite") if self.can_time else self._targets[0]).for_cpu(cpu, None)
@@ -337,10 +337,10 @@ class _Comparison:
 
     def _latency(self, pair: Pair, samples: SampleSet) -> Latency:
         """LiteRT's own target is asked even of a Circle model, since LiteRT is what ran it."""
-        original = Timed(self.whole.original.model, pair.original_index, self._files[0], has_run=True)
+        original = Timed(self.whole.original.model, pair.original_index, self._original_file, has_run=True)
         quantized = self.whole.model
         if "inputs" not in pair.reordered:
-            timed = Timed(quantized, pair.quantized_index, self._files[1])
+            timed = Timed(quantized, pair.quantized_index, self.whole.file)
         else:  # both must take the same sample
             timed = Timed(quantized.copy(), pair.quantized_index)
             inputs = timed.model.graphs[pair.quantized_index].inputs

@@ -245,11 +245,12 @@ class Evaluator:
             again = self.joined(model, outputs_of(model, few, threads, path))
             if all(all(map(np.array_equal, outputs, known[sample])) for sample, outputs in again.items()):
                 return earlier if len(known) == len(self.samples) else self.score_outputs(known)
-        return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, threads, path)))
+        return self.score_on_cpu(model, path, threads)
 
-    def score_on_cpu(self, model: Model, path: Path) -> Score:
-        """As LiteRT computes the file, whatever the target."""
-        return self.score_outputs(self.joined(model, outputs_of(model, self._subsets, self._criteria.threads, path)))
+    def score_on_cpu(self, model: Model, path: Path | None, threads: int | None = None) -> Score:
+        """As LiteRT computes this model, whatever the target."""
+        outputs = outputs_of(model, self._subsets, threads or self._criteria.threads, path)
+        return self.score_outputs(self.joined(model, outputs))
 
     def score_inputs(self, model: Model) -> Score:
         """Of the float model, on inputs that are rounded as those of this quantized one are."""

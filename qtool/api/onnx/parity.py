@@ -26,6 +26,7 @@ _SLICE_FACTOR, _SMALLEST_SLICE = 30, 16
 _SAME_CLASSES, _SAME_ROWS = 0.99, 0.9
 _STEADINESS = 10  # right conversions were off by up to twice what the inputs' last bit does
 _SIGMOID_ERROR = 2.0**-22  # ONNX Runtime's is so far off however small it is, as where a sample shows nothing
+_FAINTEST_SIGMOID = _SIGMOID_ERROR / _FLOAT16_TOLERANCE
 _MOST_LAYOUTS = 24
 
 
@@ -65,7 +66,7 @@ def matched_ports(original: Original, model: Model, file: Path) -> tuple[Ports, 
 
 def _above_noise(chances: Array) -> Array:
     """A sigmoid that sees nothing is all within ONNX Runtime's own error."""
-    return np.maximum(chances, _SIGMOID_ERROR / _FLOAT16_TOLERANCE)
+    return np.maximum(chances, _FAINTEST_SIGMOID)
 
 
 def _with_axis(tensor: Tensor, values: Array) -> Array:
@@ -116,7 +117,7 @@ def _is_close(wanted: Array, got: Array, tolerance: float) -> bool:
         return False
     signal, actual = (np.where(is_infinite, 0, values).astype(np.float64) for values in (wanted, got))
     power, noise = signal**2, (signal - actual) ** 2
-    is_faint_sigmoid = signal.min() >= 0 and _SIGMOID_ERROR / _FLOAT16_TOLERANCE < signal.max() <= 1
+    is_faint_sigmoid = signal.min() >= 0 and _FAINTEST_SIGMOID < signal.max() <= 1
     if is_faint_sigmoid and noise.max() <= _SIGMOID_ERROR**2:
         return True
     allowed = power.mean() * tolerance**2

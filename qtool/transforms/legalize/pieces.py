@@ -123,7 +123,9 @@ def gather_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
 
 def _as_shuffle(rows: Array, length: int) -> tuple[int, Array] | None:
     """The groups of a channel shuffle, if that makes one run of these many scattered rows, and that run."""
-    for groups in (count for count in range(2, length) if length % count == 0 and rows.size >= _FEWEST_SHUFFLED):
+    if rows.size < _FEWEST_SHUFFLED:
+        return None
+    for groups in (count for count in range(2, length) if length % count == 0):
         places = rows % (length // groups) * groups + rows // (length // groups)
         if (np.diff(places) == 1).all():
             return groups, places

@@ -37,13 +37,21 @@ def spoiling_poles(graph: Graph) -> Iterator[Operator]:
             continue
         channels, operand = result.shape[-1:], op.operand(pole)
         is_guarded = is_number(operand) or _epsilon(producers.get(operand)) >= SMALLEST_NORMAL
-        if channels[0] % LANES and len(result.shape) <= MOST_AXES and operand.shape[-1:] == channels and not is_guarded:
-            spoiled = {result}
-            for reader in (each for each in graph.operators[position + 1 :] if spoiled.intersection(each.operands)):
-                if _sums_channels(reader):
-                    yield op
-                    break
-                spoiled.update(tensor for tensor in reader.outputs if tensor.shape[-1:] == channels)
+        has_spare_lanes = channels[0] % LANES and len(result.shape) <= MOST_AXES and operand.shape[-1:] == channels
+        if has_spare_lanes and not is_guarded and _reaches_a_sum(result, graph.operators[position + 1 :]):
+            yield op
+
+
+def _reaches_a_sum(result: Tensor, later: list[Operator]) -> bool:
+    """Over its channels, through tensors that have as many."""
+    spoiled = {result}
+    for reader in later:
+        if spoiled.isdisjoint(reader.operands):
+            continue
+        if _sums_channels(reader):
+            return True
+        spoiled.update(tensor for tensor in reader.outputs if tensor.shape[-1:] == result.shape[-1:])
+    return False
 
 
 def _epsilon(op: Operator | None) -> float:
