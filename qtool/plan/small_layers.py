@@ -1,45 +1,78 @@
 """Keeps the smallest layers in float, where that costs no time and next to no space.
 
 Without data, each layer is as likely as any other to do the most harm. So the bytes go furthest in the smallest, such
-as the first depthwise filters of a MobileNet.
+as the first depthwise filters of a MobileNet. Only a layer that reads the input's features is known to be at more risk.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
-from qtool.model import Operator
+from qtool.model import Graph, Operator
 from qtool.options.rules import Choice
 from qtool.plan.decision import Decision
 from qtool.plan.prepared import Prepared
-from qtool.plan.speed import with_float_activations
+from qtool.plan.speed import kernel_for, with_float_activations
+from qtool.targets.costs import is_noticeable
 from qtool.transforms import layers
 from qtool.transforms.weight_groups import WeightGroup, weight_groups
 
-_SHARE = 0.02  # of the int8 weights' bytes; a third percent gained 0.3 dB on average
+# Of the int8 weights' bytes. A third percent gained 0.3 dB on average, and a layer that reads features 5 dB.
+_SHARE, _SHARE_FOR_FEATURES = 0.02, 0.1
 _CHANNEL_BYTES, _UNPACKING_BYTES = 12, 200  # a scale and a zero point; a DEQUANTIZE and its result
+_SMALL = Decision("float32", "its weights are so few that int8 would save next to nothing")
+_READS_FEATURES = Decision("float32", "it is small, and one scale may not suit all the features of the input")
 
 
 def small_layers(prepared: Prepared) -> dict[Operator, Decision]:
-    """Only where qtool chose the mode, and only layers whose fastest kernel is the float one."""
+    """Only where qtool chose the mode."""
     settings = prepared.settings
     is_free = settings.costs and settings.effort.refines and not (settings.keeps_layers or settings.max_bytes)
     if not is_free or settings.is_static or settings.weights != "int8":
         return {}
     groups, on_grid = weight_groups(prepared.model), prepared.layers_on_grid()
+    total = sum(layers.weights_of(group.layers[0]).size for group in groups)
 
-    def may_stay(op: Operator) -> bool:
-        is_as_fast = with_float_activations(prepared, op) == "weight-only"
-        return is_as_fast and op not in on_grid and prepared.choice_for(op) == Choice()
+    def among(wanted: set[Operator]) -> list[WeightGroup]:
+        free = {op for op in wanted if op not in on_grid and prepared.choice_for(op) == Choice()}
+        return [group for group in groups if group.is_editable and free.issuperset(group.layers)]
 
-    room = _SHARE * sum(layers.weights_of(group.layers[0]).size for group in groups)
-    kept: list[Operator] = []
-    for group in sorted((each for each in groups if each.is_editable and all(map(may_stay, each.layers))), key=_added):
+    as_fast = {op for group in groups for op in group.layers if with_float_activations(prepared, op) == "weight-only"}
+    first = {op for graph in prepared.model.entry_graphs() for op in _cheap_readers_of_features(prepared, graph)}
+    kept = dict.fromkeys(_smallest(among(first), _SHARE_FOR_FEATURES * total), _READS_FEATURES)
+    return kept | dict.fromkeys(_smallest(among(as_fast), _SHARE * total), _SMALL)
+
+
+def _cheap_readers_of_features(prepared: Prepared, graph: Graph) -> list[Operator]:
+    """The first dense layers behind the float inputs, unless the model would be noticeably slower with them in float.
+
+    Features come in the user's units. Large ones leave small ones few codes, and so do the large weights of small ones.
+    """
+    features, first = {tensor for tensor in graph.inputs if tensor.dtype == "float32"}, []
+    for op in graph.operators:
+        if not features.isdisjoint(op.operands):
+            if not layers.is_layer(op):
+                features.update(op.outputs)
+            elif op.kind == "FULLY_CONNECTED":
+                first.append(op)
+    costs = prepared.settings.costs
+    if not (first and costs):
+        return []
+    now = {
+        op: costs.nanoseconds(kernel_for(prepared, op, with_float_activations(prepared, op))) for op in graph.operators
+    }
+    added = sum(costs.nanoseconds(kernel_for(prepared, op, "float32")) - now[op] for op in first)
+    return [] if is_noticeable(added, sum(now.values()), graph) else first
+
+
+def _smallest(groups: Iterable[WeightGroup], room: float) -> Iterator[Operator]:
+    for group in sorted(groups, key=_added):
         if (room := room - max(_added(group), 0)) < 0:
-            break
+            return
         if np.isfinite(layers.weights_of(group.layers[0]).real()).all():  # or quantizing them tells the user
-            kept += group.layers
-    return dict.fromkeys(kept, Decision("float32", "its weights are so few that int8 would save next to nothing"))
+            yield from group.layers
 
 
 def _added(group: WeightGroup) -> int:

@@ -59,6 +59,18 @@ def test_the_smallest_layers_stay_float_unless_a_mode_is_given(b, trial):
     ]
 
 
+@pytest.mark.parametrize(("features", "stays_float"), [(8, True), (256, False)])
+def test_a_small_layer_that_reads_features_in_unlike_units_stays_float(b, trial, features, stays_float):
+    units = np.geomspace(1, 300, features).astype("f")
+    first = b.dense(b.input((1, features)), 64, weights=b.random.normal(size=(64, features)) / units)
+    case = trial(
+        b.dense(b.dense(first, 256), 64), draw=lambda n: [b.random.normal(size=(n, features)).astype("f") * units]
+    )
+    named, default = case.quantize(calibration=None, mode="dynamic"), case.quantize(calibration=None)
+    assert (default.sqnr > named.sqnr + 15) == stays_float
+    assert default.report["output"]["bytes"] < 1.1 * named.report["output"]["bytes"]
+
+
 def test_weights_are_rounded_as_without_data_where_a_fit_is_dropped(monkeypatch):
     b = Builder()
     model = b.model(b.conv(b.input((1, 6, 6, 8)), 8))
