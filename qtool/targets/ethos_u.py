@@ -13,13 +13,14 @@ from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.micro import TFLITE_MICRO
 from qtool.targets.modes import STATIC
+from qtool.targets.quirks import Quirk, is_grouped
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
 from qtool.transforms.editing import has_constant_parameters, prune, reduced_axes
 from qtool.transforms.legalize.fewer_axes import LONGEST_REDUCED
 from qtool.transforms.legalize.steps import RewritePattern
-from qtool.transforms.legalize.windows import dilations, shield_padding, strides
+from qtool.transforms.legalize.windows import dilations, shield_padding, split_groups, strides
 from qtool.transforms.statistics import Statistics
 
 # What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
@@ -47,6 +48,19 @@ def _wide_bias(view: OperatorView) -> Iterator[Finding]:
     if view.weights and (bias := view.bias) and bias.is_constant and abs(bias.array()).max() >= _BIAS_LIMIT:
         message = "the operator runs on the CPU, because the NPU holds a bias in 40 bits"
         yield view.finding("warning", "cpu-fallback", message, view.requantize, bias, read=True)
+
+
+class _Vela(Target):
+    """The limits on what it places on the NPU."""
+
+    quirks = (
+        Quirk(
+            "CONV_2D",
+            lambda op: is_grouped(op) and max(strides(op)) > _LONGEST_STRIDE,
+            f"Vela fails on a grouped CONV_2D with a stride above {_LONGEST_STRIDE}",
+            split_groups,
+        ),
+    )
 
 
 class EthosU(Target):
@@ -110,7 +124,7 @@ class EthosU(Target):
         return self._executor(op, mode).rewrite_patterns(op, mode)
 
     def _executor(self, op: Operator, precision: str) -> Target:
-        return TFLITE_MICRO if self.fallback(op, precision) else Target()
+        return TFLITE_MICRO if self.fallback(op, precision) else _Vela()
 
 
 ETHOS_U = EthosU()

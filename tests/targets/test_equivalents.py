@@ -8,6 +8,8 @@ from qtool.targets.equivalents import EQUIVALENTS
 from qtool.transforms.legalize.lowering import Lowering
 from tests.support.builder import Builder
 from tests.support.devices import fidelity, left_on_cpu, outputs
+from tests.support.gpu_cases import convolution
+from tests.support.operator_cases import build
 from tests.support.quantizing import kinds, noise_for
 from tests.support.transforming import transformed
 
@@ -119,3 +121,11 @@ def test_an_npu_keeps_the_int64_classes_of_keras():
     model = model_of(lambda b, x: b.op("ARG_MAX", [x, [3]], IMAGE[:3], "int64", output_type="int64"))
     result = qtool.quantize(model, arrays := noise_for(model), target="npu", effort="fast").model
     assert np.mean(outputs(result, [arrays[0][:, None]], "builtin")[0][:, 0] == arrays[0].argmax(3)) > 0.95
+
+
+def test_a_grouped_convolution_with_a_long_stride_runs_on_an_ethos_u(tmp_path):
+    model, arrays = build(convolution(size=4, stride=4, groups=2))
+    result, report, _ = qtool.quantize(model, arrays, target="ethos-u", effort="fast")
+    assert report["sqnr_db"] > 30
+    assert left_on_cpu(result, tmp_path) == []
+    assert not qtool.check(qtool.quantize(model, arrays, target="tflite-micro").model, "ethos-u")["ok"]
