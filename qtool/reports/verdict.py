@@ -123,7 +123,8 @@ def finding(task: Task | None, errors: Sequence[PartError]) -> str:
     name = worst.part.name
     if len(name) > _LONGEST_NAME:
         name = f"{'' if worst.part.is_whole else 'a part of '}output {worst.part.output}"
-    return f"{name} has an SQNR of {worst.sqnr:.1f} dB"
+    digits = 2 if round(worst.sqnr, 1) in (MARGIN_DB, POOR_DB) else 1  # or it would read as the limit itself
+    return f"{name} has an SQNR of {worst.sqnr:.{digits}f} dB"
 
 
 def worst_of(verdicts: Mapping[str, Verdict]) -> Verdict:
