@@ -69,6 +69,13 @@ def _leaves_a_part(op: Operator, producers: Producers) -> bool:
     return {part in producers for part in op.outputs if part.quantization} == {True, False}
 
 
+def _broadcasts_codes(op: Operator, _: Producers) -> bool:
+    """The accelerator adds the missing axes itself, and then reads the codes as floats. A scalar is spared."""
+    first, second = op.operands
+    is_computed = all(tensor.quantization and tensor.shape and not tensor.is_constant for tensor in op.operands)
+    return is_computed and len(first.shape) != len(second.shape) and op.outputs[0].dtype != "int16"
+
+
 def _has_table(code: str) -> Callable[[Operator, Producers], bool]:
     return lambda op, _: _reads_codes(op) and op.operand(1).shape[0] > 1 and WeightScheme.of(op.operand(1)).code == code
 
@@ -90,6 +97,12 @@ _HAZARDS = (
         _flattens,
         "refuses or miscomputes a quantized FULLY_CONNECTED that flattens its input",
         layers.dense_on_rows,
+    ),
+    Hazard(
+        "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE",
+        _broadcasts_codes,
+        "miscomputes a quantized {kind} of two tensors with different numbers of axes",
+        layers.with_equal_ranks,
     ),
     Hazard("SPLIT SPLIT_V", _leaves_a_part, _UNREAD_PART, layers.slices_for_split),
     Hazard("UNPACK", _leaves_a_part, _UNREAD_PART, layers.slices_for_unpack),

@@ -13,11 +13,16 @@ _COMPOSITES = """
     scaled_dot_product_attention sdpa_transposed swiglu
 """
 _GPU = "the GPU"
+_ARITHMETIC = "ADD SUB MUL DIV MAXIMUM MINIMUM POW SQUARED_DIFFERENCE"
 _FEW_AXES = "the GPU needs four axes for this {kind}"
 
 
 def _is_unknown_composite(op: Operator) -> bool:
     return op.options.get("name") not in {f"odml.{name}" for name in _COMPOSITES.split()}
+
+
+def _reads_twice(op: Operator) -> bool:
+    return op.inputs[0] is op.inputs[1]
 
 
 def _steps_backwards(op: Operator) -> bool:
@@ -36,10 +41,16 @@ DOUBTS = (
     Quirk("PAD PADV2", layout.pads_batch, "can miscompute a {kind} of the batch", fewer_axes.padding),
     Quirk("CUMSUM", layout.has_rows_as_batch, "can miscompute a {kind} on fewer than four axes", layout.on_four_axes),
     Quirk(
-        "ADD SUB MUL DIV MAXIMUM MINIMUM POW SQUARED_DIFFERENCE",
+        _ARITHMETIC,
         layout.has_constant_rows,
         "can misread the constant of a {kind} on fewer than four axes",
         layout.on_four_axes,
+    ),
+    Quirk(
+        _ARITHMETIC,
+        layout.has_constant_batch,
+        "can misread the constant of a {kind} whose other operand has a batch of 1",
+        layout.with_whole_batch,
     ),
     Quirk(
         "ARG_MAX",
@@ -52,6 +63,7 @@ QUIRKS = (
     *(quirk._replace(fault=None) for quirk in DOUBTS),
     *shared_quirks(_GPU),
     Quirk("EXPAND_DIMS SQUEEZE", always, None, pieces.as_reshape),
+    Quirk("ARG_MIN", always, None, layout.arg_max_of_negated),
     Quirk("GATHER_ND", always, None, gathers.constant_gather_nd),
     Quirk("L2_NORMALIZATION", always, None, arithmetic.l2_normalization_in_steps),
     Quirk("LOG_SOFTMAX", always, None, arithmetic.log_softmax_in_steps),
@@ -81,9 +93,21 @@ QUIRKS = (
         "the GPU pads this TRANSPOSE_CONV wrongly, by the size of its input",
         windows.crop_afterwards,
     ),
+    Quirk(
+        "TRANSPOSE_CONV",
+        layout.outgrows_a_texture,
+        "the filter of this TRANSPOSE_CONV is too large for a texture of the GPU",
+        layout.sum_of_halves,
+    ),
     Quirk("PRELU", layout.has_other_slopes, "the GPU needs a slope for each channel in PRELU", layout.slopes_apart),
-    Quirk("BATCH_MATMUL", lambda op: op.inputs[0] is op.inputs[1], None, arithmetic.transposed_operands),
-    Quirk("EQUAL NOT_EQUAL", lambda op: op.inputs[0] is op.inputs[1], "the GPU cannot compare a tensor with itself"),
+    Quirk("BATCH_MATMUL", _reads_twice, None, arithmetic.transposed_operands),
+    Quirk("EQUAL NOT_EQUAL", _reads_twice, "the GPU cannot compare a tensor with itself"),
+    Quirk(
+        "DIV MAXIMUM MINIMUM POW SQUARED_DIFFERENCE",
+        _reads_twice,
+        "the GPU cannot read one tensor twice in {kind}",
+        layout.on_a_copy,
+    ),
     Quirk("PAD PADV2 MIRROR_PAD", layout.misreads_paddings, _FEW_AXES, layout.on_four_axes),
     Quirk("SOFTMAX", lambda op: len(op.outputs[0].shape) == 1, _FEW_AXES, layout.on_four_axes),
     Quirk(
@@ -96,6 +120,7 @@ QUIRKS = (
     Quirk("SPLIT SPLIT_V UNPACK", always, None, pieces.split_as_slices),
     *four_axes_quirks(_GPU),
     Quirk("ABS DIV EXP GELU NEG POW SELECT_V2 SQRT SQUARE", has_many_axes, None, fewer_axes.elementwise),
+    Quirk("GATHER", has_many_axes, None, gathers.by_a_vector),
     Quirk("SUM", has_many_axes, None, fewer_axes.reduction),
     Quirk("BATCH_MATMUL", has_many_axes, None, fewer_axes.matrix_product),
     Quirk("PACK", has_many_axes, None, pieces.pack_as_concatenation),

@@ -54,6 +54,8 @@ HAZARDS = {
     "unread part": (one_part_of("SPLIT"), {"mode": "int8"}),
     "unread uneven part": (one_part_of("SPLIT_V"), {"mode": "int8"}),
     "unread row": (one_part_of("UNPACK"), {"mode": "int8"}),
+    "gate of fewer axes": (lambda b: b.op("MUL", [b.x(), b.op("LOGISTIC", [b.y((1, 4))])]), {"mode": "int8"}),
+    "row of fewer axes": (lambda b: b.op("SUB", [b.y((4,)), b.x()], IMAGE), {"mode": "int8"}),
     "flattened rows": (flattening(1, 4, 64), {"mode": "dynamic"}),
     "flattened image": (flattening(1, 2, 2, 16), {"mode": "int8"}),
     "unpacked matrix": (flattening(1, 4, 64), {"mode": "weight-only"}),
@@ -95,10 +97,26 @@ def share_of_sum(b):
 
 OVERFLOWS = [layer_norm, length, masked, scaled_sum]
 
+
+def half_of_a_shuffle(b):
+    halves = b.op("RESHAPE", [b.x(), [2, 1, 2, 6, 6]], (2, 1, 2, 6, 6))
+    return b.op("RESHAPE", [b.op("GATHER", [halves, [1]], (1, 1, 2, 6, 6), axis=0), [1, 2, 6, 6]], (1, 2, 6, 6))
+
+
+def inverse_fourier_transform(b):
+    shape, options = (1, 1, 512, 1), {"padding": "VALID", "stride_h": 1, "stride_w": 128}
+    inputs = [shape, b.weights(1, 1, 256, 514), b.x((1, 1, 3, 514)), [0.1]]
+    return b.op("TRANSPOSE_CONV", inputs, shape, fused_activation_function="RELU", **options)
+
+
 DECLINED = [
     *["BROADCAST_TO", "EXPAND_DIMS", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "RELU_0_TO_1", "SQUEEZE"],
     lambda b: b.op("SOFTMAX", [b.x()], beta=0.3),
     lambda b: b.op("PRELU", [b.x(), [0.25]]),
+    inverse_fourier_transform,
+    half_of_a_shuffle,
+    lambda b: b.op("CAST", [b.op("ARG_MIN", [b.whole(), 1], (1, 6, 4), "int32", output_type="int32")]),
+    *(lambda b, kind=kind: b.op(kind, [b.x(IMAGE, 0.5, 2)] * 2) for kind in ("DIV", "MINIMUM", "POW")),
     lambda b: b.op("LOG", [b.op("SOFTMAX", [b.x(ROWS, -20, 20)], beta=1.0)]),
     lambda b: b.op("PRELU", [b.x(), b.weights(6, 1, 1)]),
     lambda b: b.op("BATCH_MATMUL", [b.x(ROWS)] * 2, (1, 4, 4), adj_y=True),
@@ -143,6 +161,7 @@ MISCOMPUTED = [
     _summed(lambda b, x: b.op("DIV", [x, b.op("SQRT", [x])]), (1, 1)),
     lambda b: b.op("SUB", [b.weights(5, 6), b.op("MUL", [b.x((5, 6)), 0.1])]),
     lambda b: b.op("MUL", [b.x((3, 5, 6)), b.weights(3, 1, 1)]),
+    lambda b: b.op("SUB", [b.op("MUL", [b.x(), 0.01]), b.weights(3, *IMAGE[1:])], (3, *IMAGE[1:])),
     lambda b: b.op("PAD", [b.x((3, 5, 6)), [[0, 0], [1, 2], [0, 0]]], (3, 8, 6)),
     lambda b: b.op("PAD", [b.x(), [[1, 2], [0, 0], [0, 0], [0, 0]]], (4, *IMAGE[1:])),
     lambda b: b.op("CUMSUM", [b.x((5, 6)), 0], (5, 6)),

@@ -81,7 +81,8 @@ def test_int16_activations_are_warned_of():
 @pytest.mark.parametrize("has_data", [False, True])
 def test_what_is_legalized_computes_the_same(has_data):
     model, arrays = side_by_side([*OVERFLOWS, *DECLINED, *[share_of_sum] * has_data])
-    result = qtool.quantize(model, arrays if has_data else None, target="gpu", keep_float=["GATHER", "BATCH_MATMUL"])
+    exact = ["GATHER", "BATCH_MATMUL", "TRANSPOSE_CONV"]
+    result = qtool.quantize(model, arrays if has_data else None, target="gpu", keep_float=exact)
     assert qtool.check(result.model, "gpu")["ok"]
     assert not qtool.check(model, "gpu")["ok"]
     assert agreement(model, result.model, arrays) > 90
@@ -123,8 +124,8 @@ def test_values_beyond_float16_are_refused():
 
 
 def test_an_operator_that_it_declines_is_refused():
-    with pytest.raises(GateError, match="has no kernel for ARG_MIN"):
-        qtool.quantize(build("ARG_MIN")[0], target="gpu")
+    with pytest.raises(GateError, match="has no kernel for SVDF"):
+        qtool.quantize(build("SVDF")[0], target="gpu")
 
 
 @pytest.mark.parametrize("mode", ["int16", "uint8", "weight-only"])

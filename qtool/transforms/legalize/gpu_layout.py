@@ -11,6 +11,8 @@ from qtool.transforms.legalize.float16_limits import LARGEST
 from qtool.transforms.legalize.steps import MOST_AXES, Steps
 
 LANES = 4
+_TEXTURE_ROWS = 16_384  # the most that the software driver allows
+_LINEAR = {"fused_activation_function": "NONE"}
 
 
 def is_number(tensor: Tensor) -> bool:
@@ -28,6 +30,13 @@ def has_constant_rows(op: Operator) -> bool:
     rank, is_real = len(op.outputs[0].shape), op.outputs[0].dtype == "float32" or op.outputs[0].quantization is not None
     differs = any(t.is_constant and len(t.shape) == rank and t.shape[0] > 1 for t in op.operands)
     return is_real and differs and has_rows_as_batch(op)
+
+
+def has_constant_batch(op: Operator) -> bool:
+    """Whether only a constant has more than one entry along the first of four axes."""
+    shapes = [four_axes(tensor.shape) for tensor in op.operands if not tensor.is_constant]
+    batch = op.outputs[0].shape[0] if len(op.outputs[0].shape) == MOST_AXES else 1
+    return batch > 1 and len(shapes) == 1 and shapes[0][0] == 1
 
 
 def misreads_paddings(op: Operator) -> bool:
@@ -61,6 +70,12 @@ def has_other_slopes(prelu: Operator) -> bool:
     return bool(x.shape) and not (is_by_channel or (1, *slopes.shape) == x.shape == four_axes(x.shape))
 
 
+def outgrows_a_texture(op: Operator) -> bool:
+    """The filter of a TRANSPOSE_CONV takes a row for each tap and each four of input channels."""
+    _, height, width, channels = four_axes(op.operand(1).shape)
+    return height * width * -(-channels // LANES) > _TEXTURE_ROWS
+
+
 def four_axes(shape: Shape) -> Shape:
     return (1,) * (MOST_AXES - len(shape)) + shape
 
@@ -78,6 +93,39 @@ def on_four_axes(steps: Steps, op: Operator) -> list[Operator] | None:
     else:
         others = [_lifted(steps, tensor) for tensor in others]
     return steps.finish(steps.again([_lifted(steps, first), *others], four_axes(shape)))
+
+
+def with_whole_batch(steps: Steps, op: Operator) -> list[Operator]:
+    shape = op.outputs[0].shape
+    inputs = [x if x.is_constant else steps.repeat(_lifted(steps, x), 0, shape[0]) for x in op.operands]
+    return steps.finish(steps.again(inputs, shape))
+
+
+def on_a_copy(steps: Steps, op: Operator) -> list[Operator]:
+    """For an operator that reads one tensor twice."""
+    x = op.operand(0)
+    one = constant(f"{op.name}/one", 1, x.dtype)
+    return steps.finish(steps.again([x, steps.add("MUL", [x, one], x.shape, x)], x.shape))
+
+
+def sum_of_halves(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For a TRANSPOSE_CONV: one for each half of the input channels. An inverse Fourier transform needs it."""
+    (size, weights, x), result = op.operands[:3], op.outputs[0]
+    if not layers.is_layer(op) or x.shape[-1] <= LANES:
+        return None
+    middle, halves = -(-x.shape[-1] // (2 * LANES)) * LANES, []
+    for span, bias in (range(middle), op.inputs[3:]), (range(middle, x.shape[-1]), []):
+        inputs = [size, layers.with_values(weights, weights.array()[..., span]), steps.cut(x, {3: span}), *bias]
+        halves.append(steps.add(op.kind, inputs, result.shape, None, **op.options | _LINEAR))
+    return steps.finish(steps.add("ADD", halves, result.shape, result, fused_activation_function=op.activation))
+
+
+def arg_max_of_negated(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For an ARG_MIN."""
+    (x, axis), result = op.operands, op.outputs[0]
+    if x.dtype != "float32":
+        return None
+    return steps.finish(steps.add("ARG_MAX", [steps.each("NEG", x), axis], result.shape, result, **op.options))
 
 
 def with_full_lanes(steps: Steps, x: Tensor, value: float) -> Tensor:

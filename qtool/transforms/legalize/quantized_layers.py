@@ -123,6 +123,19 @@ def dense_on_rows(op: Operator, _: Producers) -> list[Operator]:
     return [open_reshape(x, rows), op.replace(inputs=[rows, *op.inputs[1:]])]
 
 
+def with_equal_ranks(op: Operator, _: Producers) -> list[Operator] | None:
+    """A RESHAPE adds the leading axes that broadcasting would. One axis is left open, as in `open_reshape`."""
+    small = min(op.operands, key=lambda tensor: len(tensor.shape))
+    if small.declared_shape.count(-1) > 1:
+        return None
+    ones = (1,) * (len(op.outputs[0].shape) - len(small.shape))
+    signature = small.shape_signature and ones + small.shape_signature
+    lifted = small.replace(name=f"{op.name}/lifted", shape=ones + small.shape, shape_signature=signature, origin=None)
+    shape = small.declared_shape if -1 in small.declared_shape else (-1, *small.shape[1:])
+    reshape = Operator("RESHAPE", [small, integers(f"{lifted.name}/shape", ones + shape)], [lifted])
+    return [reshape, op.replace(inputs=[lifted if tensor is small else tensor for tensor in op.operands])]
+
+
 def dense_as_convolution(op: Operator, producers: Producers) -> list[Operator] | None:
     """For weights behind a DEQUANTIZE. XNNPACK unpacks them once, and multiplies as fast, either way."""
     x, codes, result = op.operand(0), producers[op.operand(1)].operand(0), op.outputs[0]
