@@ -8,8 +8,6 @@ from qtool.targets.equivalents import EQUIVALENTS
 from qtool.transforms.legalize.lowering import Lowering
 from tests.support.builder import Builder
 from tests.support.devices import fidelity, left_on_cpu, outputs
-from tests.support.gpu_cases import convolution
-from tests.support.operator_cases import build
 from tests.support.quantizing import kinds, noise_for
 from tests.support.transforming import transformed
 
@@ -124,8 +122,11 @@ def test_an_npu_keeps_the_int64_classes_of_keras():
 
 
 def test_a_grouped_convolution_with_a_long_stride_runs_on_an_ethos_u(tmp_path):
-    model, arrays = build(convolution(size=4, stride=4, groups=2))
+    options = {"padding": "VALID", "stride_h": 4, "stride_w": 4}
+    model = model_of(lambda b, x: b.op("CONV_2D", [x, b.weights(8, 4, 4, 2), b.weights(8)], (1, 1, 1, 8), **options))
+    arrays = noise_for(model)
     result, report, _ = qtool.quantize(model, arrays, target="ethos-u", effort="fast")
     assert report["sqnr_db"] > 30
     assert left_on_cpu(result, tmp_path) == []
-    assert not qtool.check(qtool.quantize(model, arrays, target="tflite-micro").model, "ethos-u")["ok"]
+    whole = qtool.quantize(model, arrays, mode="int8", prefer="integer", effort="fast").model
+    assert "Vela fails on a grouped" in str(qtool.check(whole, "ethos-u")["findings"])
