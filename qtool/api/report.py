@@ -158,6 +158,7 @@ def build_report(
         *coded("hardly-smaller", *_lost_sparsity(original, verification.size, report["input"]["bytes"])),
         *coded("not-measured", None if is_whole or latency["ratio"] is None else _PARTLY_TIMED),
         *coded("slower", slow_result(model.graphs[timed], settings, latency)),
+        *coded("task-flags", *observed.assumptions),
         *coded("task-flags", *(observed.evaluator.suggestions() if score and observed.evaluator else ())),
         *on_verdict(verdict, model, settings, score, observed.evaluator),
     ]

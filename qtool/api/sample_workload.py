@@ -11,6 +11,7 @@ from qtool.api.interface import update_metadata
 from qtool.api.pixels import pixel_ranges
 from qtool.api.report import build_report, verdict_on
 from qtool.api.request import Request
+from qtool.api.score_logits import with_score_logits
 from qtool.api.unmeasured import require_measurable_goals, without_partial_score
 from qtool.api.verify import Verification, verify
 from qtool.api.workload import Quantized
@@ -49,11 +50,11 @@ class SampleWorkload:
         self._observe_and_prepare(request)
 
     def _observe_and_prepare(self, request: Request) -> None:
-        self._request, self._settings = request, request.settings
         model = plain_float(request.model, request.settings, request.data_options.input_shapes)
         require_measurable_goals(model, request.settings)
         matches = _matches(request, model)
-        self._observed = self._observer(request, model, self._progress)
+        request, self._observed = with_score_logits(request, model, self._observer(request, model, self._progress))
+        self._request, self._settings = request, request.settings
         self._reported = self._observed.for_report(request.settings.goals)
         self.evaluator = self._reported.evaluator
         _note_usual_shapes(model, self._observed.samples.all)

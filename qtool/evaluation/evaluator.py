@@ -198,6 +198,15 @@ class Evaluator:
                 found += [(index, at) for at, tensor in ports if tensor.size > MOST_QUANTITIES]
         return list(dict.fromkeys(found))
 
+    def score_logits(self) -> Sequence[int]:
+        """See `Task.score_logits`."""
+        first = self.samples[0]
+        task = start_task(self._criteria.task.for_data(first[0]), self._graphs[first[0].graph_index])
+        return task.score_logits(self._expected[first]) if task else ()
+
+    def float_outputs(self) -> OutputsBySample:
+        return {sample: self._expected[sample] for sample in self.samples}
+
     def suggestions(self) -> list[str]:
         """Warnings that name the task flags which the float model's outputs call for."""
         index = next(iter(self._rows))
@@ -217,6 +226,10 @@ class Evaluator:
     def on(self, subsets: Sequence[Subset]) -> Evaluator:
         """An evaluator for other samples."""
         return Evaluator(self.reference, subsets, self._criteria, self._expected)
+
+    def with_logits(self, logits: tuple[str, ...]) -> Evaluator:
+        criteria = self._criteria._replace(task=self._criteria.task._replace(logits=logits))
+        return Evaluator(self.reference, self._subsets, criteria, self._expected)
 
     def thinned(self, count: int) -> Evaluator:
         """An evaluator for at most so many of these samples."""

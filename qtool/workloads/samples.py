@@ -28,6 +28,7 @@ class Observed(NamedTuple):
     evaluator: Evaluator | None  # on the validation samples, if there is data
     warnings: list[str]
     reporting: Evaluator | None = None  # takes its place for the result, so that several forms are judged alike
+    assumptions: Sequence[str] = ()  # warnings on task flags that qtool has added by itself
 
     @property
     def timed_graph(self) -> int:

@@ -63,6 +63,9 @@ class Detect(Task):
     def sorts_rows(self) -> bool:
         return self.detector.is_sorted and not post_processor(self.graph)
 
+    def score_logits(self, reference: Outputs) -> Sequence[int]:
+        return self.detector.score_logits(reference)
+
     def update(self, reference: Outputs, actual: Outputs, truth: Any = None) -> None:
         super().update(reference, actual, truth)
         if (wanted := self.detector.extras(reference, reference)).size:

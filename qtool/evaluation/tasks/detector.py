@@ -40,6 +40,10 @@ class Detector(ABC):
         """The key points or mask coefficients in the first of `positions`, where the float model finds an object."""
         return np.zeros(0)
 
+    def score_logits(self, reference: Outputs) -> Sequence[int]:
+        """The outputs that it reads only through a sigmoid."""
+        return ()
+
     def is_plausible(self, reference: Outputs) -> bool:
         """Whether the values are a detector's too, as a table of features for each token has the same shape."""
         return True

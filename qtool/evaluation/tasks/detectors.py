@@ -312,16 +312,24 @@ class Anchored(Detector):
     def is_plausible(self, reference: Outputs) -> bool:
         return is_mostly_background(self._chances(reference, reference))
 
+    def score_logits(self, reference: Outputs) -> Sequence[int]:
+        exact = np.atleast_3d(reference[self._scores])
+        are_logits = self._postprocessing.holds_logits(self._scores, exact) and not self._beside_background(exact)
+        return [self._scores] if are_logits else []
+
     def _chances(self, outputs: Outputs, reference: Outputs) -> Array:
         scores, exact = (np.atleast_3d(each[self._scores]) for each in (outputs, reference))
-        if exact.shape[2] > 1 and not self._is_sigmoid:
-            are_logits = self._postprocessing.holds_logits(self._scores, exact)
-            # A class that most rows have is the background of a softmax: the first, or DETR's last.
-            first, last = np.median(exact[..., [0, -1]], axis=(0, 1)) > (0 if are_logits else 0.5)
-            if first != last:
-                chances = softmax(scores) if are_logits else scores
-                return chances[..., 1:] if first else chances[..., :-1]
+        if classes := self._beside_background(exact):
+            return (softmax(scores) if self._postprocessing.holds_logits(self._scores, exact) else scores)[..., classes]
         return self._postprocessing.probabilities(self._scores, scores, exact)[..., self._first :]
+
+    def _beside_background(self, exact: Array) -> slice | None:
+        """A class that most rows have is the background of a softmax: the first, or DETR's last."""
+        if exact.shape[2] == 1 or self._is_sigmoid:
+            return None
+        even = 0 if self._postprocessing.holds_logits(self._scores, exact) else 0.5
+        first, last = np.median(exact[..., [0, -1]], axis=(0, 1)) > even
+        return None if first == last else slice(1, None) if first else slice(-1)
 
     def _decoded(self, boxes: Array, exact: Array) -> Array:
         """Centres and sizes, as shares of the input."""

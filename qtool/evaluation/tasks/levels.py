@@ -145,6 +145,10 @@ class AnchorLevels(Detector):
             found.append(suppressed(boxes, chances, least, validating=validating))
         return found
 
+    def score_logits(self, reference: Outputs) -> Sequence[int]:
+        """Darknet takes the exponential of a growth, which stays far within what a sigmoid tells apart."""
+        return [at for at in self.positions if self._postprocessing.holds_logits(at, reference[at])]
+
     def is_plausible(self, reference: Outputs) -> bool:
         """The first sample settles the count of anchors: each must have centred shifts, and objectness near 0."""
         level = self._maps[0]
@@ -210,6 +214,10 @@ class DistanceLevels(Detector):
             shown = self._chances(scores, scores.of(reference).max(-1), reference) > self.confident
             found += [each.of(outputs)[shown].ravel() for each in others]
         return np.concatenate(found)
+
+    def score_logits(self, reference: Outputs) -> Sequence[int]:
+        wholes = (head.scores.part.output for head in self._read(reference) if head.scores.part.is_whole)
+        return [at for at in wholes if self._postprocessing.holds_logits(at, reference[at])]
 
     def is_plausible(self, reference: Outputs) -> bool:
         """An anchor's offsets have the same shape as distances, but either sign. Four classes' chances end at 1."""

@@ -184,6 +184,10 @@ class Task(ABC):
         """What `estimate_loss` can learn from the float model alone, on more samples than are judged."""
         return []
 
+    def score_logits(self, reference: Outputs) -> Sequence[int]:
+        """The outputs that are mostly background, and that it reads only through a sigmoid."""
+        return ()
+
     def read_labels(self, labels: Any, model: Model, sets: Sequence[SampleSet]) -> Labels:
         raise UsageError(f"--task {self.options.name} is measured against the float model, and takes no --labels.")
 
