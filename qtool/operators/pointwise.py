@@ -33,6 +33,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "GELU": _gelu,
     "GREATER": np.greater,
     "GREATER_EQUAL": np.greater_equal,
+    "HARD_SWISH": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "LEAKY_RELU": _leaky,
     "LESS": np.less,
     "LESS_EQUAL": np.less_equal,

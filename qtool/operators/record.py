@@ -77,6 +77,8 @@ class OperatorRecord(NamedTuple):
     data: tuple[int, ...] | None = (0,)  # the inputs that are quantized like activations; None stands for all
     weights: WeightRole | None = None
     matrices: tuple[int, ...] = ()  # a recurrent operator's weights, which dynamic range quantizes per tensor
+    axes: int | None = None  # the input that names the axes along which it works
+    by_axis: tuple[int, ...] = ()  # the inputs that have an entry for each axis
     fixed: tuple[float, int] | None = None  # the scale and zero point of a fixed int8 output
     flat_outside: Range | None = None  # inputs beyond this give the same output as its ends
     decay: float | None = None  # it nears its two limits as exp(-decay * |x|)

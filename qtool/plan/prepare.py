@@ -20,6 +20,7 @@ from qtool.plan.prepared import Prepared
 from qtool.plan.trained_variables import forget_stale_ranges
 from qtool.runtime.probe import probe, run_part
 from qtool.targets.float16_arithmetic import set_arithmetic
+from qtool.transforms.canonicalize.channels_last import use_channels_last
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
 from qtool.transforms.canonicalize.drop_identities import drop_identities, drop_loop_casts
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
@@ -152,12 +153,14 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     context = Context(
         stats, precision, wants_integers, wants_integers or target.needs_ranges, takes, takes_float, run_part
     )
+    found_rules = [rule for rule in settings.rules if rule.found]
     drop_loop_casts(model, matches.keep)
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     fold_tables(model, probe, matches.keep)
     for graph in model.graphs:
         # An adaptive pool is recognized only once its indices and masks are constants, and then they go.
         fold_indices(graph, probe, runs, max([MAX_FOLDED, *map(window_values, graph.operators)]))
+        use_channels_last(graph, stats, matches.keep, {rule.tensor for rule in found_rules if rule.tensor})
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
         pad_pools_with_zeros(graph)
@@ -182,7 +185,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         for key, choice in (length_choices(graph, settings) | head_choices(graph, settings, stats)).items():
             if not (asked := choices.get(key, Choice())).precision:
                 choices[key] = asked.updated(choice)
-    for key, found in match_rules(model, [rule for rule in settings.rules if rule.found]).choices.items():
+    for key, found in match_rules(model, found_rules).choices.items():
         choices[key] = choices.get(key, Choice()).updated(found)
     for graph in model.graphs:  # XNNPACK skips what no output needs, so that has no range; a rule may still name it
         prune(graph)

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from qtool.model import Graph, Operator, Tensor
+from qtool.numerics.min_cut import cheapest_split, saving
 from qtool.operators import Trait, has_trait, record_of
 from qtool.plan.decision import Decision
 from qtool.plan.distances import scores_anomalies
-from qtool.plan.min_cut import cheapest_split, saving
 from qtool.plan.prepared import Prepared
 from qtool.targets.costs import Costs, Kernel, is_noticeable
 from qtool.targets.cpus import GENERIC

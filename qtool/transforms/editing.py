@@ -10,6 +10,8 @@ from qtool.transforms.cut import needed_for
 
 Shape = tuple[int, ...]
 
+TO_FIRST, TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)  # the orders of the TRANSPOSEs to channels first, and to channels last
+
 
 def has_fixed_shape(tensor: Tensor) -> bool:
     return -1 not in tensor.declared_shape
@@ -45,6 +47,23 @@ def integers(name: str, values: Sequence[int] | Sequence[Sequence[int]]) -> Tens
 def derived(tensor: Tensor, name: str, shape: Shape, dtype: str | None = None) -> Tensor:
     """A new activation of a fixed shape, which stands for nothing in the user's file."""
     return Tensor(f"{tensor.name}/{name}", shape, dtype or tensor.dtype, has_rank=True)
+
+
+def reordered(shape: Shape, order: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in order)
+
+
+def permuted(tensor: Tensor, order: Sequence[int], name: str) -> Tensor:
+    """A new activation for what a TRANSPOSE makes of this one."""
+    return Tensor(
+        f"{tensor.name}/{name}",
+        reordered(tensor.shape, order),
+        tensor.dtype,
+        quantization=tensor.quantization,
+        shape_signature=tensor.shape_signature and reordered(tensor.shape_signature, order),
+        has_rank=True,
+        sample_shape=tensor.sample_shape and reordered(tensor.as_sampled().shape, order),
+    )
 
 
 def reshape(source: Tensor, result: Tensor) -> Operator:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import qtool
 from qtool.evaluation import latency
 from qtool.model import Signature
-from qtool.plan.min_cut import cheapest_split, saving
+from qtool.numerics.min_cut import cheapest_split, saving
 from qtool.targets.xnnpack import XNNPACK
 from tests.support.builder import Builder
 from tests.support.delegate import undelegated

@@ -8,6 +8,7 @@ import pytest
 import qtool
 from qtool.plan import prepare
 from qtool.runtime.probe import run_part
+from qtool.transforms.editing import resized
 from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL
 from qtool.transforms.patterns.curves import ACTIVATIONS
 from qtool.transforms.patterns.matcher import Context, replace_patterns
@@ -56,6 +57,11 @@ def softplus(b, x, beta=1.0):
 
 def mish(b, x):
     return b.op("MUL", [x, b.op("TANH", [softplus(b, x)])])
+
+
+def hard_swish(b, x):
+    gate = b.op("ADD", [x, 3.0], fused_activation_function="RELU6")
+    return b.op("MUL", [b.op("MUL", [x, gate]), 1 / 6])
 
 
 def gelu_by_tanh(b, x):
@@ -119,6 +125,7 @@ def recognized(model, lacking=(), keep=()):
         (softplus, "RELU ABS MUL EXP ADD LOG ADD"),
         (lambda b, x: softplus(b, x, -2.0), "MUL RELU ABS MUL EXP ADD LOG ADD MUL"),
         (mish, "RELU ABS MUL EXP ADD LOG ADD TANH MUL"),
+        (hard_swish, "HARD_SWISH"),
         (gelu_by_tanh, "GELU"),
         (clamp_by_select, "RELU MINIMUM"),
         (lambda b, x: normalize(b, x, 2), "MUL SUM MAXIMUM RSQRT MUL"),
@@ -191,11 +198,13 @@ def test_a_pool_with_too_many_indices_to_fold_for_their_own_sake_is_recognized(m
     assert "GATHER_ND" not in kinds(qtool.quantize(model, noise_for(model), effort="fast").model)
 
 
+@pytest.mark.parametrize("axis", [1, 3])
 @pytest.mark.parametrize("taken", [slice(None), slice(12), slice(12, None)])
-def test_a_channel_shuffle_is_one_transposition_on_an_npu(taken):
+def test_a_channel_shuffle_is_one_transposition_on_an_npu(taken, axis):
     b = Builder()
     order = np.arange(24).reshape(2, 12).T.ravel()[taken]
-    model = b.model(b.conv(b.op("GATHER", [b.input((1, 4, 4, 24)), order], (1, 4, 4, order.size), axis=3), 8))
+    before, after = (resized((1, 4, 4, 4), axis, channels) for channels in (24, order.size))
+    model = b.model(b.conv(b.op("GATHER", [b.input(before), order], after, axis=axis), 8))
     arrays = noise_for(model)
     result = qtool.quantize(model, arrays, target="npu", effort="fast").model
     assert (kinds(result).count("TRANSPOSE"), "GATHER" in kinds(result)) == (1, False)

@@ -114,10 +114,13 @@ def gather_as_slices(steps: Steps, op: Operator) -> list[Operator] | None:
     before, length, after = shape
     if rows.size > length and np.array_equal(rows, np.arange(length).repeat(rows.size // length)):  # an upsampling
         return steps.finish(steps.repeat(steps.reshape(x, (before * length, after)), 1, rows.size // length))
-    if after == 1 and (shuffle := _as_shuffle(rows, length)):
+    if shuffle := _as_shuffle(rows, length):
         groups, rows = shuffle
-        width = math.gcd(before, math.prod(x.shape[-2:-1]))  # an Ethos-U transposes no long axis
-        x = steps.transpose(steps.reshape(x, (before // width, width, groups, length // groups)), (0, 1, 3, 2))
+        if after == 1:
+            width = math.gcd(before, math.prod(x.shape[-2:-1]))  # an Ethos-U transposes no long axis
+            x = steps.transpose(steps.reshape(x, (before // width, width, groups, length // groups)), (0, 1, 3, 2))
+        else:
+            x = steps.transpose(steps.reshape(x, (before, groups, length // groups, after)), (0, 2, 1, 3))
     return _taken(steps, steps.reshape(x, shape), {1: rows})
 
 

@@ -70,6 +70,7 @@ CURVES = (
         ("x * TANH(RELU(x) + LOG(EXP(-ABS(x)) + 1))",),
         ("x * TANH(RELU(x) + 2.511 * LOGISTIC(-0.9843 * ABS(x) - 0.965))",),
     ),
+    Curve("hard-swish", lambda f: {}, ("HARD_SWISH(x)",)),
     Curve("GELU", lambda f: {}, ("GELU(x)",), _GELU),
     Curve("GELU", lambda f: {}, ("GELU(x, approximate=True)",), _GELU),
 )
