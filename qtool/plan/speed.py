@@ -22,9 +22,8 @@ from qtool.transforms.layers import conv_groups, is_float_constant
 
 
 def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
-    return Kernel(
-        op, precision, prepared.weight_scheme(op, precision) if precision != "float32" and _has_weights(op) else None
-    )
+    weights = prepared.weight_scheme(op, precision) if precision != "float32" and _has_weights(op) else None
+    return Kernel(op, precision, weights, prepared.settings.target.spends_bytes_on_speed)
 
 
 def seconds_on_litert(decisions: Mapping[Operator, Decision]) -> float:

@@ -26,6 +26,7 @@ class Kernel(NamedTuple):
     op: Operator
     precision: str  # "float32", "dynamic", "weight-only", or the type of quantized activations
     weights: WeightScheme | None = None
+    is_unfinished: bool = False  # so it will yet get a faster spelling, if it has one
 
 
 @dataclass(frozen=True)

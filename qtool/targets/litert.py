@@ -17,16 +17,15 @@ from qtool.runtime import runtimes
 from qtool.runtime.litert import Session
 from qtool.targets import gpu_hazards, litert_rules, litert_versions
 from qtool.targets.capabilities import Bounds
-from qtool.targets.costs import is_noticeable, kernels_of
+from qtool.targets.fast_spellings import use_fast_spellings
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
 from qtool.targets.oldest_runtime import OldestRuntime
 from qtool.targets.quirks import is_grouped
 from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_schemes import FormTable, WeightScheme
-from qtool.targets.xnnpack import DELEGATED, MOST_CONCATENATED, XNNPACK
+from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
-from qtool.transforms.legalize.mirror_pads import mirror_with_slices
 from qtool.transforms.legalize.spellings import matmuls_as_dense, repeat_slopes
 from qtool.transforms.statistics import Statistics
 
@@ -149,7 +148,7 @@ class LiteRT(TFLiteKernels):
 
     def finish(self, model: Model) -> list[str]:
         for graph in model.graphs if self.spends_bytes_on_speed else ():
-            _speed_up_mirror_pads(graph)
+            use_fast_spellings(graph)
         gpu_hazards.avoid_hazards(model)
         if not model.is_bundled:
             self.oldest.finish(model)
@@ -177,13 +176,6 @@ class LiteRT(TFLiteKernels):
         yield from litert_rules.lowest_weight_codes(model)
         yield from litert_versions.findings(model)
         yield from litert_rules.slow_kernels(model)
-
-
-def _speed_up_mirror_pads(graph: Graph) -> None:
-    """Where they take a noticeable time: in a style transfer, it is most of it."""
-    pads = [k for k in kernels_of(graph) if k.op.kind == "MIRROR_PAD" and k.precision in DELEGATED["CONCATENATION"]]
-    if pads and is_noticeable(sum(map(XNNPACK.nanoseconds, pads)), XNNPACK.total(graph), graph):
-        mirror_with_slices(graph, (pad.op for pad in pads), MOST_CONCATENATED)
 
 
 LITERT = LiteRT()

@@ -15,13 +15,14 @@ from qtool.model import Operator
 from qtool.operators import Trait, has_trait, record_of
 from qtool.targets.costs import Kernel
 from qtool.targets.cpus import GENERIC
+from qtool.transforms.legalize.large_filters import MOST_DEPTHWISE_TAPS
 
 Names = tuple[str, ...]  # the most specific first
 
 MATRIX = "matrix"  # XNNPACK runs FULLY_CONNECTED and a 1x1 CONV_2D with the same kernels
 GROUPED = "grouped"  # a product of matrices for each group, whose few channels leave most of a kernel's tile empty
 RECURRENT = "recurrent"
-_MOST_DEPTHWISE_TAPS = 25  # XNNPACK has no depthwise kernel for a larger filter, or for several filters a channel
+_SINGLE_VALUES = "single values"  # a GATHER along the last axis
 # These keep their input's scale, and yet compute.
 _NOT_MOVEMENTS = ("AVERAGE_POOL_2D", "MAXIMUM", "MINIMUM")
 _ALIKE = {
@@ -124,6 +125,8 @@ def work_of(op: Operator) -> Work | None:
         matrices = sum(tensor.size for tensor in map(op.input, record.matrices) if tensor)
         return Work((RECURRENT,), math.prod(op.operand(0).shape[:-1]), taps=matrices, rows=op.outputs[0].size)
     names = tuple(filter(None, (op.kind, _ALIKE.get(op.kind))))
+    if op.kind == "GATHER" and op.options.get("axis", 0) in (-1, len(op.operand(0).shape) - 1):
+        names = (_SINGLE_VALUES, *names)
     has_weights = record.is_layer and record.weights and op.operand(1).shape and op.operand(1).size
     if (op.kind == "BATCH_MATMUL" or has_weights) and op.outputs[0].size:
         return _of_layer(op, names)
@@ -156,6 +159,6 @@ def _of_layer(op: Operator, names: Names) -> Work:
         names = (MATRIX, *names)
     if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and (groups := math.prod(data.shape[-1:]) // depth) > 1:
         each = max(channels // groups, 1)
-        if op.kind == "CONV_2D" or each > 1 or taps > _MOST_DEPTHWISE_TAPS:
+        if op.kind == "CONV_2D" or each > 1 or taps > MOST_DEPTHWISE_TAPS:  # it has no depthwise kernel for those
             names, channels = (GROUPED, *(name for name in names if name != MATRIX)), each
     return Work((*names, "layer"), result.size, channels, taps, depth, data.size, result.size // channels, weights.size)

@@ -30,12 +30,12 @@ def test_the_default_is_small_and_never_slower_than_float_by_the_costs(cpu, make
         assert all(tensor.dtype == "int8" for tensor in result.model.tensors() if tensor.data and tensor.size > 500)
 
 
-@pytest.mark.parametrize(("size", "precision"), [(5, "int8"), (7, "dynamic")])
-def test_a_depthwise_filter_that_xnnpack_has_no_kernel_for_leaves_integers(size, precision):
+@pytest.mark.parametrize(("size", "precisions"), [(5, ["int8"]), (7, ["weight-only"] * 3), (11, ["dynamic"])])
+def test_a_depthwise_filter_that_xnnpack_has_no_kernel_for_leaves_integers(size, precisions):
     b = Builder()
     x = b.depthwise(b.conv(b.input((1, 16, 16, 64)), 64), weights=b.weights(1, size, size, 64) * 8)
     graph = qtool.quantize(b.model(b.conv(x, 64)), b.samples(4), effort="fast").model.graphs[0]
-    assert [each.precision for each in kernels_of(graph) if "CONV" in each.op.kind] == ["int8", precision, "int8"]
+    assert [each.precision for each in kernels_of(graph) if "CONV" in each.op.kind] == ["int8", *precisions, "int8"]
 
 
 def test_a_grouped_convolution_in_dynamic_range_has_the_scales_that_its_kernel_needs():

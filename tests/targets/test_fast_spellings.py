@@ -1,0 +1,65 @@
+"""For LiteRT, what it runs far slower than an equivalent is written as that, and computes the same."""
+
+import pytest
+
+import qtool
+from qtool.targets import litert
+from tests.support.devices import outputs
+from tests.support.litert import sqnr
+from tests.support.operator_cases import build
+from tests.support.quantizing import kinds
+from tests.support.slow_cases import VECTORS, large_filter, shuffled_halves
+
+
+def respelled(case, **options):
+    """The result, once it has been held to the one that it would be in the plain spelling."""
+    model, arrays = build(case)
+    result = qtool.quantize(model, arrays, effort="fast", **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(litert, "use_fast_spellings", lambda _: None)
+        plain = qtool.quantize(model, arrays, effort="fast", **options).model
+    for kernels in ("xnnpack", "builtin"):
+        assert sqnr(outputs(plain, arrays, kernels), outputs(result.model, arrays, kernels)) > 60
+    assert qtool.check(result.model)["findings"] == []
+    return result
+
+
+@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+def test_a_shuffle_of_the_last_axis_gathers_whole_planes(mode):
+    model, report, _ = respelled(shuffled_halves, mode=mode)
+    assert [op.options["axis"] for op in model.operators() if op.kind == "GATHER"] == [1, 1]
+    assert kinds(model).count("TRANSPOSE") == 3
+    assert report["latency"]["estimated_ratio"] < 0.7
+
+
+@pytest.mark.parametrize("mode", [None, "dynamic", "float16"])
+@pytest.mark.parametrize(
+    ("window", "parts"),
+    [((7, 7), 3), ((7, 7, 2), 3), ((7, 7, 2, 1, 25), 3), ((7, 7, 1, 2), 3), ((9, 9), 4), ((1, 31), 2), ((11, 11), 1)],
+)
+def test_a_large_depthwise_filter_becomes_a_sum_of_small_ones(window, parts, mode):
+    model = respelled(large_filter(*window), **{"mode": mode} if mode else {}).model
+    assert kinds(model).count("DEPTHWISE_CONV_2D") == parts
+
+
+def test_a_large_filter_stays_whole_in_integers_or_within_a_size():
+    for options in ({"mode": "int8"}, {"max_bytes": 10_000}):
+        assert kinds(respelled(large_filter(), **options).model).count("DEPTHWISE_CONV_2D") == 1
+
+
+@pytest.mark.parametrize("options", [{"mode": "dynamic"}, {"strict": True}], ids=str)
+@pytest.mark.parametrize("case", VECTORS)
+def test_a_batch_of_vectors_becomes_a_matrix(case, options):
+    (product,) = (op for op in respelled(case, **options).model.operators() if op.kind == "BATCH_MATMUL")
+    assert sorted(product.outputs[0].shape[-2:]) == [5, 20]
+
+
+@pytest.mark.parametrize(("wide", "conversion"), [("PAD", "QUANTIZE"), ("CONV_2D", "DEQUANTIZE")])
+def test_a_pad_is_read_by_its_convolution(wide, conversion):
+    def case(b):
+        x = b.op("PAD", [b.depthwise(b.x((1, 8, 8, 4))), [[0, 0], [1, 1], [1, 1], [0, 0]]], (1, 10, 10, 4))
+        inputs = [x, b.weights(8, 3, 3, 4), b.weights(8)]
+        return b.op("CONV_2D", inputs, (1, 4, 4, 8), padding="VALID", stride_h=2, stride_w=2)
+
+    order = " ".join(kinds(respelled(case, mode="int8", prefer="integer", keep_float=wide).model))
+    assert f" {conversion} PAD CONV_2D" in order
