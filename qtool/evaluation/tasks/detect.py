@@ -25,9 +25,10 @@ _CHANCE_AP50 = 5
 _SCORE_JITTER = 0.1
 # The share of the float model's F1 that a model must keep. Without labels the headline has judged that already.
 _KEPT_F1_WITH_LABELS, _KEPT_F1 = 0.85, 0.5
-# Points of AP50 for a point of soft disagreement. Fitted, with the cube that takes over from a third on, to four forms
-# of YOLOv5n and YOLO26 that lose from 0.2 to 26 points. It overstates a face detector's loss.
-_AP_PER_DISAGREEMENT = 0.125
+# Points of AP50 for a point of soft disagreement, and the loss from which that grows as its square. Fitted to 111 forms
+# of 33 detectors that lose up to 17 points. Of those that lose over 5, none is then within the margin.
+_AP_PER_DISAGREEMENT, _KNEE = 0.15, 0.03
+_MOVED = 0.4  # what a box that only moves counts for. AP50 hardly sees that, but AP75 does
 
 
 class Record(NamedTuple):
@@ -107,9 +108,9 @@ class Detect(Task):
         """Noise costs little AP, as it mostly swaps neighbours. Scores that all move one way cost far more."""
         pairs = np.vstack([record.pairs for record in records])
         changed, total = self._soft_changes(pairs)
-        share, moves = changed / max(total, 1), np.square(pairs[:, 1] - pairs[:, 0])
+        noise, moves = _AP_PER_DISAGREEMENT * changed / max(total, 1), np.square(pairs[:, 1] - pairs[:, 0])
         surplus = np.diff(self._shown(pairs))[:, 0] @ (moves / (moves + _SCORE_JITTER**2))  # as `_agreement`, but soft
-        return math.hypot(max(_AP_PER_DISAGREEMENT * share, share**3), surplus / max(total, 1))
+        return math.hypot(max(noise, noise**2 / _KNEE), surplus / max(total, 1))
 
     def _shown(self, pairs: Array) -> Array:
         """For both scores, a soft step at the threshold. It is flat at 0, so the faintest boxes come and go unseen."""
@@ -120,7 +121,7 @@ class Detect(Task):
     def _soft_changes(self, pairs: Array) -> tuple[float, float]:
         """How many boxes changed, and how many either model shows. One that is near the threshold counts in part."""
         low, high = np.sort(self._shown(pairs)).T
-        return float((high - low * pairs[:, 2]).sum()), float(high.sum())
+        return float((high - low + _MOVED * low * (1 - pairs[:, 2])).sum()), float(high.sum())
 
     def checks(self) -> list[Check]:
         if (f1 := self.result().get("f1")) is None:
