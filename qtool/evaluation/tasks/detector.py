@@ -10,7 +10,7 @@ import numpy as np
 
 from qtool.evaluation.metric import Outputs
 from qtool.evaluation.postprocessing import softmax
-from qtool.evaluation.tasks.precision import Detections, nms
+from qtool.evaluation.tasks.precision import Detections, leaders_of, nms
 from qtool.model import Array
 
 # YOLOv5's defaults for suppression, which most applications copy.
@@ -82,15 +82,16 @@ def size_corrections(boxes: Array, chances: Array) -> Array:
     Otherwise they would not suppress each other, and a change of the best anchor would look like another object.
     """
     sizes, classes = boxes[:, 2:].clip(1e-9), chances.argmax(1)
-    factors, left = np.ones_like(sizes), np.argsort(-chances.max(1), kind="stable")
-    while left.size:
-        best = left[0]
-        is_near = np.abs(boxes[left, :2] - boxes[best, :2]) < _SAME_CENTRE * sizes[best]
-        is_alike = np.abs(np.log(sizes[left] / sizes[best])) < math.log(_SAME_SIZE)
-        is_same = ((is_near & is_alike).all(1) & (classes[left] == classes[best])) | (left == best)
-        factors[left[is_same]] = sizes[best] / sizes[left[is_same]]
-        left = left[~is_same]
-    return factors
+    logarithms = np.log(sizes)
+
+    def shows_the_same(best: Array, left: Array) -> Array:
+        is_same = classes[best, None] == classes[left]
+        for axis in (0, 1):
+            is_same &= np.abs(boxes[left, axis] - boxes[best, axis, None]) < _SAME_CENTRE * sizes[best, axis, None]
+            is_same &= np.abs(logarithms[left, axis] - logarithms[best, axis, None]) < math.log(_SAME_SIZE)
+        return np.asarray(is_same)
+
+    return np.asarray(sizes[leaders_of(np.argsort(-chances.max(1), kind="stable"), shows_the_same)] / sizes)
 
 
 def best_first(corners: Array, scores: Array, classes: Array, least: float) -> Detections:

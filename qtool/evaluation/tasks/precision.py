@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -49,19 +49,32 @@ def iou(first: Array, second: Array, crowds: Array | bool = False) -> Array:
 
 
 def nms(found: Detections, most_overlap: float) -> Detections:
-    """Keeps the best of the boxes of one class that overlap. Its memory grows only as the candidates do."""
-    kept, left = [], np.arange(len(found.scores))
+    """Keeps the best of the boxes of one class that overlap."""
+
+    def suppresses(best: Array, left: Array) -> Array:
+        overlaps = iou(found.corners[best], found.corners[left]) > most_overlap
+        return np.asarray(overlaps & (found.classes[best, None] == found.classes[left]))
+
+    leaders = leaders_of(order := np.arange(len(found.scores)), suppresses)
+    return found.pick(order[leaders == order])
+
+
+def leaders_of(order: Array, absorbs: Callable[[Array, Array], Array]) -> Array:
+    """For each box, the first in this order that absorbs it and is not absorbed itself; or else the box itself.
+
+    `absorbs` tells that for each pair of some boxes and some others. The memory grows only as the boxes do.
+    """
+    leaders, left = np.arange(len(order)), order
     while left.size:
         best = left[:_BOXES_AT_ONCE]
-        is_spared = iou(found.corners[best], found.corners[left]) <= most_overlap
-        is_spared |= found.classes[best, None] != found.classes[left]
-        stays = np.ones(len(left), bool)
+        absorbed, is_free = absorbs(best, left), np.ones(len(left), bool)
         for at, index in enumerate(best.tolist()):
-            if stays[at]:
-                kept.append(index)
-                stays &= is_spared[at]
-        left = left[len(best) :][stays[len(best) :]]
-    return found.pick(kept)
+            if is_free[at]:
+                is_free[at] = False
+                leaders[left[taken := absorbed[at] & is_free]] = index
+                is_free ^= taken
+        left = left[is_free]
+    return leaders
 
 
 def pair_scores(first: Detections, second: Detections) -> Array:
