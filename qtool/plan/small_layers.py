@@ -1,7 +1,7 @@
 """Keeps the smallest layers in float, where that costs no time and next to no space.
 
 Without data, each layer is as likely as any other to do the most harm. So the bytes go furthest in the smallest, such
-as the first depthwise filters of a MobileNet. Only a layer that reads the input's features is known to be at more risk.
+as the first depthwise filters of a MobileNet. Only the first and the last layers are known to be at more risk.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from qtool.evaluation.postprocessing import tail
 from qtool.model import Graph, Operator
 from qtool.options.rules import Choice
 from qtool.plan.decision import Decision
@@ -40,13 +41,18 @@ def small_layers(prepared: Prepared) -> dict[Operator, Decision]:
         return [group for group in groups if group.is_editable and free.issuperset(group.layers)]
 
     as_fast = {op for group in groups for op in group.layers if with_float_activations(prepared, op) == "weight-only"}
-    first = {op for graph in prepared.model.entry_graphs() for op in _cheap_readers_of_features(prepared, graph)}
-    kept = dict.fromkeys(_smallest(among(first), _SHARE_FOR_FEATURES * total), _READS_FEATURES)
-    return kept | dict.fromkeys(_smallest(among(as_fast), _SHARE * total), _SMALL)
+    graphs = prepared.model.entry_graphs()
+    first = {op for graph in graphs for op in _if_no_slower(prepared, graph, _readers_of_features(graph))}
+    last = {op for graph in graphs for op in _if_no_slower(prepared, graph, _last_layers(graph))}
+    return (
+        dict.fromkeys(_smallest(among(first), _SHARE_FOR_FEATURES * total), _READS_FEATURES)
+        | dict.fromkeys(_smallest(among(last), _SHARE * total), _SMALL)
+        | dict.fromkeys(_smallest(among(as_fast), _SHARE * total), _SMALL)
+    )
 
 
-def _cheap_readers_of_features(prepared: Prepared, graph: Graph) -> list[Operator]:
-    """The first dense layers behind the float inputs, unless the model would be noticeably slower with them in float.
+def _readers_of_features(graph: Graph) -> list[Operator]:
+    """The first dense layers behind the float inputs.
 
     Features come in the user's units. Large ones leave small ones few codes, and so do the large weights of small ones.
     """
@@ -57,14 +63,24 @@ def _cheap_readers_of_features(prepared: Prepared, graph: Graph) -> list[Operato
                 features.update(op.outputs)
             elif op.kind == "FULLY_CONNECTED":
                 first.append(op)
+    return first
+
+
+def _last_layers(graph: Graph) -> list[Operator]:
+    """Nothing averages their errors, which shift all of a detector's scores alike."""
+    return [op for output in graph.outputs for op in tail(graph, output) if layers.is_layer(op)]
+
+
+def _if_no_slower(prepared: Prepared, graph: Graph, ops: list[Operator]) -> list[Operator]:
+    """None of them, if the model would be noticeably slower with all of them in float."""
     costs = prepared.settings.costs
-    if not (first and costs):
-        return []
-    now = {
-        op: costs.nanoseconds(kernel_for(prepared, op, with_float_activations(prepared, op))) for op in graph.operators
-    }
-    added = sum(costs.nanoseconds(kernel_for(prepared, op, "float32")) - now[op] for op in first)
-    return [] if is_noticeable(added, sum(now.values()), graph) else first
+    assert costs is not None
+
+    def time(op: Operator, precision: str | None = None) -> float:
+        return costs.nanoseconds(kernel_for(prepared, op, precision or with_float_activations(prepared, op)))
+
+    added = sum(time(op, "float32") - time(op) for op in dict.fromkeys(ops))
+    return [] if added > 0 and is_noticeable(added, sum(map(time, graph.operators)), graph) else ops
 
 
 def _smallest(groups: Iterable[WeightGroup], room: float) -> Iterator[Operator]:

@@ -17,6 +17,10 @@ def photos(count):
     return [(random.uniform(1, 2, (count, 1, 1, 16)) + random.normal(0, 0.1, (count, 8, 8, 16))).astype("f")]
 
 
+def rows(count):
+    return [np.random.default_rng(count).normal(size=(count, 256)).astype("f")]
+
+
 @pytest.mark.parametrize("shape", [(40, 9, 1), (40, 1, 300), (40, 9, 32), (40, 1, 1)])
 def test_each_output_channel_sums_its_errors_to_half_a_step(shape):
     steps = np.random.default_rng(0).uniform(-127, 127, shape).astype("f")
@@ -69,6 +73,13 @@ def test_a_small_layer_that_reads_features_in_unlike_units_stays_float(b, trial,
     named, default = case.quantize(calibration=None, mode="dynamic"), case.quantize(calibration=None)
     assert (default.sqnr > named.sqnr + 15) == stays_float
     assert default.report["output"]["bytes"] < 1.1 * named.report["output"]["bytes"]
+
+
+def test_a_small_last_layer_stays_float(b, trial):
+    case = trial(b.dense(b.dense(b.dense(b.input((1, 256)), 256), 128), 2, name="scores"), draw=rows)
+    named, default = case.quantize(calibration=None, mode="dynamic"), case.quantize(calibration=None)
+    assert [op["name"] for op in default.report["wide_operators"]] == ["scores"]
+    assert default.sqnr > named.sqnr + 1
 
 
 def test_weights_are_rounded_as_without_data_where_a_fit_is_dropped(monkeypatch):
