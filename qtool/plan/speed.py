@@ -23,7 +23,7 @@ from qtool.transforms.layers import conv_groups, is_float_constant
 
 def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
     weights = prepared.weight_scheme(op, precision) if precision != "float32" and _has_weights(op) else None
-    return Kernel(op, precision, weights, prepared.settings.target.spends_bytes_on_speed)
+    return prepared.settings.target.planned_kernel(op, precision, weights)
 
 
 def seconds_on_litert(decisions: Mapping[Operator, Decision]) -> float:

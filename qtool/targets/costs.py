@@ -26,7 +26,9 @@ class Kernel(NamedTuple):
     op: Operator
     precision: str  # "float32", "dynamic", "weight-only", or the type of quantized activations
     weights: WeightScheme | None = None
-    is_unfinished: bool = False  # so it will yet get a faster spelling, if it has one
+    # What finishing the graph will yet make of a planned one.
+    is_split: bool = False  # a large filter becomes a sum of small ones
+    is_rescaled: bool = False  # a MUL follows, with the scales that an old runtime would not read
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from qtool.runtime import runtimes
 from qtool.runtime.litert import Session
 from qtool.targets import gpu_hazards, litert_rules, litert_versions
 from qtool.targets.capabilities import Bounds
+from qtool.targets.costs import Kernel
 from qtool.targets.fast_spellings import use_fast_spellings
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
@@ -26,6 +27,7 @@ from qtool.targets.tflite_kernels import TFLiteKernels
 from qtool.targets.weight_schemes import FormTable, WeightScheme
 from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
+from qtool.transforms.legalize.large_filters import parts_of
 from qtool.transforms.legalize.spellings import matmuls_as_dense, repeat_slopes
 from qtool.transforms.statistics import Statistics
 
@@ -153,6 +155,11 @@ class LiteRT(TFLiteKernels):
         if not model.is_bundled:
             self.oldest.finish(model)
         return []
+
+    def planned_kernel(self, op: Operator, precision: str, weights: WeightScheme | None) -> Kernel:
+        is_split = precision == "weight-only" and self.spends_bytes_on_speed and bool(parts_of(op))
+        is_rescaled = precision == "dynamic" and weights is not None and self.oldest.rescales(op, weights)
+        return Kernel(op, precision, weights, is_split, is_rescaled)
 
     def model_findings(self, model: Model) -> Iterator[Finding]:
         yield from gpu_hazards.findings(model, "warning", self.name)

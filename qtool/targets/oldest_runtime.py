@@ -80,6 +80,16 @@ class OldestRuntime(NamedTuple):
         needed = first_without_faults(reader, precision, form.code)
         return needed > self.release and needed > first_to_compute(op)
 
+    def rescales(self, op: Operator, form: WeightScheme) -> bool:
+        """Whether a layer in dynamic range will be a FULLY_CONNECTED of one scale, and a MUL."""
+        if not self.limits_kernels or form.code != "8c":
+            return False
+        becomes_dense = op.kind == "CONV_2D" and self.release < _ROUNDS_EACH_PIXEL
+        dense = channel_scales.pointwise_as_dense(op) if becomes_dense else op
+        if dense is None or dense.kind != "FULLY_CONNECTED":
+            return False
+        return first_without_faults(dense, "dynamic", form.code) > self.release
+
     def finish(self, model: Model) -> None:
         """Legalizes no more than it must: if one operator needs a later release, so may the others."""
         spellings = {op: self._spelling(op, self.release) for op in model.operators()}

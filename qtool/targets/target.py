@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypedDict
 from qtool.errors import UsageError
 from qtool.model import Graph, Model, Operator, Tensor
 from qtool.targets.capabilities import Capabilities
+from qtool.targets.costs import Costs, Kernel
 from qtool.targets.cpus import GENERIC, WITH_FLOAT16, resolve_cpu
 from qtool.targets.equivalents import EQUIVALENTS
 from qtool.targets.finding import Finding
@@ -17,6 +18,7 @@ from qtool.targets.litert_kernels import is_foreign_to_litert
 from qtool.targets.litert_versions import RuntimesReport, runtimes_report
 from qtool.targets.modes import STATIC
 from qtool.targets.view import Rule
+from qtool.targets.weight_schemes import WeightScheme
 from qtool.text import either
 from qtool.transforms.legalize.lowering import Lowering
 from qtool.transforms.legalize.steps import RewritePattern
@@ -24,7 +26,6 @@ from qtool.transforms.statistics import Statistics
 
 if TYPE_CHECKING:
     from qtool.runtime.runtimes import Runtime
-    from qtool.targets.costs import Costs
 
 
 class ArenaReport(TypedDict):
@@ -145,6 +146,10 @@ class Target(Capabilities):
             for q in self.quirks
             if q.rewrite_pattern and (q.concerns(op, mode) or q.concerns(op, "float32"))
         ]
+
+    def planned_kernel(self, op: Operator, precision: str, weights: WeightScheme | None) -> Kernel:
+        """For pricing an operator of the float graph."""
+        return Kernel(op, precision, weights)
 
     def needs_simulation(self, model: Model) -> bool:
         """Whether LiteRT cannot stand in for it on this quantized model."""

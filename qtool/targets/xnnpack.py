@@ -11,7 +11,7 @@ from qtool.targets.costs import Costs, Kernel
 from qtool.targets.cpus import WITH_FLOAT16
 from qtool.targets.kernels import kernel_table
 from qtool.targets.rates import MATRIX, Work, forms_of, rate_for, work_of
-from qtool.transforms.legalize.large_filters import in_parts, parts_of
+from qtool.transforms.legalize.large_filters import in_parts
 
 DELEGATED = kernel_table(
     {
@@ -36,7 +36,7 @@ class Xnnpack(Costs):
     delegate = "XNNPACK"
 
     def is_delegated(self, kernel: Kernel) -> bool:
-        op, precision, weights, _ = kernel
+        op, precision, weights, *_ = kernel
         computes_in = "float32" if precision == "weight-only" else precision
         if computes_in not in DELEGATED.get(op.kind, ()) or not _takes_operands(op, computes_in):
             return False
@@ -49,12 +49,13 @@ class Xnnpack(Costs):
         if not (work := work_of(kernel.op)):
             return 0.0
         is_delegated = self.is_delegated(kernel)
-        if kernel.is_unfinished and kernel.precision == "weight-only" and is_delegated and parts_of(kernel.op):
+        if kernel.is_split and is_delegated:
             return sum(self.nanoseconds(Kernel(op, "float32")) for op in in_parts(kernel.op))
         if has_trait(kernel.op, Trait.CONVERTS):
             return self.conversion(kernel.op.outputs[0], "int8" if is_delegated else "int16")
         rate, factor = rate_for(self.cpu, forms_of(kernel, work, is_delegated, self.arithmetic), work.names)
-        return factor * rate.nanoseconds(work)
+        rescaling = Operator("MUL", [*kernel.op.outputs], kernel.op.outputs) if kernel.is_rescaled else None
+        return factor * rate.nanoseconds(work) + (self.nanoseconds(Kernel(rescaling, "float32")) if rescaling else 0)
 
     def ends_float16(self, kernel: Kernel) -> bool:
         if (self.cpu, self.arithmetic, kernel.precision) != (WITH_FLOAT16, "float16", "dynamic"):

@@ -2,6 +2,8 @@
 
 from math import prod
 
+import numpy as np
+
 
 def shuffled_halves(b):
     x = b.conv(b.x((1, 32, 32, 3)), 32, size=1)
@@ -15,6 +17,16 @@ def large_filter(height=7, width=7, stride=1, dilation=1, side=24):
         options = {"stride_h": stride, "stride_w": stride, "dilation_h_factor": dilation, "dilation_w_factor": dilation}
         options |= {"padding": "SAME", "depth_multiplier": 1, "fused_activation_function": "RELU"}
         return b.op("DEPTHWISE_CONV_2D", inputs, (1, -(-side // stride), -(-side // stride), 32), **options)
+
+    return case
+
+
+def padded_pool(activation="RELU", value=-np.inf, padding=1, window=3):
+    def case(b):
+        x, side = b.conv(b.x((1, 32, 32, 3)), 8, activation=activation), 32 + 2 * padding
+        padded = b.op("PADV2", [x, [[0, 0], [padding] * 2, [padding] * 2, [0, 0]], value], (1, side, side, 8))
+        options = {"filter_width": window, "filter_height": window, "stride_w": 1, "stride_h": 1, "padding": "VALID"}
+        return b.op("MAX_POOL_2D", [padded], (1, side - window + 1, side - window + 1, 8), **options)
 
     return case
 

@@ -8,7 +8,7 @@ from tests.support.devices import outputs
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
 from tests.support.quantizing import kinds
-from tests.support.slow_cases import VECTORS, large_filter, shuffled_halves
+from tests.support.slow_cases import VECTORS, large_filter, padded_pool, shuffled_halves
 
 
 def respelled(case, **options):
@@ -52,6 +52,24 @@ def test_a_large_filter_stays_whole_in_integers_or_within_a_size():
 def test_a_batch_of_vectors_becomes_a_matrix(case, options):
     (product,) = (op for op in respelled(case, **options).model.operators() if op.kind == "BATCH_MATMUL")
     assert sorted(product.outputs[0].shape[-2:]) == [5, 20]
+
+
+@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+@pytest.mark.parametrize("how", [{}, {"activation": "NONE"}, {"value": 0.0, "padding": 2, "window": 4}], ids=str)
+def test_a_max_pool_reads_mirrored_edges(how, mode):
+    assert {"PAD", "PADV2", "MIRROR_PAD"}.isdisjoint(kinds(respelled(padded_pool(**how), mode=mode).model))
+
+
+@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+@pytest.mark.parametrize("how", [{"activation": "NONE", "value": 0.0}, {"value": 0.5}, {"padding": 2}], ids=str)
+def test_a_padding_that_a_pool_could_tell_from_them_stays(how, mode):
+    assert {"PAD", "PADV2"}.intersection(kinds(respelled(padded_pool(**how), mode=mode).model))
+
+
+def test_a_narrow_layer_stays_unpacked_where_dynamic_range_would_need_a_product_too():
+    model = build(lambda b: b.conv(b.x((1, 48, 48, 24)), 144, size=1))[0]
+    forms = [qtool.quantize(model, oldest_runtime=name).report["form"] for name in ("tflite-2.14", "litert-2.4")]
+    assert forms == ["weight-only", "dynamic"]
 
 
 @pytest.mark.parametrize(("wide", "conversion"), [("PAD", "QUANTIZE"), ("CONV_2D", "DEQUANTIZE")])

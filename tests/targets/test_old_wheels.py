@@ -18,7 +18,7 @@ from tests.support.devices import outputs
 from tests.support.layer_cases import LAYERS, dense, mirrored, pointwise, sequence_of_filters, wide_product
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
-from tests.support.slow_cases import VECTORS, large_filter, shuffled_halves
+from tests.support.slow_cases import VECTORS, large_filter, padded_pool, shuffled_halves
 
 pytestmark = pytest.mark.runtimes
 
@@ -28,7 +28,11 @@ CASES = [
     *((kind, mode) for kind, precisions in KERNELS.items() for mode in MODES if mode in precisions),
     *((mirrored, mode) for mode in MODES),
     (wide_product, "int8"),
-    *((case, mode) for case in (shuffled_halves, large_filter(), *VECTORS) for mode in ("int8", "dynamic", "float16")),
+    *(
+        (case, mode)
+        for case in (shuffled_halves, padded_pool(), large_filter(), *VECTORS)
+        for mode in ("int8", "dynamic", "float16")
+    ),
     (sequence_of_filters, "float16"),
 ]
 INT4 = [
