@@ -27,6 +27,7 @@ _MIN_SCALE = 1e-12
 _CHEAP_GROWTH = 1.4  # joining a wider group costs about as much as being rounded twice
 _FEWEST_ALIGNED_CODES = 20  # so that a scale grows by 5% at most
 _MAX_RATIO = 127  # kernels and XNNPACK refuse an output scale 128 times finer than their inputs'
+_FAINTEST_TERM = 1000  # XNNPACK takes a sum whose scale is up to 1,024 times that of a term
 _MAX_SUM_RATIOS = (2**19 - 1, 2**14 - 1)  # beyond these, sums of 8 and of 16 bits abort
 
 
@@ -128,6 +129,9 @@ class EncodingChooser:
             self._bound_scale_ratio(op, dtype, weight_scales.get(op, 0.0))
             if op.kind == "MEAN" and is_float(op.outputs[0]):
                 self._align_mean(op, dtype)
+        for op, dtype in dtypes.items() if prepared.settings.target.costs else ():
+            if op.kind in ("ADD", "SUB") and dtype != "int16":
+                self._coarsen_faint_terms(op, dtype)
 
     def encoding(self, tensor: Tensor, dtype: str) -> Encoding:
         return self._group(tensor, dtype).encoding
@@ -251,6 +255,13 @@ class EncodingChooser:
             if given and group.encoding.scale < step / limit:
                 raise UsageError(f"The range set for {given.name} is too narrow for its integer {op.kind}. Widen it.")
             group.min_scale = max(group.min_scale, step / _MAX_RATIO)
+
+    def _coarsen_faint_terms(self, op: Operator, dtype: str) -> None:
+        """A term that spans less than a step of the sum needs no fine scale, and XNNPACK would decline the sum."""
+        least = self.encoding(op.outputs[0], dtype).scale / _FAINTEST_TERM
+        for position in data_positions(op):
+            if self._only_feeds(group := self._group(op.operand(position), dtype), op):
+                group.min_scale = max(group.min_scale, least)
 
     def _align_mean(self, op: Operator, dtype: str) -> None:
         """LiteRT's own kernel takes off the input's zero point in whole output codes, which shifts every result.

@@ -8,10 +8,9 @@ from qtool.model import Graph, Operator
 from qtool.targets.costs import is_noticeable, kernels_of
 from qtool.targets.xnnpack import DELEGATED, MOST_CONCATENATED, XNNPACK
 from qtool.transforms.legalize.channel_gathers import gather_planes, gathers_channels
-from qtool.transforms.legalize.fused_pads import convert_ahead_of_pads
+from qtool.transforms.legalize.fast_pads import speed_up_pads
 from qtool.transforms.legalize.large_filters import parts_of, split_filters
 from qtool.transforms.legalize.mirror_pads import mirror_with_slices
-from qtool.transforms.legalize.pool_pads import mirror_ahead_of_pools
 from qtool.transforms.legalize.vector_products import multiply_whole_matrices
 
 _MOVED, _FLOAT = tuple(DELEGATED["CONCATENATION"]), ("float32", "weight-only")
@@ -25,8 +24,7 @@ def use_fast_spellings(graph: Graph) -> None:
     if layers := _slow(graph, lambda op: bool(parts_of(op)), _FLOAT):
         split_filters(graph, layers)
     multiply_whole_matrices(graph)
-    convert_ahead_of_pads(graph)
-    mirror_ahead_of_pools(graph, MOST_CONCATENATED)
+    speed_up_pads(graph, MOST_CONCATENATED)
 
 
 def _slow(graph: Graph, is_one: Callable[[Operator], bool], precisions: tuple[str, ...]) -> list[Operator]:

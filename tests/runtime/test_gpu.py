@@ -15,7 +15,7 @@ from tests.support.devices import outputs
 from tests.support.gpu_cases import DECLINED, HAZARDS, MISCOMPUTED, OVERFLOWS, convolution, share_of_sum, side_by_side
 from tests.support.layer_cases import mirrored
 from tests.support.operator_cases import CASES, IMAGE, build
-from tests.support.slow_cases import VECTORS, large_filter, padded_pool, shuffled_halves
+from tests.support.slow_cases import VECTORS, large_filter, padded_convolution, padded_pool, shuffled_halves
 
 pytestmark = pytest.mark.runtimes
 
@@ -124,9 +124,11 @@ def test_the_slices_for_a_mirrored_padding_run_on_it(mode):
     assert below(30, model, qtool.quantize(model, arrays, mode=mode, effort="fast").model, arrays) == {}
 
 
-@pytest.mark.parametrize("mode", ["int8", "weight-only"])
+@pytest.mark.parametrize("mode", ["int8", "dynamic", "weight-only"])
 def test_the_fast_spellings_run_on_it(mode):
-    model, arrays = side_by_side([shuffled_halves, padded_pool(), large_filter(), large_filter(stride=2), *VECTORS])
+    model, arrays = side_by_side(
+        [shuffled_halves, padded_pool(), padded_convolution(), large_filter(), large_filter(stride=2), *VECTORS]
+    )
     assert below(25, model, qtool.quantize(model, arrays, mode=mode, effort="fast").model, arrays) == {}
 
 

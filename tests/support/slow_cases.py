@@ -31,6 +31,16 @@ def padded_pool(activation="RELU", value=-np.inf, padding=1, window=3):
     return case
 
 
+def padded_convolution(left=1, right=1):
+    def case(b):
+        x, width = b.x((1, 32, 32, 16)), 32 + left + right
+        padded = b.op("PAD", [x, [[0, 0], [2, 1], [left, right], [0, 0]]], (1, 35, width, 16))
+        inputs = [padded, b.weights(64, 3, 3, 16), b.weights(64)]
+        return b.op("CONV_2D", inputs, (1, 33, width - 2, 64), padding="VALID", stride_h=1, stride_w=1)
+
+    return case
+
+
 def product_of_vectors(left, right, result, **options):
     def case(b):
         x, y = (

@@ -4,11 +4,12 @@ import pytest
 
 import qtool
 from qtool.targets import litert
+from tests.support.delegate import undelegated
 from tests.support.devices import outputs
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
 from tests.support.quantizing import kinds
-from tests.support.slow_cases import VECTORS, large_filter, padded_pool, shuffled_halves
+from tests.support.slow_cases import VECTORS, large_filter, padded_convolution, padded_pool, shuffled_halves
 
 
 def respelled(case, **options):
@@ -64,6 +65,24 @@ def test_a_max_pool_reads_mirrored_edges(how, mode):
 @pytest.mark.parametrize("how", [{"activation": "NONE", "value": 0.0}, {"value": 0.5}, {"padding": 2}], ids=str)
 def test_a_padding_that_a_pool_could_tell_from_them_stays(how, mode):
     assert {"PAD", "PADV2"}.intersection(kinds(respelled(padded_pool(**how), mode=mode).model))
+
+
+@pytest.mark.parametrize("columns", [(1, 1), (0, 1), (3, 2)], ids=str)
+def test_a_pad_that_no_convolution_takes_in_adds_only_rows(columns):
+    model = respelled(padded_convolution(*columns), mode="dynamic").model
+    assert [op.operand(1).array()[1:3].tolist() for op in model.operators() if op.kind == "PAD"] == [[[2, 1], [0, 0]]]
+    assert kinds(respelled(padded_convolution(*columns), mode="weight-only").model) == ["PAD", "DEQUANTIZE", "CONV_2D"]
+
+
+@pytest.mark.parametrize("kind", ["ADD", "SUB"])
+def test_xnnpack_takes_a_sum_with_a_faint_term(kind):
+    def case(b):
+        x = b.conv(b.x((1, 8, 8, 4)), 4)
+        return b.op(kind, [b.op(kind, [x, b.conv(x, 4, weights=b.weights(4, 3, 3, 4) / 1e5, bias=[0.0] * 4)]), 1e-5])
+
+    result = respelled(case, mode="int8", prefer="integer")
+    assert undelegated(result.model) == []
+    assert result.report["sqnr_db"] > 30
 
 
 def test_a_narrow_layer_stays_unpacked_where_dynamic_range_would_need_a_product_too():

@@ -18,7 +18,7 @@ from tests.support.devices import outputs
 from tests.support.layer_cases import LAYERS, dense, mirrored, pointwise, sequence_of_filters, wide_product
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
-from tests.support.slow_cases import VECTORS, large_filter, padded_pool, shuffled_halves
+from tests.support.slow_cases import VECTORS, large_filter, padded_convolution, padded_pool, shuffled_halves
 
 pytestmark = pytest.mark.runtimes
 
@@ -30,7 +30,7 @@ CASES = [
     (wide_product, "int8"),
     *(
         (case, mode)
-        for case in (shuffled_halves, padded_pool(), large_filter(), *VECTORS)
+        for case in (shuffled_halves, padded_pool(), padded_convolution(), large_filter(), *VECTORS)
         for mode in ("int8", "dynamic", "float16")
     ),
     (sequence_of_filters, "float16"),

@@ -39,7 +39,7 @@ def unpacked_codes(tensor: Tensor, producers: Producers) -> Tensor | None:
 def stride_as_slice(op: Operator, _: Producers) -> list[Operator]:
     """For a 1x1 CONV_2D, which never pads."""
     x, (down, across) = op.operand(0), strides(op)
-    picked = _like(op.outputs[0], "picked", x.shape[-1], x)
+    picked = resized_like(op.outputs[0], "picked", x.shape[-1], x)
     limits = [[0] * 4, [0] * 4, [1, down, across, 1]]
     pick = _slice(x, limits, picked, whole_axes=0b1111)
     return [pick, op.replace(inputs=[picked, *op.inputs[1:]], options=op.options | {"stride_h": 1, "stride_w": 1})]
@@ -58,9 +58,9 @@ def convolution_for_each_group(op: Operator, producers: Producers) -> list[Opera
         return rows if stored is tensor else _dequantize(rows, steps)
 
     for group in range(groups):
-        channels = _like(x, f"{op.name}/channels_{group}", width)
-        steps.append(_slice_along(x, 3, group * width, channels))
-        parts.append(_like(result, f"group_{group}", count))
+        channels = resized_like(x, f"{op.name}/channels_{group}", width)
+        steps.append(slice_along(x, 3, group * width, channels))
+        parts.append(resized_like(result, f"group_{group}", count))
         inputs = [channels, share(weights, group), share(op.input(2), group)]
         steps.append(op.replace(inputs=inputs, outputs=parts[-1:]))
     # An exporter's names run to a kilobyte, and in hundreds of groups they would outweigh the weights.
@@ -75,7 +75,7 @@ def depthwise_on_copies(op: Operator, producers: Producers) -> list[Operator]:
     x, channels = op.operand(0), op.operand(1).shape[-1]
     if x.shape[-1] == 1 and (codes := unpacked_codes(op.operand(1), producers)) and codes.dtype == "int8":
         return _depthwise_as_convolution(op, codes)
-    copies = _like(x, f"{op.name}/copies", channels)
+    copies = resized_like(x, f"{op.name}/copies", channels)
     ones = constant(f"{op.name}/ones", np.ones((1, 1, 1, channels)))
     zeros = constant(f"{op.name}/zeros", np.zeros(channels))
     options = POINTWISE | {"depth_multiplier": channels // x.shape[-1]}
@@ -101,7 +101,7 @@ def slices_for_split(op: Operator, producers: Producers) -> list[Operator] | Non
         return None
     starts = itertools.accumulate((part.shape[axis] for part in op.outputs[:-1]), initial=0)
     parts = zip(starts, op.outputs, strict=True)
-    return [_slice_along(x, axis, start, part) for start, part in parts if part in producers]
+    return [slice_along(x, axis, start, part) for start, part in parts if part in producers]
 
 
 def slices_for_unpack(op: Operator, producers: Producers) -> list[Operator] | None:
@@ -111,8 +111,8 @@ def slices_for_unpack(op: Operator, producers: Producers) -> list[Operator] | No
         return None
     for index, part in enumerate(op.outputs):
         if part in producers:
-            piece = _like(x, f"slice_{index}", 1, part, axis)
-            steps += [_slice_along(x, axis, index, piece), open_reshape(piece, part)]
+            piece = resized_like(x, f"slice_{index}", 1, part, axis)
+            steps += [slice_along(x, axis, index, piece), open_reshape(piece, part)]
     return steps
 
 
@@ -193,7 +193,7 @@ def scales_in_a_second_lookup(op: Operator, _: Producers) -> list[Operator]:
     params, count = _params(table), ids.size
     blocks = table.shape[-1] // params.block_size
     scales = constant(f"{table.name}/scales", params.scale.reshape(table.shape[0], -1))
-    codes, factors = _like(result, "codes", table.shape[-1]), _like(result, "scales", blocks)
+    codes, factors = resized_like(result, "codes", table.shape[-1]), resized_like(result, "scales", blocks)
     code_blocks = regrouped(result, f"{op.name}/code_blocks", (count, 1, blocks, params.block_size))
     factor_blocks = regrouped(result, f"{op.name}/scale_blocks", (count, 1, blocks, 1))
     products = code_blocks.replace(name=f"{op.name}/products")
@@ -217,7 +217,7 @@ def _with_row_scales(table: Tensor, scale: Any) -> Tensor:
     return table.replace(quantization=Quantization(np.full(rows, scale, np.float32), np.zeros(rows, np.int64)))
 
 
-def _like(tensor: Tensor, name: str, channels: int, values: Tensor | None = None, axis: int = -1) -> Tensor:
+def resized_like(tensor: Tensor, name: str, channels: int, values: Tensor | None = None, axis: int = -1) -> Tensor:
     """An activation of this one's shape but for one axis, in the encoding of `values` if that is given."""
     return (values or tensor).replace(
         name=f"{tensor.name}/{name}",
@@ -244,7 +244,7 @@ def _can_slice(x: Tensor, axis: int) -> bool:
     return x.declared_shape[axis] >= 0 and len(x.shape) <= _MOST_SLICED_AXES
 
 
-def _slice_along(x: Tensor, axis: int, start: int, result: Tensor) -> Operator:
+def slice_along(x: Tensor, axis: int, start: int, result: Tensor) -> Operator:
     rank = len(x.shape)
     begin, end = (resized((0,) * rank, axis, bound) for bound in (start, start + result.shape[axis]))
     return _slice(x, [begin, end, [1] * rank], result, whole_axes=(1 << rank) - 1 - (1 << axis % rank))
