@@ -20,6 +20,9 @@ from qtool.targets.modes import STATIC
 from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.layers import conv_groups, is_float_constant
 
+# A share of a region's time that is within the costs' own error. Float activations win such a tie, being more accurate.
+_NEAR_TIE = 0.15
+
 
 def kernel_for(prepared: Prepared, op: Operator, precision: str) -> Kernel:
     weights = prepared.weight_scheme(op, precision) if precision != "float32" and _has_weights(op) else None
@@ -113,7 +116,9 @@ def faster_precisions(
     chosen = cheapest_split(gains, links, floats)
     if not costs.is_worth_floats(gain := saving(chosen, gains, links, floats), sum(times.values()), graph):
         return {}
-    if not is_noticeable(gain - saving(free, gains, links, floats), sum(times.values()) - gain, graph):
+    if is_noticeable(gain - saving(free, gains, links, floats), sum(times.values()) - gain, graph):
+        chosen = cheapest_split({op: gains[op] + _NEAR_TIE * times[op] for op in free}, links, floats)
+    else:
         chosen = free  # the last few integer operators would cost accuracy, and gain next to nothing
 
     def reason(op: Operator) -> str:

@@ -228,3 +228,15 @@ def test_a_filter_as_large_as_the_image_keeps_its_small_channels_without_data(tm
     y = b.op("DEPTHWISE_CONV_2D", [x, b.weights(1, 7, 7, 64) / gains, np.zeros(64)], (1, 1, 1, 64), **options)
 
     assert trial(tmp_path, b.model(y), b.samples(8), calibration=None).sqnr > 30
+
+
+def test_a_layer_that_integers_barely_speed_up_gets_float_activations(tmp_path, monkeypatch):
+    b = Builder()
+    costly = hard_swish(b, b.conv(b.conv(b.input((1, 24, 24, 32)), 32, size=3), 64, size=3))
+    model, data = b.model(hard_swish(b, b.conv(costly, 16, size=1))), b.samples(24)
+    default = trial(tmp_path, model, data, effort="fast")
+    monkeypatch.setattr("qtool.plan.speed._NEAR_TIE", 0)
+    fastest = trial(tmp_path, model, data, effort="fast")
+    assert default.report["operators"]["int8"] == fastest.report["operators"]["int8"] - 1
+    assert default.sqnr > fastest.sqnr
+    assert XNNPACK.total(default.model.graphs[0]) < 1.03 * XNNPACK.total(fastest.model.graphs[0])
