@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -98,6 +99,13 @@ def match_rules(model: Model, rules: Sequence[Rule]) -> Matches:
             what = "float activation" if rule.range else "tensor or operator type"
             raise UsageError(f"{rule.source} matches no {what} in {model.path}. `qtool inspect` lists them.")
     return matches
+
+
+def exact_names(rules: Iterable[Rule], model: Model) -> dict[str, str]:
+    """The model's names by the patterns of the rules that spell them out, as a saved recipe does."""
+    patterns = {rule.tensor for rule in rules}
+    names = {glob.escape(tensor.name): tensor.name for tensor in model.tensors()} if patterns else {}
+    return {pattern: name for pattern, name in names.items() if pattern in patterns}
 
 
 def _matches(pattern: str | None, name: str) -> bool:

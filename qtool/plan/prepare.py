@@ -9,7 +9,7 @@ from qtool.errors import FileError
 from qtool.model import Model, Operator, Tensor
 from qtool.model.origins import METADATA_KEY, mark_origins
 from qtool.operators import Range, Trait, has_trait, record_of
-from qtool.options.rules import Choice, Matches, anchor, match_rules
+from qtool.options.rules import Choice, Matches, anchor, exact_names, match_rules
 from qtool.options.settings import Settings
 from qtool.plan.front_end import front_end_choices
 from qtool.plan.heads import head_choices, splittable
@@ -154,13 +154,14 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         stats, precision, wants_integers, wants_integers or target.needs_ranges, takes, takes_float, run_part
     )
     found_rules = [rule for rule in settings.rules if rule.found]
+    named = exact_names(found_rules, model)
     drop_loop_casts(model, matches.keep)
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     fold_tables(model, probe, matches.keep)
     for graph in model.graphs:
         # An adaptive pool is recognized only once its indices and masks are constants, and then they go.
         fold_indices(graph, probe, runs, max([MAX_FOLDED, *map(window_values, graph.operators)]))
-        use_channels_last(graph, stats, matches.keep, {rule.tensor for rule in found_rules if rule.tensor})
+        use_channels_last(graph, stats, matches.keep, set(named.values()))
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
         pad_pools_with_zeros(graph)
@@ -185,7 +186,9 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         for key, choice in (length_choices(graph, settings) | head_choices(graph, settings, stats)).items():
             if not (asked := choices.get(key, Choice())).precision:
                 choices[key] = asked.updated(choice)
-    for key, found in match_rules(model, found_rules).choices.items():
+    # A recipe from an earlier release may name the steps of what is now one operator. Its result has a rule too.
+    gone = named.keys() - exact_names(found_rules, model).keys()
+    for key, found in match_rules(model, [rule for rule in found_rules if rule.tensor not in gone]).choices.items():
         choices[key] = choices.get(key, Choice()).updated(found)
     for graph in model.graphs:  # XNNPACK skips what no output needs, so that has no range; a rule may still name it
         prune(graph)

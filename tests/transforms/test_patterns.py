@@ -135,6 +135,15 @@ def test_a_decomposition_is_written_back(function, expected):
     assert recognized(model_of(function)) == expected
 
 
+def test_a_stored_recipe_may_name_the_steps_of_what_is_now_one_operator():
+    model = model_of(hard_swish)
+    rules = [{"tensor": op.name, "precision": "float32", "found": True} for op in model.operators()]
+    result = qtool.quantize(model, noise_for(model), mode="int8", recipe={"version": 1, "rules": rules})
+    assert (kinds(result.model), result.report["operators"]) == (["HARD_SWISH"], {"float32": 1})
+    with pytest.raises(qtool.UsageError, match="matches no tensor"):
+        qtool.quantize(model, noise_for(model), recipe={"version": 1, "rules": [rules[0] | {"tensor": "other"}]})
+
+
 def test_lengths_that_differ_widely_get_the_operator():
     def uneven(b, x):
         return normalize(b, b.op("MUL", [x, np.geomspace(1, 100, 7)[:, None]]))
