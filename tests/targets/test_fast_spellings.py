@@ -1,9 +1,11 @@
 """For LiteRT, what it runs far slower than an equivalent is written as that, and computes the same."""
 
+import numpy as np
 import pytest
 
 import qtool
 from qtool.targets import litert
+from qtool.targets.fast_spellings import use_fast_spellings
 from tests.support.delegate import undelegated
 from tests.support.devices import outputs
 from tests.support.litert import sqnr
@@ -72,6 +74,15 @@ def test_a_pad_that_no_convolution_takes_in_adds_only_rows(columns):
     model = respelled(padded_convolution(*columns), mode="dynamic").model
     assert [op.operand(1).array()[1:3].tolist() for op in model.operators() if op.kind == "PAD"] == [[[2, 1], [0, 0]]]
     assert kinds(respelled(padded_convolution(*columns), mode="weight-only").model) == ["PAD", "DEQUANTIZE", "CONV_2D"]
+
+
+def test_the_joined_columns_are_zeros_beside_an_infinity_too():
+    paddings = [[0, 0], [0, 0], [1, 1], [0, 0]]
+    model, _ = build(lambda b: b.op("PAD", [b.x((1, 32, 32, 2)), paddings], (1, 32, 34, 2)))
+    use_fast_spellings(model.graphs[0])
+    assert "CONCATENATION" in kinds(model)
+    image = np.tile(np.float32([-np.inf, np.inf]), (1, 32, 32, 1))
+    assert np.array_equal(np.ravel(outputs(model, [image[None]], "xnnpack")), np.pad(image, paddings).ravel())
 
 
 @pytest.mark.parametrize("kind", ["ADD", "SUB"])

@@ -72,13 +72,17 @@ def _is_slow(pad: Operator, most_joined: int) -> bool:
 
 
 def _with_joined_columns(pad: Operator) -> list[Operator]:
-    """The zeros are the image's own first columns times 0, so they have its height. The PAD then adds only rows."""
+    """The PAD then adds only rows. The zeros come from the image's first columns, so they have its height.
+
+    Those are clamped to 0 from both sides, since an infinity times 0 would be NaN.
+    """
     x, result, paddings = pad.operand(0), pad.outputs[0], pad.operand(1).array().tolist()
     steps: list[Operator] = []
     zeros: dict[int, Tensor] = {}
     for width in sorted(set(paddings[2]) - {0}):
-        edge, zeros[width] = (resized_like(x, f"{name}_{width}", width, axis=2) for name in ("edge", "zeros"))
-        steps += [slice_along(x, 2, 0, edge), Operator("MUL", [edge, constant("zero", 0)], [zeros[width]])]
+        edge, low, zeros[width] = (resized_like(x, f"{n}_{width}", width, axis=2) for n in ("edge", "low", "zeros"))
+        steps += [slice_along(x, 2, 0, edge), Operator("MINIMUM", [edge, constant("zero", 0)], [low])]
+        steps.append(Operator("RELU", [low], [zeros[width]]))
     wide = resized_like(x, "wide", result.shape[2], axis=2)
     wide.shape_signature = result.shape_signature and resized(result.shape_signature, 1, x.declared_shape[1])
     parts = filter(None, [zeros.get(paddings[2][0]), x, zeros.get(paddings[2][1])])
