@@ -121,6 +121,7 @@ class Onert(OneScheme):
 
         legalize_masks_and_ids(graph, stats, runs)
         legalize(graph, stats, runs, improve=False)  # what it has only in float
+        self.lowering("float32", stats).apply(graph)  # what it lacks even in float
         flatten_dense(graph, stats)
 
 

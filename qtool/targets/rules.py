@@ -12,6 +12,7 @@ from qtool.targets.finding import Finding
 from qtool.targets.modes import STATIC
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView, same_parameters, scale, zero_point
+from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import keeps_values
 
 
@@ -89,7 +90,7 @@ def _operator(op: Operator, target: Target) -> Iterator[Finding]:
     if fault := target.kernel_fault(op, precision):
         runs_in_float = not target.kernel_fault(op, "float32")
         missing = "Register one in your application." if op.custom_code else "Export the model without this operator."
-        remedy = view.requantize if runs_in_float else missing
+        remedy = view.requantize if runs_in_float or _is_rewritten(view, target) else missing
         yield view.finding("error", "kernel", fault, remedy)
         return
     if fault := target.operand_fault(op, precision):
@@ -100,6 +101,12 @@ def _operator(op: Operator, target: Target) -> Iterator[Finding]:
     for rule in target.operator_rules:
         yield from rule(view)
     yield from _recorded(view, target) if view.record else _unrecorded(view)
+
+
+def _is_rewritten(view: OperatorView, target: Target) -> bool:
+    """Whether `quantize` makes of this float operator only what the target has."""
+    lowerings = (target.lowering(mode, Statistics()) for mode in target.modes)
+    return view.precision == "float32" and any(lowering.takes(view.op) for lowering in lowerings)
 
 
 def _recorded(view: OperatorView, target: Target) -> Iterator[Finding]:

@@ -130,3 +130,13 @@ def test_a_grouped_convolution_with_a_long_stride_runs_on_an_ethos_u(tmp_path):
     assert left_on_cpu(result, tmp_path) == []
     whole = qtool.quantize(model, arrays, mode="int8", prefer="integer", effort="fast").model
     assert "Vela fails on a grouped" in str(qtool.check(whole, "ethos-u")["findings"])
+
+
+@pytest.mark.parametrize("case", [lambda b, x: b.op("HARD_SWISH", [x]), CASES["reflect"], CASES["gather_nd"]])
+def test_what_onert_lacks_is_replaced_and_check_says_so(case):
+    model = model_of(case)
+    arrays = noise_for(model)
+    (finding,) = qtool.check(model, target="onert")["findings"]
+    assert "qtool quantize --target onert" in finding["remedy"]
+    result = qtool.quantize(model, arrays, target="onert").model
+    assert fidelity(model, result, arrays, "onert") > 35

@@ -21,7 +21,7 @@ def respelled(case, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(litert, "use_fast_spellings", lambda _: None)
         plain = qtool.quantize(model, arrays, effort="fast", **options).model
-    for kernels in ("xnnpack", "builtin"):
+    for kernels in ("litert", "builtin"):
         assert sqnr(outputs(plain, arrays, kernels), outputs(result.model, arrays, kernels)) > 60
     assert qtool.check(result.model)["findings"] == []
     return result
@@ -82,7 +82,7 @@ def test_the_joined_columns_are_zeros_beside_an_infinity_too():
     use_fast_spellings(model.graphs[0])
     assert "CONCATENATION" in kinds(model)
     image = np.tile(np.float32([-np.inf, np.inf]), (1, 32, 32, 1))
-    assert np.array_equal(np.ravel(outputs(model, [image[None]], "xnnpack")), np.pad(image, paddings).ravel())
+    assert np.array_equal(np.ravel(outputs(model, [image[None]], "litert")), np.pad(image, paddings).ravel())
 
 
 @pytest.mark.parametrize("kind", ["ADD", "SUB"])
