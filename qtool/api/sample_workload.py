@@ -53,7 +53,8 @@ class SampleWorkload:
         model = plain_float(request.model, request.settings, request.data_options.input_shapes)
         require_measurable_goals(model, request.settings)
         matches = _matches(request, model)
-        request, self._observed = with_score_logits(request, model, self._observer(request, model, self._progress))
+        observed = self._observer(request, model, self._progress)
+        request, self._observed = with_score_logits(request, model, observed, matches.keep)
         self._request, self._settings = request, request.settings
         self._reported = self._observed.for_report(request.settings.goals)
         self.evaluator = self._reported.evaluator

@@ -47,6 +47,21 @@ def test_the_raw_values_stay_where_a_goal_is_set_on_them():
     assert qtool.compare(model, result.model, data)["task"]["figures"]["ap50"] < 90
 
 
+def test_the_raw_values_stay_where_a_rule_names_them():
+    model = detector(1270)
+    layer, scores = [op.name for op in model.operators() if op.kind == "CONV_2D"][1], model.graphs[0].outputs[1].name
+    for rule in ({"keep_float": layer}, {"set_range": {scores: (-1300, 6)}}):
+        assert not saturates(qtool.quantize(model, photos(), mode="int8", **rule).report)
+
+
+def test_the_scores_are_told_from_an_output_that_has_their_position_as_its_name():
+    model, data = detector(1270), photos()
+    model.graphs[0].outputs[0].name, model.graphs[0].outputs[1].name = "1", "2"
+    result = qtool.quantize(model, data, mode="int8")
+    assert any("--logits 2" in warning for warning in result.report["warnings"])
+    assert qtool.compare(model, result.model, data)["task"]["figures"]["ap50"] > 95
+
+
 def test_the_raw_values_stay_where_that_costs_nothing():
     assert not saturates(qtool.quantize(detector(10), photos(), target="npu").report)
     assert not saturates(qtool.quantize(detector(1270), photos()).report)

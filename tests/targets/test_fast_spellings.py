@@ -6,6 +6,7 @@ import pytest
 import qtool
 from qtool.targets import litert
 from qtool.targets.fast_spellings import use_fast_spellings
+from qtool.transforms.legalize.large_filters import parts_of, split_filters
 from tests.support.delegate import undelegated
 from tests.support.devices import outputs
 from tests.support.litert import sqnr
@@ -43,6 +44,25 @@ def test_a_shuffle_of_the_last_axis_gathers_whole_planes(mode):
 def test_a_large_depthwise_filter_becomes_a_sum_of_small_ones(window, parts, mode):
     model = respelled(large_filter(*window), **{"mode": mode} if mode else {}).model
     assert kinds(model).count("DEPTHWISE_CONV_2D") == parts
+
+
+@pytest.mark.parametrize("side", [24, 25, 28])
+@pytest.mark.parametrize("stride", [2, 4, 7])
+@pytest.mark.parametrize("window", [(3, 9), (5, 7), (7, 7), (9, 9)], ids=str)
+def test_the_parts_of_a_filter_keep_its_centre_at_any_stride(window, stride, side):
+    model, arrays = build(large_filter(*window, stride, side=side))
+    expected = outputs(model, arrays, "builtin")
+    split_filters(model.graphs[0], [op for op in model.operators() if parts_of(op)])
+    assert sqnr(expected, outputs(model, arrays, "litert")) > 100
+
+
+def test_an_image_of_open_width_keeps_its_pad():
+    model, _ = build(padded_convolution(3, 3))
+    model.graphs[0].operators.pop()
+    (pad,) = model.operators()
+    model.graphs[0].outputs, pad.operand(0).shape_signature = pad.outputs, (1, -1, -1, 16)
+    use_fast_spellings(model.graphs[0])
+    assert kinds(model) == ["PAD"]
 
 
 def test_a_large_filter_stays_whole_in_integers_or_within_a_size():

@@ -109,6 +109,22 @@ def test_any_graph_computes_the_same_with_no_more_transposed(seed):
     assert after <= before
 
 
+def test_two_outputs_that_transpose_one_tensor_are_each_written_once():
+    b = Builder()
+    y = b.op("TANH", [first(b, b.conv(b.input((1, 8, 8, 4)), 4))])
+    y = b.op("TANH", [first(b, b.conv(last(b, y), 4))])
+    written = [op.name for op in turned(b.model(last(b, y, "a"), last(b, y, "b"))).operators()]
+    assert (written.count("a"), written.count("b")) == (1, 1)
+
+
+def test_a_select_along_the_batch_stays():
+    b = Builder()
+    y = first(b, b.conv(b.input((2, 6, 5, 4)), 4))
+    y = b.op("SELECT", [[True, False], y, b.op("TANH", [y])], y.shape)
+    model, batches = b.model(b.conv(last(b, y), 4)), b.random.normal(size=(4, 2, 6, 5, 4)).astype("f")
+    assert qtool.quantize(model, batches, mode="float16").report["sqnr_db"] > 50
+
+
 def test_a_tensor_that_a_rule_names_stays():
     result = turned(between_layers(IN_EITHER_ORDER["swish"]), keep={"first"})
     assert "first" in [tensor.name for tensor in result.tensors()]

@@ -66,6 +66,8 @@ def _works_in_either_order(op: Operator) -> bool:
     computed = [tensor for tensor in op.operands if not tensor.is_constant]
     if not (computed and all(map(_is_image, computed + op.outputs))):
         return False
+    if op.kind == "SELECT":  # it does not broadcast: a condition of one axis is for the batch
+        return False
     if op.kind == "STRIDED_SLICE":
         is_plain = not any(op.options.get(name) for name in ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask"))
         return is_plain and op.operand(3).size == 4 and bool(op.operand(3).array()[1] == 1)
@@ -126,7 +128,7 @@ class _Turner:
                 if order == TO_FIRST:
                     self._last[op.outputs[0]] = twin.operand(0)
                 elif order == TO_LAST:
-                    self._last[op.operand(0)] = op.outputs[0]
+                    self._last.setdefault(op.operand(0), op.outputs[0])
         return self._operators
 
     def _turn(self, op: Operator) -> None:

@@ -20,7 +20,7 @@ _SYMMETRIC = 1
 
 
 def speed_up_pads(graph: Graph, most_joined: int) -> None:
-    """In a float or a quantized graph. The model can still be resized."""
+    """In a float or a quantized graph."""
     if not (pads := [op for op in graph.operators if has_trait(op, Trait.PADS) and not op.operand(0).is_constant]):
         return
     producers, readers = graph.producers(), sole_readers(graph, frozenset())
@@ -65,6 +65,8 @@ def _is_slow(pad: Operator, most_joined: int) -> bool:
     """Whether it adds a few columns to an image of many small pixels. Rows alone are copied whole."""
     x = pad.operand(0)
     if len(x.shape) != 4 or x.dtype not in ("float32", "int8", "uint8") or not has_constant_parameters(pad):
+        return False
+    if -1 in x.declared_shape[1:3]:  # it might get fewer columns than the padding is made of
         return False
     is_narrow = stored_bytes(x.dtype, x.shape[3]) <= _MOST_PIXEL_BYTES and x.shape[1] * x.shape[2] >= _FEWEST_PIXELS
     images, rows, columns, channels = pad.operand(1).array().max(axis=1).tolist()

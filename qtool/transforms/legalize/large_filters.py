@@ -13,7 +13,7 @@ import numpy as np
 from qtool.model import ArrayBuffer, Graph, Operator, Tensor, constant
 from qtool.operators import required_version
 from qtool.transforms.editing import replace_operators
-from qtool.transforms.legalize.windows import dilations
+from qtool.transforms.legalize.windows import dilations, strides
 
 MOST_DEPTHWISE_TAPS = 25
 _DILATED = 2  # the version that has dilations
@@ -29,11 +29,13 @@ def parts_of(op: Operator) -> list[Taps]:
     if height * width <= MOST_DEPTHWISE_TAPS or op.operand(0).shape[-1:] != (channels,):
         return []
 
-    def halves(taps: range, across: int) -> list[range]:
-        is_split = len(taps) * across > MOST_DEPTHWISE_TAPS and len(taps) % 2 and len(taps) > 1
-        return [taps[::2], taps[1::2]] if is_split else [taps]
+    def halves(axis: int, across: int) -> list[range]:
+        taps = range((height, width)[axis])
+        # Padding is never negative, so a part that spans less than the stride would be off centre.
+        is_centred = len(taps) % 2 and (len(taps) - 3) * dilations(op)[axis] + 1 >= strides(op)[axis]
+        return [taps[::2], taps[1::2]] if is_centred and len(taps) * across > MOST_DEPTHWISE_TAPS else [taps]
 
-    parts = [(rows, columns) for rows in halves(range(height), width) for columns in halves(range(width), len(rows))]
+    parts = [(rows, columns) for rows in halves(0, width) for columns in halves(1, len(rows))]
     return parts if all(len(rows) * len(columns) <= MOST_DEPTHWISE_TAPS for rows, columns in parts) else []
 
 
