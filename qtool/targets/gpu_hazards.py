@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from qtool.model import Graph, Model, Operator
-from qtool.operators import required_version
 from qtool.targets.finding import Finding, Severity
 from qtool.targets.quirks import is_grouped
 from qtool.targets.weight_schemes import WeightScheme
+from qtool.transforms.editing import with_versions
 from qtool.transforms.legalize import quantized_layers as layers
 from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
 from qtool.transforms.legalize.quantized_layers import Producers, unpacked_codes
@@ -158,11 +158,9 @@ def _rewrite_hazards(graph: Graph, model: Model) -> None:
     """One mend may need another, as a convolution with a stride and groups does."""
     producers = _producers_of_what_is_read(graph)
     hazards = _hazards(graph, producers, model)
-    mended = {op: steps for op, hazard in hazards if (steps := hazard.rewrite_pattern(op, producers))}
+    mended = {op: with_versions(steps) for op, hazard in hazards if (steps := hazard.rewrite_pattern(op, producers))}
     if not mended:
         return
-    for step in (step for steps in mended.values() for step in steps):
-        step.version = required_version(step)
     graph.operators = [step for op in graph.operators for step in mended.get(op, [op])]
     read = _producers_of_what_is_read(graph)
     graph.operators = [op for op in graph.operators if op.kind != "DEQUANTIZE" or op.outputs[0] in read]

@@ -84,9 +84,9 @@ def slow_kernels(model: Model) -> Iterator[Finding]:
             for kernel in XNNPACK.undelegated(graph)
         }
         slow = {kernel: loss for kernel, loss in losses.items() if loss > 0}
-        for op, precision, weights, *_ in (
-            slow if is_noticeable(sum(slow.values()), XNNPACK.total(graph), graph) else ()
-        ):
+        if not is_noticeable(sum(slow.values()), XNNPACK.total(graph), graph):
+            continue
+        for op, precision, weights, *_ in slow:
             is_narrow = weights is not None and weights.dtype in ("int4", "int2")
             form = f"{precision} {op.label}{f' with {weights.dtype} weights' if weights and is_narrow else ''}"
             message = f"XNNPACK does not take {form}, so it runs on a kernel that is slower than the float one."

@@ -21,6 +21,7 @@ from qtool.targets.litert_versions import (
 )
 from qtool.targets.view import Operands
 from qtool.targets.weight_schemes import WeightScheme
+from qtool.transforms.editing import with_versions
 from qtool.transforms.legalize import channel_scales
 from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
 
@@ -126,9 +127,7 @@ def _spelling(op: Operator, release: int) -> list[Operator]:
         op = (Operands(op).precision == "dynamic" and channel_scales.pointwise_as_dense(op)) or op
         op.version = required_version(op)
     if first_to_compute(op) > release:
-        for steps in filter(None, _other_spellings(op)):
-            for step in steps:
-                step.version = required_version(step)
+        for steps in map(with_versions, filter(None, _other_spellings(op))):
             if max(map(first_to_compute, steps)) <= release:
                 return steps
     return [op]

@@ -54,8 +54,10 @@ class Xnnpack(Costs):
         if has_trait(kernel.op, Trait.CONVERTS):
             return self.conversion(kernel.op.outputs[0], "int8" if is_delegated else "int16")
         rate, factor = rate_for(self.cpu, forms_of(kernel, work, is_delegated, self.arithmetic), work.names)
-        rescaling = Operator("MUL", [*kernel.op.outputs], kernel.op.outputs) if kernel.is_rescaled else None
-        return factor * rate.nanoseconds(work) + (self.nanoseconds(Kernel(rescaling, "float32")) if rescaling else 0)
+        time = factor * rate.nanoseconds(work)
+        if kernel.is_rescaled:
+            time += self.nanoseconds(Kernel(Operator("MUL", [*kernel.op.outputs], kernel.op.outputs), "float32"))
+        return time
 
     def ends_float16(self, kernel: Kernel) -> bool:
         if (self.cpu, self.arithmetic, kernel.precision) != (WITH_FLOAT16, "float16", "dynamic"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Set
 
 from qtool.model import Graph, Model, Operator, Tensor, constant
-from qtool.operators import Trait, has_trait
+from qtool.operators import Trait, has_trait, required_version
 from qtool.transforms.cut import needed_for
 
 Shape = tuple[int, ...]
@@ -80,6 +80,13 @@ def splice(graph: Graph, steps_for: Callable[[Operator], Sequence[Operator] | No
     """Puts each operator's steps in its place. One that gets none stays."""
     graph.operators = [step for op in graph.operators for step in steps_for(op) or [op]]
     graph.tidy()
+
+
+def with_versions(steps: list[Operator]) -> list[Operator]:
+    """Sets those that the operators need, as a pass must that runs after the graph is quantized."""
+    for step in steps:
+        step.version = required_version(step)
+    return steps
 
 
 def replace_operators(graph: Graph, replacements: Mapping[Operator, Sequence[Operator]]) -> None:

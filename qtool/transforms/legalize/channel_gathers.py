@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from qtool.model import Graph, Operator, Tensor
-from qtool.operators import required_version
-from qtool.transforms.editing import TO_FIRST, TO_LAST, integers, permuted, splice
+from qtool.transforms.editing import TO_FIRST, TO_LAST, integers, permuted, splice, with_versions
 
 _FEWEST_PIXELS = 16
 
@@ -38,8 +37,6 @@ def gather_planes(graph: Graph, gathers: Container[Operator]) -> None:
         taken = permuted(result, TO_FIRST, "taken")
         steps.append(op.replace(inputs=[planes[x], indices], outputs=[taken], options=op.options | {"axis": 1}))
         steps.append(Operator("TRANSPOSE", [taken, orders[TO_LAST]], [result]))
-        for step in steps:
-            step.version = required_version(step)
-        return steps
+        return with_versions(steps)
 
     splice(graph, spelled)

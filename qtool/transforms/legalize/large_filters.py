@@ -11,8 +11,7 @@ from collections.abc import Container
 import numpy as np
 
 from qtool.model import ArrayBuffer, Graph, Operator, Tensor, constant
-from qtool.operators import required_version
-from qtool.transforms.editing import replace_operators
+from qtool.transforms.editing import replace_operators, with_versions
 from qtool.transforms.legalize.windows import dilations, strides
 
 MOST_DEPTHWISE_TAPS = 25
@@ -46,9 +45,7 @@ def split_filters(graph: Graph, layers: Container[Operator]) -> None:
         unpacking = producers.get(op.operand(1))
         stored = unpacking.operand(0) if unpacking and unpacking.kind == "DEQUANTIZE" else op.operand(1)
         if stored.is_constant and stored.dtype != "int4" and (unpacking or stored.dtype == "float32"):
-            replacements[op] = in_parts(op, unpacking)
-    for step in (step for steps in replacements.values() for step in steps):
-        step.version = required_version(step)
+            replacements[op] = with_versions(in_parts(op, unpacking))
     replace_operators(graph, replacements)
 
 

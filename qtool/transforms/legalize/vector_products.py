@@ -7,8 +7,7 @@ the model's time.
 from __future__ import annotations
 
 from qtool.model import Graph, Operator
-from qtool.operators import required_version
-from qtool.transforms.editing import integers, permuted, splice
+from qtool.transforms.editing import integers, permuted, splice, with_versions
 
 _FEWEST_VECTORS = 16
 
@@ -38,6 +37,4 @@ def _spelled(op: Operator, side: int) -> list[Operator] | None:
         op.replace(inputs=[matrix, stacked] if side else [stacked, matrix], outputs=[product]),
         Operator("TRANSPOSE", [product, integers("order", behind)], [result]),
     ]
-    for step in steps:
-        step.version = required_version(step)
-    return steps
+    return with_versions(steps)

@@ -14,6 +14,7 @@ import numpy as np
 from qtool.evaluation.postprocessing import sigmoid
 from qtool.model import Array, Graph, Operator, Tensor
 from qtool.operators import Trait, has_trait
+from qtool.operators.pointwise import applied
 
 Ends = tuple[Array, Array]  # lows and highs, with the channels along the last axis
 
@@ -64,7 +65,7 @@ def _rule(op: Operator, producers: dict[Tensor, Operator], by_channel: bool) -> 
     if op.kind == "LOGISTIC":
         return Derivation(first, lambda ends: (sigmoid(ends[0]), sigmoid(ends[1])))
     if op.kind == "HARD_SWISH":
-        return Derivation(first, partial(_through_curve, lambda x: x * np.clip(x + 3, 0, 6) / 6, _HARD_SWISH_TROUGH))
+        return Derivation(first, partial(_through_curve, partial(applied, op.kind), _HARD_SWISH_TROUGH))
     if op.kind == "MUL":
         for x, gate in (op.operands, op.operands[::-1]):
             if gate in producers and producers[gate].kind == "LOGISTIC" and producers[gate].operands == [x]:
