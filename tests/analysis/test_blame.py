@@ -6,6 +6,7 @@ import pytest
 import qtool
 from tests.support.builder import Builder
 from tests.support.other_tool import edited, quantized_case
+from tests.support.quantizing import noise_for
 
 
 def detector(pixels=640, classes=8, reshaped=False):
@@ -301,3 +302,14 @@ def test_tracing_in_stages_finds_what_tracing_at_once_does(tmp_path, monkeypatch
     for figure in ("sqnr_db", "own_sqnr_db", "effect_db"):
         found, wanted = ([min(tensor[figure], 100) for tensor in report["tensors"]] for report in (staged, whole))
         assert found == pytest.approx(wanted, abs=0.05)
+
+
+def test_a_result_of_a_split_that_nothing_reads_does_not_stop_the_tracing():
+    b = Builder()
+    read = b.op("SPLIT", [3, b.conv(b.input((1, 6, 6, 4)), 8)], (1, 6, 6, 4), num_splits=2)
+    b.graph.operators[-1].outputs.append(read.replace(name="unread"))
+    model = b.model(b.conv(read, 4))
+    arrays = noise_for(model)
+    report = qtool.compare(model, qtool.quantize(model, arrays, mode="dynamic").model, arrays)
+    assert report["warnings"] == []
+    assert report["blame"]

@@ -86,10 +86,9 @@ def _comparable(graph: Graph) -> list[Tensor]:
             unsteady.update(op.outputs)
         elif op.kind == "READ_VARIABLE" or any(tensor in live for tensor in op.operands):
             live.update(dict.fromkeys(op.outputs))
-    # LiteRT does not write those results of a call that nothing reads.
+    # LiteRT does not write those results of a call or a SPLIT that nothing reads.
     read = {*graph.outputs, *(tensor for op in graph.operators for tensor in op.operands)}
-    unwritten = {tensor for op in graph.operators if op.subgraphs for tensor in op.outputs} - read
-    return [tensor for tensor in live if tensor.dtype == "float32" and tensor not in unwritten]
+    return [tensor for tensor in live if tensor.dtype == "float32" and tensor in read]
 
 
 def _by_origin(original: Wiring, quantized: Wiring, origins: dict[Tensor, Origin]) -> dict[Tensor, Match]:
