@@ -18,7 +18,7 @@ from qtool.runtime import RunError, runtimes
 from qtool.targets import file_rules, target_for
 from qtool.targets.finding import Finding
 from qtool.targets.litert_versions import runtimes_report
-from qtool.targets.rules import findings
+from qtool.targets.rules import EXPORT_DIFFERENTLY, EXPORT_WITHOUT, findings
 
 
 def check(
@@ -57,7 +57,7 @@ def _check_model(
     found = [
         *file_rules.findings(loaded, chosen, is_file=bool(path)),
         *(second_reader.findings(loaded, path) if path else ()),
-        *findings(loaded, chosen),
+        *(_with_quantize_first(finding, chosen.name) for finding in findings(loaded, chosen)),
     ]
     loaded_on: list[str] = []
     diagnostics: list[Diagnostic] = []
@@ -92,6 +92,14 @@ def _check_model(
         **(runtimes_report(None) if _errors(found) else chosen.runtimes_report(loaded)),
         "arena": chosen.arena(loaded),
     }
+
+
+def _with_quantize_first(finding: Finding, target: str) -> Finding:
+    """Whether `quantize` can replace an operator depends on its neighbours and its ranges, so only a try tells."""
+    if finding.remedy not in (EXPORT_WITHOUT, EXPORT_DIFFERENTLY):
+        return finding
+    first = f"Try `qtool quantize --target {target}` on the float model, which rewrites many such operators."
+    return finding._replace(remedy=f"{first} If that fails too, {finding.remedy[0].lower()}{finding.remedy[1:]}")
 
 
 def _errors(found: list[Finding]) -> int:

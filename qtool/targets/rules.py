@@ -12,8 +12,9 @@ from qtool.targets.finding import Finding
 from qtool.targets.modes import STATIC
 from qtool.targets.target import Target
 from qtool.targets.view import OperatorView, same_parameters, scale, zero_point
-from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import keeps_values
+
+EXPORT_WITHOUT, EXPORT_DIFFERENTLY = "Export the model without this operator.", "Export it differently."
 
 
 def findings(model: Model, target: Target) -> list[Finding]:
@@ -89,24 +90,17 @@ def _operator(op: Operator, target: Target) -> Iterator[Finding]:
     precision = view.precision
     if fault := target.kernel_fault(op, precision):
         runs_in_float = not target.kernel_fault(op, "float32")
-        missing = "Register one in your application." if op.custom_code else "Export the model without this operator."
-        remedy = view.requantize if runs_in_float or _is_rewritten(view, target) else missing
-        yield view.finding("error", "kernel", fault, remedy)
+        missing = "Register one in your application." if op.custom_code else EXPORT_WITHOUT
+        yield view.finding("error", "kernel", fault, view.requantize if runs_in_float else missing)
         return
     if fault := target.operand_fault(op, precision):
         runs_in_float = not target.operand_fault(op, "float32")
-        yield view.finding("error", "operands", fault, view.requantize if runs_in_float else "Export it differently.")
+        yield view.finding("error", "operands", fault, view.requantize if runs_in_float else EXPORT_DIFFERENTLY)
     if obstacle := target.fallback(op, precision):
         yield _fallback(view, obstacle)
     for rule in target.operator_rules:
         yield from rule(view)
     yield from _recorded(view, target) if view.record else _unrecorded(view)
-
-
-def _is_rewritten(view: OperatorView, target: Target) -> bool:
-    """Whether `quantize` makes of this float operator only what the target has."""
-    lowerings = (target.lowering(mode, Statistics()) for mode in target.modes)
-    return view.precision == "float32" and any(lowering.takes(view.op) for lowering in lowerings)
 
 
 def _recorded(view: OperatorView, target: Target) -> Iterator[Finding]:
