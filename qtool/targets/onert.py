@@ -7,7 +7,7 @@ from collections.abc import Iterator, Set
 from typing import ClassVar
 
 from qtool.errors import UsageError
-from qtool.model import Graph, Operator, Tensor
+from qtool.model import Graph, Model, Operator, Tensor
 from qtool.operators import Trait, has_trait
 from qtool.runtime import runtimes
 from qtool.targets.finding import Finding
@@ -15,7 +15,7 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.one import OneScheme
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
-from qtool.transforms.editing import reduced_axes
+from qtool.transforms.editing import redirect_readers, reduced_axes, reshape
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import flatten_dense, legalize
 from qtool.transforms.statistics import Statistics
@@ -124,8 +124,30 @@ class Onert(OneScheme):
         self.lowering("float32", stats).apply(graph)  # what it lacks even in float
         flatten_dense(graph, stats)
 
+    def finish(self, model: Model) -> list[str]:
+        graph = model.graphs[0]
+        for output in (each for each in _overwritten_outputs(graph) if each.declared_shape.count(-1) < 2):
+            producer, inner = graph.producers()[output], output.replace(name=f"{output.name}/inner", origin=None)
+            producer.outputs[producer.outputs.index(output)] = inner
+            redirect_readers(graph, {output: inner})
+            graph.operators.append(reshape(inner, output))
+            graph.tidy()
+        return []
+
+    def model_findings(self, model: Model) -> Iterator[Finding]:
+        for output in _overwritten_outputs(model.graphs[0]):
+            message = "onert's Python package can overwrite an output that another operator reads."
+            remedy = "`qtool quantize --target onert` gives such an output a copy."
+            yield Finding("warning", output.name, "operands", message, remedy, "run")
+
 
 ONERT = Onert()
+
+
+def _overwritten_outputs(graph: Graph) -> list[Tensor]:
+    """Where onert allocates the outputs itself, it frees each after its last reader."""
+    written, readers = graph.producers(), graph.consumers()
+    return [output for output in dict.fromkeys(graph.outputs) if output in written and readers.get(output)]
 
 
 def _over_image(op: Operator) -> bool:

@@ -132,11 +132,33 @@ def test_a_grouped_convolution_with_a_long_stride_runs_on_an_ethos_u(tmp_path):
     assert "Vela fails on a grouped" in str(qtool.check(whole, "ethos-u")["findings"])
 
 
-@pytest.mark.parametrize("case", [lambda b, x: b.op("HARD_SWISH", [x]), CASES["reflect"], CASES["gather_nd"]])
-def test_what_onert_lacks_is_replaced_and_check_says_so(case):
-    model = model_of(case)
+LACKED_BY_ONERT = {
+    "hard_swish": lambda b, x: b.op("HARD_SWISH", [x]),
+    "prelu": lambda b, x: b.op("PRELU", [x, np.array([0.1, -0.4, 0, 1.5])]),
+    "nearest": lambda b, x: b.op("RESIZE_NEAREST_NEIGHBOR", [x, [12, 18]], (1, 12, 18, 4), half_pixel_centers=True),
+    "reflect": CASES["reflect"],
+    "gather_nd": CASES["gather_nd"],
+}
+
+
+@pytest.mark.parametrize("name", LACKED_BY_ONERT)
+def test_what_onert_lacks_is_replaced_and_check_says_so(name):
+    model = model_of(LACKED_BY_ONERT[name])
     arrays = noise_for(model)
     (finding,) = qtool.check(model, target="onert")["findings"]
     assert "qtool quantize --target onert" in finding["remedy"]
     result = qtool.quantize(model, arrays, target="onert").model
     assert fidelity(model, result, arrays, "onert") > 35
+
+
+@pytest.mark.parametrize("mode", ["uint8", "weight-only"])
+def test_an_output_that_is_also_read_survives_on_onert(mode):
+    b = Builder()
+    features = b.op("ABS", [b.conv(b.input(IMAGE), 4)])
+    model = b.model(features, b.conv(b.conv(b.conv(features, 4), 4), 4))
+    arrays = noise_for(model)
+    assert fidelity(model, model, arrays, "onert") < 10
+    assert "can overwrite an output" in str(qtool.check(model, target="onert")["findings"])
+    result = qtool.quantize(model, arrays, target="onert", mode=mode).model
+    assert [t.name for t in result.graphs[0].outputs] == [t.name for t in model.graphs[0].outputs]
+    assert fidelity(model, result, arrays, "onert") > 25

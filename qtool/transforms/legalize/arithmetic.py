@@ -62,6 +62,17 @@ def as_prelu(steps: Steps, op: Operator) -> list[Operator]:
     return steps.finish(steps.add("PRELU", [x, constant(f"{op.name}/slopes", slopes)], result.shape, result))
 
 
+def prelu_as_sum(steps: Steps, op: Operator) -> list[Operator] | None:
+    (x, slopes), result = op.operands, op.outputs[0]
+    if not slopes.is_constant:
+        return None
+    zero, extremes = constant(f"{op.name}/zero", 0), steps.stats.range_of(x)
+    above, below = (steps.add(kind, [x, zero], x.shape, x) for kind in ("MAXIMUM", "MINIMUM"))
+    ends = [0.0, *(min(extremes[0], 0) * slopes.real()).ravel().tolist()] if extremes else None
+    leak = steps.add("MUL", [below, slopes], result.shape, (min(ends), max(ends)) if ends else None)
+    return steps.finish(steps.add("ADD", [above, leak], result.shape, result))
+
+
 def reciprocal_root(steps: Steps, x: Tensor) -> Tensor:
     """Of a tensor that has a range. It stays finite at zero, and saturates where int8 cannot tell `x` from that."""
     low, high = steps.stats.ranges[x]

@@ -73,6 +73,16 @@ def copies_as_concatenation(steps: Steps, op: Operator) -> list[Operator] | None
     return steps.finish(tiled(steps, x, (1,) * (len(wanted) - len(x.shape)) + x.shape, wanted))
 
 
+def enlargement_as_copies(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For RESIZE_NEAREST_NEIGHBOR by whole factors, which `half_pixel_centers` does not change."""
+    x, (_, rows, columns, _) = op.operand(0), op.outputs[0].shape
+    batch, height, width, channels = x.shape
+    if not op.operand(1).is_constant or op.options.get("align_corners") or rows % height or columns % width:
+        return None
+    wide = steps.repeat(x, 3, columns // width)
+    return steps.finish(steps.repeat(steps.reshape(wide, (batch, height, columns, channels)), 2, rows // height))
+
+
 def depth_to_space(steps: Steps, op: Operator) -> list[Operator]:
     (batch, height, width, channels), block = op.operand(0).shape, op.options["block_size"]
     blocks = steps.reshape(op.operand(0), (batch * height, width, block, channels // block))
