@@ -22,7 +22,9 @@ from qtool.transforms.legalize import float16_limits, poles
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
 from qtool.transforms.legalize.spellings import matmuls_as_dense, repeat_slopes
 from qtool.transforms.legalize.steps import MOST_AXES
+from qtool.transforms.legalize.windows import shield_padding
 from qtool.transforms.statistics import Statistics
+from qtool.transforms.useful_ranges import possible_outputs
 
 _KERNELS = kernel_table(
     {
@@ -109,6 +111,7 @@ class Gpu(TFLiteKernels):
         repeat_slopes(graph)
         gather_as_lookup(graph, keep)
         matmuls_as_dense(graph, stats, keep)
+        shield_padding(graph, stats, set(_pools_without_their_zeros(graph)).__contains__)
         super().lower(graph, mode, stats, keep)
         float16_limits.fit_float16(graph, stats, keep)
         poles.guard_poles(graph, stats)
@@ -146,9 +149,22 @@ class Gpu(TFLiteKernels):
                 if doubt.fault and doubt.concerns(op, "float32"):
                     message = f"The GPU {doubt.fault.format(kind=op.kind)}."
                     yield Finding("warning", op.name, "gpu", message, remedy, "run")
+            for op in _pools_without_their_zeros(graph):
+                message = f"The GPU merges a PAD into this {op.kind}, which then leaves out the zeros."
+                yield Finding("warning", op.name, "gpu", message, remedy, "run")
             for op in poles.spoiling_poles(graph):
                 message = f"The GPU fills its channels up with zeros. If {op.kind} meets one, a later sum becomes NaN."
                 yield Finding("warning", op.name, "gpu", message, remedy, "run")
+
+
+def _pools_without_their_zeros(graph: Graph) -> Iterator[Operator]:
+    """As PyTorch's padded average is exported. After a ReLU, a maximum is the same without them."""
+    producers = graph.producers()
+    for pool in (op for op in graph.operators if op.kind in ("AVERAGE_POOL_2D", "MAX_POOL_2D")):
+        if (pad := producers.get(pool.operand(0))) and pad.kind == "PAD":
+            source = producers.get(pad.operand(0))
+            if pool.kind == "AVERAGE_POOL_2D" or not source or possible_outputs(source)[0] < 0:
+                yield pool
 
 
 def _are_tiny(weights: Tensor) -> bool:

@@ -103,7 +103,7 @@ QUIRKS = (
     Quirk("BATCH_MATMUL", _reads_twice, None, arithmetic.transposed_operands),
     Quirk("EQUAL NOT_EQUAL", _reads_twice, "the GPU cannot compare a tensor with itself"),
     Quirk(
-        "DIV MAXIMUM MINIMUM POW SQUARED_DIFFERENCE",
+        "DIV MAXIMUM MINIMUM POW SQUARED_DIFFERENCE SUB",
         _reads_twice,
         "the GPU cannot read one tensor twice in {kind}",
         layout.on_a_copy,

@@ -117,6 +117,7 @@ DECLINED = [
     half_of_a_shuffle,
     lambda b: b.op("CAST", [b.op("ARG_MIN", [b.whole(), 1], (1, 6, 4), "int32", output_type="int32")]),
     *(lambda b, kind=kind: b.op(kind, [b.x(IMAGE, 0.5, 2)] * 2) for kind in ("DIV", "MINIMUM", "POW")),
+    lambda b: b.op("ADD", [b.op("SUB", [x := b.x(), x]), x]),
     lambda b: b.op("LOG", [b.op("SOFTMAX", [b.x(ROWS, -20, 20)], beta=1.0)]),
     lambda b: b.op("PRELU", [b.x(), b.weights(6, 1, 1)]),
     lambda b: b.op("BATCH_MATMUL", [b.x(ROWS)] * 2, (1, 4, 4), adj_y=True),
@@ -147,6 +148,12 @@ def _upsampling(side, size, stride):
     )
 
 
+def _padded_pool(kind):
+    options = {"padding": "VALID", "filter_height": 3, "filter_width": 3, "stride_h": 1, "stride_w": 1}
+    paddings = [[0, 0], [1, 1], [1, 1], [0, 0]]
+    return lambda b: b.op(kind, [b.op("PAD", [b.x(IMAGE, -2, -1), paddings], (1, 8, 8, 4))], IMAGE, **options)
+
+
 def _swapped_halves(b):
     x, parts = b.op("MUL", [b.x(), 1.5]), [Tensor(f"half{at}", (*IMAGE[:3], 2)) for at in range(2)]
     b.graph.operators.append(Operator("SPLIT", [b.constant(3, "int32"), x], parts, {"num_splits": 2}))
@@ -169,6 +176,8 @@ MISCOMPUTED = [
     lambda b: b.op("REVERSE_V2", [b.x((1, 4, 4, 6)), [3]], (1, 4, 4, 6)),
     lambda b: b.op("CAST", [b.op("ARG_MAX", [b.x((1, 4, 3), -9, -1), 2], (1, 4), "int32", output_type="int32")]),
     _swapped_halves,
+    _padded_pool("AVERAGE_POOL_2D"),
+    _padded_pool("MAX_POOL_2D"),
     _upsampling(7, 3, 2),
     _upsampling(2, 8, 4),
 ]
