@@ -92,6 +92,8 @@ def rule_of(op: Operator, runtime: Runtime) -> str:
     if runtime.kernels == "default" and dtype != "int16":
         is_delegated = is_dense or op.operand(1).dtype != "int4"
         return "fp32" if is_delegated else "up-up"
+    if runtime.kernels == "default" and (bias.dtype == "int32" if bias else is_dense):
+        return "up-up"
     if runtime.is_litert and is_dense:
         return "float64"
     return "wide" if dtype == "int16" and (bias is None or bias.dtype == "int64") else "double"

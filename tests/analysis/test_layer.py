@@ -4,6 +4,7 @@ import pytest
 import qtool
 from qtool.analysis.layer import Replay, refusal
 from qtool.data import open_data
+from qtool.model import constant
 from tests.support.builder import Builder
 from tests.support.litert import has_fault
 from tests.support.other_tool import quantized_case
@@ -66,6 +67,20 @@ def test_other_forms_of_weights_equal_the_runtime(runtime, options):
 
     assert len(found) >= 6
     assert not any(found.values())
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_int16_layer_without_an_int64_bias_equals_the_runtime(runtime, has_bias):
+    b = Builder()
+    model, data = b.model(b.dense(b.input((1, 64)), 64)), b.samples(200)
+    result = qtool.quantize(model, data, mode="int16", effort="fast", oldest_runtime="litert-2.4").model
+    dense = next(op for op in result.operators() if op.kind == "FULLY_CONNECTED")
+    narrow = constant("bias", np.arange(64), "int32").replace(quantization=dense.operand(2).quantization)
+    dense.inputs[2] = narrow if has_bias else None
+    result.graphs[0].tidy()
+
+    assert list(differences(result, data, runtime).values()) == [0]
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES[:2])
