@@ -85,3 +85,14 @@ def test_rotation_that_gains_nothing_is_dropped(b, trial):
     verdict = outlier_channels(b, trial, gain=1).quantize(mode="dynamic", effort="best")
     assert not rotation_step(verdict)["kept"]
     assert [op.kind for op in qtool.load(verdict.path).operators()].count("FULLY_CONNECTED") == 1
+
+
+def test_the_bias_of_a_wide_filter_does_not_follow_what_its_relu_drops(b, trial):
+    """A narrow range shrinks the features, and the layer has too many columns for a fit to undo that."""
+    features = b.conv(b.input((1, 6, 6, 8)), 352, size=1, activation="RELU")
+    weights = b.weights(16, 3, 3, 352)
+    y = b.conv(features, 16, weights=weights - 0.04 * weights.std(), activation="RELU")
+    case, narrow = trial(y), {features.name: (0, 0.8)}
+    fast, normal = (case.quantize(effort=effort, mode="int8", set_range=narrow) for effort in ("fast", "normal"))
+    assert {"name": "sweep", "kept": True} in normal.report["steps"]
+    assert normal.sqnr > fast.sqnr - 0.3

@@ -92,9 +92,17 @@ def measure(op: Operator, inputs: LayerInputs, full: bool, threads: int) -> Mome
     halves = list(totals.values())
     mean = np.sum([half.x for half in halves], axis=0, dtype=np.float64) / rows + first_patches.real(origin)
     results = np.sum([half.y for half in halves], axis=0, dtype=np.float64) / rows + results_origin.reshape(groups, -1)
+    if not (full and crossed) and _is_image(op):
+        # Earlier layers shrink the features, and only a regression undoes that. A bias that made up for the mean
+        # alone would follow the many values that a ReLU drops, and lower the few that it passes.
+        results = results[:, :0]
     share = partial(_share, op, weights, mean, rows)
     shares = map_in_order(share, halves, threads_for(weights.size * columns, threads)) if full else []
     return Moments(mean, _reference_mean(op, weights, mean, results), Hessian(rows, shares))
+
+
+def _is_image(op: Operator) -> bool:
+    return op.kind != "FULLY_CONNECTED" and op.outputs[0].size > layers.output_channels(op)
 
 
 def _results(inputs: LayerInputs, samples: list[int]) -> Array:
