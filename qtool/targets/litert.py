@@ -18,7 +18,7 @@ from qtool.runtime.litert import Session
 from qtool.targets import gpu_hazards, litert_rules, litert_versions
 from qtool.targets.capabilities import Bounds
 from qtool.targets.costs import Kernel
-from qtool.targets.fast_spellings import use_fast_spellings
+from qtool.targets.fast_spellings import int4_pointwise_as_dense, use_fast_spellings
 from qtool.targets.finding import Finding
 from qtool.targets.litert_kernels import KERNELS
 from qtool.targets.oldest_runtime import OldestRuntime
@@ -149,8 +149,10 @@ class LiteRT(TFLiteKernels):
             matmuls_as_dense(graph, stats, keep)
 
     def finish(self, model: Model) -> list[str]:
-        for graph in model.graphs if self.spends_bytes_on_speed else ():
-            use_fast_spellings(graph)
+        for graph in model.graphs:
+            int4_pointwise_as_dense(graph)
+            if self.spends_bytes_on_speed:
+                use_fast_spellings(graph)
         gpu_hazards.avoid_hazards(model)
         if not model.is_bundled:
             self.oldest.finish(model)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qtool.errors import GateError, UsageError
 from qtool.formats.requirements import Code, declare_requirements
 from qtool.model import Model, Operator
-from qtool.operators import record_of, required_version
+from qtool.operators import record_of
 from qtool.targets.litert_releases import ADDITIONS, NEWEST, RELEASES, first_to_load, release_named
 from qtool.targets.litert_versions import (
     DEFAULT_RELEASE,
@@ -85,11 +85,8 @@ class OldestRuntime(NamedTuple):
         """Whether a layer in dynamic range will be a FULLY_CONNECTED of one scale, and a MUL."""
         if not self.limits_kernels or form.code != "8c":
             return False
-        becomes_dense = op.kind == "CONV_2D" and self.release < _ROUNDS_EACH_PIXEL
-        dense = channel_scales.pointwise_as_dense(op) if becomes_dense else op
-        if dense is None or dense.kind != "FULLY_CONNECTED":
-            return False
-        return first_without_faults(dense, "dynamic", form.code) > self.release
+        dense = _rounding_each_pixel(op, self.release)
+        return dense.kind == "FULLY_CONNECTED" and first_without_faults(dense, "dynamic", form.code) > self.release
 
     def finish(self, model: Model) -> None:
         """Legalizes no more than it must: if one operator needs a later release, so may the others."""
@@ -121,11 +118,16 @@ def _is_legalized(op: Operator, precision: str, weights: str) -> bool:
     return weights in ("8c", "8t") and op.kind in _LEGALIZED.get(precision, ())
 
 
+def _rounding_each_pixel(op: Operator, release: int) -> Operator:
+    """A layer in dynamic range, or the FULLY_CONNECTED that does so in place of a 1x1 CONV_2D."""
+    is_coarse = op.kind == "CONV_2D" and release < _ROUNDS_EACH_PIXEL and op.operand(0).declared_shape[1:3] != (1, 1)
+    return (is_coarse and channel_scales.pointwise_as_dense(op)) or op
+
+
 def _spelling(op: Operator, release: int) -> list[Operator]:
     """The operator itself, unless the release computes only another spelling of it."""
-    if release < _ROUNDS_EACH_PIXEL and op.kind == "CONV_2D" and weights_code(op) in ("8c", "8t"):
-        op = (Operands(op).precision == "dynamic" and channel_scales.pointwise_as_dense(op)) or op
-        op.version = required_version(op)
+    if op.kind == "CONV_2D" and weights_code(op) in ("8c", "8t") and Operands(op).precision == "dynamic":
+        op = _rounding_each_pixel(op, release)
     if first_to_compute(op) > release:
         for steps in map(with_versions, filter(None, _other_spellings(op))):
             if max(map(first_to_compute, steps)) <= release:

@@ -131,3 +131,16 @@ def test_a_pad_is_read_by_its_convolution(wide, conversion):
 
     order = " ".join(kinds(respelled(case, mode="int8", prefer="integer", keep_float=wide).model))
     assert f" {conversion} PAD CONV_2D" in order
+
+
+@pytest.mark.parametrize(("has_dense", "expected"), [(True, ["FULLY_CONNECTED"] * 2), (False, ["CONV_2D"])])
+def test_an_int4_pointwise_layer_is_dense_where_the_model_has_such_a_layer_anyway(has_dense, expected):
+    def layers(b):
+        features = b.conv(b.x((1, 14, 14, 96)), 128, size=1)
+        return b.dense(features, 32) if has_dense else features
+
+    model, arrays = build(layers)
+    result = qtool.quantize(model, mode="dynamic", weights="int4").model
+    assert kinds(result) == expected
+    assert bool(undelegated(result)) != has_dense
+    assert sqnr(outputs(model, arrays, "builtin"), outputs(result, arrays, "litert")) > 14

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.model import Array, ArrayBuffer, Operator, Quantization, Tensor, constant
+from qtool.transforms.editing import with_versions
 from qtool.transforms.legalize.quantized_layers import UNFINISHED, lookup_as_gather, open_reshape, regrouped
 from qtool.transforms.legalize.windows import POINTWISE, strides
 
@@ -48,15 +49,13 @@ def _rows_times_factors(ids: Tensor, table: Tensor, factors: Array, result: Tens
 
 
 def pointwise_as_dense(op: Operator) -> Operator | None:
-    """A 1x1 CONV_2D in dynamic range as a FULLY_CONNECTED, if it has several pixels and reads all of each."""
+    """A 1x1 CONV_2D in dynamic range as a FULLY_CONNECTED, if it reads all of each pixel."""
     source, filters, result = op.operand(0), op.operand(1), op.outputs[0]
-    units, depth = filters.shape[0], filters.shape[-1]
-    is_pointwise = filters.shape[1:] == (1, 1, *source.shape[-1:]) and strides(op) == (1, 1)
-    if not is_pointwise or source.declared_shape[1:3] == (1, 1):
+    if op.kind != "CONV_2D" or filters.shape[1:] != (1, 1, *source.shape[-1:]) or strides(op) != (1, 1):
         return None
-    matrix = filters.replace(shape=(units, depth), shape_signature=None)
+    matrix = filters.replace(shape=(filters.shape[0], filters.shape[-1]), shape_signature=None)
     options = {"fused_activation_function": op.activation, "keep_num_dims": True, "asymmetric_quantize_inputs": True}
-    return Operator("FULLY_CONNECTED", [source, matrix, op.input(2)], [result], options)
+    return with_versions([Operator("FULLY_CONNECTED", [source, matrix, op.input(2)], [result], options)])[0]
 
 
 def on_rows(op: Operator) -> list[Operator] | None:
