@@ -98,29 +98,43 @@ class CandidateBuilder:
         """With the techniques that are named, and those that are never judged."""
         applying = self.techniques_for(overrides)
         chosen = [each for each in applying if (each.name in names or not each.judged) and names >= set(each.needs)]
-        plan, model, used = self._assemble(overrides, chosen, is_final=not any(each.fit for each in chosen))
+        prepared, plan, used = self._plan(overrides, chosen, self.context, not any(each.fit for each in chosen))
+        model = self._rewritten(prepared, plan)
         return Candidate(self._finish(plan, model), model, overrides, frozenset(used & names), self.evaluator)
 
-    def draft(self, overrides: Overrides) -> Model:
-        """With only the cheap techniques, and the same ones whatever the precisions, so that drafts can be compared."""
-        cheap = [each for each in self.techniques_for({}) if each.cheap or not each.judged or each.name in self.adopted]
-        model = self._assemble(overrides, cheap if self.has_integer_activations({}) else [])[1]
+    def draft(self, overrides: Overrides, for_integers: bool) -> Model:
+        """With only the cheap techniques, and those only `for_integers`: most fits with float activations drop them."""
+        model = self._rewritten(*self._plan(overrides, self._cheap() if for_integers else [], self.context)[:2])
         self.settings.target.finish(model)
         return model
 
-    def _assemble(
-        self, overrides: Overrides, techniques: Sequence[Technique], is_final: bool = False
-    ) -> tuple[Plan, Model, set[str]]:
+    def fitted_apart(self, overrides: Overrides) -> tuple[Prepared, Plan]:
+        """Each layer makes up only for its own rounding, so its weights can be tried alone in the float model."""
+        cheap = self._cheap() if self.has_integer_activations(overrides) else []
+        fits = [each for each in self.techniques_for(overrides) if each.fit]
+        context = self.context._replace(corrects_earlier_layers=False, float_fits={})
+        return self._plan(overrides, [*cheap, *fits], context)[:2]
+
+    def _cheap(self) -> list[Technique]:
+        return [each for each in self.techniques_for({}) if each.cheap or not each.judged or each.name in self.adopted]
+
+    def _plan(
+        self, overrides: Overrides, techniques: Sequence[Technique], context: Context, is_final: bool = False
+    ) -> tuple[Prepared, Plan, set[str]]:
+        """With the float model that the plan is for, and the techniques that found something to do."""
         early = tuple(technique for technique in techniques if technique.ignores_precisions)
         edited, used = self._with_edits(early)
         prepared = edited.variant(overrides)
         used = used | self._edit(prepared, [technique for technique in techniques if technique not in early])
-        plan = self.context.planner.plan(prepared, is_final=is_final)
+        plan = context.planner.plan(prepared, is_final=is_final)
         for technique in techniques:
             if technique.fit:
-                plan = replace(plan, constants={**plan.constants, **technique.fit(prepared, plan, self.context)})
+                plan = replace(plan, constants={**plan.constants, **technique.fit(prepared, plan, context)})
                 used.add(technique.name)
-        return plan, rewrite(prepared.model, plan, self.settings.target, self.settings.format).model, used
+        return prepared, plan, used
+
+    def _rewritten(self, prepared: Prepared, plan: Plan) -> Model:
+        return rewrite(prepared.model, plan, self.settings.target, self.settings.format).model
 
     def _with_edits(self, techniques: tuple[Technique, ...]) -> tuple[Prepared, set[str]]:
         """Each step is kept, since forms differ in their later ones."""

@@ -13,12 +13,13 @@ from qtool.evaluation.evaluator import Score
 from qtool.evaluation.goals import SQNR, Goal
 
 if TYPE_CHECKING:  # a report needs the margin, and none of the search
-    from qtool.search.space import Fitted, Space
+    from qtool.search.space import Fitted, Loss, Space
 
 # The margin that the default may trade for speed on an output that no task reads: an error of 3%. A task has its own.
 MARGIN_DB = 30.0
 CLEARLY = 2.0  # between two mean squares; a task's loss on a few dozen samples is known to about a third
 DESTROYED = 4.0  # a mean square, so twice the margin
+_RUINOUS = 1e12  # the loss of a draft that does not run, or returns NaN
 _MISSED_EXACTLY = 4.0  # the error of missing a goal that allows no loss at all
 
 
@@ -46,6 +47,10 @@ def total_loss(score: Score) -> float:
     if score.task and score.task.has_background:
         return margin_loss(score)
     return max(margin_loss(score), _noise(score.objective - MARGIN_DB))
+
+
+def finite_loss(loss: Loss, score: Score | None) -> float:
+    return value if score and (value := loss(score)) < _RUINOUS else _RUINOUS
 
 
 def _noise(decibels: float) -> float:

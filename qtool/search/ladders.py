@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from qtool.evaluation.postprocessing import tail
@@ -16,15 +16,16 @@ from qtool.options.rules import Choice
 from qtool.options.settings import Settings
 from qtool.plan import front_end, speed
 from qtool.plan.float_activations import fastest_and_most_accurate, pinned, runs_in
-from qtool.plan.planner import Plan, Slot
+from qtool.plan.planner import Slot
 from qtool.plan.precision import decide, weight_positions
-from qtool.plan.prepared import Overrides
+from qtool.plan.prepared import Overrides, Prepared
 from qtool.runtime.subsets import feedback_of
 from qtool.search.candidates import CandidateBuilder
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.cut import needed_for
 from qtool.transforms.joins import head_of
 from qtool.transforms.layers import macs
+from qtool.transforms.legalize.channel_scales import pointwise_as_dense
 
 _BLOCK_SIZE = 32  # the smallest that XNNPACK takes, and so the most accurate
 # Even where a wider operator costs no time, an NPU may refuse it. So all of them together count as this much time.
@@ -38,6 +39,7 @@ class Rung(NamedTuple):
     cost: float
     read_values: int = 0  # by a layer; as many are converted if its precision is not that of what comes before
     stores_more: bool = False  # than the lowest rung
+    delay: float = 0.0  # where the cost is in bytes: what it adds, as a share of the float model's time
 
 
 # The rungs of each unit, in the order in which they run. All have as many: one that lacks a form repeats the last.
@@ -165,10 +167,13 @@ class Ladders:
         positions = {op: position for position, op in enumerate(self._operators)}
 
         def rung(slots: list[Slot], block_size: int) -> Rung | None:
-            if not (form := common_form(self._settings, plan, slots, "int4", block_size)) or form.dtype != "int4":
+            choices = {op: self._with_int4(positions[op]) for op, _ in slots}
+            precisions = {op: choice.precision or plan.precision_of(op) for op, choice in choices.items()}
+            if not (form := common_form(self._settings, precisions, "int4", block_size)) or form.dtype != "int4":
                 return None
-            choice = Choice(weights="int4", block_size=form.block_size)
-            return Rung({positions[op]: choice for op, _ in slots}, weight_bytes(slots, form))
+            overrides = {positions[op]: choice._replace(block_size=form.block_size) for op, choice in choices.items()}
+            delay = sum(self._delay_of_int4(op, plan.precision_of(op), precisions[op]) for op in precisions)
+            return Rung(overrides, weight_bytes(slots, form), delay=delay)
 
         ladder = []
         for slots in plan.weight_users().values():
@@ -177,6 +182,28 @@ class Ladders:
             if is_free and (smallest := rung(slots, 0)):
                 ladder.append([smallest, rung(slots, _BLOCK_SIZE) or smallest, Rung({}, weight_bytes(slots, form))])
         return ladder
+
+    def _with_int4(self, position: int) -> Choice:
+        """Where a search gave it float activations, the faster kernel for int4 may be another."""
+        op, chosen = self._operators[position], self._prepared.choice_for(self._operators[position])
+        if not (chosen.measured and chosen.precision in ("dynamic", "weight-only")):
+            return Choice(weights="int4")
+        fastest = fastest_and_most_accurate(self._in_int4, op)[0]
+        return chosen._replace(precision=fastest or chosen.precision, weights="int4")
+
+    def _delay_of_int4(self, op: Operator, before: str, after: str) -> float:
+        """None for a 1x1 CONV_2D, which can be written as a dense layer."""
+        if not self._float_time or pointwise_as_dense(op):
+            return 0.0
+        return max(_time(self._in_int4, op, after) - _time(self._prepared, op, before), 0) / self._float_time
+
+    @cached_property
+    def _float_time(self) -> float:
+        return sum(_time(self._prepared, self._operators[at], "float32") for at in self._now)
+
+    @cached_property
+    def _in_int4(self) -> Prepared:
+        return replace(self._prepared, settings=self._settings._replace(weights="int4"))
 
     @property
     def _wider_types(self) -> list[str]:
@@ -211,11 +238,7 @@ class Ladders:
         """A rung's cost is what it adds, as a share of the float model's time plus a share of the weights' bytes."""
         prepared, costs, operators = self._prepared, self._settings.costs, [self._operators[at] for at in self._now]
         all_weights, all_macs = sum(map(_weight_count, operators)) or 1, sum(map(macs, operators)) or 1
-
-        def time(op: Operator, precision: str) -> float:
-            return costs.nanoseconds(speed.kernel_for(prepared, op, precision)) if costs else 0.0
-
-        all_time = sum(time(op, "float32") for op in operators) or 1
+        time, all_time = partial(_time, prepared), self._float_time or 1
 
         def rung(position: int, choice: Choice) -> Rung:
             op, before, after = self._operators[position], self._now[position].precision or "", choice.precision or ""
@@ -249,6 +272,11 @@ class Ladders:
 _WIDTHS = {"int8": 0, "uint8": 0, "int16": 1, "dynamic": 2, "weight-only": 3, "float16": 3, "float32": 4}
 
 
+def _time(prepared: Prepared, op: Operator, precision: str) -> float:
+    costs = prepared.settings.costs
+    return costs.nanoseconds(speed.kernel_for(prepared, op, precision)) if costs else 0.0
+
+
 def _multiplies_matrices(op: Operator) -> bool:
     """Or reads a table, which would be stored in float."""
     return bool(weight_positions(op) or op.subgraphs) or op.kind == "BATCH_MATMUL" or speed.reads_table(op)
@@ -260,10 +288,10 @@ def _weight_count(op: Operator) -> int:
     return sum(op.operand(position).size for position in positions)
 
 
-def common_form(settings: Settings, plan: Plan, users: list[Slot], dtype: str, block_size: int) -> WeightScheme | None:
-    """The closest to this that the target runs, if that is the same for all who read the weights."""
+def common_form(settings: Settings, users: Mapping[Operator, str], dtype: str, block_size: int) -> WeightScheme | None:
+    """The closest to this that the target runs, if that is the same for all users, each at its precision."""
     target, granularity = settings.target, settings.granularity
-    forms = {target.weight_scheme(op, plan.precision_of(op), dtype, granularity, block_size) for op, _ in users}
+    forms = {target.weight_scheme(op, precision, dtype, granularity, block_size) for op, precision in users.items()}
     return forms.pop() if len(forms) == 1 else None
 
 

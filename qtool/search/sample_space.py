@@ -5,7 +5,6 @@ Drafts find the regions that lose most. One takes a fraction of the time of a fi
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
@@ -17,11 +16,12 @@ from qtool.model.origins import store_origins
 from qtool.plan.prepared import Overrides, merged
 from qtool.runtime.subsets import at_most
 from qtool.search.candidates import CandidateBuilder
-from qtool.search.constraints import margin_loss
+from qtool.search.constraints import finite_loss
 from qtool.search.fitting import Fitter
 from qtool.search.ladders import Ladder, Ladders
 from qtool.search.sensitivity import KnownSensitivity, Sensitivity, overrides_of
 from qtool.search.space import Loss
+from qtool.search.weight_errors import weight_errors
 from qtool.workers import map_in_order
 from qtool.workloads.samples import CONFIRMING_SAMPLES
 
@@ -29,8 +29,7 @@ from qtool.workloads.samples import CONFIRMING_SAMPLES
 _SECONDS, _FEWEST_SAMPLES = 0.05, 6
 _SECONDS_TO_MATCH_BOXES = 0.003  # of one photo, which takes a small detector longer than running it
 _SMALL_MODEL_SECONDS, _MANY_SAMPLES = 1e-5, 256
-_RUINOUS = 1e12  # the loss of a draft that does not run, or returns NaN
-_ASSUMED_ERRORS = (1.0, 0.5, 0.0)  # of any layer in int4, in blocks and in int8, where no samples tell
+_SHARES_OF_ERROR = (1.0, 0.5, 0.0)  # of a layer in int4, in blocks and in int8
 
 
 class SampleSpace:
@@ -38,9 +37,9 @@ class SampleSpace:
         self._builder, self.fit = builder, fitter.fit
         self.settings, self.path = builder.settings, builder.prepared.model.path
         self.is_worth_timing = builder.is_worth_timing
-        self._scores: dict[frozenset[object], Score | None] = {}
+        self._scores: dict[tuple[frozenset[object], bool], Score | None] = {}
         self._times: dict[frozenset[object], float] = {}
-        self._latest: dict[frozenset[object], Model] = {}  # a draft is often timed, and then scored
+        self._latest: dict[tuple[frozenset[object], bool], Model] = {}  # a draft is often timed, and then scored
 
     def weight_ladder(self, start: Overrides) -> Ladder:
         return Ladders(self._builder, start).of_weights()
@@ -66,46 +65,50 @@ class SampleSpace:
             yield start, large
 
     def weight_sensitivity(self, start: Overrides, ladder: Ladder) -> Sensitivity:
-        if self._builder.evaluator:
-            return self.sensitivity(start, ladder, margin_loss, rounds_at_top=True)
-        return KnownSensitivity(ladder, [[_ASSUMED_ERRORS[rungs.index(each)] for each in rungs] for rungs in ladder])
+        """Without samples, each matrix is taken to lose as much as any other."""
+        builder = self._builder
+        errors = weight_errors(builder, self._evaluator, start, ladder) if builder.evaluator else [1.0] * len(ladder)
+        shares = ([_SHARES_OF_ERROR[rungs.index(rung)] for rung in rungs] for rungs in ladder)
+        return KnownSensitivity(
+            ladder, [[error * share for share in own] for error, own in zip(errors, shares, strict=True)]
+        )
 
     def sensitivity(self, start: Overrides, ladder: Ladder, loss: Loss, rounds_at_top: bool = False) -> Sensitivity:
         """Errors count from the highest rungs, so that those of the weights, which all drafts share, drop out.
 
         Drafts are compared with the top one itself, unless that `rounds_at_top` its activations too. Any change
         ahead of a rounding makes it fall out anew, so then only the two losses can be compared.
+        All get the techniques of the lowest rungs, so that they differ in nothing but their forms.
         """
-        top = merged(start, overrides_of(ladder, [-1] * len(ladder)))
-        highest, floor = self._score(top), self.loss(top, loss)
+        bottom, top = (merged(start, overrides_of(ladder, [rung] * len(ladder))) for rung in (0, -1))
+        score_of = partial(self._score, for_integers=self._builder.has_integer_activations(bottom))
+        floor = finite_loss(loss, highest := score_of(top))
         against_top = self._evaluator.against(highest.outputs) if highest and highest.outputs else None
 
-        def error(form: Overrides, score: Score | None) -> float:
+        def error(score: Score | None) -> float:
             if rounds_at_top or not (against_top and score and score.outputs):
-                return max(self.loss(form, loss) - floor, 0)
-            return _finite(loss(against_top.score_outputs(score.outputs)))
+                return max(finite_loss(loss, score) - floor, 0)
+            return finite_loss(loss, against_top.score_outputs(score.outputs))
 
         def measure(overrides: Sequence[Overrides]) -> Iterator[float]:
             """Building and loading a draft take one thread as long as its few samples do, so each gets its own."""
             forms, threads = [merged(start, each) for each in overrides], self.settings.threads
-            score = partial(self._score, threads=max(threads // len(forms), 1))
-            return map(error, forms, map_in_order(score, forms, threads))
+            return map(error, map_in_order(partial(score_of, threads=max(threads // len(forms), 1)), forms, threads))
 
         return Sensitivity(ladder, measure, self.settings.effort.trials, floor)
 
     def loss(self, overrides: Overrides, loss: Loss) -> float:
         """Against the float model."""
-        score = self._score(overrides)
-        return _finite(loss(score) if score else math.inf)
+        return finite_loss(loss, self._score(overrides, self._builder.has_integer_activations(overrides)))
 
     def draft_size(self, overrides: Overrides) -> int:
-        store_origins(draft := self._builder.draft(overrides))
+        store_origins(draft := self._builder.draft(overrides, self._builder.has_integer_activations(overrides)))
         return size_of(draft)
 
     def time(self, overrides: Overrides) -> float:
         """With the conversions."""
         if (key := self._key(overrides)) not in self._times:
-            self._draft(overrides)
+            self._draft(overrides, self._builder.has_integer_activations(overrides))
         return self._times[key]
 
     def widened(self, start: Overrides, overrides: Overrides) -> Overrides:
@@ -140,24 +143,20 @@ class SampleSpace:
         choices = overrides.items() if self._builder.differs(overrides) else ()
         return frozenset((at, each.precision, each.weights, each.block_size) for at, each in choices)
 
-    def _draft(self, overrides: Overrides) -> Model:
+    def _draft(self, overrides: Overrides, for_integers: bool) -> Model:
         key, costs = self._key(overrides), self.settings.costs
-        draft = self._latest.get(key) or self._builder.draft(overrides if key else {})
-        self._latest = {key: draft}
+        draft = self._latest.get((key, for_integers)) or self._builder.draft(overrides if key else {}, for_integers)
+        self._latest = {(key, for_integers): draft}
         self._times[key] = sum(map(costs.with_callees, draft.entry_graphs())) if costs else 0.0
         return draft
 
-    def _score(self, overrides: Overrides, threads: int | None = None) -> Score | None:
-        if (key := self._key(overrides)) not in self._scores:
+    def _score(self, overrides: Overrides, for_integers: bool, threads: int | None = None) -> Score | None:
+        if (key := (self._key(overrides), for_integers)) not in self._scores:
             trials = self.settings.effort.trials
             self._builder.context.progress("Testing precisions", len(self._scores) % trials, trials)
-            draft = self._draft(overrides)
+            draft = self._draft(overrides, for_integers)
             try:
                 self._scores[key] = self._evaluator.score(draft, threads=threads)
             except RunError:
                 self._scores[key] = None
         return self._scores[key]
-
-
-def _finite(loss: float) -> float:
-    return loss if loss < _RUINOUS else _RUINOUS

@@ -47,7 +47,7 @@ def search_samples(
         context = context._replace(
             saliencies=evaluator.saliencies,
             row_weights=evaluator.row_weights,
-            has_rare_responses=evaluator.has_rare_responses,
+            corrects_earlier_layers=not evaluator.has_rare_responses,
         )
 
     def best_of(model: Prepared) -> Found:

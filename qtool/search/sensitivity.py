@@ -23,6 +23,7 @@ _MOST_EXPANSION = 32  # from a block's input to its largest tensor
 _NEGLIGIBLE = 0.1  # of the error that is allowed, or of a region's; so small a part is not looked into
 # Errors add up only roughly, so an allocation is run. These are by how much it may exceed its limit, in each attempt.
 _SLACKS = (1.1, 1.3, 2.0)
+_PRICE_OF_TIME = 0.5  # so a tenth more error, which is within the noise, may buy a fifth of the float model's time
 
 
 class Form(NamedTuple):
@@ -193,6 +194,12 @@ class KnownSensitivity(Sensitivity):
         """Its highest rungs are quantized too."""
         return self.plain(-1)
 
+    def most_accurate_within(self, cost: float) -> tuple[Overrides, float]:
+        """But a few bytes from a layer that would then be slow are not worth a little accuracy."""
+        least = self._allocator().within_cost(cost).error
+        allocation = self._allocator(_PRICE_OF_TIME * least).within_cost(cost)
+        return self._overrides(allocation.chosen), allocation.cost
+
     def _sum(self, overrides: Overrides) -> float:
         given = overrides.items()
         return sum(
@@ -200,9 +207,10 @@ class KnownSensitivity(Sensitivity):
             for rungs, errors in zip(self._ladder, self._errors, strict=True)
         )
 
-    def _allocator(self) -> Allocator[Region]:
+    def _allocator(self, price_of_time: float = 0.0) -> Allocator[Region]:
         def options(unit: int) -> list[Option]:
-            return [Option(rung.cost, self._errors[unit][at]) for at, rung in enumerate(self._ladder[unit])]
+            pairs = zip(self._ladder[unit], self._errors[unit], strict=True)
+            return [Option(rung.cost, error + price_of_time * rung.delay) for rung, error in pairs]
 
         return Allocator({region: options(region.start) for region in self._regions})
 

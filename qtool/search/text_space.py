@@ -156,5 +156,6 @@ def _forms(plans: ModelPlans, weights: Weights) -> list[WeightScheme]:
     blocks = [settings.block_size] if settings.block_size else [0, *_BLOCK_SIZES]
     blocks = [size for size in blocks if not size or settings.mode in settings.target.block_modes]
     asked = [("int8", 0), *(("int4", size) for size in blocks if settings.max_bytes)]
-    found = {form for each in asked if (form := common_form(settings, plan, weights.users, *each)) and can_fit(form)}
+    precisions = {op: plan.precision_of(op) for op, _ in weights.users}
+    found = {form for each in asked if (form := common_form(settings, precisions, *each)) and can_fit(form)}
     return sorted({*found, weights.form}, key=lambda form: (weight_bytes(weights.users, form), form)) if found else []

@@ -24,9 +24,9 @@ class Context(NamedTuple):
     # Forms without integer activations share a fit. It is kept by their weights, and then by each operator's number.
     float_fits: dict[Hashable, dict[tuple[int, int], Tensor]]
     row_weights: Callable[[Sequence[Subset]], list[Rows]] | None = None  # of each sample, by those saliencies
-    # Then no layer makes up for earlier ones, since that serves the many rows of background. A regression shrinks the
-    # strong responses, and the mean error of values far below the threshold shifts them.
-    has_rare_responses: bool = False
+    # Not where responses are rare, since that serves the many rows of background. A regression shrinks the strong
+    # responses, and the mean error of values far below the threshold shifts them.
+    corrects_earlier_layers: bool = True
 
 
 class Technique(NamedTuple):

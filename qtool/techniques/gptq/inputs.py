@@ -55,7 +55,7 @@ class GraphInputs:
                 own = [maps[op] for maps in weights] if op in weights[0] else None
             return RowChoice(_row_budget(op, context.budget), len(seeds[graph.inputs[0]]), own)
 
-        self._corrects_earlier_layers = not context.has_rare_responses
+        self._corrects_earlier_layers = context.corrects_earlier_layers
         self._choose_rows = choose_rows
         self._find_references = partial(reference_outputs, model, graph, seeds, choose_rows, threads)
         self._references = self._find_references(list(counterparts))

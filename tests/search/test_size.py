@@ -1,0 +1,43 @@
+"""Which layers give up their bytes for --max-bytes."""
+
+import numpy as np
+
+import qtool
+from qtool.options.rules import Choice
+from qtool.search.ladders import Rung
+from qtool.search.sensitivity import KnownSensitivity
+from tests.support.quantizing import weight_types
+
+
+def test_int4_goes_to_the_layer_whose_rounding_a_fit_mends(b):
+    """Rounded to the nearest code, the layer on eight directions would lose four times as much as the other."""
+    few, many = b.input((1, 256)), b.input((1, 256))
+    model = b.model(b.op("ADD", [b.dense(few, 256), b.dense(many, 256)]))
+    directions = 2 * b.random.normal(size=(8, 256)) / np.sqrt(8)
+    data = [np.float32(b.random.normal(size=(400, 8)) @ directions), np.float32(b.random.normal(size=(400, 256)))]
+
+    result = qtool.quantize(model, data, max_bytes=120_000).model
+
+    assert [op.operand(1).dtype for op in result.operators() if op.kind == "FULLY_CONNECTED"] == ["int4", "int8"]
+
+
+def test_a_size_that_int8_weights_meet_takes_no_int4(b):
+    x = b.input((1, 64))
+    for _ in range(8):
+        x = b.dense(x, 64, "RELU")
+    model, data = b.model(x), b.samples(96)
+    limit = qtool.quantize(model, data, mode="dynamic").report["output"]["bytes"] + 100
+
+    result = qtool.quantize(model, data, max_bytes=limit).model
+
+    assert "int4" not in weight_types(result)
+
+
+def test_a_little_accuracy_is_not_worth_a_slow_layer():
+    def int4_units(errors):
+        delays = enumerate([0.6, 0.0])
+        ladder = [[Rung({at: Choice(weights="int4")}, 50, delay=delay), Rung({}, 100)] for at, delay in delays]
+        return list(KnownSensitivity(ladder, [[error, 0] for error in errors]).most_accurate_within(150)[0])
+
+    assert int4_units([1, 1.1]) == [1]
+    assert int4_units([1, 2]) == [0]
