@@ -7,7 +7,7 @@ from collections.abc import Iterator, Set
 from typing import ClassVar
 
 from qtool.model import Array, Graph, Operator, Tensor
-from qtool.operators import RECORDS, ScaleRule
+from qtool.operators import RECORDS, ScaleRule, Trait, has_trait
 from qtool.targets.capabilities import Bounds
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
@@ -20,7 +20,7 @@ from qtool.targets.weight_schemes import FormTable
 from qtool.transforms.editing import has_constant_parameters, prune, reduced_axes
 from qtool.transforms.legalize.fewer_axes import LONGEST_REDUCED
 from qtool.transforms.legalize.steps import RewritePattern
-from qtool.transforms.legalize.windows import dilations, shield_padding, split_groups, strides
+from qtool.transforms.legalize.windows import dilations, keep_apart, split_groups, strides
 from qtool.transforms.statistics import Statistics
 
 # What Vela places on the NPU. It makes one custom operator, ethos-u, of all that it placed.
@@ -116,8 +116,7 @@ class EthosU(Target):
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         super().lower(graph, mode, stats, keep)
-        # Vela merges a PAD into its reader, and then fails where that may have no padding.
-        shield_padding(graph, stats, lambda op: max(strides(op)) > _LONGEST_STRIDE and self.accelerates(op, mode))
+        keep_apart(graph, stats, lambda first, second: _fails_merged(first, second) and self.accelerates(second, mode))
         prune(graph)  # such as the slices for parts of a split that nothing reads
 
     def rewrite_patterns(self, op: Operator, mode: str) -> list[RewritePattern]:
@@ -128,6 +127,14 @@ class EthosU(Target):
 
 
 ETHOS_U = EthosU()
+
+
+def _fails_merged(first: Operator, second: Operator) -> bool:
+    """Vela merges a PAD into a reader that may have no padding, and a depth multiplier into a join or a PAD."""
+    if has_trait(first, Trait.PADS):
+        return max(strides(second)) > _LONGEST_STRIDE
+    has_multiplier = first.kind == "DEPTHWISE_CONV_2D" and is_grouped(first) and first.operand(0).shape[-1] > 1
+    return has_multiplier and has_trait(second, Trait.PADS | Trait.JOINS)
 
 
 def _obstacle(op: Operator, precision: str) -> str | None:
@@ -188,13 +195,14 @@ def _window_obstacle(op: Operator) -> str | None:
 
 def _resize_obstacle(op: Operator) -> str | None:
     before, after = op.operand(0).shape[1:3], op.outputs[0].shape[1:3]
-    if before in ((1, 1), after) or len(before) != len(after):  # a tensor of unknown rank has no shape
+    has_centres = op.kind == "RESIZE_BILINEAR" and op.options.get("half_pixel_centers")
+    if before == (1, 1) or (before == after and not has_centres) or len(before) != len(after):  # or an unknown rank
         return None
     corner = int(op.options.get("align_corners", False))
     factors = {
         (new - corner) / max(old - corner, 1) for old, new in zip(before, after, strict=True) if (old, new) != (1, 1)
     }
-    allowed = (2,) if op.kind == "RESIZE_BILINEAR" and op.options.get("half_pixel_centers") else (2, 4, 8)
+    allowed = (2,) if has_centres else (2, 4, 8)
     if len(factors) == 1 and factors.pop() in allowed:
         return None
     return f"the NPU enlarges with this {op.kind} only by {'2, 4 or 8' if len(allowed) > 1 else '2'}"

@@ -22,7 +22,7 @@ from qtool.transforms.legalize import float16_limits, poles
 from qtool.transforms.legalize.gather_as_lookup import gather_as_lookup
 from qtool.transforms.legalize.spellings import matmuls_as_dense, repeat_slopes
 from qtool.transforms.legalize.steps import MOST_AXES
-from qtool.transforms.legalize.windows import shield_padding
+from qtool.transforms.legalize.windows import keep_apart
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import possible_outputs
 
@@ -111,7 +111,8 @@ class Gpu(TFLiteKernels):
         repeat_slopes(graph)
         gather_as_lookup(graph, keep)
         matmuls_as_dense(graph, stats, keep)
-        shield_padding(graph, stats, set(_pools_without_their_zeros(graph)).__contains__)
+        pools = set(_pools_without_their_zeros(graph))
+        keep_apart(graph, stats, lambda _, reader: reader in pools)
         super().lower(graph, mode, stats, keep)
         float16_limits.fit_float16(graph, stats, keep)
         poles.guard_poles(graph, stats)

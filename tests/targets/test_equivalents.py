@@ -162,3 +162,24 @@ def test_an_output_that_is_also_read_survives_on_onert(mode):
     result = qtool.quantize(model, arrays, target="onert", mode=mode).model
     assert [t.name for t in result.graphs[0].outputs] == [t.name for t in model.graphs[0].outputs]
     assert fidelity(model, result, arrays, "onert") > 25
+
+
+def _multiplied(b, x):
+    options = {"padding": "SAME", "stride_h": 1, "stride_w": 1, "depth_multiplier": 2}
+    return b.op("DEPTHWISE_CONV_2D", [x, b.weights(1, 3, 3, 8), b.weights(8)], (1, 6, 6, 8), **options)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda b, x: b.op("CONCATENATION", [_multiplied(b, x), x], (1, 6, 6, 12), axis=3),
+        lambda b, x: b.op("PAD", [_multiplied(b, x), [[0, 0], [0, 0], [0, 0], [1, 1]]], (1, 6, 6, 10)),
+        lambda b, x: b.conv(b.op("RESIZE_BILINEAR", [b.conv(x, 4), [6, 6]], IMAGE, half_pixel_centers=True), 4),
+    ],
+    ids=["joined multiplier", "padded multiplier", "same size"],
+)
+def test_vela_compiles_it_whole(case, tmp_path):
+    model = model_of(case)
+    result = qtool.quantize(model, arrays := noise_for(model), target="ethos-u", effort="fast").model
+    assert left_on_cpu(result, tmp_path) == []
+    assert fidelity(model, result, arrays) > 30

@@ -1,4 +1,4 @@
-"""Removes casts to the same type, and factors that cancel, such as the pairs of -1 that onnx2tf leaves in a swish.
+"""Removes casts to the same type, resizes to the same size, and factors that cancel, as onnx2tf's do in a swish.
 
 In integers each would round again, and they hide the activation from the passes that know it.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from qtool.model import Array, Graph, Model, Tensor
+from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.transforms.canonicalize.fuse import affine_step
 from qtool.transforms.editing import prune, redirect_readers
 
@@ -28,6 +28,8 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     multiples: dict[Tensor, dict[Tensor, Array]] = {}  # of which earlier tensors each is a multiple, and by how much
     substitutes: dict[Tensor, Tensor] = {}
     for op in graph.operators:
+        if _keeps_its_size(op) and op.outputs[0] not in keep and op.outputs[0] not in graph.outputs:
+            substitutes[op.outputs[0]] = substitutes.get(op.operand(0), op.operand(0))
         if not (step := affine_step(op)) or (result := op.outputs[0]) in keep:
             continue
         source, factor, offset = step
@@ -40,3 +42,9 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     if substitutes:
         redirect_readers(graph, substitutes)
         prune(graph)
+
+
+def _keeps_its_size(op: Operator) -> bool:
+    if op.kind not in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR") or op.outputs[0].dtype != "float32":
+        return False
+    return op.operand(1).is_constant and list(op.operand(0).declared_shape[1:3]) == op.operand(1).array().tolist()

@@ -110,14 +110,14 @@ def pad_beforehand(steps: Steps, op: Operator) -> list[Operator] | None:
     return steps.finish(steps.again([padded, *op.inputs[1:]], result.shape, padding="VALID"))
 
 
-def shield_padding(graph: Graph, stats: Statistics, concerns: Callable[[Operator], bool]) -> None:
-    """Keeps a compiler from merging a PAD into these readers of it, by a MAXIMUM that changes nothing."""
+def keep_apart(graph: Graph, stats: Statistics, merges_wrongly: Callable[[Operator, Operator], bool]) -> None:
+    """Keeps a compiler from merging an operator and its reader, by a MAXIMUM between them that changes nothing."""
     producers, replacements = graph.producers(), {}
-    for op in filter(concerns, graph.operators):
-        if (source := producers.get(x := op.operand(0))) and has_trait(source, Trait.PADS):
+    for op in graph.operators:
+        if merged := [x for x in dict.fromkeys(op.operands) if x in producers and merges_wrongly(producers[x], op)]:
             steps = Steps(op, stats)
-            shielded = steps.add("MAXIMUM", [x, x], x.shape, x)
-            replacements[op] = [*steps.operators, op.replace(inputs=[shielded, *op.inputs[1:]])]
+            copies = {x: steps.add("MAXIMUM", [x, x], x.shape, x) for x in merged}
+            replacements[op] = [*steps.operators, op.replace(inputs=[x and copies.get(x, x) for x in op.inputs])]
     replace_operators(graph, replacements)
 
 
