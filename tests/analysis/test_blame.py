@@ -304,12 +304,14 @@ def test_tracing_in_stages_finds_what_tracing_at_once_does(tmp_path, monkeypatch
         assert found == pytest.approx(wanted, abs=0.05)
 
 
-def test_a_result_of_a_split_that_nothing_reads_does_not_stop_the_tracing():
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_a_result_of_a_split_that_nothing_reads_does_not_stop_the_tracing(is_cut_off):
     b = Builder()
     read = b.op("SPLIT", [3, b.conv(b.input((1, 6, 6, 4)), 8)], (1, 6, 6, 4), num_splits=2)
-    b.graph.operators[-1].outputs.append(read.replace(name="unread"))
-    model = b.model(b.conv(read, 4))
+    b.graph.operators[-1].outputs.append(other := read.replace(name="other"))
+    y = b.conv(read, 4)
+    model = b.model(b.op("ADD", [y, other]) if is_cut_off else y)
     arrays = noise_for(model)
-    report = qtool.compare(model, qtool.quantize(model, arrays, mode="dynamic").model, arrays)
-    assert report["warnings"] == []
+    report = qtool.compare(model, qtool.quantize(model, arrays, mode="dynamic", cut_at=[y.name]).model, arrays)
+    assert "traced" not in str(report["warnings"])
     assert report["blame"]

@@ -43,6 +43,10 @@ class Wiring:
     def readers(self, tensor: Tensor) -> list[Operator]:
         return self._readers.get(self.source(tensor), [])
 
+    def is_read(self, tensor: Tensor) -> bool:
+        """LiteRT does not write those results of a call or a SPLIT that are not."""
+        return bool(self.consumers.get(tensor)) or tensor in self.graph.outputs
+
     def activations(self, op: Operator) -> list[Tensor]:
         """The sources of the operator's inputs, without constants."""
         return [tensor for tensor in map(self.source, op.operands) if not tensor.is_constant]
@@ -64,7 +68,7 @@ def match_tensors(original: Wiring, quantized: Wiring, origins: dict[Tensor, Ori
     matches = [
         found[tensor]._replace(quantized=quantized.coarsest(found[tensor].quantized))
         for tensor in _comparable(original.graph)
-        if tensor in found
+        if tensor in found and original.is_read(tensor) and quantized.is_read(found[tensor].quantized)
     ]
     return [match for match in matches if _is_real(match.quantized)], "origins" if recorded else "structure"
 
@@ -86,9 +90,7 @@ def _comparable(graph: Graph) -> list[Tensor]:
             unsteady.update(op.outputs)
         elif op.kind == "READ_VARIABLE" or any(tensor in live for tensor in op.operands):
             live.update(dict.fromkeys(op.outputs))
-    # LiteRT does not write those results of a call or a SPLIT that nothing reads.
-    read = {*graph.outputs, *(tensor for op in graph.operators for tensor in op.operands)}
-    return [tensor for tensor in live if tensor.dtype == "float32" and tensor in read]
+    return [tensor for tensor in live if tensor.dtype == "float32"]
 
 
 def _by_origin(original: Wiring, quantized: Wiring, origins: dict[Tensor, Origin]) -> dict[Tensor, Match]:
