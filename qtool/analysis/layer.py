@@ -23,10 +23,12 @@ from qtool.runtime import RUNTIMES
 from qtool.runtime.litert import Program, to_stored
 from qtool.runtime.runtimes import Runtime
 from qtool.runtime.steps import Runner, is_ordered, run_samples
+from qtool.targets.quirks import is_grouped
 from qtool.transforms.legalize.quantized_layers import layer_behind
 
 KINDS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "RSQRT")
 _LAYERS_LISTED = 20
+_LANES = 8  # channels that LiteRT's own depthwise kernel rounds at once, by `up-up`; the rest get `double`
 
 
 class Stage(NamedTuple):
@@ -90,8 +92,10 @@ def rule_of(op: Operator, runtime: Runtime) -> str:
         return runtime.rsqrt
     dtype, bias, is_dense = op.outputs[0].dtype, op.input(2), op.kind == "FULLY_CONNECTED"
     if runtime.kernels == "default" and dtype != "int16":
-        is_delegated = is_dense or op.operand(1).dtype != "int4"
-        return "fp32" if is_delegated else "up-up"
+        if op.operand(1).dtype != "int4" or (is_dense and op.operand(1).shape[-1] % 2 == 0):
+            return "fp32"
+        is_narrow = op.kind == "DEPTHWISE_CONV_2D" and op.outputs[0].shape[-1] < _LANES
+        return "double" if is_narrow or (op.kind == "CONV_2D" and is_grouped(op)) else "up-up"
     if runtime.kernels == "default" and (bias.dtype == "int32" if bias else is_dense):
         return "up-up"
     if runtime.is_litert and is_dense:
@@ -151,6 +155,9 @@ class Replay:
                 inputs, runtime_codes = (to_stored(tensor, seen[tensor]) for tensor in (source, result))
                 accumulators = self._accumulate(inputs, runtime_codes.shape)
                 codes = self.codes(inputs, accumulators, self.rule)
+                if (self._op.kind, self.rule) == ("DEPTHWISE_CONV_2D", "up-up"):
+                    rest = np.s_[..., codes.shape[-1] // _LANES * _LANES :]
+                    codes[rest] = self.codes(inputs, accumulators, "double")[rest]
                 yield Step(inputs, accumulators, codes, runtime_codes.reshape(codes.shape))
 
     def codes(self, inputs: Array, accumulators: Array, rule: str) -> Array:

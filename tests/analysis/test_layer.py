@@ -83,6 +83,24 @@ def test_an_int16_layer_without_an_int64_bias_equals_the_runtime(runtime, has_bi
     assert list(differences(result, data, runtime).values()) == [0]
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda b: b.dense(b.input((1, 9, 7)), 64),
+        lambda b: b.depthwise(b.input((1, 9, 9, 3))),
+        lambda b: b.depthwise(b.input((1, 9, 9, 20))),
+        lambda b: window(b, "CONV_2D", b.input((1, 9, 9, 8)), b.weights(8, 3, 3, 4), (1, 9, 9, 8), "SAME"),
+    ],
+    ids=["odd rows", "few channels", "spare channels", "groups"],
+)
+def test_an_int4_layer_that_xnnpack_leaves_equals_the_runtime(layer):
+    b = Builder()
+    model, data = b.model(layer(b)), b.samples(200)
+    result = qtool.quantize(model, data, mode="int8", weights="int4", effort="fast").model
+
+    assert list(differences(result, data, "litert").values()) == [0]
+
+
 @pytest.mark.parametrize("runtime", RUNTIMES[:2])
 def test_a_grouped_convolution_equals_the_runtime(tmp_path, runtime):
     b = Builder()
