@@ -184,12 +184,12 @@ class Ladders:
         return ladder
 
     def _with_int4(self, position: int) -> Choice:
-        """Where a search gave it float activations, the faster kernel for int4 may be another."""
+        """Where it has the faster of two kernels with float activations, that may be the other one for int4."""
         op, chosen = self._operators[position], self._prepared.choice_for(self._operators[position])
-        if not (chosen.measured and chosen.precision in ("dynamic", "weight-only")):
-            return Choice(weights="int4")
-        fastest = fastest_and_most_accurate(self._in_int4, op)[0]
-        return chosen._replace(precision=fastest or chosen.precision, weights="int4")
+        fastest = chosen.for_speed and fastest_and_most_accurate(self._in_int4, op)[0]
+        if fastest and (form := self._in_int4.weight_scheme(op, fastest)) and form.dtype == "int4":
+            return chosen._replace(precision=fastest, weights="int4")
+        return Choice(weights="int4")
 
     def _delay_of_int4(self, op: Operator, before: str, after: str) -> float:
         """None for a 1x1 CONV_2D, which can be written as a dense layer."""

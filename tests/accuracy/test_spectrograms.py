@@ -110,3 +110,12 @@ def test_a_fit_to_loud_sounds_does_not_spoil_quiet_ones(tmp_path):
 def test_its_filters_are_small_where_that_does_no_harm_or_is_asked_for(hum_level, limit, is_small):
     report = qtool.quantize(*listener(hum_level=hum_level), max_bytes=limit).report
     assert (report["output"]["bytes"] < 40_000) == is_small
+
+
+def test_filters_that_a_size_puts_in_int4_still_read_float_activations():
+    model, data = listener()
+    limit = qtool.quantize(model, data, max_bytes=40_000).report["output"]["bytes"] - 9000
+    result = qtool.quantize(model, data, max_bytes=limit).model
+    filters = [op.operand(1) for op in result.operators() if op.kind == "CONV_2D"]
+    assert "int4" in {tensor.dtype for tensor in result.tensors()}
+    assert {tensor.dtype for tensor in filters} == {"float32"}
