@@ -40,7 +40,7 @@ def _stacked(session, arrays):
 def command_for(name):
     """The command for a program that no package provides. The test is skipped without it."""
     variable = f"QTOOL_TEST_{name.upper().replace('-', '_')}"
-    return os.environ.get(variable) or pytest.skip(f"{variable} names no program; see docs/runners.md")
+    return os.environ.get(variable) or pytest.skip(f"{variable} names no program; see CONTRIBUTING.md")
 
 
 def refusal_by(name, model, folder, *arguments):
