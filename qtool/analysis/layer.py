@@ -91,13 +91,13 @@ def rule_of(op: Operator, runtime: Runtime) -> str:
     if op.kind == "RSQRT":
         return runtime.rsqrt
     dtype, bias, is_dense = op.outputs[0].dtype, op.input(2), op.kind == "FULLY_CONNECTED"
-    if runtime.kernels == "default" and dtype != "int16":
-        if op.operand(1).dtype != "int4" or (is_dense and op.operand(1).shape[-1] % 2 == 0):
-            return "fp32"
-        is_narrow = op.kind == "DEPTHWISE_CONV_2D" and op.outputs[0].shape[-1] < _LANES
-        return "double" if is_narrow or (op.kind == "CONV_2D" and is_grouped(op)) else "up-up"
-    if runtime.kernels == "default" and (bias.dtype == "int32" if bias else is_dense):
-        return "up-up"
+    if runtime.kernels == "default":
+        weights = op.operand(1)
+        if dtype != "int16" and (weights.dtype != "int4" or (is_dense and weights.shape[-1] % 2 == 0)):
+            return "fp32"  # XNNPACK takes it
+        if dtype != "int16" or (bias.dtype == "int32" if bias else is_dense):
+            is_narrow = op.kind == "DEPTHWISE_CONV_2D" and weights.shape[-1] < _LANES
+            return "double" if is_narrow or (op.kind == "CONV_2D" and is_grouped(op)) else "up-up"
     if runtime.is_litert and is_dense:
         return "float64"
     return "wide" if dtype == "int16" and (bias is None or bias.dtype == "int64") else "double"

@@ -103,7 +103,7 @@ class CandidateBuilder:
         return Candidate(self._finish(plan, model), model, overrides, frozenset(used & names), self.evaluator)
 
     def draft(self, overrides: Overrides, for_integers: bool) -> Model:
-        """With only the cheap techniques, and those only `for_integers`: most fits with float activations drop them."""
+        """Without a fit. `for_integers` adds the cheap techniques, which most fits with float activations leave out."""
         model = self._rewritten(*self._plan(overrides, self._cheap() if for_integers else [], self.context)[:2])
         self.settings.target.finish(model)
         return model

@@ -192,8 +192,9 @@ class Ladders:
         return Choice(weights="int4")
 
     def _delay_of_int4(self, op: Operator, before: str, after: str) -> float:
-        """None for a 1x1 CONV_2D, which can be written as a dense layer."""
-        if not self._float_time or pointwise_as_dense(op):
+        """A 1x1 CONV_2D is written as a dense layer if another has int4, as a classifier's last mostly does."""
+        has_dense = any(each.kind == "FULLY_CONNECTED" for each in self._operators)
+        if not self._float_time or (has_dense and pointwise_as_dense(op)):
             return 0.0
         return max(_time(self._in_int4, op, after) - _time(self._prepared, op, before), 0) / self._float_time
 

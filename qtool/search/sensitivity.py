@@ -195,7 +195,7 @@ class KnownSensitivity(Sensitivity):
         return self.plain(-1)
 
     def most_accurate_within(self, cost: float) -> tuple[Overrides, float]:
-        """But a few bytes from a layer that would then be slow are not worth a little accuracy."""
+        """Delays count as error too, so that a slow form is chosen only where it is clearly the more accurate."""
         least = self._allocator().within_cost(cost).error
         allocation = self._allocator(_PRICE_OF_TIME * least).within_cost(cost)
         return self._overrides(allocation.chosen), allocation.cost

@@ -5,6 +5,7 @@ A fit mends most of the rounding in some layers and little in others. Nothing el
 
 from __future__ import annotations
 
+from qtool.errors import RunError
 from qtool.evaluation.evaluator import Evaluator
 from qtool.model import Model
 from qtool.plan.prepared import Overrides, merged
@@ -34,6 +35,9 @@ def weight_errors(builder: CandidateBuilder, evaluator: Evaluator, start: Overri
 
     def error(unit: int) -> float:
         builder.context.progress("Weighing layers", unit, len(ladder))
-        return finite_loss(margin_loss, exact.score_on_cpu(with_fitted_weights(unit), None, threads=1))
+        try:
+            return finite_loss(margin_loss, exact.score_on_cpu(with_fitted_weights(unit), None, threads=1))
+        except RunError:  # such as an index that its error takes out of bounds
+            return finite_loss(margin_loss, None)
 
     return map_in_order(error, range(len(ladder)), threads)

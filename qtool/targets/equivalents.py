@@ -19,7 +19,6 @@ EQUIVALENTS: dict[str, RewritePattern] = {
         "MEAN": fewer_axes.reduction_in_one_image,
         "MIRROR_PAD": pieces.mirror_as_slices,
         "PACK": pieces.pack_as_concatenation,
-        "PRELU": arithmetic.prelu_as_sum,
         "RESIZE_NEAREST_NEIGHBOR": pieces.enlargement_as_copies,
         "REVERSE_V2": pieces.reverse_as_slices,
         "SELECT SELECT_V2": lambda steps, op: masks_and_ids.select_by_products(op, steps.stats),

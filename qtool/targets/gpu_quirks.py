@@ -99,7 +99,7 @@ QUIRKS = (
         "the filter of this TRANSPOSE_CONV is too large for a texture of the GPU",
         layout.sum_of_halves,
     ),
-    Quirk("PRELU", layout.has_other_slopes, "the GPU needs a slope for each channel in PRELU", layout.slopes_apart),
+    Quirk("PRELU", layout.has_other_slopes, "the GPU needs a slope for each channel in PRELU", arithmetic.prelu_as_sum),
     Quirk("BATCH_MATMUL", _reads_twice, None, arithmetic.transposed_operands),
     Quirk("EQUAL NOT_EQUAL", _reads_twice, "the GPU cannot compare a tensor with itself"),
     Quirk(

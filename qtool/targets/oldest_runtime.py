@@ -119,7 +119,7 @@ def _is_legalized(op: Operator, precision: str, weights: str) -> bool:
 
 
 def _rounding_each_pixel(op: Operator, release: int) -> Operator:
-    """A layer in dynamic range, or the FULLY_CONNECTED that does so in place of a 1x1 CONV_2D."""
+    """In dynamic range: a 1x1 CONV_2D as a FULLY_CONNECTED, where the release would give all its pixels one scale."""
     is_coarse = op.kind == "CONV_2D" and release < _ROUNDS_EACH_PIXEL and op.operand(0).declared_shape[1:3] != (1, 1)
     return (is_coarse and channel_scales.pointwise_as_dense(op)) or op
 

@@ -15,9 +15,11 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.one import OneScheme
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
-from qtool.transforms.editing import redirect_readers, reduced_axes, reshape
+from qtool.transforms.editing import redirect_readers, reduced_axes, reshape, splice
+from qtool.transforms.legalize.arithmetic import prelu_as_sum
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import flatten_dense, legalize
+from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.statistics import Statistics
 
 _KERNELS = kernel_table(
@@ -122,11 +124,13 @@ class Onert(OneScheme):
         legalize_masks_and_ids(graph, stats, runs)
         legalize(graph, stats, runs, improve=False)  # what it has only in float
         self.lowering("float32", stats).apply(graph)  # what it lacks even in float
+        # Not among the equivalents, or ABS and LEAKY_RELU would become this sum too, which is slower than they are.
+        splice(graph, lambda op: prelu_as_sum(Steps(op, stats), op) if op.kind == "PRELU" else None)
         flatten_dense(graph, stats)
 
     def finish(self, model: Model) -> list[str]:
         graph = model.graphs[0]
-        for output in (each for each in _overwritten_outputs(graph) if each.declared_shape.count(-1) < 2):
+        for output in filter(_can_be_copied, _overwritten_outputs(graph)):
             producer, inner = graph.producers()[output], output.replace(name=f"{output.name}/inner", origin=None)
             producer.outputs[producer.outputs.index(output)] = inner
             redirect_readers(graph, {output: inner})
@@ -137,7 +141,8 @@ class Onert(OneScheme):
     def model_findings(self, model: Model) -> Iterator[Finding]:
         for output in _overwritten_outputs(model.graphs[0]):
             message = "onert's Python package can overwrite an output that another operator reads."
-            remedy = "`qtool quantize --target onert` gives such an output a copy."
+            fixed = "" if _can_be_copied(output) else " --input-shape ..."
+            remedy = f"`qtool quantize --target onert{fixed}` gives such an output a copy."
             yield Finding("warning", output.name, "operands", message, remedy, "run")
 
 
@@ -148,6 +153,10 @@ def _overwritten_outputs(graph: Graph) -> list[Tensor]:
     """Where onert allocates the outputs itself, it frees each after its last reader."""
     written, readers = graph.producers(), graph.consumers()
     return [output for output in dict.fromkeys(graph.outputs) if output in written and readers.get(output)]
+
+
+def _can_be_copied(output: Tensor) -> bool:
+    return output.declared_shape.count(-1) < 2  # a RESHAPE infers only one axis
 
 
 def _over_image(op: Operator) -> bool:

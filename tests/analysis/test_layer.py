@@ -70,14 +70,16 @@ def test_other_forms_of_weights_equal_the_runtime(runtime, options):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_an_int16_layer_without_an_int64_bias_equals_the_runtime(runtime, has_bias):
+@pytest.mark.parametrize(("is_grouped", "has_bias"), [(False, False), (False, True), (True, True)])
+def test_an_int16_layer_without_an_int64_bias_equals_the_runtime(runtime, is_grouped, has_bias):
     b = Builder()
-    model, data = b.model(b.dense(b.input((1, 64)), 64)), b.samples(200)
+    x = b.input((1, 3, 3, 8))
+    y = b.conv(x, 64, weights=b.weights(64, 3, 3, 4)) if is_grouped else b.dense(x, 64)
+    model, data = b.model(y), b.samples(60)
     result = qtool.quantize(model, data, mode="int16", effort="fast", oldest_runtime="litert-2.4").model
-    dense = next(op for op in result.operators() if op.kind == "FULLY_CONNECTED")
-    narrow = constant("bias", np.arange(64), "int32").replace(quantization=dense.operand(2).quantization)
-    dense.inputs[2] = narrow if has_bias else None
+    layer = next(op for op in result.operators() if not refusal(op))
+    narrow = constant("bias", np.arange(64), "int32").replace(quantization=layer.operand(2).quantization)
+    layer.inputs[2] = narrow if has_bias else None
     result.graphs[0].tidy()
 
     assert list(differences(result, data, runtime).values()) == [0]

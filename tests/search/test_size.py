@@ -41,3 +41,18 @@ def test_a_little_accuracy_is_not_worth_a_slow_layer():
 
     assert int4_units([1, 1.1]) == [1]
     assert int4_units([1, 2]) == [0]
+
+
+def test_a_layer_whose_int4_would_break_the_run_keeps_int8(b):
+    """Its rows sum to 1, and to more once they are rounded to four bits. That takes the indices out of bounds."""
+    x, weights = b.input((1, 128)), np.full((128, 128), 0.51 / 7)
+    weights[:, 0] = 1
+    averages = b.dense(x, 128, weights=weights / weights.sum(axis=1, keepdims=True), bias=np.zeros(128))
+    indices = b.op("CAST", [b.op("MUL", [averages, 15.0])], (1, 128), "int32")
+    picked = b.op("GATHER", [b.random.normal(size=16), indices], (1, 128), axis=0)
+    model = b.model(picked, b.dense(b.dense(x, 128, "RELU"), 128))
+    data = [np.float32(np.linspace(0.1, 1, 32)[:, None] * np.ones(128))]
+
+    report = qtool.quantize(model, data, mode="weight-only", effort="fast", max_bytes=50_000).report
+
+    assert report["output"]["bytes"] <= 50_000

@@ -155,7 +155,7 @@ def test_what_onert_lacks_is_replaced_and_check_says_so(name):
 def test_an_output_that_is_also_read_survives_on_onert(mode):
     b = Builder()
     features = b.op("ABS", [b.conv(b.input(IMAGE), 4)])
-    model = b.model(features, b.conv(b.conv(b.conv(features, 4), 4), 4))
+    model = b.model(features, b.conv(b.op("ABS", [b.conv(b.conv(features, 4), 4)]), 4))
     arrays = noise_for(model)
     assert fidelity(model, model, arrays, "onert") < 10
     assert "can overwrite an output" in str(qtool.check(model, target="onert")["findings"])
@@ -183,3 +183,15 @@ def test_vela_compiles_it_whole(case, tmp_path):
     result = qtool.quantize(model, arrays := noise_for(model), target="ethos-u", effort="fast").model
     assert left_on_cpu(result, tmp_path) == []
     assert fidelity(model, result, arrays) > 30
+
+
+@pytest.mark.parametrize("kind", ["ABS", "LEAKY_RELU"])
+def test_what_onert_has_in_float_is_not_spelled_as_a_sum(kind):
+    model = model_of(lambda b, x: b.op(kind, [b.conv(x, 4)], **{"alpha": 0.1} if kind == "LEAKY_RELU" else {}))
+    assert kinds(qtool.quantize(model, noise_for(model), target="onert").model)[-1] == kind
+
+
+def test_a_resize_to_the_same_size_stays_where_it_moves_the_image():
+    options = {"align_corners": True, "half_pixel_centers": True}
+    model = model_of(lambda b, x: b.conv(b.op("RESIZE_NEAREST_NEIGHBOR", [x, [6, 6]], IMAGE, **options), 4))
+    assert fidelity(model, qtool.quantize(model).model, noise_for(model)) > 30

@@ -144,3 +144,9 @@ def test_an_int4_pointwise_layer_is_dense_where_the_model_has_such_a_layer_anywa
     assert kinds(result) == expected
     assert bool(undelegated(result)) != has_dense
     assert sqnr(outputs(model, arrays, "builtin"), outputs(result, arrays, "litert")) > 14
+
+
+def test_a_fused_tanh_that_a_convolution_ignores_is_not_handed_to_a_dense_layer():
+    model, arrays = build(lambda b: b.dense(b.conv(b.x((1, 14, 14, 96), -3, 3), 128, size=1, activation="TANH"), 32))
+    result = qtool.quantize(model, mode="dynamic", weights="int4").model
+    assert sqnr(outputs(model, arrays, "litert"), outputs(result, arrays, "litert")) > 14

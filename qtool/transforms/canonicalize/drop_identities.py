@@ -47,4 +47,6 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
 def _keeps_its_size(op: Operator) -> bool:
     if op.kind not in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR") or op.outputs[0].dtype != "float32":
         return False
+    if op.options.get("align_corners") and op.options.get("half_pixel_centers"):
+        return False  # together they move the image by a pixel
     return op.operand(1).is_constant and list(op.operand(0).declared_shape[1:3]) == op.operand(1).array().tolist()

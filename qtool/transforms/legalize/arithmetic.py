@@ -62,13 +62,11 @@ def as_prelu(steps: Steps, op: Operator) -> list[Operator]:
     return steps.finish(steps.add("PRELU", [x, constant(f"{op.name}/slopes", slopes)], result.shape, result))
 
 
-def prelu_as_sum(steps: Steps, op: Operator) -> list[Operator] | None:
-    (x, slopes), result = op.operands, op.outputs[0]
-    if not slopes.is_constant:
-        return None
-    zero, extremes = constant(f"{op.name}/zero", 0), steps.stats.range_of(x)
+def prelu_as_sum(steps: Steps, op: Operator) -> list[Operator]:
+    (x, slopes), result, zero = op.operands, op.outputs[0], constant(f"{op.name}/zero", 0)
     above, below = (steps.add(kind, [x, zero], x.shape, x) for kind in ("MAXIMUM", "MINIMUM"))
-    ends = [0.0, *(min(extremes[0], 0) * slopes.real()).ravel().tolist()] if extremes else None
+    values, factors = steps.stats.range_of(x), steps.stats.range_of(slopes)
+    ends = [0.0, *(min(values[0], 0) * factor for factor in factors)] if values and factors else None
     leak = steps.add("MUL", [below, slopes], result.shape, (min(ends), max(ends)) if ends else None)
     return steps.finish(steps.add("ADD", [above, leak], result.shape, result))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qtool.model import Array, ArrayBuffer, Operator, Quantization, Tensor, constant
+from qtool.operators import Trait, has_trait
 from qtool.transforms.editing import with_versions
 from qtool.transforms.legalize.quantized_layers import UNFINISHED, lookup_as_gather, open_reshape, regrouped
 from qtool.transforms.legalize.windows import POINTWISE, strides
@@ -53,6 +54,8 @@ def pointwise_as_dense(op: Operator) -> Operator | None:
     source, filters, result = op.operand(0), op.operand(1), op.outputs[0]
     if op.kind != "CONV_2D" or filters.shape[1:] != (1, 1, *source.shape[-1:]) or strides(op) != (1, 1):
         return None
+    if op.activation != "NONE" and not has_trait(op.activation, Trait.FUSIBLE):
+        return None  # such as a TANH, which only the dense layer would apply
     matrix = filters.replace(shape=(filters.shape[0], filters.shape[-1]), shape_signature=None)
     options = {"fused_activation_function": op.activation, "keep_num_dims": True, "asymmetric_quantize_inputs": True}
     return with_versions([Operator("FULLY_CONNECTED", [source, matrix, op.input(2)], [result], options)])[0]

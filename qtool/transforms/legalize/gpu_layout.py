@@ -64,7 +64,7 @@ def broadcasts_a_branch(select: Operator) -> bool:
 
 
 def has_other_slopes(prelu: Operator) -> bool:
-    """Than one for each channel, or for each value of one image."""
+    """Than one for each channel, or for each value of one image. PyTorch's channels first have such."""
     x, slopes = prelu.operands
     is_by_channel = len(x.shape) > 1 and slopes.shape[-1:] == x.shape[-1:] == (slopes.size,)
     return bool(x.shape) and not (is_by_channel or (1, *slopes.shape) == x.shape == four_axes(x.shape))
@@ -162,12 +162,6 @@ def with_whole_branches(steps: Steps, select: Operator) -> list[Operator] | None
     zeros = each("MAXIMUM", each("MINIMUM", each("CAST", whole) if whole is condition else whole, 0.0), 0.0)
     branches = [x if x.shape == result.shape or is_number(x) else each("ADD", zeros, x) for x in branches]
     return steps.finish(steps.again([condition, *branches], result.shape))
-
-
-def slopes_apart(steps: Steps, prelu: Operator) -> list[Operator]:
-    """With PyTorch's channels first, they lie along another axis."""
-    (x, slopes), each = prelu.operands, steps.each
-    return steps.finish(each("ADD", each("RELU", x), each("MUL", each("MINIMUM", x, 0.0), slopes)))
 
 
 def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
