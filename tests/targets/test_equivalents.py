@@ -161,6 +161,7 @@ def test_an_output_that_is_also_read_survives_on_onert(mode):
     assert "can overwrite an output" in str(qtool.check(model, target="onert")["findings"])
     result = qtool.quantize(model, arrays, target="onert", mode=mode).model
     assert [t.name for t in result.graphs[0].outputs] == [t.name for t in model.graphs[0].outputs]
+    assert qtool.check(result, target="onert")["findings"] == []
     assert fidelity(model, result, arrays, "onert") > 25
 
 
