@@ -129,17 +129,17 @@ class Onert(OneScheme):
         flatten_dense(graph, stats)
 
     def finish(self, model: Model) -> list[str]:
-        graph = model.graphs[0]
-        for output in filter(_can_be_copied, _overwritten_outputs(graph)):
-            producer, inner = graph.producers()[output], output.replace(name=f"{output.name}/inner", origin=None)
-            producer.outputs[producer.outputs.index(output)] = inner
-            redirect_readers(graph, {output: inner})
-            graph.operators.append(reshape(inner, output))
-            graph.tidy()
+        for graph in model.entry_graphs():
+            for output in filter(_can_be_copied, _overwritten_outputs(graph)):
+                producer, inner = graph.producers()[output], output.replace(name=f"{output.name}/inner", origin=None)
+                producer.outputs[producer.outputs.index(output)] = inner
+                redirect_readers(graph, {output: inner})
+                graph.operators.append(reshape(inner, output))
+                graph.tidy()
         return []
 
     def model_findings(self, model: Model) -> Iterator[Finding]:
-        for output in _overwritten_outputs(model.graphs[0]):
+        for output in (each for graph in model.entry_graphs() for each in _overwritten_outputs(graph)):
             message = "onert's Python package can overwrite an output that another operator reads."
             fixed = "" if _can_be_copied(output) else " --input-shape ..."
             remedy = f"`qtool quantize --target onert{fixed}` gives such an output a copy."
