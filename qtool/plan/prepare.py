@@ -192,6 +192,8 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         choices[key] = choices.get(key, Choice()).updated(found)
     for graph in model.graphs:  # XNNPACK skips what no output needs, so that has no range; a rule may still name it
         prune(graph)
+    if settings.costs and (settings.mode, settings.weights) == ("dynamic", "int4"):
+        _keep_depthwise_in_int8(model, choices)
     _free_averages(model, matches.ranges, trained)
     prepared = Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations, split=split)
     use_arithmetic(prepared)
@@ -204,6 +206,13 @@ def use_arithmetic(prepared: Prepared) -> None:
         set_arithmetic(prepared.model, costs.arithmetic)
         for graph in prepared.model.graphs if costs.arithmetic == "float16" else ():
             fit_float16(graph, prepared.stats, {*prepared.choices, *prepared.given_ranges})
+
+
+def _keep_depthwise_in_int8(model: Model, choices: dict[Tensor, Choice]) -> None:
+    """Dynamic range has no int4 kernel for it. Unpacked int4 saves 2% of a MobileNet, and adds half to its time."""
+    for op in model.operators():
+        if op.kind == "DEPTHWISE_CONV_2D" and not (asked := choices.get(op.outputs[0], Choice())).weights:
+            choices[op.outputs[0]] = asked._replace(weights="int8")
 
 
 def _delay_joins(model: Model, settings: Settings, stats: Statistics, keep: Set[Tensor]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from tests.support.delegate import undelegated
 from tests.support.devices import outputs
 from tests.support.litert import sqnr
 from tests.support.operator_cases import build
-from tests.support.quantizing import kinds
+from tests.support.quantizing import kinds, weight_types
 from tests.support.slow_cases import VECTORS, large_filter, padded_convolution, padded_pool, shuffled_halves
 
 
@@ -150,3 +150,11 @@ def test_a_fused_tanh_that_a_convolution_ignores_is_not_handed_to_a_dense_layer(
     model, arrays = build(lambda b: b.dense(b.conv(b.x((1, 14, 14, 96), -3, 3), 128, size=1, activation="TANH"), 32))
     result = qtool.quantize(model, mode="dynamic", weights="int4").model
     assert sqnr(outputs(model, arrays, "litert"), outputs(result, arrays, "litert")) > 14
+
+
+@pytest.mark.parametrize(("rules", "expected"), [([], "int8"), ([{"operator": "DEPTH*", "weights": "int4"}], "int4")])
+def test_a_depthwise_filter_keeps_int8_in_dynamic_range_unless_a_rule_says_otherwise(rules, expected):
+    model, _ = build(lambda b: b.depthwise(b.x((1, 14, 14, 96))))
+    result = qtool.quantize(model, mode="dynamic", weights="int4", recipe={"version": 1, "rules": rules}).model
+    assert weight_types(result) == {expected}
+    assert bool(undelegated(result)) == (expected == "int4")
