@@ -17,6 +17,7 @@ from qtool.plan.input_shapes import GivenShapes, shapes_to_fix
 from qtool.plan.integer_forms import use_integer_forms
 from qtool.plan.open_lengths import length_choices
 from qtool.plan.prepared import Prepared
+from qtool.plan.small_layers import too_slow_for_int4
 from qtool.plan.trained_variables import forget_stale_ranges
 from qtool.runtime.probe import probe, run_part
 from qtool.targets.float16_arithmetic import set_arithmetic
@@ -192,8 +193,9 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         choices[key] = choices.get(key, Choice()).updated(found)
     for graph in model.graphs:  # XNNPACK skips what no output needs, so that has no range; a rule may still name it
         prune(graph)
-    if settings.costs and (settings.mode, settings.weights) == ("dynamic", "int4"):
-        _keep_depthwise_in_int8(model, choices)
+    for key in (op.outputs[0] for op in too_slow_for_int4(model, settings)):
+        if not (asked := choices.get(key, Choice())).weights:
+            choices[key] = asked._replace(weights="int8")
     _free_averages(model, matches.ranges, trained)
     prepared = Prepared(model, settings, stats, choices, matches.ranges, approximations=approximations, split=split)
     use_arithmetic(prepared)
@@ -206,13 +208,6 @@ def use_arithmetic(prepared: Prepared) -> None:
         set_arithmetic(prepared.model, costs.arithmetic)
         for graph in prepared.model.graphs if costs.arithmetic == "float16" else ():
             fit_float16(graph, prepared.stats, {*prepared.choices, *prepared.given_ranges})
-
-
-def _keep_depthwise_in_int8(model: Model, choices: dict[Tensor, Choice]) -> None:
-    """Dynamic range has no int4 kernel for it. Unpacked int4 saves 2% of a MobileNet, and adds half to its time."""
-    for op in model.operators():
-        if op.kind == "DEPTHWISE_CONV_2D" and not (asked := choices.get(op.outputs[0], Choice())).weights:
-            choices[op.outputs[0]] = asked._replace(weights="int8")
 
 
 def _delay_joins(model: Model, settings: Settings, stats: Statistics, keep: Set[Tensor]) -> list[Tensor]:

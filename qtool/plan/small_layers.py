@@ -1,4 +1,4 @@
-"""Keeps the smallest layers in float, where that costs no time and next to no space.
+"""Keeps the smallest layers in float, or in int8 beside int4, where that costs no time and next to no space.
 
 Without data, each layer is as likely as any other to do the most harm. So the bytes go furthest in the smallest, such
 as the first depthwise filters of a MobileNet. Only the first and the last layers are known to be at more risk.
@@ -7,17 +7,20 @@ as the first depthwise filters of a MobileNet. Only the first and the last layer
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
 import numpy as np
 
 from qtool.evaluation.postprocessing import tail
-from qtool.model import Graph, Operator
+from qtool.model import Graph, Model, Operator
 from qtool.options.rules import Choice
+from qtool.options.settings import Settings
 from qtool.plan.decision import Decision
 from qtool.plan.prepared import Prepared
 from qtool.plan.speed import kernel_for, with_float_activations
 from qtool.targets.costs import is_noticeable
 from qtool.transforms import layers
+from qtool.transforms.legalize.channel_scales import pointwise_as_dense
 from qtool.transforms.weight_groups import WeightGroup, weight_groups
 
 # Of the int8 weights' bytes. A third percent gained 0.3 dB on average, and a layer that reads features 5 dB.
@@ -49,6 +52,20 @@ def small_layers(prepared: Prepared) -> dict[Operator, Decision]:
         | dict.fromkeys(_smallest(among(last), _SHARE * total), _SMALL)
         | dict.fromkeys(_smallest(among(as_fast), _SHARE * total), _SMALL)
     )
+
+
+def too_slow_for_int4(model: Model, settings: Settings) -> list[Operator]:
+    """In dynamic range: the depthwise filters, and the smallest others that cannot be written as dense layers.
+
+    XNNPACK takes none of them in int4. That would save 2% of a MobileNet's bytes, and double its time.
+    """
+    if not settings.costs or (settings.mode, settings.weights) != ("dynamic", "int4"):
+        return []
+    sizes = {op: layers.weights_of(op).size for op in filter(layers.is_layer, model.operators())}
+    filters = sorted((op for op in sizes if op.kind == "CONV_2D" and not pointwise_as_dense(op)), key=sizes.__getitem__)
+    totals, room = accumulate(sizes[op] for op in filters), _SHARE * sum(sizes.values())
+    small = [op for op, total in zip(filters, totals, strict=True) if total <= room]
+    return small + [op for op in sizes if op.kind == "DEPTHWISE_CONV_2D"]
 
 
 def _readers_of_features(graph: Graph) -> list[Operator]:

@@ -19,6 +19,7 @@ from qtool.targets.cpus import GENERIC
 from qtool.targets.modes import STATIC
 from qtool.targets.xnnpack import XNNPACK
 from qtool.transforms.layers import conv_groups, is_float_constant
+from qtool.transforms.legalize.channel_scales import pointwise_as_dense
 
 # A share of a region's time that is within the costs' own error. Float activations win such a tie, being more accurate.
 _NEAR_TIE = 0.15
@@ -144,6 +145,8 @@ def unpacked_layers(
         for op in decisions
         if decisions[op].precision == "dynamic" and with_float_activations(prepared, op) == "weight-only"
     ]
+    if prepared.settings.weights == "int4" and any(op.kind == "FULLY_CONNECTED" for op in decisions):
+        slow = [op for op in slow if not pointwise_as_dense(op)]  # it will be written so, which the delegate takes
     gain = sum(_gain_of_unpacking(prepared, op, costs) for op in slow)
     decision = Decision("weight-only", "its dynamic range kernel is slower than the float one", for_speed=True)
     is_worth_it = costs.is_worth_floats(gain, sum(times.values()), graph)

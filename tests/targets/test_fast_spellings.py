@@ -133,10 +133,13 @@ def test_a_pad_is_read_by_its_convolution(wide, conversion):
     assert f" {conversion} PAD CONV_2D" in order
 
 
-@pytest.mark.parametrize(("has_dense", "expected"), [(True, ["FULLY_CONNECTED"] * 2), (False, ["CONV_2D"])])
-def test_an_int4_pointwise_layer_is_dense_where_the_model_has_such_a_layer_anyway(has_dense, expected):
+@pytest.mark.parametrize(
+    ("has_dense", "side", "expected"),
+    [(True, 7, ["FULLY_CONNECTED"] * 2), (True, 1, ["FULLY_CONNECTED"] * 2), (False, 7, ["CONV_2D"])],
+)
+def test_an_int4_pointwise_layer_is_dense_where_the_model_has_such_a_layer_anyway(has_dense, side, expected):
     def layers(b):
-        features = b.conv(b.x((1, 14, 14, 96)), 128, size=1)
+        features = b.conv(b.x((1, side, side, 960)), 256, size=1)
         return b.dense(features, 32) if has_dense else features
 
     model, arrays = build(layers)
@@ -158,3 +161,10 @@ def test_a_depthwise_filter_keeps_int8_in_dynamic_range_unless_a_rule_says_other
     result = qtool.quantize(model, mode="dynamic", weights="int4", recipe={"version": 1, "rules": rules}).model
     assert weight_types(result) == {expected}
     assert bool(undelegated(result)) == (expected == "int4")
+
+
+def test_a_first_convolution_with_few_weights_keeps_int8_beside_int4():
+    model, _ = build(lambda b: b.conv(b.conv(b.conv(b.x((1, 8, 8, 3)), 16), 64), 64))
+    result = qtool.quantize(model, mode="dynamic", weights="int4").model
+    sizes = {t.size: t.dtype for t in result.tensors() if t.quantization}
+    assert [sizes[size] for size in sorted(sizes)] == ["int8", "int4", "int4"]
