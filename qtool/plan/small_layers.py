@@ -59,13 +59,15 @@ def too_slow_for_int4(model: Model, settings: Settings) -> list[Operator]:
 
     XNNPACK takes none of them in int4. That would save 2% of a MobileNet's bytes, and double its time.
     """
-    if not settings.costs or (settings.mode, settings.weights) != ("dynamic", "int4"):
+    if not settings.costs or settings.max_bytes or (settings.mode, settings.weights) != ("dynamic", "int4"):
         return []
-    sizes = {op: layers.weights_of(op).size for op in filter(layers.is_layer, model.operators())}
-    filters = sorted((op for op in sizes if op.kind == "CONV_2D" and not pointwise_as_dense(op)), key=sizes.__getitem__)
-    totals, room = accumulate(sizes[op] for op in filters), _SHARE * sum(sizes.values())
-    small = [op for op, total in zip(filters, totals, strict=True) if total <= room]
-    return small + [op for op in sizes if op.kind == "DEPTHWISE_CONV_2D"]
+    sizes = {tuple(group.layers): layers.weights_of(group.layers[0]).size for group in weight_groups(model)}
+    filters = sorted(
+        (ops for ops in sizes if ops[0].kind == "CONV_2D" and not pointwise_as_dense(ops[0])), key=sizes.__getitem__
+    )
+    totals, room = accumulate(sizes[ops] for ops in filters), _SHARE * sum(sizes.values())
+    small = [op for ops, total in zip(filters, totals, strict=True) if total <= room for op in ops]
+    return small + [op for ops in sizes for op in ops if op.kind == "DEPTHWISE_CONV_2D"]
 
 
 def _readers_of_features(graph: Graph) -> list[Operator]:

@@ -56,3 +56,10 @@ def test_a_layer_whose_int4_would_break_the_run_keeps_int8(b):
     report = qtool.quantize(model, data, mode="weight-only", effort="fast", max_bytes=50_000).report
 
     assert report["output"]["bytes"] <= 50_000
+
+
+def test_a_size_may_need_the_depthwise_filters_in_int4_too(b):
+    model = b.model(b.depthwise(b.input((1, 16, 16, 256)), weights=b.weights(1, 5, 5, 256)))
+    limit = qtool.quantize(model, weights="int4").report["output"]["bytes"] - 2000
+
+    assert weight_types(qtool.quantize(model, weights="int4", max_bytes=limit).model) == {"int4"}
