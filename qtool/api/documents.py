@@ -32,7 +32,9 @@ def first_fault(document: Any, schema_name: str) -> str | None:
     schema = json.loads(files("qtool.schemas").joinpath(f"{schema_name}.schema.json").read_bytes())
     if error := jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(schema).iter_errors(document)):
         place = error.json_path.removeprefix("$").removeprefix(".")
-        return f"{f'at {place}, ' if place else ''}{error.message[-200:]}"
+        # A message starts with the value, which may be most of the file. A list of choices is needed whole.
+        message = error.message[-1000 if error.validator == "enum" else -200 :]
+        return f"at {place}, {message}" if place else message
     return None
 
 

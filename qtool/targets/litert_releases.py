@@ -36,6 +36,7 @@ _ADDED = {
     "litert-2.3": "",
     "litert-2.4": """BATCH_MATMUL:5 BROADCAST_TO:5 CAST:10 DEQUANTIZE:10 EMBEDDING_LOOKUP:6 FULLY_CONNECTED:15
         GREATER:3""",
+    "litert-2.5": "BATCH_MATMUL:6 FULLY_CONNECTED:18 SUM:3",
 }
 
 RELEASES = tuple(_ADDED)  # the oldest first; elsewhere, a release is its position here

@@ -58,7 +58,7 @@ def xnnpack_int4_bias(view: OperatorView) -> Iterator[Finding]:
 def overwritten_tensors(model: Model) -> Iterator[Finding]:
     for graph in model.graphs:
         for op, _, lost in overwrites(graph):
-            message = f"Without a delegate, LiteRT computes {op.kind} {op.name!r} over it while it is still needed."
+            message = f"Before LiteRT 2.5, {op.kind} {op.name!r} overwrites it too early, unless it is delegated."
             yield Finding("error", lost.name, "shared-buffer", message, "Write it again with `qtool quantize`.", "run")
 
 

@@ -1,12 +1,17 @@
-"""LiteRT's planner overwrites a tensor through a reshape of it, unless the operator after that gets a copy."""
+"""Before 2.5, LiteRT overwrites a tensor through a reshape of it, unless the operator after that gets a copy."""
+
+import itertools
 
 import numpy as np
 import pytest
 
-from qtool.transforms.legalize.guard_shared_buffers import overwrites
-from tests.support import devices, litert
+from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers, overwrites
+from tests.support import devices, litert, old_runtimes
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds, noise_for, trial
+
+WRITERS = ["ADD", "SUB", "MUL", "DIV", "SOFTMAX", "MAXIMUM"]
+CASES = list(itertools.product(["ADD", "RESHAPE", "FULLY_CONNECTED"], WRITERS, [True, False]))
 
 
 def branching(source, writer, read_later=True):
@@ -23,14 +28,31 @@ def branching(source, writer, read_later=True):
     return b.model(b.dense(written, 4), early or b.dense(shared, 4))
 
 
-@pytest.mark.parametrize("source", ["ADD", "RESHAPE", "FULLY_CONNECTED"])
-@pytest.mark.parametrize("writer", ["ADD", "SUB", "MUL", "DIV", "SOFTMAX", "MAXIMUM"])
-@pytest.mark.parametrize("read_later", [True, False])
+@pytest.mark.parametrize(("source", "writer", "read_later"), CASES)
 def test_exactly_what_litert_gets_wrong_is_found(source, writer, read_later):
     model = branching(source, writer, read_later)
     samples = [array[:, None] for array in noise_for(model, 2)]
     figure = litert.sqnr(*(devices.outputs(model, samples, kernels) for kernels in ("litert", "builtin")))
-    assert any(overwrites(model.graphs[0])) == (figure < 60)
+    is_lost = read_later and source != "FULLY_CONNECTED" and writer != "MAXIMUM"
+    assert any(overwrites(model.graphs[0])) == is_lost
+    assert (figure < 60) == (is_lost and litert.VERSION < (2, 5))
+
+
+@pytest.mark.runtimes
+def test_an_old_release_gets_just_those_wrong_and_none_with_a_copy():
+    old_runtimes.require(wheel := "litert-1.4.0")
+    models = [branching(*case) for case in CASES]
+    samples = [array[:, None] for array in noise_for(models[0], 2)]
+    expected = [devices.outputs(model, samples, "litert") for model in models]
+
+    def are_wrong():
+        found = old_runtimes.outcomes(wheel, [(model, samples) for model in models], "builtin")
+        return [litert.sqnr(*pair) < 60 for pair in zip(expected, found, strict=True)]
+
+    assert are_wrong() == [any(overwrites(model.graphs[0])) for model in models]
+    for model in models:
+        guard_shared_buffers(model.graphs[0])
+    assert not any(are_wrong())
 
 
 @pytest.mark.parametrize("mode", ["int8", "int16", "dynamic"])

@@ -1,4 +1,4 @@
-"""Keeps LiteRT from overwriting a tensor that is still needed.
+"""Keeps LiteRT before 2.5 from overwriting a tensor that is still needed.
 
 Its memory planner lets a RESHAPE share its input's buffer, and lets arithmetic work in place if both its input and the
 first owner of that buffer have one reader. It overlooks the other readers of the tensors between those two.
