@@ -59,13 +59,13 @@ class SampleSet:
         self._survey.record(index, sample, self.name(index))
         return sample
 
+    def real_tokens(self, index: int) -> Array | None:
+        """[batch, tokens]: which positions of a text model's sample are no padding."""
+        return real_tokens(*(self[index][port] for port in self._token_ports)) if self._token_ports else None
+
     def without_padding(self, index: int, *results: list[Array]) -> Sequence[list[Array]]:
         """Each text model's outputs for this sample. Nobody reads those of the padding, and they often err most."""
-        if not self._token_ports:
-            return results
-        sample = self[index]
-        real = real_tokens(*(sample[position] for position in self._token_ports))
-        if real is None:
+        if not self._has_outputs_by_token or (real := self.real_tokens(index)) is None:
             return results
         return [
             [each[real][None] if each.ndim == 3 and each.shape[:2] == real.shape else each for each in outputs]
@@ -73,16 +73,19 @@ class SampleSet:
         ]
 
     @cached_property
-    def _token_ports(self) -> list[int]:
-        """Those of the ids and of their mask, if some output may have a row for each token.
-
-        None where outputs are joined, since their parts are told apart only at the whole length.
-        """
+    def _has_outputs_by_token(self) -> bool:
+        """Not where outputs are joined, since their parts are told apart only at the whole length."""
         graph = self._entry.model.graphs[self.graph_index]
-        if not (takes_sentences(self._entry.model) and any(len(tensor.shape) == 3 for tensor in graph.outputs)):
+        if not (self._token_ports and any(len(tensor.shape) == 3 for tensor in graph.outputs)):
+            return False
+        return not any(has_trait(op, Trait.JOINS) and op.outputs[0].dtype == "float32" for op in head_of(graph))
+
+    @cached_property
+    def _token_ports(self) -> list[int]:
+        """Those of the ids and of their mask."""
+        if not takes_sentences(self._entry.model):
             return []
-        if any(has_trait(op, Trait.JOINS) and op.outputs[0].dtype == "float32" for op in head_of(graph)):
-            return []
+        graph = self._entry.model.graphs[self.graph_index]
         roles = [role_of(graph, port.tensor, port.names) for port in self._ports]
         return [roles.index(IDS), roles.index(MASK)] if IDS in roles and roles.count(MASK) == 1 else []
 

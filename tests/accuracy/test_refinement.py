@@ -55,6 +55,23 @@ def test_padding_tokens_do_not_shape_the_weights(b, trial):
     assert stored_weights(0) == stored_weights(5 * b.random.normal(size=text.shape))
 
 
+def test_padding_does_not_shape_the_weights_where_each_token_has_an_output(b, trial):
+    ids, mask = b.input((1, 12), "int32", "input_ids"), b.input((1, 12), "int32", "attention_mask")
+    table = b.random.normal(size=(40, 4)) @ b.weights(4, 32)
+    table[:2] = 5 * b.random.normal(size=(2, 32))
+    y = b.dense(b.op("GATHER", [table, ids], (1, 12, 32)), 16, name="layer")
+    used = b.op("CAST", [mask], in_data_type="int32", out_data_type="float32")
+    live, text = lengths_as_mask(b, 160, 12, longest=6), b.random.integers(2, 40, (160, 12))
+
+    def stored_weights(padding):
+        samples = [np.int32(np.where(live, text, padding)), np.int32(live)]
+        verdict = trial(y, used, calibration=samples, fresh=samples).quantize(mode="dynamic", weights="int4")
+        assert {"name": "sweep", "kept": True} in verdict.report["steps"]
+        return next(op.operand(1).array().tolist() for op in qtool.load(verdict.path).operators() if op.name == "layer")
+
+    assert stored_weights(0) == stored_weights(1)
+
+
 def outlier_channels(b, trial, gain):
     """Each token is rounded to one scale, which a few channels that the weights hardly use stretch."""
     gains = np.where(np.arange(64) % 32, 1, gain).astype(np.float32)

@@ -55,6 +55,19 @@ def test_what_the_model_returns_for_padding_is_not_judged(head):
     assert all(tensor["effect_db"] > 60 for tensor in report["tensors"])
 
 
+def heads(b, x):
+    split = b.op("RESHAPE", [x, [1, TOKENS, 4, WIDTH // 4]], (1, TOKENS, 4, WIDTH // 4))
+    keys = b.op("TRANSPOSE", [split, [0, 2, 3, 1]], (1, 4, WIDTH // 4, TOKENS))
+    return b.op("MEAN", [keys, [1, 2]], (1, TOKENS))
+
+
+@pytest.mark.parametrize("head", [features, heads])
+def test_the_figures_of_tensors_leave_the_padding_out(head):
+    for spoilt in (False, True):
+        tensors = qtool.compare(encoder(head), encoder(head, padding=-5, spoilt=spoilt), texts())["tensors"]
+        assert (min(tensor["sqnr_db"] for tensor in tensors) < 10) == spoilt
+
+
 def test_zeros_that_are_no_padding_hide_nothing():
     data = texts()
     data["attention_mask"][:, 1] = data["input_ids"][:, 1] = 0

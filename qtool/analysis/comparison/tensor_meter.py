@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from qtool.analysis.comparison.matching import Match, Wiring
@@ -22,6 +24,20 @@ _FLOAT_TOLERANCE = 1e-6
 
 def has_weights(op: Operator) -> bool:
     return op.kind in RECORDS and RECORDS[op.kind].weights is not None
+
+
+def _of_text(shape: tuple[int, ...], tokens: Array) -> Array:
+    """Which values belong to real tokens. Unless each has a row, any axis of their length may be theirs.
+
+    Where one is that long by chance, some of its channels stand for all.
+    """
+    if math.prod(shape[:-1]) == tokens.size:
+        return tokens.reshape(*shape[:-1], 1)
+    real = np.ones([1] * len(shape), bool)
+    if len(tokens) == 1:
+        for axis in np.flatnonzero(np.equal(shape, tokens.size)):
+            real = real & tokens.reshape(-1, *[1] * (len(shape) - 1 - axis))
+    return real
 
 
 class TensorMeter:
@@ -82,16 +98,17 @@ class TensorMeter:
         self._lows = np.minimum(self._lows, rows.min(axis=0, initial=np.inf, where=where))
         self._highs = np.maximum(self._highs, rows.max(axis=0, initial=-np.inf, where=where))
 
-    def add(self, exact: Array, actual: Array, ideal: Array, weight: float) -> Array:
+    def add(self, exact: Array, actual: Array, ideal: Array, weight: float, tokens: Array | None) -> Array:
         """Returns the float values with this operator's error alone.
 
         `exact` is from the float model and `actual` from the quantized one. `ideal` is what the float operator
         makes of the quantized model's inputs. `weight` is the number of samples that this one stands for.
+        `tokens` tells a text from its padding, which does not count.
         """
         alone = self._with_own_error(exact, actual, ideal)
         # A mask of minus infinity is no signal, and replacing it is no noise.
-        finite = np.isfinite(exact)
-        exact, actual, own = (exact, actual, alone) if finite.all() else (exact[finite], actual[finite], alone[finite])
+        counted = np.isfinite(exact) if tokens is None else np.isfinite(exact) & _of_text(exact.shape, tokens)
+        exact, actual, own = (each if counted.all() else each[counted] for each in (exact, actual, alone))
         self.signal += weight * energy(exact)
         self.noise += weight * energy(actual - exact)
         self.own_noise += weight * energy(own - exact)

@@ -172,12 +172,12 @@ class Trace:
         runs = run_samples(probes.own.runner(session, fed, set(stage)), episode.samples, episode.indices)
         alone: list[Values] = []
         disturbed: set[Tensor] = set()
-        for _, floats, got in zip(runs, exact, actual, strict=True):
-            values = self._fed(probes, floats)
+        for _, index, floats, got in zip(runs, episode.indices, exact, actual, strict=True):
+            values, tokens = self._fed(probes, floats), episode.samples.real_tokens(index)
             for tensor, computed in zip(stage, probes.own.computed, strict=True):
                 meter = self._meters[tensor]
                 wanted, ideal = meter.scaled(values[tensor]), meter.scaled(session.read(computed))
-                if not np.array_equal(own := meter.add(wanted, got[tensor], ideal, episode.weight), wanted):
+                if not np.array_equal(own := meter.add(wanted, got[tensor], ideal, episode.weight, tokens), wanted):
                     values[tensor] = meter.unscaled(own)
                     disturbed.add(tensor)
             alone.append(values)

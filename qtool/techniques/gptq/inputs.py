@@ -44,7 +44,7 @@ class GraphInputs:
         graph, twin, saliency = model.graphs[index], quantized.graphs[index], context.saliencies.get(index)
         seeds = _seeds(model, graph, subsets, threads)
         stored = {t: [to_stored(t, x) for x in xs] for t, xs in zip(seed_tensors(twin), seeds.values(), strict=True)}
-        live = live_tokens(model, index, seeds)
+        live = live_tokens(model, index, seeds, sample_ids(subsets))
         weights = None
         if saliency and context.row_weights:
             weights = map_in_order(partial(_importance, graph, saliency), context.row_weights(subsets), threads)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,13 +11,16 @@ from qtool.evaluation.sensitivity import Overwriting, SensitivityProbe
 from qtool.evaluation.sqnr import decibels, energies
 from qtool.model import Array, Model, Tensor
 from qtool.runtime.litert import Program
+from qtool.runtime.subsets import SampleId
 from qtool.transforms import layers
 from qtool.transforms.editing import has_fixed_shape
 
 _UNCHANGED_DB = 60.0  # far below any error of quantization, and far above that of float32
 
 
-def live_tokens(model: Model, index: int, seeds: dict[Tensor, list[Array]]) -> list[Array] | None:
+def live_tokens(
+    model: Model, index: int, seeds: dict[Tensor, list[Array]], ids: Sequence[SampleId]
+) -> list[Array] | None:
     """For each sample, which rows of a dense layer's input can reach the outputs.
 
     Any input of zeros and ones may be a mask. It is one if the rows at its zeros are measured not to matter.
@@ -28,13 +32,13 @@ def live_tokens(model: Model, index: int, seeds: dict[Tensor, list[Array]]) -> l
         masks = [values.reshape(-1) != 0 for values in seeds[tensor]]
         emptiest = int(np.argmin([mask.mean() for mask in masks]))
         sample = [seeds[port][emptiest] for port in graph.inputs]
-        if not masks[emptiest].all() and _ignores_rows(model, index, sample, ~masks[emptiest]):
+        if not masks[emptiest].all() and _ignores_rows(model, index, sample, ids[emptiest], ~masks[emptiest]):
             return masks
     return None
 
 
-def _ignores_rows(model: Model, index: int, sample: list[Array], rows: Array) -> bool:
-    """Whether the outputs stay the same with these rows negated in the input of every dense layer."""
+def _ignores_rows(model: Model, index: int, sample: list[Array], sample_id: SampleId, rows: Array) -> bool:
+    """Whether the outputs that are read stay the same with these rows negated in the input of every dense layer."""
     dense = (op for op in model.graphs[index].operators if op.kind == "FULLY_CONNECTED" and layers.is_layer(op))
     tensors = list(dict.fromkeys(op.operand(0) for op in dense if layers.reads_channels(op)))
     shapes = _shapes(model, index, sample, tensors)
@@ -49,6 +53,7 @@ def _ignores_rows(model: Model, index: int, sample: list[Array], rows: Array) ->
         for each in values:
             each.reshape(rows.size, -1)[rows] *= -1
         actual = Overwriting(session, [values], range(len(values))).run(sample)
+    expected, actual = sample_id[0].without_padding(sample_id[1], expected, actual)
     return all(decibels(*energies(*pair)) > _UNCHANGED_DB for pair in zip(expected, actual, strict=True))
 
 
