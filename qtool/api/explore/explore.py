@@ -144,10 +144,7 @@ class _Explorer:
                 return []
             if not forms.takes_too_long(request):
                 return [self._candidate(form, request)]
-            why = (
-                f": {self.settings.target.title} runs it many times slower than float, so it would take long to make. "
-                f"`qtool quantize {shlex.join(_flags(form.options))}` makes it."
-            )
+            why = f", since it would take long to make. `qtool quantize {shlex.join(_flags(form.options))}` makes it."
         except (GateError, RunError, UsageError) as error:
             why = f". {' '.join(str(error).split())}"
         self.diagnostics += coded("form-left-out", f"The form {form.name} is left out{why}")
