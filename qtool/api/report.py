@@ -31,6 +31,7 @@ from qtool.reports.verdict import Evidence, Verdict, judge, picks_rows
 from qtool.runtime.subsets import sample_ids
 from qtool.targets.float16_arithmetic import arithmetic_of
 from qtool.targets.modes import STATIC
+from qtool.transforms.channels.rotate import is_rotation
 from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples
 
@@ -177,6 +178,7 @@ def verdict_on(score: Score | None, evaluator: Evaluator | None, original: Model
 def _form(plans: Sequence[Plan], mode: str) -> str:
     """What the layers got, which may be far from the mode that was asked for."""
     decisions = {op: decision.precision for plan in plans for op, decision in plan.decisions.items()}
+    decisions = {op: precision for op, precision in decisions.items() if not is_rotation(op)}
     layers = Counter(decisions[op] for op in decisions if record_of(op).is_layer or record_of(op).matrices)
     if not (counts := layers or Counter(decisions.values())):
         return mode

@@ -27,6 +27,7 @@ from qtool.plan.precision import decide, require_all_quantized
 from qtool.plan.prepare import plain_float, prepare
 from qtool.plan.prepared import Prepared
 from qtool.plan.rewrite import rewrite
+from qtool.plan.rotations import may_rotate_normalized, rotate_normalized
 from qtool.plan.speed import is_worth_timing, seconds_on_litert
 from qtool.progress import Progress
 from qtool.reports.results.quantize import QuantizeReport
@@ -89,6 +90,8 @@ class SampleWorkload:
     def _without_search(self, planner: Planner) -> Quantized:
         """Even the quickest effort does not return a poor model, where it may take another form and that helps."""
         settings, prepared = self._settings, self._prepared
+        if may_rotate_normalized(prepared):
+            rotate_normalized(prepared)
         plain = self._plain(prepared, planner)
         if not plain.score or verdict_on(plain.score, self.evaluator, self._request.model, settings)["grade"] != "poor":
             return plain

@@ -18,6 +18,7 @@ from qtool.plan.prepared import Overrides, Prepared
 from qtool.plan.rewrite import rewrite
 from qtool.targets.modes import STATIC
 from qtool.techniques import TECHNIQUES
+from qtool.techniques.rotation import NORMALIZED_ROTATION
 from qtool.techniques.technique import Context, Technique
 
 Finish = Callable[[Plan, Model], Plan]  # makes the last edits to a model, which change its size, time and rounding
@@ -91,7 +92,7 @@ class CandidateBuilder:
     def techniques_for(self, overrides: Overrides) -> list[Technique]:
         """Those of the effort that apply with these precisions, in their order."""
         prepared = replace(self.prepared, has_integer_activations=self.has_integer_activations(overrides))
-        offered = TECHNIQUES if self.evaluator else []
+        offered = TECHNIQUES if self.evaluator else [NORMALIZED_ROTATION]
         return [each for each in offered if each.effort.level <= self.settings.effort.level and each.applies(prepared)]
 
     def build(self, overrides: Overrides, names: Set[str]) -> Candidate:
@@ -104,18 +105,20 @@ class CandidateBuilder:
 
     def draft(self, overrides: Overrides, for_integers: bool) -> Model:
         """Without a fit. `for_integers` adds the cheap techniques, which most fits with float activations leave out."""
-        model = self._rewritten(*self._plan(overrides, self._cheap() if for_integers else [], self.context)[:2])
+        model = self._rewritten(*self._plan(overrides, self._cheap(overrides, for_integers), self.context)[:2])
         self.settings.target.finish(model)
         return model
 
     def fitted_apart(self, overrides: Overrides) -> tuple[Prepared, Plan]:
         """Each layer makes up only for its own rounding, so its weights can be tried alone in the float model."""
-        cheap = self._cheap() if self.has_integer_activations(overrides) else []
+        cheap = self._cheap(overrides, self.has_integer_activations(overrides))
         fits = [each for each in self.techniques_for(overrides) if each.fit]
         context = self.context._replace(corrects_earlier_layers=False, float_fits={})
         return self._plan(overrides, [*cheap, *fits], context)[:2]
 
-    def _cheap(self) -> list[Technique]:
+    def _cheap(self, overrides: Overrides, for_integers: bool) -> list[Technique]:
+        if not for_integers:
+            return [each for each in self.techniques_for(overrides) if not each.judged]
         return [each for each in self.techniques_for({}) if each.cheap or not each.judged or each.name in self.adopted]
 
     def _plan(

@@ -6,7 +6,7 @@ from qtool.techniques.gating import GATES
 from qtool.techniques.gptq.layerwise import GPTQ
 from qtool.techniques.headroom import HEADROOM
 from qtool.techniques.input_grids import INPUT_GRIDS
-from qtool.techniques.rotation import ROTATION
+from qtool.techniques.rotation import NORMALIZED_ROTATION, ROTATION
 from qtool.techniques.smoothing import SMOOTHING
 
 TECHNIQUES = [
@@ -14,6 +14,7 @@ TECHNIQUES = [
     EQUALIZATION,
     INPUT_GRIDS,
     SMOOTHING,
+    NORMALIZED_ROTATION,
     ROTATION,
     HEADROOM,
     CLIPPING,

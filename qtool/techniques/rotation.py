@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from qtool.options.efforts import BEST
-from qtool.options.rules import Choice
 from qtool.plan.prepared import Prepared
-from qtool.techniques.technique import (
-    Context,
-    Technique,
-)
-from qtool.transforms.channels.rotate import rotate
+from qtool.plan.rotations import may_rotate_normalized, rotate_layers, rotate_normalized
+from qtool.techniques.technique import Context, Technique
+from qtool.transforms.channels.rotate import turnable
 
 
 def _applies(prepared: Prepared) -> bool:
@@ -18,13 +15,14 @@ def _applies(prepared: Prepared) -> bool:
     return not (settings.is_static or settings.mode == "float16" or settings.strict)
 
 
-def rotate_layers(prepared: Prepared, _: Context) -> bool:
+def _rotate_all(prepared: Prepared, _: Context) -> bool:
     on_grid = prepared.layers_on_grid()
-    added = rotate(prepared.model, lambda layer: layer not in on_grid and prepared.choice_for(layer).precision is None)
-    for op in added:
-        prepared.choices[op.outputs[0]] = Choice("float32", "it turns a layer's input to spread outlier channels")
-    return bool(added)
+    chosen = turnable(prepared.model, lambda op: op not in on_grid and prepared.choice_for(op).precision is None)
+    return rotate_layers(prepared, chosen)
 
 
+NORMALIZED_ROTATION = Technique(
+    "normalized rotation", may_rotate_normalized, edit=lambda prepared, _: rotate_normalized(prepared), judged=False
+)
 # Half a decibel is the least that stands out from the noise of a score.
-ROTATION = Technique("rotation", _applies, edit=rotate_layers, effort=BEST, on_trial=True, min_gain_db=0.5)
+ROTATION = Technique("rotation", _applies, edit=_rotate_all, effort=BEST, on_trial=True, min_gain_db=0.5)

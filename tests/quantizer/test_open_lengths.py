@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 
 import qtool
 from tests.support import litert
@@ -18,15 +17,6 @@ def opened(model, mark):
     return model
 
 
-def run(path, values):
-    interpreter = Interpreter(str(path))
-    interpreter.resize_tensor_input(port := interpreter.get_input_details()[0]["index"], values.shape)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(port, values)
-    interpreter.invoke()
-    return [interpreter.get_tensor(interpreter.get_output_details()[0]["index"])]
-
-
 def steps(count, length):
     return np.random.default_rng(length).normal(0.5, 1, (count, length, 32)).astype(np.float32)
 
@@ -40,7 +30,8 @@ def test_a_mean_that_is_spelled_as_a_sum_holds_at_any_length(tmp_path):
     report = qtool.quantize(original, steps(48, 20), output=tmp_path / "result.tflite", prefer="integer").report
 
     assert report["operators"]["int8"] >= 2
-    assert litert.sqnr(*(run(path, steps(1, 500)) for path in (original, tmp_path / "result.tflite"))) > 25
+    expected, actual = (litert.run_resized(path, steps(1, 500)) for path in (original, tmp_path / "result.tflite"))
+    assert litert.sqnr(expected, actual) > 25
 
 
 def test_a_shape_that_is_both_stored_and_computed_is_computed(tmp_path):

@@ -42,6 +42,16 @@ def run(path, arrays, kernels="xnnpack"):
     return [np.stack(result) for result in results]
 
 
+def run_resized(path, values):
+    """Of a model with one input, which takes the shape of these values."""
+    interpreter = Interpreter(str(path))
+    interpreter.resize_tensor_input(port := interpreter.get_input_details()[0]["index"], values.shape)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(port, values)
+    interpreter.invoke()
+    return [interpreter.get_tensor(interpreter.get_output_details()[0]["index"])]
+
+
 def sqnr(expected, actual):
     """In dB, of the worst of two lists of outputs."""
     figures = []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qtool.transforms.channels.equalize import equalize
-from qtool.transforms.channels.rotate import rotate
+from qtool.transforms.channels.rotate import rotate, turnable
 from qtool.transforms.channels.smooth import smooth
 from qtool.transforms.legalize.gates import gate_hard_swishes
 from tests.accuracy.blocks import reshape, transpose
@@ -158,11 +158,11 @@ def test_smooth_evens_out_both_sides_of_a_layer():
     assert unevenness(stats, written) < unevenness(stats, restored) / 2
 
 
-def test_rotate_spreads_an_outlier_channel():
+def test_rotate_spreads_an_outlier_channel_over_its_block():
     b = Builder()
-    x = b.op("MUL", [b.input((1, 4, 64)), np.r_[100.0, np.ones(63)]])
+    x = b.op("MUL", [b.input((1, 4, 64)), np.where(np.arange(64) % 32, 1.0, 100.0)])
     model = b.model(b.dense(x, 8), b.dense(x, 4))
-    result, _ = transformed(model, lambda each, _: rotate(each, lambda _: True), whole=True)
+    result, _ = transformed(model, lambda each, _: rotate(each, turnable(each, lambda _: True)), whole=True)
     first, second = (op.inputs[0] for op in result.graphs[0].operators[-2:])
     assert first is second
     assert unevenness(observe(result, b.samples()), first) < 1.5

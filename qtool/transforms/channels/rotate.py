@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Collection
+from functools import cache
 
 import numpy as np
 
-from qtool.model import Array, Graph, Model, Operator, Tensor, constant
+from qtool.model import Array, Graph, LazyBuffer, Model, Operator, Tensor, constant
+from qtool.model.names import readable
+from qtool.operators import Trait, has_trait, record_of
 from qtool.transforms import layers
+from qtool.transforms.canonicalize.fold_constants import real_slabs
+from qtool.transforms.editing import integers
 from qtool.transforms.weight_groups import weight_groups
 
-_MAX_BLOCK, _MIN_BLOCK = 128, 32
+# On transformers, blocks of 8 gained three quarters of the decibels of 32. Those of 128 gained one more, in four times
+# the time.
+_BLOCKS = (8, 16, 32)
+_KEEPS_CHANNELS_UNEVEN = Trait.ARITHMETIC | Trait.REORDERS | Trait.CUTS | Trait.JOINS | Trait.PADS
 
 
 def hadamard(size: int) -> Array:
@@ -23,20 +30,70 @@ def hadamard(size: int) -> Array:
     return matrix / np.float32(math.sqrt(size))
 
 
-def rotate(model: Model, wanted: Callable[[Operator], bool]) -> list[Operator]:
-    """Returns the new FULLY_CONNECTED operators that do the turning. They must stay float."""
+def normalized_tensors(graph: Graph) -> set[Tensor]:
+    """Those that follow from a normalization's root with no layer or activation in between."""
+    found: set[Tensor] = set()
+    for op in graph.operators:
+        steps = (step for body in op.subgraphs.values() for step in body.operators)
+        has_root = any(map(_takes_root, steps if op.kind == "STABLEHLO_COMPOSITE" else [op]))
+        passes_on = (op.kind == "DIV" or has_trait(op, _KEEPS_CHANNELS_UNEVEN)) and op.activation == "NONE"
+        if has_root or (passes_on and not found.isdisjoint(op.operands)):
+            found.update(op.outputs)
+    return found
+
+
+def _takes_root(op: Operator) -> bool:
+    return record_of(op).hazard == "a normalization" and op.kind != "DIV"
+
+
+def turnable(model: Model, wanted: Callable[[Operator], bool]) -> list[Operator]:
+    """Layers that share weights are turned together or not at all. Turning one a second time would undo it."""
+    products = {op.outputs[0] for op in model.operators() if is_rotation(op)}
+    turned = {op.outputs[0] for op in model.operators() if products.intersection(op.operands)}
 
     def can_turn(op: Operator) -> bool:
-        is_dense = op.kind == "FULLY_CONNECTED" and layers.reads_channels(op)
-        return is_dense and wanted(op) and _block(op) >= _MIN_BLOCK and op.operand(0).declared_shape.count(-1) <= 1
+        source = op.operand(0)
+        is_dense = op.kind == "FULLY_CONNECTED" and layers.reads_channels(op) and not is_rotation(op)
+        fits = is_dense and _block(source) in _BLOCKS and source.declared_shape.count(-1) <= 1
+        return fits and source not in turned and wanted(op)
 
     groups = (group for group in weight_groups(model) if group.is_editable and all(map(can_turn, group.layers)))
-    chosen = {op for group in groups for op in group.layers}
-    return [rotation for graph in model.graphs for rotation in _rotate(graph, chosen)]
+    return [op for group in groups for op in group.layers]
 
 
-def _block(op: Operator) -> int:
-    return math.gcd(layers.input_channels(op), _MAX_BLOCK)
+def rotate(model: Model, chosen: Collection[Operator]) -> list[Operator]:
+    """Of layers that are `turnable`. Returns the new FULLY_CONNECTED operators, which must stay float."""
+    return [rotation for graph in model.graphs for rotation in _rotate(graph, set(chosen))]
+
+
+def is_rotation(op: Operator) -> bool:
+    return op.kind == "FULLY_CONNECTED" and any(op.operand(1).data is _matrix(block).data for block in _BLOCKS)
+
+
+def turning(source: Tensor, matrix: Tensor | None = None) -> list[Operator]:
+    """The blocks get an axis of their own behind the rows, and the batch stays first, as a GPU needs it."""
+    block, name = _block(source), readable(source.name)
+
+    def in_blocks(shape: tuple[int, ...]) -> tuple[int, ...]:
+        batch, rows = (shape[0], shape[1:-1]) if len(shape) > 2 else (1, shape[:-1])
+        return batch, -1 if -1 in rows else math.prod(rows), shape[-1] // block, block
+
+    blocks = Tensor(
+        f"{name}/blocks",
+        in_blocks(source.shape),
+        shape_signature=source.shape_signature and in_blocks(source.shape_signature),
+        sample_shape=source.sample_shape and in_blocks(source.as_sampled().shape),
+    )
+    product, turned = blocks.replace(name=f"{name}/turned_blocks"), source.replace(name=f"{name}/turned", origin=None)
+    return [
+        Operator("RESHAPE", [source, integers("blocks_shape", blocks.declared_shape)], [blocks]),
+        Operator("FULLY_CONNECTED", [blocks, matrix or _matrix(block), None], [product], {"keep_num_dims": True}, 6),
+        Operator("RESHAPE", [product, integers("turned_shape", source.declared_shape)], [turned]),
+    ]
+
+
+def _block(tensor: Tensor) -> int:
+    return math.gcd(tensor.shape[-1], max(_BLOCKS))
 
 
 @cache
@@ -44,8 +101,14 @@ def _matrix(block: int) -> Tensor:
     return constant(f"hadamard{block}", hadamard(block))
 
 
-def _turned_rows(weights: Array, block: int) -> Array:
-    return np.asarray(weights.reshape(-1, block) @ _matrix(block).real()).reshape(weights.shape)
+def _turned(weights: Tensor) -> Tensor:
+    """They are computed as they are read, so that memory stays flat."""
+    assert weights.data is not None
+    matrix = _matrix(_block(weights)).real()
+    lazy = LazyBuffer(
+        4 * weights.size, lambda: (each.reshape(-1, len(matrix)) @ matrix for _, each in real_slabs(weights))
+    )
+    return weights.replace(data=weights.data.edited((weights.shape, "rotated"), lambda: lazy), origin=None)
 
 
 def _rotate(graph: Graph, chosen: set[Operator]) -> list[Operator]:
@@ -54,30 +117,15 @@ def _rotate(graph: Graph, chosen: set[Operator]) -> list[Operator]:
     operators, rotations = [], []
     for op in graph.operators:
         if op in chosen:
-            source, block = op.operand(0), _block(op)
+            source, block = op.operand(0), _block(op.operand(0))
             if source not in turned:
-                steps = _turn(source, matrices.setdefault(block, _matrix(block).replace()))
+                steps = turning(source, matrices.setdefault(block, _matrix(block).replace()))
                 turned[source] = steps[-1].outputs[0]
                 operators += steps
                 rotations.append(steps[1])
             op.inputs[0] = turned[source]
-            layers.set_weights(op, layers.edited(op.operand(1), "rotated", partial(_turned_rows, block=block)))
+            layers.set_weights(op, _turned(op.operand(1)))
         operators.append(op)
     graph.operators = operators
     graph.tidy()
     return rotations
-
-
-def _turn(source: Tensor, matrix: Tensor) -> list[Operator]:
-    block, shape = matrix.shape[0], source.declared_shape
-    signature = (-1, block) if -1 in shape else None
-    blocks, product = (
-        Tensor(f"{source.name}/{name}", (source.size // block, block), shape_signature=signature)
-        for name in ("blocks", "turned_blocks")
-    )
-    turned = source.replace(name=f"{source.name}/turned", origin=None)
-    return [
-        Operator("RESHAPE", [source, constant(f"{blocks.name}/shape", [-1, block], "int32")], [blocks]),
-        Operator("FULLY_CONNECTED", [blocks, matrix, None], [product], version=6),
-        Operator("RESHAPE", [product, constant(f"{turned.name}/shape", shape, "int32")], [turned]),
-    ]
