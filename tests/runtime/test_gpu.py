@@ -12,7 +12,16 @@ from qtool.targets import TARGETS, gpu_hazards
 from tests.language.decoders import Layout, write_bundle
 from tests.support import keras_models, litert
 from tests.support.devices import outputs
-from tests.support.gpu_cases import DECLINED, HAZARDS, MISCOMPUTED, OVERFLOWS, convolution, share_of_sum, side_by_side
+from tests.support.gpu_cases import (
+    DECLINED,
+    HAZARDS,
+    MENDED_IN_2_5,
+    MISCOMPUTED,
+    OVERFLOWS,
+    convolution,
+    share_of_sum,
+    side_by_side,
+)
 from tests.support.layer_cases import mirrored
 from tests.support.operator_cases import CASES, IMAGE, build
 from tests.support.slow_cases import VECTORS, large_filter, padded_convolution, padded_pool, shuffled_halves
@@ -111,11 +120,13 @@ def test_a_hazard_is_still_real(name, monkeypatch):
     case, options = HAZARDS[name]
     model, arrays = build(case)
     result = qtool.quantize(model, arrays, effort="fast", **options).model
-    if name == "unpacked matrix":
+    if name != "unpacked matrix":
+        assert below(10, result, result, arrays)
+    elif litert.VERSION >= (2, 5):
+        assert below(45, result, result, arrays) == {}
+    else:
         with pytest.raises(RunError, match=r"cannot load it.*Shape mismatch"):
             figures(result, result, arrays)
-    else:
-        assert below(10, result, result, arrays)
 
 
 @pytest.mark.parametrize("mode", ["int8", "dynamic"])
@@ -145,7 +156,8 @@ def test_overflows_are_repaired_without_data():
 
 def test_what_it_miscomputes_is_legalized():
     model, arrays = side_by_side(MISCOMPUTED)
-    assert len(below(20, model, model, arrays)) == len(MISCOMPUTED)
+    mended = len(MENDED_IN_2_5) if litert.VERSION >= (2, 5) else 0
+    assert len(below(20, model, model, arrays)) == len(MISCOMPUTED) - mended
     assert below(35, model, quantized(model), arrays) == {}
 
 

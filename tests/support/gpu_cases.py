@@ -161,16 +161,19 @@ def _swapped_halves(b):
 
 
 # It takes these, and returns other values.
+MENDED_IN_2_5 = [
+    lambda b: b.op("SUB", [b.weights(5, 6), b.op("MUL", [b.x((5, 6)), 0.1])]),
+    lambda b: b.op("MUL", [b.x((3, 5, 6)), b.weights(3, 1, 1)]),
+    lambda b: b.op("SUB", [b.op("MUL", [b.x(), 0.01]), b.weights(3, *IMAGE[1:])], (3, *IMAGE[1:])),
+    lambda b: b.op("PAD", [b.x(), [[1, 2], [0, 0], [0, 0], [0, 0]]], (4, *IMAGE[1:])),
+]
 MISCOMPUTED = [
+    *MENDED_IN_2_5,
     _summed(lambda b, x: b.op("LOG", [x])),
     _summed(lambda b, x: b.op("RSQRT", [x]), (1, 10)),
     _summed(lambda b, x: b.op("DIV", [x, np.arange(1.0, 6)])),
     _summed(lambda b, x: b.op("DIV", [x, b.op("SQRT", [x])]), (1, 1)),
-    lambda b: b.op("SUB", [b.weights(5, 6), b.op("MUL", [b.x((5, 6)), 0.1])]),
-    lambda b: b.op("MUL", [b.x((3, 5, 6)), b.weights(3, 1, 1)]),
-    lambda b: b.op("SUB", [b.op("MUL", [b.x(), 0.01]), b.weights(3, *IMAGE[1:])], (3, *IMAGE[1:])),
     lambda b: b.op("PAD", [b.x((3, 5, 6)), [[0, 0], [1, 2], [0, 0]]], (3, 8, 6)),
-    lambda b: b.op("PAD", [b.x(), [[1, 2], [0, 0], [0, 0], [0, 0]]], (4, *IMAGE[1:])),
     lambda b: b.op("CUMSUM", [b.x((5, 6)), 0], (5, 6)),
     lambda b: b.op("SOFTMAX", [b.x((6,))], beta=1.0),
     lambda b: b.op("REVERSE_V2", [b.x((1, 4, 4, 6)), [3]], (1, 4, 4, 6)),
