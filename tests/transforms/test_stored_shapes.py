@@ -6,7 +6,7 @@ from flatbuffers import flexbuffers
 
 import qtool
 from qtool.model import Operator, Tensor
-from tests.support import litert
+from tests.support import format_models, litert
 from tests.support.builder import Builder
 from tests.support.quantizing import kinds
 
@@ -83,3 +83,14 @@ def test_layers_whose_shapes_a_custom_operator_hides_get_small_weights(mode, siz
     result = qtool.quantize(model, mode=mode).model
 
     assert [tensor.dtype for tensor in result.tensors() if tensor.is_constant and tensor.size > 1000] == ["int8"]
+
+
+def test_a_sparse_model_that_stores_no_shape_for_a_layer(tmp_path):
+    model, weights = format_models.sparse()
+    model.graphs[0].outputs[0].shape = ()
+    qtool.save(model, original := tmp_path / "float.tflite")
+    rows = [np.eye(weights.shape[1], dtype=np.float32)]
+
+    qtool.quantize(original, rows, output=(output := tmp_path / "quantized.tflite"))
+
+    assert litert.sqnr(litert.run(original, rows), litert.run(output, rows)) > 30

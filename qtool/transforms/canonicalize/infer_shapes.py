@@ -79,7 +79,8 @@ class Inference:
             self.facts[tensor] = fact if fact.shape is not None or fact.items else _declared(tensor)
 
     def _fact(self, tensor: Tensor) -> Fact:
-        if tensor.is_constant and tensor.size <= MAX_FOLDED and tensor.dtype not in ("string", "variant", "resource"):
+        is_plain_array = tensor.dtype not in ("string", "variant", "resource") and not tensor.sparsity
+        if tensor.is_constant and tensor.size <= MAX_FOLDED and is_plain_array:
             return Fact(tensor.shape, tensor.array())
         return self.facts.get(tensor) or _declared(tensor)
 
