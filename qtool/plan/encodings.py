@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtool.errors import UsageError
+from qtool.errors import FileError, UsageError
 from qtool.model import Graph, Operator, Quantization, Tensor
 from qtool.model.dtypes import code_range
 from qtool.operators import RECORDS, Range, Trait, has_trait
@@ -24,6 +24,7 @@ Reader = tuple[Operator | Graph, int]  # an operator's input, or a graph's outpu
 
 _SILENT_RANGE = (0.0, 1 / 16)  # for a tensor that was always zero
 _MIN_SCALE = 1e-12
+_MAX_SCALE = float(np.finfo(np.float32).max)
 _CHEAP_GROWTH = 1.4  # joining a wider group costs about as much as being rounded twice
 _FEWEST_ALIGNED_CODES = 20  # so that a scale grows by 5% at most
 _MAX_RATIO = 127  # kernels and XNNPACK refuse an output scale 128 times finer than their inputs'
@@ -249,6 +250,9 @@ class EncodingChooser:
         if scales and is_float(op.outputs[0]):
             steps = {"ADD": max(scales), "SUB": max(scales), "SQUARED_DIFFERENCE": max(scales) ** 2}
             step = steps.get(op.kind, math.prod(scales) * (weight_scale or 1))
+            if step > _MAX_SCALE:
+                cause = f"weights ahead of {op.outputs[0].name} are so large that its scale overflows float32"
+                raise FileError(self._prepared.model.path, cause, "The model is probably damaged. Export it again.")
             group = self._group(op.outputs[0], dtype)
             given = next((tensor for tensor in group.members if tensor in self._prepared.given_ranges), None)
             limit = _MAX_SUM_RATIOS[dtype == "int16"] if op.kind in ("ADD", "SUB") else _MAX_RATIO

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.errors import GateError
+from qtool.errors import FileError, GateError
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.quantizing import trial
@@ -103,3 +103,28 @@ def test_logits_well_below_the_lowest_maximum_seen_do_not_tie():
     result = qtool.quantize(model, data, mode="int8", effort="fast")
 
     assert qtool.compare(model, result.model, fresh, tensor_samples=0)["sqnr_db"] > 30
+
+
+def test_values_whose_scales_would_overflow_stay_float(tmp_path):
+    b = Builder()
+    huge = b.dense(b.input(ROW), 16, weights=b.random.normal(size=(16, 16)) * 1e25)
+    model = b.model(b.dense(huge, 4, weights=b.random.normal(size=(4, 16)) * 1e-25))
+
+    result = trial(tmp_path, model, b.samples(), mode="int8")
+
+    assert result.sqnr > 30
+    assert any("scales overflow" in reason for reason in result.wide.values())
+
+
+def test_a_weight_that_makes_a_scale_overflow_is_named_as_damage():
+    b = Builder()
+    weights = b.random.normal(size=(16, 16))
+    weights[0, 0] = 1e30
+    y = b.dense(b.input(ROW), 16, weights=weights)
+    squares = b.op("SQUARED_DIFFERENCE", [y, b.op("MEAN", [y, [1]], (1, 1), keep_dims=True)], name="squares")
+    model = b.model(b.op("MEAN", [squares, [1]], (1, 1), keep_dims=True))
+    (data,) = b.samples()
+    data[:, 0] = 0
+
+    with pytest.raises(FileError, match="weights ahead of squares are so large"):
+        qtool.quantize(model, data, mode="int8", strict=True, effort="fast")
