@@ -40,6 +40,7 @@ from qtool.transforms.canonicalize.trained_clipping import keep_trained_clipping
 from qtool.transforms.canonicalize.trained_ranges import has_trained_ranges, take_trained_ranges
 from qtool.transforms.canonicalize.trained_weights import fold_trained_weights
 from qtool.transforms.canonicalize.zero_padding import pad_pools_with_zeros
+from qtool.transforms.channels.rotate import is_rotation
 from qtool.transforms.cut import cut_at
 from qtool.transforms.editing import prune
 from qtool.transforms.joins import delay_joins, unlike_joins
@@ -113,12 +114,13 @@ def require_something_to_quantize(model: Model, static: bool, can_be_static: boo
     if not any(tensor.quantization for tensor in model.tensors()) or has_trained_ranges(model):
         return
     working = [op for op in model.operators() if op.kind not in ("QUANTIZE", "DEQUANTIZE")]
-    weighted = [op for op in working if record_of(op).is_layer]
+    weighted = [op for op in working if record_of(op).is_layer and not is_rotation(op)]
     floating = [op for op in weighted or working if any(tensor.dtype == "float32" for tensor in op.outputs)]
     unpacked = {op.outputs[0] for op in model.operators() if _unpacks_integers(op)}
     if not floating:
         raise FileError(model.path, "this model is already quantized", "Quantize the float model that it came from.")
     if not static and all(is_hybrid(op) or unpacked.intersection(op.operands) for op in floating):
+        can_be_static &= not any(map(is_rotation, working))  # it would stay, and lose more than the float model does
         other = ", or add --calibration DATA to make it full integer" if can_be_static else ""
         raise FileError(model.path, "this model's weights are already quantized", f"Start from the float model{other}.")
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.accuracy.blocks import layer_norm
+from qtool.errors import FileError
+from tests.accuracy.blocks import layer_norm, softmax
 from tests.support import litert
 
 WIDTH = 256
@@ -100,3 +101,48 @@ def test_compare_blames_the_layers_and_not_the_turned_tensors(transformer):
     assert report["sqnr_db"] == pytest.approx(result.sqnr, abs=1)
     assert {each["operator"] for each in report["tensors"] if each["own_sqnr_db"] < 60} == {"FULLY_CONNECTED"}
     assert min(each["sqnr_db"] for each in report["tensors"]) > result.sqnr - 3
+
+
+@pytest.mark.parametrize("shape", [(1, WIDTH), (1, 8, WIDTH)])
+def test_a_batch_that_the_file_does_not_open_can_still_be_resized(b, trial, shape):
+    case = trial(feed_forward(b, b.input(shape)))
+    result, batch = case.quantize(calibration=None), b.random.normal(size=(3, *shape[1:])).astype(np.float32)
+    (expected,), (actual,) = (litert.run_resized(path, batch) for path in (case.model, result.path))
+    assert rotations(result.path)
+    assert actual.shape == expected.shape
+    assert litert.sqnr([expected], [actual]) > result.sqnr - 3
+
+
+def test_a_length_that_only_the_input_declares_open_stays_open(b, trial):
+    x = b.input((1, 8, WIDTH))
+    y = feed_forward(b, x)
+    x.shape_signature = (1, -1, WIDTH)
+    result = trial(y).quantize(calibration=None)
+    assert litert.run_resized(result.path, np.ones((1, 16, WIDTH), np.float32))[0].shape == (1, 16, WIDTH)
+
+
+def test_pruned_weights_keep_their_zeros(b, trial):
+    weights = b.weights(16 * WIDTH, WIDTH) * (np.arange(WIDTH) % 4 < 2)
+    result = trial(b.dense(layer_norm(b, b.input((1, 8, WIDTH))), len(weights), weights=weights)).quantize(
+        calibration=None
+    )
+    (stored,) = (tensor for tensor in qtool.load(result.path).tensors() if tensor.dtype == "int8")
+    assert not stored.array()[weights == 0].any()
+
+
+def test_the_turned_tensors_are_not_reported_as_uncalibrated(b, trial):
+    x = b.input((1, 16, WIDTH))
+    for _ in range(2):
+        uneven = b.op("MUL", [layer_norm(b, x), GAINS])
+        queries, keys, values = (b.dense(uneven, WIDTH, weights=b.weights(WIDTH, WIDTH) / GAINS) for _ in range(3))
+        scores = b.op("MUL", [b.op("BATCH_MATMUL", [queries, keys], (1, 16, 16), adj_y=True), WIDTH**-0.5])
+        x = b.op("ADD", [x, b.dense(b.op("BATCH_MATMUL", [softmax(b, scores), values], x.shape), WIDTH)])
+        x = b.op("ADD", [x, feed_forward(b, x)])
+    result = trial(x).quantize()
+    assert rotations(result.path)
+    assert "not-calibrated" not in [each["code"] for each in result.report["diagnostics"]]
+
+
+def test_a_rotated_result_counts_as_quantized(transformer):
+    with pytest.raises(FileError, match=r"already quantized\. Start from the float model\.$"):
+        qtool.quantize(transformer.quantize(calibration=None).path)

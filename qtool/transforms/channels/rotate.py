@@ -62,17 +62,21 @@ def turnable(model: Model, wanted: Callable[[Operator], bool]) -> list[Operator]
 
 
 def rotate(model: Model, chosen: Collection[Operator]) -> list[Operator]:
-    """Of layers that are `turnable`. Returns the new FULLY_CONNECTED operators, which must stay float."""
-    return [rotation for graph in model.graphs for rotation in _rotate(graph, set(chosen))]
+    """Of layers that are `turnable`. Returns the new operators, which must stay float."""
+    return [op for graph in model.graphs for op in _rotate(graph, set(chosen))]
 
 
 def is_rotation(op: Operator) -> bool:
-    return op.kind == "FULLY_CONNECTED" and any(op.operand(1).data is _matrix(block).data for block in _BLOCKS)
+    """Also in a model that was read from a file."""
+    if op.kind != "FULLY_CONNECTED" or not layers.is_float_constant(weights := op.operand(1)) or weights.sparsity:
+        return False
+    return any(weights.shape == (n, n) and np.array_equal(weights.array(), _matrix(n).array()) for n in _BLOCKS)
 
 
 def turning(source: Tensor, matrix: Tensor | None = None) -> list[Operator]:
     """The blocks get an axis of their own behind the rows, and the batch stays first, as a GPU needs it."""
     block, name = _block(source), readable(source.name)
+    batch_axis = 0 if len(source.shape) > 2 else 1  # a matrix's batch is its rows
 
     def in_blocks(shape: tuple[int, ...]) -> tuple[int, ...]:
         batch, rows = (shape[0], shape[1:-1]) if len(shape) > 2 else (1, shape[:-1])
@@ -86,10 +90,18 @@ def turning(source: Tensor, matrix: Tensor | None = None) -> list[Operator]:
     )
     product, turned = blocks.replace(name=f"{name}/turned_blocks"), source.replace(name=f"{name}/turned", origin=None)
     return [
-        Operator("RESHAPE", [source, integers("blocks_shape", blocks.declared_shape)], [blocks]),
+        Operator("RESHAPE", [source, integers("blocks_shape", _resizable(blocks, batch_axis))], [blocks]),
         Operator("FULLY_CONNECTED", [blocks, matrix or _matrix(block), None], [product], {"keep_num_dims": True}, 6),
-        Operator("RESHAPE", [product, integers("turned_shape", source.declared_shape)], [turned]),
+        Operator("RESHAPE", [product, integers("turned_shape", _resizable(source))], [turned]),
     ]
+
+
+def _resizable(tensor: Tensor, batch_axis: int = 0) -> list[int]:
+    """A RESHAPE can leave one axis open. If the file opens none, it is the batch, which applications often resize."""
+    shape = list(tensor.declared_shape)
+    if -1 not in shape and batch_axis < len(shape) - 1:
+        shape[batch_axis] = -1
+    return shape
 
 
 def _block(tensor: Tensor) -> int:
@@ -114,7 +126,7 @@ def _turned(weights: Tensor) -> Tensor:
 def _rotate(graph: Graph, chosen: set[Operator]) -> list[Operator]:
     matrices: dict[int, Tensor] = {}  # each graph needs tensors of its own
     turned: dict[Tensor, Tensor] = {}
-    operators, rotations = [], []
+    operators, added = [], []
     for op in graph.operators:
         if op in chosen:
             source, block = op.operand(0), _block(op.operand(0))
@@ -122,10 +134,10 @@ def _rotate(graph: Graph, chosen: set[Operator]) -> list[Operator]:
                 steps = turning(source, matrices.setdefault(block, _matrix(block).replace()))
                 turned[source] = steps[-1].outputs[0]
                 operators += steps
-                rotations.append(steps[1])
+                added += steps
             op.inputs[0] = turned[source]
             layers.set_weights(op, _turned(op.operand(1)))
         operators.append(op)
     graph.operators = operators
     graph.tidy()
-    return rotations
+    return added
