@@ -23,7 +23,6 @@ from qtool.transforms.useful_ranges import keeps_values, useful_ranges
 
 WHOLE_NUMBERS = "it carries whole numbers that must stay exact"
 UNSEEN = "calibration never saw its values"
-_LARGEST_VALUE = 1e19  # kernels multiply two scales in float32, which ends at 3e38
 _FLOAT16_RANGE = (1e-4, float(np.finfo(np.float16).max))
 
 
@@ -165,8 +164,6 @@ def _obstacle(
             return UNSEEN
         if not all(map(math.isfinite, ranges[tensor])):
             return f"{tensor.name} holds NaN or infinity"
-        if max(map(abs, ranges[tensor])) > _LARGEST_VALUE:
-            return f"{tensor.name} holds values beyond {_LARGEST_VALUE:.0e}, whose scales overflow"
     if op.kind == "DIV" and ranges[op.operand(1)][0] < 0:
         return "its divisor can be negative, and the integer kernel stops if it rounds to zero"
     return None

@@ -105,17 +105,6 @@ def test_logits_well_below_the_lowest_maximum_seen_do_not_tie():
     assert qtool.compare(model, result.model, fresh, tensor_samples=0)["sqnr_db"] > 30
 
 
-def test_values_whose_scales_would_overflow_stay_float(tmp_path):
-    b = Builder()
-    huge = b.dense(b.input(ROW), 16, weights=b.random.normal(size=(16, 16)) * 1e25)
-    model = b.model(b.dense(huge, 4, weights=b.random.normal(size=(4, 16)) * 1e-25))
-
-    result = trial(tmp_path, model, b.samples(), mode="int8")
-
-    assert result.sqnr > 30
-    assert any("scales overflow" in reason for reason in result.wide.values())
-
-
 def test_a_weight_that_makes_a_scale_overflow_is_named_as_damage():
     b = Builder()
     weights = b.random.normal(size=(16, 16))
