@@ -44,6 +44,7 @@ from qtool.transforms.channels.rotate import is_rotation
 from qtool.transforms.cut import cut_at
 from qtool.transforms.editing import prune
 from qtool.transforms.joins import delay_joins, unlike_joins
+from qtool.transforms.layers import flatten_biases
 from qtool.transforms.legalize.float16_limits import fit_float16
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import legalize
@@ -158,6 +159,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     )
     found_rules = [rule for rule in settings.rules if rule.found]
     named = exact_names(found_rules, model)
+    flatten_biases(model)
     drop_loop_casts(model, matches.keep)
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     fold_tables(model, probe, matches.keep)

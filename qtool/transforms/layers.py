@@ -158,6 +158,13 @@ def add_missing_biases(model: Model) -> None:
             add_to_bias(op, np.zeros(1))
 
 
+def flatten_biases(model: Model) -> None:
+    """Exporters leave some as [1, 1, 1, N]. XNNPACK refuses that, and their scales lie along the first axis."""
+    for op in filter(is_layer, model.operators()):
+        if (bias := bias_of(op)) and len(bias.shape) != 1:
+            set_bias(op, bias.replace(shape=(bias.size,), shape_signature=None, origin=None))
+
+
 def activation_commutes(op: Operator) -> bool:
     """Whether a positive factor passes through its fused activation, short of any upper limit."""
     return op.activation == "NONE" or has_trait(op.activation, Trait.SCALE_COMMUTES)

@@ -1,4 +1,4 @@
-"""Removes casts to the same type, resizes to the same size, and factors that cancel, as onnx2tf's do in a swish.
+"""Removes casts to the same type, resizes to the same size, a ReLU behind another, and factors that cancel.
 
 In integers each would round again, and they hide the activation from the passes that know it.
 """
@@ -6,10 +6,13 @@ In integers each would round again, and they hide the activation from the passes
 from __future__ import annotations
 
 from collections.abc import Set
+from functools import reduce
 
 from qtool.model import Array, Graph, Model, Operator, Tensor
+from qtool.operators import EVERYTHING, Range, Trait, has_trait, record_of
 from qtool.transforms.canonicalize.fuse import affine_step
 from qtool.transforms.editing import prune, redirect_readers
+from qtool.transforms.useful_ranges import clamp, hull, keeps_values, possible_outputs
 
 
 def drop_loop_casts(model: Model, keep: Set[Tensor]) -> None:
@@ -27,8 +30,10 @@ def drop_loop_casts(model: Model, keep: Set[Tensor]) -> None:
 def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     multiples: dict[Tensor, dict[Tensor, Array]] = {}  # of which earlier tensors each is a multiple, and by how much
     substitutes: dict[Tensor, Tensor] = {}
+    idle_clamps = _idle_clamps(graph)
     for op in graph.operators:
-        if _keeps_its_size(op) and op.outputs[0] not in keep and op.outputs[0] not in graph.outputs:
+        is_idle = op in idle_clamps or _keeps_its_size(op)
+        if is_idle and op.outputs[0] not in keep and op.outputs[0] not in graph.outputs:
             substitutes[op.outputs[0]] = substitutes.get(op.operand(0), op.operand(0))
         if not (step := affine_step(op)) or (result := op.outputs[0]) in keep:
             continue
@@ -42,6 +47,22 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     if substitutes:
         redirect_readers(graph, substitutes)
         prune(graph)
+
+
+def _idle_clamps(graph: Graph) -> set[Operator]:
+    """Those whose input an earlier clamp holds within their limits, whatever the data."""
+    bounds: dict[Tensor, Range] = {}
+    idle = set()
+    for op in graph.operators:
+        reach = EVERYTHING
+        if keeps_values(op) or has_trait(op, Trait.CLAMPS):
+            sources = (bounds.get(op.operand(position), EVERYTHING) for position in record_of(op).data_inputs(op))
+            reach = reduce(hull, sources, (0.0, 0.0))
+        result = clamp(reach, possible_outputs(op)) if has_trait(op, Trait.CLAMPS | Trait.FUSES_ACTIVATION) else reach
+        if has_trait(op, Trait.CLAMPS) and result == reach:
+            idle.add(op)
+        bounds |= {tensor: result for tensor in op.outputs if tensor.dtype == "float32"}
+    return idle
 
 
 def _keeps_its_size(op: Operator) -> bool:

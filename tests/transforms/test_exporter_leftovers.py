@@ -1,0 +1,43 @@
+"""What exporters leave behind: biases with several axes, and clamps that do nothing."""
+
+import numpy as np
+import pytest
+
+from tests.support.builder import Builder
+from tests.support.delegate import undelegated
+from tests.support.quantizing import kinds, trial
+
+
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+@pytest.mark.parametrize("mode", ["int8", "int16", "dynamic", "weight-only"])
+@pytest.mark.parametrize("layer", [lambda b, x: b.conv(x, 8), lambda b, x: b.dense(x, 8)])
+def test_a_bias_with_several_axes_is_quantized(tmp_path, layer, mode, effort):
+    b = Builder()
+    model = b.model(layer(b, b.input((1, 6, 6, 8))))
+    next(model.operators()).operand(2).shape = (1, 1, 1, 8)
+    result = trial(tmp_path, model, b.samples(), mode=mode, effort=effort)
+    assert result.sqnr > 30
+    assert mode == "int16" or undelegated(result.model) == []
+
+
+def clamped_twice(first, second, between=lambda b, x: x):
+    b = Builder()
+    y = between(b, b.conv(b.input((1, 6, 6, 4)), 8, activation=first))
+    return b.model(b.conv(b.op(second, [y]), 4)), [5 * np.float32(each) for each in b.samples()]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "between", "stays"),
+    [
+        ("RELU6", "RELU", lambda b, x: x, False),
+        ("RELU", "RELU", lambda b, x: b.op("CONCATENATION", [x, x], (1, 6, 6, 16), axis=3), False),
+        ("RELU", "RELU6", lambda b, x: x, True),
+        ("RELU_N1_TO_1", "RELU", lambda b, x: x, True),
+        ("RELU", "RELU", lambda b, x: b.op("CONCATENATION", [x, b.op("NEG", [x])], (1, 6, 6, 16), axis=3), True),
+        ("RELU", "RELU", lambda b, x: b.op("MINIMUM", [x, np.linspace(-3, 3, 8)]), True),
+    ],
+)
+def test_a_clamp_goes_only_if_it_can_do_nothing(tmp_path, first, second, between, stays):
+    result = trial(tmp_path, *clamped_twice(first, second, between), mode="weight-only")
+    assert (second in kinds(result.model)) == stays
+    assert result.sqnr > 35
