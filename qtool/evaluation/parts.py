@@ -111,7 +111,8 @@ def ends_in_linear_layer(graph: Graph, tensor: Tensor, moves: Trait = Trait.RESH
     producers = graph.producers()
     op = producers.get(tensor)
     while op and op.activation == "NONE" and has_trait(op, moves | Trait.CONVERTS | Trait.ARITHMETIC):
-        op = next(filter(None, (producers.get(source) for source in op.operands if source.size == tensor.size)), None)
+        whole = [source for source in op.operands if source.size == op.outputs[0].size]
+        op = next(filter(None, map(producers.get, op.operands[:1] if has_trait(op, moves) else whole)), None)
     return op is not None and record_of(op).is_layer and op.activation == "NONE"
 
 

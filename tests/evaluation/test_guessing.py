@@ -3,7 +3,7 @@ import pytest
 
 import qtool
 from tests.support.builder import Builder
-from tests.support.vision_models import answering, yolo_rows
+from tests.support.vision_models import answering, measured, yolo_rows
 
 RANDOM = np.random.default_rng(0)
 
@@ -33,6 +33,18 @@ def answer_span():
     return b.model(b.op("RESHAPE", [start, [1, 64]], (1, 64))), b.samples(16)
 
 
+def per_pixel(weights, finish=lambda b, x: x, side=4):
+    """A 1x1 layer on a coarse picture, enlarged. Each coarse pixel has one bright colour."""
+    b, channels = Builder(), len(weights)
+    layer = b.conv(b.input((1, side, side, 3)), channels, 1, weights=np.float32(weights)[:, None, None])
+    enlarged = b.op("RESIZE_BILINEAR", [layer, [64, 64]], (1, 64, 64, channels))
+    return b.model(finish(b, enlarged)), np.eye(3, dtype=np.float32)[RANDOM.integers(3, size=(16, side, side))]
+
+
+CLASSES = 12 * np.eye(5, 3) - 2
+TWO_CLASSES = [[9, -9, 9], [-9, 9, -9]]
+
+
 def constant(values):
     return answering(values), np.float32(RANDOM.random((4, 32, 32, 3)))
 
@@ -41,6 +53,23 @@ MODELS = {
     "many classes": ("classify", lambda: linear(np.eye(50), 8 * np.eye(50) + RANDOM.normal(size=(50, 50)))),
     "two classes": ("classify", lambda: linear(np.outer([1, -0.9], np.ones(4)), RANDOM.normal(size=(32, 4)))),
     "features": ("embed", pooled),
+    "logits of each pixel": ("segment", lambda: per_pixel(CLASSES)),
+    "two logits of each pixel": ("segment", lambda: per_pixel(TWO_CLASSES)),
+    "probabilities of each pixel": ("segment", lambda: per_pixel(CLASSES, lambda b, x: b.op("SOFTMAX", [x], beta=1.0))),
+    "classes first": (
+        "segment",
+        lambda: per_pixel(CLASSES, lambda b, x: b.op("TRANSPOSE", [x, [0, 3, 1, 2]], (1, 5, 64, 64))),
+    ),
+    "the class of each pixel": (
+        "segment",
+        lambda: per_pixel(CLASSES, lambda b, x: b.op("ARG_MAX", [x, 3], (1, 64, 64), "int32", output_type="int32")),
+    ),
+    "a picture": (None, lambda: per_pixel(20 * np.eye(3) - 2 + [[20], [0], [0]] * np.eye(1, 3))),
+    "motions": (None, lambda: per_pixel([[9, -9, 0], [0, 9, -9]])),
+    "heat maps": (None, lambda: per_pixel(np.eye(5, 3))),
+    "a detector's heat maps": (None, lambda: per_pixel(CLASSES - 15)),
+    "a map of features": (None, lambda: per_pixel(CLASSES, side=64)),
+    "a matte": (None, lambda: per_pixel(TWO_CLASSES[:1], lambda b, x: b.op("LOGISTIC", [x]))),
     "a flattened mask": (None, flat_mask),
     "the start of an answer": (None, answer_span),
     "boxes": ("detect", lambda: constant(yolo_rows([(0.5, 0.5, 0.2, 0.2, 0.9, 0)]))),
@@ -72,3 +101,14 @@ def test_only_classes_get_a_top_1(kind, said, cli, tmp_path):
 
     assert said in text
     assert "Same top-1" not in text
+
+
+def test_a_class_that_is_only_a_speck_hardly_counts_in_the_estimated_loss():
+    wanted = np.repeat([0, 1, 2, 3], [500, 300, 222, 2])
+
+    def loss(changed):
+        got = np.where(np.isin(np.arange(1024), changed), 0, wanted)
+        return measured("segment", *([[np.int32(each).reshape(1, 32, 32)]] for each in (wanted, got))).loss()
+
+    assert loss([1022, 1023]) < 0.03
+    assert loss(range(800, 1022)) > 0.3

@@ -16,6 +16,7 @@ from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.detector import Detector
 from qtool.evaluation.tasks.detectors import find_detector, post_processor
 from qtool.evaluation.tasks.regress import has_channels_first
+from qtool.evaluation.tasks.segment import looks_like_classes
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.evaluation.tasks.transcribe import looks_like_ctc
 from qtool.model import Array, Graph, Model, Tensor
@@ -108,13 +109,24 @@ def _by_graph(model: Model, options: TaskOptions) -> str | None:
 
 
 def _detector(graph: Graph, options: TaskOptions) -> Detector | None:
-    size = options.image_size(graph) if any(len(tensor.shape) == 4 for tensor in graph.inputs) else None
+    size = _image_size(graph, options)
     return find_detector(graph, options.answers(graph), options.postprocessing(graph), size) if size else None
 
 
+def _image_size(graph: Graph, options: TaskOptions) -> tuple[int, int] | None:
+    return options.image_size(graph) if any(len(tensor.shape) == 4 for tensor in graph.inputs) else None
+
+
 def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequence[Array]) -> str | None:
-    """The task of one output that is a row of numbers, or has one for each token."""
-    tensor, first = graph.outputs[position], samples[0]
+    """The task of one output that is a row of numbers, or has one for each token or pixel."""
+    tensor, first, size = graph.outputs[position], samples[0], _image_size(graph, options)
+    postprocessing = options.postprocessing(graph)
+    if (
+        size
+        and postprocessing.functions.get(position) != "sigmoid"
+        and looks_like_classes(graph, tensor, samples, size)
+    ):
+        return "segment"
     if first.dtype.kind != "f" or not first.size:
         return None
     if is_for_each_token(graph, tensor):  # a last normalization marks an encoder's features
@@ -125,7 +137,7 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     if any(each.shape != first.shape for each in samples):
         return None
     width = first.size // len(first) if first.ndim > 1 else first.size
-    step, postprocessing = last_step(graph, tensor), options.postprocessing(graph)
+    step = last_step(graph, tensor)
     is_masked = any(map(has_masks, samples))  # that would pass for an offset, or for another unit
     if width not in (1, *first.shape):
         is_open = position not in postprocessing.functions and ends_in_linear_layer(graph, tensor, Trait.REORDERS)

@@ -11,18 +11,80 @@ import numpy as np
 
 from qtool.data import SampleSet
 from qtool.evaluation.metric import Outputs, percent
+from qtool.evaluation.parts import ends_in_linear_layer
+from qtool.evaluation.postprocessing import FUNCTIONS, last_step
 from qtool.evaluation.tasks.presence import PresenceTask, present
 from qtool.evaluation.tasks.task import Answer, Figure, kappa
 from qtool.evaluation.tasks.truth import Labels, photos_of
-from qtool.model import Array, Model
+from qtool.model import Array, Graph, Model, Tensor
+from qtool.operators import Trait
 
 _MOST_CLASSES = 1 << 16
 _CHANCE = 0.1  # of the IoU, and of Cohen's kappa
+_RARE_SHARE = 0.05  # of the foreground
+_SHORTEST_SIDE, _MOST_STRETCH = 16, 0.1
+_COLOURS = 3
+_LARGEST_LOGIT = 100
+_CONFIDENT, _COHERENT = 0.8, 0.9  # a typical pixel's highest probability, and the share of neighbours with one class
 
 
 class Overlap(NamedTuple):
     counts: Array  # for each class: its true pixels, those that the model gives it, and those in both
     is_present: bool
+
+
+class _Axes(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    channels_first: bool
+
+
+def _axes(shape: tuple[int, ...], image_size: tuple[int, int]) -> _Axes:
+    """A mask has the input's proportions."""
+    if len(shape) == 3:
+        return _Axes(shape[1], shape[2], 1, False)
+    last, first = _Axes(shape[1], shape[2], shape[3], False), _Axes(shape[2], shape[3], shape[1], True)
+    return min(last, first, key=lambda axes: _stretch(axes, image_size))
+
+
+def _stretch(axes: _Axes, image_size: tuple[int, int]) -> float:
+    width, height = image_size
+    return abs(math.log(max(axes.width, 1) * height / (max(axes.height, 1) * width)))
+
+
+def looks_like_classes(graph: Graph, tensor: Tensor, samples: Sequence[Array], image_size: tuple[int, int]) -> bool:
+    """Whether each pixel gets one of several classes, in patches. The SQNR says little about how many of them change.
+
+    A single score for each pixel does not count: it may be a matte, a depth or a picture, whose values matter.
+    """
+    if any(values.ndim not in (3, 4) or not values.size for values in samples):
+        return False
+    axes = _axes(samples[0].shape, image_size)
+    if min(axes.height, axes.width) < _SHORTEST_SIDE or _stretch(axes, image_size) > _MOST_STRETCH:
+        return False
+    if axes.channels == 1:
+        masks = [values[0].squeeze() for values in samples] if last_step(graph, tensor) == "ARG_MAX" else []
+    else:
+        maps = [np.moveaxis(values[0], 0, -1) if axes.channels_first else values[0] for values in samples]
+        masks = [scores.argmax(-1) for scores in maps] if _are_class_scores(graph, tensor, maps) else []
+    is_varied = any(np.ptp(mask) for mask in masks)
+    return is_varied and bool(np.mean([(mask[1:] == mask[:-1]).mean() for mask in masks]) > _COHERENT)
+
+
+def _are_class_scores(graph: Graph, tensor: Tensor, maps: Sequence[Array]) -> bool:
+    rows = np.concatenate([scores[::4, ::4].reshape(-1, scores.shape[-1]) for scores in maps])
+    if rows.dtype.kind != "f" or not np.abs(rows).max() < _LARGEST_LOGIT:
+        return False
+    if rows.min() >= 0:
+        return np.allclose(rows.sum(1), 1, atol=0.01) and bool(np.median(rows.max(1)) > _CONFIDENT)
+    is_open = ends_in_linear_layer(graph, tensor, Trait.REORDERS | Trait.PER_CHANNEL)
+    # Colours and motions have so few channels too, but only logits move against each other.
+    is_balanced = rows.sum(1).var() < 0.1 * rows.var(0).sum()
+    says_yes = np.median(rows.max(1)) > 0  # unlike a detector's heat maps
+    are_logits = is_open and says_yes and (is_balanced or rows.shape[1] > _COLOURS)
+    is_confident = np.median(FUNCTIONS["softmax"](rows).max(1)) > _CONFIDENT
+    return bool(is_confident and (are_logits or last_step(graph, tensor) == "LOG_SOFTMAX"))
 
 
 class Segment(PresenceTask):
@@ -62,6 +124,14 @@ class Segment(PresenceTask):
         figures = {"iou": round(float(shares.mean()), 4)} if shares.size else {}
         return figures | {"pixels": percent(int(both.sum()), int(wanted.sum()))}
 
+    def estimate_loss(self, records: Sequence[Any]) -> float:
+        """A class that the samples barely show is a doubtful speck, and would do as the others do where it is meant."""
+        wanted, got, both = _totals(records)
+        if len(wanted) <= 2 or not wanted[1:].any():
+            return super().estimate_loss(records)
+        weights = np.minimum(wanted, _RARE_SHARE * wanted[1:].sum())
+        return 1 - float(np.average(both / np.maximum(wanted + got - both, 1), weights=weights))
+
     def change(self, reference: Outputs, actual: Outputs) -> float:
         changed = self._classes(actual, reference) != self._classes(reference, reference)
         return float(changed.mean()) * self.is_present(reference)
@@ -96,18 +166,13 @@ class Segment(PresenceTask):
         content = (Path(mask.path).read_bytes() for mask in masks)
         return Labels(sets, lambda index: [mask.read for mask in masks[index * batch : (index + 1) * batch]], content)
 
-    def _axes(self, shape: tuple[int, ...]) -> tuple[int, int, int, bool]:
-        """Height, width and channels, and whether the channels come first. A mask has the input's proportions."""
-        if len(shape) == 3:
-            return shape[1], shape[2], 1, False
-        width, height = self.image_size
-        last, first = (abs(math.log(max(w, 1) * height / (max(h, 1) * width))) for h, w in (shape[1:3], shape[2:]))
-        return (shape[2], shape[3], shape[1], True) if first < last else (shape[1], shape[2], shape[3], False)
+    def _axes(self, shape: tuple[int, ...]) -> _Axes:
+        return _axes(shape, self.image_size)
 
     def _count(self, reference: Outputs) -> int | None:
         """Of classes; None where the model returns their numbers."""
         values = reference[self._position]
-        channels = self._axes(values.shape)[2]
+        channels = self._axes(values.shape).channels
         return channels if channels > 1 else 2 if values.dtype.kind in "fb" else None
 
     def _classes(self, outputs: Outputs, reference: Outputs) -> Array:
