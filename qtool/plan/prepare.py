@@ -47,7 +47,7 @@ from qtool.transforms.joins import delay_joins, unlike_joins
 from qtool.transforms.layers import flatten_biases
 from qtool.transforms.legalize.float16_limits import fit_float16
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
-from qtool.transforms.legalize.spellings import legalize
+from qtool.transforms.legalize.spellings import computed_dense_as_matmuls, legalize
 from qtool.transforms.legalize.tile_as_resize import tile_as_resize
 from qtool.transforms.legalize.unroll_loops import unroll_loops
 from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL, window_values
@@ -169,6 +169,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         use_channels_last(graph, stats, matches.keep, set(named.values()))
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
+        computed_dense_as_matmuls(graph, lambda op: target.refusal(op, precision) is None)
         pad_pools_with_zeros(graph)
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:

@@ -1,4 +1,4 @@
-"""What exporters leave behind: biases with several axes, and clamps that do nothing."""
+"""What exporters leave behind: biases with several axes, clamps that do nothing, and attention as a dense layer."""
 
 import numpy as np
 import pytest
@@ -40,4 +40,24 @@ def clamped_twice(first, second, between=lambda b, x: x):
 def test_a_clamp_goes_only_if_it_can_do_nothing(tmp_path, first, second, between, stays):
     result = trial(tmp_path, *clamped_twice(first, second, between), mode="weight-only")
     assert (second in kinds(result.model)) == stays
+    assert result.sqnr > 35
+
+
+def one_head_of_attention():
+    b = Builder()
+    x = b.input((1, 12, 16))
+    queries, keys = b.dense(x, 16), b.op("RESHAPE", [b.dense(x, 16), [12, 16]], (12, 16))
+    return b.model(b.op("FULLY_CONNECTED", [queries, keys, None], (1, 12, 12), keep_num_dims=True)), b.samples()
+
+
+@pytest.mark.parametrize("target", ["npu", "tflite-micro", "ethos-u"])
+def test_a_dense_layer_with_computed_weights_becomes_integer(tmp_path, target):
+    result = trial(tmp_path, *one_head_of_attention(), target=target)
+    assert result.wide == {}
+    assert result.sqnr > 30
+
+
+def test_xnnpack_takes_a_dense_layer_with_computed_weights(tmp_path):
+    result = trial(tmp_path, *one_head_of_attention(), mode="dynamic")
+    assert undelegated(result.model) == []
     assert result.sqnr > 35

@@ -45,6 +45,22 @@ def matmuls_as_dense(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None
     splice(graph, spelled)
 
 
+def computed_dense_as_matmuls(graph: Graph, runs: Callable[[Operator], bool]) -> None:
+    """Converters write one head of attention as a FULLY_CONNECTED, which neither integers nor XNNPACK can take."""
+
+    def spelled(op: Operator) -> list[Operator] | None:
+        if op.kind != "FULLY_CONNECTED" or op.input(2) or op.activation != "NONE":
+            return None
+        rows, weights, result = op.operand(0), op.operand(1), op.outputs[0]
+        is_plain = len(rows.shape) > 1 and result.declared_shape[:-1] == rows.declared_shape[:-1]
+        if rows.is_constant or weights.is_constant or weights.dtype != "float32" or not is_plain:
+            return None
+        product = Operator("BATCH_MATMUL", [rows, weights], op.outputs, {"adj_y": True})
+        return [product] if rows.shape[-1:] == weights.shape[1:] and runs(product) else None
+
+    splice(graph, spelled)
+
+
 def repeat_slopes(graph: Graph) -> None:
     """PyTorch's PReLU has one slope by default. The GPU declines that, and TensorFlow Lite 2.14 miscomputes it."""
     for op in (op for op in graph.operators if op.kind == "PRELU" and is_float_constant(op.operand(1))):
