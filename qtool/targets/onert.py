@@ -13,9 +13,11 @@ from qtool.runtime import runtimes
 from qtool.targets.finding import Finding
 from qtool.targets.kernels import kernel_table
 from qtool.targets.one import OneScheme
+from qtool.targets.quirks import Quirk, broadcasts_many_axes, has_many_axes, is_grouped, shared_quirks
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
 from qtool.transforms.editing import redirect_readers, reduced_axes, reshape, splice
+from qtool.transforms.legalize import fewer_axes, pieces, windows
 from qtool.transforms.legalize.arithmetic import prelu_as_sum
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import flatten_dense, legalize
@@ -46,6 +48,30 @@ _KERNELS = kernel_table(
 )
 
 
+def _drops_odd_axes(op: Operator) -> bool:
+    """Of four, it can drop height and width. Any reduction but MEAN can also drop the last, or all but one."""
+    if len(op.operand(0).shape) != 4 or op.options.get("keep_dims") or not (axes := reduced_axes(op)):
+        return False
+    return axes != [1, 2] and (op.kind == "MEAN" or (axes != [3] and len(axes) < 3))
+
+
+_REDUCTIONS, _FOUR_AXES = "MEAN REDUCE_MAX REDUCE_PROD SUM", "onert runs {kind} correctly on at most four axes"
+_QUIRKS = (
+    *(quirk for quirk in shared_quirks("onert") if quirk.kinds == "STRIDED_SLICE"),
+    Quirk("CONV_2D", is_grouped, "onert computes a grouped CONV_2D wrongly", windows.split_groups),
+    Quirk(_REDUCTIONS, _drops_odd_axes, "onert needs keep_dims for a {kind} over these axes", fewer_axes.reduction),
+    Quirk(_REDUCTIONS, has_many_axes, _FOUR_AXES, fewer_axes.reduction),
+    Quirk("BATCH_MATMUL", has_many_axes, _FOUR_AXES, fewer_axes.matrix_product),
+    Quirk("MAXIMUM MINIMUM SQUARED_DIFFERENCE", has_many_axes, _FOUR_AXES, fewer_axes.elementwise),
+    Quirk("FLOOR_DIV", broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise),
+    Quirk("PAD PADV2", has_many_axes, _FOUR_AXES, fewer_axes.padding),
+    Quirk("SLICE", has_many_axes, _FOUR_AXES, pieces.plain_slice),
+    Quirk(
+        "STRIDED_SLICE", lambda op: len(op.operand(0).shape) > 5, "onert slices at most five axes", pieces.plain_slice
+    ),
+)
+
+
 def _dropped_axes(view: OperatorView) -> Iterator[Finding]:
     if view.op.kind == "FULLY_CONNECTED" and len(view.op.outputs[0].shape) > 2:
         message = "onert ignores keep_num_dims, so later operators get this tensor with two axes"
@@ -60,6 +86,7 @@ class Onert(OneScheme):
     modes = ("uint8", "weight-only")
     wider_types = ("float32",)
     kernels = _KERNELS
+    quirks = _QUIRKS
     miscomputed: ClassVar = {
         "SUM": ("uint8",),
         "SPLIT_V": ("float32", "uint8"),
@@ -91,12 +118,6 @@ class Onert(OneScheme):
     def operand_fault(self, op: Operator, precision: str) -> str | None:
         shape = op.operands[0].shape if op.operands else ()
         match op.kind:
-            case "CONV_2D" if shape[-1:] != op.operand(1).shape[-1:]:
-                return "onert computes a grouped CONV_2D wrongly"
-            case "MEAN" if len(shape) == 4 and not op.options.get("keep_dims") and not _over_image(op):
-                return "onert needs keep_dims for a MEAN of four axes, unless it is over height and width"
-            case "SUM" | "REDUCE_MAX" if len(shape) == 4 and len(op.outputs[0].shape) == 3 and reduced_axes(op) != [3]:
-                return f"onert needs keep_dims for a {op.kind} over any one of four axes but the last"
             case "BATCH_MATMUL" if op.operand(0).is_constant:
                 return "onert needs a computed first operand in BATCH_MATMUL"
             case "RESIZE_BILINEAR" if precision == "int8" and op.options.get("half_pixel_centers"):
@@ -109,13 +130,11 @@ class Onert(OneScheme):
                 return "onert needs the new shape of a RESHAPE as an operand"
             case "SELECT" | "SELECT_V2" if op.outputs[0].dtype == "int32":
                 return f"onert has no int32 kernel for {op.kind}"
-            case "PAD" | "PADV2" if len(shape) > 4:
-                return "onert pads at most four axes"
-        if has_trait(op, Trait.COMPARES) and len(op.outputs[0].shape) > 4 and shape != op.operand(1).shape:
+        if has_trait(op, Trait.COMPARES) and broadcasts_many_axes(op):
             return f"onert broadcasts {op.kind} wrongly over more than four axes"
         if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") and op.activation in ("TANH", "SIGN_BIT"):
             return f"onert has no fused {op.activation}"
-        return None
+        return super().operand_fault(op, precision)
 
     def lower(self, graph: Graph, mode: str, stats: Statistics, keep: Set[Tensor]) -> None:
         def runs(op: Operator) -> bool:
@@ -157,7 +176,3 @@ def _overwritten_outputs(graph: Graph) -> list[Tensor]:
 
 def _can_be_copied(output: Tensor) -> bool:
     return output.declared_shape.count(-1) < 2  # a RESHAPE infers only one axis
-
-
-def _over_image(op: Operator) -> bool:
-    return not op.operand(1).is_constant or reduced_axes(op) == [1, 2]

@@ -7,7 +7,10 @@ import qtool
 from qtool.targets.equivalents import EQUIVALENTS
 from qtool.transforms.legalize.lowering import Lowering
 from tests.support.builder import Builder
+from tests.support.device_cases import FIVE_AXES, FORMS, binary, convolution, product, reduction
 from tests.support.devices import fidelity, left_on_cpu, outputs
+from tests.support.litert import sqnr
+from tests.support.operator_cases import build
 from tests.support.quantizing import kinds, noise_for
 from tests.support.transforming import transformed
 
@@ -149,6 +152,26 @@ def test_what_onert_lacks_is_replaced_and_check_says_so(name):
     assert "qtool quantize --target onert" in finding["remedy"]
     result = qtool.quantize(model, arrays, target="onert").model
     assert fidelity(model, result, arrays, "onert") > 35
+
+
+WRONG_ON_ONERT = {
+    "groups": convolution("CONV_2D", IMAGE, 6, groups=2),
+    "ellipsis": FORMS["cmsis-nn", "int8"]["ellipsis"],
+    "five axes sliced": lambda b: b.op("SLICE", [b.x(FIVE_AXES), [0, 1, 0, 0, 0], [1, 1, 3, 2, 4]], (1, 1, 3, 2, 4)),
+    "five axes compared": binary("MAXIMUM", FIVE_AXES, FIVE_AXES),
+    "five axes multiplied": product((2, 2, 2, 4, 8), (2, 2, 2, 8, 4)),
+    "five axes summed": reduction("SUM", FIVE_AXES, 1),
+    "last axes summed": reduction("SUM", (1, 3, 4, 5), 2, 3),
+}
+
+
+@pytest.mark.parametrize("mode", ["uint8", "weight-only"])
+@pytest.mark.parametrize("name", WRONG_ON_ONERT)
+def test_what_onert_gets_wrong_is_found_and_mended(name, mode):
+    model, arrays = build(WRONG_ON_ONERT[name])
+    assert not qtool.check(model, target="onert")["ok"]
+    result = qtool.quantize(model, arrays, target="onert", mode=mode, effort="fast").model
+    assert sqnr(outputs(model, arrays, "builtin"), outputs(result, arrays, "onert")) > 30
 
 
 @pytest.mark.parametrize("mode", ["uint8", "weight-only"])

@@ -1,4 +1,4 @@
-"""What exporters leave behind: biases with several axes, clamps that do nothing, and attention as a dense layer."""
+"""What exporters leave behind: odd biases, idle clamps, attention as a dense layer, and arithmetic on constants."""
 
 import numpy as np
 import pytest
@@ -61,3 +61,14 @@ def test_xnnpack_takes_a_dense_layer_with_computed_weights(tmp_path):
     result = trial(tmp_path, *one_head_of_attention(), mode="dynamic")
     assert undelegated(result.model) == []
     assert result.sqnr > 35
+
+
+@pytest.mark.parametrize("options", [{"target": "tflite-micro"}, {"target": "npu"}, {"mode": "int8"}])
+def test_a_table_of_sines_is_computed_ahead_for_integers(tmp_path, options):
+    b = Builder()
+    periods = b.op("POW", [100.0, b.op("FLOOR_DIV", [np.arange(16.0), 8.0])])
+    positions = b.op("SIN", [b.op("DIV", [50 * np.arange(12.0).reshape(1, 12, 1), periods])])
+    x = b.op("ADD", [b.input((1, 12, 16)), positions])
+    result = trial(tmp_path, b.model(b.dense(x, 300)), b.samples(), **options)
+    assert not {"POW", "DIV", "SIN"}.intersection(kinds(result.model))
+    assert result.sqnr > 30

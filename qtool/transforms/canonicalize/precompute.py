@@ -11,7 +11,9 @@ from qtool.operators import Trait, has_trait
 from qtool.transforms.canonicalize.infer_shapes import MAX_FOLDED, Probe
 from qtool.transforms.cut import needed_for
 from qtool.transforms.editing import prune, redirect_readers
+from qtool.transforms.useful_ranges import keeps_values
 
+_SPARE_SHARE = 0.05  # of all the constants' bytes
 _NOT_CONSTANT = Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE | Trait.CONVERTS
 
 
@@ -33,12 +35,16 @@ def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], m
     graph.tidy()
 
 
-def fold_tables(model: Model, probe: Probe, keep: Set[Tensor]) -> None:
-    """Each result that is no larger than the constants that only it needs, such as resized position embeddings."""
+def fold_tables(model: Model, probe: Probe, keep: Set[Tensor], for_integers: bool = False) -> None:
+    """Each result that is no larger than the constants that only it needs, such as resized position embeddings.
+
+    Integers would round every step of a table of sines, if they have the kernels. So for them the file may grow.
+    """
     users: defaultdict[Buffer | None, set[Operator]] = defaultdict(set)
     for op in model.operators():
         for tensor in op.operands:
             users[tensor.data].add(op)
+    spare = for_integers * int(_SPARE_SHARE * sum(data.nbytes for data in users if data))
     for graph in model.graphs:
         computed: dict[Tensor, Operator] = {}
         for op in graph.operators:
@@ -50,9 +56,11 @@ def fold_tables(model: Model, probe: Probe, keep: Set[Tensor]) -> None:
         folded = {}
         for result in dict.fromkeys(tensor for op in others for tensor in op.operands if tensor in computed):
             steps = [op for op in needed_for(graph, [result]) if op.outputs]
-            freed = {t.data for op in steps for t in op.operands if t.data and users[t.data] <= set(steps)}
-            if (table := _result_of(steps, result, probe, sum(data.nbytes for data in freed))) is not None:
+            own = {t.data for op in steps for t in op.operands if t.data and users[t.data] <= set(steps)}
+            freed, computes = sum(data.nbytes for data in own), not all(map(keeps_values, steps))
+            if (table := _result_of(steps, result, probe, freed + computes * spare)) is not None:
                 folded[result] = table
+                spare -= max(stored_bytes(table.dtype, table.size) - freed, 0)
         if folded:
             redirect_readers(graph, folded)
             prune(graph)
