@@ -162,7 +162,8 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     flatten_biases(model)
     drop_loop_casts(model, matches.keep)
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
-    fold_tables(model, probe, matches.keep, settings.is_static and (wants_integers or settings.keeps_layers))
+    stays_integer = wants_integers or (settings.is_static and settings.keeps_layers)
+    fold_tables(model, probe, matches.keep, may_grow=stays_integer or target.static_memory)
     for graph in model.graphs:
         # An adaptive pool is recognized only once its indices and masks are constants, and then they go.
         fold_indices(graph, probe, runs, max([MAX_FOLDED, *map(window_values, graph.operators)]))

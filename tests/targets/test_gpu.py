@@ -6,7 +6,8 @@ import pytest
 import qtool
 from qtool.errors import GateError, UsageError
 from qtool.runtime import gpu
-from qtool.targets import gpu_hazards
+from qtool.targets import TARGETS, gpu_hazards
+from qtool.transforms.statistics import Statistics
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.devices import outputs
@@ -169,3 +170,11 @@ def test_a_loss_that_only_a_cpu_would_have_is_told(outlier, warns):
 
     assert report["sqnr_db"] > 30
     assert any("On a CPU" in warning for warning in report["warnings"]) == warns
+
+
+def test_an_operator_that_loses_its_fifth_axis_loses_the_version_for_it():
+    model, _ = build(lambda b: b.op("SUB", [b.x((1, 2, 3, 2, 4)), b.y((1, 1, 3, 2, 4))]))
+    next(model.operators()).version = 3
+    graph, stats = model.graphs[0], Statistics()
+    TARGETS["gpu"].lower(graph, "dynamic", stats, set())
+    assert [op.version for op in graph.operators if op.kind == "SUB"] == [1]

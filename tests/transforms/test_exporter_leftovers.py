@@ -63,8 +63,10 @@ def test_xnnpack_takes_a_dense_layer_with_computed_weights(tmp_path):
     assert result.sqnr > 35
 
 
-@pytest.mark.parametrize("options", [{"target": "tflite-micro"}, {"target": "npu"}, {"mode": "int8"}])
-def test_a_table_of_sines_is_computed_ahead_for_integers(tmp_path, options):
+@pytest.mark.parametrize(
+    "options", [{"target": "tflite-micro"}, {"target": "npu"}, {"target": "gpu"}, {"mode": "int8"}]
+)
+def test_a_table_of_sines_is_computed_ahead_for_a_device(tmp_path, options):
     b = Builder()
     periods = b.op("POW", [100.0, b.op("FLOOR_DIV", [np.arange(16.0), 8.0])])
     positions = b.op("SIN", [b.op("DIV", [50 * np.arange(12.0).reshape(1, 12, 1), periods])])

@@ -35,16 +35,16 @@ def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], m
     graph.tidy()
 
 
-def fold_tables(model: Model, probe: Probe, keep: Set[Tensor], for_integers: bool = False) -> None:
+def fold_tables(model: Model, probe: Probe, keep: Set[Tensor], may_grow: bool = False) -> None:
     """Each result that is no larger than the constants that only it needs, such as resized position embeddings.
 
-    Integers would round every step of a table of sines, if they have the kernels. So for them the file may grow.
+    Integers would round every step of a table of sines, and devices refuse some. For them the file `may_grow` a little.
     """
     users: defaultdict[Buffer | None, set[Operator]] = defaultdict(set)
     for op in model.operators():
         for tensor in op.operands:
             users[tensor.data].add(op)
-    spare = for_integers * int(_SPARE_SHARE * sum(data.nbytes for data in users if data))
+    spare = may_grow * int(_SPARE_SHARE * sum(data.nbytes for data in users if data))
     for graph in model.graphs:
         computed: dict[Tensor, Operator] = {}
         for op in graph.operators:

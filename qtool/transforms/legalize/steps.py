@@ -10,7 +10,7 @@ import numpy as np
 
 from qtool.model import Operator, Tensor, constant
 from qtool.model.names import readable
-from qtool.operators import Range
+from qtool.operators import Range, record_of
 from qtool.transforms.editing import Shape, reduced_shape, resized
 from qtool.transforms.layers import with_values
 from qtool.transforms.statistics import Statistics
@@ -47,7 +47,10 @@ class Steps:
         result = self._result(self.op.kind, shape, original)
         if original in self.stats.floors:
             self.stats.floors[result] = self.stats.floors[original]
-        self.operators.append(self.op.replace(inputs=list(inputs), outputs=[result], options=self.op.options | options))
+        step = self.op.replace(inputs=list(inputs), outputs=[result], options=self.op.options | options)
+        if result.dtype == "float32" and len(shape) <= MOST_AXES < len(original.shape) and not record_of(step).weights:
+            step.version = 1  # its own stood for five axes, and a GPU goes by that
+        self.operators.append(step)
         return result
 
     def integers(self, values: Any) -> Tensor:
