@@ -50,6 +50,7 @@ from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import computed_dense_as_matmuls, legalize
 from qtool.transforms.legalize.tile_as_resize import tile_as_resize
 from qtool.transforms.legalize.unroll_loops import unroll_loops
+from qtool.transforms.legalize.volumes import flatten_volumes
 from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL, window_values
 from qtool.transforms.patterns.curves import ACTIVATIONS
 from qtool.transforms.patterns.matcher import Context, replace_patterns
@@ -170,6 +171,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         use_channels_last(graph, stats, matches.keep, set(named.values()))
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
+        flatten_volumes(graph, stats, matches.keep)
         computed_dense_as_matmuls(graph, lambda op: target.refusal(op, precision) is None)
         pad_pools_with_zeros(graph)
         dilate_convolutions(graph, matches.keep)

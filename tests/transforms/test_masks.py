@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+import qtool
 from qtool.transforms.canonicalize.tame_masks import tame_masks
 from qtool.transforms.useful_ranges import useful_ranges
 from tests.support.builder import Builder
+from tests.support.devices import fidelity
 from tests.support.quantizing import noise_for, trial
 from tests.support.transforming import observe, transformed
 
@@ -67,3 +69,22 @@ def test_a_range_ends_where_its_reader_saturates(kind, low, high):
     assert useful_ranges(model.graphs[0], stats, lambda _: "int8")[x] == (low, high)
     model.graphs[0].outputs.append(x)
     assert useful_ranges(model.graphs[0], stats, lambda _: "int8")[x] == stats.ranges[x]
+
+
+def test_a_mask_that_is_cast_to_bool_runs_on_a_microcontroller():
+    b = Builder()
+    features, mask = b.dense(b.input((1, 8, 8)), 8), b.input((1, 8, 8), "int32")
+    model = b.model(b.op("SELECT_V2", [b.op("CAST", [mask], dtype="bool"), features, 0.0]))
+    arrays = [b.samples(16)[0], b.random.integers(-1, 2, (16, 8, 8), np.int32)]
+    result = qtool.quantize(model, arrays, target="tflite-micro", effort="fast").model
+    assert fidelity(model, result, arrays, "tflite-micro") > 30
+
+
+@pytest.mark.parametrize(("options", "least"), [({"target": "npu"}, 20), ({"mode": "int16"}, 40)])
+def test_a_row_of_padding_does_not_take_the_codes_of_a_normalization(tmp_path, options, least):
+    b = Builder()
+    x = b.input((1, 8, 32))
+    root = b.op("RSQRT", [b.op("ADD", [b.op("MEAN", [b.op("MUL", [x, x]), [0, 2]], (8,)), 1e-12])])
+    model, (rows,) = b.model(b.op("MUL", [x, b.op("RESHAPE", [root, [1, 8, 1]], (1, 8, 1))])), b.samples()
+    rows[:, -2:] = 0
+    assert trial(tmp_path, model, [rows], **options).sqnr > least

@@ -1,4 +1,4 @@
-"""Spells Keras's work on masks and token ids for devices, whose kernels move and select only real numbers."""
+"""Spells exporters' work on masks and token ids for devices, whose kernels move and select only real numbers."""
 
 from __future__ import annotations
 
@@ -34,6 +34,9 @@ def _spelled(
             return None
         newer = op.replace(kind="SELECT_V2", version=1, extras={})
         return [newer] if runs(newer) else select_by_products(op, stats)
+    if op.kind == "CAST" and result.dtype == "bool" != op.operand(0).dtype and not runs(op):
+        zero = constant(f"{result.name}/zero", 0, op.operand(0).dtype)
+        return [Operator("NOT_EQUAL", [op.operand(0), zero], [result])]
     if result.dtype == "float32" or op.kind == "RESHAPE":
         return None
     if has_trait(op, Trait.RESHAPES) or _moves_only_unit_axes(op):
