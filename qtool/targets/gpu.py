@@ -137,7 +137,7 @@ class Gpu(TFLiteKernels):
         unpacked = {op.outputs[0] for op in model.operators() if op.kind == "DEQUANTIZE" and op.operand(0).is_constant}
         for op in (op for op in model.operators() if op.kind == "BATCH_MATMUL" and op.operand(0) in unpacked):
             message = "The GPU needs a computed first operand in BATCH_MATMUL."
-            remedy = "`qtool quantize --target gpu` moves one matrix. Export a batch of them as the second operand."
+            remedy = "`qtool quantize --target gpu` makes it the second, unless a batch of matrices is broadcast."
             yield Finding("error", op.name, "operands", message, remedy, "run")
 
     def weight_findings(self, model: Model) -> Iterator[Finding]:

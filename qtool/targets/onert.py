@@ -19,6 +19,7 @@ from qtool.targets.weight_schemes import FormTable
 from qtool.transforms.editing import redirect_readers, reduced_axes, reshape, splice
 from qtool.transforms.legalize import fewer_axes, pieces, windows
 from qtool.transforms.legalize.arithmetic import prelu_as_sum
+from qtool.transforms.legalize.gpu_layout import constant_on_the_right
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import flatten_dense, legalize
 from qtool.transforms.legalize.steps import Steps
@@ -61,6 +62,12 @@ _QUIRKS = (
     Quirk("CONV_2D", is_grouped, "onert computes a grouped CONV_2D wrongly", windows.split_groups),
     Quirk(_REDUCTIONS, _drops_odd_axes, "onert needs keep_dims for a {kind} over these axes", fewer_axes.reduction),
     Quirk(_REDUCTIONS, has_many_axes, _FOUR_AXES, fewer_axes.reduction),
+    Quirk(
+        "BATCH_MATMUL",
+        lambda op: op.operand(0).is_constant,
+        "onert needs a computed first operand in {kind}",
+        constant_on_the_right,
+    ),
     Quirk("BATCH_MATMUL", has_many_axes, _FOUR_AXES, fewer_axes.matrix_product),
     Quirk("MAXIMUM MINIMUM SQUARED_DIFFERENCE", has_many_axes, _FOUR_AXES, fewer_axes.elementwise),
     Quirk("FLOOR_DIV", broadcasts_many_axes, _FOUR_AXES, fewer_axes.elementwise),
@@ -118,8 +125,6 @@ class Onert(OneScheme):
     def operand_fault(self, op: Operator, precision: str) -> str | None:
         shape = op.operands[0].shape if op.operands else ()
         match op.kind:
-            case "BATCH_MATMUL" if op.operand(0).is_constant:
-                return "onert needs a computed first operand in BATCH_MATMUL"
             case "RESIZE_BILINEAR" if precision == "int8" and op.options.get("half_pixel_centers"):
                 return "onert computes RESIZE_BILINEAR with half_pixel_centers wrongly in int8"
             case "RMS_NORM" if len(shape) not in (3, 4) or len(op.operand(1).shape) != 1:

@@ -160,6 +160,7 @@ WRONG_ON_ONERT = {
     "five axes sliced": lambda b: b.op("SLICE", [b.x(FIVE_AXES), [0, 1, 0, 0, 0], [1, 1, 3, 2, 4]], (1, 1, 3, 2, 4)),
     "five axes compared": binary("MAXIMUM", FIVE_AXES, FIVE_AXES),
     "five axes multiplied": product((2, 2, 2, 4, 8), (2, 2, 2, 8, 4)),
+    "constants on the left": lambda b: b.op("BATCH_MATMUL", [b.weights(4, 3, 24), b.x((4, 24, 9))], (4, 3, 9)),
     "five axes summed": reduction("SUM", FIVE_AXES, 1),
     "last axes summed": reduction("SUM", (1, 3, 4, 5), 2, 3),
 }

@@ -69,8 +69,10 @@ def test_a_cpu_that_stands_in_keeps_the_small_channels_of_a_depthwise_layer():
 
 
 @pytest.mark.parametrize("mode", ["dynamic", "float16"])
-def test_a_batch_of_constant_matrices_on_the_left_is_refused(mode):
-    model, _ = build(lambda b: b.op("BATCH_MATMUL", [b.weights(2, 70, 50), b.x((2, 50, 6))], (2, 70, 6)))
+def test_a_batch_of_constant_matrices_on_the_left_is_moved_unless_it_is_broadcast(mode):
+    model, arrays = build(lambda b: b.op("BATCH_MATMUL", [b.weights(2, 70, 50), b.x((2, 50, 6))], (2, 70, 6)))
+    assert agreement(model, qtool.quantize(model, target="gpu", mode=mode).model, arrays) > 30
+    model, _ = build(lambda b: b.op("BATCH_MATMUL", [b.weights(2, 70, 50), b.x((3, 2, 50, 6))], (3, 2, 70, 6)))
     with pytest.raises(GateError, match="computed first operand"):
         qtool.quantize(model, target="gpu", mode=mode)
 

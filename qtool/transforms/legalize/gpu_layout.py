@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from qtool.model import Operator, Tensor, constant
@@ -165,17 +167,24 @@ def with_whole_branches(steps: Steps, select: Operator) -> list[Operator] | None
 
 
 def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
-    """For a BATCH_MATMUL: A X is the transpose of X' A', which is a dense layer."""
+    """For a BATCH_MATMUL: A X is the transpose of X' A', which for one matrix is a dense layer."""
     (matrix, x), result = op.operands, op.outputs[0]
-    if matrix.size != np.prod(matrix.shape[-2:]) or len(x.shape) != len(result.shape):
+    count = math.prod(matrix.shape[:-2])
+    if x.is_constant or x.shape[:-2] != result.shape[:-2] or count not in (1, math.prod(x.shape[:-2])):
         return None
-    order = [*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2]
-    weights = steps.reshape(matrix, matrix.shape[-2:])
-    weights = steps.transpose(weights, (1, 0)) if op.options.get("adj_x") else weights
-    rows = x if op.options.get("adj_y") else steps.transpose(x, order)
-    shape = (*rows.shape[:-1], weights.shape[0])
-    product = steps.add("FULLY_CONNECTED", [rows, weights, None], shape, result, keep_num_dims=True)
-    return steps.finish(steps.transpose(product, order))
+
+    def turned(tensor: Tensor, is_needed: bool = True) -> Tensor:
+        *batch, rows, columns = range(len(tensor.shape))
+        return steps.transpose(tensor, [*batch, columns, rows]) if is_needed else tensor
+
+    rows, is_adjoint = turned(x, not op.options.get("adj_y")), bool(op.options.get("adj_x"))
+    shape = (*rows.shape[:-1], result.shape[-2])
+    if count == 1:
+        weights = turned(steps.reshape(matrix, matrix.shape[-2:]), is_adjoint)
+        product = steps.add("FULLY_CONNECTED", [rows, weights, None], shape, result, keep_num_dims=True)
+    else:
+        product = steps.add("BATCH_MATMUL", [rows, turned(matrix, not is_adjoint)], shape, result)
+    return steps.finish(turned(product))
 
 
 def _lifted(steps: Steps, x: Tensor) -> Tensor:
