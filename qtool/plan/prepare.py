@@ -164,15 +164,16 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     drop_loop_casts(model, matches.keep)
     _follow_steps(matches, unroll_loops(model, stats, runs, probe))
     stays_integer = wants_integers or (settings.is_static and settings.keeps_layers)
-    fold_tables(model, probe, matches.keep, may_grow=stays_integer or target.static_memory)
+    fold_tables(model, probe, matches.keep, (stays_integer or target.static_memory) and not settings.max_bytes)
+    kept_float = {tensor for tensor, choice in matches.choices.items() if choice.precision == "float32"}
     for graph in model.graphs:
         # An adaptive pool is recognized only once its indices and masks are constants, and then they go.
         fold_indices(graph, probe, runs, max([MAX_FOLDED, *map(window_values, graph.operators)]))
         use_channels_last(graph, stats, matches.keep, set(named.values()))
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
-        flatten_volumes(graph, stats, matches.keep)
-        computed_dense_as_matmuls(graph, lambda op: target.refusal(op, precision) is None)
+        _follow_steps(matches, flatten_volumes(graph, stats, kept_float))
+        computed_dense_as_matmuls(graph, lambda op: target.refusal(op, precision) is None, matches.keep)
         pad_pools_with_zeros(graph)
         dilate_convolutions(graph, matches.keep)
         if target.static_memory:
@@ -260,7 +261,7 @@ def _cover_unread_results(model: Model, stats: Statistics) -> None:
 
 
 def _follow_steps(matches: Matches, sources: Mapping[Tensor, Tensor]) -> None:
-    """What the user asked for a loop's tensor holds for each of its steps."""
+    """What the user asked for a tensor holds for those that stand in for it, such as the steps of a loop."""
     for step, source in sources.items():
         if source in matches.choices:
             matches.choices[step] = matches.choices[source]

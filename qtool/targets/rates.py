@@ -27,6 +27,7 @@ _SINGLE_VALUES = "single values"  # a GATHER along the last axis
 _NOT_MOVEMENTS = ("AVERAGE_POOL_2D", "MAXIMUM", "MINIMUM")
 _ALIKE = {
     "TRANSPOSE_CONV": "CONV_2D",
+    "CONV_3D": "CONV_2D",
     "BATCH_MATMUL": MATRIX,
     "SUB": "ADD",
     "MINIMUM": "MAXIMUM",
@@ -127,7 +128,7 @@ def work_of(op: Operator) -> Work | None:
     names = tuple(filter(None, (op.kind, _ALIKE.get(op.kind))))
     if op.kind == "GATHER" and op.options.get("axis", 0) in (-1, len(op.operand(0).shape) - 1):
         names = (_SINGLE_VALUES, *names)
-    has_weights = record.is_layer and record.weights and op.operand(1).shape and op.operand(1).size
+    has_weights = (record.is_layer or op.kind == "CONV_3D") and op.operand(1).shape and op.operand(1).size
     if (op.kind == "BATCH_MATMUL" or has_weights) and op.outputs[0].size:
         return _of_layer(op, names)
     only_moves = record.scale_rule == "same" and op.kind not in _NOT_MOVEMENTS
@@ -147,6 +148,8 @@ def _of_layer(op: Operator, names: Names) -> Work:
     channels = math.prod(result.shape[-1:])
     if op.kind == "BATCH_MATMUL":
         taps, depth = 1.0, math.prod(data.shape[-2 if op.options.get("adj_x") else -1 :][:1])
+    elif op.kind == "CONV_3D":
+        taps, depth = math.prod(weights.shape[:-2]), weights.shape[-2]
     elif op.kind == "TRANSPOSE_CONV":
         depth = weights.shape[-1]
         taps = data.size * weights.size / depth**2 / result.size

@@ -12,13 +12,14 @@ from collections.abc import Callable
 
 from qtool.model import Graph, Operator, Tensor
 from qtool.operators import EVERYTHING, RECORDS, Range, Trait, has_trait, record_of
+from qtool.transforms.editing import takes_magnitude
 from qtool.transforms.statistics import Statistics
 
 # An output of e^-depth rounds to zero at this precision. Anything wider gets the depth of float32.
 _DEPTHS = {"int8": 6.5, "uint8": 6.5, "int16": 11.5}
 _FLOAT_DEPTH = 25.0
 _STEPS = {"int8": 255, "uint8": 255, "int16": 32767}  # above zero
-_NEGLIGIBLE = 0.01
+_EMPTY = 1e-10  # of the largest variance
 
 
 def depth_at(precision: str) -> float:
@@ -56,7 +57,7 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
     """For each float tensor that has a range, weights aside."""
     limits: dict[Tensor, Range] = {tensor: stats.saturating.get(tensor, EVERYTHING) for tensor in graph.outputs}
     useful: dict[Tensor, Range] = {}
-    roots = _roots_of_empty_rows(graph, stats)
+    roots = _roots_of_empty_rows(graph, stats, precision_of)
 
     def settle(tensor: Tensor) -> None:
         if tensor.dtype == "float32" and (extremes := stats.range_of(tensor)):
@@ -78,8 +79,7 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
                     op, Trait.ARITHMETIC
                 ):  # any other has the same for all its inputs, however many
                     wanted = _limits_of_input(op, position, stats, limits, useful, depth)
-                if operand in roots and op.kind == "MUL" and (steps := _STEPS.get(precision_of(op))):
-                    wanted = clamp(wanted, (0.0, roots[operand] * math.sqrt(2 * steps)))  # a variance of half a step
+                wanted = clamp(wanted, roots[operand]) if operand in roots and op.kind == "MUL" else wanted
                 limits[operand] = hull(limits.get(operand, wanted), wanted)
     for tensor in [*limits, *graph.inputs]:
         if tensor not in useful:
@@ -87,21 +87,28 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
     return useful
 
 
-def _roots_of_empty_rows(graph: Graph, stats: Statistics) -> dict[Tensor, float]:
-    """The factors of normalizations that met a row of padding, each with its lowest value.
+def _roots_of_empty_rows(
+    graph: Graph, stats: Statistics, precision_of: Callable[[Operator], str]
+) -> dict[Tensor, Range]:
+    """Limits for the factors of normalizations that met a row of padding, and whose variances are integers.
 
-    The epsilon alone sets their highest, which may be a million, and only multiplies zeros.
+    The epsilon alone sets the highest factor, which may be a million, and only multiplies zeros. The limit is the
+    factor for a variance of half a step, below which integers read zero.
     """
-    guarded, roots = set[Tensor](), dict[Tensor, float]()
-    for op in graph.operators:
-        if op.kind in ("ADD", "MAXIMUM") and op.operand(1).is_constant and op.operand(1).size == 1:
-            variances, sums = stats.ranges.get(op.operand(0)), stats.ranges.get(op.outputs[0])
-            if variances and sums and abs(variances[0]) < _NEGLIGIBLE * sums[0]:
-                guarded.add(op.outputs[0])
-        elif op.kind == "RSQRT" and op.operand(0) in guarded:
-            roots[op.outputs[0]] = stats.ranges[op.operand(0)][1] ** -0.5
-        elif roots and has_trait(op, Trait.RESHAPES) and op.operand(0) in roots:
-            roots[op.outputs[0]] = roots[op.operand(0)]
+    squares, half_steps, roots = set[Tensor](), dict[Tensor, float](), dict[Tensor, Range]()
+    for op in (op for op in graph.operators if op.operands and op.outputs):
+        source, result = op.operand(0), op.outputs[0]
+        if op.kind == "SQUARED_DIFFERENCE" or takes_magnitude(op):
+            squares.add(result)
+        elif source in squares and op.kind in ("MEAN", "SUM") and precision_of(op) in _STEPS:
+            low, high = stats.ranges.get(result, EVERYTHING)
+            half_steps |= {result: high / _STEPS[precision_of(op)] / 2} if abs(low) < _EMPTY * high < math.inf else {}
+        elif source in half_steps and op.kind == "RSQRT":
+            roots[result] = 0.0, half_steps[source] ** -0.5
+        elif source in half_steps and (has_trait(op, Trait.RESHAPES) or op.kind in ("ADD", "MAXIMUM")):
+            half_steps[result] = half_steps[source]
+        elif source in roots and has_trait(op, Trait.RESHAPES):
+            roots[result] = roots[source]
     return roots
 
 

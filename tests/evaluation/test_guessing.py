@@ -33,12 +33,23 @@ def answer_span():
     return b.model(b.op("RESHAPE", [start, [1, 64]], (1, 64))), b.samples(16)
 
 
-def per_pixel(weights, finish=lambda b, x: x, side=4):
+def per_pixel(weights, finish=lambda b, x: x, side=4, colours=None):
     """A 1x1 layer on a coarse picture, enlarged. Each coarse pixel has one bright colour."""
     b, channels = Builder(), len(weights)
     layer = b.conv(b.input((1, side, side, 3)), channels, 1, weights=np.float32(weights)[:, None, None])
     enlarged = b.op("RESIZE_BILINEAR", [layer, [64, 64]], (1, 64, 64, channels))
-    return b.model(finish(b, enlarged)), np.eye(3, dtype=np.float32)[RANDOM.integers(3, size=(16, side, side))]
+    pictures = (
+        colours(size=(16, side, side, 3)) / 4 if colours else np.eye(3)[RANDOM.integers(3, size=(16, side, side))]
+    )
+    return b.model(*np.ravel(finish(b, enlarged))), np.float32(pictures)
+
+
+def rare_masks():
+    """Of the samples that are spread over all, only the first shows anything but background."""
+    model, pictures = per_pixel(CLASSES)
+    data = np.tile(np.float32([1, 0, 0]), (200, 4, 4, 1))
+    data[6] = pictures[0]
+    return model, data
 
 
 CLASSES = 12 * np.eye(5, 3) - 2
@@ -64,11 +75,14 @@ MODELS = {
         "segment",
         lambda: per_pixel(CLASSES, lambda b, x: b.op("ARG_MAX", [x, 3], (1, 64, 64), "int32", output_type="int32")),
     ),
+    "rare masks": ("segment", rare_masks),
     "a picture": (None, lambda: per_pixel(20 * np.eye(3) - 2 + [[20], [0], [0]] * np.eye(1, 3))),
     "motions": (None, lambda: per_pixel([[9, -9, 0], [0, 9, -9]])),
     "heat maps": (None, lambda: per_pixel(np.eye(5, 3))),
     "a detector's heat maps": (None, lambda: per_pixel(CLASSES - 15)),
     "a map of features": (None, lambda: per_pixel(CLASSES, side=64)),
+    "smooth features": (None, lambda: per_pixel(20 * RANDOM.normal(size=(32, 3)), colours=RANDOM.normal)),
+    "two heads": (None, lambda: per_pixel(CLASSES, lambda b, x: [x, b.op("SOFTMAX", [x], beta=1.0)])),
     "a matte": (None, lambda: per_pixel(TWO_CLASSES[:1], lambda b, x: b.op("LOGISTIC", [x]))),
     "a flattened mask": (None, flat_mask),
     "the start of an answer": (None, answer_span),

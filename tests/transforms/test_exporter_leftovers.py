@@ -74,3 +74,27 @@ def test_a_table_of_sines_is_computed_ahead_for_a_device(tmp_path, options):
     result = trial(tmp_path, b.model(b.dense(x, 300)), b.samples(), **options)
     assert not {"POW", "DIV", "SIN"}.intersection(kinds(result.model))
     assert result.sqnr > 30
+
+
+def test_tied_weights_are_stored_once_and_in_int8(tmp_path):
+    b = Builder()
+    weights = b.constant(b.weights(64, 256))
+    codes = b.dense(b.input((1, 256)), 64, weights=weights)
+    decoded = b.op("FULLY_CONNECTED", [codes, b.op("TRANSPOSE", [weights, [1, 0]], (256, 64)), None], (1, 256))
+    result = trial(tmp_path, b.model(decoded), b.samples(), mode="int8")
+    assert result.report["output"]["bytes"] < 2.3 * weights.size
+
+
+def test_a_dense_layer_on_six_axes_keeps_its_computed_weights(tmp_path):
+    b = Builder()
+    rows = b.input((1, 1, 2, 2, 3, 16))
+    keys = b.op("RESHAPE", [b.dense(rows, 16), [12, 16]], (12, 16))
+    scores = b.op("FULLY_CONNECTED", [rows, keys, None], (1, 1, 2, 2, 3, 12), keep_num_dims=True)
+    assert trial(tmp_path, b.model(scores), b.samples(), mode="dynamic").sqnr > 35
+
+
+def test_a_sum_of_rows_and_columns_stays_the_smaller_form(tmp_path):
+    b = Builder()
+    grid = b.op("ADD", [b.weights(1, 6, 1, 16), b.weights(1, 1, 6, 16)])
+    model = b.model(b.dense(b.op("ADD", [b.input((1, 6, 6, 16)), grid]), 2000))
+    assert kinds(trial(tmp_path, model, b.samples(8), target="tflite-micro").model).count("ADD") == 2

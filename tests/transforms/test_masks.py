@@ -88,3 +88,12 @@ def test_a_row_of_padding_does_not_take_the_codes_of_a_normalization(tmp_path, o
     model, (rows,) = b.model(b.op("MUL", [x, b.op("RESHAPE", [root, [1, 8, 1]], (1, 8, 1))])), b.samples()
     rows[:, -2:] = 0
     assert trial(tmp_path, model, [rows], **options).sqnr > least
+
+
+def test_the_root_of_a_count_keeps_its_whole_range(tmp_path):
+    b = Builder()
+    x, counts = b.input((1, 32)), b.input((1, 32))
+    model = b.model(b.op("MUL", [x, b.op("RSQRT", [b.op("MAXIMUM", [counts, 1.0])])]))
+    arrays = [b.samples()[0], np.float32(b.random.integers(0, 4, (64, 32)))]
+    arrays[1][:, 0] = 3000
+    assert trial(tmp_path, model, arrays, mode="int8", keep_float=["MAXIMUM", "RSQRT"]).sqnr > 30

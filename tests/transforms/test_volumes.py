@@ -59,3 +59,13 @@ def test_an_open_batch_stays_open(tmp_path):
 
 def test_one_that_is_to_stay_float_is_not_touched(tmp_path):
     assert "CONV_3D" in kinds(trial(tmp_path, *video(), keep_float="CONV_3D").model)
+
+
+def test_any_other_rule_holds_for_the_new_layer(tmp_path):
+    recipe = {"version": 1, "rules": [{"operator": "CONV_3D", "weights": "int4"}]}
+    result = trial(tmp_path, *video(), mode="weight-only", recipe=recipe)
+    assert "int4" in {tensor.dtype for tensor in result.model.tensors()}
+
+
+def test_its_float_time_is_estimated_by_its_products(tmp_path):
+    assert trial(tmp_path, *video(), mode="int8").report["latency"]["estimated_ratio"] < 1

@@ -16,7 +16,7 @@ from qtool.evaluation.tasks import TASKS
 from qtool.evaluation.tasks.detector import Detector
 from qtool.evaluation.tasks.detectors import find_detector, post_processor
 from qtool.evaluation.tasks.regress import has_channels_first
-from qtool.evaluation.tasks.segment import looks_like_classes
+from qtool.evaluation.tasks.segment import looks_like_classes, may_hold_classes
 from qtool.evaluation.tasks.task import TaskOptions
 from qtool.evaluation.tasks.transcribe import looks_like_ctc
 from qtool.model import Array, Graph, Model, Tensor
@@ -60,7 +60,8 @@ def recognize_task(options: TaskOptions, graph: Graph, samples: Sequence[Outputs
     names = {_kind_of(graph, at, options, [outputs[at] for outputs in samples]) for at in others}
     if from_inputs:
         return options._replace(name="regress" if names <= {"regress", None} else None)
-    return options._replace(name=names.pop() if len(names) == 1 else None)
+    has_more_masks = "segment" in names and len(others) > 1  # that task reads only one
+    return options._replace(name=names.pop() if len(names) == 1 and not has_more_masks else None)
 
 
 def may_detect(options: TaskOptions, graph: Graph) -> bool:
@@ -69,8 +70,10 @@ def may_detect(options: TaskOptions, graph: Graph) -> bool:
 
 
 def needs_many_samples(options: TaskOptions, graph: Graph) -> bool:
-    """A few show any other task, but logits and quantities are told apart by how they vary."""
+    """A few show any other task, but logits and quantities are told apart by how they vary, and a mask may be rare."""
     outputs = [] if options.name or options.is_settled else [graph.outputs[at] for at in options.answers(graph)]
+    if len(outputs) == 1 and (size := _image_size(graph, options)) and may_hold_classes(graph, outputs[0], size):
+        return True
     return any(sum(side > 1 for side in t.shape[1:]) <= 1 and ends_in_linear_layer(graph, t) for t in outputs)
 
 

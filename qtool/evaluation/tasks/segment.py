@@ -25,6 +25,7 @@ _RARE_SHARE = 0.05  # of the foreground
 _SHORTEST_SIDE, _MOST_STRETCH = 16, 0.1
 _COLOURS = 3
 _LARGEST_LOGIT = 100
+_CLEAR_LEAD = 1.5  # times that among features, which are much like noise
 _CONFIDENT, _COHERENT = 0.8, 0.9  # a typical pixel's highest probability, and the share of neighbours with one class
 
 
@@ -53,18 +54,25 @@ def _stretch(axes: _Axes, image_size: tuple[int, int]) -> float:
     return abs(math.log(max(axes.width, 1) * height / (max(axes.height, 1) * width)))
 
 
+def may_hold_classes(graph: Graph, tensor: Tensor, image_size: tuple[int, int]) -> bool:
+    """By the graph alone, before any sample has run."""
+    if last_step(graph, tensor) == "ARG_MAX":
+        return len(tensor.shape) in (3, 4)
+    return len(tensor.shape) == 4 and _axes(tensor.shape, image_size).channels > 1
+
+
 def looks_like_classes(graph: Graph, tensor: Tensor, samples: Sequence[Array], image_size: tuple[int, int]) -> bool:
     """Whether each pixel gets one of several classes, in patches. The SQNR says little about how many of them change.
 
     A single score for each pixel does not count: it may be a matte, a depth or a picture, whose values matter.
     """
-    if any(values.ndim not in (3, 4) or not values.size for values in samples):
+    if not may_hold_classes(graph, tensor, image_size) or not all(values.size for values in samples):
         return False
     axes = _axes(samples[0].shape, image_size)
     if min(axes.height, axes.width) < _SHORTEST_SIDE or _stretch(axes, image_size) > _MOST_STRETCH:
         return False
     if axes.channels == 1:
-        masks = [values[0].squeeze() for values in samples] if last_step(graph, tensor) == "ARG_MAX" else []
+        masks = [values[0].squeeze() for values in samples]
     else:
         maps = [np.moveaxis(values[0], 0, -1) if axes.channels_first else values[0] for values in samples]
         masks = [scores.argmax(-1) for scores in maps] if _are_class_scores(graph, tensor, maps) else []
@@ -82,9 +90,16 @@ def _are_class_scores(graph: Graph, tensor: Tensor, maps: Sequence[Array]) -> bo
     # Colours and motions have so few channels too, but only logits move against each other.
     is_balanced = rows.sum(1).var() < 0.1 * rows.var(0).sum()
     says_yes = np.median(rows.max(1)) > 0  # unlike a detector's heat maps
-    are_logits = is_open and says_yes and (is_balanced or rows.shape[1] > _COLOURS)
+    stands_out = _lead(rows) > _CLEAR_LEAD * _lead(np.random.default_rng(0).normal(size=(256, rows.shape[1])))
+    are_logits = is_open and says_yes and (is_balanced or (stands_out and rows.shape[1] > _COLOURS))
     is_confident = np.median(FUNCTIONS["softmax"](rows).max(1)) > _CONFIDENT
     return bool(is_confident and (are_logits or last_step(graph, tensor) == "LOG_SOFTMAX"))
+
+
+def _lead(rows: Array) -> float:
+    """Of a typical row's highest value over the next, as a share of its span."""
+    ranked = np.sort(rows)
+    return float(np.median((ranked[:, -1] - ranked[:, -2]) / np.maximum(np.ptp(rows, axis=1), 1e-30)))
 
 
 class Segment(PresenceTask):

@@ -57,8 +57,9 @@ def fold_tables(model: Model, probe: Probe, keep: Set[Tensor], may_grow: bool = 
         for result in dict.fromkeys(tensor for op in others for tensor in op.operands if tensor in computed):
             steps = [op for op in needed_for(graph, [result]) if op.outputs]
             own = {t.data for op in steps for t in op.operands if t.data and users[t.data] <= set(steps)}
-            freed, computes = sum(data.nbytes for data in own), not all(map(keeps_values, steps))
-            if (table := _result_of(steps, result, probe, freed + computes * spare)) is not None:
+            freed = sum(data.nbytes for data in own)
+            is_simple = all(keeps_values(op) or has_trait(op, Trait.LINEAR) for op in steps)
+            if (table := _result_of(steps, result, probe, freed if is_simple else freed + spare)) is not None:
                 folded[result] = table
                 spare -= max(stored_bytes(table.dtype, table.size) - freed, 0)
         if folded:

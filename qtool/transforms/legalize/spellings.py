@@ -22,6 +22,8 @@ from qtool.transforms.statistics import Statistics
 
 Spelling = Callable[[Operator, Statistics], list[Operator] | None]
 
+_MOST_MATMUL_AXES = 5
+
 
 def legalize(graph: Graph, stats: Statistics, accepts: Callable[[Operator], bool], improve: bool = True) -> None:
     """A spelling is used only if the target `accepts` all of it. Unless `improve`, only refused operators change."""
@@ -45,15 +47,18 @@ def matmuls_as_dense(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None
     splice(graph, spelled)
 
 
-def computed_dense_as_matmuls(graph: Graph, runs: Callable[[Operator], bool]) -> None:
+def computed_dense_as_matmuls(graph: Graph, runs: Callable[[Operator], bool], keep: Set[Tensor]) -> None:
     """Converters write one head of attention as a FULLY_CONNECTED, which neither integers nor XNNPACK can take."""
+    varying: set[Tensor] = set()  # unlike tied weights, which are computed from a constant
 
     def spelled(op: Operator) -> list[Operator] | None:
-        if op.kind != "FULLY_CONNECTED" or op.input(2) or op.activation != "NONE":
+        if any(tensor in varying or tensor in graph.inputs for tensor in op.operands):
+            varying.update(op.outputs)
+        if op.kind != "FULLY_CONNECTED" or op.operand(1) not in varying or op.input(2) or op.activation != "NONE":
             return None
         rows, weights, result = op.operand(0), op.operand(1), op.outputs[0]
-        is_plain = len(rows.shape) > 1 and result.declared_shape[:-1] == rows.declared_shape[:-1]
-        if rows.is_constant or weights.is_constant or weights.dtype != "float32" or not is_plain:
+        is_plain = 1 < len(rows.shape) <= _MOST_MATMUL_AXES and result.declared_shape[:-1] == rows.declared_shape[:-1]
+        if rows.is_constant or weights.dtype != "float32" or result in keep or not is_plain:
             return None
         product = Operator("BATCH_MATMUL", [rows, weights], op.outputs, {"adj_y": True})
         return [product] if rows.shape[-1:] == weights.shape[1:] and runs(product) else None

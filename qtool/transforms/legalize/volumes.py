@@ -18,14 +18,22 @@ from qtool.transforms.statistics import Statistics
 _ALL_BUT_TIME = 0b1101  # of a STRIDED_SLICE's axes
 
 
-def flatten_volumes(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> None:
+def flatten_volumes(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> dict[Tensor, Tensor]:
+    """Returns the result of each new layer, with that of the CONV_3D which it stands in for."""
+    sources = {}
+
     def spelled(op: Operator) -> list[Operator] | None:
         if op.kind != "CONV_3D" or op.outputs[0] in keep or not all(map(is_float_constant, op.operands[1:])):
             return None
         are_known = all(len(t.shape) == 5 and -1 not in t.declared_shape[1:] for t in (op.operand(0), op.outputs[0]))
-        return _Spelling(op, stats).operators() if are_known and not op.operand(0).is_constant else None
+        if not are_known or op.operand(0).is_constant:
+            return None
+        steps = _Spelling(op, stats).operators()
+        sources[steps[-1].operand(0)] = op.outputs[0]
+        return steps
 
     splice(graph, spelled)
+    return sources
 
 
 class _Spelling:
