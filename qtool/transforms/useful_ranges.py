@@ -95,14 +95,17 @@ def _roots_of_empty_rows(
     The epsilon alone sets the highest factor, which may be a million, and only multiplies zeros. The limit is the
     factor for a variance of half a step, below which integers read zero.
     """
+    if not any(op.kind == "RSQRT" for op in graph.operators):
+        return {}
     squares, half_steps, roots = set[Tensor](), dict[Tensor, float](), dict[Tensor, Range]()
     for op in (op for op in graph.operators if op.operands and op.outputs):
-        source, result = op.operand(0), op.outputs[0]
+        source, result = op.operands[0], op.outputs[0]
         if op.kind == "SQUARED_DIFFERENCE" or takes_magnitude(op):
             squares.add(result)
         elif source in squares and op.kind in ("MEAN", "SUM") and precision_of(op) in _STEPS:
             low, high = stats.ranges.get(result, EVERYTHING)
-            half_steps |= {result: high / _STEPS[precision_of(op)] / 2} if abs(low) < _EMPTY * high < math.inf else {}
+            if math.isfinite(high) and abs(low) < _EMPTY * high:
+                half_steps[result] = high / _STEPS[precision_of(op)] / 2
         elif source in half_steps and op.kind == "RSQRT":
             roots[result] = 0.0, half_steps[source] ** -0.5
         elif source in half_steps and (has_trait(op, Trait.RESHAPES) or op.kind in ("ADD", "MAXIMUM")):

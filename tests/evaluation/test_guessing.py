@@ -126,3 +126,13 @@ def test_a_class_that_is_only_a_speck_hardly_counts_in_the_estimated_loss():
 
     assert loss([1022, 1023]) < 0.03
     assert loss(range(800, 1022)) > 0.3
+
+
+@pytest.mark.parametrize(("kept", "is_broken"), [([0, 1], False), ([0], True)])
+def test_lost_specks_alone_do_not_break_a_segmenter(kept, is_broken):
+    wanted = np.repeat(np.arange(6), [600, 416, 2, 2, 2, 2])
+    got = np.where(np.isin(wanted, kept), wanted, 0)
+    task = measured("segment", *([[np.int32(each).reshape(1, 32, 32)]] for each in (wanted, got)))
+
+    assert task.result()["iou"] < 0.5
+    assert task.is_broken() == is_broken

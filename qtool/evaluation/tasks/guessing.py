@@ -124,11 +124,8 @@ def _kind_of(graph: Graph, position: int, options: TaskOptions, samples: Sequenc
     """The task of one output that is a row of numbers, or has one for each token or pixel."""
     tensor, first, size = graph.outputs[position], samples[0], _image_size(graph, options)
     postprocessing = options.postprocessing(graph)
-    if (
-        size
-        and postprocessing.functions.get(position) != "sigmoid"
-        and looks_like_classes(graph, tensor, samples, size)
-    ):
+    has_rival_scores = postprocessing.functions.get(position) != "sigmoid"
+    if size and has_rival_scores and looks_like_classes(graph, tensor, samples, size):
         return "segment"
     if first.dtype.kind != "f" or not first.size:
         return None

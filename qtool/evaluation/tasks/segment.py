@@ -22,6 +22,7 @@ from qtool.operators import Trait
 _MOST_CLASSES = 1 << 16
 _CHANCE = 0.1  # of the IoU, and of Cohen's kappa
 _RARE_SHARE = 0.05  # of the foreground
+_LEAST_BROKEN_LOSS = 0.25  # half of what the headline must lose
 _SHORTEST_SIDE, _MOST_STRETCH = 16, 0.1
 _COLOURS = 3
 _LARGEST_LOGIT = 100
@@ -140,12 +141,16 @@ class Segment(PresenceTask):
         return figures | {"pixels": percent(int(both.sum()), int(wanted.sum()))}
 
     def estimate_loss(self, records: Sequence[Any]) -> float:
-        """A class that the samples barely show is a doubtful speck, and would do as the others do where it is meant."""
+        """A class that the samples barely show is a few doubtful pixels, whose IoU is chance. So it counts less."""
         wanted, got, both = _totals(records)
         if len(wanted) <= 2 or not wanted[1:].any():
             return super().estimate_loss(records)
         weights = np.minimum(wanted, _RARE_SHARE * wanted[1:].sum())
         return 1 - float(np.average(both / np.maximum(wanted + got - both, 1), weights=weights))
+
+    def is_broken(self) -> bool:
+        """On a few samples, such classes alone can halve the mean IoU."""
+        return super().is_broken() and self.loss() > _LEAST_BROKEN_LOSS
 
     def change(self, reference: Outputs, actual: Outputs) -> float:
         changed = self._classes(actual, reference) != self._classes(reference, reference)

@@ -34,7 +34,7 @@ def _spelled(
             return None
         newer = op.replace(kind="SELECT_V2", version=1, extras={})
         return [newer] if runs(newer) else select_by_products(op, stats)
-    if op.kind == "CAST" and result.dtype == "bool" != op.operand(0).dtype and not runs(op):
+    if op.kind == "CAST" and result.dtype == "bool" and op.operand(0).dtype != "bool" and not runs(op):
         zero = constant(f"{result.name}/zero", 0, op.operand(0).dtype)
         return [Operator("NOT_EQUAL", [op.operand(0), zero], [result])]
     if result.dtype == "float32" or op.kind == "RESHAPE":

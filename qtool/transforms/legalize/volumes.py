@@ -45,7 +45,7 @@ class _Spelling:
     def operators(self) -> list[Operator]:
         op, x, result = self._op, self._op.operand(0), self._op.outputs[0]
         taps, rows, columns, channels, units = op.operand(1).shape
-        joined = x if taps == 1 == op.options.get("stride_d", 1) else self._joined_frames(taps)
+        joined = x if taps == 1 and op.options.get("stride_d", 1) == 1 else self._joined_frames(taps)
         count = result.shape[0] * result.shape[1]
         images = self._reshaped(joined, (count, *x.shape[2:4], taps * channels))
         weights = transposed(op.operand(1), (4, 1, 2, 0, 3))
