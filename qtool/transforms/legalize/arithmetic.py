@@ -46,12 +46,8 @@ def _with_rank(x: Tensor, other: Tensor) -> tuple[int, ...]:
 
 def transposed_operands(steps: Steps, op: Operator) -> list[Operator]:
     """A BATCH_MATMUL without adj_x and adj_y."""
-
-    def upright(x: Tensor, option: str) -> Tensor:
-        *batch, rows, columns = range(len(x.shape))
-        return steps.transpose(x, [*batch, columns, rows]) if op.options.get(option) else x
-
-    inputs = list(map(upright, op.operands, ("adj_x", "adj_y")))
+    sides = zip(op.operands, ("adj_x", "adj_y"), strict=True)
+    inputs = [steps.adjoint(x) if op.options.get(option) else x for x, option in sides]
     return steps.finish(steps.again(inputs, op.outputs[0].shape, adj_x=False, adj_y=False))
 
 

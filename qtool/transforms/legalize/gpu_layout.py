@@ -172,19 +172,15 @@ def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
     count = math.prod(matrix.shape[:-2])
     if x.is_constant or x.shape[:-2] != result.shape[:-2] or count not in (1, math.prod(x.shape[:-2])):
         return None
-
-    def turned(tensor: Tensor, is_needed: bool = True) -> Tensor:
-        *batch, rows, columns = range(len(tensor.shape))
-        return steps.transpose(tensor, [*batch, columns, rows]) if is_needed else tensor
-
-    rows, is_adjoint = turned(x, not op.options.get("adj_y")), bool(op.options.get("adj_x"))
-    shape = (*rows.shape[:-1], result.shape[-2])
+    rows = x if op.options.get("adj_y") else steps.adjoint(x)
+    shape, is_adjoint = (*rows.shape[:-1], result.shape[-2]), op.options.get("adj_x")
     if count == 1:
-        weights = turned(steps.reshape(matrix, matrix.shape[-2:]), is_adjoint)
-        product = steps.add("FULLY_CONNECTED", [rows, weights, None], shape, result, keep_num_dims=True)
+        weights = steps.reshape(matrix, matrix.shape[-2:])
+        inputs = [rows, steps.adjoint(weights) if is_adjoint else weights, None]
+        product = steps.add("FULLY_CONNECTED", inputs, shape, result, keep_num_dims=True)
     else:
-        product = steps.add("BATCH_MATMUL", [rows, turned(matrix, not is_adjoint)], shape, result)
-    return steps.finish(turned(product))
+        product = steps.add("BATCH_MATMUL", [rows, matrix if is_adjoint else steps.adjoint(matrix)], shape, result)
+    return steps.finish(steps.adjoint(product))
 
 
 def _lifted(steps: Steps, x: Tensor) -> Tensor:

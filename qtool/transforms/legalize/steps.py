@@ -69,6 +69,11 @@ class Steps:
             return with_values(x, x.array().transpose(order))
         return self.add("TRANSPOSE", [x, self.integers(order)], tuple(x.shape[axis] for axis in order), x)
 
+    def adjoint(self, x: Tensor) -> Tensor:
+        """With its last two axes swapped."""
+        *batch, rows, columns = range(len(x.shape))
+        return self.transpose(x, [*batch, columns, rows])
+
     def join(self, parts: Sequence[Tensor], axis: int, like: Tensor) -> Tensor:
         shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self.add("CONCATENATION", parts, shape, like, axis=axis) if len(parts) > 1 else parts[0]
