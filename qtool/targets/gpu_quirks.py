@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from qtool.model import Operator
-from qtool.targets.quirks import Quirk, always, four_axes_quirks, has_many_axes, pads_by_its_input, shared_quirks
+from qtool.targets.quirks import (
+    Quirk,
+    always,
+    four_axes_quirks,
+    has_many_axes,
+    needs_computed_first_operand,
+    pads_by_its_input,
+    shared_quirks,
+)
 from qtool.transforms.legalize import arithmetic, fewer_axes, float16_limits, gathers, pieces, windows
 from qtool.transforms.legalize import gpu_layout as layout
 
@@ -81,12 +89,7 @@ QUIRKS = (
     Quirk("STRIDED_SLICE", _steps_backwards, "the GPU takes no negative stride"),
     Quirk("MIRROR_PAD", lambda op: bool(op.options.get("mode")), "the GPU has MIRROR_PAD only in the mode REFLECT"),
     Quirk("DYNAMIC_UPDATE_SLICE", lambda op: op.operand(2).is_constant, "the GPU needs a computed start in {kind}"),
-    Quirk(
-        "BATCH_MATMUL",
-        lambda op: op.operand(0).is_constant,
-        "the GPU needs a computed first operand in {kind}",
-        layout.constant_on_the_right,
-    ),
+    needs_computed_first_operand(_GPU),
     Quirk(
         "TRANSPOSE_CONV",
         lambda op: op.options.get("padding", "SAME") == "SAME" and pads_by_its_input(op),

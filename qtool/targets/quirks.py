@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qtool.model import Operator
 from qtool.operators import Trait, has_trait
-from qtool.transforms.legalize import fewer_axes, pieces, windows
+from qtool.transforms.legalize import arithmetic, fewer_axes, pieces, windows
 from qtool.transforms.legalize.steps import MOST_AXES, RewritePattern
 
 
@@ -66,6 +66,11 @@ def lacks_type(title: str, dtype: str, kinds: str) -> Quirk:
         return (op.outputs[0] if keeps_type else op.operand(0)).dtype == dtype
 
     return Quirk(kinds, holds, f"{title} has no {dtype} kernel for {{kind}}")
+
+
+def needs_computed_first_operand(title: str) -> Quirk:
+    fault = f"{title} needs a computed first operand in {{kind}}"
+    return Quirk("BATCH_MATMUL", lambda op: op.operand(0).is_constant, fault, arithmetic.constant_on_the_right)
 
 
 def shared_quirks(title: str) -> tuple[Quirk, ...]:

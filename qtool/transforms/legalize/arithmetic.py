@@ -51,6 +51,23 @@ def transposed_operands(steps: Steps, op: Operator) -> list[Operator]:
     return steps.finish(steps.again(inputs, op.outputs[0].shape, adj_x=False, adj_y=False))
 
 
+def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
+    """For a BATCH_MATMUL: A X is the transpose of X' A', which for one matrix is a dense layer."""
+    (matrix, x), result = op.operands, op.outputs[0]
+    count = math.prod(matrix.shape[:-2])
+    if x.is_constant or x.shape[:-2] != result.shape[:-2] or count not in (1, math.prod(x.shape[:-2])):
+        return None
+    rows = x if op.options.get("adj_y") else steps.adjoint(x)
+    shape, is_adjoint = (*rows.shape[:-1], result.shape[-2]), op.options.get("adj_x")
+    if count == 1:
+        weights = steps.reshape(matrix, matrix.shape[-2:])
+        inputs = [rows, steps.adjoint(weights) if is_adjoint else weights, None]
+        product = steps.add("FULLY_CONNECTED", inputs, shape, result, keep_num_dims=True)
+    else:
+        product = steps.add("BATCH_MATMUL", [rows, matrix if is_adjoint else steps.adjoint(matrix)], shape, result)
+    return steps.finish(steps.adjoint(product))
+
+
 def as_prelu(steps: Steps, op: Operator) -> list[Operator]:
     """For LEAKY_RELU and ABS."""
     x, result, slope = op.operand(0), op.outputs[0], -1 if op.kind == "ABS" else op.options.get("alpha", 0.0)

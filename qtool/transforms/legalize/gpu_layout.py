@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from qtool.model import Operator, Tensor, constant
@@ -164,23 +162,6 @@ def with_whole_branches(steps: Steps, select: Operator) -> list[Operator] | None
     zeros = each("MAXIMUM", each("MINIMUM", each("CAST", whole) if whole is condition else whole, 0.0), 0.0)
     branches = [x if x.shape == result.shape or is_number(x) else each("ADD", zeros, x) for x in branches]
     return steps.finish(steps.again([condition, *branches], result.shape))
-
-
-def constant_on_the_right(steps: Steps, op: Operator) -> list[Operator] | None:
-    """For a BATCH_MATMUL: A X is the transpose of X' A', which for one matrix is a dense layer."""
-    (matrix, x), result = op.operands, op.outputs[0]
-    count = math.prod(matrix.shape[:-2])
-    if x.is_constant or x.shape[:-2] != result.shape[:-2] or count not in (1, math.prod(x.shape[:-2])):
-        return None
-    rows = x if op.options.get("adj_y") else steps.adjoint(x)
-    shape, is_adjoint = (*rows.shape[:-1], result.shape[-2]), op.options.get("adj_x")
-    if count == 1:
-        weights = steps.reshape(matrix, matrix.shape[-2:])
-        inputs = [rows, steps.adjoint(weights) if is_adjoint else weights, None]
-        product = steps.add("FULLY_CONNECTED", inputs, shape, result, keep_num_dims=True)
-    else:
-        product = steps.add("BATCH_MATMUL", [rows, matrix if is_adjoint else steps.adjoint(matrix)], shape, result)
-    return steps.finish(steps.adjoint(product))
 
 
 def _lifted(steps: Steps, x: Tensor) -> Tensor:
