@@ -217,6 +217,7 @@ def use_arithmetic(prepared: Prepared) -> None:
         set_arithmetic(prepared.model, costs.arithmetic)
         for graph in prepared.model.graphs if costs.arithmetic == "float16" else ():
             fit_float16(graph, prepared.stats, {*prepared.choices, *prepared.given_ranges})
+        prepared.anchors = list(map(anchor, prepared.model.operators()))  # the search counts the new operators too
 
 
 def _delay_joins(model: Model, settings: Settings, stats: Statistics, keep: Set[Tensor]) -> list[Tensor]:

@@ -113,6 +113,20 @@ def test_a_sample_on_which_the_original_magnifies_rounding_decides_nothing():
         converted("model.onnx", {"converter": converter(WEIGHTS * 1.01)[1]})
 
 
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.01, False)])
+def test_a_mask_that_hides_every_token_decides_nothing(factor, is_right):
+    """PyTorch's attention guards such a row, and onnx2tf drops the guard."""
+    text = """g (float[1,8] x, int32[1,8] mask) => (float[1,8] y) {
+        seen = Cast<to=1>(mask)  any = ReduceMax(seen)  y = Mul(x, any) }"""
+    save_onnx(text, {})
+    flags, b = converter(), Builder()
+    x, _ = b.input((1, 8), name="x"), b.input((1, 8), name="mask", dtype="int32")
+    qtool.save(b.model(b.op("MUL", [x, float(factor)], name="y")), "made.tflite")
+
+    with nullcontext() if is_right else pytest.raises(qtool.FileError, match="differs"):
+        assert converted("model.onnx", {"converter": flags[1]})[0].conversion
+
+
 def test_wrong_scores_do_not_hide_behind_large_boxes():
     rows = RANDOM.uniform(size=(1, 100, 5)) * [640, 640, 640, 640, 0.3]
     assert _agrees(rows, rows * (1 + 1e-6), 1e-3, ranks_rows=False)

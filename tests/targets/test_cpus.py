@@ -80,6 +80,16 @@ def test_the_search_chooses_float16_and_its_recipe_repeats_that(tmp_path):
     assert (tmp_path / "first.tflite").read_bytes() == (tmp_path / "again.tflite").read_bytes()
 
 
+@pytest.mark.parametrize("options", [{"cpu": "pi5"}, {"arithmetic": "float16"}])
+def test_the_search_counts_the_operators_that_float16_adds_to_a_normalization(options):
+    b = Builder()
+    x = b.dense(b.input((1, 16, 64)), 64)
+    squares = b.op("MEAN", [b.op("SQUARE", [x]), np.int32([2])], shape=(1, 16, 1), keep_dims=True)
+    y = b.dense(b.op("MUL", [x, b.op("RSQRT", [squares])]), 64)
+    result = qtool.quantize(b.model(y), [100 * b.samples(16)[0]], min_sqnr=45, **options)
+    assert result.report["sqnr_db"] >= 45
+
+
 def test_float16_is_not_chosen_where_it_overflows_or_is_not_measured():
     model, (images,) = separable()
     assert arithmetic_of(qtool.quantize(model, [images * 1e5], cpu="pi5").model) == "float32"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 import re
@@ -20,6 +21,7 @@ NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 _EXPORT_AGAIN = "Export it again, with only standard operators."
 _ONLY_FATAL_ERRORS = 4
+_MADE_UP = ((-2, (0, 1)), (0, (1,)), (0, (0,)))  # for each sample, the lowest real value and the integers
 # A protobuf entry with the key "location", up to the length of its value: the name of a file of weights.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 
@@ -99,14 +101,22 @@ def _fixed_shape(name: str, declared: Sequence[int | str | None], given: Sequenc
 
 
 def _trials(session: Any, shapes: dict[str, tuple[int, ...]], path: str) -> list[Trial]:
-    """Integers may be tokens, masks or lengths, so they are 0 or 1. What the model cannot take is left out."""
+    """Integers may be tokens, masks or lengths, so they are 0 or 1. What the model cannot take is left out.
+
+    A row has both, unless the model takes no such sample. Runtimes differ on a mask that hides every token.
+    """
     random, names = np.random.default_rng(0), [each.name for each in session.get_outputs()]
     trials, fault = [], "its outputs are not finite"
-    for lowest_real, integers in ((-2, (0, 1)), (0, (1,)), (0, (0,))):
+    for mixes_rows, (lowest_real, integers) in itertools.product((True, False), _MADE_UP):
+        if trials and not mixes_rows:
+            break
         inputs = {}
         for each in session.get_inputs():
             dtype, shape = np.dtype({"float": "float32"}.get(each.type[7:-1], each.type[7:-1])), shapes[each.name]
             values = random.uniform(lowest_real, 1, shape) if dtype.kind == "f" else random.choice(integers, shape)
+            if mixes_rows and dtype.kind != "f" and shape and shape[-1] > 1:
+                values = random.integers(2, size=shape)
+                values[..., 0], values[..., -1] = 1, 0  # the first token often stands for the whole text
             inputs[each.name] = np.asarray(values, dtype)
         try:
             outputs, nearby = (session.run(names, each) for each in (inputs, _nudged(inputs)))
