@@ -10,7 +10,7 @@ from qtool.errors import UsageError
 from qtool.model import Model, Tensor
 from qtool.options.settings import Settings
 from qtool.transforms.canonicalize.tensor_lists import has_tensor_lists
-from qtool.transforms.editing import Shape
+from qtool.transforms.editing import Shape, has_fixed_shape
 
 GivenShapes = Mapping[str, Sequence[int]]
 
@@ -23,7 +23,7 @@ def shapes_to_fix(model: Model, given: GivenShapes, settings: Settings | None) -
     """
     is_static = settings is not None and settings.target.static_memory
     blocks_a_run = has_tensor_lists(model) and (settings is None or settings.is_static)
-    if not (is_static or blocks_a_run or (given and settings)):
+    if not (is_static or blocks_a_run or (settings and (given or _has_needless_open_axes(model)))):
         return None
     shapes = {}
     for entry in entries(model, DataOptions(input_shapes=given)):
@@ -41,3 +41,12 @@ def shapes_to_fix(model: Model, given: GivenShapes, settings: Settings | None) -
                     f"Give each length with --input-shape {port.names[0]}=N,N,..."
                 )
     return shapes
+
+
+def _has_needless_open_axes(model: Model) -> bool:
+    """onnx2tf loses track of lengths that follow from fixed inputs, and then computes them in each run."""
+    if any(op.kind.startswith("NON_MAX") for op in model.operators()):
+        return False  # a detector's list of boxes is known by its open axis
+    graphs = model.entry_graphs()
+    has_fixed_inputs = all(has_fixed_shape(tensor) for graph in graphs for tensor in graph.inputs)
+    return has_fixed_inputs and not all(has_fixed_shape(tensor) for graph in graphs for tensor in graph.tensors)

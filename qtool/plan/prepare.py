@@ -23,14 +23,16 @@ from qtool.runtime.probe import probe, run_part
 from qtool.targets.float16_arithmetic import set_arithmetic
 from qtool.transforms.canonicalize.channels_last import use_channels_last
 from qtool.transforms.canonicalize.dilate import dilate_convolutions
-from qtool.transforms.canonicalize.drop_identities import drop_identities, drop_loop_casts
+from qtool.transforms.canonicalize.drop_identities import drop_identities, drop_idle_broadcasts, drop_loop_casts
 from qtool.transforms.canonicalize.fix_shapes import fix_shapes, has_open_shapes
 from qtool.transforms.canonicalize.fold_constants import fold_constants, is_hybrid
 from qtool.transforms.canonicalize.fuse import fuse
 from qtool.transforms.canonicalize.infer_shapes import MAX_FOLDED
 from qtool.transforms.canonicalize.inline_composites import inline_composites
+from qtool.transforms.canonicalize.merge_reshapes import merge_reshapes
 from qtool.transforms.canonicalize.narrow_ids import narrow_ids
 from qtool.transforms.canonicalize.precompute import fold_indices, fold_tables
+from qtool.transforms.canonicalize.reciprocal_roots import use_reciprocal_roots
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
 from qtool.transforms.canonicalize.sink_weights import sink_weights
 from qtool.transforms.canonicalize.size_detections import size_detections
@@ -53,6 +55,7 @@ from qtool.transforms.legalize.unroll_loops import unroll_loops
 from qtool.transforms.legalize.volumes import flatten_volumes
 from qtool.transforms.patterns.adaptive_pool import ADAPTIVE_POOL, window_values
 from qtool.transforms.patterns.curves import ACTIVATIONS
+from qtool.transforms.patterns.idle_guard import IDLE_GUARD
 from qtool.transforms.patterns.matcher import Context, replace_patterns
 from qtool.transforms.patterns.unit_length import UNIT_LENGTH
 from qtool.transforms.statistics import Statistics
@@ -168,10 +171,15 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
     kept_float = {tensor for tensor, choice in matches.choices.items() if choice.precision == "float32"}
     for graph in model.graphs:
         # An adaptive pool is recognized only once its indices and masks are constants, and then they go.
-        fold_indices(graph, probe, runs, max([MAX_FOLDED, *map(window_values, graph.operators)]))
+        pooled = max(map(window_values, graph.operators), default=0)
+        fold_indices(graph, probe, runs, max(MAX_FOLDED, pooled), may_grow=bool(pooled) or target.static_memory)
+        replace_patterns(graph, [IDLE_GUARD], context, matches.keep)
+        merge_reshapes(graph, matches.keep)
+        drop_idle_broadcasts(graph, matches.keep)
         use_channels_last(graph, stats, matches.keep, set(named.values()))
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
+        use_reciprocal_roots(graph, stats, lambda op: runs(op) or takes(op), matches.keep)
         _follow_steps(matches, flatten_volumes(graph, stats, kept_float))
         computed_dense_as_matmuls(graph, lambda op: target.refusal(op, precision) is None, matches.keep)
         pad_pools_with_zeros(graph)

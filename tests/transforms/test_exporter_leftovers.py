@@ -98,3 +98,15 @@ def test_a_sum_of_rows_and_columns_stays_the_smaller_form(tmp_path):
     grid = b.op("ADD", [b.weights(1, 6, 1, 16), b.weights(1, 1, 6, 16)])
     model = b.model(b.dense(b.op("ADD", [b.input((1, 6, 6, 16)), grid]), 2000))
     assert kinds(trial(tmp_path, model, b.samples(8), target="tflite-micro").model).count("ADD") == 2
+
+
+def test_the_indices_of_a_resize_do_not_make_the_file_larger(tmp_path):
+    b = Builder()
+    pixels = b.op("RESHAPE", [b.dense(b.input((1, 128)), 256), [256]], (256,))
+    parts = []
+    for _ in range(16):
+        rows = b.op("BROADCAST_TO", [b.random.integers(256, size=(64, 1)), [64, 64]], (64, 64), "int32")
+        parts.append(b.op("GATHER", [pixels, rows], (64, 64)))
+    result = trial(tmp_path, b.model(b.op("ADD_N", parts)), b.samples(), mode="dynamic")
+    assert result.report["output"]["bytes"] < result.report["input"]["bytes"]
+    assert result.sqnr > 35

@@ -106,7 +106,7 @@ def _trials(session: Any, shapes: dict[str, tuple[int, ...]], path: str) -> list
     A row has both, unless the model takes no such sample. Runtimes differ on a mask that hides every token.
     """
     random, names = np.random.default_rng(0), [each.name for each in session.get_outputs()]
-    trials, fault = [], "its outputs are not finite"
+    trials, fault = list[Trial](), "its outputs are not finite"
     for mixes_rows, (lowest_real, integers) in itertools.product((True, False), _MADE_UP):
         if trials and not mixes_rows:
             break

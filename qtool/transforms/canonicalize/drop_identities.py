@@ -1,4 +1,4 @@
-"""Removes casts to the same type, resizes to the same size, a ReLU behind another, and factors that cancel.
+"""Removes casts to the same type, resizes to the same size, a ReLU behind another, and factors that cancel or are one.
 
 In integers each would round again, and they hide the activation from the passes that know it.
 """
@@ -11,7 +11,9 @@ from functools import reduce
 from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.operators import EVERYTHING, Range, Trait, has_trait, record_of
 from qtool.transforms.canonicalize.fuse import affine_step
-from qtool.transforms.editing import prune, redirect_readers
+from qtool.transforms.editing import has_fixed_shape, prune, redirect_readers
+from qtool.transforms.layers import is_float_constant
+from qtool.transforms.legalize.steps import MOST_AXES
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, possible_outputs
 
 
@@ -47,6 +49,25 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     if substitutes:
         redirect_readers(graph, substitutes)
         prune(graph)
+
+
+def drop_idle_broadcasts(graph: Graph, keep: Set[Tensor]) -> None:
+    """onnx2tf expands a tensor by a product with stored ones, even for an operator that would broadcast it."""
+    sources = {op.outputs[0]: x for op in graph.operators if (x := _expanded(op)) and op.outputs[0] not in keep}
+    if not sources:
+        return
+    for op in (op for op in graph.operators if op.kind in ("ADD", "SUB", "MUL", "DIV") and op.operand(1) in sources):
+        if op.operand(0).declared_shape == op.outputs[0].declared_shape:
+            op.inputs[1] = sources[op.operand(1)]
+    prune(graph)
+
+
+def _expanded(op: Operator) -> Tensor | None:
+    if op.kind != "MUL" or op.activation != "NONE" or op.operand(0).size >= op.outputs[0].size:
+        return None
+    x, ones = op.operands
+    is_plain = not x.is_constant and is_float_constant(ones) and len(op.outputs[0].shape) <= MOST_AXES
+    return x if is_plain and has_fixed_shape(op.outputs[0]) and (ones.real() == 1).all() else None
 
 
 def _idle_clamps(graph: Graph) -> set[Operator]:

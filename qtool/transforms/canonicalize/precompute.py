@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence, Set
 
 from qtool.model import Buffer, Graph, Model, Operator, Tensor, constant
 from qtool.model.dtypes import stored_bytes
 from qtool.operators import Trait, has_trait
-from qtool.transforms.canonicalize.infer_shapes import MAX_FOLDED, Probe
+from qtool.transforms.canonicalize.infer_shapes import Probe
 from qtool.transforms.cut import needed_for
 from qtool.transforms.editing import prune, redirect_readers
 from qtool.transforms.useful_ranges import keeps_values
 
 _SPARE_SHARE = 0.05  # of all the constants' bytes
+_SPARE_BYTES = 1 << 14  # for a small model's mask, of 64 tokens by 64
 _NOT_CONSTANT = Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE | Trait.CONVERTS
 
 
-def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], most: int = MAX_FOLDED) -> None:
-    """Also what follows from them, up to `most` values, and any work on constants but what the target `runs`."""
+def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], most: int, may_grow: bool) -> None:
+    """Also what follows from them, up to `most` values each, and any work on constants but what the target `runs`.
+
+    Unless the file `may_grow`, they add little to it in all. A bicubic resize has sixteen tables of its image's size.
+    """
+    constants = {tensor.data for tensor in graph.tensors if tensor.data}
+    spare = math.inf if may_grow else _SPARE_BYTES + _SPARE_SHARE * sum(data.nbytes for data in constants)
     folded: dict[Tensor, Tensor] = {}
     kept = []
     for op in graph.operators:
         follows = not folded.keys().isdisjoint(op.operands)
         op.inputs = [tensor and folded.get(tensor, tensor) for tensor in op.inputs]
+        if not _is_constant(op, graph):
+            kept.append(op)
+            continue
         is_index = follows or op.kind == "CAST" or any(map(_is_whole, op.outputs))
-        is_small = sum(tensor.size for tensor in op.outputs) <= most
-        facts = probe(op) if _is_constant(op, graph) and ((is_index and is_small) or not runs(op)) else ()
+        added = max(_bytes_of(op.outputs) - _bytes_of(op.operands), 0)
+        is_small = sum(tensor.size for tensor in op.outputs) <= most and added <= spare
+        facts = probe(op) if (is_index and is_small) or not runs(op) else ()
         if facts and len(facts) == len(op.outputs):
             folded |= {t: constant(t.name, fact.values, t.dtype) for t, fact in zip(op.outputs, facts, strict=True)}
+            spare -= added
         else:
             kept.append(op)
     graph.operators = kept
     graph.tidy()
+
+
+def _bytes_of(tensors: Sequence[Tensor]) -> int:
+    return sum(stored_bytes(tensor.dtype, tensor.size) for tensor in tensors)
 
 
 def fold_tables(model: Model, probe: Probe, keep: Set[Tensor], may_grow: bool = False) -> None:

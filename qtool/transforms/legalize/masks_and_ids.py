@@ -8,6 +8,7 @@ import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.operators import Range, Trait, has_trait, record_of
+from qtool.transforms.canonicalize.merge_reshapes import moves_only_unit_axes
 from qtool.transforms.editing import derived, has_fixed_shape, replace_operators, reshape
 from qtool.transforms.statistics import Statistics
 from qtool.transforms.useful_ranges import hull, keeps_values
@@ -39,7 +40,7 @@ def _spelled(
         return [Operator("NOT_EQUAL", [op.operand(0), zero], [result])]
     if result.dtype == "float32" or op.kind == "RESHAPE":
         return None
-    if has_trait(op, Trait.RESHAPES) or _moves_only_unit_axes(op):
+    if has_trait(op, Trait.RESHAPES) or moves_only_unit_axes(op):
         return [reshape(op.operand(0), result)]
     if result.dtype == "bool" and op.kind == "REDUCE_ANY":
         return _through_numbers(op.replace(kind="REDUCE_MAX", version=1), stats)
@@ -48,14 +49,6 @@ def _spelled(
 
 def _picks_rows(select: Operator) -> bool:
     return select.kind == "SELECT" and select.operand(0).shape not in ((), select.outputs[0].shape)
-
-
-def _moves_only_unit_axes(op: Operator) -> bool:
-    if op.kind != "TRANSPOSE" or not op.operand(1).is_constant:
-        return False
-    shape = op.operand(0).shape
-    long_axes = [axis % len(shape) for axis in op.operand(1).array().tolist() if shape[axis] != 1]
-    return long_axes == sorted(long_axes)
 
 
 def _select_by_arithmetic(op: Operator, producers: Mapping[Tensor, Operator]) -> list[Operator] | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.transforms.editing import (
+    derived,
     has_constant_parameters,
     has_fixed_shape,
     integers,
@@ -127,17 +128,24 @@ def _global_pool(op: Operator, _: Statistics) -> list[Operator] | None:
     return [Operator("MEAN", [image, integers(f"{op.name}/axes", [1, 2])], op.outputs, {"keep_dims": True})]
 
 
-def _constant_matmul(op: Operator, _: Statistics) -> list[Operator] | None:
+def _constant_matmul(op: Operator, stats: Statistics) -> list[Operator] | None:
     """FULLY_CONNECTED has a scale for each channel, and a bias."""
     rows, weights = op.operand(0), op.operand(1)
-    if rows.is_constant or not is_float_constant(weights) or op.options.get("adj_x"):
+    if rows.is_constant or not is_float_constant(weights):
         return None
+    steps = []
+    if op.options.get("adj_x"):  # onnx2tf gives PyTorch's MultiheadAttention its tokens as columns
+        if rows.shape[-1:] != (1,) or not has_fixed_shape(rows):
+            return None
+        columns, rows = rows, derived(rows, "rows", (*rows.shape[:-2], 1, rows.shape[-2]))
+        stats.set_like(columns, rows, same_channels=False)
+        steps.append(reshape(columns, rows))
     if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
         return None
     matrix = weights.replace(shape=weights.shape[-2:], shape_signature=None, origin=None)
     if not op.options.get("adj_y"):
         matrix = transposed(matrix, (1, 0))
-    return [Operator("FULLY_CONNECTED", [rows, matrix, None], op.outputs, {"keep_num_dims": True}, version=6)]
+    return [*steps, Operator("FULLY_CONNECTED", [rows, matrix, None], op.outputs, {"keep_num_dims": True}, version=6)]
 
 
 def _constant_divisor(op: Operator, _: Statistics) -> list[Operator] | None:

@@ -1,0 +1,119 @@
+"""How onnx2tf spells normalizations, attention, masks and shapes."""
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.support import litert
+from tests.support.builder import Builder
+from tests.support.delegate import undelegated
+from tests.support.quantizing import kinds, trial
+
+
+def normalization(spelling):
+    """One token is a row of padding, whose divisor is tiny."""
+    b = Builder()
+    x = b.input((1, 8, 32))
+    centred = b.op("SUB", [x, b.op("MEAN", [x, [2]], (1, 8, 1), keep_dims=True)])
+    variance = b.op("MEAN", [b.op("MUL", [centred, centred]), [2]], (1, 8, 1), keep_dims=True)
+    root = b.op("SQRT", [b.op("ADD", [variance, 1e-12])], name="root")
+    y = b.op("DIV", [centred, root]) if spelling == "quotient" else b.op("MUL", [centred, b.op("DIV", [1.0, root])])
+    (samples,) = b.samples()
+    samples[:, -1] = 0
+    return b.model(b.dense(y, 16)), [samples]
+
+
+@pytest.mark.parametrize("target", ["npu", "tflite-micro", "ethos-u"])
+@pytest.mark.parametrize("spelling", ["quotient", "reciprocal"])
+def test_a_division_by_a_root_is_all_integer(tmp_path, spelling, target):
+    result = trial(tmp_path, *normalization(spelling), target=target)
+    assert result.wide == {}
+    assert result.sqnr > 22
+
+
+def test_a_root_that_a_rule_names_stays(tmp_path):
+    assert "SQRT" in kinds(trial(tmp_path, *normalization("quotient"), keep_float=["root"]).model)
+
+
+@pytest.mark.parametrize(
+    ("dividend", "activation"), [(2.0, "NONE"), (1.0, "RELU_N1_TO_1"), (np.ones((1, 4, 8)), "NONE")]
+)
+def test_a_division_by_a_root_keeps_its_factor_its_clamp_and_its_shape(tmp_path, dividend, activation):
+    b = Builder()
+    root = b.op("SQRT", [b.op("LOGISTIC", [b.dense(b.input((1, 1, 8)), 8)])])
+    y = b.op("DIV", [dividend, root], fused_activation_function=activation)
+    result = trial(tmp_path, b.model(b.dense(y, 8)), b.samples(), mode="weight-only")
+    assert "DIV" not in kinds(result.model)
+    assert result.sqnr > 35
+
+
+def guarded_attention(weight=1.0):
+    b = Builder()
+    chances = b.op("SOFTMAX", [b.dense(b.input((1, 8, 16)), 8)], beta=1.0)
+    is_nan = b.op("CAST", [b.op("NOT_EQUAL", [chances, chances], dtype="bool")])
+    y = b.op("ADD", [b.op("MUL", [is_nan, 0.0]), b.op("MUL", [b.op("SUB", [weight, is_nan]), chances])])
+    return b.model(b.dense(y, 8)), b.samples()
+
+
+def test_a_guard_against_nan_that_changes_nothing_goes(tmp_path):
+    result = trial(tmp_path, *guarded_attention(), target="npu")
+    assert result.wide == {}
+    assert result.sqnr > 25
+
+
+def test_a_guard_that_changes_the_values_stays(tmp_path):
+    result = trial(tmp_path, *guarded_attention(weight=2.0), mode="weight-only")
+    assert "NOT_EQUAL" in kinds(result.model)
+    assert result.sqnr > 35
+
+
+@pytest.mark.parametrize(("order", "stays"), [(np.arange(8), False), (np.arange(8)[::-1], True)])
+def test_a_gather_of_every_row_in_its_order_is_a_change_of_shape(tmp_path, order, stays):
+    b = Builder()
+    column = b.op("RESHAPE", [b.dense(b.input((1, 16)), 8), [8, 1]], (8, 1))
+    taken = b.op("GATHER", [column, order.reshape(1, 1, 1, 8)], (1, 1, 1, 8, 1))
+    y = b.dense(b.op("RESHAPE", [taken, [1, 8]], (1, 8)), 8)
+    result = trial(tmp_path, b.model(y), b.samples(), mode="dynamic")
+    assert kinds(result.model).count("GATHER") == stays
+    assert stays or "RESHAPE" not in kinds(result.model)
+    assert result.sqnr > 35
+
+
+def test_changes_of_shape_that_leave_the_batch_open_stay_so(tmp_path):
+    b = Builder()
+    pairs = b.op("RESHAPE", [b.dense(b.input((1, 16)), 8), [-1, 4, 2]], (1, 4, 2))
+    model = b.model(b.op("RESHAPE", [pairs, [-1, 2, 4]], (1, 2, 4)))
+    qtool.quantize(model, output=tmp_path / "small.tflite")
+    assert litert.run_resized(tmp_path / "small.tflite", b.samples(3)[0])[0].shape == (3, 2, 4)
+
+
+def test_tokens_as_columns_get_a_dense_layer_with_a_scale_for_each_channel(tmp_path):
+    b = Builder()
+    columns = b.op("RESHAPE", [b.input((1, 6, 32)), [6, 32, 1]], (6, 32, 1))
+    y = b.op("BATCH_MATMUL", [columns, b.weights(32, 24)], (6, 1, 24), adj_x=True)
+    result = trial(tmp_path, b.model(b.op("ADD", [y, 20 * np.ones(24)])), b.samples(), mode="int8")
+    assert "BATCH_MATMUL" not in kinds(result.model)
+    assert "ADD" not in kinds(result.model)
+    assert result.sqnr > 35
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "int8"])
+def test_lengths_that_follow_from_fixed_inputs_are_not_computed(tmp_path, mode):
+    b = Builder()
+    x = b.dense(b.input((1, 4, 16)), 16)
+    shape = b.op("GATHER", [b.op("SHAPE", [x], (3,), "int32", out_type="int32"), [1, 2]], (2,), "int32")
+    rows = b.op("RESHAPE", [x, shape], (4, 16))
+    x.shape_signature, rows.shape_signature = (1, -1, -1), (-1, -1)
+    result = trial(tmp_path, b.model(b.op("TANH", [rows])), b.samples(), mode=mode)
+    assert undelegated(result.model) == []
+    assert result.sqnr > 25
+
+
+def test_a_product_with_ones_that_only_broadcasts_is_not_stored(tmp_path):
+    b = Builder()
+    x = b.dense(b.input((1, 64, 32)), 32)
+    length = b.op("SQRT", [b.op("SUM", [b.op("MUL", [x, x]), [2]], (1, 64, 1), keep_dims=True)])
+    y = b.op("DIV", [x, b.op("MUL", [length, np.ones((1, 64, 32))])])
+    result = trial(tmp_path, b.model(y), b.samples(), mode="dynamic")
+    assert max(tensor.size for tensor in result.model.tensors() if tensor.is_constant) == 32 * 32
+    assert result.sqnr > 35
