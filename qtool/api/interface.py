@@ -65,4 +65,4 @@ def _tensor_lists(request: Request, model: Model) -> Iterator[str]:
 def _narrowed_ids(original: Model, model: Model) -> Iterator[str]:
     for before, after in zip(original.graphs[0].inputs, model.graphs[0].inputs, strict=True):
         if (before.dtype, after.dtype) == ("int64", "int32"):
-            yield f"The input {after.name} is int32, not int64, because the target looks up only int32 ids."
+            yield f"The input {after.name} is int32, not int64, because the target can neither look up nor cast int64."

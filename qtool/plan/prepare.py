@@ -91,7 +91,7 @@ def plain_float(model: Model, settings: Settings | None = None, input_shapes: Gi
             graph.tidy()
     correct_stored_shapes(plain, probe)
     if settings and settings.target.static_memory:
-        narrow_ids(plain)
+        narrow_ids(plain, lambda op: settings.target.refusal(op, "float32") is None)
         size_detections(plain)
     if settings and settings.cut_at:
         cut_at(plain, settings.cut_at, model)

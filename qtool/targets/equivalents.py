@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qtool.transforms.legalize import arithmetic, fewer_axes, masks_and_ids, pieces, windows
+from qtool.transforms.legalize import arithmetic, directions, fewer_axes, masks_and_ids, pieces, windows
 from qtool.transforms.legalize.steps import RewritePattern
 
 EQUIVALENTS: dict[str, RewritePattern] = {
@@ -10,6 +10,7 @@ EQUIVALENTS: dict[str, RewritePattern] = {
     for kinds, equivalent in {
         "ABS LEAKY_RELU": arithmetic.as_prelu,
         "ARG_MAX": fewer_axes.along_last_axis,
+        "BIDIRECTIONAL_SEQUENCE_LSTM": directions.each_direction,
         "BROADCAST_TO TILE": pieces.copies_as_concatenation,
         "CONV_2D": windows.pad_beforehand,
         "DEPTH_TO_SPACE": pieces.depth_to_space,

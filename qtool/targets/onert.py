@@ -15,6 +15,7 @@ from qtool.targets.kernels import kernel_table
 from qtool.targets.one import OneScheme
 from qtool.targets.quirks import (
     Quirk,
+    always,
     broadcasts_many_axes,
     has_many_axes,
     is_grouped,
@@ -24,7 +25,7 @@ from qtool.targets.quirks import (
 from qtool.targets.view import OperatorView
 from qtool.targets.weight_schemes import FormTable
 from qtool.transforms.editing import redirect_readers, reduced_axes, reshape, splice
-from qtool.transforms.legalize import fewer_axes, pieces, windows
+from qtool.transforms.legalize import fewer_axes, gathers, pieces, windows
 from qtool.transforms.legalize.arithmetic import prelu_as_sum
 from qtool.transforms.legalize.masks_and_ids import legalize_masks_and_ids
 from qtool.transforms.legalize.spellings import flatten_dense, legalize
@@ -68,6 +69,7 @@ _QUIRKS = (
     Quirk("CONV_2D", is_grouped, "onert computes a grouped CONV_2D wrongly", windows.split_groups),
     Quirk(_REDUCTIONS, _drops_odd_axes, "onert needs keep_dims for a {kind} over these axes", fewer_axes.reduction),
     Quirk(_REDUCTIONS, has_many_axes, _FOUR_AXES, fewer_axes.reduction),
+    Quirk("GATHER_ND", always, None, gathers.constant_gather_nd),
     needs_computed_first_operand("onert"),
     Quirk("BATCH_MATMUL", has_many_axes, _FOUR_AXES, fewer_axes.matrix_product),
     Quirk("MAXIMUM MINIMUM SQUARED_DIFFERENCE", has_many_axes, _FOUR_AXES, fewer_axes.elementwise),

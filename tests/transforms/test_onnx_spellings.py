@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.model import Tensor
 from tests.support import litert
 from tests.support.builder import Builder
 from tests.support.delegate import undelegated
+from tests.support.keras_models import sqnr_on
 from tests.support.quantizing import kinds, trial
 
 
@@ -87,10 +89,11 @@ def test_changes_of_shape_that_leave_the_batch_open_stay_so(tmp_path):
     assert litert.run_resized(tmp_path / "small.tflite", b.samples(3)[0])[0].shape == (3, 2, 4)
 
 
-def test_tokens_as_columns_get_a_dense_layer_with_a_scale_for_each_channel(tmp_path):
+@pytest.mark.parametrize("shape", [(6, 32, 1), (2, 32, 3)])
+def test_tokens_as_columns_get_a_dense_layer_with_a_scale_for_each_channel(tmp_path, shape):
     b = Builder()
-    columns = b.op("RESHAPE", [b.input((1, 6, 32)), [6, 32, 1]], (6, 32, 1))
-    y = b.op("BATCH_MATMUL", [columns, b.weights(32, 24)], (6, 1, 24), adj_x=True)
+    columns = b.op("RESHAPE", [b.input((1, 6, 32)), shape], shape)
+    y = b.op("BATCH_MATMUL", [columns, b.weights(32, 24)], (shape[0], shape[2], 24), adj_x=True)
     result = trial(tmp_path, b.model(b.op("ADD", [y, 20 * np.ones(24)])), b.samples(), mode="int8")
     assert "BATCH_MATMUL" not in kinds(result.model)
     assert "ADD" not in kinds(result.model)
@@ -117,3 +120,52 @@ def test_a_product_with_ones_that_only_broadcasts_is_not_stored(tmp_path):
     result = trial(tmp_path, b.model(y), b.samples(), mode="dynamic")
     assert max(tensor.size for tensor in result.model.tensors() if tensor.is_constant) == 32 * 32
     assert result.sqnr > 35
+
+
+@pytest.mark.parametrize("target", ["tflite-micro", "gpu"])
+def test_ids_and_a_mask_in_int64_reach_a_device_that_cannot_cast_them(tmp_path, target):
+    b = Builder()
+    ids, mask = b.input((1, 8), "int64"), b.input((1, 8), "int64")
+    tokens = b.op("GATHER", [b.weights(16, 16), b.op("CAST", [ids], dtype="int32")], (1, 8, 16))
+    places = np.stack([np.zeros(8, int), np.arange(8)], -1).reshape(1, 1, 8, 1, 2)
+    seen = b.op("GATHER_ND", [b.op("CAST", [mask], dtype="bool"), places], (1, 1, 8, 1), "bool")
+    model = b.model(b.dense(b.op("MUL", [b.op("CAST", [seen]), tokens]), 8))
+    data = [b.random.integers(16, size=(32, 8)), b.random.integers(2, size=(32, 8))]
+
+    qtool.save(model, tmp_path / "float.tflite")
+    result = qtool.quantize(model, data, target=target, effort="fast", output=tmp_path / "small.tflite")
+
+    assert [port.dtype for port in result.model.graphs[0].inputs] == ["int32", "int32"]
+    actual = litert.run(tmp_path / "small.tflite", [np.int32(each) for each in data])
+    assert litert.sqnr(litert.run(tmp_path / "float.tflite", data), actual) > 30
+
+
+def test_a_gather_of_stored_places_runs_on_onert():
+    b = Builder()
+    places = b.random.integers(4, size=(1, 6, 3)) * [0, 1, 1]
+    model = b.model(b.op("GATHER_ND", [b.dense(b.input((1, 4, 8)), 4), places], (1, 6)))
+    data = b.samples()
+    assert sqnr_on("onert", model, qtool.quantize(model, data, target="onert", effort="fast").model, data) > 30
+
+
+@pytest.mark.parametrize("is_merged", [True, False])
+@pytest.mark.parametrize("is_time_major", [True, False])
+def test_a_bidirectional_lstm_runs_on_a_microcontroller(is_time_major, is_merged):
+    b = Builder()
+    sides = (5, 1) if is_time_major else (1, 5)
+    x = b.op("RESHAPE", [b.input((1, 5, 8)), [*sides, 8]], (*sides, 8))
+    forward, backward = ([b.weights(6, 8) for _ in range(4)] + [b.weights(6, 6) for _ in range(4)] for _ in range(2))
+    rest = [None] * 3 + [np.zeros(6)] * 4 + [None] * 2
+    states = [Tensor(f"state{n}", (1, 6), is_variable=True) for n in range(4)]
+    inputs = [x, *forward, *rest, *backward, *rest, *states, *[None] * 9]
+    options = {"fused_activation_function": "TANH", "merge_outputs": is_merged, "time_major": is_time_major}
+    b.op("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, (*sides, 12 if is_merged else 6), **options)
+    results = b.graph.operators[-1].outputs
+    results += [] if is_merged else [Tensor("backward", (*sides, 6))]
+    model, data = b.model(*results), b.samples()
+
+    result = qtool.quantize(model, data, target="tflite-micro", effort="fast")
+
+    assert kinds(result.model).count("UNIDIRECTIONAL_SEQUENCE_LSTM") == 2
+    assert result.report["wide_operators"] == []
+    assert sqnr_on("tflite-micro", model, result.model, data) > 28

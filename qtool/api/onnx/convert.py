@@ -80,6 +80,7 @@ def _run(program: Path, original: Original, copy: Path, output: Path) -> Path:
     # It calls other programs of its own environment, which need not be active.
     search_path = os.pathsep.join([str(program.resolve().parent), *os.get_exec_path()])
     environment = {**os.environ, **NO_TELEMETRY, "PATH": search_path}
+    environment["TQDM_DISABLE"] = "1"  # its progress bars would fill the message of a failure
     with tempfile.TemporaryFile() as errors:
         fault = execute("--converter", command, limits.time_limit(_SECONDS), errors.fileno(), environment)
         results = sorted(output.glob("*_float32.tflite"))

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from qtool.model import Graph, Model, Tensor, constant
+from collections.abc import Callable
+
+from qtool.model import Graph, Model, Operator, Tensor, constant
 from qtool.model.dtypes import code_range
+from qtool.transforms.editing import prune, redirect_readers
 
 
-def narrow_ids(model: Model) -> None:
-    """Changes the type of inputs too, but of no output."""
+def narrow_ids(model: Model, runs: Callable[[Operator], bool]) -> None:
+    """Also masks and ids ahead of a CAST that the target cannot run. Changes the type of inputs, but of no output."""
     for graph in model.entry_graphs():
-        if any(op.kind == "GATHER" and op.operand(1).dtype == "int64" for op in graph.operators):
-            _narrow(graph)
+        indices = [op.operand(1) for op in graph.operators if op.kind == "GATHER"]
+        casts = [op for op in graph.operators if op.kind == "CAST" and op.operand(0).dtype == "int64" and not runs(op)]
+        for tensor in (*indices, *(op.operand(0) for op in casts)):
+            if tensor.dtype == "int64":
+                _narrow(graph, {tensor})
+        if idle := {op.outputs[0]: op.operand(0) for op in casts if op.operand(0).dtype == op.outputs[0].dtype}:
+            redirect_readers(graph, idle)
+            prune(graph)
 
 
-def _narrow(graph: Graph) -> None:
-    needed = {op.operand(1) for op in graph.operators if op.kind == "GATHER"}
+def _narrow(graph: Graph, ids: set[Tensor]) -> None:
     # An operator's int64 operands and results have to change together.
     groups = [{t for t in op.operands + op.outputs if t.dtype == "int64"} for op in graph.operators]
-    ids = {tensor for tensor in needed if tensor.dtype == "int64"}
     while grown := [group for group in groups if group & ids and not group <= ids]:
         ids.update(*grown)
     touched = [op for op, group in zip(graph.operators, groups, strict=True) if group & ids]

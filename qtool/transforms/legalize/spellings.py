@@ -9,7 +9,6 @@ import numpy as np
 
 from qtool.model import Graph, Operator, Tensor, constant
 from qtool.transforms.editing import (
-    derived,
     has_constant_parameters,
     has_fixed_shape,
     integers,
@@ -19,6 +18,7 @@ from qtool.transforms.editing import (
     splice,
 )
 from qtool.transforms.layers import edited, is_float_constant, transposed, with_values
+from qtool.transforms.legalize.steps import Steps
 from qtool.transforms.statistics import Statistics
 
 Spelling = Callable[[Operator, Statistics], list[Operator] | None]
@@ -133,19 +133,19 @@ def _constant_matmul(op: Operator, stats: Statistics) -> list[Operator] | None:
     rows, weights = op.operand(0), op.operand(1)
     if rows.is_constant or not is_float_constant(weights):
         return None
-    steps = []
-    if op.options.get("adj_x"):  # onnx2tf gives PyTorch's MultiheadAttention its tokens as columns
-        if rows.shape[-1:] != (1,) or not has_fixed_shape(rows):
+    steps = Steps(op, stats)
+    if op.options.get("adj_x"):  # onnx2tf makes that of a TRANSPOSE, even of one that moves nothing
+        if not has_fixed_shape(rows):
             return None
-        columns, rows = rows, derived(rows, "rows", (*rows.shape[:-2], 1, rows.shape[-2]))
-        stats.set_like(columns, rows, same_channels=False)
-        steps.append(reshape(columns, rows))
+        *batch, depth, count = rows.shape
+        rows = steps.reshape(rows, (*batch, 1, depth)) if count == 1 else steps.adjoint(rows)
     if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
         return None
     matrix = weights.replace(shape=weights.shape[-2:], shape_signature=None, origin=None)
     if not op.options.get("adj_y"):
         matrix = transposed(matrix, (1, 0))
-    return [*steps, Operator("FULLY_CONNECTED", [rows, matrix, None], op.outputs, {"keep_num_dims": True}, version=6)]
+    dense = Operator("FULLY_CONNECTED", [rows, matrix, None], op.outputs, {"keep_num_dims": True}, version=6)
+    return [*steps.operators, dense]
 
 
 def _constant_divisor(op: Operator, _: Statistics) -> list[Operator] | None:
