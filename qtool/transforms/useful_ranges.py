@@ -57,7 +57,7 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
     """For each float tensor that has a range, weights aside."""
     limits: dict[Tensor, Range] = {tensor: stats.saturating.get(tensor, EVERYTHING) for tensor in graph.outputs}
     useful: dict[Tensor, Range] = {}
-    roots = _roots_of_empty_rows(graph, stats, precision_of)
+    roots = _roots_of_empty_rows(graph, stats)
 
     def settle(tensor: Tensor) -> None:
         if tensor.dtype == "float32" and (extremes := stats.range_of(tensor)):
@@ -79,7 +79,9 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
                     op, Trait.ARITHMETIC
                 ):  # any other has the same for all its inputs, however many
                     wanted = _limits_of_input(op, position, stats, limits, useful, depth)
-                wanted = clamp(wanted, roots[operand]) if operand in roots and op.kind == "MUL" else wanted
+                if operand in roots and op.kind == "MUL" and (steps := _STEPS.get(precision_of(op))):
+                    # The factor for a variance of half a step, below which integers read zero.
+                    wanted = clamp(wanted, (0.0, (roots[operand] / steps / 2) ** -0.5))
                 limits[operand] = hull(limits.get(operand, wanted), wanted)
     for tensor in [*limits, *graph.inputs]:
         if tensor not in useful:
@@ -87,29 +89,26 @@ def useful_ranges(graph: Graph, stats: Statistics, precision_of: Callable[[Opera
     return useful
 
 
-def _roots_of_empty_rows(
-    graph: Graph, stats: Statistics, precision_of: Callable[[Operator], str]
-) -> dict[Tensor, Range]:
-    """Limits for the factors of normalizations that met a row of padding, and whose variances are integers.
+def _roots_of_empty_rows(graph: Graph, stats: Statistics) -> dict[Tensor, float]:
+    """The factors of normalizations that met a row of padding, each with its largest variance.
 
-    The epsilon alone sets the highest factor, which may be a million, and only multiplies zeros. The limit is the
-    factor for a variance of half a step, below which integers read zero.
+    The epsilon alone sets the highest factor, which may be a million, and only multiplies zeros.
     """
     if not any(op.kind == "RSQRT" for op in graph.operators):
         return {}
-    squares, half_steps, roots = set[Tensor](), dict[Tensor, float](), dict[Tensor, Range]()
+    squares, variances, roots = set[Tensor](), dict[Tensor, float](), dict[Tensor, float]()
     for op in (op for op in graph.operators if op.operands and op.outputs):
         source, result = op.operands[0], op.outputs[0]
         if op.kind == "SQUARED_DIFFERENCE" or takes_magnitude(op):
             squares.add(result)
-        elif source in squares and op.kind in ("MEAN", "SUM") and precision_of(op) in _STEPS:
+        elif source in squares and op.kind in ("MEAN", "SUM"):
             low, high = stats.ranges.get(result, EVERYTHING)
             if math.isfinite(high) and abs(low) < _EMPTY * high:
-                half_steps[result] = high / _STEPS[precision_of(op)] / 2
-        elif source in half_steps and op.kind == "RSQRT":
-            roots[result] = 0.0, half_steps[source] ** -0.5
-        elif source in half_steps and (has_trait(op, Trait.RESHAPES) or op.kind in ("ADD", "MAXIMUM")):
-            half_steps[result] = half_steps[source]
+                variances[result] = high
+        elif source in variances and op.kind == "RSQRT":
+            roots[result] = variances[source]
+        elif source in variances and (has_trait(op, Trait.RESHAPES) or op.kind in ("ADD", "MAXIMUM")):
+            variances[result] = variances[source]
         elif source in roots and has_trait(op, Trait.RESHAPES):
             roots[result] = roots[source]
     return roots

@@ -80,7 +80,10 @@ def test_a_mask_that_is_cast_to_bool_runs_on_a_microcontroller():
     assert fidelity(model, result, arrays, "tflite-micro") > 30
 
 
-@pytest.mark.parametrize(("options", "least"), [({"target": "npu"}, 20), ({"mode": "int16"}, 40)])
+@pytest.mark.parametrize(
+    ("options", "least"),
+    [({"target": "npu"}, 20), ({"mode": "int16"}, 40), ({"prefer": "integer", "keep_float": ["MEAN", "RSQRT"]}, 20)],
+)
 def test_a_row_of_padding_does_not_take_the_codes_of_a_normalization(tmp_path, options, least):
     b = Builder()
     x = b.input((1, 8, 32))
