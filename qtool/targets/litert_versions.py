@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from typing import NamedTuple, TypedDict
@@ -15,6 +16,7 @@ from qtool.targets.litert_releases import ADDITIONS, LAST_CODE_OF_THE_FIRST, REL
 from qtool.targets.quirks import always, broadcasts_many_axes, has_many_axes, is_grouped
 from qtool.targets.view import Operands
 from qtool.targets.weight_schemes import WeightScheme, in_words
+from qtool.transforms.editing import reduced_axes
 
 DEFAULT_RELEASE = release_named("tflite-2.14")  # the last of the package tflite-runtime
 _OLDEST_SUPPORTED = release_named("litert-2.3")  # by qtool itself
@@ -55,9 +57,18 @@ def _holds_spatial_filters(op: Operator) -> bool:
     return len(shape) == 4 and shape[0] > 1 and shape[1:3] != (1, 1)
 
 
+def _sums_long_rows(op: Operator) -> bool:
+    """With AVX2, XNNPACK's 16-bit partial sums overflow where over 8,192 neighbours in memory have codes far from 0."""
+    shape, axes = op.operand(0).as_sampled().shape, reduced_axes(op)
+    last_kept = max((axis for axis in range(len(shape)) if axis not in axes), default=-1)
+    return math.prod(shape[last_kept + 1 :]) > _LONGEST_SAFE_ROW
+
+
+_LONGEST_SAFE_ROW = 8192
 _INTEGERS = "int8 int16 uint8"
 _ALL = f"float32 dynamic {_INTEGERS}"
 
+LONG_SUMS = Fault("litert-2.5", "MEAN SUM", "int8", holds=_sums_long_rows, since="litert-1.1")
 # Each was seen on the releases' wheels for x86-64. The precision of a DEQUANTIZE of weights is "weight-only".
 FAULTS = (
     Fault("tflite-2.8", "CONV_2D", _ALL, holds=is_grouped),
@@ -103,6 +114,7 @@ FAULTS = (
     Fault("litert-2.4", "FULLY_CONNECTED", "dynamic", "4b", _activates_short_blocks),
     Fault("litert-2.4", "FULLY_CONNECTED", "dynamic", "4c 4t 4b", kernels="builtin"),
     Fault("litert-2.4", "DEPTHWISE_CONV_2D", "int8", "4c", kernels="reference"),
+    LONG_SUMS,
 )
 
 _BY_KIND = {
@@ -162,7 +174,7 @@ def runtimes_report(model: Model | None) -> RuntimesReport:
     """The keys that reports share. A later release can have a fault that the oldest did not."""
     if model is None or model.is_bundled or (oldest := oldest_release(model)) is None:
         return {"oldest_runtime": None, "faulty_runtimes": []}
-    spans = {(fault.since, fault.fixed_in) for op in model.operators() for fault in _faults(op) if fault.since}
+    spans = {(fault.since, fault.fixed_in) for op in model.operators() for fault in faults_of(op) if fault.since}
     faulty = {release for since, fixed_in in spans for release in range(release_named(since), release_named(fixed_in))}
     while oldest in faulty:
         oldest += 1
@@ -184,17 +196,19 @@ def joint_runtimes(reports: Collection[RuntimesReport]) -> RuntimesReport:
 def findings(model: Model) -> Iterator[Finding]:
     """For the releases that qtool supports. Only warnings, since the file does not tell which will run it."""
     for op in model.operators():
-        for fault in _faults(op):
+        for fault in faults_of(op):
             if release_named(fault.fixed_in) > _OLDEST_SUPPORTED:
-                version, weights = fault.fixed_in.replace("litert-", "LiteRT "), in_words(weights_code(op))
-                message = f"Before {version}, a {op.kind} with weights in {weights} runs, but is computed wrongly."
+                version = fault.fixed_in.replace("litert-", "LiteRT ")
+                form = f"with weights in {in_words(weights_code(op))}" if fault.weights else "of this shape"
+                message = f"Before {version}, a {op.kind} {form} runs, but is computed wrongly."
+                name = op.operand(1).name if fault.weights else op.name
                 remedy = (
                     f"Run it on {version} or later, or quantize the float model with `qtool quantize --target litert`."
                 )
-                yield Finding("warning", op.operand(1).name, "runtime-version", message, remedy, "run")
+                yield Finding("warning", name, "runtime-version", message, remedy, "run")
 
 
-def _faults(op: Operator) -> list[Fault]:
+def faults_of(op: Operator) -> list[Fault]:
     return [fault for fault in _possible_faults(op.kind, *_form(op)) if fault.holds(op)]
 
 

@@ -43,6 +43,17 @@ _KERNELS = kernel_table(
 )
 
 
+_FLAT_ROW = 512  # from this sum of the exponentials on, the kernel shifts by more than 31 bits
+
+
+def _may_be_flat(softmax: Operator, bounds: Bounds) -> bool:
+    """As attention over many tokens is for some input, and a classifier hardly ever. A finished file does not tell."""
+    result = softmax.outputs[0]
+    if result.dtype != "float32" or (width := max(result.shape[-1:], default=1)) < _FLAT_ROW:
+        return False
+    return result.size > width or bounds(result)[1] < 2 / _FLAT_ROW
+
+
 class TFLiteMicro(TFLiteKernels):
     name = "tflite-micro"
     title = "TFLite Micro"
@@ -85,6 +96,8 @@ class TFLiteMicro(TFLiteKernels):
             low, high = bounds(op.operand(0))
             if (max(high, 0) - min(low, 0)) / 255 * op.options.get("beta", 0.0) <= 2**-26:
                 return "TFLite Micro aborts on an int8 SOFTMAX whose input scale times beta is under 2^-26"
+            if _may_be_flat(op, bounds):
+                return f"TFLite Micro aborts on an int8 SOFTMAX where {_FLAT_ROW} values of a row are about equal"
         return super().value_fault(op, dtype, bounds)
 
     def misreads_int32_bias(self, op: Operator) -> bool:

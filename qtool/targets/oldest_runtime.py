@@ -12,6 +12,8 @@ from qtool.operators import record_of
 from qtool.targets.litert_releases import ADDITIONS, NEWEST, RELEASES, first_to_load, release_named
 from qtool.targets.litert_versions import (
     DEFAULT_RELEASE,
+    LONG_SUMS,
+    faults_of,
     first_to_accept,
     first_to_compute,
     first_without_faults,
@@ -22,8 +24,10 @@ from qtool.targets.litert_versions import (
 from qtool.targets.view import Operands
 from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.editing import with_versions
-from qtool.transforms.legalize import channel_scales
+from qtool.transforms.legalize import channel_scales, fewer_axes
 from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
+from qtool.transforms.legalize.steps import Steps
+from qtool.transforms.statistics import Statistics
 
 # By precision: the kinds that any release computes with int8 weights, in one spelling or another.
 _LEGALIZED = {
@@ -128,6 +132,8 @@ def _spelling(op: Operator, release: int) -> list[Operator]:
     """The operator itself, unless the release computes only another spelling of it."""
     if op.kind == "CONV_2D" and weights_code(op) in ("8c", "8t") and Operands(op).precision == "dynamic":
         op = _rounding_each_pixel(op, release)
+    if op.kind in ("MEAN", "SUM") and LONG_SUMS in faults_of(op) and release < release_named(LONG_SUMS.fixed_in):
+        return with_versions(fewer_axes.reduction_of_columns(Steps(op, Statistics()), op) or [op])
     if first_to_compute(op) > release:
         for steps in map(with_versions, filter(None, _other_spellings(op))):
             if max(map(first_to_compute, steps)) <= release:

@@ -143,3 +143,14 @@ def test_the_default_oldest_release_computes_one_slope_and_a_grid_of_matrices():
     old_runtimes.require(wheel := "tflite-2.14.0")
     results = {case: result(case, "dynamic") for case in (one_slope, grid_of_matrices)}
     assert set(verdicts(wheel, results).values()) == {"right"}
+
+
+@pytest.mark.parametrize("kind", ["MEAN", "SUM"])
+def test_a_sum_of_very_many_neighbours_is_right(wheel, kind):
+    def long_rows(b):
+        x = b.x((1, 2, 128, 128))
+        return b.op(kind, [b.op("MUL", [x, x]), [2, 3]], (1, 2))
+
+    found = result(long_rows, "int8", prefer="integer")
+    assert (found.report["faulty_runtimes"], found.report["wide_operators"]) == ([], [])
+    assert verdicts(wheel, {kind: found}) == {kind: "right"}

@@ -190,3 +190,16 @@ def test_run_op_replays_a_legalized_layer_by_its_name(cli, tmp_path):
     outcome = cli("run-op", "layer", tmp_path / "q.tflite", "--op", "layer", "--data", tmp_path / "x.npy")
 
     assert outcome.code == 0, outcome.err
+
+
+def test_a_long_sum_that_is_left_as_it_is_names_the_releases_that_overflow():
+    b = Builder()
+    model, data = b.model(b.op("MEAN", [b.input((1, 2, 9000)), [2]], (1, 2))), b.samples(4)
+    respelled, left = (
+        qtool.quantize(model, data, prefer="integer", effort="fast", oldest_runtime=name)
+        for name in ("tflite-2.14", "litert-2.5")
+    )
+    assert respelled.report["faulty_runtimes"] == []
+    assert respelled.report["sqnr_db"] == left.report["sqnr_db"]
+    assert {"litert-1.1", "litert-2.4"} <= set(left.report["faulty_runtimes"])
+    assert "Before LiteRT 2.5, a MEAN of this shape" in str(qtool.check(left.model))

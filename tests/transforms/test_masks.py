@@ -100,3 +100,15 @@ def test_the_root_of_a_count_keeps_its_whole_range(tmp_path):
     arrays = [b.samples()[0], np.float32(b.random.integers(0, 4, (64, 32)))]
     arrays[1][:, 0] = 3000
     assert trial(tmp_path, model, arrays, mode="int8", keep_float=["MAXIMUM", "RSQRT"]).sqnr > 30
+
+
+@pytest.mark.parametrize(
+    ("shape", "spread", "is_wide"), [((1, 2, 700), 0.01, True), ((1, 700), 0.01, True), ((1, 700), 5, False)]
+)
+def test_a_long_flat_softmax_does_not_abort_a_microcontroller(shape, spread, is_wide):
+    b = Builder()
+    model = b.model(b.op("SOFTMAX", [b.input(shape)], beta=1.0))
+    arrays = [spread * b.samples(16)[0]]
+    result = qtool.quantize(model, arrays, target="tflite-micro", effort="fast")
+    assert bool(result.report["wide_operators"]) == is_wide
+    assert fidelity(model, result.model, arrays, "tflite-micro") > 20

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from qtool.model import Operator, Tensor
-from qtool.transforms.editing import Shape, reduced_axes, reduced_shape, resized
+from qtool.transforms.editing import Shape, has_fixed_shape, reduced_axes, reduced_shape, resized
 from qtool.transforms.legalize.steps import MOST_AXES, Steps, around
 
 LONGEST_REDUCED = 4096  # by an Ethos-U's MEAN, along one axis
@@ -104,6 +104,15 @@ def reduction(steps: Steps, op: Operator) -> list[Operator] | None:
     before = x.size // (count * after)
     inputs = [steps.reshape(x, (before, 1, count, after)), steps.integers([1, 2])]
     return steps.finish(steps.again(inputs, (before, 1, 1, after), keep_dims=True))
+
+
+def reduction_of_columns(steps: Steps, op: Operator) -> list[Operator] | None:
+    """Over the last axes, with one more behind them. That makes XNNPACK take another kernel."""
+    x, axes, kept = op.operand(0), reduced_axes(op), op.outputs[0].size
+    if not (axes and has_fixed_shape(x)) or len(axes) != len(x.shape) - axes[0]:
+        return None
+    inputs = [steps.reshape(x, (1, kept, x.size // kept, 1)), steps.integers([2])]
+    return steps.finish(steps.again(inputs, (1, kept, 1, 1), keep_dims=True))
 
 
 def reduction_in_one_image(steps: Steps, op: Operator) -> list[Operator] | None:
