@@ -169,3 +169,13 @@ def test_a_bidirectional_lstm_runs_on_a_microcontroller(is_time_major, is_merged
     assert kinds(result.model).count("UNIDIRECTIONAL_SEQUENCE_LSTM") == 2
     assert result.report["wide_operators"] == []
     assert sqnr_on("tflite-micro", model, result.model, data) > 28
+
+
+@pytest.mark.parametrize(("offset", "steps"), [(0.0, []), (1.0, ["ADD"])])
+def test_factors_of_one_and_offsets_of_zero_go(tmp_path, offset, steps):
+    b = Builder()
+    x = b.op("TANH", [b.dense(b.input((1, 4, 16)), 16)])
+    y = b.op("ADD", [b.op("MUL", [x, np.ones((4, 1))]), np.full((4, 1), offset)])
+    result = trial(tmp_path, b.model(b.dense(y, 8)), b.samples(), target="tflite-micro")
+    assert [kind for kind in kinds(result.model) if kind in ("ADD", "MUL", "MAXIMUM")] == steps
+    assert result.sqnr > 28

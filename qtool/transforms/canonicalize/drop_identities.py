@@ -34,7 +34,7 @@ def drop_identities(graph: Graph, keep: Set[Tensor] = frozenset()) -> None:
     substitutes: dict[Tensor, Tensor] = {}
     idle_clamps = _idle_clamps(graph)
     for op in graph.operators:
-        is_idle = op in idle_clamps or _keeps_its_size(op)
+        is_idle = op in idle_clamps or _keeps_its_size(op) or _is_neutral(op)
         if is_idle and op.outputs[0] not in keep and op.outputs[0] not in graph.outputs:
             substitutes[op.outputs[0]] = substitutes.get(op.operand(0), op.operand(0))
         if not (step := affine_step(op)) or (result := op.outputs[0]) in keep:
@@ -84,6 +84,15 @@ def _idle_clamps(graph: Graph) -> set[Operator]:
             idle.add(op)
         bounds |= {tensor: result for tensor in op.outputs if tensor.dtype == "float32"}
     return idle
+
+
+def _is_neutral(op: Operator) -> bool:
+    """ONNX spells a group normalization as an instance normalization with factors of one and offsets of zero."""
+    if op.kind not in ("ADD", "MUL") or op.activation != "NONE" or not is_float_constant(op.operand(1)):
+        return False
+    x, other = op.operands
+    is_plain = not (x.is_constant or x.is_variable) and x.declared_shape == op.outputs[0].declared_shape
+    return is_plain and has_fixed_shape(x) and bool((other.real() == (op.kind == "MUL")).all())
 
 
 def _keeps_its_size(op: Operator) -> bool:
