@@ -36,7 +36,7 @@ from qtool.transforms.cut import has_opaque_operators
 from qtool.workloads.samples import Observed, Samples
 
 _FOREIGN_EXTENSIONS = (".onnx", ".ort", ".pt", ".pth", ".pte", ".pb", ".h5", ".keras", ".gguf", ".safetensors")
-_HARDLY_SMALLER = 0.8
+_HARDLY_SMALLER, _NOTICEABLE_BYTES = 0.8, 2048
 _PARTLY_TIMED = "The latency is that of the part ahead of the custom operators, which qtool cannot run."
 
 
@@ -156,7 +156,7 @@ def build_report(
         *coded("weak-evidence", *_finer_than_the_samples(settings, score)),
         *coded("not-measured", *(unmeasured_outputs(score.errors, score.task) if score else ())),
         *coded("tied-scores", *tied_scores(model, score, settings), severity="note"),
-        *coded("hardly-smaller", *_lost_sparsity(original, verification.size, report["input"]["bytes"])),
+        *coded("hardly-smaller", *_saves_nothing(original, verification.size, report["input"]["bytes"])),
         *coded("not-measured", None if is_whole or latency["ratio"] is None else _PARTLY_TIMED),
         *coded("slower", slow_result(model.graphs[timed], settings, latency)),
         *coded("task-flags", *observed.assumptions),
@@ -226,9 +226,14 @@ def _unseen(model: Model, plan: Plan) -> list[str]:
     ]
 
 
-def _lost_sparsity(original: Model, size: int, before: int | None) -> list[str]:
+def _saves_nothing(original: Model, size: int, before: int | None) -> list[str]:
     if before and size > _HARDLY_SMALLER * before and any(tensor.sparsity for tensor in original.tensors()):
         return ["The result saves little or no space, because the original's weights are sparse and its own are dense."]
+    if before and size > before + _NOTICEABLE_BYTES:
+        return [
+            "The result is larger than the original, whose weights leave too little to save. Scales and conversions "
+            "take space too, most of all in an unrolled loop."
+        ]
     return []
 
 

@@ -34,6 +34,7 @@ from qtool.transforms.canonicalize.narrow_ids import narrow_ids
 from qtool.transforms.canonicalize.precompute import fold_indices, fold_tables
 from qtool.transforms.canonicalize.reciprocal_roots import use_reciprocal_roots
 from qtool.transforms.canonicalize.replace_custom import replace_custom_operators
+from qtool.transforms.canonicalize.sequences_as_images import sequences_as_images
 from qtool.transforms.canonicalize.sink_weights import sink_weights
 from qtool.transforms.canonicalize.size_detections import size_detections
 from qtool.transforms.canonicalize.stored_shapes import correct_stored_shapes
@@ -179,6 +180,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         use_channels_last(graph, stats, matches.keep, set(named.values()))
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
+        sequences_as_images(graph, stats, matches.keep, set(named.values()))
         use_reciprocal_roots(graph, stats, lambda op: runs(op) or takes(op), matches.keep)
         _follow_steps(matches, flatten_volumes(graph, stats, kept_float))
         computed_dense_as_matmuls(graph, lambda op: target.refusal(op, precision) is None, matches.keep)

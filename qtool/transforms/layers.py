@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -151,9 +151,9 @@ def reads_channels(op: Operator) -> bool:
     return input_of(op).shape[-1:] == (input_channels(op),)
 
 
-def add_missing_biases(model: Model) -> None:
+def add_missing_biases(operators: Iterable[Operator]) -> None:
     """Gives bias correction somewhere to go."""
-    for op in model.operators():
+    for op in operators:
         if is_layer(op) and bias_of(op) is None:
             add_to_bias(op, np.zeros(1))
 

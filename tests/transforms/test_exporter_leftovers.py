@@ -110,3 +110,55 @@ def test_the_indices_of_a_resize_do_not_make_the_file_larger(tmp_path):
     result = trial(tmp_path, b.model(b.op("ADD_N", parts)), b.samples(), mode="dynamic")
     assert result.report["output"]["bytes"] < result.report["input"]["bytes"]
     assert result.sqnr > 35
+
+
+def one_dimensional(b, x, sides):
+    """A convolution of [1, 8, 20], as PyTorch exports it."""
+    image = b.op("TRANSPOSE", [b.op("RESHAPE", [x, [1, 8, *sides]], (1, 8, *sides)), [0, 2, 3, 1]], (1, *sides, 8))
+    y = b.op("TRANSPOSE", [b.conv(image, 8, size=1), [0, 3, 1, 2]], (1, 8, *sides))
+    return b.op("RESHAPE", [y, [1, 8, 20]], (1, 8, 20))
+
+
+@pytest.mark.parametrize("options", [{"target": "tflite-micro"}, {"mode": "dynamic"}])
+@pytest.mark.parametrize("sides", [(1, 20), (20, 1)])
+def test_one_dimensional_convolutions_are_transposed_only_at_the_ends(tmp_path, sides, options):
+    b = Builder()
+    first = one_dimensional(b, b.input((1, 8, 20)), sides)
+    scaled = b.op("ADD", [b.op("MUL", [first, np.linspace(0.5, 2, 8)[:, None]]), np.linspace(-1, 1, 20)])
+    second = one_dimensional(b, b.op("RELU", [scaled]), sides)
+    y = one_dimensional(b, b.op("ADD", [first, second]), sides)
+    result = trial(tmp_path, b.model(y), b.samples(), **options)
+    assert kinds(result.model).count("TRANSPOSE") == 2
+    assert result.sqnr > 28
+
+
+def unrolled(steps, width):
+    b = Builder()
+    state, weights = b.input((1, width)), b.constant(b.weights(width, width))
+    for _ in range(steps):
+        state = b.op("TANH", [b.op("FULLY_CONNECTED", [state, weights, None], (1, width))])
+    return b.model(state), b.samples()
+
+
+def test_the_steps_of_an_unrolled_loop_get_no_biases_that_outweigh_their_weights(tmp_path):
+    result = trial(tmp_path, *unrolled(20, 32), target="tflite-micro", effort="normal")
+    assert not any(op.input(2) for op in result.model.operators())
+    assert result.sqnr > 15
+
+
+def test_a_result_that_is_larger_than_the_original_says_so(tmp_path):
+    def codes(steps, width):
+        return [each["code"] for each in trial(tmp_path, *unrolled(steps, width), target="npu").report["diagnostics"]]
+
+    assert "hardly-smaller" in codes(20, 16)
+    assert "hardly-smaller" not in codes(2, 64)
+
+
+def test_a_slice_of_a_stored_state_is_computed_ahead(tmp_path):
+    b = Builder()
+    states = b.constant(b.weights(2, 16))
+    first, second = (b.op("SLICE", [states, [row, 0], [1, 16]], (1, 16)) for row in range(2))
+    y = b.op("MUL", [b.dense(b.op("ADD", [b.input((1, 16)), first]), 16), second])
+    result = trial(tmp_path, b.model(y), b.samples(), target="gpu")
+    assert "SLICE" not in kinds(result.model)
+    assert result.sqnr > 30

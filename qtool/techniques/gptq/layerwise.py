@@ -23,8 +23,11 @@ from qtool.transforms import layers
 from qtool.transforms.canonicalize.fold_constants import dequantized
 from qtool.transforms.cut import before_opaque_operators
 from qtool.transforms.legalize.gates import is_gate
+from qtool.transforms.weight_groups import weight_groups
 from qtool.workloads.hessians import patches
 from qtool.workloads.hessians.moments import LayerInputs, Moments, measure, pooled
+
+_BIAS_BYTES, _SAVED_BYTES = 8, 3  # for each output channel, and on each weight
 
 
 def _applies(prepared: Prepared) -> bool:
@@ -32,7 +35,10 @@ def _applies(prepared: Prepared) -> bool:
 
 
 def _add_biases(prepared: Prepared, _: Context) -> bool:
-    layers.add_missing_biases(prepared.model)
+    """Not to the steps of an unrolled loop, if their own biases and scales would take all that int8 weights save."""
+    for group in weight_groups(prepared.model):
+        if _BIAS_BYTES * (len(group.layers) - 1) <= _SAVED_BYTES * patches.grouped_shape(group.layers[0])[2]:
+            layers.add_missing_biases(group.layers)
     return True
 
 
@@ -107,8 +113,10 @@ class _Pass:
 
     def _multiplies_biases(self, op: Operator) -> bool:
         """Each step of an unrolled loop would get a float bias of its own, and together they outweigh the weights."""
-        copies = len(self._users[self._plan.constants[op, 1]]) - 1
-        return _is_mild(op, self._plan) and 4 * copies > patches.grouped_shape(op)[2]
+        users = [user for user, _ in self._users[self._plan.constants[op, 1]]]
+        if any(layers.is_layer(user) and layers.bias_of(user) is None for user in users):
+            return True
+        return _is_mild(op, self._plan) and 4 * (len(users) - 1) > patches.grouped_shape(op)[2]
 
     def _may_refit(self, planned: Tensor) -> bool:
         return fit.can_refit(self._plan, self._users[planned], self._context.budget)

@@ -35,6 +35,10 @@ def use_channels_last(graph: Graph, stats: Statistics, keep: Set[Tensor], named:
     turned = cheapest_split({op: _TIE_BREAK * op.outputs[0].size for op in free}, links, {_LAST})
     result = replace(graph, operators=_Turner(graph, moves, stats).run(set(turned)))
     prune(result)
+    adopt_if_fewer_moves(graph, result, named)
+
+
+def adopt_if_fewer_moves(graph: Graph, result: Graph, named: Set[str]) -> None:
     gone = {tensor.name for tensor in graph.tensors} - {tensor.name for tensor in result.tensors}
     if _moved_values(result) < _moved_values(graph) and named.isdisjoint(gone):
         graph.operators, graph.tensors = result.operators, result.tensors

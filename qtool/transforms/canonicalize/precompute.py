@@ -20,7 +20,7 @@ _NOT_CONSTANT = Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE | Trait.CONVERTS
 
 
 def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], most: int, may_grow: bool) -> None:
-    """Also what follows from them, up to `most` values each, and any work on constants but what the target `runs`.
+    """Also slices, and what follows, up to `most` values each, and any work on constants but what the target `runs`.
 
     Unless the file `may_grow`, they add little to it in all. A bicubic resize has sixteen tables of its image's size.
     """
@@ -34,7 +34,7 @@ def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], m
         if not _is_constant(op, graph):
             kept.append(op)
             continue
-        is_index = follows or op.kind == "CAST" or any(map(_is_whole, op.outputs))
+        is_index = follows or op.kind == "CAST" or has_trait(op, Trait.CUTS) or any(map(_is_whole, op.outputs))
         added = max(_bytes_of(op.outputs) - _bytes_of(op.operands), 0)
         is_small = sum(tensor.size for tensor in op.outputs) <= most and added <= spare
         facts = probe(op) if (is_index and is_small) or not runs(op) else ()
