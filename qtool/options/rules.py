@@ -108,6 +108,11 @@ def exact_names(rules: Iterable[Rule], model: Model) -> dict[str, str]:
     return {pattern: name for pattern, name in names.items() if pattern in patterns}
 
 
+def picks(rule: Rule, op: Operator) -> bool:
+    """By its type or its result."""
+    return _has_type(rule, op) or any(_names(rule, tensor) for tensor in op.outputs)
+
+
 def _matches(pattern: str | None, name: str) -> bool:
     """Converters put brackets in names, so a name always matches itself."""
     return pattern is not None and (pattern == name or fnmatchcase(name, pattern))

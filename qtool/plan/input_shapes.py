@@ -8,6 +8,7 @@ from qtool.data.options import DataOptions
 from qtool.data.ports import entries
 from qtool.errors import UsageError
 from qtool.model import Model, Tensor
+from qtool.options.rules import picks
 from qtool.options.settings import Settings
 from qtool.transforms.canonicalize.tensor_lists import has_tensor_lists
 from qtool.transforms.editing import Shape, has_fixed_shape
@@ -23,7 +24,7 @@ def shapes_to_fix(model: Model, given: GivenShapes, settings: Settings | None) -
     """
     is_static = settings is not None and settings.target.static_memory
     blocks_a_run = has_tensor_lists(model) and (settings is None or settings.is_static)
-    if not (is_static or blocks_a_run or (settings and (given or _has_needless_open_axes(model)))):
+    if not (is_static or blocks_a_run or (settings and (given or _has_needless_open_axes(model, settings)))):
         return None
     shapes = {}
     for entry in entries(model, DataOptions(input_shapes=given)):
@@ -43,10 +44,17 @@ def shapes_to_fix(model: Model, given: GivenShapes, settings: Settings | None) -
     return shapes
 
 
-def _has_needless_open_axes(model: Model) -> bool:
-    """onnx2tf loses track of lengths that follow from fixed inputs, and then computes them in each run."""
+def _has_needless_open_axes(model: Model, settings: Settings) -> bool:
+    """onnx2tf loses track of lengths that follow from fixed inputs, and then computes them in each run.
+
+    Another converter may compute them so that an application can resize the inputs.
+    """
+    if "onnx2tf" not in model.description:
+        return False
     if any(op.kind.startswith("NON_MAX") for op in model.operators()):
         return False  # a detector's list of boxes is known by its open axis
+    if any(picks(rule, op) for op in model.operators() if op.kind == "SHAPE" for rule in settings.rules):
+        return False  # a stored recipe must still apply
     graphs = model.entry_graphs()
     has_fixed_inputs = all(has_fixed_shape(tensor) for graph in graphs for tensor in graph.inputs)
     return has_fixed_inputs and not all(has_fixed_shape(tensor) for graph in graphs for tensor in graph.tensors)

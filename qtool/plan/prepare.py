@@ -92,7 +92,7 @@ def plain_float(model: Model, settings: Settings | None = None, input_shapes: Gi
             graph.tidy()
     correct_stored_shapes(plain, probe)
     if settings and settings.target.static_memory:
-        narrow_ids(plain, lambda op: settings.target.refusal(op, "float32") is None)
+        narrow_ids(plain, lambda op: settings.target.operand_fault(op, "float32") is None)
         size_detections(plain)
     if settings and settings.cut_at:
         cut_at(plain, settings.cut_at, model)
@@ -181,7 +181,7 @@ def prepare(model: Model, settings: Settings, stats: Statistics, matches: Matche
         drop_identities(graph, matches.keep)
         approximations += replace_patterns(graph, _PATTERNS, context, matches.keep)
         sequences_as_images(graph, stats, matches.keep, set(named.values()))
-        use_reciprocal_roots(graph, stats, lambda op: runs(op) or takes(op), matches.keep)
+        use_reciprocal_roots(graph, stats, lambda op: runs(op) or takes(op), matches.keep, wants_integers)
         _follow_steps(matches, flatten_volumes(graph, stats, kept_float))
         computed_dense_as_matmuls(graph, lambda op: target.refusal(op, precision) is None, matches.keep)
         pad_pools_with_zeros(graph)

@@ -72,6 +72,7 @@ QUIRKS = (
     *shared_quirks(_GPU),
     Quirk("EXPAND_DIMS SQUEEZE", always, None, pieces.as_reshape),
     Quirk("ARG_MIN", always, None, layout.arg_max_of_negated),
+    Quirk("SLICE", lambda op: op.operand(0).is_constant, "the GPU cannot slice a constant"),
     Quirk("GATHER_ND", always, None, gathers.constant_gather_nd),
     Quirk("L2_NORMALIZATION", always, None, arithmetic.l2_normalization_in_steps),
     Quirk("LOG_SOFTMAX", always, None, arithmetic.log_softmax_in_steps),

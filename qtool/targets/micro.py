@@ -47,11 +47,12 @@ _FLAT_ROW = 512  # from this sum of the exponentials on, the kernel shifts by mo
 
 
 def _may_be_flat(softmax: Operator, bounds: Bounds) -> bool:
-    """As attention over many tokens is for some input, and a classifier hardly ever. A finished file does not tell."""
+    """As attention over many tokens is for some input, and classes hardly ever are. A finished file does not tell."""
     result = softmax.outputs[0]
     if result.dtype != "float32" or (width := max(result.shape[-1:], default=1)) < _FLAT_ROW:
         return False
-    return result.size > width or bounds(result)[1] < 2 / _FLAT_ROW
+    rows, peak = result.size // width, bounds(result)[1]
+    return rows >= width or peak < (0.5 if rows > 1 else 2 / _FLAT_ROW)
 
 
 class TFLiteMicro(TFLiteKernels):

@@ -151,6 +151,10 @@ def reads_channels(op: Operator) -> bool:
     return input_of(op).shape[-1:] == (input_channels(op),)
 
 
+def holds_only(tensor: Tensor, number: float) -> bool:
+    return is_float_constant(tensor) and bool((tensor.real() == number).all())
+
+
 def add_missing_biases(operators: Iterable[Operator]) -> None:
     """Gives bias correction somewhere to go."""
     for op in operators:

@@ -103,7 +103,8 @@ def test_the_root_of_a_count_keeps_its_whole_range(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "spread", "is_wide"), [((1, 2, 700), 0.01, True), ((1, 700), 0.01, True), ((1, 700), 5, False)]
+    ("shape", "spread", "is_wide"),
+    [((1, 2, 700), 0.01, True), ((1, 700), 0.01, True), ((1, 700), 5, False), ((1, 4, 700), 5, False)],
 )
 def test_a_long_flat_softmax_does_not_abort_a_microcontroller(shape, spread, is_wide):
     b = Builder()

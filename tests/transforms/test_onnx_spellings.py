@@ -37,16 +37,14 @@ def test_a_root_that_a_rule_names_stays(tmp_path):
     assert "SQRT" in kinds(trial(tmp_path, *normalization("quotient"), keep_float=["root"]).model)
 
 
-@pytest.mark.parametrize(
-    ("dividend", "activation"), [(2.0, "NONE"), (1.0, "RELU_N1_TO_1"), (np.ones((1, 4, 8)), "NONE")]
-)
+@pytest.mark.parametrize(("dividend", "activation"), [(2.0, "NONE"), (1.0, "RELU_N1_TO_1"), (1.0, "NONE")])
 def test_a_division_by_a_root_keeps_its_factor_its_clamp_and_its_shape(tmp_path, dividend, activation):
     b = Builder()
-    root = b.op("SQRT", [b.op("LOGISTIC", [b.dense(b.input((1, 1, 8)), 8)])])
-    y = b.op("DIV", [dividend, root], fused_activation_function=activation)
-    result = trial(tmp_path, b.model(b.dense(y, 8)), b.samples(), mode="weight-only")
+    root = b.op("SQRT", [b.op("LOGISTIC", [b.dense(b.input((1, 4, 8)), 1)])])
+    y = b.op("DIV", [np.full((1, 4, 8), dividend), root], fused_activation_function=activation)
+    result = trial(tmp_path, b.model(b.dense(y, 8)), b.samples(), target="tflite-micro")
     assert "DIV" not in kinds(result.model)
-    assert result.sqnr > 35
+    assert result.sqnr > 25
 
 
 def guarded_attention(weight=1.0):
@@ -100,16 +98,73 @@ def test_tokens_as_columns_get_a_dense_layer_with_a_scale_for_each_channel(tmp_p
     assert result.sqnr > 35
 
 
-@pytest.mark.parametrize("mode", ["dynamic", "int8"])
-def test_lengths_that_follow_from_fixed_inputs_are_not_computed(tmp_path, mode):
+def computing_lengths(converter):
     b = Builder()
     x = b.dense(b.input((1, 4, 16)), 16)
-    shape = b.op("GATHER", [b.op("SHAPE", [x], (3,), "int32", out_type="int32"), [1, 2]], (2,), "int32")
+    shape = b.op("GATHER", [b.op("SHAPE", [x], (3,), "int32", "sides", out_type="int32"), [1, 2]], (2,), "int32")
     rows = b.op("RESHAPE", [x, shape], (4, 16))
     x.shape_signature, rows.shape_signature = (1, -1, -1), (-1, -1)
-    result = trial(tmp_path, b.model(b.op("TANH", [rows])), b.samples(), mode=mode)
+    model = b.model(b.op("TANH", [rows]))
+    model.description = converter
+    return model, b.samples()
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "int8"])
+def test_lengths_that_follow_from_fixed_inputs_are_not_computed(tmp_path, mode):
+    result = trial(tmp_path, *computing_lengths("onnx2tf flatbuffer_direct"), mode=mode)
     assert undelegated(result.model) == []
     assert result.sqnr > 25
+
+
+def test_a_stored_recipe_may_name_the_operator_that_computes_lengths(tmp_path):
+    recipe = {"version": 1, "rules": [{"tensor": "sides", "precision": "float32", "found": True}]}
+    assert trial(tmp_path, *computing_lengths("onnx2tf flatbuffer_direct"), recipe=recipe).sqnr > 25
+
+
+def squeezed_convolutions():
+    b = Builder()
+    x = b.input((1, 8, 32))
+    for _ in range(2):
+        x = b.op("TRANSPOSE", [b.op("EXPAND_DIMS", [x, 2], (1, 8, 1, 32)), [0, 2, 3, 1]], (1, 1, 32, 8))
+        x = b.op("TRANSPOSE", [b.conv(x, 8, size=1), [0, 3, 1, 2]], (1, 8, 1, 32))
+        x = b.op("TANH", [b.op("SQUEEZE", [x], (1, 8, 32), squeeze_dims=[2])])
+    return b.model(x), b.samples()
+
+
+def cropped():
+    b = Builder()
+    first = b.op("SLICE", [b.dense(b.input((1, 4, 16)), 16), [0, 0, 0], [1, 4, 16]], (1, 4, 16))
+    return b.model(b.op("RESHAPE", [first, [1, 64]], (1, 64))), b.samples()
+
+
+def columns():
+    b = Builder()
+    return b.model(b.op("BATCH_MATMUL", [b.input((1, 64, 1)), b.weights(64, 32)], (1, 1, 32), adj_x=True)), b.samples()
+
+
+def long_mean():
+    b = Builder()
+    x = b.conv(b.input((1, 64, 64, 3)), 4, activation="RELU")
+    return b.model(b.op("SUB", [x, b.op("MEAN", [x, [1, 2, 3]], (1, 1, 1, 1), keep_dims=True)])), b.samples(8)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: computing_lengths("MLIR Converted."), (1, 7, 16)),
+        (squeezed_convolutions, (1, 8, 64)),
+        (cropped, (1, 9, 16)),
+        (columns, (4, 64, 1)),
+        (long_mean, (2, 32, 32, 3)),
+        (guarded_attention, (3, 8, 16)),
+    ],
+)
+def test_an_input_that_could_be_resized_still_can(tmp_path, make, shape):
+    trial(tmp_path, *make(), mode="int8", prefer="integer")
+    values = np.float32(Builder().random.normal(size=shape))
+    assert (
+        litert.sqnr(*(litert.run_resized(tmp_path / f"{name}.tflite", values) for name in ("float", "quantized"))) > 20
+    )
 
 
 def test_a_product_with_ones_that_only_broadcasts_is_not_stored(tmp_path):

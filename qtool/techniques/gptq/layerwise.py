@@ -36,8 +36,10 @@ def _applies(prepared: Prepared) -> bool:
 
 def _add_biases(prepared: Prepared, _: Context) -> bool:
     """Not to the steps of an unrolled loop, if their own biases and scales would take all that int8 weights save."""
+    gains_much = prepared.settings.weights == "int4" or prepared.settings.mode == "int16"  # 2 to 3 dB
     for group in weight_groups(prepared.model):
-        if _BIAS_BYTES * (len(group.layers) - 1) <= _SAVED_BYTES * patches.grouped_shape(group.layers[0])[2]:
+        columns = patches.grouped_shape(group.layers[0])[2]
+        if gains_much or _BIAS_BYTES * (len(group.layers) - 1) <= _SAVED_BYTES * columns:
             layers.add_missing_biases(group.layers)
     return True
 

@@ -12,7 +12,7 @@ from qtool.model import Array, Graph, Model, Operator, Tensor
 from qtool.operators import EVERYTHING, Range, Trait, has_trait, record_of
 from qtool.transforms.canonicalize.fuse import affine_step
 from qtool.transforms.editing import has_fixed_shape, prune, redirect_readers
-from qtool.transforms.layers import is_float_constant
+from qtool.transforms.layers import holds_only
 from qtool.transforms.legalize.steps import MOST_AXES
 from qtool.transforms.useful_ranges import clamp, hull, keeps_values, possible_outputs
 
@@ -66,8 +66,8 @@ def _expanded(op: Operator) -> Tensor | None:
     if op.kind != "MUL" or op.activation != "NONE" or op.operand(0).size >= op.outputs[0].size:
         return None
     x, ones = op.operands
-    is_plain = not x.is_constant and is_float_constant(ones) and len(op.outputs[0].shape) <= MOST_AXES
-    return x if is_plain and has_fixed_shape(op.outputs[0]) and (ones.real() == 1).all() else None
+    is_plain = not x.is_constant and len(op.outputs[0].shape) <= MOST_AXES
+    return x if is_plain and has_fixed_shape(op.outputs[0]) and holds_only(ones, 1) else None
 
 
 def _idle_clamps(graph: Graph) -> set[Operator]:
@@ -88,11 +88,13 @@ def _idle_clamps(graph: Graph) -> set[Operator]:
 
 def _is_neutral(op: Operator) -> bool:
     """ONNX spells a group normalization as an instance normalization with factors of one and offsets of zero."""
-    if op.kind not in ("ADD", "MUL") or op.activation != "NONE" or not is_float_constant(op.operand(1)):
+    if op.kind == "CAST":
+        return op.operand(0).dtype == op.outputs[0].dtype == "int32"  # it was from int64, until ids were narrowed
+    if op.kind not in ("ADD", "MUL") or op.activation != "NONE":
         return False
     x, other = op.operands
     is_plain = not (x.is_constant or x.is_variable) and x.declared_shape == op.outputs[0].declared_shape
-    return is_plain and has_fixed_shape(x) and bool((other.real() == (op.kind == "MUL")).all())
+    return is_plain and has_fixed_shape(x) and holds_only(other, op.kind == "MUL")
 
 
 def _keeps_its_size(op: Operator) -> bool:

@@ -25,6 +25,8 @@ def merge_reshapes(graph: Graph, keep: Set[Tensor]) -> None:
         if not _keeps_places(op) or (result := op.outputs[0]) in keep:
             continue
         start, is_fixed = starts.get(op.operand(0), (op.operand(0), False))
+        if op.kind in ("GATHER", "SLICE") and not is_fixed:
+            continue  # it would crop a larger input
         is_fixed |= _fixes_lengths(op)
         starts[result] = start, is_fixed
         if is_fixed and start.shape == result.shape and result not in graph.outputs:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from qtool.model import Graph, Model, Operator, Tensor, constant
 from qtool.model.dtypes import code_range
-from qtool.transforms.editing import prune, redirect_readers
 
 
 def narrow_ids(model: Model, runs: Callable[[Operator], bool]) -> None:
@@ -17,9 +16,6 @@ def narrow_ids(model: Model, runs: Callable[[Operator], bool]) -> None:
         for tensor in (*indices, *(op.operand(0) for op in casts)):
             if tensor.dtype == "int64":
                 _narrow(graph, {tensor})
-        if idle := {op.outputs[0]: op.operand(0) for op in casts if op.operand(0).dtype == op.outputs[0].dtype}:
-            redirect_readers(graph, idle)
-            prune(graph)
 
 
 def _narrow(graph: Graph, ids: set[Tensor]) -> None:

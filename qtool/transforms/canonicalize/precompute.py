@@ -15,14 +15,14 @@ from qtool.transforms.editing import prune, redirect_readers
 from qtool.transforms.useful_ranges import keeps_values
 
 _SPARE_SHARE = 0.05  # of all the constants' bytes
-_SPARE_BYTES = 1 << 14  # for a small model's mask, of 64 tokens by 64
+_SPARE_BYTES = 1 << 14  # for a small model's positions, of 64 tokens by 64
 _NOT_CONSTANT = Trait.RANDOM | Trait.STATEFUL | Trait.OPAQUE | Trait.CONVERTS
 
 
 def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], most: int, may_grow: bool) -> None:
-    """Also slices, and what follows, up to `most` values each, and any work on constants but what the target `runs`.
+    """Also what follows from them, up to `most` values each, and any work on constants but what the target `runs`.
 
-    Unless the file `may_grow`, they add little to it in all. A bicubic resize has sixteen tables of its image's size.
+    Unless the file `may_grow`, indices add little to it in all. A bicubic resize has one for each pixel and tap.
     """
     constants = {tensor.data for tensor in graph.tensors if tensor.data}
     spare = math.inf if may_grow else _SPARE_BYTES + _SPARE_SHARE * sum(data.nbytes for data in constants)
@@ -34,9 +34,9 @@ def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], m
         if not _is_constant(op, graph):
             kept.append(op)
             continue
-        is_index = follows or op.kind == "CAST" or has_trait(op, Trait.CUTS) or any(map(_is_whole, op.outputs))
-        added = max(_bytes_of(op.outputs) - _bytes_of(op.operands), 0)
-        is_small = sum(tensor.size for tensor in op.outputs) <= most and added <= spare
+        is_index = follows or op.kind == "CAST" or any(map(_is_whole, op.outputs))
+        added = max(_index_bytes(op.outputs) - _index_bytes(op.operands), 0)
+        is_small = sum(tensor.size for tensor in op.outputs) <= most and added <= max(spare, 0)
         facts = probe(op) if (is_index and is_small) or not runs(op) else ()
         if facts and len(facts) == len(op.outputs):
             folded |= {t: constant(t.name, fact.values, t.dtype) for t, fact in zip(op.outputs, facts, strict=True)}
@@ -47,8 +47,8 @@ def fold_indices(graph: Graph, probe: Probe, runs: Callable[[Operator], bool], m
     graph.tidy()
 
 
-def _bytes_of(tensors: Sequence[Tensor]) -> int:
-    return sum(stored_bytes(tensor.dtype, tensor.size) for tensor in tensors)
+def _index_bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(stored_bytes(tensor.dtype, tensor.size) for tensor in tensors if tensor.dtype in ("int32", "int64"))
 
 
 def fold_tables(model: Model, probe: Probe, keep: Set[Tensor], may_grow: bool = False) -> None:

@@ -9,11 +9,14 @@ from collections.abc import Callable, Set
 
 from qtool.model import Graph, Operator, Tensor
 from qtool.transforms.editing import replace_operators, sole_readers
-from qtool.transforms.layers import is_float_constant
+from qtool.transforms.layers import holds_only
 from qtool.transforms.statistics import Statistics
 
 
-def use_reciprocal_roots(graph: Graph, stats: Statistics, runs: Callable[[Operator], bool], keep: Set[Tensor]) -> None:
+def use_reciprocal_roots(
+    graph: Graph, stats: Statistics, runs: Callable[[Operator], bool], keep: Set[Tensor], wants_integers: bool
+) -> None:
+    """Where float is as welcome, a quotient stays one, which rounds no factor."""
     only_reader, replacements = sole_readers(graph, keep), dict[Operator, list[Operator]]()
     for op in (op for op in graph.operators if op.kind == "SQRT" and op.outputs[0].dtype == "float32"):
         root, division = op.outputs[0], only_reader.get(op.outputs[0])
@@ -23,6 +26,8 @@ def use_reciprocal_roots(graph: Graph, stats: Statistics, runs: Callable[[Operat
             continue  # its reciprocal would have no range
         if _is_reciprocal(division):
             steps = [Operator("RSQRT", op.inputs[:1], division.outputs)]
+        elif not wants_integers or root.size >= division.outputs[0].size:
+            continue
         else:
             factor = root.replace(name=f"{root.name}/reciprocal", origin=None, recorded_range=None)
             stats.set_range(factor, extremes and (1 / extremes[1], 1 / extremes[0]))
@@ -38,5 +43,5 @@ def use_reciprocal_roots(graph: Graph, stats: Statistics, runs: Callable[[Operat
 
 def _is_reciprocal(division: Operator) -> bool:
     (dividend, root), result = division.operands, division.outputs[0]
-    is_one = is_float_constant(dividend) and bool((dividend.real() == 1).all())
+    is_one = holds_only(dividend, 1)
     return is_one and division.activation == "NONE" and result.declared_shape == root.declared_shape

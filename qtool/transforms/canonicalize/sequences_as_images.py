@@ -14,7 +14,7 @@ from qtool.operators import Trait, has_trait
 from qtool.operators.pointwise import can_apply
 from qtool.transforms.canonicalize.channels_last import adopt_if_fewer_moves, use_channels_last
 from qtool.transforms.canonicalize.merge_reshapes import merge_reshapes
-from qtool.transforms.editing import derived, has_fixed_shape, reshape
+from qtool.transforms.editing import derived, has_constant_parameters, has_fixed_shape
 from qtool.transforms.layers import with_values
 from qtool.transforms.statistics import Statistics
 
@@ -32,22 +32,23 @@ def sequences_as_images(graph: Graph, stats: Statistics, keep: Set[Tensor], name
 def _ahead_of_squeezes(graph: Graph, stats: Statistics, keep: Set[Tensor]) -> list[Operator]:
     """The graph's operators, with those that work on each value of a squeezed image moved ahead of the squeeze."""
     images: dict[Tensor, Tensor] = {}  # of [batch, channels, length], with an axis of one before or behind the length
+    squeezes: dict[tuple[int, ...], Operator] = {}  # by the image's shape; unlike a RESHAPE, they may suit any length
     operators = []
     for op in graph.operators:
         if _squeezes(op):
-            images[op.outputs[0]] = op.operand(0)
+            images[op.outputs[0]], squeezes[op.operand(0).shape] = op.operand(0), op
         elif (shape := _shape_as_image(op, images)) and (result := op.outputs[0]) not in keep:
             inputs = [_with_four_axes(x, shape) if x.is_constant else images[x] for x in op.operands]
             images[result] = derived(result, "image", shape)
             stats.set_like(result, images[result], same_channels=False)
             operators.append(op.replace(inputs=list(inputs), outputs=[images[result]]))
-            op = reshape(images[result], result)
+            op = squeezes[shape].replace(inputs=[images[result], *squeezes[shape].inputs[1:]], outputs=[result])
         operators.append(op)
     return operators
 
 
 def _squeezes(op: Operator) -> bool:
-    if not has_trait(op, Trait.RESHAPES):
+    if not (has_trait(op, Trait.RESHAPES) and has_constant_parameters(op)):
         return False
     x, result = op.operand(0), op.outputs[0]
     is_plain = x.dtype == "float32" and not x.is_constant and has_fixed_shape(x) and has_fixed_shape(result)

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from qtool.model import Operator, Tensor
-from qtool.transforms.editing import Shape, has_fixed_shape, reduced_axes, reduced_shape, resized
+from qtool.transforms.editing import Shape, reduced_axes, reduced_shape, resized
 from qtool.transforms.legalize.steps import MOST_AXES, Steps, around
 
 LONGEST_REDUCED = 4096  # by an Ethos-U's MEAN, along one axis
@@ -106,13 +106,21 @@ def reduction(steps: Steps, op: Operator) -> list[Operator] | None:
     return steps.finish(steps.again(inputs, (before, 1, 1, after), keep_dims=True))
 
 
-def reduction_of_columns(steps: Steps, op: Operator) -> list[Operator] | None:
-    """Over the last axes, with one more behind them. That makes XNNPACK take another kernel."""
-    x, axes, kept = op.operand(0), reduced_axes(op), op.outputs[0].size
-    if not (axes and has_fixed_shape(x)) or len(axes) != len(x.shape) - axes[0]:
-        return None
-    inputs = [steps.reshape(x, (1, kept, x.size // kept, 1)), steps.integers([2])]
-    return steps.finish(steps.again(inputs, (1, kept, 1, 1), keep_dims=True))
+def reduction_of_columns(steps: Steps, op: Operator) -> list[Operator]:
+    """With one more axis at the end, which makes XNNPACK take another kernel. It suits inputs of any size."""
+
+    def as_columns(tensor: Tensor) -> Tensor:
+        signature = tensor.shape_signature and (*tensor.shape_signature, 1)
+        changes = {"shape": (*tensor.shape, 1), "shape_signature": signature, "sample_shape": None}
+        return tensor.replace(name=f"{tensor.name}/columns", origin=None, **changes)
+
+    x, result = op.operand(0), op.outputs[0]
+    columns, reduced = as_columns(x), as_columns(result)
+    return [
+        Operator("EXPAND_DIMS", [x, steps.integers([len(x.shape)])], [columns]),
+        op.replace(inputs=[columns, steps.integers(reduced_axes(op))], outputs=[reduced]),
+        Operator("SQUEEZE", [reduced], [result], {"squeeze_dims": [len(result.shape)]}),
+    ]
 
 
 def reduction_in_one_image(steps: Steps, op: Operator) -> list[Operator] | None:

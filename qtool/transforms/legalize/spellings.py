@@ -134,11 +134,10 @@ def _constant_matmul(op: Operator, stats: Statistics) -> list[Operator] | None:
     if rows.is_constant or not is_float_constant(weights):
         return None
     steps = Steps(op, stats)
-    if op.options.get("adj_x"):  # onnx2tf makes that of a TRANSPOSE, even of one that moves nothing
+    if op.options.get("adj_x"):  # onnx2tf makes that of a TRANSPOSE
         if not has_fixed_shape(rows):
             return None
-        *batch, depth, count = rows.shape
-        rows = steps.reshape(rows, (*batch, 1, depth)) if count == 1 else steps.adjoint(rows)
+        rows = steps.adjoint(rows)
     if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
         return None
     matrix = weights.replace(shape=weights.shape[-2:], shape_signature=None, origin=None)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qtool.model import Operator
-from qtool.transforms.editing import has_fixed_shape, reshape
+from qtool.model import Operator, constant
+from qtool.transforms.editing import has_fixed_shape
 from qtool.transforms.patterns.formulas import computed, is_pointwise
 from qtool.transforms.patterns.matcher import Context, Part, Pattern, Spelling
 
@@ -31,7 +31,8 @@ def _spellings(part: Part, _: Context) -> Iterator[Spelling]:
     for_numbers = [op.replace(kind="LESS") if _finds_nan(op) else op for op in part.operators]
     values = computed(for_numbers, part.source, _POINTS)
     if (values[part.source] == values[part.result]).all():
-        yield Spelling([reshape(part.source, part.result)])
+        one = constant(f"{part.result.name}/one", 1)  # which `drop_identities` takes away
+        yield Spelling([Operator("MUL", [part.source, one], [part.result])])
 
 
 IDLE_GUARD = Pattern(_finds_nan, _belongs, _spellings)
