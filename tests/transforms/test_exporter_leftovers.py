@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import qtool
 from tests.support.builder import Builder
 from tests.support.delegate import undelegated
 from tests.support.quantizing import kinds, trial
@@ -130,6 +131,16 @@ def test_one_dimensional_convolutions_are_transposed_only_at_the_ends(tmp_path, 
     result = trial(tmp_path, b.model(y), b.samples(), **options)
     assert kinds(result.model).count("TRANSPOSE") == 2
     assert result.sqnr > 28
+
+
+def test_the_error_of_a_transposed_result_is_laid_to_the_operator_that_computes_it():
+    b = Builder()
+    y = one_dimensional(b, b.op("TANH", [one_dimensional(b, b.input((1, 8, 20)), (1, 20))]), (1, 20))
+    model, data = b.model(y), b.samples(8)
+    result = qtool.quantize(model, data, target="tflite-micro", effort="fast").model
+    tensors = qtool.compare(model, result, data)["tensors"]
+    rounding = {each["operator"] for each in tensors if each["own_sqnr_db"] < 100}
+    assert rounding == {"input", "CONV_2D", "TANH"}
 
 
 def unrolled(steps, width):

@@ -245,7 +245,8 @@ class Diagnoser:
         return flags if self._is_ours else ["--effort", "normal"]
 
     def _keep_float(self, meter: TensorMeter) -> list[str]:
-        return advice.keep_float([meter.match.original], self._names)
+        op, tensor = meter.operator, meter.match.original
+        return advice.keep_float([op.outputs[0] if op and tensor not in op.outputs else tensor], self._names)
 
     def _set_range(self, meter: TensorMeter, *kept: float) -> list[str]:
         """`kept` stay within it: a few traced samples must not narrow what calibration saw."""

@@ -11,7 +11,7 @@ from qtool.evaluation.metric import percent
 from qtool.evaluation.sqnr import BEST_DB, energy, rounded_decibels
 from qtool.model import Array, Operator
 from qtool.model.dtypes import BITS, code_range
-from qtool.operators import RECORDS
+from qtool.operators import RECORDS, Trait, has_trait
 from qtool.reports.results.compare import Distributions, TensorError
 from qtool.transforms.legalize.quantized_layers import layer_behind
 
@@ -24,6 +24,13 @@ _FLOAT_TOLERANCE = 1e-6
 
 def has_weights(op: Operator) -> bool:
     return op.kind in RECORDS and RECORDS[op.kind].weights is not None
+
+
+def _behind_moves(op: Operator | None, wiring: Wiring) -> Operator | None:
+    """With channels last, what stood ahead of the float model's TRANSPOSE writes that one's result."""
+    while op and has_trait(op, Trait.REORDERS) and (earlier := wiring.producer(op.operand(0))):
+        op = earlier
+    return op
 
 
 def _of_text(shape: tuple[int, ...], tokens: Array) -> Array:
@@ -47,6 +54,8 @@ class TensorMeter:
         self.match = match
         self.operator, last = original.producer(match.original), quantized.producer(match.quantized)
         self.quantized_operator = last and layer_behind(last, quantized.producers)
+        if last and not (has_trait(last, Trait.REORDERS) or has_trait(last, Trait.CONVERTS)):
+            self.operator = _behind_moves(self.operator, original)
         # Whether a MUL after the layer gives its channels their scales.
         self.is_rescaled = last is not None and last is not self.quantized_operator and last.kind != "RESHAPE"
         self.step, self.clip_range = self._grid()
