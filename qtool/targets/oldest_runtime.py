@@ -26,8 +26,6 @@ from qtool.targets.weight_schemes import WeightScheme
 from qtool.transforms.editing import with_versions
 from qtool.transforms.legalize import channel_scales, fewer_axes
 from qtool.transforms.legalize.guard_shared_buffers import guard_shared_buffers
-from qtool.transforms.legalize.steps import Steps
-from qtool.transforms.statistics import Statistics
 
 # By precision: the kinds that any release computes with int8 weights, in one spelling or another.
 _LEGALIZED = {
@@ -133,7 +131,7 @@ def _spelling(op: Operator, release: int) -> list[Operator]:
     if op.kind == "CONV_2D" and weights_code(op) in ("8c", "8t") and Operands(op).precision == "dynamic":
         op = _rounding_each_pixel(op, release)
     if op.kind in ("MEAN", "SUM") and LONG_SUMS in faults_of(op) and release < release_named(LONG_SUMS.fixed_in):
-        return with_versions(fewer_axes.reduction_of_columns(Steps(op, Statistics()), op))
+        return with_versions(fewer_axes.reduction_of_columns(op))
     if first_to_compute(op) > release:
         for steps in map(with_versions, filter(None, _other_spellings(op))):
             if max(map(first_to_compute, steps)) <= release:

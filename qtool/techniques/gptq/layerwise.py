@@ -76,10 +76,12 @@ class _Pass:
         rewritten = rewrite(prepared.model, plan, target, "tflite")
         quantized, self._counterparts = before_opaque_operators(rewritten.model), rewritten.operators
         indices = dict.fromkeys(subset.samples.graph_index for subset in context.fitting)
+        unbiased = {weights for weights, users in self._users.items() if any(_lacks_bias(op) for op, _ in users)}
         self._queues: dict[GraphInputs, list[Operator]] = {}
         for index in indices:
             graph = model.graphs[index]
             todo = [op for op in graph.operators if layers.is_layer(op) and (op, 1) in plan.weight_schemes]
+            todo = [op for op in todo if plan.constants[op, 1] not in unbiased]
             todo = [op for op in todo if not is_gate(op, prepared.stats)]  # its one weight for each channel is exact
             # A fit would serve the loud sounds, and push quiet ones below zero ahead of the logarithm.
             spectrogram = spectrogram_operators(graph)
@@ -115,10 +117,8 @@ class _Pass:
 
     def _multiplies_biases(self, op: Operator) -> bool:
         """Each step of an unrolled loop would get a float bias of its own, and together they outweigh the weights."""
-        users = [user for user, _ in self._users[self._plan.constants[op, 1]]]
-        if any(layers.is_layer(user) and layers.bias_of(user) is None for user in users):
-            return True
-        return _is_mild(op, self._plan) and 4 * (len(users) - 1) > patches.grouped_shape(op)[2]
+        copies = len(self._users[self._plan.constants[op, 1]]) - 1
+        return _is_mild(op, self._plan) and 4 * copies > patches.grouped_shape(op)[2]
 
     def _may_refit(self, planned: Tensor) -> bool:
         return fit.can_refit(self._plan, self._users[planned], self._context.budget)
@@ -166,6 +166,11 @@ class _Pass:
     def _run_with(self, slot: Slot, tensor: Tensor) -> None:
         op, position = slot
         self._counterparts[op].inputs[position] = dequantized(tensor) if op in self._in_float else tensor.replace()
+
+
+def _lacks_bias(op: Operator) -> bool:
+    """A fit counts on a bias to correct, and `_add_biases` gave this layer none."""
+    return layers.is_layer(op) and layers.bias_of(op) is None
 
 
 def _is_mild(op: Operator, plan: Plan) -> bool:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from qtool.model import Operator, Tensor
-from qtool.transforms.editing import Shape, reduced_axes, reduced_shape, resized
+from qtool.transforms.editing import Shape, integers, reduced_axes, reduced_shape, resized
 from qtool.transforms.legalize.steps import MOST_AXES, Steps, around
 
 LONGEST_REDUCED = 4096  # by an Ethos-U's MEAN, along one axis
@@ -106,7 +106,7 @@ def reduction(steps: Steps, op: Operator) -> list[Operator] | None:
     return steps.finish(steps.again(inputs, (before, 1, 1, after), keep_dims=True))
 
 
-def reduction_of_columns(steps: Steps, op: Operator) -> list[Operator]:
+def reduction_of_columns(op: Operator) -> list[Operator]:
     """With one more axis at the end, which makes XNNPACK take another kernel. It suits inputs of any size."""
 
     def as_columns(tensor: Tensor) -> Tensor:
@@ -117,8 +117,8 @@ def reduction_of_columns(steps: Steps, op: Operator) -> list[Operator]:
     x, result = op.operand(0), op.outputs[0]
     columns, reduced = as_columns(x), as_columns(result)
     return [
-        Operator("EXPAND_DIMS", [x, steps.integers([len(x.shape)])], [columns]),
-        op.replace(inputs=[columns, steps.integers(reduced_axes(op))], outputs=[reduced]),
+        Operator("EXPAND_DIMS", [x, integers("last_axis", [len(x.shape)])], [columns]),
+        op.replace(inputs=[columns, integers("axes", reduced_axes(op))], outputs=[reduced]),
         Operator("SQUEEZE", [reduced], [result], {"squeeze_dims": [len(result.shape)]}),
     ]
 

@@ -133,13 +133,13 @@ def _constant_matmul(op: Operator, stats: Statistics) -> list[Operator] | None:
     rows, weights = op.operand(0), op.operand(1)
     if rows.is_constant or not is_float_constant(weights):
         return None
+    if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
+        return None
     steps = Steps(op, stats)
     if op.options.get("adj_x"):  # onnx2tf makes that of a TRANSPOSE
         if not has_fixed_shape(rows):
             return None
         rows = steps.adjoint(rows)
-    if math.prod(weights.shape[:-2]) != 1 or len(weights.shape) > len(rows.shape):
-        return None
     matrix = weights.replace(shape=weights.shape[-2:], shape_signature=None, origin=None)
     if not op.options.get("adj_y"):
         matrix = transposed(matrix, (1, 0))
